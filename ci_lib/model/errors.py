@@ -1,0 +1,48 @@
+"""Exit codes, and the expected errors that carry them."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+from enum import IntEnum
+
+
+class Exit(IntEnum):
+    PASSED = 0
+    FAILED = 1
+    USAGE = 2
+    INFRASTRUCTURE = 3
+    NOTHING_RAN = 5
+
+
+class CiLibError(Exception):
+    """An expected error. Its text is the whole message for the user: cause and remedy."""
+
+    exit_code: Exit
+
+
+class UsageError(CiLibError):
+    """The command line, the pipeline or the environment is wrong, so a retry cannot help."""
+
+    exit_code = Exit.USAGE
+
+
+class InfrastructureError(CiLibError):
+    """The machine failed, not the tests, so a retry may help."""
+
+    exit_code = Exit.INFRASTRUCTURE
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """The sentence that follows a complaint about an unknown `word`."""
+    choices = {choice.lower(): choice for choice in sorted(known)}
+    for close in difflib.get_close_matches(word.lower(), choices, n=1):
+        return f"Did you mean {choices[close]!r}?"
+    return f"Choose from: {', '.join(choices.values())}." if choices else "None is defined."
+
+
+def worst_exit(codes: Iterable[int]) -> int:
+    """The exit code of several jobs. A failed test outranks a fault that a retry might cure."""
+    order = [Exit.NOTHING_RAN, Exit.PASSED, Exit.INFRASTRUCTURE, Exit.FAILED, Exit.USAGE]
+    ranks = {int(code): rank for rank, code in enumerate(order)}
+    return max(codes, key=lambda code: ranks.get(code, len(order)), default=Exit.NOTHING_RAN)

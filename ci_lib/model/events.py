@@ -1,0 +1,79 @@
+"""The lines of a journal. Class and field names are a stored format: add to them, never rename."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Optional, Union
+
+from ci_lib.model.codec import Codec
+from ci_lib.model.results import Verdict
+from ci_lib.model.suite import Shard
+
+FORMAT = 1
+JOURNAL = "journal.jsonl"
+
+
+@dataclass(frozen=True)
+class JobStarted:
+    """The first line."""
+
+    format: int
+    run: str
+    suite: str
+    started: float  # seconds since the epoch
+    cell: str = ""  # empty if no cell was named
+    axes: dict[str, str] = field(default_factory=dict)
+    shard: Optional[Shard] = None
+    seed: int = 0
+    rerun: tuple[str, ...] = ()  # the command that repeats one test, which "{test}" stands for
+    rank: Optional[int] = None  # under an outside launcher each rank writes a journal of its own
+    world_size: int = 0
+
+
+@dataclass(frozen=True)
+class Described:
+    """What the job really runs on."""
+
+    backend: str
+    device: str = ""  # empty on CPU
+    devices: int = 0
+    versions: dict[str, str] = field(default_factory=dict)
+    stands_in_for: str = ""  # the backend that the suite asked for, if this is its fallback
+
+
+@dataclass(frozen=True)
+class Collected:
+    """Tests that the job owes a verdict. `elsewhere` are the ones left to other shards."""
+
+    tests: tuple[str, ...]
+    elsewhere: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Started:
+    test: str
+
+
+@dataclass(frozen=True)
+class Note:
+    text: str
+    warning: bool = False
+
+
+@dataclass(frozen=True)
+class Fault:
+    """The job as a whole went wrong."""
+
+    message: str
+    exit_code: int
+
+
+@dataclass(frozen=True)
+class JobFinished:
+    """The last line. A journal without it was cut short."""
+
+    seconds: float
+
+
+Event = Union[JobStarted, Described, Collected, Started, Verdict, Note, Fault, JobFinished]
+EVENTS: Codec[Event] = Codec(Event)

@@ -1,0 +1,65 @@
+"""What became of each rank of a test, and of the test. These records are stored in journals."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Optional
+
+
+class Fate(Enum):
+    PASSED = "passed"
+    SKIPPED = "skipped"
+    FAILED = "failed"  # the test raised
+    ERROR = "error"  # its setup or teardown raised
+    DIED = "died"  # the process ended before it gave a result
+    TIMED_OUT = "timed out"
+    LOST_PEER = "lost its peer"
+    STOPPED = "stopped"  # by the runner
+
+
+class Outcome(Enum):
+    PASSED = "passed"
+    SKIPPED = "skipped"
+    XFAILED = "xfailed"
+    FAILED = "failed"
+    ERROR = "error"
+
+    @property
+    def is_bad(self) -> bool:
+        return self in (Outcome.FAILED, Outcome.ERROR)
+
+
+@dataclass(frozen=True)
+class RankResult:
+    """One process's part in a test. Texts are bounded; the whole output is in `log`."""
+
+    rank: Optional[int]  # None: the one process of an unmarked test, or a child that the test started
+    fate: Fate
+    message: str = ""  # one line
+    detail: str = ""  # traceback or stack
+    output: str = ""
+    log: str = ""  # relative to the job's folder
+    child: str = ""  # names a process that the test started itself
+    at: float = 0.0  # when, on the clock that the ranks share
+    xfail: Optional[str] = None  # the reason of an xfail that covers this fate
+    strict: bool = False  # that xfail forbids a pass
+
+    @property
+    def who(self) -> str:
+        return self.child or ("the test process" if self.rank is None else f"rank {self.rank}")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """One attempt at one test. `ranks` leads with the cause, and is empty for a plain pass."""
+
+    test: str  # pytest's node id; a file's path if it could not be collected; or a command
+    outcome: Outcome
+    message: str = ""  # one line: the cause of a failure, or the reason for a skip
+    seconds: float = 0.0
+    ranks: tuple[RankResult, ...] = ()
+    hints: tuple[str, ...] = ()
+    infrastructure: bool = False  # the machine is to blame
+    attempt: int = 1
+    properties: dict[str, str] = field(default_factory=dict)  # from pytest's record_property

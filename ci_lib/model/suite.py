@@ -1,0 +1,85 @@
+"""A suite and a job, as the runner is told about them. Times are in seconds."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Optional
+
+from ci_lib.model.gates import Gate
+
+MAX_RANKS = 256
+
+
+@dataclass(frozen=True)
+class Override:
+    """Settings for the tests whose id matches `pattern`, in which `*` and `?` are wildcards."""
+
+    pattern: str
+    requires: Gate = field(default_factory=Gate)
+    timeout: Optional[float] = None
+    devices: Optional[int] = None
+    alone: bool = False
+    disabled: Optional[str] = None  # the reason
+    expect_deaths: bool = False
+    retries: Optional[int] = None
+
+
+@dataclass(frozen=True)
+class Suite:
+    """Which tests to run, and how. It has either `tests` or `commands`."""
+
+    name: str
+    tests: tuple[str, ...] = ()  # paths or pytest node ids
+    commands: tuple[str, ...] = ()  # shell commands, each run as `ranks` processes
+    pytest_args: tuple[str, ...] = ()
+    ranks: Optional[int] = None
+    backend: Optional[str] = None  # None: what the machine has
+    fallback: Optional[str] = None
+    launch: Optional[str] = None  # "torchrun": every rank runs the unmarked tests
+    span_files: bool = False  # unmarked tests of all files share one pytest session
+    requires: Gate = field(default_factory=Gate)
+    overrides: tuple[Override, ...] = ()
+    env: dict[str, str] = field(default_factory=dict)  # values may hold placeholders such as {rank}
+    timeout: float = 300.0
+    grace: float = 10.0  # for a parent that waits on a dead rank, and for a process that is exiting
+    device_wait: float = 600.0
+    retries: int = 0
+    jobs: Optional[int] = None
+    threads: Optional[int] = None
+    reuse: bool = False
+    cold: bool = False
+    preload: tuple[str, ...] = ()
+    private_folder: bool = True
+    private_network: bool = False
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One point of a matrix. Axes besides CLAIMED_AXES are the user's own, and reach the environment."""
+
+    id: str
+    axes: dict[str, str] = field(default_factory=dict)
+
+
+CLAIMED_AXES = ("device", "cann", "torch", "torch_npu", "python")
+
+
+@dataclass(frozen=True)
+class Shard:
+    index: int  # from 1
+    count: int
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    """All that the runner needs. Paths are absolute, as the runner sees them."""
+
+    suite: Suite
+    root: str  # where pytest starts, and what the suite's paths are relative to
+    results: str  # the job's folder, for logs and kept files
+    seed: int
+    cell: Optional[Cell] = None  # a named cell, which the machine must match
+    shard: Optional[Shard] = None
+    durations: dict[str, float] = field(default_factory=dict)  # by test id
+    only: tuple[str, ...] = ()  # test ids; empty means all
+    debug_rank: Optional[int] = None
