@@ -49,7 +49,7 @@ _OTHER = {
     "EL0004 EI0007 EI0011 207001 207018": "Memory ran out. Use less, or look for other jobs on the chip.",
     "507014 507017 507034": f"A kernel timed out. {_KERNEL}",
     "EI0003": "A collective got a bad argument. Check its dtype, count, root and operation.",
-    "EI0005": "The ranks disagree on a collective's arguments. Give each the same shape, dtype and operation.",
+    "EI0005": "The ranks disagree on a collective's arguments. Give them one shape, dtype and operation.",
     "EZ1001": "An operator got a bad argument. Check the shapes and dtypes of its inputs.",
     "507011 507015 507018 507035": f"A model or kernel raised an exception. {_KERNEL}",
 }

@@ -140,7 +140,7 @@ def _module_ranges(value: object) -> Iterator[tuple[str, str]]:
     if not isinstance(value, Mapping):
         raise GateError(
             "cann_modules",
-            f'The cann_modules gate takes a range for each module, like {{"hccl": ">=8.5.0"}}, not {value!r}.',
+            f'The cann_modules gate maps modules to ranges, like {{"hccl": ">=8.5.0"}}, not {value!r}.',
         )
     for name, wanted in value.items():
         component = cann_module(str(name))

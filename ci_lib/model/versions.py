@@ -71,7 +71,10 @@ def spell(component: str, text: str) -> str:
 @cache
 def sort_key(component: str, text: str) -> Key:
     """Sorts in release order. A line sorts ahead of its releases. Raises UsageError if malformed."""
-    key = (_cann_key if is_cann(component) else _pep_440_key)(text.strip().lower())
+    lower = text.strip().lower()
+    if component == "torch":
+        lower = re.sub(r"\.post\d+$", "", lower)  # a packager's build number: conda has 2.3.1.post100
+    key = _cann_key(lower) if is_cann(component) else _pep_440_key(lower)
     if not key:
         examples = "8.3.RC1, 8.5.0 or 9.0.0-beta.1" if is_cann(component) else "3.11, 2.7.1 or 2.7.1.post2"
         raise UsageError(f"{text!r} is not a {component} version. Write it like {examples}.")
