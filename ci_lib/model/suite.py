@@ -71,6 +71,15 @@ class Shard:
 
 
 @dataclass(frozen=True)
+class Debug:
+    """Lends the caller's terminal to one rank, and suspends every deadline."""
+
+    rank: int
+    stdin: str  # paths that open the caller's streams
+    stdout: str
+
+
+@dataclass(frozen=True)
 class JobSpec:
     """All that the runner needs. Paths are absolute, as the runner sees them."""
 
@@ -82,4 +91,5 @@ class JobSpec:
     shard: Optional[Shard] = None
     durations: dict[str, float] = field(default_factory=dict)  # by test id
     only: tuple[str, ...] = ()  # test ids; empty means all
-    debug_rank: Optional[int] = None
+    stands_in_for: str = ""  # the backend that the suite asked for, if `suite` is its fallback
+    debug: Optional[Debug] = None

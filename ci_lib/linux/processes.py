@@ -1,0 +1,133 @@
+"""The process tree as /proc shows it, and how to end one's own part of it."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+_PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
+_POLITE_SECONDS, _CLEANER_SECONDS, _KILL_SECONDS = 0.5, 1.5, 30.0
+# These remove shared memory and semaphores once their clients have gone, and then exit.
+_CLEANERS = ("multiprocessing.resource_tracker", "torch_shm_manager")
+WARM_PARENT_NAME = "ci-lib-warm"
+
+libc = ctypes.CDLL(None, use_errno=True)
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int
+    name: str
+    parent: int
+    group: int
+    exit_code: int | None  # of a zombie
+
+
+def look_up(pid: int) -> Process | None:
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            head, _, tail = file.read().rpartition(b") ")
+    except OSError:
+        return None
+    fields = tail.split()
+    if len(fields) < 50:
+        return None
+    # A main thread that has ended shows as a zombie while the other threads still run.
+    dead = fields[0] in (b"Z", b"X") and int(fields[17]) <= 1
+    code = os.waitstatus_to_exitcode(int(fields[49])) if dead else None
+    name = head.partition(b"(")[2].decode(errors="replace")
+    return Process(pid, name, int(fields[1]), int(fields[2]), code)
+
+
+def is_alive(pid: int) -> bool:
+    process = look_up(pid)
+    return process is not None and process.exit_code is None
+
+
+def everyone() -> list[Process]:
+    found = (look_up(int(entry)) for entry in os.listdir("/proc") if entry.isdigit())
+    return [process for process in found if process and process.exit_code is None]
+
+
+def descendants(root: int, spare: Collection[int] = ()) -> list[Process]:
+    """The living ones, parents first, without the trees of `spare`."""
+    children: dict[int, list[Process]] = {}
+    for process in everyone():
+        if process.pid not in spare:
+            children.setdefault(process.parent, []).append(process)
+    found = children.pop(root, [])
+    for process in found:
+        found.extend(children.pop(process.pid, []))
+    return found
+
+
+def command_line(pid: int) -> str:
+    try:
+        with open(f"/proc/{pid}/cmdline", "rb") as file:
+            return file.read().replace(b"\0", b" ").decode(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def is_helper(process: Process) -> bool:
+    """Whether it serves the tests' processes, and ends by itself after them."""
+    helpers = (*_CLEANERS, "multiprocessing.forkserver")
+    return process.name == WARM_PARENT_NAME or any(name in command_line(process.pid) for name in helpers)
+
+
+def send(pid: int, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, number)
+
+
+def ask(pid: int, number: int) -> bool:
+    """Sends a signal only to a process that handles it, since it would kill any other."""
+    try:
+        with open(f"/proc/{pid}/status", "rb") as file:
+            caught = int(file.read().partition(b"SigCgt:")[2].split()[0], 16)
+    except (OSError, IndexError):
+        return False
+    if not caught >> (number - 1) & 1:
+        return False
+    send(pid, number)
+    return True
+
+
+def end_descendants(reap: Callable[[], bool], spare: Collection[int] = ()) -> list[Process]:
+    """Ends this process's descendants, and returns those that even SIGKILL did not end.
+
+    The caller must adopt orphans. `reap` collects exits, and says whether any child is left.
+    """
+    started, warned, pause = time.monotonic(), set(), 0.001
+    while reap() and (left := descendants(os.getpid(), spare)):
+        waited = time.monotonic() - started
+        if waited > _KILL_SECONDS:
+            return left
+        for process in left:
+            is_cleaner = any(name in command_line(process.pid) for name in _CLEANERS)
+            if waited > (_CLEANER_SECONDS if is_cleaner else _POLITE_SECONDS):
+                send(process.pid, signal.SIGKILL)
+            elif not is_cleaner and process.pid not in warned:
+                warned.add(process.pid)
+                send(process.pid, signal.SIGTERM)
+        time.sleep(pause)
+        pause = min(pause * 2, 0.05)
+    reap()
+    return []
+
+
+def adopt_orphans(adopt: bool = True) -> None:
+    libc.prctl(_PR_SET_CHILD_SUBREAPER, int(adopt), 0, 0, 0)
+
+
+def die_with_parent(die: bool = True) -> None:
+    libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL if die else 0, 0, 0, 0)
+
+
+def set_name(name: str) -> None:
+    libc.prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)

@@ -1,0 +1,125 @@
+"""From collected tests to the batches that gangs run: overrides, gates, grouping and shards."""
+
+from __future__ import annotations
+
+import fnmatch
+import heapq
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum
+
+from ci_lib.model.devices import Machine
+from ci_lib.model.gates import Gate, refusal
+from ci_lib.model.protocol import Test
+from ci_lib.model.suite import Override, Shard, Suite
+
+DEFAULT_RANKS = 2
+
+
+class Style(Enum):
+    FRESH = "fresh"  # a marked test on ranks of its own
+    REUSED = "reused"  # marked tests that keep their ranks and their group
+    FILE = "file"  # unmarked tests, in one process
+    TORCHRUN = "torchrun"  # unmarked tests, on every rank
+    COMMAND = "command"
+
+
+@dataclass(frozen=True)
+class Case:
+    """A test, with all that its markers, its suite and the overrides say about it."""
+
+    id: str
+    file: str
+    style: Style
+    processes: int
+    devices: int | None  # None: all usable ones
+    gates: tuple[Gate, ...]
+    timeout: float
+    retries: int
+    alone: bool = False
+    disabled: str | None = None
+    expect_deaths: bool = False
+
+    def skip_reason(self, machine: Machine) -> str | None:
+        if self.disabled is not None:
+            return f"disabled: {self.disabled}"
+        gates = (*self.gates, Gate(devices=self.devices or 0))
+        return next(filter(None, (refusal(gate, machine) for gate in gates)), None)
+
+
+Batch = tuple[Case, ...]
+
+
+def matches(override: Override, test: str) -> bool:
+    """Brackets are text, as in test ids. A pattern also covers a test's parameters and a file's tests."""
+    pattern = override.pattern.replace("[", "[[]")
+    return any(fnmatch.fnmatchcase(test, pattern + rest) for rest in ("", "[[]*", "::*"))
+
+
+def settle(test: Test, suite: Suite) -> Case:
+    ranks = suite.ranks or DEFAULT_RANKS
+    if suite.commands:
+        style, processes = Style.COMMAND, suite.ranks or 1
+    elif test.ranks is not None:
+        reuse = suite.reuse if test.reuse is None else test.reuse
+        style, processes = Style.REUSED if reuse else Style.FRESH, test.ranks or ranks
+    elif suite.launch == "torchrun":
+        style, processes = Style.TORCHRUN, ranks
+    else:
+        style, processes = Style.FILE, 1
+    devices = suite.ranks if style in (Style.FILE, Style.COMMAND) else processes
+    timeout = test.timeout or suite.timeout
+    case = Case(test.id, test.file, style, processes, devices, test.gates, timeout, suite.retries)
+    for override in suite.overrides:
+        if matches(override, test.id):
+            case = _overridden(case, override)
+    if case.devices is None:
+        return case
+    return replace(case, devices=max(case.devices, processes, *(gate.devices for gate in case.gates)))
+
+
+def _overridden(case: Case, override: Override) -> Case:
+    return replace(
+        case,
+        gates=(*case.gates, override.requires),
+        devices=override.devices or case.devices,
+        timeout=override.timeout or case.timeout,
+        retries=case.retries if override.retries is None else override.retries,
+        alone=case.alone or override.alone,
+        disabled=case.disabled if override.disabled is None else override.disabled,
+        expect_deaths=case.expect_deaths or override.expect_deaths,
+    )
+
+
+def group(cases: Iterable[Case], span_files: bool) -> list[Batch]:
+    """Cases that can share their processes, in the order of collection."""
+    batches: dict[object, list[Case]] = {}
+    for case in cases:
+        own = case.id if case.style in (Style.FRESH, Style.COMMAND) else ""
+        file = "" if span_files else case.file
+        batches.setdefault((own, file, case.style, case.processes, case.devices, case.alone), []).append(case)
+    return [tuple(batch) for batch in batches.values()]
+
+
+class Estimates:
+    """Seconds that tests should take. One with no record counts as a typical one."""
+
+    def __init__(self, durations: Mapping[str, float]) -> None:
+        self._durations = durations
+        self._typical = statistics.median(durations.values()) if durations else 0.0
+
+    def of(self, tests: Iterable[str]) -> float:
+        return sum(max(self._durations.get(test, self._typical), 0.001) for test in tests)
+
+
+def share_of(shard: Shard, units: Sequence[Sequence[str]], estimates: Estimates) -> set[str]:
+    """One shard's tests. It depends on nothing but the arguments, so shards agree without talking."""
+    loads = [(0.0, index) for index in range(1, shard.count + 1)]
+    mine: set[str] = set()
+    for unit in sorted(map(sorted, units), key=lambda unit: (-estimates.of(unit), unit)):
+        load, index = loads[0]
+        heapq.heapreplace(loads, (load + estimates.of(unit), index))
+        if index == shard.index:
+            mine.update(unit)
+    return mine

@@ -1,0 +1,146 @@
+"""Which deaths among the processes that a test starts itself count against the test.
+
+Every Python process in a gang appends to one ledger; `Children` reads it back.
+"""
+
+from __future__ import annotations
+
+import signal
+from dataclasses import dataclass, field
+from typing import Union
+
+from ci_lib.model.codec import Codec
+from ci_lib.model.results import Fate, RankResult
+from ci_lib.model.text import ending
+from ci_lib.model.verdicts import lost_its_peer
+
+# torch's and torch_npu's test harnesses exit with these to say "skipped".
+SKIP_CODES = range(72, 90)
+
+
+@dataclass(frozen=True)
+class Born:
+    pid: int
+    parent: int
+    name: str
+    managed: bool  # by a pool, an executor or a DataLoader, which reports failures itself
+    by_fixture: bool
+
+
+@dataclass(frozen=True)
+class Ended:
+    """The child's own word, or its exit status as its parent or /proc gave it."""
+
+    pid: int
+    code: int
+    at: float
+    message: str = ""
+    detail: str = ""
+    skipped: bool = False
+
+
+@dataclass(frozen=True)
+class Noticed:
+    """The test read the exit code, was told by an exception, or declared the death beforehand."""
+
+    pid: int
+
+
+@dataclass(frozen=True)
+class Signalled:
+    """Another process of the gang sent a signal to a living child."""
+
+    pid: int
+    number: int
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """A parent's answer when asked. `call` stays the same for as long as one untimed wait lasts."""
+
+    pid: int
+    call: int = 0  # 0: not in an untimed wait
+
+
+Entry = Union[Born, Ended, Noticed, Signalled, Waiting]
+ENTRIES: Codec[Entry] = Codec(Entry)
+
+
+@dataclass
+class Child:
+    pid: int
+    born: Born | None = None
+    born_in: str = ""  # a test id
+    ended: Ended | None = None
+    ended_in: str = ""
+    noticed: bool = False
+    signals: set[int] = field(default_factory=set)
+
+    @property
+    def caused(self) -> bool:
+        """Whether it died of a signal that the test sent, directly or through its handler."""
+        if self.ended is None:
+            return False
+        if self.ended.code < 0:
+            return -self.ended.code in self.signals
+        return bool(self.signals & {signal.SIGTERM, signal.SIGINT})
+
+    @property
+    def test(self) -> str:
+        """The test that answers for it. What a fixture starts serves whichever test is running."""
+        return self.ended_in if self.born and self.born.by_fixture else self.born_in
+
+    def result(self) -> RankResult:
+        assert self.born
+        assert self.ended
+        ended = self.ended
+        fate = Fate.SKIPPED if ended.skipped else Fate.FAILED if ended.message else Fate.DIED
+        name = f"{self.born.name} (pid {self.pid})"
+        return RankResult(None, fate, ended.message or ending(ended.code), ended.detail, child=name, at=ended.at)
+
+
+class Children:
+    def __init__(self) -> None:
+        self.by_pid: dict[int, Child] = {}
+        self.waits: dict[int, int] = {}
+
+    def record(self, entry: Entry, test: str) -> None:
+        if isinstance(entry, Waiting):
+            self.waits[entry.pid] = entry.call
+            return
+        child = self.by_pid.setdefault(entry.pid, Child(entry.pid))
+        if isinstance(entry, Born):
+            if child.born is not None:  # the pid has come round again
+                child = self.by_pid[entry.pid] = Child(entry.pid)
+            child.born, child.born_in = entry, test
+        elif isinstance(entry, Noticed):
+            child.noticed = True
+        elif child.ended is not None:
+            pass  # nothing that follows a death excuses it, or describes it better
+        elif isinstance(entry, Signalled):
+            child.signals.add(entry.number)
+        else:
+            child.ended, child.ended_in = entry, test
+
+    def living(self) -> list[Child]:
+        return [child for child in self.by_pid.values() if child.born and not child.ended]
+
+    def deaths(self) -> list[Child]:
+        """Children that ended badly, and not because the test ended them."""
+        return [c for c in self.by_pid.values() if c.born and c.ended and c.ended.code and not c.caused]
+
+    def unnoticed(self) -> list[Child]:
+        """The deaths that nothing excuses. A death that only follows from an excused one is excused."""
+        ended = [child for child in self.by_pid.values() if child.born and child.ended]
+        excused = any(c.ended and c.ended.code and (c.noticed or c.caused) for c in ended)
+        return [
+            child
+            for child in self.deaths()
+            if not child.noticed
+            and not (child.ended and child.ended.code in SKIP_CODES and not child.ended.skipped)
+            and not (excused and lost_its_peer(child.result()))
+        ]
+
+    def forget(self, test: str) -> None:
+        """Drops the ended children of a test that has been judged."""
+        self.by_pid = {pid: c for pid, c in self.by_pid.items() if not (c.ended and c.test == test)}

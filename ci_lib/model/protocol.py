@@ -1,0 +1,174 @@
+"""What the runner and its workers say to each other.
+
+Every process that the runner starts is a worker with a `Task`. A worker may collect tests, and
+then either runs them or becomes a *keeper*: it forks the ranks of one gang at a time, reports
+their exits, and adopts whatever they orphan, so that it can sweep up after them.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Optional, Union
+
+from ci_lib.model.codec import Codec
+from ci_lib.model.gates import Gate
+from ci_lib.model.results import RankResult
+from ci_lib.model.suite import Debug
+
+# Real-time signals, which tests do not use.
+STACK_SIGNAL = 47  # write the Python stack to the stack file
+WAIT_SIGNAL = 48  # tell the ledger what the main thread is waiting for
+
+# How processes at any depth of a gang find its scratch folder, its port block and their keeper.
+GANG_VARIABLE = "CI_LIB_GANG"
+PORTS_VARIABLE = "CI_LIB_PORTS"
+KEEPER_VARIABLE = "CI_LIB_KEEPER"
+
+
+def stack_file(gang: str, pid: int) -> str:
+    return f"{gang}/stack.{pid}"
+
+
+def ledger_file(gang: str) -> str:
+    return f"{gang}/ledger"
+
+
+@dataclass(frozen=True)
+class Session:
+    """A pytest session."""
+
+    args: tuple[str, ...]
+    seed: int
+    late_variables: tuple[str, ...] = ()  # those that ranks get only after a keeper has forked them
+    coverage_parts: str = ""  # a folder of coverage data to report on, instead of running tests
+
+
+@dataclass(frozen=True)
+class Task:
+    """What a new process is to be."""
+
+    log: str
+    workdir: str
+    env: dict[str, str] = field(default_factory=dict)
+    suite_env: dict[str, str] = field(default_factory=dict)  # may be read on import, unlike `env`
+    preload: tuple[str, ...] = ()
+    cold: bool = False
+    session: Optional[Session] = None  # None if the keeper has collected already
+    command: str = ""
+    keeper: bool = False
+    private_network: bool = False
+    warm_spawn: bool = False
+    trial: bool = False  # only prove that the device works after a fork
+    rank: Optional[int] = None
+    world_size: int = 0  # if set, ranks join a process group before their tests
+    backend: str = ""
+    device_type: str = ""
+    store_port: int = 0  # filled in by the keeper, which binds it
+    store_fd: int = -1
+    debug: Optional[Debug] = None
+
+
+@dataclass(frozen=True)
+class Test:
+    id: str
+    file: str
+    ranks: Optional[int] = None  # None: unmarked; 0: the suite's
+    gates: tuple[Gate, ...] = ()
+    reuse: Optional[bool] = None
+    timeout: Optional[float] = None
+
+
+@dataclass(frozen=True)
+class Uncollected:
+    """A file or folder that failed or skipped itself on import."""
+
+    id: str
+    file: str
+    result: RankResult
+
+
+@dataclass(frozen=True)
+class Collection:
+    tests: tuple[Test, ...] = ()
+    uncollected: tuple[Uncollected, ...] = ()
+    pinned_args: tuple[str, ...] = ()  # make a session over one file name its tests the same way
+    misuse: str = ""  # of a marker or of pytest's command line
+    fork_hazard: str = ""
+    maxfail: int = 0
+    coverage: bool = False
+
+
+# Runner to worker
+
+
+@dataclass(frozen=True)
+class Fork:
+    """Comes with the new process's end of its channel."""
+
+    serial: int
+    task: Task
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """End every descendant, but for the trees of `spare`."""
+
+    spare: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Run:
+    test: str
+    following: str = ""  # pytest keeps the fixtures that this test needs
+
+
+@dataclass(frozen=True)
+class Leave:
+    """Close the connections to the other ranks. The end of the channel means: exit."""
+
+
+# Worker to runner
+
+
+@dataclass(frozen=True)
+class Forked:
+    serial: int
+    pid: int
+
+
+@dataclass(frozen=True)
+class Exited:
+    serial: int
+    code: int
+    at: float
+
+
+@dataclass(frozen=True)
+class Swept:
+    leaks: tuple[str, ...] = ()
+    survivors: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Collecting:
+    id: str
+    file: str
+
+
+@dataclass(frozen=True)
+class Failing:
+    """Sent at once, since the teardown that comes before `Finished` may hang."""
+
+    result: RankResult
+
+
+@dataclass(frozen=True)
+class Finished:
+    result: RankResult
+    properties: dict[str, str] = field(default_factory=dict)
+
+
+Message = Union[
+    Task, Fork, Sweep, Run, Leave, Forked, Exited, Swept, Collecting, Collection, Failing, Finished
+]
+MESSAGES: Codec[Message] = Codec(Message)
