@@ -1,0 +1,70 @@
+"""`ci-lib plan`: what would run, and why the rest would not."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from ci_lib.model.errors import Exit
+from ci_lib.model.pipeline import Gap, Pipeline
+from ci_lib.model.plan import Job, Plan, PlannedStep
+from ci_lib.pipeline import json_schema, load, plan
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.schema:
+        print(json.dumps(json_schema(), indent=2))
+        return Exit.PASSED
+    pipeline = load(Path(args.file))
+    planned = plan(pipeline, args.name, args.matrix, args.cell or ())
+    for warning in planned.warnings:
+        print(f"warning: {warning}", file=sys.stderr)
+    if args.json:
+        print(json.dumps({"jobs": [_plain(job) for job in planned.jobs]}, indent=2))
+    else:
+        print("\n".join(_lines(pipeline, planned, with_gaps=not args.cell)))
+    return Exit.PASSED
+
+
+def _plain(job: Job) -> dict[str, object]:
+    return {"suite": job.suite, "cell": job.cell_id, "axes": job.axes, "runs": job.runs, "reason": job.reason}
+
+
+def _lines(pipeline: Pipeline, planned: Plan, with_gaps: bool) -> Iterator[str]:
+    for one in planned.steps:
+        yield _heading(one)
+        for command in one.step.run:
+            yield "  $ " + command.replace("\n", "\n    ")
+        if one.step.matrix:
+            yield from _grid(one.jobs, pipeline.matrices[one.step.matrix].gaps if with_gaps else ())
+        yield ""
+    yield f"Jobs that would run: {sum(job.runs for job in planned.jobs)} of {len(planned.jobs)}."
+
+
+def _heading(one: PlannedStep) -> str:
+    step = one.step
+    notes = []
+    if step.suite:
+        notes += [f"suite {step.suite}"] * (step.suite != step.name)
+        notes.append(f"matrix {step.matrix}" if step.matrix else "no cell named")
+    if step.needs:
+        notes.append("after " + " and ".join(step.needs))
+    if step.allow_failure:
+        notes.append("may fail")
+    title = f"{step.stage}: {step.name}" if step.stage else step.name
+    return f"{title} ({', '.join(notes)})" if notes else title
+
+
+def _grid(jobs: tuple[Job, ...], gaps: tuple[Gap, ...]) -> Iterator[str]:
+    """Plain text, one cell a line: an id can be copied whole however narrow the terminal is."""
+    entries = [(job.cell, job.reason) for job in jobs if job.cell] + [(gap.cell, gap.reason) for gap in gaps]
+    rows = [("cell", "torch_npu" * any("torch_npu" in cell.axes for cell, _ in entries), "runs")]
+    rows += [
+        (cell.id, cell.axes.get("torch_npu", ""), f"no: {why}" if why else "yes") for cell, why in entries
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    for row in rows:
+        yield "  " + "  ".join(text.ljust(width) for text, width in zip(row, widths) if width).rstrip()

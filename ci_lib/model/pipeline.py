@@ -1,0 +1,131 @@
+"""A pipeline after validation. Paths are relative to its root, and times are in seconds."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Optional
+
+from ci_lib.model.suite import Cell, Suite
+
+SHIPPED_IMAGES = ("ascend", "cpu", "cuda")
+TRIGGERS = ("merge_request", "default_branch", "tag", "schedule", "manual")
+
+
+@dataclass(frozen=True)
+class Image:
+    """Built from `context`, or pulled as `ready`. With neither, the shipped Dockerfile of that name."""
+
+    name: str
+    context: str = ""
+    dockerfile: str = "Dockerfile"  # relative to the context
+    args: dict[str, str] = field(default_factory=dict)
+    ready: str = ""
+
+
+@dataclass(frozen=True)
+class Runner:
+    """GitLab's runners for one device."""
+
+    device: str
+    tags: tuple[str, ...] = ()
+    count: Optional[int] = None  # the devices that one job gets
+    arch: str = "amd64"
+    only_if: str = ""  # a CI/CD variable; where it is unset, these runners get no jobs
+
+
+@dataclass(frozen=True)
+class GitLab:
+    install: str = ""  # what pip installs ci-lib from
+    image: str = "python:3.12"  # for the jobs that belong to no cell
+    tags: tuple[str, ...] = ()  # for the jobs that need no device
+    builders: dict[str, tuple[str, ...]] = field(default_factory=dict)  # runner tags by architecture
+
+
+@dataclass(frozen=True)
+class Gap:
+    """A combination of a matrix's axes that is left out."""
+
+    cell: Cell
+    reason: str
+
+
+@dataclass(frozen=True)
+class Matrix:
+    name: str
+    cells: tuple[Cell, ...]
+    image: Optional[Image] = None  # None: the cells run in the caller's environment
+    gaps: tuple[Gap, ...] = ()
+
+
+@dataclass(frozen=True)
+class Mount:
+    source: str  # absolute, from the home folder (~), or relative to the root
+    target: str
+    read_only: bool = False
+
+
+@dataclass(frozen=True)
+class DefaultCell:
+    """A cell but for its device, which is whatever the machine has."""
+
+    image: Image
+    axes: dict[str, str]
+
+
+@dataclass(frozen=True)
+class HostedSuite:
+    """A suite, and what the host arranges around it. The runner sees only `suite`."""
+
+    suite: Suite
+    default: Optional[DefaultCell] = None
+    fallback_packages: tuple[str, ...] = ("torch", "numpy", "pytest")
+    setup: tuple[str, ...] = ()
+    mounts: tuple[Mount, ...] = ()
+    pass_env: tuple[str, ...] = ()
+    shm_size: Optional[int] = None  # in bytes
+    shards: int = 1
+    changes: tuple[str, ...] = ()
+    job_timeout: Optional[float] = None
+
+    @property
+    def name(self) -> str:
+        return self.suite.name
+
+
+@dataclass(frozen=True)
+class Step:
+    """A suite, perhaps over a matrix, or else shell commands."""
+
+    name: str
+    stage: str = ""
+    suite: str = ""
+    matrix: str = ""
+    run: tuple[str, ...] = ()
+    needs: tuple[str, ...] = ()  # as written, or else every step of the earlier stages
+    artifacts: tuple[str, ...] = ()
+    allow_failure: bool = False
+    timeout: Optional[float] = None
+    image: str = ""  # for GitLab, as are the tags
+    tags: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Workflow:
+    name: str
+    when: tuple[str, ...]
+    steps: tuple[Step, ...]  # stage by stage, and each after those that it needs
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    root: Path
+    source: Path  # the file or folder that was read; absolute, like the root
+    suites: dict[str, HostedSuite]
+    matrices: dict[str, Matrix] = field(default_factory=dict)
+    workflows: dict[str, Workflow] = field(default_factory=dict)
+    images: dict[str, Image] = field(default_factory=dict)  # the shipped ones included
+    runners: tuple[Runner, ...] = ()
+    registry: str = ""
+    gitlab: GitLab = field(default_factory=GitLab)
+    warnings: tuple[str, ...] = ()

@@ -1,0 +1,56 @@
+"""What a pipeline would run, and why the rest would not."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Optional
+
+from ci_lib.model.pipeline import HostedSuite, Image, Runner, Step
+from ci_lib.model.suite import Cell
+
+
+@dataclass(frozen=True)
+class Job:
+    """One suite in one cell, or with no cell named."""
+
+    hosted: HostedSuite
+    cell: Optional[Cell] = None
+    matrix: str = ""
+    image: Optional[Image] = None  # with the cell's axes in place of its placeholders
+    runner: Optional[Runner] = None  # the one for the cell's device
+    reason: str = ""  # why the suite's gates are shut in this cell
+
+    @property
+    def suite(self) -> str:
+        return self.hosted.name
+
+    @property
+    def runs(self) -> bool:
+        return not self.reason
+
+    @property
+    def cell_id(self) -> str:
+        return self.cell.id if self.cell else ""
+
+    @property
+    def axes(self) -> dict[str, str]:
+        return self.cell.axes if self.cell else {}
+
+
+@dataclass(frozen=True)
+class PlannedStep:
+    step: Step
+    jobs: tuple[Job, ...] = ()  # none for commands
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Steps in an order that they can run in. Outside a workflow, each suite and matrix is a step."""
+
+    steps: tuple[PlannedStep, ...]
+    workflow: str = ""
+    warnings: tuple[str, ...] = field(default=(), compare=False)  # the pipeline's own included
+
+    @property
+    def jobs(self) -> tuple[Job, ...]:
+        return tuple(job for planned in self.steps for job in planned.jobs)

@@ -1,0 +1,329 @@
+"""The kinds of value in a pipeline file. Each reads text, and words its own complaints."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Optional, TypeVar
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    GetJsonSchemaHandler,
+    GetPydanticSchema,
+    ValidationInfo,
+    model_validator,
+)
+from pydantic_core import core_schema
+
+from ci_lib.model import device_names, gates
+from ci_lib.model.devices import BACKENDS
+from ci_lib.model.durations import parse_duration
+from ci_lib.model.errors import UsageError, suggest
+from ci_lib.model.pipeline import Mount
+from ci_lib.model.suite import CLAIMED_AXES
+from ci_lib.model.versions import COMPONENTS
+from ci_lib.pipeline import axes
+from ci_lib.pipeline.problems import Items, Problems, Section
+
+T = TypeVar("T")
+
+# An editor's YAML parser turns some of our texts into numbers and booleans.
+SCALAR = {"type": ["string", "number", "boolean"]}
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a value is checked against."""
+
+    root: Path
+    names: dict[str, list[str]]  # by kind: suite, matrix, image
+    problems: Problems
+
+
+class Model(BaseModel):
+    """A mapping with fixed keys. A key without a value counts as absent."""
+
+    # Most files use few of the models, and every run pays for those that are built.
+    model_config = ConfigDict(defer_build=True, extra="forbid", frozen=True)
+
+    # Each leading key rules out the others, and the keys listed with it make sense only beside it.
+    forms: ClassVar[dict[str, tuple[str, ...]]] = {}
+    needs_a_form: ClassVar[bool] = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, data: object, info: ValidationInfo) -> object:
+        """Complains without raising, so that the values are checked too."""
+        if not isinstance(data, Section):
+            if data is None and cls.forms:
+                raise ValueError(f"This is empty. Give it {' or '.join(f'`{key}`' for key in cls.forms)}.")
+            return {} if data is None else data
+        problems = _context(info).problems
+        for key in data:
+            if key not in cls.model_fields:
+                problems.error(data.places[key], f"Unknown key {key!r}. {suggest(key, cls.model_fields)}")
+        known = {key: value for key, value in data.items() if key in cls.model_fields and value is not None}
+        filled = [key for key, value in known.items() if value != []]
+        for key, text in cls._misfits(filled, has_unknown=not set(data) <= set(cls.model_fields)):
+            problems.error(data.places.get(key, data.place), text)
+        return known
+
+    @classmethod
+    def _misfits(cls, keys: list[str], has_unknown: bool) -> Iterator[tuple[str, str]]:
+        leading = [key for key in keys if key in cls.forms]
+        if len(leading) > 1:
+            yield leading[1], f"`{leading[0]}` and `{leading[1]}` rule each other out. Keep one of them."
+        elif cls.forms and cls.needs_a_form and not leading:
+            if not has_unknown:  # which is probably the missing key, misspelled
+                yield "", f"This has neither {' nor '.join(f'`{key}`' for key in cls.forms)}. Add one."
+        else:
+            for form, followers in cls.forms.items():
+                for key in (key for key in keys if key in followers and form not in leading):
+                    yield key, f"`{key}` goes only with `{form}`. Remove it."
+
+
+def _context(info: ValidationInfo) -> Context:
+    assert isinstance(info.context, Context)
+    return info.context
+
+
+def _kind(read: Callable[[Any, Context], object], schema: dict[str, Any]) -> GetPydanticSchema:
+    """A kind of value: how to read it, and how to describe it to an editor."""
+
+    def validate(value: object, info: ValidationInfo) -> object:
+        try:
+            return read(value, _context(info))
+        except UsageError as error:
+            raise ValueError(str(error)) from None
+
+    return GetPydanticSchema(
+        lambda *_: core_schema.with_info_plain_validator_function(validate), lambda *_: dict(schema)
+    )
+
+
+def _scalar(read: Callable[[str], object], schema: dict[str, Any] = SCALAR) -> GetPydanticSchema:
+    return _kind(lambda value, _: read(_filled(value)), schema)
+
+
+def _text(value: object) -> str:
+    if isinstance(value, dict):
+        raise UsageError("Expected text, found a mapping. Quote text that starts with { or holds `: `.")
+    if isinstance(value, list):
+        raise UsageError("Expected one value, found a list. Give one, in quotes if it starts with [.")
+    if value is None:
+        raise UsageError('A value is missing. Give one, or "" for empty text.')
+    return str(value)
+
+
+def _filled(value: object) -> str:
+    if value is None or not _text(value).strip():
+        raise UsageError("A value is empty. Fill it in or remove it.")
+    return _text(value).strip()
+
+
+def count(least: int, most: int) -> GetPydanticSchema:
+    def read(text: str) -> int:
+        if not re.fullmatch(r"[0-9]{1,9}", text) or not least <= int(text) <= most:
+            raise UsageError(f"{text!r} does not fit here. Give a whole number from {least} to {most}.")
+        return int(text)
+
+    return _scalar(read, {"type": ["integer", "string"], "minimum": least, "maximum": most})
+
+
+def choice(what: str, known: tuple[str, ...], **synonyms: str) -> GetPydanticSchema:
+    def read(text: str) -> str:
+        if text.lower() not in (*known, *synonyms):
+            raise UsageError(f"Unknown {what} {text!r}. {suggest(text, known)}")
+        return synonyms.get(text.lower(), text.lower())
+
+    return _scalar(read, {"enum": [*known, *synonyms]})
+
+
+def reference(kind: str) -> GetPydanticSchema:
+    def read(value: object, context: Context) -> str:
+        name = _filled(value)
+        if name not in context.names[kind]:
+            raise UsageError(f"Unknown {kind} {name!r}. {suggest(name, context.names[kind])}")
+        return name
+
+    return _kind(read, SCALAR)
+
+
+def _flag(text: str) -> bool:
+    if text.lower() not in _BOOLEANS:
+        raise UsageError(f"{text!r} does not fit here. Write true or false.")
+    return _BOOLEANS[text.lower()]
+
+
+def _reason(text: str) -> str:
+    if text.lower() in _BOOLEANS:  # `disabled: false` must not disable anything
+        raise UsageError(f"{text!r} is not a reason. Say why, or remove the key to run these tests.")
+    return text
+
+
+def _format(text: str) -> int:
+    if text not in ("1", "1.0"):
+        raise UsageError(f"This ci-lib does not read format {text!r}. Write `version: 1`, or upgrade it.")
+    return 1
+
+
+def _name(value: object, _: Context) -> str:
+    name = _filled(value)
+    if name != value or name.startswith("-") or not name.isprintable() or len(name) > 200:
+        remedy = "Use up to 200 printable characters, with no - in front and no space at either end."
+        raise UsageError(f"{value!r:.60} cannot be a name. {remedy}")
+    return name
+
+
+def _variable(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_]\w*", text, re.ASCII):
+        raise UsageError(f"{text!r} cannot name a variable. Use letters, digits and _, with no digit first.")
+    return text
+
+
+def _size(text: str) -> int:
+    found = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([kmgt])i?b?", text.lower())
+    if not found or not float(found[1]):
+        raise UsageError(f"{text!r} is not a size. Write it like 512m or 16g.")
+    return int(float(found[1]) * 1024 ** ("kmgt".index(found[2]) + 1))
+
+
+def _mount(text: str) -> Mount:
+    parts = text.split(":")
+    mode = parts.pop() if len(parts) > 1 and parts[-1] in ("ro", "rw") else "rw"
+    if len(parts) > 2 or not parts[0] or not parts[-1].startswith("/"):
+        raise UsageError(f"{text!r} is not a mount. Write it like /data, ~/models:/models or /data:/data:ro.")
+    return Mount(parts[0], parts[-1], read_only=mode == "ro")
+
+
+def _source(text: str) -> str:
+    found = re.search(r"(?:https?://|://[^/@:]*:)(?:[^/@:]*:)?([^/@:]+)@", text)
+    if found and not found[1].startswith("$"):
+        raise UsageError("This URL holds a credential. Name a variable in its place, like ${CI_JOB_TOKEN}.")
+    return text
+
+
+def _registry(text: str) -> str:
+    if not re.fullmatch(r"[\w${}.-]+(:[0-9]+)?(/[a-z0-9_.-]+|/\$\{?\w+\}?)*/?", text, re.ASCII):
+        remedy = "Write it like registry.example.com/team, with a lower-case path and no scheme or user."
+        raise UsageError(f"This is not a registry. {remedy}")
+    return text.rstrip("/")
+
+
+def missing(root: Path, text: str) -> Optional[str]:
+    """A complaint if there is no such path, naming the nearest one that there is."""
+    path = root / text
+    if os.path.exists(path):
+        return None
+    parent = next(folder for folder in path.parents if os.path.isdir(folder))
+    wanted = path.relative_to(parent).parts[0]
+    advice = suggest(wanted, os.listdir(parent) if os.access(parent, os.R_OK) else ())
+    if "*" in text or "\\" in text:
+        advice = "Name a file or a folder, with / between its parts and no wildcard."
+    elif not advice.startswith("Did"):
+        advice = f"Paths start from {root}."
+    return f"The path {text!r} does not exist. {advice}"
+
+
+def _path(value: object, context: Context) -> str:
+    if complaint := missing(context.root, _filled(value).partition("::")[0]):
+        raise UsageError(complaint)
+    return _filled(value)
+
+
+def _inner_path(text: str) -> str:
+    if text.startswith(("/", "~")) or ".." in text.split("/"):
+        raise UsageError(f"{text!r} is outside the repository. Give a path from its root.")
+    return text.removeprefix("./") or "."
+
+
+def _gate(value: object, context: Context) -> gates.Gate:
+    if not isinstance(value, Section):
+        raise UsageError('Expected a mapping of gates. Write it like {device: A2, cann: ">=8.5.0"}.')
+    sound = {}
+    for key, wanted in value.items():  # one by one, since parsing stops at its first complaint
+        with context.problems.at(value.places[key]):
+            for doubt in gates.doubts(gates.parse_gate({key: "" if wanted is None else wanted})):
+                context.problems.warn(value.places[key], doubt)
+            sound[key] = wanted
+    return gates.parse_gate(sound)
+
+
+def _choices(value: object, context: Context) -> dict[str, tuple[str, ...]]:
+    if not isinstance(value, Section):
+        raise UsageError("Expected a mapping of axes. Write it like {cann: [8.5.0, 9.0.0], torch: 2.9.0}.")
+    choices = {}
+    for axis, written in value.items():
+        values = written if isinstance(written, Items) else [written]
+        places = written.places if isinstance(written, Items) else {0: value.places[axis]}
+        spelled = []
+        with context.problems.at(value.places[axis]):
+            axes.check_axis(axis)
+            if not values:
+                raise UsageError(f"The axis {axis!r} has no values. Give it one, or remove it.")
+        for index, text in enumerate(values):
+            with context.problems.at(places[index]):
+                spelled.append(axes.spell(axis, _filled(text) if axis in CLAIMED_AXES else _text(text)))
+                if axis == "device" and (doubt := device_names.doubt(spelled[-1])):
+                    context.problems.warn(places[index], doubt)
+        choices[axis] = tuple(dict.fromkeys(spelled))
+    return choices
+
+
+def version(component: str) -> GetPydanticSchema:
+    return _scalar(lambda text: axes.spell(component, text))
+
+
+def one_or_more(schema: dict[str, Any]) -> dict[str, Any]:
+    return {"anyOf": [schema, {"type": "array", "items": schema}]}
+
+
+def _list_schema(schema: core_schema.CoreSchema, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+    return one_or_more(handler(schema)["items"])
+
+
+_GATE_SCHEMAS = {
+    "device": one_or_more({"type": "string"}),
+    "devices": {"type": ["integer", "string"], "minimum": 1},
+    "backend": one_or_more({"enum": list(BACKENDS)}),
+    "cann_modules": {"type": "object", "additionalProperties": SCALAR},
+    **dict.fromkeys(COMPONENTS, SCALAR),
+}
+_GATE_SCHEMA = {
+    "type": "object",
+    "properties": {key: _GATE_SCHEMAS.get(key, {}) for key in gates.KEYS},
+    "additionalProperties": False,
+}
+_AXES_SCHEMA = {
+    "type": "object",
+    "properties": dict.fromkeys(CLAIMED_AXES, one_or_more(SCALAR)),
+    "additionalProperties": one_or_more(SCALAR),
+}
+
+Many = Annotated[
+    tuple[T, ...],
+    BeforeValidator(lambda value: value if isinstance(value, list) else [value]),
+    GetPydanticSchema(get_pydantic_json_schema=_list_schema),
+]
+Text = Annotated[str, _scalar(str)]
+AnyText = Annotated[str, _kind(lambda value, _: _text(value), SCALAR)]  # kept as written, and may be empty
+Name = Annotated[str, _kind(_name, SCALAR)]
+Variable = Annotated[str, _scalar(_variable, {"type": "string"})]
+Flag = Annotated[bool, _scalar(_flag, {"type": "boolean"})]
+Reason = Annotated[str, _scalar(_reason, {"type": "string"})]
+Format = Annotated[int, _scalar(_format, {"enum": [1, "1"]})]
+Duration = Annotated[float, _scalar(parse_duration, {"type": ["string", "number"]})]
+Size = Annotated[int, _scalar(_size)]
+MountText = Annotated[Mount, _scalar(_mount)]
+Source = Annotated[str, _scalar(_source)]
+Registry = Annotated[str, _scalar(_registry)]
+ExistingPath = Annotated[str, _kind(_path, SCALAR)]
+InnerPath = Annotated[str, _scalar(_inner_path)]
+Requires = Annotated[gates.Gate, _kind(_gate, _GATE_SCHEMA)]
+Choices = Annotated[dict[str, tuple[str, ...]], _kind(_choices, _AXES_SCHEMA)]

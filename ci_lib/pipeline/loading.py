@@ -1,0 +1,203 @@
+"""From a document to the records of a pipeline, with the checks that span several values."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, Optional, TypeVar
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from ci_lib.model import device_names
+from ci_lib.model.errors import suggest
+from ci_lib.model.pipeline import (
+    SHIPPED_IMAGES,
+    DefaultCell,
+    GitLab,
+    HostedSuite,
+    Image,
+    Matrix,
+    Pipeline,
+    Runner,
+    Workflow,
+)
+from ci_lib.model.suite import Override, Suite
+from ci_lib.model.versions import COMPONENTS
+from ci_lib.pipeline import axes, matrices, schema, workflows
+from ci_lib.pipeline.documents import find_root, read_all
+from ci_lib.pipeline.fields import Context, Model, missing
+from ci_lib.pipeline.problems import Key, Place, Problems, Section, locate
+
+M = TypeVar("M", bound=Model)
+
+
+def load(path: Path) -> Pipeline:
+    """Reads a file, or a folder of them. Raises one UsageError that lists every error."""
+    problems = Problems()
+    source = Path(os.path.abspath(path))
+    pipeline = _Loader(read_all(path, problems), find_root(source), problems).pipeline(source)
+    problems.check()
+    return pipeline
+
+
+class _Loader:
+    """Validates entry by entry and leaves out the broken ones, so that one slip hides no other."""
+
+    def __init__(self, document: Section, root: Path, problems: Problems) -> None:
+        self._document = document
+        self._root = root
+        self._problems = problems
+        names = {"suite": self._names("suites"), "matrix": self._names("matrices")}
+        self._context = Context(root, {**names, "image": [*SHIPPED_IMAGES, *self._names("images")]}, problems)
+
+    def pipeline(self, source: Path) -> Pipeline:
+        top = self._top_level()
+        images = {name: Image(name) for name in SHIPPED_IMAGES}
+        images |= {name: self._image(name, keys) for name, keys in self._entries("images", schema.ImageKeys)}
+        suites = {
+            name: self._suite(name, keys, images) for name, keys in self._entries("suites", schema.SuiteKeys)
+        }
+        grids = matrices.with_distinct_ids(dict(self._matrices(images)))
+        flows = {
+            name: self._workflow(name, keys, grids)
+            for name, keys in self._entries("workflows", schema.WorkflowKeys)
+        }
+        runners = tuple(self._runner(*entry) for entry in self._entries("runners", schema.RunnerKeys))
+        gitlab = GitLab(**dict(top.gitlab)) if top and top.gitlab else GitLab()
+        registry = top.registry if top else ""
+        warnings = self._problems.warnings()
+        return Pipeline(self._root, source, suites, grids, flows, images, runners, registry, gitlab, warnings)
+
+    def _top_level(self) -> Optional[schema.TopKeys]:
+        if not self._document.get("suites"):
+            self._error(("suites",), "There is no suite. Add one, like `suites: {unit: {tests: tests}}`.")
+        return self._validate(schema.TopKeys, self._document, ())
+
+    def _image(self, name: str, keys: schema.ImageKeys) -> Image:
+        path = ("images", name)
+        if keys.context and (complaint := missing(self._root, f"{keys.context}/{keys.dockerfile}")):
+            self._error((*path, "dockerfile"), complaint)
+        if keys.image and keys.args:
+            self._error((*path, "args"), "A ready image is not built, so it takes no `args`. Remove them.")
+        if not keys.context and not keys.image and name not in SHIPPED_IMAGES:
+            self._error(path, "This has neither `context` nor `image`. Add one.")
+        return Image(name, keys.context, keys.dockerfile, dict(keys.args), keys.image)
+
+    def _suite(self, name: str, keys: schema.SuiteKeys, images: Mapping[str, Image]) -> HostedSuite:
+        path = ("suites", name)
+        values = {**dict(keys), "name": name, "commands": keys.command, "default": None}
+        values["overrides"] = tuple(Override(pattern, **dict(one)) for pattern, one in keys.overrides.items())
+        if isinstance(self._document["suites"][name].get("pytest_args"), str):
+            try:
+                values["pytest_args"] = tuple(shlex.split(keys.pytest_args[0]))
+            except ValueError as error:
+                self._error((*path, "pytest_args"), f"{error}. Write the arguments as a list.")
+        if keys.default and keys.default.image in images:
+            versions = axes.completed({axis: text for axis, text in keys.default if text and axis != "image"})
+            values["default"] = DefaultCell(images[keys.default.image], versions)
+            self._check_points((*path, "default"), [{**versions, "device": ""}], images[keys.default.image])
+        return HostedSuite(Suite(**_fields_of(Suite, values)), **_fields_of(HostedSuite, values))
+
+    def _matrices(self, images: Mapping[str, Image]) -> Iterator[tuple[str, Matrix]]:
+        entries = dict(self._entries("matrices", schema.MatrixKeys))
+        sizes = {name: matrices.size(keys.axes, keys.include) for name, keys in entries.items()}
+        if sum(sizes.values()) > matrices.MAX_CELLS:
+            self._error(
+                ("matrices", max(sizes, key=sizes.__getitem__)),
+                f"The matrices have over {matrices.MAX_CELLS:,} combinations. Give the axes fewer values.",
+            )
+            return
+        for name, keys in entries.items():
+            # An axis without values was complained about, and would only lead to more complaints here.
+            if all(all(choices.values()) for choices in (keys.axes, *keys.exclude, *keys.include)):
+                yield name, self._matrix(name, keys, images.get(keys.image))
+
+    def _matrix(self, name: str, keys: schema.MatrixKeys, image: Optional[Image]) -> Matrix:
+        path = ("matrices", name)
+        found = matrices.expand(keys.axes, keys.exclude, keys.include, keys.listed_only)
+        known = {*keys.axes, *(axis for point in found.points for axis in point)}
+        for index in found.idle_excludes:
+            place = (*path, "exclude", index)
+            for axis in sorted(set(keys.exclude[index]) - known):
+                self._error((*place, axis), f"This matrix has no axis {axis!r}. {suggest(axis, known)}")
+            self._problems.warn(self._at(place), "This excludes nothing. Correct it or remove it.")
+        if not found.points:
+            self._error(path, "Every cell of this matrix is left out. Check `exclude` and `listed_only`.")
+        self._check_points(path, found.points, image)
+        return Matrix(name, matrices.cells(found.points, keys.image), image, found.gaps)
+
+    def _check_points(
+        self, path: tuple[Key, ...], points: Iterable[axes.Axes], image: Optional[Image]
+    ) -> None:
+        place = self._at(path)
+        for point in points:
+            if not axes.is_listed(point):
+                self._problems.warn(place, _unlisted(point))
+            for axis in axes.placeholders(image.ready) if image else ():
+                if axis not in point:
+                    remedy = "Give every cell that axis, or correct the placeholder."
+                    self._error((*path, "image"), f"The image needs {{{axis}}}, which is not set. {remedy}")
+
+    def _workflow(self, name: str, keys: schema.WorkflowKeys, grids: Mapping[str, Matrix]) -> Workflow:
+        if name in self._context.names["suite"]:
+            self._error(("workflows", name), f"A suite is named {name!r} too. Rename one of them.")
+        return workflows.workflow(
+            name, keys, grids, lambda path: self._at(("workflows", name, *path)), self._problems
+        )
+
+    def _runner(self, device: str, keys: schema.RunnerKeys) -> Runner:
+        if doubt := device_names.doubt(device):
+            self._problems.warn(self._at(("runners", device)), doubt)
+        return Runner(axes.spell("device", device), **dict(keys))
+
+    def _names(self, section: str) -> list[str]:
+        entries = self._document.get(section)
+        return list(entries) if isinstance(entries, Section) else []
+
+    def _entries(self, section: str, model: type[M]) -> Iterator[tuple[str, M]]:
+        for name in self._names(section):
+            keys = self._validate(model, self._document[section][name], (section, name))
+            if keys is not None:
+                yield name, keys
+
+    def _validate(self, model: type[M], data: object, path: tuple[Key, ...]) -> Optional[M]:
+        try:
+            return model.model_validate(data, context=self._context)
+        except ValidationError as error:
+            for details in error.errors():
+                self._error((*path, *details["loc"]), _complaint(details, (*path, *details["loc"])))
+            return None
+
+    def _error(self, path: tuple[Key, ...], text: str) -> None:
+        self._problems.error(self._at(path), text)
+
+    def _at(self, path: tuple[Key, ...]) -> Place:
+        return locate(self._document, path)
+
+
+def _fields_of(record: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+    return {field.name: values[field.name] for field in fields(record) if field.name in values}
+
+
+def _complaint(details: ErrorDetails, path: tuple[Key, ...]) -> str:
+    key = next(part for part in reversed(path) if isinstance(part, str) and part != "[key]")
+    if details["type"] == "missing":
+        return f"The key {key!r} is missing. Add {'`version: 1`' if key == 'version' else 'it'}."
+    if details["type"] == "value_error":
+        return f"{key}: {details['ctx']['error']}"
+    found = "a list" if isinstance(details["input"], list) else f"{details['input']!r:.60}"
+    return (
+        f"{key}: Expected a mapping, found {found}. Write `key: value` pairs, with a space after the colon."
+    )
+
+
+def _unlisted(point: axes.Axes) -> str:
+    pair = {axis: point[axis] for axis in ("cann", "torch")}
+    # Name no more than it takes to be unlisted, so that cells with one cause share one warning.
+    shown = pair if not axes.is_listed(pair) else {a: v for a, v in point.items() if a in COMPONENTS}
+    remedy = "It may still work." if "torch_npu" in point else "Name a torch_npu for it, or leave it out."
+    return f"Huawei does not list {' with '.join(f'{axis} {text}' for axis, text in shown.items())}. {remedy}"
