@@ -1,0 +1,14 @@
+"""The pytest plugin of the stand-in."""
+
+import pytest
+
+import tests.standin
+from tests.support import missing
+
+
+@pytest.fixture(scope="session")
+def standin():
+    """The package tests.standin, once its folder is built: use `standin.environment(...)`."""
+    if not tests.standin.is_built():
+        missing("the CANN stand-in is not built, or is stale: run `python -m tests.standin`")
+    return tests.standin

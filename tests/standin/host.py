@@ -1,0 +1,139 @@
+"""What an Ascend host has besides its libraries: npu-smi, a CANN folder and their variables.
+
+The built folder is laid out like /usr/local/Ascend, so that an image can put it there.
+"""
+
+from __future__ import annotations
+
+import os
+import platform
+import shutil
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+from tests.standin.build import folder
+
+DEFAULT_CANN = "9.0.0"
+
+_SET_ENV = """\
+# Source this from bash. It finds the install from its own place, so the folder can be moved.
+export ASCEND_HOME_PATH="$(dirname "$(readlink -f "${{BASH_SOURCE[0]}}")")"
+export ASCEND_TOOLKIT_HOME="$ASCEND_HOME_PATH" ASCEND_OPP_PATH="$ASCEND_HOME_PATH/opp" STANDIN_CANN={version}
+export LD_LIBRARY_PATH="$ASCEND_HOME_PATH/{root}/lib64${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"
+export PATH="$ASCEND_HOME_PATH/{root}/bin:$PATH"
+"""
+
+
+def environment(
+    chips: int = 8,
+    name: str = "Ascend910B3",
+    cann: str = DEFAULT_CANN,
+    *,
+    first_chip: int = 0,
+    busy: Iterable[int] | Path = (),
+    unhealthy: Iterable[int] | Path = (),
+    smi: str = "",
+    log: Path | None = None,
+    wrong_sum_on: int | None = None,
+    open_error: int = 0,
+    no_fork: bool = False,
+    wait_for_dead: bool = False,
+    root: Path | None = None,
+) -> dict[str, str]:
+    """The variables to add to os.environ for a child that is to see a stand-in host.
+
+    first_chip     the physical id of logical chip 0, as in a container that has some of a host's chips
+    busy           logical ids that npu-smi shows a process on, or a file of them that a test may rewrite
+    unhealthy      the same, for chips in Critical health
+    smi            a fault of npu-smi: "garbled", "hang", "held" (by another container) or "no-board"
+    log            a file for `openings`; with it, npu-smi also shows the chips that are really open as busy
+    wrong_sum_on   the rank that gets one element of each sum wrong
+    open_error     the Ascend error code with which opening a chip fails
+    no_fork        opening a chip fails in a process forked after torch_npu was imported
+    wait_for_dead  a rank whose peer has died waits for ever, as with real HCCL, instead of failing
+    """
+    root = root or folder()
+    home = install_cann(root, cann)
+    return {
+        "PATH": _prepend("PATH", root / "bin"),
+        "PYTHONPATH": _prepend("PYTHONPATH", root / "site"),
+        "LD_LIBRARY_PATH": _prepend("LD_LIBRARY_PATH", root / "lib64"),
+        "ASCEND_HOME_PATH": str(home),
+        "ASCEND_OPP_PATH": str(home / "opp"),
+        "STANDIN_CANN": cann,
+        "STANDIN_CHIPS": str(chips),
+        "STANDIN_NAME": name,
+        "STANDIN_FIRST_CHIP": str(first_chip),
+        "STANDIN_BUSY": _ids(busy),
+        "STANDIN_UNHEALTHY": _ids(unhealthy),
+        "STANDIN_SMI": smi,
+        "STANDIN_LOG": str(log.resolve()) if log else "",
+        "STANDIN_WRONG_SUM": "" if wrong_sum_on is None else str(wrong_sum_on),
+        "STANDIN_OPEN_ERROR": str(open_error),
+        "STANDIN_NO_FORK": str(int(no_fork)),
+        "STANDIN_WAIT_FOR_DEAD": str(int(wait_for_dead)),
+    }
+
+
+def install_npu_smi(bin_folder: Path) -> None:
+    """Needs no build, so a test of the probes alone can put it in a folder of its own."""
+    bin_folder.mkdir(parents=True, exist_ok=True)
+    draft = bin_folder / f".npu-smi.{os.getpid()}"
+    shutil.copyfile(Path(__file__).with_name("npu_smi.py"), draft)
+    draft.chmod(0o755)
+    draft.replace(bin_folder / "npu-smi")
+
+
+def install_cann(root: Path, version: str) -> Path:
+    """Lays out the version files of that release, unless they are there. Returns its ASCEND_HOME_PATH."""
+    is_old = tuple(map(int, version.split(".")[:2])) < (8, 5)
+    home = root / (f"ascend-toolkit/{version}" if is_old else f"cann-{version}")
+    if home.is_dir():
+        return home
+    files = {
+        "set_env.sh": _SET_ENV.format(version=version, root=os.path.relpath(root, home)),
+        f"{platform.machine()}-linux/ascend_toolkit_install.info": (
+            f"package_name=Ascend-cann-toolkit\nversion={version}\ninnerversion=V100R001C00\n"
+        ),
+    }
+    if is_old:
+        modules = ("runtime", "compiler", "hccl", "opp", "toolkit")
+        files["version.cfg"] = "".join(f"{name}_running_version=[1.0.0.0.1:{version}]\n" for name in modules)
+    else:
+        packages = ("runtime", "bisheng-compiler", "hccl", "ops-legacy", "oam-tools")
+        files.update({f"share/info/{name}/version.info": f"Version={version}\n" for name in packages})
+    home.parent.mkdir(parents=True, exist_ok=True)
+    # Tests that run at once may ask for the same release, so it appears whole or not at all.
+    with tempfile.TemporaryDirectory(dir=home.parent) as scratch:
+        draft = Path(scratch, "home")
+        for name in ("runtime", "compiler", "opp"):  # torch_npu looks for these
+            (draft / name).mkdir(parents=True)
+        for name, text in files.items():
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            (draft / name).write_text(text)
+        try:
+            draft.rename(home)
+        except OSError:
+            if not home.is_dir():
+                raise
+    return home
+
+
+def select_cann(root: Path, version: str) -> None:
+    """Points the paths that name no version at this release."""
+    home = install_cann(root, version)
+    (root / "ascend-toolkit").mkdir(exist_ok=True)
+    links = {"cann": home, "ascend-toolkit/latest": home, "ascend-toolkit/set_env.sh": home / "set_env.sh"}
+    for name, target in links.items():
+        draft = (root / name).with_name(f".link.{os.getpid()}")
+        draft.symlink_to(os.path.relpath(target, draft.parent))
+        draft.replace(root / name)
+
+
+def _prepend(variable: str, path: Path) -> str:
+    return os.pathsep.join(filter(None, (str(path), os.environ.get(variable))))
+
+
+def _ids(chips: Iterable[int] | Path) -> str:
+    return f"@{chips.resolve()}" if isinstance(chips, Path) else ",".join(map(str, chips))
