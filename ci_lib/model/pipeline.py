@@ -10,6 +10,7 @@ from ci_lib.model.suite import Cell, Suite
 
 SHIPPED_IMAGES = ("ascend", "cpu", "cuda")
 TRIGGERS = ("merge_request", "default_branch", "tag", "schedule", "manual")
+DEFAULT_TRIGGERS = ("merge_request", "default_branch")
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,9 @@ MAX_VALUES = 100_000  # with every alias expanded
 _NULLS = ("", "~", "null", "Null", "NULL")
 _TAGS = {None, "!", *(f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "map", "seq"))}
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ufffe\uffff]")
+# The parser looks far ahead over open brackets, and slowly, before it gives the first event.
+_MANY_OPENINGS = re.compile(rf"(?:[\[{{] *){{{4 * MAX_DEPTH}}}")
+_TOO_DEEP = f"Values nest more than {MAX_DEPTH} deep. Look for an unclosed bracket."
 # YAML takes the > of a range for the start of a text block, and its ! for the start of a tag.
 _BARE_RANGE = re.compile(r"(?<=:) +((?:>=? ?\d[\w.*+-]*|!= ?\d[\w.*+-]*)(?:, ?[<>!=]+ ?\d[\w.*+-]*)*)")
 
@@ -70,6 +73,8 @@ def _text(path: Path) -> str:
     if found := _UNPRINTABLE.search(text):
         line = text.count("\n", 0, found.start()) + 1
         raise _Refused(line, f"YAML forbids the character U+{ord(found[0]):04X}. Remove it.")
+    if found := _MANY_OPENINGS.search(text):
+        raise _Refused(text.count("\n", 0, found.start()) + 1, _TOO_DEEP)
     return text
 
 
@@ -96,7 +101,8 @@ def _parse(text: str, file: str, problems: Problems) -> object:
 def _explain(error: MarkedYAMLError, lines: list[str]) -> _Refused:
     marks = [mark.line for mark in (error.problem_mark, error.context_mark) if mark]
     numbers = [min(line + 1, len(lines)) for line in marks] or [1]
-    for number in numbers:
+    # A key that lacks a plain colon is noticed only on the line after it.
+    for number in (*numbers, max(numbers[0] - 1, 1)):
         line = lines[number - 1].partition(" #")[0]
         if "\t" in line:
             return _Refused(number, "YAML allows no tab here. Use spaces.")
@@ -158,7 +164,7 @@ class _Builder:
         self._values += values
         self._deepest = max(self._deepest, depth)
         if depth > MAX_DEPTH:
-            raise _Refused(line, f"Values nest more than {MAX_DEPTH} deep. Look for an unclosed bracket.")
+            raise _Refused(line, _TOO_DEEP)
         if self._values > MAX_VALUES:
             raise _Refused(line, f"The file expands to over {MAX_VALUES:,} values. Nest fewer aliases.")
 

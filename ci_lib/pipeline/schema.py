@@ -10,7 +10,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from ci_lib.model.devices import BACKENDS
 from ci_lib.model.gates import Gate
-from ci_lib.model.pipeline import TRIGGERS, GitLab, HostedSuite, Image, Runner
+from ci_lib.model.pipeline import DEFAULT_TRIGGERS, TRIGGERS, GitLab, HostedSuite, Image, Runner
 from ci_lib.model.suite import MAX_RANKS, Suite
 from ci_lib.pipeline.fields import (
     AnyText,
@@ -158,7 +158,7 @@ class StepKeys(Model):
 
 class WorkflowKeys(Model):
     when: Many[Annotated[str, choice("trigger", TRIGGERS)]] = key(
-        "What starts it on GitLab.", ("merge_request", "default_branch")
+        "What starts it on GitLab.", DEFAULT_TRIGGERS
     )
     stages: dict[Name, Many[StepKeys]] = Field(description="The steps of each stage, in order.")
 

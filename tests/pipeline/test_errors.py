@@ -25,6 +25,7 @@ SLIPS = {
     "    requires:\n      cann: >8.5.0": (6, 'Quote it: ">8.5.0"'),
     "    requires:\n      cann: !=8.5.0": (6, 'Quote it: "!=8.5.0"'),
     "    requires: {cann: >=8.5.0,<9, torch: 2.9}": (5, 'Quote it: ">=8.5.0,<9"'),
+    "gitlab:\xa0\n  install: .": (5, "plain space"),
     "    requires: A2": (5, "mapping of gates"),
     "\tranks: 2": (5, "Use spaces"),
     "    ranks\uff1a2\n    cold: true": (5, "plain colon"),

@@ -1,0 +1,224 @@
+import argparse
+import base64
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from ruamel.yaml import YAML
+
+from ci_lib import gitlab
+from ci_lib.cli.gitlab import run
+from ci_lib.gitlab.writing import dump
+from ci_lib.model.errors import UsageError
+from ci_lib.pipeline import load, plan
+
+LEAST = "version: 1\nsuites: {unit: {tests: tests}}"
+FLEET = """
+    version: 1
+    gitlab: {install: ../ci-lib, builders: {amd64: docker-x86}}
+    runners:
+      A2: {count: 8, arch: arm64, tags: a2}
+      A3: {tags: a3, only_if: HAS_A3}
+    matrices:
+      m:
+        image: ascend
+        axes: {device: [Ascend910B3, A3, Ascend310P3], cann: [8.0, 9.0.0]}
+    suites:
+      comm: {tests: tests, backend: hccl, fallback: gloo, shards: 2, job_timeout: 10m}
+      new: {tests: tests, requires: {cann: ">=9"}, changes: [src, "*.py"]}
+    workflows:
+      w:
+        when: schedule
+        stages:
+          build: {name: wheel, run: make, artifacts: dist}
+          test:
+            - {suite: comm, matrix: m}
+            - {suite: new, matrix: m, needs: comm, allow_failure: true}
+"""
+AWKWARD = 'it\'s "$HOME" `id` 两卡: [1/2]'
+
+
+def sized(cells, shards=1):
+    """A suite in so many cells, between two commands, under names that all shorten to the same."""
+    name = "long " * 30
+    steps = [
+        {"name": name + "a", "run": "make", "artifacts": "dist"},
+        {"name": name + "b", "suite": AWKWARD, "matrix": AWKWARD, "needs": name + "a"},
+        {"name": name + "c", "run": f"echo {AWKWARD}\nno", "needs": [name + "a", name + "b"]},
+    ]
+    pipeline = {
+        "version": 1,
+        "suites": {AWKWARD: {"tests": "tests", "shards": shards}},
+        "matrices": {AWKWARD: {"image": "cpu", "axes": {"N": list(range(cells))}}},
+        "workflows": {AWKWARD + "!": {"stages": {AWKWARD: steps}}},
+    }
+    return json.dumps(pipeline, ensure_ascii=False)
+
+
+def bash(script, **variables):
+    environment = {"PATH": os.environ["PATH"], **variables}
+    return subprocess.run(
+        ["bash", "-ec", script], env=environment, capture_output=True, text=True, check=True
+    ).stdout
+
+
+def functions(job):
+    """The job's shell functions, without the install."""
+    return "\n".join(job["before_script"][1:]) + '\nci_lib() { printf "%s\\n" "$@"; }\n'
+
+
+@pytest.mark.parametrize(
+    "pipeline",
+    [LEAST, FLEET, sized(25, 2), sized(26, 2), sized(500)],
+    ids=["least", "fleet", "51", "53", "500"],
+)
+def test_gitlab_would_accept_it(generated, pipeline):
+    jobs = generated(pipeline)
+    stages, _ = jobs.pop("stages"), jobs.pop("workflow")
+    for name, job in jobs.items():
+        assert len(name) <= 120
+        needs = [need["job"] for need in job.get("needs", ())]
+        assert sum(jobs[need].get("parallel", 1) for need in needs) <= 50
+        for other in (*needs, *job.get("dependencies", ())):
+            assert stages.index(jobs[other]["stage"]) < stages.index(job["stage"])
+    check = [
+        sys.executable,
+        "-m",
+        "check_jsonschema",
+        "--builtin-schema",
+        "vendor.gitlab-ci",
+        ".gitlab-ci.yml",
+    ]
+    subprocess.run(check, check=True)
+
+
+def test_past_the_limit_on_needs_stages_keep_the_order_and_artifacts_still_arrive(generated):
+    jobs = generated(sized(51))
+    [last] = [job for job in jobs.values() if "script" in job and job["script"][0].startswith("echo")]
+    assert "needs" not in last
+    assert [jobs[name]["script"] for name in last["dependencies"]] == [["make"]]
+    assert jobs["stages"][-2] == last["stage"]
+
+
+def test_a_file_too_large_for_gitlab_is_refused(command):
+    with pytest.raises(UsageError, match="size that GitLab reads"):
+        command(sized(2000))
+
+
+def test_jobs_go_to_their_devices_runners_in_their_cells_images(generated, capsys):
+    jobs = generated(FLEET)
+    job, build = jobs["w/comm/910B3-cann8.0"], jobs["w/image/910B3-cann8.0"]
+    assert (job["tags"], job["parallel"], job["timeout"]) == (["a2"], 2, "40m")
+    assert job["image"]["name"].startswith("$CI_LIB_REGISTRY/")
+    assert job["retry"] == {"max": 2, "when": "runner_system_failure", "exit_codes": 3}
+    assert {need["job"] for need in job["needs"]} == {"w/image/910B3-cann8.0", "w/wheel", "w/previous"}
+    assert (build["tags"], build["services"]) == (["a2"], ["docker:dind"])
+    assert build["script"][0].endswith("--arch arm64 --push")
+    assert jobs["w/image/A3-cann8.0"]["tags"] == ["docker-x86"]
+    assert "services" not in jobs["w/image/A3-cann8.0"]
+    assert "w/new/910B3-cann8.0" not in jobs
+    assert not [name for name in jobs if "310P3" in name]
+    assert "`runners` has no entry for Ascend310P3" in capsys.readouterr().err
+
+
+def test_no_job_waits_for_a_runner_that_is_not_there(generated):
+    jobs = generated(FLEET)
+    guarded = {name for name, job in jobs.items() if "script" in job and "$HAS_A3" in job["rules"][0]["if"]}
+    assert guarded == {name for name in jobs if "/A3-" in name}
+    needs = {need["job"]: need.get("optional") for need in jobs["w/new/910B3-cann9.0.0"]["needs"]}
+    assert (needs["w/comm/A3-cann8.0"], needs["w/comm/910B3-cann8.0"]) == (True, None)
+    assert jobs["w/new/910B3-cann9.0.0"]["rules"][0]["changes"] == ["src", "src/**/*", "*.py"]
+
+
+def test_the_report_always_runs_and_knows_which_jobs_may_be_absent(generated):
+    jobs = generated(FLEET)
+    report = jobs["w/report"]
+    assert report["rules"][0]["when"] == "always"
+    assert set(report["dependencies"]) == {
+        "w/previous",
+        *(n for n in jobs if n.startswith(("w/comm", "w/new"))),
+    }
+
+    def owed(**environ):
+        planned = plan(load(Path("pipelines")), "w").jobs
+        return {
+            f"w/{job.suite}/{job.cell_id}" for job in planned if job.runs and not gitlab.excuse(job, environ)
+        }
+
+    assert owed(HAS_A3="1", CI_PIPELINE_SOURCE="schedule") == set(report["dependencies"][1:])
+    assert owed(CI_PIPELINE_SOURCE="push") == {"w/comm/910B3-cann8.0", "w/comm/910B3-cann9.0.0"}
+
+
+def test_workflows_that_share_a_schedule_can_be_chosen(generated):
+    flow = "{when: schedule, stages: {s: {suite: unit}}}"
+    jobs = generated(f"{LEAST}\nworkflows: {{daily: {flow}, weekly: {flow}}}")
+    assert jobs["weekly/unit"]["rules"][0]["if"].endswith('$CI_LIB_WORKFLOW == "weekly")')
+    assert jobs["weekly/unit"]["interruptible"] is False
+
+
+def test_names_reach_the_command_as_text(generated):
+    [job] = [job for job in generated(sized(1, shards=2)).values() if "parallel" in job]
+    Path("ci-previous").mkdir()
+    Path("ci-previous/durations.json").touch()
+    words = bash(functions(job) + job["script"][-1], **job["variables"], CI_NODE_INDEX="2", CI_NODE_TOTAL="2")
+    assert words.splitlines() == [
+        *("run", AWKWARD, "--matrix", AWKWARD, "--cell", "N.0", "--shard", "2/2"),
+        *("--durations", "ci-previous/durations.json", "--here", "--deadline", "3600"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("timeout", "started", "seconds"), [(2400, 0, 600), (600, 0, 300), (2400, -2000, 100), (60, 0, 1)]
+)
+def test_our_deadline_falls_before_gitlabs(generated, timeout, started, seconds):
+    clock = f'date() {{ if [ "$1" = -d ]; then echo {9000 + started}; else echo 9000; fi; }}\n'
+    script = functions(generated(LEAST)["ci/unit"]) + clock + "deadline 600"
+    assert int(bash(script, CI_JOB_TIMEOUT=str(timeout))) == seconds
+
+
+def test_a_build_logs_in_from_the_jobs_variables(generated, tmp_path):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/python").symlink_to(os.path.realpath(sys.executable))
+    login = {"CI_REGISTRY": "own", "CI_REGISTRY_USER": "u", "CI_REGISTRY_PASSWORD": "p'\"$"}
+    script = functions(generated(FLEET)["w/image/A3-cann8.0"]) + "log_in"
+    assert (
+        bash(script, ci_lib_home=str(tmp_path), DOCKER_AUTH_CONFIG='{"auths": {"other": {}}}', **login) == ""
+    )
+    auth = base64.b64encode(b"u:p'\"$").decode()
+    assert json.loads(Path("config.json").read_text()) == {"auths": {"other": {}, "own": {"auth": auth}}}
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(
+    st.text("aeyno018.:#-_ '\"$\n\t{[,*&!%~测\x85")
+    | st.sampled_from(["3.10", "1e3", "08", "1:30", "No", ".inf"])
+)
+def test_text_stays_text(text):
+    written = dump({"a": [text], "b": (text,), "c": {"d": text}})
+    assert YAML(typ="safe").load("%YAML 1.1\n---\n" + written) == {"a": [text], "b": [text], "c": {"d": text}}
+
+
+def test_check_notices_a_stale_file(command, capsys):
+    assert command(LEAST, check=True) == 1
+    assert not Path(".gitlab-ci.yml").exists()
+    assert (command(LEAST), command(LEAST, check=True)) == (0, 0)
+    assert command(LEAST.replace("unit", "other"), check=True) == 1
+    assert "+ci/other:" in capsys.readouterr().err
+
+
+def test_a_handwritten_file_is_kept_and_can_include_ours(command):
+    Path(".gitlab-ci.yml").write_text("mine: {script: make}\n")
+    with pytest.raises(UsageError, match="--output"):
+        command(LEAST)
+    assert command(LEAST, output=".gitlab/ci-lib.yml") == 0
+    assert Path(".gitlab-ci.yml").read_text() == "mine: {script: make}\n"
+    assert not {"workflow", "default", "variables"} & set(YAML(typ="safe").load(Path(".gitlab/ci-lib.yml")))
+
+
+def test_our_own_file_is_up_to_date():
+    assert run(argparse.Namespace(file=Path(__file__).parents[2] / "pipelines", output=None, check=True)) == 0
