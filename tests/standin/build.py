@@ -20,7 +20,10 @@ PACKAGES = ("torch-npu==2.13.0", "protobuf", "pyyaml")
 _HERE = Path(__file__).parent
 _SOURCES = sorted((_HERE / "cann").iterdir())
 _LIBRARY = "libcann_standin.so"
-_ALIASES = "acl_op_compiler acl_tdt_channel ascend_hal ascend_protobuf ascendcl fmk_parser ge_runner graph hccl hcomm opapi"
+_ALIASES = (
+    "acl_op_compiler acl_tdt_channel ascend_hal ascend_protobuf ascendcl fmk_parser ge_runner graph "
+    "hccl hcomm opapi"
+)
 # What the wheel expects of CANN: its C interfaces, the graph engine's C++ and the bounded string functions.
 _CANN_SYMBOL = re.compile(r"acl\w+|rt[A-Z]\w+|Hccl\w+|Msprof\w+|_ZNK?2ge\w+|[a-z]+_s")
 _STUB = """\
