@@ -104,9 +104,10 @@ def end_descendants(reap: Callable[[], bool], spare: Collection[int] = ()) -> li
     The caller must adopt orphans. `reap` collects exits, and says whether any child is left.
     """
     started, warned, pause = time.monotonic(), set(), 0.001
-    while reap() and (left := descendants(os.getpid(), spare)):
-        waited = time.monotonic() - started
-        if waited > _KILL_SECONDS:
+    while reap():
+        # A scan of /proc can miss a process that is being born, so `reap` has the last word.
+        left, waited = descendants(os.getpid(), spare), time.monotonic() - started
+        if waited > _KILL_SECONDS or (spare and not left):
             return left
         for process in left:
             is_cleaner = any(name in command_line(process.pid) for name in _CLEANERS)
@@ -117,7 +118,6 @@ def end_descendants(reap: Callable[[], bool], spare: Collection[int] = ()) -> li
                 send(process.pid, signal.SIGTERM)
         time.sleep(pause)
         pause = min(pause * 2, 0.05)
-    reap()
     return []
 
 

@@ -11,7 +11,7 @@ from enum import Enum
 
 from ci_lib.model.devices import Machine
 from ci_lib.model.gates import Gate, refusal
-from ci_lib.model.protocol import Test
+from ci_lib.model.protocol import Collection, Test
 from ci_lib.model.suite import Override, Shard, Suite
 
 DEFAULT_RANKS = 2
@@ -89,6 +89,19 @@ def _overridden(case: Case, override: Override) -> Case:
         alone=case.alone or override.alone,
         disabled=case.disabled if override.disabled is None else override.disabled,
         expect_deaths=case.expect_deaths or override.expect_deaths,
+    )
+
+
+def local_name(case: Case, whole: Collection, local: Collection) -> str | None:
+    """What another process calls the test. Ids that hold a time or an address differ, so order decides."""
+    if case.id in local.ids:
+        return case.id
+    function = case.id.partition("[")[0] + "["
+    there, here = ([test.id for test in c.tests if test.id.startswith(function)] for c in (whole, local))
+    return (
+        dict(zip(there, here)).get(case.id)
+        if len(there) == len(here) and set(there).isdisjoint(here)
+        else None
     )
 
 

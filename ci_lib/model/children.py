@@ -96,7 +96,9 @@ class Child:
         ended = self.ended
         fate = Fate.SKIPPED if ended.skipped else Fate.FAILED if ended.message else Fate.DIED
         name = f"{self.born.name} (pid {self.pid})"
-        return RankResult(None, fate, ended.message or ending(ended.code), ended.detail, child=name, at=ended.at)
+        return RankResult(
+            None, fate, ended.message or ending(ended.code), ended.detail, child=name, at=ended.at
+        )
 
 
 class Children:

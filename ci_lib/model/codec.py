@@ -43,7 +43,10 @@ def to_plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: to_plain(item) for key, item in value.items()}
     if dataclasses.is_dataclass(value):
-        fields = ((name, getattr(value, name), default) for name, default in _defaults(type(value)))
+        fields = (
+            (name, getattr(value, name), default)
+            for name, default in _defaults(typing.cast(Any, type(value)))
+        )
         return {name: to_plain(item) for name, item, default in fields if item != default}
     return value
 
@@ -55,7 +58,10 @@ def from_plain(cls: type[T], plain: Any) -> T:
 @cache
 def _defaults(cls: Any) -> list[tuple[str, object]]:
     return [
-        (field.name, field.default if field.default_factory is dataclasses.MISSING else field.default_factory())
+        (
+            field.name,
+            field.default if field.default_factory is dataclasses.MISSING else field.default_factory(),
+        )
         for field in dataclasses.fields(cls)
     ]
 

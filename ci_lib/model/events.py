@@ -25,7 +25,7 @@ class JobStarted:
     axes: dict[str, str] = field(default_factory=dict)
     shard: Optional[Shard] = None
     seed: int = 0
-    rerun: tuple[str, ...] = ()  # the command that repeats one test, which "{test}" stands for
+    rerun: tuple[str, ...] = ()  # the command that repeats a test: "{test}" is its id, "{path}" its path
     rank: Optional[int] = None  # under an outside launcher each rank writes a journal of its own
     world_size: int = 0
 
@@ -47,6 +47,7 @@ class Collected:
 
     tests: tuple[str, ...]
     elsewhere: tuple[str, ...] = ()
+    base: str = ""  # the folder that the ids start from, if it is not the one that the run started in
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ class JobRecord:
     machine: Described | None = None
     attempts: dict[str, list[Verdict]] = field(default_factory=dict)  # by test, in the order of collection
     elsewhere: list[str] = field(default_factory=list)  # left to other shards
+    base: str = ""
     running: set[str] = field(default_factory=set)
     notes: list[Note] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
@@ -37,6 +38,7 @@ class JobRecord:
         elif isinstance(event, Collected):
             self.attempts.update({test: [] for test in event.tests if test not in self.attempts})
             self.elsewhere.extend(event.elsewhere)
+            self.base = self.base or event.base
         elif isinstance(event, Described):
             self.machine = event
         elif isinstance(event, Note):
@@ -98,7 +100,9 @@ class JobRecord:
     def summary(self) -> str:
         counts = Counter(verdict.outcome for verdict in self.verdicts())
         parts = [
-            counted(counts[outcome], "error") if outcome is Outcome.ERROR else f"{counts[outcome]} {outcome.value}"
+            counted(counts[outcome], "error")
+            if outcome is Outcome.ERROR
+            else f"{counts[outcome]} {outcome.value}"
             for outcome in Outcome
             if counts[outcome]
         ]

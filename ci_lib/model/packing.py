@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 # Below this, starting a file's warm parent again would cost more than a better order saves.
 _SHORT_SECONDS = 0.5
-_LOOKAHEAD = 200
+LOOKAHEAD = 200  # how far down the queue it is worth looking
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def next_to_start(queue: Sequence[Demand], running: Sequence[Demand], room: int)
             break
         wait, free_then = demand.seconds, free_then + demand.width
     spare = free_then - queue[0].width
-    for index, demand in enumerate(queue[:_LOOKAHEAD]):
+    for index, demand in enumerate(queue):
         if demand.width <= free and (demand.seconds <= wait or demand.width <= spare):
             return index
     return None

@@ -8,29 +8,13 @@ their exits, and adopts whatever they orphan, so that it can sweep up after them
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Optional, Union
 
 from ci_lib.model.codec import Codec
 from ci_lib.model.gates import Gate
 from ci_lib.model.results import RankResult
 from ci_lib.model.suite import Debug
-
-# Real-time signals, which tests do not use.
-STACK_SIGNAL = 47  # write the Python stack to the stack file
-WAIT_SIGNAL = 48  # tell the ledger what the main thread is waiting for
-
-# How processes at any depth of a gang find its scratch folder, its port block and their keeper.
-GANG_VARIABLE = "CI_LIB_GANG"
-PORTS_VARIABLE = "CI_LIB_PORTS"
-KEEPER_VARIABLE = "CI_LIB_KEEPER"
-
-
-def stack_file(gang: str, pid: int) -> str:
-    return f"{gang}/stack.{pid}"
-
-
-def ledger_file(gang: str) -> str:
-    return f"{gang}/ledger"
 
 
 @dataclass(frozen=True)
@@ -40,7 +24,7 @@ class Session:
     args: tuple[str, ...]
     seed: int
     late_variables: tuple[str, ...] = ()  # those that ranks get only after a keeper has forked them
-    coverage_parts: str = ""  # a folder of coverage data to report on, instead of running tests
+    coverage_parts: str = ""  # a folder of coverage data to report on, instead of collecting tests
 
 
 @dataclass(frozen=True)
@@ -48,10 +32,11 @@ class Task:
     """What a new process is to be."""
 
     log: str
+    root: str  # of the project
     workdir: str
     env: dict[str, str] = field(default_factory=dict)
     suite_env: dict[str, str] = field(default_factory=dict)  # may be read on import, unlike `env`
-    preload: tuple[str, ...] = ()
+    preload: tuple[str, ...] = ()  # imported first; a fork has them already
     cold: bool = False
     session: Optional[Session] = None  # None if the keeper has collected already
     command: str = ""
@@ -66,6 +51,10 @@ class Task:
     store_port: int = 0  # filled in by the keeper, which binds it
     store_fd: int = -1
     debug: Optional[Debug] = None
+
+    @property
+    def reports_by_exit_code(self) -> bool:
+        return bool(self.command or self.trial or (self.session and self.session.coverage_parts))
 
 
 @dataclass(frozen=True)
@@ -91,11 +80,22 @@ class Uncollected:
 class Collection:
     tests: tuple[Test, ...] = ()
     uncollected: tuple[Uncollected, ...] = ()
-    pinned_args: tuple[str, ...] = ()  # make a session over one file name its tests the same way
+    rootdir: str = ""
+    inifile: str = ""
     misuse: str = ""  # of a marker or of pytest's command line
     fork_hazard: str = ""
     maxfail: int = 0
     coverage: bool = False
+
+    @property
+    def pinned_args(self) -> tuple[str, ...]:
+        """These make a session over one file name its tests as this one did."""
+        options = (("--rootdir", self.rootdir), ("-c", self.inifile))
+        return tuple(word for option in options if option[1] for word in option)
+
+    @cached_property
+    def ids(self) -> frozenset[str]:
+        return frozenset(test.id for test in self.tests)
 
 
 # Runner to worker
@@ -111,9 +111,9 @@ class Fork:
 
 @dataclass(frozen=True)
 class Sweep:
-    """End every descendant, but for the trees of `spare`."""
+    """End every descendant, or only those whose worker has died and left them to this keeper."""
 
-    spare: tuple[int, ...] = ()
+    only_orphans: bool = False
 
 
 @dataclass(frozen=True)
@@ -151,8 +151,10 @@ class Swept:
 
 @dataclass(frozen=True)
 class Collecting:
-    id: str
-    file: str
+    """What pytest is importing now, to blame if it crashes or hangs. Empty: no file in particular."""
+
+    id: str = ""
+    file: str = ""
 
 
 @dataclass(frozen=True)

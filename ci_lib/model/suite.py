@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Optional
 
+from ci_lib.model.codec import Codec
 from ci_lib.model.gates import Gate
 
 MAX_RANKS = 256
@@ -93,3 +94,6 @@ class JobSpec:
     only: tuple[str, ...] = ()  # test ids; empty means all
     stands_in_for: str = ""  # the backend that the suite asked for, if `suite` is its fallback
     debug: Optional[Debug] = None
+
+
+SPECS: Codec[JobSpec] = Codec(JobSpec)

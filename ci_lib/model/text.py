@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import signal
 
 
@@ -18,11 +17,6 @@ def headline(text: str, limit: int = 400) -> str:
     """The first line that says something."""
     line = text.lstrip()[: limit + 1].partition("\n")[0].rstrip()
     return line if len(line) <= limit else line[:limit] + "..."
-
-
-def slug(text: str, limit: int = 80) -> str:
-    """Safe as part of a file name, and still readable."""
-    return re.sub(r"[^\w.]+", "-", text, flags=re.ASCII)[-limit:].strip("-.")
 
 
 def signal_name(number: int) -> str:

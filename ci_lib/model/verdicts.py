@@ -55,13 +55,16 @@ def joint_verdict(test: str, results: Sequence[RankResult], left: Collection[int
 
 def _without_failure(test: str, results: Sequence[RankResult]) -> Verdict:
     if not results or any(result.fate not in (Fate.PASSED, Fate.SKIPPED) for result in results):
-        return Verdict(test, Outcome.ERROR, "stopped before it finished", ranks=tuple(results))
+        stopped_first = tuple(sorted(results, key=lambda result: result.fate is not Fate.STOPPED))
+        return Verdict(test, Outcome.ERROR, "interrupted before it finished", ranks=stopped_first)
     skipped = [result for result in results if result.fate is Fate.SKIPPED]
     if skipped:
         # A harness that learns of a skip from an exit code knows less than the child did.
         first = next((result for result in skipped if result.child), skipped[0])
         everywhere = len(skipped) == len(results)
-        return Verdict(test, Outcome.SKIPPED, first.message if everywhere else f"{first.who}: {first.message}")
+        return Verdict(
+            test, Outcome.SKIPPED, first.message if everywhere else f"{first.who}: {first.message}"
+        )
     for result in results:
         if result.strict:
             return Verdict(test, Outcome.FAILED, f"passed, against its strict xfail: {result.xfail}")

@@ -1,0 +1,3 @@
+from ci_lib.cli import main
+
+raise SystemExit(main())

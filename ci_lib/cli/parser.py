@@ -1,0 +1,181 @@
+"""Every command and flag. It imports next to nothing, so that `--help` is quick."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable, Sequence
+
+from ci_lib.model.devices import BACKENDS
+from ci_lib.model.durations import parse_duration
+from ci_lib.model.errors import UsageError, suggest
+
+_EXIT_CODES = (
+    "exit codes: 0 passed; 1 tests failed; 2 bad usage or pipeline; 3 infrastructure, worth a retry;\n"
+    "5 nothing ran; 128+N stopped by signal N"
+)
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    ours = list(argv[: argv.index("--")] if "--" in argv else argv)
+    parser = argparse.ArgumentParser(
+        prog="ci-lib",
+        description="Runs multi-rank PyTorch tests across devices, CANN and torch versions.",
+        epilog=f"example: ci-lib test tests/ --ranks 2\n\n{_EXIT_CODES}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, example: str) -> argparse.ArgumentParser:
+        return commands.add_parser(
+            name,
+            help=summary,
+            description=f"{summary[0].upper()}{summary[1:]}.",
+            epilog=f"example: ci-lib {name} {example}".rstrip(),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,  # an abbreviation would break when a flag is added
+        )
+
+    _test(command("test", "run tests with no pipeline file", "tests/ --ranks 2 -- -k all_reduce"))
+    _run(command("run", "run a suite or a workflow", "hccl-2rank --matrix nightly --cell cann=9.0.0"))
+    _plan(command("plan", "show what would run, and why the rest would not", "nightly"))
+    _gitlab(command("gitlab", "write .gitlab-ci.yml", "--check"))
+    _report(command("report", "rebuild and merge reports from journals", "ci-results"))
+    _doctor(command("doctor", "describe this machine", "--json"))
+
+    if ours and not ours[0].startswith("-") and ours[0] not in commands.choices:
+        parser.error(f"unknown command {ours[0]!r}. {suggest(ours[0], commands.choices)}")
+    args, unknown = parser.parse_known_args(ours)
+    chosen = commands.choices[args.command]
+    args.pytest_args = tuple(argv[len(ours) + 1 :])
+    if unknown and unknown[0].startswith("-"):
+        flags = suggest(unknown[0].partition("=")[0], chosen._option_string_actions)
+        for_pytest = " Options for pytest go after `--`." if args.command in ("test", "run") else ""
+        chosen.error(f"unknown option {unknown[0]}.{for_pytest} {flags}")
+    if args.command == "test":  # paths may stand between the options
+        args.paths += unknown
+    elif unknown:
+        chosen.error(f"unexpected argument {unknown[0]!r}")
+    return args
+
+
+def _test(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("paths", nargs="+", metavar="PATH", help="a file, a folder or a pytest node id")
+    parser.add_argument("--launch", type=_one_of(["torchrun"]), help="torchrun: every rank runs each file")
+    _running(parser)
+
+
+def _run(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", metavar="NAME", help="a suite or a workflow")
+    _choosing(parser)
+    parser.add_argument("--only", action="append", metavar="TEST", help="run just this test id or file")
+    parser.add_argument("--here", action="store_true", help="start no container: this is the cell already")
+    _running(parser)
+
+
+def _plan(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", nargs="?", metavar="NAME", help="a suite or a workflow (default: all suites)")
+    _choosing(parser)
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--schema", action="store_true", help="print the JSON Schema of pipeline files")
+
+
+def _gitlab(parser: argparse.ArgumentParser) -> None:
+    _pipeline(parser)
+    parser.add_argument("--check", action="store_true", help="write nothing, and fail if the file is stale")
+    parser.add_argument("--output", metavar="FILE", help="write a file to include in your own instead")
+
+
+def _report(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folders", nargs="+", metavar="DIR", help="a folder that holds journals")
+    _junit(parser)
+
+
+def _doctor(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    _python(parser)
+
+
+def _pipeline(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-f",
+        "--file",
+        default="pipelines",
+        metavar="PATH",
+        help="a pipeline file or folder (default: pipelines)",
+    )
+
+
+def _choosing(parser: argparse.ArgumentParser) -> None:
+    _pipeline(parser)
+    parser.add_argument("--matrix", metavar="M", help="the matrix to take cells from")
+    parser.add_argument(
+        "--cell", action="append", metavar="ID", help="a cell's id, or axes such as cann=9.0.0,device=A2"
+    )
+
+
+def _python(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--python", metavar="EXE", help="the interpreter that has torch and pytest")
+
+
+def _junit(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--junit", metavar="FILE", help="write the JUnit report here too")
+    parser.add_argument("--junit-strict", action="store_true", help="keep to Jenkins's xUnit schema")
+
+
+def _running(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--ranks", type=_number(1, 256), metavar="N", help="default world size, and devices for each file")
+    add("--backend", type=_one_of(BACKENDS), help="hccl, nccl or gloo (default: what the machine has)")
+    add("--jobs", type=_number(1, 1024), metavar="N", help="gangs at once (default: as many as fit)")
+    add("--timeout", type=_seconds, metavar="SECONDS", help="for each test (default: 300)")
+    add(
+        "--grace",
+        type=_seconds,
+        metavar="SECONDS",
+        help="for a wait on a dead rank, or an exit (default: 10)",
+    )
+    add("--deadline", type=_seconds, metavar="SECONDS", help="for the whole command")
+    add("--retries", type=_number(0, 100), metavar="N", help="further attempts at a test that fails")
+    add("--threads", type=_number(1, 4096), metavar="N", help="OpenMP threads in each rank")
+    add("--reuse", action="store_true", default=None, help="keep ranks and their group between marked tests")
+    add("--cold", action="store_true", default=None, help="start fresh interpreters instead of forking")
+    add("--preload", action="append", metavar="MODULE", help="import this once, in the warm parent")
+    add("--seed", type=_number(0, 2**32 - 1), metavar="N", help="the random seed (default: a new one)")
+    add("--debug-rank", type=_number(0, 255), metavar="N", help="give this rank the terminal; no deadlines")
+    add("--shard", type=_shard, metavar="I/N", help="run the I-th of N parts")
+    add("--durations", metavar="FILE", help="recorded durations, to balance shards by")
+    add("--results", metavar="DIR", help="where results go (default: ci-results)")
+    _python(parser)
+    _junit(parser)
+
+
+def _one_of(choices: Sequence[str]) -> Callable[[str], str]:
+    def check(text: str) -> str:
+        if text not in choices:
+            raise argparse.ArgumentTypeError(f"unknown value {text!r}. {suggest(text, choices)}")
+        return text
+
+    return check
+
+
+def _number(least: int, most: int) -> Callable[[str], int]:
+    def check(text: str) -> int:
+        if not text.isdecimal() or not least <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"takes a whole number from {least} to {most}, not {text!r}")
+        return int(text)
+
+    return check
+
+
+def _seconds(text: str) -> float:
+    try:
+        return parse_duration(text)
+    except UsageError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _shard(text: str) -> tuple[int, int]:
+    index, _, count = text.partition("/")
+    if not (index.isdecimal() and count.isdecimal() and 1 <= int(index) <= int(count) <= 1000):
+        raise argparse.ArgumentTypeError(f"takes I/N with I from 1 to N, such as 2/4, not {text!r}")
+    return int(index), int(count)

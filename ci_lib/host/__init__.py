@@ -1,0 +1,1 @@
+"""Wiring that the command line, the nox sessions and the pytest entry point share."""

@@ -1,0 +1,64 @@
+"""Signals and the deadline, turned into one request to stop."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterator
+
+from ci_lib.model.errors import Exit
+from ci_lib.model.events import Fault
+from ci_lib.model.text import signal_name
+
+_PATIENCE_SECONDS = 45  # for a runner that has been asked to stop
+
+
+class Stopped(BaseException):
+    """Raised in the main thread when nothing has arranged to stop more gently."""
+
+
+class Stop:
+    def __init__(self) -> None:
+        self.fault: Fault | None = None
+        self._handler: Callable[[bool], None] | None = None
+
+    def request(self, fault: Fault) -> None:
+        """The second request, or the first one's time running out, insists."""
+        insist, self.fault = self.fault is not None, self.fault or fault
+        if not insist and signal.getsignal(signal.SIGALRM) is not signal.SIG_DFL:
+            signal.alarm(_PATIENCE_SECONDS)
+        if self._handler is None:
+            raise Stopped
+        self._handler(insist)
+
+    @contextlib.contextmanager
+    def handled_by(self, handler: Callable[[bool], None]) -> Iterator[None]:
+        """`handler(insist)` runs inside a signal handler, so it should only close or kill something."""
+        earlier, self._handler = self._handler, handler
+        try:
+            if self.fault:
+                handler(False)
+            yield
+        finally:
+            self._handler = earlier
+
+    @contextlib.contextmanager
+    def on_signals(self, deadline: float | None = None) -> Iterator[None]:
+        def handle(number: int, _frame: object) -> None:
+            if number == signal.SIGALRM:  # not worth a retry, which would take as long
+                self.request(Fault(f"the deadline of {deadline or 0:g} s has passed", Exit.FAILED))
+            else:
+                self.request(Fault(f"stopped by {signal_name(number)}", 128 + number))
+
+        numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGALRM]
+        numbers += [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN)  # nohup
+        is_main = threading.current_thread() is threading.main_thread()
+        earlier = {number: signal.signal(number, handle) for number in numbers if is_main}
+        signal.setitimer(signal.ITIMER_REAL, deadline or 0)
+        try:
+            yield
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            for number, handler in earlier.items():
+                signal.signal(number, handler)

@@ -1,0 +1,56 @@
+"""File locks shared by every user of a host. A lock dies with the process that holds it."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+from pathlib import Path
+
+from ci_lib.model.errors import InfrastructureError
+
+FOLDER_VARIABLE = "CI_LIB_LOCKS"
+
+
+def folder() -> Path:
+    # Not under TMPDIR, which differs from user to user.
+    path = Path(os.environ.get(FOLDER_VARIABLE) or "/tmp/ci-lib-locks")
+    with contextlib.suppress(OSError):  # if this matters, opening a lock will say so
+        path.mkdir(parents=True)
+        path.chmod(0o777)
+    return path
+
+
+def try_lock(path: Path) -> int | None:
+    """A descriptor to close when done, or None if someone else holds the lock."""
+    fd = _open(path)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(fd)
+        return None
+    return fd
+
+
+def is_locked(path: Path) -> bool:
+    fd = try_lock(path)
+    if fd is not None:
+        os.close(fd)
+    return fd is None
+
+
+def _open(path: Path) -> int:
+    """Read-only, which is enough to lock a file that another user made."""
+    try:
+        with contextlib.suppress(FileNotFoundError):
+            return os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
+        mask = os.umask(0)
+        try:
+            return os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_CREAT, 0o644)
+        finally:
+            os.umask(mask)
+    except OSError as error:
+        raise InfrastructureError(
+            f"cannot open the lock {path}: {error.strerror}. Make its folder writable for everyone who "
+            f"runs tests here, or name another in {FOLDER_VARIABLE}."
+        ) from None

@@ -1,0 +1,19 @@
+"""How processes at any depth of a gang find it. Every one of them imports this, so it stays tiny."""
+
+GANG_VARIABLE = "CI_LIB_GANG"  # its scratch folder
+PORTS_VARIABLE = "CI_LIB_PORTS"  # the base of its port block
+KEEPER_VARIABLE = "CI_LIB_KEEPER"  # the pid at the root of its process tree
+SEED_VARIABLE = "CI_LIB_SEED"
+WORKDIR_VARIABLE = "CI_LIB_WORKDIR"
+
+# Real-time signals, which tests do not use.
+STACK_SIGNAL = 47  # write the Python stack to the stack file
+WAIT_SIGNAL = 48  # tell the ledger what the main thread is waiting for
+
+
+def stack_file(gang: str, pid: int) -> str:
+    return f"{gang}/stack.{pid}"
+
+
+def ledger_file(gang: str) -> str:
+    return f"{gang}/ledger"

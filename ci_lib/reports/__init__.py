@@ -1,0 +1,1 @@
+"""Console, JUnit and HTML. Every report is a function of the journals."""

@@ -1,0 +1,108 @@
+"""A job's events as they happen: a live display on a terminal, plain lines in a log."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import textwrap
+import time
+
+from ci_lib.model.events import Collected, Described, Event, Fault, JobFinished, JobStarted, Note
+from ci_lib.model.jobs import JobRecord
+from ci_lib.model.results import Outcome, Verdict
+from ci_lib.model.text import counted
+from ci_lib.reports.accounts import account, outputs, printable
+
+_LABELS = {
+    Outcome.PASSED: ("PASS", "green"),
+    Outcome.SKIPPED: ("SKIP", "yellow"),
+    Outcome.XFAILED: ("XFAIL", "yellow"),
+    Outcome.FAILED: ("FAIL", "bold red"),
+    Outcome.ERROR: ("ERROR", "bold red"),
+}
+_SHOWN_VERSIONS = ("cann", "torch", "torch_npu", "python")
+_MOST_RECAPPED = 30
+
+
+class Console:
+    """Plain lines. Subclasses change how they are shown, never what they say."""
+
+    def __init__(self, job: JobRecord, folder: str) -> None:
+        self._job, self._folder = job, folder
+
+    def show(self, event: Event) -> None:
+        """`event` has been recorded in the job already."""
+        job = self._job
+        if isinstance(event, JobStarted):
+            self.write(f"{job.name}  (seed {event.seed})", "bold")
+        elif isinstance(event, Described):
+            versions = (
+                f"{name} {event.versions[name]}" for name in _SHOWN_VERSIONS if name in event.versions
+            )
+            self.write(f"{job.platform}; {', '.join(versions)}", "yellow" if event.stands_in_for else "")
+        elif isinstance(event, Collected) and len(job.attempts) == len(event.tests):
+            self.write(f"{counted(len(event.tests), 'test')} collected")
+        elif isinstance(event, Verdict):
+            self.show_verdict(event)
+        elif isinstance(event, Note):
+            self.write(f"warning: {event.text}" if event.warning else event.text, "yellow" * event.warning)
+        elif isinstance(event, Fault):
+            self.write(f"error: {event.message}", "bold red", is_error=True)
+        elif isinstance(event, JobFinished):
+            self.close()
+            self.sum_up()
+
+    def show_verdict(self, verdict: Verdict) -> None:
+        label, style = _LABELS[verdict.outcome]
+        if verdict.outcome is Outcome.PASSED and verdict.attempt > 1:
+            label, style = "FLAKY", "yellow"
+        attempt = f" (attempt {verdict.attempt})" if verdict.attempt > 1 else ""
+        reason = f": {verdict.message}" if verdict.message and not verdict.outcome.is_bad else ""
+        self.write(f"{label:5} {verdict.seconds:6.2f}s  {verdict.test}{attempt}{reason}", style)
+        if verdict.outcome.is_bad:
+            self.write(textwrap.indent(account(verdict, self._job), "    ") + "\n")
+            if output := outputs(verdict, self._folder):
+                self.write_folded("output", textwrap.indent(printable(output), "    ") + "\n")
+
+    def sum_up(self) -> None:
+        job = self._job
+        bad = [
+            verdict for verdict in job.verdicts() if verdict.outcome.is_bad and job.attempts.get(verdict.test)
+        ]
+        for verdict in bad[:_MOST_RECAPPED]:
+            self.write(f"{_LABELS[verdict.outcome][0]:5} {verdict.test}: {verdict.message}", "red")
+        took = f" in {job.seconds:.1f} s" if job.seconds is not None else ""
+        where = f" ({job.platform})" if job.platform else ""
+        code = job.exit_code()
+        nothing = "; nothing ran" if code == 5 else ""
+        self.write(f"{job.name}: {job.summary()}{took}{where}{nothing}", "bold red" if code else "bold green")
+        self.write(f"results: {self._folder}")
+
+    def write(self, text: str, style: str = "", is_error: bool = False) -> None:
+        self._print(printable(text), is_error)
+
+    def write_folded(self, title: str, text: str) -> None:
+        if not os.environ.get("GITLAB_CI"):
+            self.write(text)
+            return
+        mark = f"{int(time.time())}:{title}-{time.monotonic_ns()}"
+        self._print(f"\x1b[0Ksection_start:{mark}[collapsed=true]\r\x1b[0K    {title}")
+        self.write(text)
+        self._print(f"\x1b[0Ksection_end:{mark}\r\x1b[0K")
+
+    def close(self) -> None:
+        """Gives the terminal back."""
+
+    def _print(self, text: str, is_error: bool = False) -> None:
+        # The journal and the exit code must not depend on anybody reading this.
+        with contextlib.suppress(OSError):
+            print(text, file=sys.stderr if is_error else sys.stdout, flush=True)
+
+
+def open_console(job: JobRecord, folder: str, is_plain: bool = False) -> Console:
+    if is_plain or not sys.stdout.isatty() or os.environ.get("TERM") == "dumb":
+        return Console(job, folder)
+    from ci_lib.reports.live import LiveConsole  # rich is slow to import, and a log has no use for it
+
+    return LiveConsole(job, folder)

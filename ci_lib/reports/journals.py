@@ -1,0 +1,96 @@
+"""Journals on disk."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from ci_lib.model.errors import Exit, UsageError
+from ci_lib.model.events import EVENTS, FORMAT, JOURNAL, Collected, Fault, JobStarted
+from ci_lib.model.jobs import JobRecord
+from ci_lib.model.results import Fate, RankResult
+from ci_lib.model.verdicts import joint_verdict
+
+
+def find(folders: Iterable[Path]) -> list[Path]:
+    journals = []
+    for folder in folders:
+        if not folder.exists():
+            raise UsageError(f"{folder} does not exist. Name a folder of results, such as ci-results.")
+        if folder.is_file():
+            journals.append(folder)
+        for parent, children, files in os.walk(folder):
+            if JOURNAL in files:
+                journals.append(Path(parent, JOURNAL))
+                children.clear()  # the files that tests left are not ours to read
+    return sorted(set(journals))
+
+
+def read(path: Path) -> JobRecord:
+    """A torn line costs only what it said. Since that might have been a failure, it is a fault."""
+    with path.open("rb") as file:
+        job = JobRecord(_header(path, file.readline()))
+        for number, line in enumerate(file, 2):
+            try:
+                job.record(EVENTS.decode(line))
+            except ValueError:
+                job.record(Fault(f"{path}:{number}: this line of the journal is torn", Exit.INFRASTRUCTURE))
+    return job
+
+
+def read_jobs(paths: Iterable[Path]) -> Iterator[tuple[Path, JobRecord]]:
+    """Each job with its folder. The ranks of an outside launcher, which write a journal each, are one job."""
+    launched: dict[Path, list[JobRecord]] = {}
+    for path in paths:
+        job = read(path)
+        if job.header.rank is None:
+            yield path.parent, job
+        else:
+            sibling = next((f for f, jobs in launched.items() if jobs[0].header.run == job.header.run), None)
+            launched.setdefault(sibling or path.parent.parent, []).append(job)
+    for folder, ranks in launched.items():
+        yield folder, _merge(ranks)
+
+
+def _header(path: Path, line: bytes) -> JobStarted:
+    try:
+        header = EVENTS.decode(line)
+    except ValueError:
+        header = None
+    if not isinstance(header, JobStarted):  # the job died before its first line was out
+        return JobStarted(FORMAT, path.parent.parent.name, path.parent.name, path.stat().st_mtime)
+    if header.format > FORMAT:
+        raise UsageError(
+            f"{path}:1: a newer ci-lib wrote this journal (format {header.format}). Upgrade ci-lib."
+        )
+    return header
+
+
+def _merge(journals: Sequence[JobRecord]) -> JobRecord:
+    first = journals[0]
+    by_rank = {journal.header.rank: journal for journal in journals}
+    merged = JobRecord(replace(first.header, rank=None), first.machine)
+    tests = tuple(dict.fromkeys(test for journal in journals for test in journal.attempts))
+    merged.record(Collected(tests))
+    for test in tests:
+        verdicts = [journal.attempts[test][-1] for journal in journals if journal.attempts.get(test)]
+        if verdicts or any(test in journal.running for journal in journals):
+            results = [_part(test, rank, by_rank.get(rank)) for rank in range(first.header.world_size)]
+            seconds = max((verdict.seconds for verdict in verdicts), default=0.0)
+            merged.record(replace(joint_verdict(test, results), seconds=seconds))
+    merged.faults = [fault for journal in journals for fault in journal.faults]
+    ends = [journal.seconds for journal in journals if journal.seconds is not None]
+    merged.seconds = max(ends) if len(ends) == first.header.world_size else None
+    return merged
+
+
+def _part(test: str, rank: int, journal: JobRecord | None) -> RankResult:
+    if journal and journal.attempts.get(test):
+        return journal.attempts[test][-1].ranks[0]
+    why = (
+        "left no journal" if not journal else "ended" if test in journal.attempts else "collected other tests"
+    )
+    # Last: a rank that the launcher stopped must not hide one that said what went wrong.
+    return RankResult(rank, Fate.DIED, f"{why} and gave no result", at=float("inf"))

@@ -1,0 +1,1 @@
+"""Probes, leases, scheduling and supervision. Runs in the environment under test; never imports torch."""

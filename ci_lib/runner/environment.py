@@ -1,0 +1,102 @@
+"""The variables that a job's processes get."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from ci_lib.linux import boot
+from ci_lib.model.gang import SEED_VARIABLE, WORKDIR_VARIABLE
+from ci_lib.model.ports import PortBlock
+from ci_lib.model.suite import CLAIMED_AXES, JobSpec
+
+_HOST = "127.0.0.1"
+_PLACEHOLDER = re.compile(r"\{(rank|world_size|master_addr|master_port|endpoints?|port[0-7]|workdir)\}")
+_MAX_THREADS = 8
+
+
+def usable_cores() -> int:
+    """Within the container's quota, which is often far below what it can see."""
+    cores = len(os.sched_getaffinity(0))
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        try:
+            quota, period = map(int, " ".join(Path("/sys/fs/cgroup", f).read_text() for f in files).split())
+        except (OSError, ValueError):
+            continue
+        if quota > 0:
+            return min(cores, math.ceil(quota / period))
+    return cores
+
+
+def stated(spec: JobSpec) -> dict[str, str]:
+    """What the pipeline sets alike for every process."""
+    axes = spec.cell.axes if spec.cell else {}
+    own_axes = {name: value for name, value in axes.items() if name not in CLAIMED_AXES}
+    return {**{k: v for k, v in spec.suite.env.items() if not _PLACEHOLDER.search(v)}, **own_axes}
+
+
+def for_job(spec: JobSpec, inherited: Mapping[str, str], devices: int) -> dict[str, str]:
+    # Without devices the scheduler starts as many ranks as there are cores.
+    threads = max(1, min(usable_cores() // devices, _MAX_THREADS)) if devices else 1
+    defaults = {
+        "PYTHONHASHSEED": str(spec.seed % 2**32),
+        "OMP_NUM_THREADS": str(threads),
+        "GLOO_SOCKET_IFNAME": "lo",
+        "TP_SOCKET_IFNAME": "lo",
+    }
+    # An outer launcher's variables would be taken for ours.
+    outer = {*for_rank(0, 1, PortBlock(0)), "TORCHELASTIC_USE_AGENT_STORE", "PYTEST_CURRENT_TEST"}
+    env = {**defaults, **{name: value for name, value in inherited.items() if name not in outer}}
+    env.update({"PYTHONUNBUFFERED": "1", SEED_VARIABLE: str(spec.seed)})
+    if not env["PYTHONHASHSEED"].isdecimal():
+        env["PYTHONHASHSEED"] = defaults["PYTHONHASHSEED"]
+    if spec.suite.threads:
+        env["OMP_NUM_THREADS"] = env["MKL_NUM_THREADS"] = str(spec.suite.threads)
+    if spec.suite.private_network:
+        env.pop("HCCL_IF_IP", None)
+        env.update({f"{name}_SOCKET_IFNAME": "lo" for name in ("GLOO", "TP", "HCCL", "NCCL")})
+    paths = (os.path.join(spec.root, entry) for entry in env.get("PYTHONPATH", "").split(os.pathsep) if entry)
+    return boot.environment({**env, "PYTHONPATH": os.pathsep.join(paths)})
+
+
+def for_rank(rank: int | None, size: int, ports: PortBlock) -> dict[str, str]:
+    """What torchrun sets. A test that starts its own ranks gets only the address."""
+    address = {"MASTER_ADDR": _HOST, "MASTER_PORT": str(ports.master)}
+    if rank is None:
+        return address
+    return {
+        **address,
+        **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)),
+        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(size)),
+        **dict.fromkeys(("GROUP_RANK", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"), "0"),
+        "GROUP_WORLD_SIZE": "1",
+        "ROLE_NAME": "default",
+        "TORCHELASTIC_RUN_ID": f"ci-lib-{ports.base}",
+    }
+
+
+def from_templates(
+    env: Mapping[str, str], rank: int, size: int, ports: PortBlock, workdir: str
+) -> dict[str, str]:
+    endpoints = [f"{_HOST}:{port}" for port in ports.endpoints[:size]]
+    values = {
+        "rank": rank,
+        "world_size": size,
+        "master_addr": _HOST,
+        "master_port": ports.master,
+        "endpoint": endpoints[rank] if rank < len(endpoints) else "",
+        "endpoints": ",".join(endpoints),
+        "workdir": workdir,
+        **{f"port{index}": port for index, port in enumerate(ports.spare)},
+    }
+    templates = {name: value for name, value in env.items() if _PLACEHOLDER.search(value)}
+    return {name: _PLACEHOLDER.sub(lambda m: str(values[m[1]]), text) for name, text in templates.items()}
+
+
+def late_variables(env: Mapping[str, str]) -> tuple[str, ...]:
+    """The names that differ from rank to rank, or from gang to gang."""
+    ports = PortBlock(0)
+    return (*for_rank(0, 1, ports), *from_templates(env, 0, 1, ports, ""), WORKDIR_VARIABLE)

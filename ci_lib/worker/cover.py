@@ -1,0 +1,47 @@
+"""Keeps pytest-cov working across many sessions: each saves a part, and a last one reports on all."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Sequence
+from typing import Any
+
+import pytest
+
+from ci_lib.worker import markers
+
+
+def is_measuring(config: pytest.Config) -> bool:
+    return _controller(config) is not None
+
+
+def only_measure(config: pytest.Config) -> None:
+    """A report, or a threshold, on one part would mislead."""
+    if is_measuring(config):
+        plugin: Any = config.pluginmanager.get_plugin("_cov")
+        plugin._should_report = lambda: False
+        plugin.cov_controller.cov_report = {}
+
+
+def report(args: Sequence[str], parts: str, options: object) -> int:
+    """Runs a session without tests, in which pytest-cov reports as the project has told it to."""
+    status = pytest.main([*args, "-qq"], plugins=[markers, options, _Reporter(parts)])
+    return 0 if status == pytest.ExitCode.NO_TESTS_COLLECTED else int(status)
+
+
+class _Reporter:
+    def __init__(self, parts: str) -> None:
+        self._parts = parts
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection(self, session: pytest.Session) -> bool:
+        """Puts the parts where this session looks for its own subprocesses' data."""
+        data_file = os.path.abspath(_controller(session.config).cov.config.data_file)
+        for part in os.listdir(self._parts):
+            shutil.move(os.path.join(self._parts, part), f"{data_file}.{part}")
+        return True
+
+
+def _controller(config: pytest.Config) -> Any:
+    return getattr(config.pluginmanager.get_plugin("_cov"), "cov_controller", None)

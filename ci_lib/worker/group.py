@@ -1,0 +1,80 @@
+"""A rank's device and its default process group."""
+
+from __future__ import annotations
+
+import importlib
+import itertools
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ci_lib.model.protocol import Task
+from ci_lib.worker.world import World
+
+
+def set_device(device_type: str, index: int) -> torch.device:
+    if device_type == "cpu":
+        return torch.device("cpu")
+    if device_type == "npu":
+        importlib.import_module("torch_npu")
+    getattr(torch, device_type).set_device(index)
+    return torch.device(device_type, index)
+
+
+def try_device(device_type: str) -> None:
+    """Raises, crashes or hangs if this process cannot use its device."""
+    sent = torch.arange(4.0)
+    if not torch.equal(sent.to(set_device(device_type, 0)).cpu(), sent):
+        raise RuntimeError("a tensor came back from the device changed")
+
+
+class Membership:
+    """This process's place in its gang."""
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self._store: Any = None
+        self._groups = itertools.count()
+
+    def join(self) -> World:
+        """Makes the group, unless the last test left it standing."""
+        task, rank = self._task, self._task.rank or 0
+        device = set_device(task.device_type, rank)
+        if not dist.is_initialized():
+            self._store = self._store or self._open_store()
+            store = dist.PrefixStore(f"world{next(self._groups)}", self._store)
+            dist.init_process_group(task.backend, store=store, rank=rank, world_size=task.world_size)
+        return World(rank, task.world_size, device, task.backend)
+
+    def synchronize(self) -> None:
+        """A device reports an error only when it is waited for, and the test may not have waited."""
+        if self._task.device_type != "cpu":
+            getattr(torch, self._task.device_type).synchronize()
+
+    def leave(self) -> None:
+        """Lets ranks that wait for this one fail at once. Rank 0 stays, since they may need its store."""
+        if self._task.rank != 0 or self._store is None:
+            os._exit(0)
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+    def close(self) -> None:
+        if self._store is not None and dist.is_initialized():
+            dist.destroy_process_group()
+
+    def _open_store(self) -> Any:
+        task = self._task
+        store = dist.TCPStore.__new__(dist.TCPStore)
+        # Past the port mapping, and without libuv, which in some releases refuses a bound socket.
+        dist.TCPStore.__init__.__wrapped__(
+            store,
+            "127.0.0.1",
+            task.store_port,
+            is_master=task.rank == 0,
+            wait_for_workers=False,
+            master_listen_fd=task.store_fd if task.rank == 0 else None,
+            **({"use_libuv": False} if "use_libuv" in dist.TCPStore.__init__.__wrapped__.__doc__ else {}),
+        )
+        return store

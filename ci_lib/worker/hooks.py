@@ -1,0 +1,73 @@
+"""Brings a Python process under its gang's watch, at next to no cost until it needs watching."""
+
+from __future__ import annotations
+
+import faulthandler
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+from ci_lib.model.gang import GANG_VARIABLE, STACK_SIGNAL, stack_file
+
+# After the module on the left is imported, the function on the right patches it.
+_PATCHES = {
+    "multiprocessing.process": ("watch", "watch_processes"),
+    "multiprocessing.popen_fork": ("watch", "watch_exits"),
+    "multiprocessing.popen_forkserver": ("watch", "watch_exits"),
+    "torch.multiprocessing.spawn": ("watch", "watch_torch_spawn"),
+    "torch.testing._internal.common_distributed": ("watch", "watch_torch_harness"),
+    "torch.distributed": ("store_ports", "map_store_ports"),
+}
+
+
+def install() -> None:
+    record_stacks(on_crash=False)
+    for name in _PATCHES:
+        if name in sys.modules:
+            _patch(sys.modules[name])
+    sys.meta_path.insert(0, _PatchingFinder())
+
+
+def record_stacks(on_crash: bool = True) -> None:
+    """Lets the runner ask for this process's stack, even while it is stuck in native code."""
+    try:
+        path = stack_file(os.environ[GANG_VARIABLE], os.getpid())
+        file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    except (KeyError, OSError):
+        return
+    faulthandler.register(STACK_SIGNAL, file)
+    if on_crash:
+        faulthandler.enable(file)
+
+
+def _patch(module: ModuleType) -> None:
+    ours, function = _PATCHES[module.__name__]
+    getattr(importlib.import_module(f"ci_lib.worker.{ours}"), function)(module)
+
+
+class _PatchingFinder:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in _PATCHES:
+            return None
+        others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        if spec is not None and spec.loader is not None:
+            spec.loader = _PatchingLoader(spec.loader)  # type: ignore[assignment]
+        return spec
+
+
+class _PatchingLoader:
+    def __init__(self, loader: object) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._loader.exec_module(module)  # type: ignore[attr-defined]
+        _patch(module)

@@ -1,0 +1,127 @@
+"""A keeper forks on request, reports exits, and leaves nothing behind when the runner goes."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import select
+import signal
+import socket
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ci_lib.linux import processes
+from ci_lib.linux.channel import Channel
+from ci_lib.model.protocol import Exited, Fork, Forked, Sweep, Swept, Task
+
+# Cancelling a CI job signals every process in it. A keeper stays to sweep.
+_OUTLIVED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def serve(channel: Channel) -> tuple[Task, Channel] | None:
+    """Returns in each forked child with its task, and in the keeper, at the end, with None."""
+    return _Keeper(channel).serve()
+
+
+class _Keeper:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._serials: dict[int, int] = {}  # of living children, by pid
+        self._store_port = 0
+
+    def serve(self) -> tuple[Task, Channel] | None:
+        processes.adopt_orphans()
+        processes.die_with_parent(False)
+        gc.freeze()
+        with _woken_by_children() as wakeups:
+            while self._channel.messages or not self._channel.ended:
+                if not self._channel.messages:
+                    ready, _, _ = select.select([self._channel.fileno(), wakeups], [], [])
+                    if wakeups in ready:
+                        os.read(wakeups, 4096)
+                        self._reap()
+                    self._channel.read(wait=False)
+                    continue
+                message = self._channel.messages.popleft()
+                if isinstance(message, Sweep):
+                    self._channel.send(self._sweep(tuple(self._serials) if message.only_orphans else ()))
+                elif isinstance(message, Fork) and (child := self._fork(message)):
+                    return child
+            self._sweep(())
+        return None
+
+    def _fork(self, order: Fork) -> tuple[Task, Channel] | None:
+        task, fd = self._with_store(order.task), self._channel.fds.popleft()
+        keeper = os.getpid()
+        pid = os.fork()
+        if pid == 0:
+            processes.die_with_parent()
+            if os.getppid() != keeper:
+                os._exit(1)
+            # Its own group, so that it may signal its group; not its own session, so that it may make one.
+            os.setpgid(0, 0)
+            for other in self._channel.fds:
+                os.close(other)
+            self._channel.close()
+            return task, Channel(fd)
+        os.close(fd)
+        if task.store_fd >= 0:
+            os.close(task.store_fd)
+        self._serials[pid] = order.serial
+        self._channel.send(Forked(order.serial, pid))
+        return None
+
+    def _with_store(self, task: Task) -> Task:
+        """The store's socket listens before any rank exists, so none finds its port taken or shut."""
+        if not task.world_size:
+            return task
+        if task.rank == 0:
+            listener = socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN)
+            self._store_port = listener.getsockname()[1]
+            task = replace(task, store_fd=listener.detach())
+        return replace(task, store_port=self._store_port)
+
+    def _reap(self) -> bool:
+        """Reports the exits of children, and says whether any child is left."""
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                return False
+            if pid == 0:
+                return True
+            if pid in self._serials:
+                code = os.waitstatus_to_exitcode(status)
+                self._channel.send(Exited(self._serials.pop(pid), code, time.monotonic()))
+
+    def _sweep(self, spare: tuple[int, ...]) -> Swept:
+        if not self._reap():
+            return Swept()
+        found = processes.descendants(os.getpid(), spare)
+        leaks = [_name(p) for p in found if p.pid not in self._serials and not processes.is_helper(p)]
+        survivors = processes.end_descendants(self._reap, spare)
+        return Swept(tuple(leaks), tuple(map(_name, survivors)))
+
+
+def _name(process: processes.Process) -> str:
+    command = processes.command_line(process.pid)
+    # A forked process still shows the command line of the worker that it came from.
+    return f"{process.name if 'ci_lib.worker' in command else command[:80]} (pid {process.pid})"
+
+
+@contextlib.contextmanager
+def _woken_by_children() -> Iterator[int]:
+    """Gives a descriptor that is readable after a child's exit. Forked children undo it all too."""
+    wakeups, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    handlers = {number: signal.signal(number, lambda *_: None) for number in (signal.SIGCHLD, *_OUTLIVED)}
+    earlier = signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    try:
+        yield wakeups
+    finally:
+        signal.set_wakeup_fd(earlier)
+        for number, handler in handlers.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        os.close(wakeups)
+        os.close(writer)

@@ -1,0 +1,105 @@
+"""Runs one pytest item, and sums its reports up as one `RankResult`."""
+
+from __future__ import annotations
+
+import time
+import traceback
+from collections.abc import Callable, Generator
+from dataclasses import replace
+from typing import Any
+
+import pytest
+
+from ci_lib.model.results import Fate, RankResult
+from ci_lib.model.text import clip, headline
+
+_DETAIL_LIMIT = 16_000
+_BAD = (Fate.FAILED, Fate.ERROR)
+
+
+def from_report(report: Any, rank: int | None, at: float = 0.0) -> RankResult:
+    """One phase of a test, or the collection of a file."""
+    xfail = getattr(report, "wasxfail", None)
+    if report.passed:
+        return RankResult(rank, Fate.PASSED, at=at, xfail=xfail)
+    if report.skipped and xfail is None:
+        reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else str(report.longrepr)
+        return RankResult(rank, Fate.SKIPPED, headline(reason.removeprefix("Skipped: ")), at=at)
+    detail = report.longreprtext
+    # Whether a pass was unexpected is for the joint verdict to say: another rank may have failed.
+    for mark in ("[XPASS(strict)]", "Unexpected success"):
+        if detail.startswith(mark):
+            return RankResult(rank, Fate.PASSED, at=at, xfail=detail.removeprefix(mark).strip(), strict=True)
+    crash = getattr(report.longrepr, "reprcrash", None)
+    errors = [line[1:] for line in detail.splitlines() if line.startswith("E ")]
+    message = headline(crash.message if crash else errors[0] if errors else detail)
+    logged = "".join(f"\n--- {title} ---\n{text}" for title, text in report.sections if " log " in title)
+    fate = Fate.FAILED if report.when == "call" else Fate.ERROR
+    return RankResult(
+        rank, fate, message, clip(detail, _DETAIL_LIMIT) + clip(logged, 4000), at=at, xfail=xfail
+    )
+
+
+def combine(earlier: RankResult | None, later: RankResult) -> RankResult:
+    """The first failure leads, unless it was expected and the next is not."""
+    if earlier is None or earlier.fate is Fate.PASSED:
+        return later if later.fate is not Fate.PASSED or earlier is None or earlier.xfail is None else earlier
+    if later.fate not in _BAD:
+        return earlier
+    if earlier.fate not in _BAD or (earlier.xfail is not None and later.xfail is None):
+        return later
+    return replace(earlier, detail=clip(f"{earlier.detail}\n\nand then:\n{later.detail}", 2 * _DETAIL_LIMIT))
+
+
+class Recorder:
+    """A pytest plugin. `on_failure` hears of a failure before the teardown, which may hang."""
+
+    def __init__(self, on_failure: Callable[[RankResult], None]) -> None:
+        self._on_failure = on_failure
+        self._rank: int | None = None
+        self._result: RankResult | None = None
+        self._ran = False
+        self._at = 0.0
+
+    def run(self, item: pytest.Item, following: pytest.Item | None, rank: int | None) -> RankResult:
+        self._rank, self._result, self._ran = rank, None, False
+        if hasattr(item, "addFailure") and not item.get_closest_marker("xfail"):
+            self._listen_to_unittest(item)
+        item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
+        if self._result is None or (self._result.fate is Fate.PASSED and not self._ran):
+            return RankResult(self._rank, Fate.ERROR, "pytest did not call the test", at=time.monotonic())
+        return self._result
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self) -> Generator[None, Any, None]:
+        self._at = time.monotonic()  # formatting a traceback takes long enough to change who was first
+        yield
+
+    def pytest_runtest_logreport(self, report: Any) -> None:
+        if report.outcome == "rerun":  # a plugin is about to try again
+            self._result = None
+            return
+        if hasattr(report, "context") and not report.failed:  # a subtest, which can only spoil its test
+            return
+        self._ran = self._ran or report.when == "call"
+        result = from_report(report, self._rank, self._at or time.monotonic())
+        self._result = combine(self._result, result)
+        if result.fate in _BAD:
+            self._on_failure(self._result)
+
+    def _listen_to_unittest(self, item: Any) -> None:
+        """There, `tearDown` runs before pytest reports anything."""
+
+        def listening(add: Any) -> Any:
+            def listen(case: object, error: Any) -> None:
+                if not isinstance(error[1], (pytest.skip.Exception, pytest.xfail.Exception)):
+                    message = headline(f"{error[0].__name__}: {error[1]}")
+                    detail = clip("".join(traceback.format_exception(*error)), _DETAIL_LIMIT)
+                    self._on_failure(
+                        RankResult(self._rank, Fate.FAILED, message, detail, at=time.monotonic())
+                    )
+                add(case, error)
+
+            return listen
+
+        item.addFailure, item.addError = listening(item.addFailure), listening(item.addError)

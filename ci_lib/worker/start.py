@@ -1,0 +1,51 @@
+"""What a new process does to take up its task: streams, environment and folder."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import tempfile
+from dataclasses import replace
+from typing import NoReturn
+
+from ci_lib.linux import boot
+from ci_lib.linux.channel import Channel
+from ci_lib.model.gang import GANG_VARIABLE
+from ci_lib.model.protocol import MESSAGES, Task
+from ci_lib.worker import hooks, watch
+
+
+def take_up(task: Task) -> None:
+    log = os.open(task.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    os.close(log)
+    os.environ.update({**task.env, **task.suite_env})
+    os.chdir(task.workdir)
+    tempfile.tempdir = None
+    watch.join_gang(os.environ[GANG_VARIABLE])
+    hooks.record_stacks()
+    if task.debug and task.debug.rank == (task.rank or 0):
+        os.dup2(os.open(task.debug.stdin, os.O_RDONLY | os.O_NOCTTY), 0)
+        os.dup2(os.open(task.debug.stdout, os.O_WRONLY | os.O_APPEND | os.O_NOCTTY), 1)
+    elif task.debug:
+        os.environ["PYTHONBREAKPOINT"] = "0"
+
+
+def start_afresh(task: Task, channel: Channel, env: dict[str, str]) -> NoReturn:
+    """Replaces this process with a new interpreter that has the same task."""
+    with tempfile.TemporaryFile() as file:
+        file.write(MESSAGES.encode(replace(task, cold=False)))
+        file.seek(0)
+        for fd in (channel.fileno(), file.fileno(), task.store_fd):
+            if fd >= 0:
+                os.set_inheritable(fd, True)
+        command = boot.command(sys.executable, "ci_lib.worker.life")
+        os.execve(command[0], [*command, str(channel.fileno()), str(file.fileno())], env)
+
+
+def run_command(command: str) -> NoReturn:
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    os.execv("/bin/sh", ["/bin/sh", "-c", command])

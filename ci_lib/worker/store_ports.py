@@ -1,0 +1,99 @@
+"""Moves the ports of torch's `TCPStore` onto the gang's lease.
+
+`env://`, `tcp://`, RPC and a nested torchrun all make their stores through that one class. The
+table of moves is a file, so that the gang's whole process tree agrees on it, and a clash that a
+test makes on purpose still happens.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import ipaddress
+import os
+import socket
+import time
+from types import ModuleType
+from typing import Any
+
+from ci_lib.linux import ports, processes
+from ci_lib.model.gang import GANG_VARIABLE, KEEPER_VARIABLE, PORTS_VARIABLE
+from ci_lib.model.ports import PortBlock
+
+_SERVER_WAIT_SECONDS = 1.0
+
+
+def map_store_ports(module: ModuleType) -> None:
+    store = getattr(module, "TCPStore", None)
+    if store is None:  # a torch without distributed support
+        return
+    init, port_of = store.__init__, store.port
+    asked_for: dict[int, int] = {}
+
+    def mapped_init(self: Any, *args: Any, **kwargs: Any) -> None:
+        given = {**dict(zip(("host_name", "port", "world_size", "is_master"), args)), **kwargs}
+        port = given.get("port")
+        if isinstance(port, int) and port and PORTS_VARIABLE in os.environ:
+            is_server = bool(given.get("is_master"))
+            if is_server or _is_this_host(str(given.get("host_name"))):
+                moved = _move(port)
+                asked_for[moved] = port
+                if "port" in kwargs:
+                    kwargs["port"] = moved
+                else:
+                    args = (args[0], moved, *args[2:])
+                if not is_server:
+                    _await_server(moved)
+        init(self, *args, **kwargs)
+
+    def original_port(self: Any) -> Any:
+        port = port_of.fget(self)
+        return asked_for.get(port, port)
+
+    mapped_init.__wrapped__ = init  # type: ignore[attr-defined]
+    store.__init__, store.port = mapped_init, property(original_port)
+
+
+def _is_this_host(host: str) -> bool:
+    try:
+        for family, _, _, _, address in socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM):
+            if not ipaddress.ip_address(address[0]).is_loopback:
+                with socket.socket(family) as probe:
+                    probe.bind(address)
+            return True
+    except (OSError, ValueError):
+        return False
+    return False
+
+
+def _move(port: int) -> int:
+    block = PortBlock(int(os.environ[PORTS_VARIABLE]))
+    if port in block.everything or _is_held_in_gang(port):
+        return port
+    with open(f"{os.environ[GANG_VARIABLE]}/ports", "a+") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        file.seek(0)
+        # Lines of "slot port". The last line about a slot counts, and the order is by age.
+        slots = dict.fromkeys(block.mapped, 0)
+        for slot, taken_for in (map(int, line.split()) for line in file):
+            slots.pop(slot, None)
+            slots[slot] = taken_for
+        moved = next((slot for slot, taken_for in slots.items() if taken_for == port), None)
+        moved = moved or next(filter(ports.is_free, slots), port)
+        if moved != port:
+            file.write(f"{moved} {port}\n")
+        return moved
+
+
+def _is_held_in_gang(port: int) -> bool:
+    """A port that the test has bound by other means is one that it means literally."""
+    if ports.is_free(port):
+        return False
+    tree = processes.descendants(int(os.environ[KEEPER_VARIABLE]))
+    return ports.is_held_by(port, (process.pid for process in tree))
+
+
+def _await_server(port: int) -> None:
+    """A client that comes too early would sleep for half a second before it tried again."""
+    deadline = time.monotonic() + _SERVER_WAIT_SECONDS
+    while ports.is_free(port) and time.monotonic() < deadline:
+        time.sleep(0.002)
