@@ -1,4 +1,4 @@
-"""The `ranks` and `requires` markers and the `world` fixture: a pytest plugin. It imports no torch."""
+"""The `ranks` and `requires` markers, and our fixtures: a pytest plugin. It imports no torch."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from ci_lib.model.protocol import Test
 from ci_lib.model.suite import MAX_RANKS
 
 if TYPE_CHECKING:
+    from ci_lib.kit.timing import Stopwatch
     from ci_lib.worker.world import World
 
 WORLD: pytest.StashKey[World] = pytest.StashKey()
@@ -32,6 +33,15 @@ def world(request: pytest.FixtureRequest) -> Iterator[World]:
         pytest.fail("`world` needs ranks: mark the test with `ranks`, or take `world` as an argument.", False)
     yield request.node.stash[WORLD]
     request.node.stash[WORLD]._close()
+
+
+@pytest.fixture
+def stopwatch(request: pytest.FixtureRequest, world: object) -> Stopwatch:
+    """Times a block across the ranks, and compares it with its baseline."""
+    from ci_lib.kit.timing import Stopwatch
+
+    ours = request.node.stash[WORLD]  # a project may have a `world` of its own
+    return Stopwatch(request.node, ours._notes, ours.device, ours.backend)
 
 
 def describe(item: pytest.Item) -> Test:

@@ -1,20 +1,29 @@
-"""The `world` fixture's value."""
+"""The `world` fixture's value. Every marked test imports this, so the kit is imported only on use."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import itertools
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 
 from ci_lib.model.gang import WORKDIR_VARIABLE
 
+if TYPE_CHECKING:
+    from ci_lib.kit.groups import Groups
+    from ci_lib.kit.notes import Notes
+
+_tests = itertools.count()  # one store may serve many tests, and each rank counts them alike
+
 
 class World:
-    """One rank's view of its test's ranks."""
+    """One rank's view of its test's ranks. Every rank makes one per test, once the default group stands."""
 
     def __init__(self, rank: int, size: int, device: torch.device, backend: str) -> None:
         self.rank = rank
@@ -22,19 +31,57 @@ class World:
         self.device = device
         self.backend = backend
         self.workdir = Path(os.environ.get(WORKDIR_VARIABLE, ".")).absolute()
-        self._groups: dict[tuple[int, ...], Any] = {}
+        self._store = dist.PrefixStore(f"ci-lib/{next(_tests)}", dist.distributed_c10d._get_default_store())
 
     def __repr__(self) -> str:
         return f"<rank {self.rank} of {self.size}, {self.backend} on {self.device}>"
 
-    def group(self, ranks: Iterable[int]) -> Any:
-        """The process group of these ranks. Every rank must ask, member or not, in the same order."""
-        members = tuple(sorted(set(ranks)))
-        if members not in self._groups:
-            self._groups[members] = dist.new_group(list(members))
-        return self._groups[members]
+    def group(self, ranks: Iterable[int], *, new: bool = False, p2p: bool = False) -> Any:
+        """Torch's process group of these ranks. Every rank must ask, member or not, in the same order.
+
+        The same ranks give the same group, unless `new`. `p2p` warms it up for sends and receives.
+        """
+        __tracebackhide__ = True
+        return self._groups.group(ranks, new, p2p)
+
+    def mesh(self, **sizes: int) -> Any:
+        """A DeviceMesh, as in mesh(dp=-1, tp=2). Neighbours share the last name; -1 takes what is left."""
+        __tracebackhide__ = True
+        return self._groups.mesh(sizes)
+
+    def assert_same(self, tensor: torch.Tensor, *, group: Any = None) -> None:
+        """Fails, naming the odd one out, unless all ranks of the group hold this tensor bit for bit."""
+        __tracebackhide__ = True
+        from ci_lib.kit.sameness import assert_same
+
+        if group is None:
+            assert_same(self._notes, tensor, range(self.size))
+        elif dist.get_rank(group) >= 0:
+            assert_same(self._notes, tensor, dist.get_process_group_ranks(group))
+
+    @functools.cached_property
+    def ports(self) -> tuple[int, ...]:
+        """Eight ports for the test's own servers, the same on every rank."""
+        from ci_lib.kit.ports import spare_ports
+
+        return spare_ports(self._store)
+
+    @functools.cached_property
+    def _notes(self) -> Notes:
+        from ci_lib.kit.notes import Notes
+
+        store = self._store
+        return Notes(store, self.rank, self.size, lambda rank: bool(store.add(f"ended/{rank}", 0)))
+
+    @functools.cached_property
+    def _groups(self) -> Groups:
+        from ci_lib.kit.groups import Groups
+
+        return Groups(self._notes, self.device)
 
     def _close(self) -> None:
-        for members, group in self._groups.items():
-            if self.rank in members and dist.is_initialized():
-                dist.destroy_process_group(group)
+        # For ranks that wait for a call which this one never made. It waits for no reply.
+        with contextlib.suppress(RuntimeError):  # the store has gone with rank 0
+            self._store.set(f"ended/{self.rank}", "1")
+        if "_groups" in vars(self):
+            self._groups.destroy()

@@ -1,0 +1,110 @@
+"""The `stopwatch` fixture's value."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from ci_lib.kit import baselines
+from ci_lib.kit.notes import Notes
+from ci_lib.model.gang import CELL_VARIABLE
+
+FILE_VARIABLE = "CI_LIB_BASELINES"
+RECORD_VARIABLE = "CI_LIB_RECORD_BASELINES"
+
+
+def figure_of(rounds_by_rank: Iterable[Sequence[float]]) -> float:
+    """A round lasts until its slowest rank is done. The median forgives a few disturbed rounds."""
+    return statistics.median(map(max, zip(*rounds_by_rank)))
+
+
+class Stopwatch:
+    def __init__(self, item: pytest.Item, notes: Notes, device: torch.device, backend: str) -> None:
+        self._item, self._notes, self._device = item, notes, device
+        self._cell = os.environ.get(CELL_VARIABLE) or f"{backend}-{_name_of(device)}"
+        named = os.environ.get(FILE_VARIABLE)
+        self._file: Path = (
+            item.config.invocation_params.dir / named if named else item.path.with_name("baselines.json")
+        )
+        self._names: set[str] = set()
+
+    def __call__(
+        self,
+        name: str,
+        block: Callable[[], object],
+        *,
+        warmup: int = 5,
+        rounds: int = 25,
+        tolerance: float = 0.25,
+    ) -> float:
+        """The seconds that `block()` takes. Fails if they are over the baseline by more than `tolerance`."""
+        __tracebackhide__ = True
+        if warmup < 0 or rounds < 1 or not 0 <= tolerance < math.inf:
+            raise ValueError("`rounds` must be 1 or more, and `warmup` and `tolerance` 0 or more.")
+        if not isinstance(name, str) or not name or name in self._names:
+            raise ValueError(f"Give each figure of a test a name of its own, not {name!r}.")
+        self._names.add(name)
+        is_recording, key = _is_recording(), baselines.Key(self._cell, self._test(), name)
+
+        # Rank 0's reading counts, so that the ranks agree while another job rewrites the file.
+        call = f"stopwatch({name!r}, warmup={warmup}, rounds={rounds})"
+        baseline = self._notes.exchange(call, baselines.look_up(self._file, key))[0]
+        times = [self._time(block) for _ in range(warmup + rounds)][warmup:]
+        seconds = figure_of(self._notes.exchange(call, times).values())
+        figure = json.dumps({"seconds": seconds, "baseline": baseline})
+        self._item.user_properties.append((f"timing:{name}", figure))
+
+        if is_recording:
+            if self._notes.rank == 0:
+                baselines.record(self._file, key, seconds)
+        elif baseline is None:
+            warnings.warn(
+                f"No baseline for {name} in cell {key.cell}. {RECORD_VARIABLE}=1 records one in {self._file}.",
+                stacklevel=2,
+            )
+        elif seconds > baseline * (1 + tolerance):
+            raise AssertionError(
+                f"{name} took {seconds * 1000:.4g} ms, {seconds / baseline:.2f} times its baseline of "
+                f"{baseline * 1000:.4g} ms in cell {key.cell}; the limit is {1 + tolerance:g} times.\n"
+                f"If that is meant, run with {RECORD_VARIABLE}=1 to update {self._file}."
+            )
+        return seconds
+
+    def _test(self) -> str:
+        """Its path starts at the baseline file, since pytest's rootdir depends on how it was called."""
+        path = os.path.relpath(self._item.path.resolve(), self._file.parent.resolve())
+        return f"{path}::{self._item.nodeid.partition('::')[2]} (world size {self._notes.size})"
+
+    def _time(self, block: Callable[[], object]) -> float:
+        if self._notes.size > 1:
+            dist.barrier()
+        self._synchronize()
+        start = time.perf_counter()
+        block()
+        self._synchronize()
+        return time.perf_counter() - start
+
+    def _synchronize(self) -> None:
+        if self._device.type != "cpu":
+            getattr(torch, self._device.type).synchronize()
+
+
+def _is_recording() -> bool:
+    value = os.environ.get(RECORD_VARIABLE, "")
+    if value not in ("", "0", "1"):
+        raise ValueError(f"{RECORD_VARIABLE} is {value!r}. Set it to 1 to record, or to 0 to compare.")
+    return value == "1"
+
+
+def _name_of(device: torch.device) -> str:
+    return "cpu" if device.type == "cpu" else str(getattr(torch, device.type).get_device_name(device.index))
