@@ -447,6 +447,746 @@ nightly/hccl-2rank/A3-cann9.1.0-torch2.12.0-py3.11:
   image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-ef00fcf3', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.12.0-py3.11}
 
+.nightly/model-parallel/A2:
+  extends: [.ci-lib/test, .nightly]
+  stage: nightly/test
+  rules:
+    - if: '($HAS_ASCEND_A2) && ($CI_PIPELINE_SOURCE == "schedule" || $CI_PIPELINE_SOURCE == "web")'
+  tags: [ascend-a2]
+  timeout: '60m'
+  script:
+    - use_cann
+    - ci_lib run model-parallel --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)"
+
+nightly/model-parallel/A2-cann8.5.0-torch2.7.1-py3.11:
+  extends: .nightly/model-parallel/A2
+  needs:
+    - {job: nightly/image/A2-cann8.5.0-torch2.7.1-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-0abee1de', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A2-cann8.5.0-torch2.7.1-py3.11}
+
+nightly/model-parallel/A2-cann8.5.0-torch2.9.0-py3.11:
+  extends: .nightly/model-parallel/A2
+  needs:
+    - {job: nightly/image/A2-cann8.5.0-torch2.9.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-6efd5d75', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A2-cann8.5.0-torch2.9.0-py3.11}
+
+nightly/model-parallel/A2-cann9.0.0-torch2.7.1-py3.11:
+  extends: .nightly/model-parallel/A2
+  needs:
+    - {job: nightly/image/A2-cann9.0.0-torch2.7.1-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-0eb54eb6', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.7.1-py3.11}
+
+nightly/model-parallel/A2-cann9.0.0-torch2.9.0-py3.11:
+  extends: .nightly/model-parallel/A2
+  needs:
+    - {job: nightly/image/A2-cann9.0.0-torch2.9.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-707b6544', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.9.0-py3.11}
+
+nightly/model-parallel/A2-cann9.0.0-torch2.10.0-py3.11:
+  extends: .nightly/model-parallel/A2
+  needs:
+    - {job: nightly/image/A2-cann9.0.0-torch2.10.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-94636043', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.10.0-py3.11}
+
+nightly/model-parallel/A2-cann9.1.0-torch2.7.1-py3.11:
+  extends: .nightly/model-parallel/A2
+  needs:
+    - {job: nightly/image/A2-cann9.1.0-torch2.7.1-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-c649fa48', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.7.1-py3.11}
+
+nightly/model-parallel/A2-cann9.1.0-torch2.9.0-py3.11:
+  extends: .nightly/model-parallel/A2
+  needs:
+    - {job: nightly/image/A2-cann9.1.0-torch2.9.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-4563bff1', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.9.0-py3.11}
+
+nightly/model-parallel/A2-cann9.1.0-torch2.10.0-py3.11:
+  extends: .nightly/model-parallel/A2
+  needs:
+    - {job: nightly/image/A2-cann9.1.0-torch2.10.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-84d5dcfa', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.10.0-py3.11}
+
+nightly/model-parallel/A2-cann9.1.0-torch2.12.0-py3.11:
+  extends: .nightly/model-parallel/A2
+  needs:
+    - {job: nightly/image/A2-cann9.1.0-torch2.12.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-6ace315f', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.12.0-py3.11}
+
+.nightly/model-parallel/A3:
+  extends: [.ci-lib/test, .nightly]
+  stage: nightly/test
+  rules:
+    - if: '($HAS_ASCEND_A3) && ($CI_PIPELINE_SOURCE == "schedule" || $CI_PIPELINE_SOURCE == "web")'
+  tags: [ascend-a3]
+  timeout: '60m'
+  script:
+    - use_cann
+    - ci_lib run model-parallel --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)"
+
+nightly/model-parallel/A3-cann8.5.0-torch2.7.1-py3.11:
+  extends: .nightly/model-parallel/A3
+  needs:
+    - {job: nightly/image/A3-cann8.5.0-torch2.7.1-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-562d4383', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A3-cann8.5.0-torch2.7.1-py3.11}
+
+nightly/model-parallel/A3-cann8.5.0-torch2.9.0-py3.11:
+  extends: .nightly/model-parallel/A3
+  needs:
+    - {job: nightly/image/A3-cann8.5.0-torch2.9.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-0efcc7fd', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A3-cann8.5.0-torch2.9.0-py3.11}
+
+nightly/model-parallel/A3-cann9.0.0-torch2.7.1-py3.11:
+  extends: .nightly/model-parallel/A3
+  needs:
+    - {job: nightly/image/A3-cann9.0.0-torch2.7.1-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-2d4e39c4', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A3-cann9.0.0-torch2.7.1-py3.11}
+
+nightly/model-parallel/A3-cann9.0.0-torch2.9.0-py3.11:
+  extends: .nightly/model-parallel/A3
+  needs:
+    - {job: nightly/image/A3-cann9.0.0-torch2.9.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-50a783fc', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A3-cann9.0.0-torch2.9.0-py3.11}
+
+nightly/model-parallel/A3-cann9.0.0-torch2.10.0-py3.11:
+  extends: .nightly/model-parallel/A3
+  needs:
+    - {job: nightly/image/A3-cann9.0.0-torch2.10.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-b0e46411', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A3-cann9.0.0-torch2.10.0-py3.11}
+
+nightly/model-parallel/A3-cann9.1.0-torch2.7.1-py3.11:
+  extends: .nightly/model-parallel/A3
+  needs:
+    - {job: nightly/image/A3-cann9.1.0-torch2.7.1-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-99f810d5', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.7.1-py3.11}
+
+nightly/model-parallel/A3-cann9.1.0-torch2.9.0-py3.11:
+  extends: .nightly/model-parallel/A3
+  needs:
+    - {job: nightly/image/A3-cann9.1.0-torch2.9.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-289d32bb', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.9.0-py3.11}
+
+nightly/model-parallel/A3-cann9.1.0-torch2.10.0-py3.11:
+  extends: .nightly/model-parallel/A3
+  needs:
+    - {job: nightly/image/A3-cann9.1.0-torch2.10.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-52c568ab', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.10.0-py3.11}
+
+nightly/model-parallel/A3-cann9.1.0-torch2.12.0-py3.11:
+  extends: .nightly/model-parallel/A3
+  needs:
+    - {job: nightly/image/A3-cann9.1.0-torch2.12.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-ef00fcf3', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.12.0-py3.11}
+
+.nightly/silent-check/A2:
+  extends: [.ci-lib/test, .nightly]
+  stage: nightly/test
+  rules:
+    - if: '($HAS_ASCEND_A2) && ($CI_PIPELINE_SOURCE == "schedule" || $CI_PIPELINE_SOURCE == "web")'
+  tags: [ascend-a2]
+  timeout: '60m'
+  script:
+    - use_cann
+    - ci_lib run silent-check --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)"
+
+nightly/silent-check/A2-cann8.5.0-torch2.7.1-py3.11:
+  extends: .nightly/silent-check/A2
+  needs:
+    - {job: nightly/image/A2-cann8.5.0-torch2.7.1-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-0abee1de', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A2-cann8.5.0-torch2.7.1-py3.11}
+
+nightly/silent-check/A2-cann8.5.0-torch2.9.0-py3.11:
+  extends: .nightly/silent-check/A2
+  needs:
+    - {job: nightly/image/A2-cann8.5.0-torch2.9.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-6efd5d75', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A2-cann8.5.0-torch2.9.0-py3.11}
+
+nightly/silent-check/A2-cann9.0.0-torch2.7.1-py3.11:
+  extends: .nightly/silent-check/A2
+  needs:
+    - {job: nightly/image/A2-cann9.0.0-torch2.7.1-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-0eb54eb6', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.7.1-py3.11}
+
+nightly/silent-check/A2-cann9.0.0-torch2.9.0-py3.11:
+  extends: .nightly/silent-check/A2
+  needs:
+    - {job: nightly/image/A2-cann9.0.0-torch2.9.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-707b6544', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.9.0-py3.11}
+
+nightly/silent-check/A2-cann9.0.0-torch2.10.0-py3.11:
+  extends: .nightly/silent-check/A2
+  needs:
+    - {job: nightly/image/A2-cann9.0.0-torch2.10.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-94636043', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.10.0-py3.11}
+
+nightly/silent-check/A2-cann9.1.0-torch2.7.1-py3.11:
+  extends: .nightly/silent-check/A2
+  needs:
+    - {job: nightly/image/A2-cann9.1.0-torch2.7.1-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-c649fa48', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.7.1-py3.11}
+
+nightly/silent-check/A2-cann9.1.0-torch2.9.0-py3.11:
+  extends: .nightly/silent-check/A2
+  needs:
+    - {job: nightly/image/A2-cann9.1.0-torch2.9.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-4563bff1', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.9.0-py3.11}
+
+nightly/silent-check/A2-cann9.1.0-torch2.10.0-py3.11:
+  extends: .nightly/silent-check/A2
+  needs:
+    - {job: nightly/image/A2-cann9.1.0-torch2.10.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-84d5dcfa', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.10.0-py3.11}
+
+nightly/silent-check/A2-cann9.1.0-torch2.12.0-py3.11:
+  extends: .nightly/silent-check/A2
+  needs:
+    - {job: nightly/image/A2-cann9.1.0-torch2.12.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-6ace315f', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.12.0-py3.11}
+
+.nightly/silent-check/A3:
+  extends: [.ci-lib/test, .nightly]
+  stage: nightly/test
+  rules:
+    - if: '($HAS_ASCEND_A3) && ($CI_PIPELINE_SOURCE == "schedule" || $CI_PIPELINE_SOURCE == "web")'
+  tags: [ascend-a3]
+  timeout: '60m'
+  script:
+    - use_cann
+    - ci_lib run silent-check --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)"
+
+nightly/silent-check/A3-cann8.5.0-torch2.7.1-py3.11:
+  extends: .nightly/silent-check/A3
+  needs:
+    - {job: nightly/image/A3-cann8.5.0-torch2.7.1-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-562d4383', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A3-cann8.5.0-torch2.7.1-py3.11}
+
+nightly/silent-check/A3-cann8.5.0-torch2.9.0-py3.11:
+  extends: .nightly/silent-check/A3
+  needs:
+    - {job: nightly/image/A3-cann8.5.0-torch2.9.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-0efcc7fd', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A3-cann8.5.0-torch2.9.0-py3.11}
+
+nightly/silent-check/A3-cann9.0.0-torch2.7.1-py3.11:
+  extends: .nightly/silent-check/A3
+  needs:
+    - {job: nightly/image/A3-cann9.0.0-torch2.7.1-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-2d4e39c4', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A3-cann9.0.0-torch2.7.1-py3.11}
+
+nightly/silent-check/A3-cann9.0.0-torch2.9.0-py3.11:
+  extends: .nightly/silent-check/A3
+  needs:
+    - {job: nightly/image/A3-cann9.0.0-torch2.9.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-50a783fc', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A3-cann9.0.0-torch2.9.0-py3.11}
+
+nightly/silent-check/A3-cann9.0.0-torch2.10.0-py3.11:
+  extends: .nightly/silent-check/A3
+  needs:
+    - {job: nightly/image/A3-cann9.0.0-torch2.10.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-b0e46411', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A3-cann9.0.0-torch2.10.0-py3.11}
+
+nightly/silent-check/A3-cann9.1.0-torch2.7.1-py3.11:
+  extends: .nightly/silent-check/A3
+  needs:
+    - {job: nightly/image/A3-cann9.1.0-torch2.7.1-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-99f810d5', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.7.1-py3.11}
+
+nightly/silent-check/A3-cann9.1.0-torch2.9.0-py3.11:
+  extends: .nightly/silent-check/A3
+  needs:
+    - {job: nightly/image/A3-cann9.1.0-torch2.9.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-289d32bb', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.9.0-py3.11}
+
+nightly/silent-check/A3-cann9.1.0-torch2.10.0-py3.11:
+  extends: .nightly/silent-check/A3
+  needs:
+    - {job: nightly/image/A3-cann9.1.0-torch2.10.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-52c568ab', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.10.0-py3.11}
+
+nightly/silent-check/A3-cann9.1.0-torch2.12.0-py3.11:
+  extends: .nightly/silent-check/A3
+  needs:
+    - {job: nightly/image/A3-cann9.1.0-torch2.12.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-ef00fcf3', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.12.0-py3.11}
+
+.nightly/compile-cache/A2:
+  extends: [.ci-lib/test, .nightly]
+  stage: nightly/test
+  rules:
+    - if: '($HAS_ASCEND_A2) && ($CI_PIPELINE_SOURCE == "schedule" || $CI_PIPELINE_SOURCE == "web")'
+  tags: [ascend-a2]
+  timeout: '60m'
+  script:
+    - use_cann
+    - ci_lib run compile-cache --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)"
+
+nightly/compile-cache/A2-cann8.5.0-torch2.7.1-py3.11:
+  extends: .nightly/compile-cache/A2
+  needs:
+    - {job: nightly/image/A2-cann8.5.0-torch2.7.1-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-0abee1de', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A2-cann8.5.0-torch2.7.1-py3.11}
+
+nightly/compile-cache/A2-cann8.5.0-torch2.9.0-py3.11:
+  extends: .nightly/compile-cache/A2
+  needs:
+    - {job: nightly/image/A2-cann8.5.0-torch2.9.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-6efd5d75', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A2-cann8.5.0-torch2.9.0-py3.11}
+
+nightly/compile-cache/A2-cann9.0.0-torch2.7.1-py3.11:
+  extends: .nightly/compile-cache/A2
+  needs:
+    - {job: nightly/image/A2-cann9.0.0-torch2.7.1-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-0eb54eb6', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.7.1-py3.11}
+
+nightly/compile-cache/A2-cann9.0.0-torch2.9.0-py3.11:
+  extends: .nightly/compile-cache/A2
+  needs:
+    - {job: nightly/image/A2-cann9.0.0-torch2.9.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-707b6544', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.9.0-py3.11}
+
+nightly/compile-cache/A2-cann9.0.0-torch2.10.0-py3.11:
+  extends: .nightly/compile-cache/A2
+  needs:
+    - {job: nightly/image/A2-cann9.0.0-torch2.10.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-94636043', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.10.0-py3.11}
+
+nightly/compile-cache/A2-cann9.1.0-torch2.7.1-py3.11:
+  extends: .nightly/compile-cache/A2
+  needs:
+    - {job: nightly/image/A2-cann9.1.0-torch2.7.1-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-c649fa48', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.7.1-py3.11}
+
+nightly/compile-cache/A2-cann9.1.0-torch2.9.0-py3.11:
+  extends: .nightly/compile-cache/A2
+  needs:
+    - {job: nightly/image/A2-cann9.1.0-torch2.9.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-4563bff1', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.9.0-py3.11}
+
+nightly/compile-cache/A2-cann9.1.0-torch2.10.0-py3.11:
+  extends: .nightly/compile-cache/A2
+  needs:
+    - {job: nightly/image/A2-cann9.1.0-torch2.10.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-84d5dcfa', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.10.0-py3.11}
+
+nightly/compile-cache/A2-cann9.1.0-torch2.12.0-py3.11:
+  extends: .nightly/compile-cache/A2
+  needs:
+    - {job: nightly/image/A2-cann9.1.0-torch2.12.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-6ace315f', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.12.0-py3.11}
+
+.nightly/compile-cache/A3:
+  extends: [.ci-lib/test, .nightly]
+  stage: nightly/test
+  rules:
+    - if: '($HAS_ASCEND_A3) && ($CI_PIPELINE_SOURCE == "schedule" || $CI_PIPELINE_SOURCE == "web")'
+  tags: [ascend-a3]
+  timeout: '60m'
+  script:
+    - use_cann
+    - ci_lib run compile-cache --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)"
+
+nightly/compile-cache/A3-cann8.5.0-torch2.7.1-py3.11:
+  extends: .nightly/compile-cache/A3
+  needs:
+    - {job: nightly/image/A3-cann8.5.0-torch2.7.1-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-562d4383', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A3-cann8.5.0-torch2.7.1-py3.11}
+
+nightly/compile-cache/A3-cann8.5.0-torch2.9.0-py3.11:
+  extends: .nightly/compile-cache/A3
+  needs:
+    - {job: nightly/image/A3-cann8.5.0-torch2.9.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-0efcc7fd', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A3-cann8.5.0-torch2.9.0-py3.11}
+
+nightly/compile-cache/A3-cann9.0.0-torch2.7.1-py3.11:
+  extends: .nightly/compile-cache/A3
+  needs:
+    - {job: nightly/image/A3-cann9.0.0-torch2.7.1-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-2d4e39c4', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A3-cann9.0.0-torch2.7.1-py3.11}
+
+nightly/compile-cache/A3-cann9.0.0-torch2.9.0-py3.11:
+  extends: .nightly/compile-cache/A3
+  needs:
+    - {job: nightly/image/A3-cann9.0.0-torch2.9.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-50a783fc', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A3-cann9.0.0-torch2.9.0-py3.11}
+
+nightly/compile-cache/A3-cann9.0.0-torch2.10.0-py3.11:
+  extends: .nightly/compile-cache/A3
+  needs:
+    - {job: nightly/image/A3-cann9.0.0-torch2.10.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-b0e46411', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A3-cann9.0.0-torch2.10.0-py3.11}
+
+nightly/compile-cache/A3-cann9.1.0-torch2.7.1-py3.11:
+  extends: .nightly/compile-cache/A3
+  needs:
+    - {job: nightly/image/A3-cann9.1.0-torch2.7.1-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-99f810d5', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.7.1-py3.11}
+
+nightly/compile-cache/A3-cann9.1.0-torch2.9.0-py3.11:
+  extends: .nightly/compile-cache/A3
+  needs:
+    - {job: nightly/image/A3-cann9.1.0-torch2.9.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-289d32bb', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.9.0-py3.11}
+
+nightly/compile-cache/A3-cann9.1.0-torch2.10.0-py3.11:
+  extends: .nightly/compile-cache/A3
+  needs:
+    - {job: nightly/image/A3-cann9.1.0-torch2.10.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-52c568ab', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.10.0-py3.11}
+
+nightly/compile-cache/A3-cann9.1.0-torch2.12.0-py3.11:
+  extends: .nightly/compile-cache/A3
+  needs:
+    - {job: nightly/image/A3-cann9.1.0-torch2.12.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-ef00fcf3', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.12.0-py3.11}
+
+.nightly/parity/A2:
+  extends: [.ci-lib/test, .nightly]
+  stage: nightly/test
+  rules:
+    - if: '($HAS_ASCEND_A2) && ($CI_PIPELINE_SOURCE == "schedule" || $CI_PIPELINE_SOURCE == "web")'
+  tags: [ascend-a2]
+  timeout: '60m'
+  script:
+    - use_cann
+    - ci_lib run parity --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)"
+
+nightly/parity/A2-cann8.5.0-torch2.7.1-py3.11:
+  extends: .nightly/parity/A2
+  needs:
+    - {job: nightly/image/A2-cann8.5.0-torch2.7.1-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-0abee1de', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A2-cann8.5.0-torch2.7.1-py3.11}
+
+nightly/parity/A2-cann8.5.0-torch2.9.0-py3.11:
+  extends: .nightly/parity/A2
+  needs:
+    - {job: nightly/image/A2-cann8.5.0-torch2.9.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-6efd5d75', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A2-cann8.5.0-torch2.9.0-py3.11}
+
+nightly/parity/A2-cann9.0.0-torch2.7.1-py3.11:
+  extends: .nightly/parity/A2
+  needs:
+    - {job: nightly/image/A2-cann9.0.0-torch2.7.1-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-0eb54eb6', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.7.1-py3.11}
+
+nightly/parity/A2-cann9.0.0-torch2.9.0-py3.11:
+  extends: .nightly/parity/A2
+  needs:
+    - {job: nightly/image/A2-cann9.0.0-torch2.9.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-707b6544', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.9.0-py3.11}
+
+nightly/parity/A2-cann9.0.0-torch2.10.0-py3.11:
+  extends: .nightly/parity/A2
+  needs:
+    - {job: nightly/image/A2-cann9.0.0-torch2.10.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-94636043', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.10.0-py3.11}
+
+nightly/parity/A2-cann9.1.0-torch2.7.1-py3.11:
+  extends: .nightly/parity/A2
+  needs:
+    - {job: nightly/image/A2-cann9.1.0-torch2.7.1-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-c649fa48', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.7.1-py3.11}
+
+nightly/parity/A2-cann9.1.0-torch2.9.0-py3.11:
+  extends: .nightly/parity/A2
+  needs:
+    - {job: nightly/image/A2-cann9.1.0-torch2.9.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-4563bff1', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.9.0-py3.11}
+
+nightly/parity/A2-cann9.1.0-torch2.10.0-py3.11:
+  extends: .nightly/parity/A2
+  needs:
+    - {job: nightly/image/A2-cann9.1.0-torch2.10.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-84d5dcfa', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.10.0-py3.11}
+
+nightly/parity/A2-cann9.1.0-torch2.12.0-py3.11:
+  extends: .nightly/parity/A2
+  needs:
+    - {job: nightly/image/A2-cann9.1.0-torch2.12.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-6ace315f', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.12.0-py3.11}
+
+.nightly/parity/A3:
+  extends: [.ci-lib/test, .nightly]
+  stage: nightly/test
+  rules:
+    - if: '($HAS_ASCEND_A3) && ($CI_PIPELINE_SOURCE == "schedule" || $CI_PIPELINE_SOURCE == "web")'
+  tags: [ascend-a3]
+  timeout: '60m'
+  script:
+    - use_cann
+    - ci_lib run parity --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)"
+
+nightly/parity/A3-cann8.5.0-torch2.7.1-py3.11:
+  extends: .nightly/parity/A3
+  needs:
+    - {job: nightly/image/A3-cann8.5.0-torch2.7.1-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-562d4383', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A3-cann8.5.0-torch2.7.1-py3.11}
+
+nightly/parity/A3-cann8.5.0-torch2.9.0-py3.11:
+  extends: .nightly/parity/A3
+  needs:
+    - {job: nightly/image/A3-cann8.5.0-torch2.9.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-0efcc7fd', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A3-cann8.5.0-torch2.9.0-py3.11}
+
+nightly/parity/A3-cann9.0.0-torch2.7.1-py3.11:
+  extends: .nightly/parity/A3
+  needs:
+    - {job: nightly/image/A3-cann9.0.0-torch2.7.1-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-2d4e39c4', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A3-cann9.0.0-torch2.7.1-py3.11}
+
+nightly/parity/A3-cann9.0.0-torch2.9.0-py3.11:
+  extends: .nightly/parity/A3
+  needs:
+    - {job: nightly/image/A3-cann9.0.0-torch2.9.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-50a783fc', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A3-cann9.0.0-torch2.9.0-py3.11}
+
+nightly/parity/A3-cann9.0.0-torch2.10.0-py3.11:
+  extends: .nightly/parity/A3
+  needs:
+    - {job: nightly/image/A3-cann9.0.0-torch2.10.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-b0e46411', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A3-cann9.0.0-torch2.10.0-py3.11}
+
+nightly/parity/A3-cann9.1.0-torch2.7.1-py3.11:
+  extends: .nightly/parity/A3
+  needs:
+    - {job: nightly/image/A3-cann9.1.0-torch2.7.1-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-99f810d5', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.7.1-py3.11}
+
+nightly/parity/A3-cann9.1.0-torch2.9.0-py3.11:
+  extends: .nightly/parity/A3
+  needs:
+    - {job: nightly/image/A3-cann9.1.0-torch2.9.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-289d32bb', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.9.0-py3.11}
+
+nightly/parity/A3-cann9.1.0-torch2.10.0-py3.11:
+  extends: .nightly/parity/A3
+  needs:
+    - {job: nightly/image/A3-cann9.1.0-torch2.10.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-52c568ab', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.10.0-py3.11}
+
+nightly/parity/A3-cann9.1.0-torch2.12.0-py3.11:
+  extends: .nightly/parity/A3
+  needs:
+    - {job: nightly/image/A3-cann9.1.0-torch2.12.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-ef00fcf3', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.12.0-py3.11}
+
+.nightly/latency/A2:
+  extends: [.ci-lib/test, .nightly]
+  stage: nightly/test
+  rules:
+    - if: '($HAS_ASCEND_A2) && ($CI_PIPELINE_SOURCE == "schedule" || $CI_PIPELINE_SOURCE == "web")'
+  tags: [ascend-a2]
+  timeout: '60m'
+  script:
+    - use_cann
+    - ci_lib run latency --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)"
+
+nightly/latency/A2-cann8.5.0-torch2.7.1-py3.11:
+  extends: .nightly/latency/A2
+  needs:
+    - {job: nightly/image/A2-cann8.5.0-torch2.7.1-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-0abee1de', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A2-cann8.5.0-torch2.7.1-py3.11}
+
+nightly/latency/A2-cann8.5.0-torch2.9.0-py3.11:
+  extends: .nightly/latency/A2
+  needs:
+    - {job: nightly/image/A2-cann8.5.0-torch2.9.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-6efd5d75', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A2-cann8.5.0-torch2.9.0-py3.11}
+
+nightly/latency/A2-cann9.0.0-torch2.7.1-py3.11:
+  extends: .nightly/latency/A2
+  needs:
+    - {job: nightly/image/A2-cann9.0.0-torch2.7.1-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-0eb54eb6', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.7.1-py3.11}
+
+nightly/latency/A2-cann9.0.0-torch2.9.0-py3.11:
+  extends: .nightly/latency/A2
+  needs:
+    - {job: nightly/image/A2-cann9.0.0-torch2.9.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-707b6544', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.9.0-py3.11}
+
+nightly/latency/A2-cann9.0.0-torch2.10.0-py3.11:
+  extends: .nightly/latency/A2
+  needs:
+    - {job: nightly/image/A2-cann9.0.0-torch2.10.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-94636043', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.10.0-py3.11}
+
+nightly/latency/A2-cann9.1.0-torch2.7.1-py3.11:
+  extends: .nightly/latency/A2
+  needs:
+    - {job: nightly/image/A2-cann9.1.0-torch2.7.1-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-c649fa48', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.7.1-py3.11}
+
+nightly/latency/A2-cann9.1.0-torch2.9.0-py3.11:
+  extends: .nightly/latency/A2
+  needs:
+    - {job: nightly/image/A2-cann9.1.0-torch2.9.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-4563bff1', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.9.0-py3.11}
+
+nightly/latency/A2-cann9.1.0-torch2.10.0-py3.11:
+  extends: .nightly/latency/A2
+  needs:
+    - {job: nightly/image/A2-cann9.1.0-torch2.10.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-84d5dcfa', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.10.0-py3.11}
+
+nightly/latency/A2-cann9.1.0-torch2.12.0-py3.11:
+  extends: .nightly/latency/A2
+  needs:
+    - {job: nightly/image/A2-cann9.1.0-torch2.12.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-6ace315f', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.12.0-py3.11}
+
+.nightly/latency/A3:
+  extends: [.ci-lib/test, .nightly]
+  stage: nightly/test
+  rules:
+    - if: '($HAS_ASCEND_A3) && ($CI_PIPELINE_SOURCE == "schedule" || $CI_PIPELINE_SOURCE == "web")'
+  tags: [ascend-a3]
+  timeout: '60m'
+  script:
+    - use_cann
+    - ci_lib run latency --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)"
+
+nightly/latency/A3-cann8.5.0-torch2.7.1-py3.11:
+  extends: .nightly/latency/A3
+  needs:
+    - {job: nightly/image/A3-cann8.5.0-torch2.7.1-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-562d4383', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A3-cann8.5.0-torch2.7.1-py3.11}
+
+nightly/latency/A3-cann8.5.0-torch2.9.0-py3.11:
+  extends: .nightly/latency/A3
+  needs:
+    - {job: nightly/image/A3-cann8.5.0-torch2.9.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-0efcc7fd', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A3-cann8.5.0-torch2.9.0-py3.11}
+
+nightly/latency/A3-cann9.0.0-torch2.7.1-py3.11:
+  extends: .nightly/latency/A3
+  needs:
+    - {job: nightly/image/A3-cann9.0.0-torch2.7.1-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-2d4e39c4', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A3-cann9.0.0-torch2.7.1-py3.11}
+
+nightly/latency/A3-cann9.0.0-torch2.9.0-py3.11:
+  extends: .nightly/latency/A3
+  needs:
+    - {job: nightly/image/A3-cann9.0.0-torch2.9.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-50a783fc', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A3-cann9.0.0-torch2.9.0-py3.11}
+
+nightly/latency/A3-cann9.0.0-torch2.10.0-py3.11:
+  extends: .nightly/latency/A3
+  needs:
+    - {job: nightly/image/A3-cann9.0.0-torch2.10.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-b0e46411', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A3-cann9.0.0-torch2.10.0-py3.11}
+
+nightly/latency/A3-cann9.1.0-torch2.7.1-py3.11:
+  extends: .nightly/latency/A3
+  needs:
+    - {job: nightly/image/A3-cann9.1.0-torch2.7.1-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-99f810d5', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.7.1-py3.11}
+
+nightly/latency/A3-cann9.1.0-torch2.9.0-py3.11:
+  extends: .nightly/latency/A3
+  needs:
+    - {job: nightly/image/A3-cann9.1.0-torch2.9.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-289d32bb', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.9.0-py3.11}
+
+nightly/latency/A3-cann9.1.0-torch2.10.0-py3.11:
+  extends: .nightly/latency/A3
+  needs:
+    - {job: nightly/image/A3-cann9.1.0-torch2.10.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-52c568ab', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.10.0-py3.11}
+
+nightly/latency/A3-cann9.1.0-torch2.12.0-py3.11:
+  extends: .nightly/latency/A3
+  needs:
+    - {job: nightly/image/A3-cann9.1.0-torch2.12.0-py3.11, artifacts: false}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-ef00fcf3', entrypoint: ['']}
+  variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.12.0-py3.11}
+
 nightly/report:
   extends: [.ci-lib, .nightly]
   stage: ci-lib/report
@@ -480,3 +1220,93 @@ nightly/report:
     - nightly/hccl-2rank/A3-cann9.1.0-torch2.9.0-py3.11
     - nightly/hccl-2rank/A3-cann9.1.0-torch2.10.0-py3.11
     - nightly/hccl-2rank/A3-cann9.1.0-torch2.12.0-py3.11
+    - nightly/model-parallel/A2-cann8.5.0-torch2.7.1-py3.11
+    - nightly/model-parallel/A2-cann8.5.0-torch2.9.0-py3.11
+    - nightly/model-parallel/A2-cann9.0.0-torch2.7.1-py3.11
+    - nightly/model-parallel/A2-cann9.0.0-torch2.9.0-py3.11
+    - nightly/model-parallel/A2-cann9.0.0-torch2.10.0-py3.11
+    - nightly/model-parallel/A2-cann9.1.0-torch2.7.1-py3.11
+    - nightly/model-parallel/A2-cann9.1.0-torch2.9.0-py3.11
+    - nightly/model-parallel/A2-cann9.1.0-torch2.10.0-py3.11
+    - nightly/model-parallel/A2-cann9.1.0-torch2.12.0-py3.11
+    - nightly/model-parallel/A3-cann8.5.0-torch2.7.1-py3.11
+    - nightly/model-parallel/A3-cann8.5.0-torch2.9.0-py3.11
+    - nightly/model-parallel/A3-cann9.0.0-torch2.7.1-py3.11
+    - nightly/model-parallel/A3-cann9.0.0-torch2.9.0-py3.11
+    - nightly/model-parallel/A3-cann9.0.0-torch2.10.0-py3.11
+    - nightly/model-parallel/A3-cann9.1.0-torch2.7.1-py3.11
+    - nightly/model-parallel/A3-cann9.1.0-torch2.9.0-py3.11
+    - nightly/model-parallel/A3-cann9.1.0-torch2.10.0-py3.11
+    - nightly/model-parallel/A3-cann9.1.0-torch2.12.0-py3.11
+    - nightly/silent-check/A2-cann8.5.0-torch2.7.1-py3.11
+    - nightly/silent-check/A2-cann8.5.0-torch2.9.0-py3.11
+    - nightly/silent-check/A2-cann9.0.0-torch2.7.1-py3.11
+    - nightly/silent-check/A2-cann9.0.0-torch2.9.0-py3.11
+    - nightly/silent-check/A2-cann9.0.0-torch2.10.0-py3.11
+    - nightly/silent-check/A2-cann9.1.0-torch2.7.1-py3.11
+    - nightly/silent-check/A2-cann9.1.0-torch2.9.0-py3.11
+    - nightly/silent-check/A2-cann9.1.0-torch2.10.0-py3.11
+    - nightly/silent-check/A2-cann9.1.0-torch2.12.0-py3.11
+    - nightly/silent-check/A3-cann8.5.0-torch2.7.1-py3.11
+    - nightly/silent-check/A3-cann8.5.0-torch2.9.0-py3.11
+    - nightly/silent-check/A3-cann9.0.0-torch2.7.1-py3.11
+    - nightly/silent-check/A3-cann9.0.0-torch2.9.0-py3.11
+    - nightly/silent-check/A3-cann9.0.0-torch2.10.0-py3.11
+    - nightly/silent-check/A3-cann9.1.0-torch2.7.1-py3.11
+    - nightly/silent-check/A3-cann9.1.0-torch2.9.0-py3.11
+    - nightly/silent-check/A3-cann9.1.0-torch2.10.0-py3.11
+    - nightly/silent-check/A3-cann9.1.0-torch2.12.0-py3.11
+    - nightly/compile-cache/A2-cann8.5.0-torch2.7.1-py3.11
+    - nightly/compile-cache/A2-cann8.5.0-torch2.9.0-py3.11
+    - nightly/compile-cache/A2-cann9.0.0-torch2.7.1-py3.11
+    - nightly/compile-cache/A2-cann9.0.0-torch2.9.0-py3.11
+    - nightly/compile-cache/A2-cann9.0.0-torch2.10.0-py3.11
+    - nightly/compile-cache/A2-cann9.1.0-torch2.7.1-py3.11
+    - nightly/compile-cache/A2-cann9.1.0-torch2.9.0-py3.11
+    - nightly/compile-cache/A2-cann9.1.0-torch2.10.0-py3.11
+    - nightly/compile-cache/A2-cann9.1.0-torch2.12.0-py3.11
+    - nightly/compile-cache/A3-cann8.5.0-torch2.7.1-py3.11
+    - nightly/compile-cache/A3-cann8.5.0-torch2.9.0-py3.11
+    - nightly/compile-cache/A3-cann9.0.0-torch2.7.1-py3.11
+    - nightly/compile-cache/A3-cann9.0.0-torch2.9.0-py3.11
+    - nightly/compile-cache/A3-cann9.0.0-torch2.10.0-py3.11
+    - nightly/compile-cache/A3-cann9.1.0-torch2.7.1-py3.11
+    - nightly/compile-cache/A3-cann9.1.0-torch2.9.0-py3.11
+    - nightly/compile-cache/A3-cann9.1.0-torch2.10.0-py3.11
+    - nightly/compile-cache/A3-cann9.1.0-torch2.12.0-py3.11
+    - nightly/parity/A2-cann8.5.0-torch2.7.1-py3.11
+    - nightly/parity/A2-cann8.5.0-torch2.9.0-py3.11
+    - nightly/parity/A2-cann9.0.0-torch2.7.1-py3.11
+    - nightly/parity/A2-cann9.0.0-torch2.9.0-py3.11
+    - nightly/parity/A2-cann9.0.0-torch2.10.0-py3.11
+    - nightly/parity/A2-cann9.1.0-torch2.7.1-py3.11
+    - nightly/parity/A2-cann9.1.0-torch2.9.0-py3.11
+    - nightly/parity/A2-cann9.1.0-torch2.10.0-py3.11
+    - nightly/parity/A2-cann9.1.0-torch2.12.0-py3.11
+    - nightly/parity/A3-cann8.5.0-torch2.7.1-py3.11
+    - nightly/parity/A3-cann8.5.0-torch2.9.0-py3.11
+    - nightly/parity/A3-cann9.0.0-torch2.7.1-py3.11
+    - nightly/parity/A3-cann9.0.0-torch2.9.0-py3.11
+    - nightly/parity/A3-cann9.0.0-torch2.10.0-py3.11
+    - nightly/parity/A3-cann9.1.0-torch2.7.1-py3.11
+    - nightly/parity/A3-cann9.1.0-torch2.9.0-py3.11
+    - nightly/parity/A3-cann9.1.0-torch2.10.0-py3.11
+    - nightly/parity/A3-cann9.1.0-torch2.12.0-py3.11
+    - nightly/latency/A2-cann8.5.0-torch2.7.1-py3.11
+    - nightly/latency/A2-cann8.5.0-torch2.9.0-py3.11
+    - nightly/latency/A2-cann9.0.0-torch2.7.1-py3.11
+    - nightly/latency/A2-cann9.0.0-torch2.9.0-py3.11
+    - nightly/latency/A2-cann9.0.0-torch2.10.0-py3.11
+    - nightly/latency/A2-cann9.1.0-torch2.7.1-py3.11
+    - nightly/latency/A2-cann9.1.0-torch2.9.0-py3.11
+    - nightly/latency/A2-cann9.1.0-torch2.10.0-py3.11
+    - nightly/latency/A2-cann9.1.0-torch2.12.0-py3.11
+    - nightly/latency/A3-cann8.5.0-torch2.7.1-py3.11
+    - nightly/latency/A3-cann8.5.0-torch2.9.0-py3.11
+    - nightly/latency/A3-cann9.0.0-torch2.7.1-py3.11
+    - nightly/latency/A3-cann9.0.0-torch2.9.0-py3.11
+    - nightly/latency/A3-cann9.0.0-torch2.10.0-py3.11
+    - nightly/latency/A3-cann9.1.0-torch2.7.1-py3.11
+    - nightly/latency/A3-cann9.1.0-torch2.9.0-py3.11
+    - nightly/latency/A3-cann9.1.0-torch2.10.0-py3.11
+    - nightly/latency/A3-cann9.1.0-torch2.12.0-py3.11
