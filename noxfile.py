@@ -42,4 +42,6 @@ def lint(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Run the framework's own tests. What follows `--` goes to pytest."""
     session.install("-e", ".[test]")
-    session.run("pytest", "--numprocesses", "auto", "--maxprocesses", "8", *session.posargs)
+    session.run(
+        "pytest", "--numprocesses", "auto", "--maxprocesses", "8", "--dist", "loadgroup", *session.posargs
+    )

@@ -104,8 +104,8 @@ class Project:
         self._started.append(process)
         return process
 
-    def finish(self, process):
-        code = process.wait(PATIENCE)
+    def finish(self, process, patience=PATIENCE):
+        code = process.wait(patience)
         output = process.log.read_text(errors="replace")
         print(output)  # shown if the test fails
         return Ran(code, output, process.junit)

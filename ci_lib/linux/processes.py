@@ -26,6 +26,7 @@ class Process:
     parent: int
     group: int
     exit_code: int | None  # of a zombie
+    cpu_ticks: int
 
 
 def look_up(pid: int) -> Process | None:
@@ -41,7 +42,7 @@ def look_up(pid: int) -> Process | None:
     dead = fields[0] in (b"Z", b"X") and int(fields[17]) <= 1
     code = os.waitstatus_to_exitcode(int(fields[49])) if dead else None
     name = head.partition(b"(")[2].decode(errors="replace")
-    return Process(pid, name, int(fields[1]), int(fields[2]), code)
+    return Process(pid, name, int(fields[1]), int(fields[2]), code, int(fields[11]) + int(fields[12]))
 
 
 def is_alive(pid: int) -> bool:

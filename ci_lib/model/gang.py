@@ -4,6 +4,7 @@ GANG_VARIABLE = "CI_LIB_GANG"  # its scratch folder
 PORTS_VARIABLE = "CI_LIB_PORTS"  # the base of its port block
 KEEPER_VARIABLE = "CI_LIB_KEEPER"  # the pid at the root of its process tree
 SEED_VARIABLE = "CI_LIB_SEED"
+CELL_VARIABLE = "CI_LIB_CELL"  # its id; with none named, the backend and the device
 WORKDIR_VARIABLE = "CI_LIB_WORKDIR"
 
 # Real-time signals, which tests do not use.

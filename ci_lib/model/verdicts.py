@@ -44,7 +44,7 @@ def joint_verdict(test: str, results: Sequence[RankResult], left: Collection[int
     ranks = _led_by(first, results, causes)
     uncovered = [result for result in causes if result.xfail is None]
     if not uncovered:
-        return Verdict(test, Outcome.XFAILED, first.xfail or "", ranks=ranks)
+        return Verdict(test, Outcome.XFAILED, f"expected failure: {first.xfail}".rstrip(": "), ranks=ranks)
     if first.xfail is not None:
         first = min(uncovered, key=lambda result: result.at)
         ranks = _led_by(first, results, causes)

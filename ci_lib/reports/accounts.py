@@ -53,9 +53,13 @@ def outputs(verdict: Verdict, folder: str = "") -> str:
     )
 
 
+def selector(test: str) -> str:
+    """What runs this case again. Empty for a case that stands for the job, or for a step of it."""
+    return "" if test.startswith("(") else _OUR_SUFFIX.sub("", test)
+
+
 def rerun_command(test: str, job: JobRecord) -> str:
-    if test.startswith("("):  # a case that stands for the job, or for a step of it
+    if not (test := selector(test)):
         return ""
-    test = _OUR_SUFFIX.sub("", test)
     words = {"{test}": test, "{path}": os.path.join(job.base, test)}
     return shlex.join(words.get(word, word) for word in job.header.rerun)

@@ -40,6 +40,11 @@ def read(path: Path) -> JobRecord:
     return job
 
 
+def read_header(path: Path) -> JobStarted:
+    with path.open("rb") as file:
+        return _header(path, file.readline())
+
+
 def read_jobs(paths: Iterable[Path]) -> Iterator[tuple[Path, JobRecord]]:
     """Each job with its folder. The ranks of an outside launcher, which write a journal each, are one job."""
     launched: dict[Path, list[JobRecord]] = {}
@@ -79,7 +84,7 @@ def _merge(journals: Sequence[JobRecord]) -> JobRecord:
         if verdicts or any(test in journal.running for journal in journals):
             results = [_part(test, rank, by_rank.get(rank)) for rank in range(first.header.world_size)]
             seconds = max((verdict.seconds for verdict in verdicts), default=0.0)
-            merged.record(replace(joint_verdict(test, results), seconds=seconds))
+            merged.record(replace(joint_verdict(test, results, left=range(len(results))), seconds=seconds))
     merged.faults = [fault for journal in journals for fault in journal.faults]
     ends = [journal.seconds for journal in journals if journal.seconds is not None]
     merged.seconds = max(ends) if len(ends) == first.header.world_size else None

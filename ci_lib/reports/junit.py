@@ -94,7 +94,6 @@ def _case(
         attachment = f"[[ATTACHMENT|{folder}/{log}]]\n" if folder and log else ""
         case.stdout = printable(attachment + clip(outputs(verdict, folder), limit))
     elif verdict.outcome is not Outcome.PASSED:
-        message = f"expected failure: {verdict.message}" if verdict.outcome is Outcome.XFAILED else message
         case.add_skipped_info(printable(message))
     return case
 

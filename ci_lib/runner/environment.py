@@ -9,7 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ci_lib.linux import boot
-from ci_lib.model.gang import SEED_VARIABLE, WORKDIR_VARIABLE
+from ci_lib.model.devices import Machine
+from ci_lib.model.gang import CELL_VARIABLE, SEED_VARIABLE, WORKDIR_VARIABLE
 from ci_lib.model.ports import PortBlock
 from ci_lib.model.suite import CLAIMED_AXES, JobSpec
 
@@ -38,7 +39,9 @@ def stated(spec: JobSpec) -> dict[str, str]:
     return {**{k: v for k, v in spec.suite.env.items() if not _PLACEHOLDER.search(v)}, **own_axes}
 
 
-def for_job(spec: JobSpec, inherited: Mapping[str, str], devices: int) -> dict[str, str]:
+def for_job(spec: JobSpec, inherited: Mapping[str, str], machine: Machine) -> dict[str, str]:
+    devices = len(machine.devices)
+    unnamed_cell = f"{machine.backend}-{machine.devices[0].name if devices else 'cpu'}"
     # Without devices the scheduler starts as many ranks as there are cores.
     threads = max(1, min(usable_cores() // devices, _MAX_THREADS)) if devices else 1
     defaults = {
@@ -51,6 +54,7 @@ def for_job(spec: JobSpec, inherited: Mapping[str, str], devices: int) -> dict[s
     outer = {*for_rank(0, 1, PortBlock(0)), "TORCHELASTIC_USE_AGENT_STORE", "PYTEST_CURRENT_TEST"}
     env = {**defaults, **{name: value for name, value in inherited.items() if name not in outer}}
     env.update({"PYTHONUNBUFFERED": "1", SEED_VARIABLE: str(spec.seed)})
+    env[CELL_VARIABLE] = spec.cell.id if spec.cell else unnamed_cell
     if not env["PYTHONHASHSEED"].isdecimal():
         env["PYTHONHASHSEED"] = defaults["PYTHONHASHSEED"]
     if spec.suite.threads:

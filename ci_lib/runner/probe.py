@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import json
 import platform
 import re
 from pathlib import Path
@@ -19,6 +20,11 @@ _VERSION_FILES = {
     "pytest": ("_pytest", "_version.py"),
 }
 _VERSION_LINE = re.compile(r"""^(?:__version__|version)\b[^'"\n]*=\s*['"]([^'"]+)['"]""", re.MULTILINE)
+
+
+def main() -> None:
+    """For `doctor`, which asks from another interpreter."""
+    print(json.dumps(python_versions()))
 
 
 def describe(family: Family) -> Machine:

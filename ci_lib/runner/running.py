@@ -148,7 +148,7 @@ class BatchRun:
         job.emit(Started(case.id))
         ledger.test = case.id
         step = Step(
-            gang, case.timeout, None if case.expect_deaths else ledger, is_last=len(self._pending) == 1
+            gang, case.timeout, None if case.expect_deaths else ledger, is_last=case.style is Style.FRESH
         )
         try:
             await step.run()

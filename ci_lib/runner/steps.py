@@ -43,7 +43,7 @@ async def run_job(spec: JobSpec, emit: Callable[[Event], None]) -> None:
     scratch = Path(tempfile.mkdtemp(prefix="ci-lib-"))
     try:
         job = Job(spec, family, machine, emit, scratch, Ports(bool(machine.devices)), spec.suite.cold)
-        keepers = Keepers(job, environment.for_job(spec, os.environ, len(machine.devices)))
+        keepers = Keepers(job, environment.for_job(spec, os.environ, machine))
         try:
             await _run(job, keepers)
         finally:

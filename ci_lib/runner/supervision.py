@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import math
+import sys
 import time
+from collections.abc import Iterable
 from dataclasses import replace
 
 from ci_lib.linux import processes
@@ -39,6 +41,7 @@ class Step:
         self._descendants: list[RankResult] = []
         self._deadline = time.monotonic() + timeout
         self._failed_at = self._leave_at = math.inf
+        self._cpu_ticks, self._active_at = sys.maxsize, math.inf
         self.left: set[int] = set()
         self.waited_on: list[Child] = []
         self.properties: dict[str, str] = {}
@@ -87,12 +90,14 @@ class Step:
             elif now >= stop_at:
                 return await self._stop(Fate.STOPPED, "stopped by the runner")
             elif now >= self._leave_at:
-                self._let_go()
+                self._let_go(filter(self._may_leave, self._done))
             else:
                 tick = now + _TICK_SECONDS
                 self._show_output()
                 if await self._is_waiting_in_vain():
                     return await self._stop(Fate.STOPPED, "still waiting for a dead process")
+                if await self._is_stranded():
+                    return await self._stop(Fate.TIMED_OUT, "waited for a rank that had finished")
         return None
 
     def _stop_at(self) -> float:
@@ -149,18 +154,32 @@ class Step:
         )
 
     def _may_leave(self, worker: Worker) -> bool:
-        fate = self._results[worker].fate
-        return worker.task.rank is not None and (
-            fate is Fate.SKIPPED or (fate is Fate.PASSED and self._is_last)
-        )
+        """Leaving ends the gang, so a rank that has passed stays if it has more tests to run."""
+        return self._is_last or self._results[worker].fate is Fate.SKIPPED
 
-    def _let_go(self) -> None:
+    def _let_go(self, workers: Iterable[Worker]) -> None:
         """A rank that waits for one that has finished would wait until the timeout. This way it fails now."""
         self._leave_at = math.inf
-        if self._failed_at == math.inf:
-            for worker in filter(self._may_leave, self._done):
+        for worker in workers if self._failed_at == math.inf else ():
+            if worker.task.rank is not None and worker.task.rank not in self.left:
                 worker.send(Leave())
-                self.left.add(worker.task.rank or 0)
+                self.left.add(worker.task.rank)
+
+    async def _is_stranded(self) -> bool:
+        """Whether some ranks have finished, and all the others have long sat idle in a collective."""
+        if not self._done or self._debug or self._failed_at != math.inf:
+            return False
+        pids = [worker.pid for worker in self._gang.workers if worker not in self._done]
+        now, earlier = time.monotonic(), self._cpu_ticks
+        self._cpu_ticks = sum(process.cpu_ticks for process in map(processes.look_up, pids) if process)
+        is_idle = 0 <= self._cpu_ticks - earlier <= len(pids)
+        if is_idle:  # only then, since reading the stack of a running thread can crash it
+            await self._gang.ask_for_stacks(pids, patience=0.3)
+        if not is_idle or not all(stacks.in_collective(self._gang.stack_of(pid)) for pid in pids):
+            self._active_at = now
+        if now - self._active_at > _PEER_SECONDS:
+            self._let_go(self._done)
+        return now - self._active_at > self._gang.job.suite.grace + _PEER_SECONDS
 
     async def _is_waiting_in_vain(self) -> bool:
         if self._ledger is None or self._debug:

@@ -33,15 +33,16 @@ def try_device(device_type: str) -> None:
 class Membership:
     """This process's place in its gang."""
 
-    def __init__(self, task: Task) -> None:
-        self._task = task
-        self._store: Any = None
+    def __init__(self, task: Task, store: Any = None, local_rank: int | None = None) -> None:
+        """An outside launcher's ranks bring their own store, and may be on several hosts."""
+        self._task, self._store = task, store
+        self._local_rank = (task.rank or 0) if local_rank is None else local_rank
         self._groups = itertools.count()
 
     def join(self) -> World:
         """Makes the group, unless the last test left it standing."""
         task, rank = self._task, self._task.rank or 0
-        device = set_device(task.device_type, rank)
+        device = set_device(task.device_type, self._local_rank)
         if not dist.is_initialized():
             self._store = self._store or self._open_store()
             store = dist.PrefixStore(f"world{next(self._groups)}", self._store)

@@ -62,10 +62,16 @@ class Recorder:
         self._at = 0.0
 
     def run(self, item: pytest.Item, following: pytest.Item | None, rank: int | None) -> RankResult:
+        self.begin(item, rank)
+        item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
+        return self.end()
+
+    def begin(self, item: pytest.Item, rank: int | None) -> None:
         self._rank, self._result, self._ran = rank, None, False
         if hasattr(item, "addFailure") and not item.get_closest_marker("xfail"):
             self._listen_to_unittest(item)
-        item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
+
+    def end(self) -> RankResult:
         if self._result is None or (self._result.fate is Fate.PASSED and not self._ran):
             return RankResult(self._rank, Fate.ERROR, "pytest did not call the test", at=time.monotonic())
         return self._result

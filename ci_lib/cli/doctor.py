@@ -1,0 +1,51 @@
+"""`ci-lib doctor`: what this machine has, and what to do about what it lacks."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from collections.abc import Iterator
+
+from ci_lib.host import diagnosis, local
+from ci_lib.host.diagnosis import Diagnosis
+from ci_lib.model.errors import Exit
+
+
+def run(args: argparse.Namespace) -> int:
+    found = diagnosis.examine(local.choose_python(args.python))
+    print(json.dumps(_plain(found), indent=2) if args.json else "\n".join(_lines(found)))
+    return Exit.INFRASTRUCTURE if found.is_broken else Exit.PASSED
+
+
+def _plain(found: Diagnosis) -> dict[str, object]:
+    devices = [{"id": d.id, "name": d.name, "healthy": d.healthy, "busy": d.busy} for d in found.devices]
+    return {
+        # A probe that failed has not found "no devices".
+        "devices": devices if found.backend else None,
+        "backend": found.backend or None,
+        "versions": {**dict.fromkeys(("cann", "torch", "torch_npu")), **found.versions},
+        "docker": found.has_docker,
+        "problems": list(found.problems),
+    }
+
+
+def _lines(found: Diagnosis) -> Iterator[str]:
+    if not found.backend:
+        yield "Devices: unknown, because the probe failed"
+    else:
+        yield (
+            f"Devices ({found.backend}):"
+            if found.devices
+            else "Devices: none; tests run on the CPU, over gloo"
+        )
+    for device in found.devices:
+        health = "healthy" if device.healthy else f"unhealthy ({device.health})"
+        yield f"  {device.id:2}  {device.name}  {health}  {'busy' if device.busy else 'free'}"
+    yield f"Versions ({found.python}):"
+    width = max(map(len, found.versions), default=0)
+    for name, version in found.versions.items():
+        yield f"  {name:{width}}  {version}"
+    yield f"Docker: {found.docker}"
+    yield "Problems:" if found.problems else "No problems found."
+    for problem in found.problems:
+        yield "  - " + problem.replace("\n", "\n    ")

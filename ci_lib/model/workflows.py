@@ -1,0 +1,62 @@
+"""The rules of a workflow, the same for a run on this machine and for the report of a fleet."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from ci_lib.model.errors import Exit, worst_exit
+from ci_lib.model.jobs import JobRecord
+from ci_lib.model.pipeline import Step
+
+_COMMANDS = "step "
+
+
+@dataclass(frozen=True)
+class Ending:
+    """Of one job."""
+
+    suite: str
+    exit_code: int
+    may_fail: bool = False
+
+    @property
+    def counts_as(self) -> int:
+        """A signal is for the whole command, whichever job it finds."""
+        is_forgiven = self.may_fail and self.exit_code != Exit.NOTHING_RAN and self.exit_code <= 128
+        return Exit.PASSED if is_forgiven else self.exit_code
+
+    @property
+    def is_failure(self) -> bool:
+        return self.counts_as not in (Exit.PASSED, Exit.NOTHING_RAN)
+
+
+def suite_of(step: Step) -> str:
+    """In results, a step's commands are a suite with one case."""
+    return step.suite or _COMMANDS + step.name
+
+
+def is_commands(suite: str) -> bool:
+    return suite.startswith(_COMMANDS)
+
+
+def why_not_run(job: JobRecord) -> str:
+    """A job that is refused as a whole has one skipped case, which has the name of its suite."""
+    is_refused = list(job.attempts) == [job.header.suite] and job.exit_code() == Exit.NOTHING_RAN
+    return job.verdicts()[0].message if is_refused else ""
+
+
+def exit_code(endings: Sequence[Ending]) -> int:
+    """Commands that passed do not make up for suites of which none ran."""
+    code = worst_exit(ending.counts_as for ending in endings)
+    suites = {ending.exit_code for ending in endings if not is_commands(ending.suite)}
+    return int(Exit.NOTHING_RAN if code == Exit.PASSED and suites == {Exit.NOTHING_RAN} else code)
+
+
+def with_needed_commands(steps: Sequence[Step], names: Collection[str]) -> set[str]:
+    """These steps, and the commands that they wait for, which may make their inputs."""
+    needed = set(names)
+    for step in reversed(steps):
+        if step.name in needed:
+            needed.update(step.needs)
+    return {*names, *(step.name for step in steps if step.run and step.name in needed)}

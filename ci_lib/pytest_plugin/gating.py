@@ -1,0 +1,32 @@
+"""`requires`, for the tests that plain pytest runs in its own process."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cached_property
+
+import pytest
+
+from ci_lib.model.devices import Machine
+from ci_lib.model.gates import doubts, refusal
+from ci_lib.model.launchers import Launcher
+from ci_lib.model.protocol import Test
+from ci_lib.runner import families, probe
+
+
+class Gates:
+    def __init__(self, tests: Mapping[pytest.Item, Test], launcher: Launcher | None) -> None:
+        self._tests, self._launcher = tests, launcher
+
+    @cached_property
+    def machine(self) -> Machine:
+        return probe.describe(families.choose(None))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        test = self._tests[item]
+        for gate in test.gates:
+            if reason := refusal(gate, self.machine):
+                pytest.skip(" ".join([reason, *doubts(gate)]))
+        if self._launcher and test.ranks and test.ranks != self._launcher.size:
+            pytest.skip(f"needs {test.ranks} ranks, and the launcher has started {self._launcher.size}")

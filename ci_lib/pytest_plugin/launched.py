@@ -1,0 +1,120 @@
+"""Plain pytest on ranks that a launcher has started. Each rank keeps a journal; `ci-lib report` merges them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+import pytest
+
+from ci_lib.host import results
+from ci_lib.model.errors import Exit
+from ci_lib.model.events import FORMAT, Collected, Described, Fault, JobFinished, JobStarted, Started
+from ci_lib.model.launchers import Launcher
+from ci_lib.model.protocol import Task, Test
+from ci_lib.model.text import clip
+from ci_lib.model.verdicts import joint_verdict
+from ci_lib.pytest_plugin.gating import Gates
+from ci_lib.runner import families
+from ci_lib.worker import markers, outcomes
+
+_PATIENCE = timedelta(minutes=5)
+
+
+class Launched:
+    def __init__(self, tests: Mapping[pytest.Item, Test], launcher: Launcher, gates: Gates) -> None:
+        self._tests, self._launcher, self._machine = tests, launcher, gates.machine
+        self._started = time.monotonic()
+        self._recorder = outcomes.Recorder(on_failure=lambda _: None)
+        self._membership: Any = None
+        self._store = _meet(launcher)
+        if launcher.rank == 0:
+            self._store.set("run", results.new_run_name())
+        self._run = self._store.get("run").decode()
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Iterator[None]:
+        launcher, machine, config = self._launcher, self._machine, session.config
+        config.pluginmanager.register(self._recorder)
+        base = config.invocation_params.dir / results.DEFAULT_BASE
+        self._journal = results.Journal(
+            results.new_job_folder(base, self._run, f"pytest/rank{launcher.rank}")
+        )
+        self._journal.append(
+            JobStarted(FORMAT, self._run, "pytest", time.time(), rank=launcher.rank, world_size=launcher.size)
+        )
+        device = machine.devices[0].name if machine.devices else ""
+        self._journal.append(Described(machine.backend, device, len(machine.devices), machine.versions))
+        self._journal.append(Collected(tuple(item.nodeid for item in self._tests)))
+        if session.testsfailed:
+            self._journal.append(Fault(f"rank {launcher.rank} could not collect every file", Exit.FAILED))
+        yield
+        self._journal.append(JobFinished(round(time.monotonic() - self._started, 3)))
+        self._journal.close()
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Iterator[None]:
+        started = time.monotonic()
+        self._journal.append(Started(item.nodeid))
+        self._recorder.begin(item, self._launcher.rank)
+        yield
+        if self._membership:  # peers that still wait for this rank fail now, and all meet in a new group
+            self._membership.close()
+            self._membership = None
+        result = self._recorder.end()
+        output = clip("".join(text for _, kind, text in item._report_sections if kind != "log"), 12_000)
+        verdict = joint_verdict(item.nodeid, [result])
+        # Hosts share no monotonic clock.
+        at = time.time() - (time.monotonic() - result.at)
+        result = replace(result, at=at, output=output if verdict.outcome.is_bad else "")
+        self._journal.append(replace(verdict, ranks=(result,), seconds=round(time.monotonic() - started, 3)))
+
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        if self._tests[item].ranks is None:
+            return
+        import torch.distributed as dist
+
+        from ci_lib.worker.group import Membership
+
+        launcher, family = self._launcher, families.choose(self._machine.backend)
+        task = Task("", "", "", rank=launcher.rank, world_size=launcher.size)
+        task = replace(task, backend=family.backend, device_type=family.device_type)
+        is_ours = not dist.is_initialized()  # a group that the suite has made is not ours to end
+        membership = Membership(task, dist.PrefixStore(item.nodeid, self._store), launcher.local_rank)
+        self._membership = membership if is_ours else None
+        item.stash[markers.WORLD] = membership.join()
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_call(self) -> None:
+        if self._membership:
+            self._membership.synchronize()
+
+    def pytest_unconfigure(self) -> None:
+        """A launcher kills every rank once one exits badly, and rank 0 may hold the store."""
+        rank, others = self._launcher.rank, range(1, self._launcher.size)
+        with contextlib.suppress(RuntimeError):
+            self._store.set(f"done{rank}", "")
+            self._store.wait([f"done{other}" for other in (0, *others)], _PATIENCE)
+            self._store.set(f"gone{rank}", "")
+            if rank == 0:
+                self._store.wait([f"gone{other}" for other in others], timedelta(seconds=10))
+
+
+def _meet(launcher: Launcher) -> Any:
+    import torch.distributed as dist
+
+    is_hosted = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    store = dist.TCPStore(
+        launcher.address,
+        launcher.port,
+        is_master=launcher.rank == 0 and not is_hosted,
+        timeout=_PATIENCE,
+        wait_for_workers=False,
+        multi_tenant=True,  # so that the tests' own `env://` can share the port
+    )
+    return dist.PrefixStore(f"ci-lib{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}", store)

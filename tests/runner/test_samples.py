@@ -1,0 +1,85 @@
+"""Runs the suites of tests/samples, and holds each test to the verdict in its docstring."""
+
+import ast
+import contextlib
+import os
+import shutil
+import socket
+import sys
+
+import pytest
+
+from tests.support import REPOSITORY, Project, missing
+
+SAMPLES = REPOSITORY / "tests" / "samples"
+RUNS = {
+    "marked": ["marked.py", "--jobs", "1", "--grace", "2"],
+    "marked-reused": ["marked.py", "--jobs", "1", "--grace", "2", "--reuse"],
+    "marked-cold": ["marked.py", "--jobs", "1", "--grace", "2", "--cold"],
+    "marked-old": [
+        "marked.py",
+        "--jobs",
+        "1",
+        "--grace",
+        "2",
+        "--python",
+        os.environ.get("CI_LIB_OLD_PYTHON", ""),
+    ],
+    "spawning": ["spawning.py", "--grace", "2"],
+    "spawning-cold": ["spawning.py", "--grace", "2", "--cold"],
+    "spawn-meaning": ["spawn_meaning.py"],
+    "spawn-meaning-cold": ["spawn_meaning.py", "--cold"],
+    "torch-harness": ["torch_harness.py"],
+    "every-rank": ["every_rank.py", "--launch", "torchrun"],
+}
+# What a run cannot promise: reused ranks are not fresh, and pytest sees subtests only from version 9.
+EXEMPT = {
+    "marked-reused": {"test_fresh_processes_and_folder"},
+    "marked-old": {"test_subtest_fails", "test_unittest_teardown_hides_nothing"},
+}
+SLOW = {"marked-cold", "spawning-cold"}
+
+
+def expectations():
+    for run, (file, *_) in RUNS.items():
+        marks = [pytest.mark.xdist_group(run), *[pytest.mark.slow] * (run in SLOW)]
+        for node in ast.walk(ast.parse((SAMPLES / file).read_text())):
+            name = getattr(node, "name", "")
+            if name.startswith("test_") and name not in EXEMPT.get(run, ()):
+                yield pytest.param(run, name, ast.get_docstring(node), id=f"{run}-{name}", marks=marks)
+
+
+@pytest.fixture(scope="module")
+def ran(request, tmp_path_factory):
+    args = RUNS[request.param]
+    if not all(args):
+        missing("CI_LIB_OLD_PYTHON names no Python 3.9 with torch 2.3.1")
+    project = Project(tmp_path_factory.mktemp(request.param))
+    with contextlib.closing(project), socket.create_server(("127.0.0.1", 0)) as taken:
+        shutil.copytree(SAMPLES, project.folder, dirs_exist_ok=True)
+        project.env.update(
+            {"TAKEN_PORT": str(taken.getsockname()[1]), **({"COLD": ""} if "--cold" in args else {})}
+        )
+        result = project.finish(project.start("test", *args, "--timeout", "120"), patience=900)
+        assert not project.processes()
+    cases = result.cases
+    assert result.code == int(any(case.outcome in ("failure", "error") for case in cases.values()))
+    assert all(name.startswith("test_") for name in cases)
+    return result.output, cases
+
+
+@pytest.mark.parametrize(("ran", "name", "expected"), list(expectations()), indirect=["ran"], scope="module")
+def test_verdict(ran, name, expected):
+    output, cases = ran
+    if name == "test_unittest_teardown_hides_nothing" and sys.version_info < (3, 11):
+        expected = "skipped"
+    outcome, *phrases = expected.split(" | ")
+    found = {full: case for full, case in cases.items() if full.partition("[")[0] == name}
+    assert found
+    for full, case in found.items():
+        assert case.outcome == outcome, case.text or case.message
+        assert case.message.startswith(tuple(phrases[:1]) or "")
+        for phrase in phrases:
+            assert phrase in case.message + case.text.replace(expected, "")
+            assert phrase in output.replace(expected, "")
+        assert f"::{full}" in output

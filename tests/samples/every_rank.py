@@ -1,0 +1,61 @@
+"""For `--launch torchrun`."""
+
+import os
+
+import pytest
+import torch.distributed as dist
+from helpers import die, mark, total
+
+RANK = int(os.environ["RANK"])
+dist.init_process_group("gloo")
+
+
+def test_first():
+    """passed"""
+    mark(f"pid{RANK}").write_text(str(os.getpid()))
+    assert total(1) == 2
+
+
+def test_all_skip():
+    """skipped | everywhere"""
+    pytest.skip("everywhere")
+
+
+def test_ranks_are_kept():
+    """passed"""
+    assert mark(f"pid{RANK}").read_text() == str(os.getpid())
+
+
+def test_one_fails_before_a_collective():
+    """failure | rank 1: assert 1 == 0"""
+    assert RANK == 0
+    total(10)
+
+
+def test_innocent_after_a_failure():
+    """passed"""
+    assert total(100) == 200
+
+
+def test_one_skips_a_collective():
+    """failure | rank 0 skipped (not me) and left rank 1"""
+    if RANK == 0:
+        pytest.skip("not me")
+    total(10)
+
+
+def test_innocent_after_a_skip():
+    """passed"""
+    assert total(100) == 200
+
+
+def test_one_dies():
+    """error | rank 0: killed by SIGKILL | rank 1: lost its peer"""
+    if RANK == 0:
+        die()
+    total(10)
+
+
+def test_innocent_after_a_death():
+    """passed"""
+    assert total(100) == 200

@@ -1,0 +1,354 @@
+import multiprocessing
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import unittest
+from concurrent import futures
+from datetime import timedelta
+from pathlib import Path
+from queue import Empty
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.multiprocessing as mp
+from helpers import die, forever, is_running, launch, launch_and_join, mark, meet, total, wait_for
+
+SPAWN = mp.get_context("spawn")
+
+
+def second_raises(rank):
+    if rank == 1:
+        raise RuntimeError("the second gave up")
+
+
+def second_crashes(rank):
+    if rank == 1:
+        die(signal.SIGSEGV)
+
+
+def exits(rank, code):
+    sys.exit(code)
+
+
+def serves(rank):
+    forever()
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork", "forkserver"])
+class TestUnnoticed:
+    def test_exception(self, method):
+        """failure | rank 1 (pid | the second gave up | in second_raises | expect_deaths"""
+        launch_and_join(second_raises, method=method)
+
+    def test_crash(self, method):
+        """error | rank 1 (pid | killed by SIGSEGV | in second_crashes"""
+        launch_and_join(second_crashes, method=method)
+
+    def test_wait_on_a_queue(self, method):
+        """error | rank 1 (pid | killed by SIGSEGV | still waiting for a dead process"""
+        queue = mp.get_context(method).Queue()
+        launch(second_crashes, method=method)
+        queue.get()
+
+
+def test_exit_code_alone():
+    """error | rank 0 (pid | exited with code 3"""
+    launch_and_join(exits, 3, count=1)
+
+
+def starts_more(rank):
+    launch_and_join(second_raises, method="fork")
+
+
+def test_grandchild():
+    """failure | rank 1 (pid | the second gave up"""
+    launch_and_join(starts_more, count=1)
+
+
+def waits_on_grandchild(rank):
+    receiver, _sender = multiprocessing.Pipe()
+    launch(second_raises, method="fork")
+    receiver.recv()
+
+
+def test_child_waits_for_dead_grandchild():
+    """failure | rank 1 (pid | the second gave up"""
+    launch_and_join(waits_on_grandchild, count=1)
+
+
+def test_is_alive_is_no_check():
+    """failure | rank 1 (pid"""
+    assert not any(child.is_alive() for child in launch_and_join(second_raises))
+
+
+def test_terminating_the_dead_excuses_nothing():
+    """error | rank 1 (pid | SIGSEGV"""
+    children = launch(second_crashes)
+    for child in children:
+        wait_for(lambda child=child: not is_running(child.pid))
+        child.terminate()
+        child.join()
+
+
+def test_cause_leads_over_its_symptom():
+    """error | rank 1 (pid | SIGSEGV | the cache is missing"""
+    launch_and_join(second_crashes)
+    raise AssertionError("the cache is missing")
+
+
+def raises_before_meeting(rank):
+    second_raises(rank)
+    meet(rank)
+
+
+def test_join_on_a_stranded_rank():
+    """failure | rank 1 (pid | the second gave up | rank 0 (pid"""
+    launch_and_join(raises_before_meeting)
+
+
+def test_parent_is_a_rank_itself():
+    """failure | rank 1 (pid | the second gave up"""
+    SPAWN.Process(target=raises_before_meeting, args=[1]).start()
+    meet(0)
+
+
+def dies_later(rank):
+    wait_for(mark("next test").exists)
+    raise RuntimeError("too late")
+
+
+def test_child_dies_after_its_test():
+    """failure | rank 0 (pid | too late | after the test had returned"""
+    mark("late").write_text(str(launch(dies_later, count=1)[0].pid))
+
+
+def test_next_one_is_not_blamed():
+    """passed"""
+    mark("next test").touch()
+    wait_for(lambda: not is_running(int(mark("late").read_text())))
+
+
+@pytest.mark.xfail(reason="known", strict=True)
+def test_xfail_covers_a_childs_exception():
+    """skipped | expected failure: known"""
+    launch_and_join(second_raises)
+
+
+@pytest.mark.xfail(reason="known")
+def test_xfail_covers_no_crash():
+    """error | rank 1 (pid | SIGSEGV"""
+    launch_and_join(second_crashes)
+
+
+def test_spawn_that_is_never_joined():
+    """failure | rank 1 (pid | the second gave up"""
+    for child in mp.spawn(second_raises, nprocs=2, join=False).processes:
+        child.join()
+
+
+def test_pool_hangs_on_a_killed_worker():
+    """error | child | killed by SIGKILL"""
+    with mp.get_context("fork").Pool(1) as pool:
+        pool.apply(die)
+
+
+def test_the_test_process_crashes():
+    """error | killed by SIGABRT"""
+    os.abort()
+
+
+@pytest.mark.timeout(8)
+def test_timeout_shows_the_children():
+    """error | timed out after 8 s | rank 0 (pid | in serves"""
+    launch_and_join(serves, count=1, method="fork")
+
+
+# No false alarms
+
+
+def test_exit_code_is_read():
+    """passed"""
+    assert [child.exitcode for child in launch_and_join(second_crashes)] == [0, -signal.SIGSEGV]
+
+
+def test_spawn_error_is_caught():
+    """passed"""
+    with pytest.raises(mp.ProcessExitedException):
+        mp.spawn(second_crashes, nprocs=2)
+
+
+def stops_politely(rank, ready):
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+    ready.release()
+    while True:
+        time.sleep(0.05)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL], ids=str)
+def test_stopped_by_the_test(number):
+    """passed"""
+    ready = SPAWN.Semaphore(0)
+    [child] = launch(stops_politely, ready, count=1)
+    ready.acquire()
+    os.kill(child.pid, number)
+    child.join()
+
+
+def waits_in_a_collective(rank, ready):
+    meet(rank)
+    dist.barrier()
+    ready.release()
+    forever() if rank else dist.barrier()
+
+
+def test_peer_of_a_killed_rank():
+    """passed"""
+    ready = SPAWN.Semaphore(0)
+    children = launch(waits_in_a_collective, ready)
+    assert ready.acquire()
+    assert ready.acquire()
+    children[1].kill()
+    for child in children:
+        child.join()
+
+
+def test_skip_exit_code():
+    """passed"""
+    launch_and_join(exits, 75)
+
+
+def second_skips(rank):
+    if rank == 1:
+        raise unittest.SkipTest("no second device")
+
+
+def test_child_skips():
+    """skipped | rank 1 (pid | no second device"""
+    launch_and_join(second_skips)
+
+
+def test_slow_parent_checks_later():
+    """passed"""
+    children = launch_and_join(second_raises)
+    time.sleep(3.5)  # the grace is 2 s
+    with pytest.raises(Empty):
+        SPAWN.Queue().get(timeout=3.5)
+    assert children[1].exitcode == 1
+
+
+def test_executor_reports_for_itself():
+    """passed"""
+    with futures.ProcessPoolExecutor(1, SPAWN) as pool, pytest.raises(futures.BrokenExecutor):
+        pool.submit(die).result()
+
+
+class Deadly(torch.utils.data.Dataset):
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        die()
+
+
+def test_data_loader_reports_for_itself():
+    """passed"""
+    with pytest.raises(RuntimeError, match="DataLoader worker"):
+        list(torch.utils.data.DataLoader(Deadly(), num_workers=1))
+
+
+@pytest.fixture(scope="module")
+def pool():
+    with SPAWN.Pool(1) as pool:
+        yield pool
+
+
+@pytest.mark.parametrize("number", [-1, -2])
+def test_pool_outlives_its_test(pool, number):
+    """passed"""
+    assert pool.apply(abs, [number]) == -number
+
+
+def test_subprocess_may_fail():
+    """passed"""
+    subprocess.run([sys.executable, "-c", "import os; os.abort()"], check=False)
+
+
+# Ports, folders and tensors
+
+
+def sums_over_tcp(rank):
+    dist.init_process_group("gloo", f"tcp://127.0.0.1:{os.environ['TAKEN_PORT']}", rank=rank, world_size=2)
+    assert total(1) == 2
+    dist.destroy_process_group()
+
+
+def test_taken_port_is_moved():
+    """passed"""
+    mp.spawn(sums_over_tcp, nprocs=2)
+
+
+def server(port):
+    return dist.TCPStore("localhost", port, is_master=True, timeout=timedelta(seconds=60))
+
+
+def test_store_keeps_the_port_it_asked_for():
+    """passed"""
+    for port in range(40000, 40030):  # more than a lease has room for at once
+        store = server(port)
+        store.set("key", str(port))
+        assert store.port == port
+        assert dist.TCPStore(host_name="127.0.0.1", port=port).get("key") == str(port).encode()
+
+
+def test_kernel_chooses_the_port():
+    """passed"""
+    store = server(0)
+    store.set("key", "value")
+    assert dist.TCPStore("127.0.0.1", store.port).get("key") == b"value"
+
+
+def clashes(rank, port=29600):
+    with pytest.raises(RuntimeError, match=r"(?i)address already in use"):
+        server(port)
+
+
+def test_clash_between_stores_still_happens():
+    """passed"""
+    store = server(29600)
+    mp.spawn(clashes)
+    del store
+
+
+def test_clash_with_a_socket_still_happens():
+    """passed"""
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        clashes(0, holder.getsockname()[1])
+
+
+def test_nested_torchrun():
+    """passed"""
+    script = "import torch.distributed as d; d.init_process_group('gloo'); d.destroy_process_group()"
+    Path("script.py").write_text(script)
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    subprocess.run([*command, f"--master-port={os.environ['TAKEN_PORT']}", "script.py"], check=True)
+
+
+def queues_a_tensor(rank, queue):
+    queue.put(torch.full([3], rank))
+    mark(f"queued {rank}").touch()
+
+
+def test_tensor_outlives_its_sender():
+    """passed"""
+    queue = SPAWN.Queue()
+    children = launch(queues_a_tensor, queue)
+    wait_for(lambda: mark("queued 0").exists() and mark("queued 1").exists())
+    time.sleep(1)  # time enough for them to have exited
+    assert sorted(queue.get().tolist() for _ in children) == [[0, 0, 0], [1, 1, 1]]
+    for child in children:
+        child.join()
+        assert child.exitcode == 0
