@@ -161,7 +161,7 @@ merge-request/on-npu/A2-cann9.0.0-torch2.10.0-py3.11:
     - {job: merge-request/lint, artifacts: false}
     - {job: merge-request/gitlab-file, artifacts: false}
     - {job: merge-request/framework, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-94636043', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.0.0-torch2.10.0-npu2.10.0.post2-py3.11-arm64-57ba9cc670e8', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.10.0-py3.11}
 
 merge-request/report:
@@ -314,63 +314,63 @@ nightly/hccl-2rank/A2-cann8.5.0-torch2.7.1-py3.11:
   extends: .nightly/hccl-2rank/A2
   needs:
     - {job: nightly/image/A2-cann8.5.0-torch2.7.1-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-0abee1de', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann8.5.0-torch2.7.1-npu2.7.1.post2-py3.11-arm64-4de5698ed7fa', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann8.5.0-torch2.7.1-py3.11}
 
 nightly/hccl-2rank/A2-cann8.5.0-torch2.9.0-py3.11:
   extends: .nightly/hccl-2rank/A2
   needs:
     - {job: nightly/image/A2-cann8.5.0-torch2.9.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-6efd5d75', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann8.5.0-torch2.9.0-npu2.9.0-py3.11-arm64-61da2eb3c77b', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann8.5.0-torch2.9.0-py3.11}
 
 nightly/hccl-2rank/A2-cann9.0.0-torch2.7.1-py3.11:
   extends: .nightly/hccl-2rank/A2
   needs:
     - {job: nightly/image/A2-cann9.0.0-torch2.7.1-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-0eb54eb6', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.0.0-torch2.7.1-npu2.7.1.post4-py3.11-arm64-cd5e75c11072', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.7.1-py3.11}
 
 nightly/hccl-2rank/A2-cann9.0.0-torch2.9.0-py3.11:
   extends: .nightly/hccl-2rank/A2
   needs:
     - {job: nightly/image/A2-cann9.0.0-torch2.9.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-707b6544', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.0.0-torch2.9.0-npu2.9.0.post2-py3.11-arm64-f05b6849a13e', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.9.0-py3.11}
 
 nightly/hccl-2rank/A2-cann9.0.0-torch2.10.0-py3.11:
   extends: .nightly/hccl-2rank/A2
   needs:
     - {job: nightly/image/A2-cann9.0.0-torch2.10.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-94636043', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.0.0-torch2.10.0-npu2.10.0.post2-py3.11-arm64-57ba9cc670e8', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.10.0-py3.11}
 
 nightly/hccl-2rank/A2-cann9.1.0-torch2.7.1-py3.11:
   extends: .nightly/hccl-2rank/A2
   needs:
     - {job: nightly/image/A2-cann9.1.0-torch2.7.1-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-c649fa48', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.7.1-npu2.7.1.post8-py3.11-arm64-16ee118a3714', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.7.1-py3.11}
 
 nightly/hccl-2rank/A2-cann9.1.0-torch2.9.0-py3.11:
   extends: .nightly/hccl-2rank/A2
   needs:
     - {job: nightly/image/A2-cann9.1.0-torch2.9.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-4563bff1', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.9.0-npu2.9.0.post6-py3.11-arm64-3c9f9cff9f60', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.9.0-py3.11}
 
 nightly/hccl-2rank/A2-cann9.1.0-torch2.10.0-py3.11:
   extends: .nightly/hccl-2rank/A2
   needs:
     - {job: nightly/image/A2-cann9.1.0-torch2.10.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-84d5dcfa', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.10.0-npu2.10.0.post4-py3.11-arm64-ccd512b9ad63', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.10.0-py3.11}
 
 nightly/hccl-2rank/A2-cann9.1.0-torch2.12.0-py3.11:
   extends: .nightly/hccl-2rank/A2
   needs:
     - {job: nightly/image/A2-cann9.1.0-torch2.12.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-6ace315f', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.12.0-npu2.12.0-py3.11-arm64-434a5f2b8ba1', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.12.0-py3.11}
 
 .nightly/hccl-2rank/A3:
@@ -388,63 +388,63 @@ nightly/hccl-2rank/A3-cann8.5.0-torch2.7.1-py3.11:
   extends: .nightly/hccl-2rank/A3
   needs:
     - {job: nightly/image/A3-cann8.5.0-torch2.7.1-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-562d4383', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann8.5.0-torch2.7.1-npu2.7.1.post2-py3.11-arm64-e3433903a092', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann8.5.0-torch2.7.1-py3.11}
 
 nightly/hccl-2rank/A3-cann8.5.0-torch2.9.0-py3.11:
   extends: .nightly/hccl-2rank/A3
   needs:
     - {job: nightly/image/A3-cann8.5.0-torch2.9.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-0efcc7fd', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann8.5.0-torch2.9.0-npu2.9.0-py3.11-arm64-cc5b085da86b', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann8.5.0-torch2.9.0-py3.11}
 
 nightly/hccl-2rank/A3-cann9.0.0-torch2.7.1-py3.11:
   extends: .nightly/hccl-2rank/A3
   needs:
     - {job: nightly/image/A3-cann9.0.0-torch2.7.1-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-2d4e39c4', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.0.0-torch2.7.1-npu2.7.1.post4-py3.11-arm64-a2ed84370015', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.0.0-torch2.7.1-py3.11}
 
 nightly/hccl-2rank/A3-cann9.0.0-torch2.9.0-py3.11:
   extends: .nightly/hccl-2rank/A3
   needs:
     - {job: nightly/image/A3-cann9.0.0-torch2.9.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-50a783fc', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.0.0-torch2.9.0-npu2.9.0.post2-py3.11-arm64-8dd799683888', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.0.0-torch2.9.0-py3.11}
 
 nightly/hccl-2rank/A3-cann9.0.0-torch2.10.0-py3.11:
   extends: .nightly/hccl-2rank/A3
   needs:
     - {job: nightly/image/A3-cann9.0.0-torch2.10.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-b0e46411', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.0.0-torch2.10.0-npu2.10.0.post2-py3.11-arm64-e5620e7406bf', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.0.0-torch2.10.0-py3.11}
 
 nightly/hccl-2rank/A3-cann9.1.0-torch2.7.1-py3.11:
   extends: .nightly/hccl-2rank/A3
   needs:
     - {job: nightly/image/A3-cann9.1.0-torch2.7.1-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-99f810d5', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.7.1-npu2.7.1.post8-py3.11-arm64-4e0864092c69', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.7.1-py3.11}
 
 nightly/hccl-2rank/A3-cann9.1.0-torch2.9.0-py3.11:
   extends: .nightly/hccl-2rank/A3
   needs:
     - {job: nightly/image/A3-cann9.1.0-torch2.9.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-289d32bb', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.9.0-npu2.9.0.post6-py3.11-arm64-fe04c3909d44', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.9.0-py3.11}
 
 nightly/hccl-2rank/A3-cann9.1.0-torch2.10.0-py3.11:
   extends: .nightly/hccl-2rank/A3
   needs:
     - {job: nightly/image/A3-cann9.1.0-torch2.10.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-52c568ab', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.10.0-npu2.10.0.post4-py3.11-arm64-dad077b9245a', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.10.0-py3.11}
 
 nightly/hccl-2rank/A3-cann9.1.0-torch2.12.0-py3.11:
   extends: .nightly/hccl-2rank/A3
   needs:
     - {job: nightly/image/A3-cann9.1.0-torch2.12.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-ef00fcf3', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.12.0-npu2.12.0-py3.11-arm64-170a3643d887', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.12.0-py3.11}
 
 .nightly/model-parallel/A2:
@@ -462,63 +462,63 @@ nightly/model-parallel/A2-cann8.5.0-torch2.7.1-py3.11:
   extends: .nightly/model-parallel/A2
   needs:
     - {job: nightly/image/A2-cann8.5.0-torch2.7.1-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-0abee1de', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann8.5.0-torch2.7.1-npu2.7.1.post2-py3.11-arm64-4de5698ed7fa', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann8.5.0-torch2.7.1-py3.11}
 
 nightly/model-parallel/A2-cann8.5.0-torch2.9.0-py3.11:
   extends: .nightly/model-parallel/A2
   needs:
     - {job: nightly/image/A2-cann8.5.0-torch2.9.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-6efd5d75', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann8.5.0-torch2.9.0-npu2.9.0-py3.11-arm64-61da2eb3c77b', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann8.5.0-torch2.9.0-py3.11}
 
 nightly/model-parallel/A2-cann9.0.0-torch2.7.1-py3.11:
   extends: .nightly/model-parallel/A2
   needs:
     - {job: nightly/image/A2-cann9.0.0-torch2.7.1-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-0eb54eb6', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.0.0-torch2.7.1-npu2.7.1.post4-py3.11-arm64-cd5e75c11072', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.7.1-py3.11}
 
 nightly/model-parallel/A2-cann9.0.0-torch2.9.0-py3.11:
   extends: .nightly/model-parallel/A2
   needs:
     - {job: nightly/image/A2-cann9.0.0-torch2.9.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-707b6544', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.0.0-torch2.9.0-npu2.9.0.post2-py3.11-arm64-f05b6849a13e', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.9.0-py3.11}
 
 nightly/model-parallel/A2-cann9.0.0-torch2.10.0-py3.11:
   extends: .nightly/model-parallel/A2
   needs:
     - {job: nightly/image/A2-cann9.0.0-torch2.10.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-94636043', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.0.0-torch2.10.0-npu2.10.0.post2-py3.11-arm64-57ba9cc670e8', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.10.0-py3.11}
 
 nightly/model-parallel/A2-cann9.1.0-torch2.7.1-py3.11:
   extends: .nightly/model-parallel/A2
   needs:
     - {job: nightly/image/A2-cann9.1.0-torch2.7.1-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-c649fa48', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.7.1-npu2.7.1.post8-py3.11-arm64-16ee118a3714', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.7.1-py3.11}
 
 nightly/model-parallel/A2-cann9.1.0-torch2.9.0-py3.11:
   extends: .nightly/model-parallel/A2
   needs:
     - {job: nightly/image/A2-cann9.1.0-torch2.9.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-4563bff1', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.9.0-npu2.9.0.post6-py3.11-arm64-3c9f9cff9f60', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.9.0-py3.11}
 
 nightly/model-parallel/A2-cann9.1.0-torch2.10.0-py3.11:
   extends: .nightly/model-parallel/A2
   needs:
     - {job: nightly/image/A2-cann9.1.0-torch2.10.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-84d5dcfa', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.10.0-npu2.10.0.post4-py3.11-arm64-ccd512b9ad63', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.10.0-py3.11}
 
 nightly/model-parallel/A2-cann9.1.0-torch2.12.0-py3.11:
   extends: .nightly/model-parallel/A2
   needs:
     - {job: nightly/image/A2-cann9.1.0-torch2.12.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-6ace315f', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.12.0-npu2.12.0-py3.11-arm64-434a5f2b8ba1', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.12.0-py3.11}
 
 .nightly/model-parallel/A3:
@@ -536,63 +536,63 @@ nightly/model-parallel/A3-cann8.5.0-torch2.7.1-py3.11:
   extends: .nightly/model-parallel/A3
   needs:
     - {job: nightly/image/A3-cann8.5.0-torch2.7.1-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-562d4383', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann8.5.0-torch2.7.1-npu2.7.1.post2-py3.11-arm64-e3433903a092', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann8.5.0-torch2.7.1-py3.11}
 
 nightly/model-parallel/A3-cann8.5.0-torch2.9.0-py3.11:
   extends: .nightly/model-parallel/A3
   needs:
     - {job: nightly/image/A3-cann8.5.0-torch2.9.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-0efcc7fd', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann8.5.0-torch2.9.0-npu2.9.0-py3.11-arm64-cc5b085da86b', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann8.5.0-torch2.9.0-py3.11}
 
 nightly/model-parallel/A3-cann9.0.0-torch2.7.1-py3.11:
   extends: .nightly/model-parallel/A3
   needs:
     - {job: nightly/image/A3-cann9.0.0-torch2.7.1-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-2d4e39c4', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.0.0-torch2.7.1-npu2.7.1.post4-py3.11-arm64-a2ed84370015', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.0.0-torch2.7.1-py3.11}
 
 nightly/model-parallel/A3-cann9.0.0-torch2.9.0-py3.11:
   extends: .nightly/model-parallel/A3
   needs:
     - {job: nightly/image/A3-cann9.0.0-torch2.9.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-50a783fc', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.0.0-torch2.9.0-npu2.9.0.post2-py3.11-arm64-8dd799683888', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.0.0-torch2.9.0-py3.11}
 
 nightly/model-parallel/A3-cann9.0.0-torch2.10.0-py3.11:
   extends: .nightly/model-parallel/A3
   needs:
     - {job: nightly/image/A3-cann9.0.0-torch2.10.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-b0e46411', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.0.0-torch2.10.0-npu2.10.0.post2-py3.11-arm64-e5620e7406bf', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.0.0-torch2.10.0-py3.11}
 
 nightly/model-parallel/A3-cann9.1.0-torch2.7.1-py3.11:
   extends: .nightly/model-parallel/A3
   needs:
     - {job: nightly/image/A3-cann9.1.0-torch2.7.1-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-99f810d5', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.7.1-npu2.7.1.post8-py3.11-arm64-4e0864092c69', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.7.1-py3.11}
 
 nightly/model-parallel/A3-cann9.1.0-torch2.9.0-py3.11:
   extends: .nightly/model-parallel/A3
   needs:
     - {job: nightly/image/A3-cann9.1.0-torch2.9.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-289d32bb', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.9.0-npu2.9.0.post6-py3.11-arm64-fe04c3909d44', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.9.0-py3.11}
 
 nightly/model-parallel/A3-cann9.1.0-torch2.10.0-py3.11:
   extends: .nightly/model-parallel/A3
   needs:
     - {job: nightly/image/A3-cann9.1.0-torch2.10.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-52c568ab', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.10.0-npu2.10.0.post4-py3.11-arm64-dad077b9245a', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.10.0-py3.11}
 
 nightly/model-parallel/A3-cann9.1.0-torch2.12.0-py3.11:
   extends: .nightly/model-parallel/A3
   needs:
     - {job: nightly/image/A3-cann9.1.0-torch2.12.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-ef00fcf3', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.12.0-npu2.12.0-py3.11-arm64-170a3643d887', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.12.0-py3.11}
 
 .nightly/silent-check/A2:
@@ -610,63 +610,63 @@ nightly/silent-check/A2-cann8.5.0-torch2.7.1-py3.11:
   extends: .nightly/silent-check/A2
   needs:
     - {job: nightly/image/A2-cann8.5.0-torch2.7.1-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-0abee1de', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann8.5.0-torch2.7.1-npu2.7.1.post2-py3.11-arm64-4de5698ed7fa', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann8.5.0-torch2.7.1-py3.11}
 
 nightly/silent-check/A2-cann8.5.0-torch2.9.0-py3.11:
   extends: .nightly/silent-check/A2
   needs:
     - {job: nightly/image/A2-cann8.5.0-torch2.9.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-6efd5d75', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann8.5.0-torch2.9.0-npu2.9.0-py3.11-arm64-61da2eb3c77b', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann8.5.0-torch2.9.0-py3.11}
 
 nightly/silent-check/A2-cann9.0.0-torch2.7.1-py3.11:
   extends: .nightly/silent-check/A2
   needs:
     - {job: nightly/image/A2-cann9.0.0-torch2.7.1-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-0eb54eb6', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.0.0-torch2.7.1-npu2.7.1.post4-py3.11-arm64-cd5e75c11072', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.7.1-py3.11}
 
 nightly/silent-check/A2-cann9.0.0-torch2.9.0-py3.11:
   extends: .nightly/silent-check/A2
   needs:
     - {job: nightly/image/A2-cann9.0.0-torch2.9.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-707b6544', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.0.0-torch2.9.0-npu2.9.0.post2-py3.11-arm64-f05b6849a13e', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.9.0-py3.11}
 
 nightly/silent-check/A2-cann9.0.0-torch2.10.0-py3.11:
   extends: .nightly/silent-check/A2
   needs:
     - {job: nightly/image/A2-cann9.0.0-torch2.10.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-94636043', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.0.0-torch2.10.0-npu2.10.0.post2-py3.11-arm64-57ba9cc670e8', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.10.0-py3.11}
 
 nightly/silent-check/A2-cann9.1.0-torch2.7.1-py3.11:
   extends: .nightly/silent-check/A2
   needs:
     - {job: nightly/image/A2-cann9.1.0-torch2.7.1-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-c649fa48', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.7.1-npu2.7.1.post8-py3.11-arm64-16ee118a3714', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.7.1-py3.11}
 
 nightly/silent-check/A2-cann9.1.0-torch2.9.0-py3.11:
   extends: .nightly/silent-check/A2
   needs:
     - {job: nightly/image/A2-cann9.1.0-torch2.9.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-4563bff1', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.9.0-npu2.9.0.post6-py3.11-arm64-3c9f9cff9f60', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.9.0-py3.11}
 
 nightly/silent-check/A2-cann9.1.0-torch2.10.0-py3.11:
   extends: .nightly/silent-check/A2
   needs:
     - {job: nightly/image/A2-cann9.1.0-torch2.10.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-84d5dcfa', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.10.0-npu2.10.0.post4-py3.11-arm64-ccd512b9ad63', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.10.0-py3.11}
 
 nightly/silent-check/A2-cann9.1.0-torch2.12.0-py3.11:
   extends: .nightly/silent-check/A2
   needs:
     - {job: nightly/image/A2-cann9.1.0-torch2.12.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-6ace315f', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.12.0-npu2.12.0-py3.11-arm64-434a5f2b8ba1', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.12.0-py3.11}
 
 .nightly/silent-check/A3:
@@ -684,63 +684,63 @@ nightly/silent-check/A3-cann8.5.0-torch2.7.1-py3.11:
   extends: .nightly/silent-check/A3
   needs:
     - {job: nightly/image/A3-cann8.5.0-torch2.7.1-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-562d4383', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann8.5.0-torch2.7.1-npu2.7.1.post2-py3.11-arm64-e3433903a092', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann8.5.0-torch2.7.1-py3.11}
 
 nightly/silent-check/A3-cann8.5.0-torch2.9.0-py3.11:
   extends: .nightly/silent-check/A3
   needs:
     - {job: nightly/image/A3-cann8.5.0-torch2.9.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-0efcc7fd', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann8.5.0-torch2.9.0-npu2.9.0-py3.11-arm64-cc5b085da86b', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann8.5.0-torch2.9.0-py3.11}
 
 nightly/silent-check/A3-cann9.0.0-torch2.7.1-py3.11:
   extends: .nightly/silent-check/A3
   needs:
     - {job: nightly/image/A3-cann9.0.0-torch2.7.1-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-2d4e39c4', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.0.0-torch2.7.1-npu2.7.1.post4-py3.11-arm64-a2ed84370015', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.0.0-torch2.7.1-py3.11}
 
 nightly/silent-check/A3-cann9.0.0-torch2.9.0-py3.11:
   extends: .nightly/silent-check/A3
   needs:
     - {job: nightly/image/A3-cann9.0.0-torch2.9.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-50a783fc', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.0.0-torch2.9.0-npu2.9.0.post2-py3.11-arm64-8dd799683888', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.0.0-torch2.9.0-py3.11}
 
 nightly/silent-check/A3-cann9.0.0-torch2.10.0-py3.11:
   extends: .nightly/silent-check/A3
   needs:
     - {job: nightly/image/A3-cann9.0.0-torch2.10.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-b0e46411', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.0.0-torch2.10.0-npu2.10.0.post2-py3.11-arm64-e5620e7406bf', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.0.0-torch2.10.0-py3.11}
 
 nightly/silent-check/A3-cann9.1.0-torch2.7.1-py3.11:
   extends: .nightly/silent-check/A3
   needs:
     - {job: nightly/image/A3-cann9.1.0-torch2.7.1-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-99f810d5', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.7.1-npu2.7.1.post8-py3.11-arm64-4e0864092c69', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.7.1-py3.11}
 
 nightly/silent-check/A3-cann9.1.0-torch2.9.0-py3.11:
   extends: .nightly/silent-check/A3
   needs:
     - {job: nightly/image/A3-cann9.1.0-torch2.9.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-289d32bb', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.9.0-npu2.9.0.post6-py3.11-arm64-fe04c3909d44', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.9.0-py3.11}
 
 nightly/silent-check/A3-cann9.1.0-torch2.10.0-py3.11:
   extends: .nightly/silent-check/A3
   needs:
     - {job: nightly/image/A3-cann9.1.0-torch2.10.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-52c568ab', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.10.0-npu2.10.0.post4-py3.11-arm64-dad077b9245a', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.10.0-py3.11}
 
 nightly/silent-check/A3-cann9.1.0-torch2.12.0-py3.11:
   extends: .nightly/silent-check/A3
   needs:
     - {job: nightly/image/A3-cann9.1.0-torch2.12.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-ef00fcf3', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.12.0-npu2.12.0-py3.11-arm64-170a3643d887', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.12.0-py3.11}
 
 .nightly/compile-cache/A2:
@@ -758,63 +758,63 @@ nightly/compile-cache/A2-cann8.5.0-torch2.7.1-py3.11:
   extends: .nightly/compile-cache/A2
   needs:
     - {job: nightly/image/A2-cann8.5.0-torch2.7.1-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-0abee1de', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann8.5.0-torch2.7.1-npu2.7.1.post2-py3.11-arm64-4de5698ed7fa', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann8.5.0-torch2.7.1-py3.11}
 
 nightly/compile-cache/A2-cann8.5.0-torch2.9.0-py3.11:
   extends: .nightly/compile-cache/A2
   needs:
     - {job: nightly/image/A2-cann8.5.0-torch2.9.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-6efd5d75', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann8.5.0-torch2.9.0-npu2.9.0-py3.11-arm64-61da2eb3c77b', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann8.5.0-torch2.9.0-py3.11}
 
 nightly/compile-cache/A2-cann9.0.0-torch2.7.1-py3.11:
   extends: .nightly/compile-cache/A2
   needs:
     - {job: nightly/image/A2-cann9.0.0-torch2.7.1-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-0eb54eb6', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.0.0-torch2.7.1-npu2.7.1.post4-py3.11-arm64-cd5e75c11072', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.7.1-py3.11}
 
 nightly/compile-cache/A2-cann9.0.0-torch2.9.0-py3.11:
   extends: .nightly/compile-cache/A2
   needs:
     - {job: nightly/image/A2-cann9.0.0-torch2.9.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-707b6544', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.0.0-torch2.9.0-npu2.9.0.post2-py3.11-arm64-f05b6849a13e', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.9.0-py3.11}
 
 nightly/compile-cache/A2-cann9.0.0-torch2.10.0-py3.11:
   extends: .nightly/compile-cache/A2
   needs:
     - {job: nightly/image/A2-cann9.0.0-torch2.10.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-94636043', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.0.0-torch2.10.0-npu2.10.0.post2-py3.11-arm64-57ba9cc670e8', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.10.0-py3.11}
 
 nightly/compile-cache/A2-cann9.1.0-torch2.7.1-py3.11:
   extends: .nightly/compile-cache/A2
   needs:
     - {job: nightly/image/A2-cann9.1.0-torch2.7.1-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-c649fa48', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.7.1-npu2.7.1.post8-py3.11-arm64-16ee118a3714', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.7.1-py3.11}
 
 nightly/compile-cache/A2-cann9.1.0-torch2.9.0-py3.11:
   extends: .nightly/compile-cache/A2
   needs:
     - {job: nightly/image/A2-cann9.1.0-torch2.9.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-4563bff1', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.9.0-npu2.9.0.post6-py3.11-arm64-3c9f9cff9f60', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.9.0-py3.11}
 
 nightly/compile-cache/A2-cann9.1.0-torch2.10.0-py3.11:
   extends: .nightly/compile-cache/A2
   needs:
     - {job: nightly/image/A2-cann9.1.0-torch2.10.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-84d5dcfa', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.10.0-npu2.10.0.post4-py3.11-arm64-ccd512b9ad63', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.10.0-py3.11}
 
 nightly/compile-cache/A2-cann9.1.0-torch2.12.0-py3.11:
   extends: .nightly/compile-cache/A2
   needs:
     - {job: nightly/image/A2-cann9.1.0-torch2.12.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-6ace315f', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.12.0-npu2.12.0-py3.11-arm64-434a5f2b8ba1', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.12.0-py3.11}
 
 .nightly/compile-cache/A3:
@@ -832,63 +832,63 @@ nightly/compile-cache/A3-cann8.5.0-torch2.7.1-py3.11:
   extends: .nightly/compile-cache/A3
   needs:
     - {job: nightly/image/A3-cann8.5.0-torch2.7.1-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-562d4383', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann8.5.0-torch2.7.1-npu2.7.1.post2-py3.11-arm64-e3433903a092', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann8.5.0-torch2.7.1-py3.11}
 
 nightly/compile-cache/A3-cann8.5.0-torch2.9.0-py3.11:
   extends: .nightly/compile-cache/A3
   needs:
     - {job: nightly/image/A3-cann8.5.0-torch2.9.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-0efcc7fd', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann8.5.0-torch2.9.0-npu2.9.0-py3.11-arm64-cc5b085da86b', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann8.5.0-torch2.9.0-py3.11}
 
 nightly/compile-cache/A3-cann9.0.0-torch2.7.1-py3.11:
   extends: .nightly/compile-cache/A3
   needs:
     - {job: nightly/image/A3-cann9.0.0-torch2.7.1-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-2d4e39c4', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.0.0-torch2.7.1-npu2.7.1.post4-py3.11-arm64-a2ed84370015', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.0.0-torch2.7.1-py3.11}
 
 nightly/compile-cache/A3-cann9.0.0-torch2.9.0-py3.11:
   extends: .nightly/compile-cache/A3
   needs:
     - {job: nightly/image/A3-cann9.0.0-torch2.9.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-50a783fc', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.0.0-torch2.9.0-npu2.9.0.post2-py3.11-arm64-8dd799683888', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.0.0-torch2.9.0-py3.11}
 
 nightly/compile-cache/A3-cann9.0.0-torch2.10.0-py3.11:
   extends: .nightly/compile-cache/A3
   needs:
     - {job: nightly/image/A3-cann9.0.0-torch2.10.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-b0e46411', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.0.0-torch2.10.0-npu2.10.0.post2-py3.11-arm64-e5620e7406bf', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.0.0-torch2.10.0-py3.11}
 
 nightly/compile-cache/A3-cann9.1.0-torch2.7.1-py3.11:
   extends: .nightly/compile-cache/A3
   needs:
     - {job: nightly/image/A3-cann9.1.0-torch2.7.1-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-99f810d5', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.7.1-npu2.7.1.post8-py3.11-arm64-4e0864092c69', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.7.1-py3.11}
 
 nightly/compile-cache/A3-cann9.1.0-torch2.9.0-py3.11:
   extends: .nightly/compile-cache/A3
   needs:
     - {job: nightly/image/A3-cann9.1.0-torch2.9.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-289d32bb', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.9.0-npu2.9.0.post6-py3.11-arm64-fe04c3909d44', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.9.0-py3.11}
 
 nightly/compile-cache/A3-cann9.1.0-torch2.10.0-py3.11:
   extends: .nightly/compile-cache/A3
   needs:
     - {job: nightly/image/A3-cann9.1.0-torch2.10.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-52c568ab', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.10.0-npu2.10.0.post4-py3.11-arm64-dad077b9245a', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.10.0-py3.11}
 
 nightly/compile-cache/A3-cann9.1.0-torch2.12.0-py3.11:
   extends: .nightly/compile-cache/A3
   needs:
     - {job: nightly/image/A3-cann9.1.0-torch2.12.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-ef00fcf3', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.12.0-npu2.12.0-py3.11-arm64-170a3643d887', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.12.0-py3.11}
 
 .nightly/parity/A2:
@@ -906,63 +906,63 @@ nightly/parity/A2-cann8.5.0-torch2.7.1-py3.11:
   extends: .nightly/parity/A2
   needs:
     - {job: nightly/image/A2-cann8.5.0-torch2.7.1-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-0abee1de', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann8.5.0-torch2.7.1-npu2.7.1.post2-py3.11-arm64-4de5698ed7fa', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann8.5.0-torch2.7.1-py3.11}
 
 nightly/parity/A2-cann8.5.0-torch2.9.0-py3.11:
   extends: .nightly/parity/A2
   needs:
     - {job: nightly/image/A2-cann8.5.0-torch2.9.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-6efd5d75', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann8.5.0-torch2.9.0-npu2.9.0-py3.11-arm64-61da2eb3c77b', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann8.5.0-torch2.9.0-py3.11}
 
 nightly/parity/A2-cann9.0.0-torch2.7.1-py3.11:
   extends: .nightly/parity/A2
   needs:
     - {job: nightly/image/A2-cann9.0.0-torch2.7.1-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-0eb54eb6', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.0.0-torch2.7.1-npu2.7.1.post4-py3.11-arm64-cd5e75c11072', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.7.1-py3.11}
 
 nightly/parity/A2-cann9.0.0-torch2.9.0-py3.11:
   extends: .nightly/parity/A2
   needs:
     - {job: nightly/image/A2-cann9.0.0-torch2.9.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-707b6544', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.0.0-torch2.9.0-npu2.9.0.post2-py3.11-arm64-f05b6849a13e', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.9.0-py3.11}
 
 nightly/parity/A2-cann9.0.0-torch2.10.0-py3.11:
   extends: .nightly/parity/A2
   needs:
     - {job: nightly/image/A2-cann9.0.0-torch2.10.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-94636043', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.0.0-torch2.10.0-npu2.10.0.post2-py3.11-arm64-57ba9cc670e8', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.10.0-py3.11}
 
 nightly/parity/A2-cann9.1.0-torch2.7.1-py3.11:
   extends: .nightly/parity/A2
   needs:
     - {job: nightly/image/A2-cann9.1.0-torch2.7.1-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-c649fa48', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.7.1-npu2.7.1.post8-py3.11-arm64-16ee118a3714', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.7.1-py3.11}
 
 nightly/parity/A2-cann9.1.0-torch2.9.0-py3.11:
   extends: .nightly/parity/A2
   needs:
     - {job: nightly/image/A2-cann9.1.0-torch2.9.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-4563bff1', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.9.0-npu2.9.0.post6-py3.11-arm64-3c9f9cff9f60', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.9.0-py3.11}
 
 nightly/parity/A2-cann9.1.0-torch2.10.0-py3.11:
   extends: .nightly/parity/A2
   needs:
     - {job: nightly/image/A2-cann9.1.0-torch2.10.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-84d5dcfa', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.10.0-npu2.10.0.post4-py3.11-arm64-ccd512b9ad63', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.10.0-py3.11}
 
 nightly/parity/A2-cann9.1.0-torch2.12.0-py3.11:
   extends: .nightly/parity/A2
   needs:
     - {job: nightly/image/A2-cann9.1.0-torch2.12.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-6ace315f', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.12.0-npu2.12.0-py3.11-arm64-434a5f2b8ba1', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.12.0-py3.11}
 
 .nightly/parity/A3:
@@ -980,63 +980,63 @@ nightly/parity/A3-cann8.5.0-torch2.7.1-py3.11:
   extends: .nightly/parity/A3
   needs:
     - {job: nightly/image/A3-cann8.5.0-torch2.7.1-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-562d4383', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann8.5.0-torch2.7.1-npu2.7.1.post2-py3.11-arm64-e3433903a092', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann8.5.0-torch2.7.1-py3.11}
 
 nightly/parity/A3-cann8.5.0-torch2.9.0-py3.11:
   extends: .nightly/parity/A3
   needs:
     - {job: nightly/image/A3-cann8.5.0-torch2.9.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-0efcc7fd', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann8.5.0-torch2.9.0-npu2.9.0-py3.11-arm64-cc5b085da86b', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann8.5.0-torch2.9.0-py3.11}
 
 nightly/parity/A3-cann9.0.0-torch2.7.1-py3.11:
   extends: .nightly/parity/A3
   needs:
     - {job: nightly/image/A3-cann9.0.0-torch2.7.1-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-2d4e39c4', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.0.0-torch2.7.1-npu2.7.1.post4-py3.11-arm64-a2ed84370015', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.0.0-torch2.7.1-py3.11}
 
 nightly/parity/A3-cann9.0.0-torch2.9.0-py3.11:
   extends: .nightly/parity/A3
   needs:
     - {job: nightly/image/A3-cann9.0.0-torch2.9.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-50a783fc', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.0.0-torch2.9.0-npu2.9.0.post2-py3.11-arm64-8dd799683888', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.0.0-torch2.9.0-py3.11}
 
 nightly/parity/A3-cann9.0.0-torch2.10.0-py3.11:
   extends: .nightly/parity/A3
   needs:
     - {job: nightly/image/A3-cann9.0.0-torch2.10.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-b0e46411', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.0.0-torch2.10.0-npu2.10.0.post2-py3.11-arm64-e5620e7406bf', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.0.0-torch2.10.0-py3.11}
 
 nightly/parity/A3-cann9.1.0-torch2.7.1-py3.11:
   extends: .nightly/parity/A3
   needs:
     - {job: nightly/image/A3-cann9.1.0-torch2.7.1-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-99f810d5', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.7.1-npu2.7.1.post8-py3.11-arm64-4e0864092c69', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.7.1-py3.11}
 
 nightly/parity/A3-cann9.1.0-torch2.9.0-py3.11:
   extends: .nightly/parity/A3
   needs:
     - {job: nightly/image/A3-cann9.1.0-torch2.9.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-289d32bb', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.9.0-npu2.9.0.post6-py3.11-arm64-fe04c3909d44', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.9.0-py3.11}
 
 nightly/parity/A3-cann9.1.0-torch2.10.0-py3.11:
   extends: .nightly/parity/A3
   needs:
     - {job: nightly/image/A3-cann9.1.0-torch2.10.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-52c568ab', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.10.0-npu2.10.0.post4-py3.11-arm64-dad077b9245a', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.10.0-py3.11}
 
 nightly/parity/A3-cann9.1.0-torch2.12.0-py3.11:
   extends: .nightly/parity/A3
   needs:
     - {job: nightly/image/A3-cann9.1.0-torch2.12.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-ef00fcf3', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.12.0-npu2.12.0-py3.11-arm64-170a3643d887', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.12.0-py3.11}
 
 .nightly/latency/A2:
@@ -1054,63 +1054,63 @@ nightly/latency/A2-cann8.5.0-torch2.7.1-py3.11:
   extends: .nightly/latency/A2
   needs:
     - {job: nightly/image/A2-cann8.5.0-torch2.7.1-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-0abee1de', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann8.5.0-torch2.7.1-npu2.7.1.post2-py3.11-arm64-4de5698ed7fa', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann8.5.0-torch2.7.1-py3.11}
 
 nightly/latency/A2-cann8.5.0-torch2.9.0-py3.11:
   extends: .nightly/latency/A2
   needs:
     - {job: nightly/image/A2-cann8.5.0-torch2.9.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-6efd5d75', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann8.5.0-torch2.9.0-npu2.9.0-py3.11-arm64-61da2eb3c77b', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann8.5.0-torch2.9.0-py3.11}
 
 nightly/latency/A2-cann9.0.0-torch2.7.1-py3.11:
   extends: .nightly/latency/A2
   needs:
     - {job: nightly/image/A2-cann9.0.0-torch2.7.1-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-0eb54eb6', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.0.0-torch2.7.1-npu2.7.1.post4-py3.11-arm64-cd5e75c11072', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.7.1-py3.11}
 
 nightly/latency/A2-cann9.0.0-torch2.9.0-py3.11:
   extends: .nightly/latency/A2
   needs:
     - {job: nightly/image/A2-cann9.0.0-torch2.9.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-707b6544', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.0.0-torch2.9.0-npu2.9.0.post2-py3.11-arm64-f05b6849a13e', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.9.0-py3.11}
 
 nightly/latency/A2-cann9.0.0-torch2.10.0-py3.11:
   extends: .nightly/latency/A2
   needs:
     - {job: nightly/image/A2-cann9.0.0-torch2.10.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-94636043', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.0.0-torch2.10.0-npu2.10.0.post2-py3.11-arm64-57ba9cc670e8', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.10.0-py3.11}
 
 nightly/latency/A2-cann9.1.0-torch2.7.1-py3.11:
   extends: .nightly/latency/A2
   needs:
     - {job: nightly/image/A2-cann9.1.0-torch2.7.1-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-c649fa48', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.7.1-npu2.7.1.post8-py3.11-arm64-16ee118a3714', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.7.1-py3.11}
 
 nightly/latency/A2-cann9.1.0-torch2.9.0-py3.11:
   extends: .nightly/latency/A2
   needs:
     - {job: nightly/image/A2-cann9.1.0-torch2.9.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-4563bff1', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.9.0-npu2.9.0.post6-py3.11-arm64-3c9f9cff9f60', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.9.0-py3.11}
 
 nightly/latency/A2-cann9.1.0-torch2.10.0-py3.11:
   extends: .nightly/latency/A2
   needs:
     - {job: nightly/image/A2-cann9.1.0-torch2.10.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-84d5dcfa', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.10.0-npu2.10.0.post4-py3.11-arm64-ccd512b9ad63', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.10.0-py3.11}
 
 nightly/latency/A2-cann9.1.0-torch2.12.0-py3.11:
   extends: .nightly/latency/A2
   needs:
     - {job: nightly/image/A2-cann9.1.0-torch2.12.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-6ace315f', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.12.0-npu2.12.0-py3.11-arm64-434a5f2b8ba1', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.12.0-py3.11}
 
 .nightly/latency/A3:
@@ -1128,63 +1128,63 @@ nightly/latency/A3-cann8.5.0-torch2.7.1-py3.11:
   extends: .nightly/latency/A3
   needs:
     - {job: nightly/image/A3-cann8.5.0-torch2.7.1-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-562d4383', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann8.5.0-torch2.7.1-npu2.7.1.post2-py3.11-arm64-e3433903a092', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann8.5.0-torch2.7.1-py3.11}
 
 nightly/latency/A3-cann8.5.0-torch2.9.0-py3.11:
   extends: .nightly/latency/A3
   needs:
     - {job: nightly/image/A3-cann8.5.0-torch2.9.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-0efcc7fd', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann8.5.0-torch2.9.0-npu2.9.0-py3.11-arm64-cc5b085da86b', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann8.5.0-torch2.9.0-py3.11}
 
 nightly/latency/A3-cann9.0.0-torch2.7.1-py3.11:
   extends: .nightly/latency/A3
   needs:
     - {job: nightly/image/A3-cann9.0.0-torch2.7.1-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-2d4e39c4', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.0.0-torch2.7.1-npu2.7.1.post4-py3.11-arm64-a2ed84370015', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.0.0-torch2.7.1-py3.11}
 
 nightly/latency/A3-cann9.0.0-torch2.9.0-py3.11:
   extends: .nightly/latency/A3
   needs:
     - {job: nightly/image/A3-cann9.0.0-torch2.9.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-50a783fc', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.0.0-torch2.9.0-npu2.9.0.post2-py3.11-arm64-8dd799683888', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.0.0-torch2.9.0-py3.11}
 
 nightly/latency/A3-cann9.0.0-torch2.10.0-py3.11:
   extends: .nightly/latency/A3
   needs:
     - {job: nightly/image/A3-cann9.0.0-torch2.10.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-b0e46411', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.0.0-torch2.10.0-npu2.10.0.post2-py3.11-arm64-e5620e7406bf', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.0.0-torch2.10.0-py3.11}
 
 nightly/latency/A3-cann9.1.0-torch2.7.1-py3.11:
   extends: .nightly/latency/A3
   needs:
     - {job: nightly/image/A3-cann9.1.0-torch2.7.1-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-99f810d5', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.7.1-npu2.7.1.post8-py3.11-arm64-4e0864092c69', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.7.1-py3.11}
 
 nightly/latency/A3-cann9.1.0-torch2.9.0-py3.11:
   extends: .nightly/latency/A3
   needs:
     - {job: nightly/image/A3-cann9.1.0-torch2.9.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-289d32bb', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.9.0-npu2.9.0.post6-py3.11-arm64-fe04c3909d44', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.9.0-py3.11}
 
 nightly/latency/A3-cann9.1.0-torch2.10.0-py3.11:
   extends: .nightly/latency/A3
   needs:
     - {job: nightly/image/A3-cann9.1.0-torch2.10.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-52c568ab', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.10.0-npu2.10.0.post4-py3.11-arm64-dad077b9245a', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.10.0-py3.11}
 
 nightly/latency/A3-cann9.1.0-torch2.12.0-py3.11:
   extends: .nightly/latency/A3
   needs:
     - {job: nightly/image/A3-cann9.1.0-torch2.12.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib:arm64-ef00fcf3', entrypoint: ['']}
+  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.12.0-npu2.12.0-py3.11-arm64-170a3643d887', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.12.0-py3.11}
 
 nightly/report:

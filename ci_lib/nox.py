@@ -14,6 +14,7 @@ import nox
 
 from ci_lib import cli
 from ci_lib.host.execution import needs_fallback
+from ci_lib.host.places import CPU_MARK
 from ci_lib.model.errors import CiLibError
 from ci_lib.model.pipeline import HostedSuite
 from ci_lib.model.slugs import digest
@@ -23,7 +24,7 @@ __all__ = ["add_sessions"]
 
 
 def add_sessions(file: str = "pipelines") -> None:
-    """One session for each suite and each workflow. What follows `--` goes to `ci-lib run`."""
+    """One session for each suite and each workflow, and `build`. What follows `--` goes to `ci-lib`."""
     try:
         pipeline = load(Path(file))
     except CiLibError as error:
@@ -34,6 +35,8 @@ def add_sessions(file: str = "pipelines") -> None:
     for name, workflow in pipeline.workflows.items():
         suites = [pipeline.suites[step.suite] for step in workflow.steps if step.suite and not step.matrix]
         _add(name, f"Run the workflow {name}.", ["run", name, "-f", file], suites, is_default=False)
+    if "build" not in (*pipeline.suites, *pipeline.workflows):
+        _add("build", "Build or pull the images.", ["build", "-f", file], [], is_default=False)
 
 
 def _add(
@@ -66,7 +69,7 @@ def _python_for(session: nox.Session, suites: Sequence[HostedSuite]) -> list[str
 def _cpu_environment(session: nox.Session, packages: Sequence[str]) -> Path:
     """Shared by every suite that wants the same packages, since torch takes a gigabyte."""
     folder = session.cache_dir.absolute() / f"cpu-{digest(repr((sys.version, packages)))}"
-    python, complete = folder / "bin" / "python", folder / "complete"
+    python, complete = folder / "bin" / "python", folder / CPU_MARK
     if not complete.exists():
         session.run(sys.executable, "-m", "virtualenv", "--quiet", "--clear", str(folder))
         session.run(str(python), "-m", "pip", "install", *packages, silent=True)

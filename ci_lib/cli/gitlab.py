@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ci_lib import gitlab
+from ci_lib.containers.recipes import recipe_for
 from ci_lib.model.errors import Exit, UsageError
 from ci_lib.model.plan import Job, Plan
-from ci_lib.model.slugs import digest
 from ci_lib.pipeline import load, plan
 
 MAIN_FILE = ".gitlab-ci.yml"
@@ -71,5 +71,6 @@ def _image_tags(root: Path, plans: Sequence[Plan]) -> gitlab.ImageTags:
 
 
 def _image_tag(root: Path, job: Job, arch: str) -> str:
-    """The name:tag that `ci-lib build` pushes. For now its hash covers the recipe, not the files."""
-    return f"ci-lib:{arch}-{digest(repr((job.image, job.axes)))}"
+    """The name:tag that `ci-lib build` pushes."""
+    assert job.image
+    return recipe_for(root, job.image, job.axes, arch).tag

@@ -38,9 +38,14 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     _test(command("test", "run tests with no pipeline file", "tests/ --ranks 2 -- -k all_reduce"))
     _run(command("run", "run a suite or a workflow", "hccl-2rank --matrix nightly --cell cann=9.0.0"))
     _plan(command("plan", "show what would run, and why the rest would not", "nightly"))
+    _build(command("build", "build or pull the images of a plan", "nightly --push"))
+    _shell(
+        command("shell", "open a shell in a cell's container", "hccl-2rank --cell A2-cann9.0.0-torch2.10.0")
+    )
     _gitlab(command("gitlab", "write .gitlab-ci.yml", "--check"))
-    _report(command("report", "rebuild and merge reports from journals", "ci-results"))
+    _report(command("report", "rebuild and merge reports from journals", "ci-results --expect nightly"))
     _doctor(command("doctor", "describe this machine", "--json"))
+    _pipeline(command("init", "set up this repository, overwriting nothing", ""))
 
     if ours and not ours[0].startswith("-") and ours[0] not in commands.choices:
         parser.error(f"unknown command {ours[0]!r}. {suggest(ours[0], commands.choices)}")
@@ -61,6 +66,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 def _test(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("paths", nargs="+", metavar="PATH", help="a file, a folder or a pytest node id")
     parser.add_argument("--launch", type=_one_of(["torchrun"]), help="torchrun: every rank runs each file")
+    parser.add_argument("--image", metavar="IMAGE", help="run in a container of this image")
     _running(parser)
 
 
@@ -68,6 +74,7 @@ def _run(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", metavar="NAME", help="a suite or a workflow")
     _choosing(parser)
     parser.add_argument("--only", action="append", metavar="TEST", help="run just this test id or file")
+    parser.add_argument("--failed", action="store_true", help="run just what failed when it last ran")
     parser.add_argument("--here", action="store_true", help="start no container: this is the cell already")
     _running(parser)
 
@@ -79,6 +86,22 @@ def _plan(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--schema", action="store_true", help="print the JSON Schema of pipeline files")
 
 
+def _build(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", nargs="?", metavar="NAME", help="a suite or a workflow (default: all suites)")
+    _choosing(parser)
+    parser.add_argument(
+        "--arch", type=_one_of(["amd64", "arm64"]), help="amd64 or arm64 (default: the engine's)"
+    )
+    parser.add_argument("--push", action="store_true", help="push the images that the registry lacks")
+
+
+def _shell(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "name", metavar="SUITE", help="the suite; a command after `--` runs in place of the shell"
+    )
+    _choosing(parser)
+
+
 def _gitlab(parser: argparse.ArgumentParser) -> None:
     _pipeline(parser)
     parser.add_argument("--check", action="store_true", help="write nothing, and fail if the file is stale")
@@ -87,6 +110,10 @@ def _gitlab(parser: argparse.ArgumentParser) -> None:
 
 def _report(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folders", nargs="+", metavar="DIR", help="a folder that holds journals")
+    parser.add_argument("--expect", metavar="WORKFLOW", help="take its last run; a missing job is an error")
+    _pipeline(parser)
+    parser.add_argument("--previous", metavar="FILE", help="an earlier report.json, to compare with")
+    parser.add_argument("--out", metavar="DIR", help="where the report goes (default: the first DIR)")
     _junit(parser)
 
 

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import argparse
-import functools
 import sys
 from dataclasses import replace
 from pathlib import Path
 
 from ci_lib.cli import running
-from ci_lib.host import local
-from ci_lib.host.execution import Place, Request, Run, execute, needs_fallback
-from ci_lib.model.errors import worst_exit
+from ci_lib.host import places, reruns, serving
+from ci_lib.host.execution import Request, Run, needs_fallback
+from ci_lib.host.workflows import Host, run_plan
+from ci_lib.model.errors import Exit
+from ci_lib.model.pipeline import Pipeline
 from ci_lib.model.plan import Job
 from ci_lib.pipeline import load, plan
 
@@ -22,17 +23,31 @@ def run(args: argparse.Namespace) -> int:
     for warning in planned.warnings:
         print(f"warning: {warning}", file=sys.stderr)
     this_run = running.run_of(args, pipeline.root)
-    codes = []
+    cells = {job.cell_id for job in planned.jobs}
+    named = cells if args.cell and len(cells) == 1 else args.cell or ()
+    failed: reruns.Tests = {}
+    if args.failed:
+        planned, failed = reruns.failures(planned, this_run.results)
+        if not planned.steps:
+            print("Nothing failed when it last ran.")
+            return Exit.NOTHING_RAN
+
+    def request(job: Job) -> Request:
+        whole = request_for(pipeline, job, args, this_run)
+        return replace(whole, only=whole.only or failed.get((job.suite, job.cell_id), ()))
+
+    def refusal(job: Job) -> str:
+        """Only a workflow is written for more machines than this one. What was asked for by name is tried."""
+        if not planned.workflow or job.cell_id in named:
+            return ""
+        suite = running.with_flags(job.hosted.suite, args)
+        return serving.refusal(job, suite, args.python, in_image=bool(job.image) and not args.here)
+
     with this_run.stop.on_signals(args.deadline):
-        for job in planned.jobs:
-            if not job.runs:
-                print(f"{job.suite} [{job.cell_id}] does not run: {job.reason}")
-            elif not this_run.stop.fault:
-                codes.append(execute(request_for(job, args, this_run), this_run).exit_code())
-    return worst_exit(codes)
+        return run_plan(planned, Host(request, refusal), this_run)
 
 
-def request_for(job: Job, args: argparse.Namespace, this_run: Run) -> Request:
+def request_for(pipeline: Pipeline, job: Job, args: argparse.Namespace, this_run: Run) -> Request:
     suite, wanted = running.with_flags(job.hosted.suite, args), job.hosted.suite
     # Who names the fallback gets it, and who names another backend gets no fallback.
     is_fallback = job.cell is None and (
@@ -53,8 +68,6 @@ def request_for(job: Job, args: argparse.Namespace, this_run: Run) -> Request:
     only = tuple(args.only or ())
     if is_fallback:
         suite = replace(suite, backend=wanted.backend)
-    return Request(suite, _place(job, args), rerun, job.cell, running.shard_of(args), only, is_fallback)
-
-
-def _place(job: Job, args: argparse.Namespace) -> Place:
-    return functools.partial(local.run_here, local.choose_python(args.python))
+    backend = wanted.fallback if is_fallback else suite.backend
+    job, place = places.place_of(pipeline, job, backend, args.python, args.here, file)
+    return Request(suite, place, rerun, job.cell, running.shard_of(args), only, is_fallback)

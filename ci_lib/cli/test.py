@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import argparse
-import functools
 from pathlib import Path
 
 from ci_lib.cli import running
-from ci_lib.host import local
+from ci_lib.host import places
 from ci_lib.host.execution import Request, execute
 from ci_lib.model.errors import UsageError, suggest
 from ci_lib.model.suite import Suite
@@ -20,10 +19,12 @@ def run(args: argparse.Namespace) -> int:
             close = suggest(str(path), near)
             raise UsageError(f"{path}: no such file or folder.{f' {close}' * close.startswith('Did')}")
     this_run = running.run_of(args, Path.cwd())
+    suite = running.with_flags(Suite("test", tuple(args.paths), launch=args.launch), args)
+    image = ("--image", args.image) if args.image else ()
     request = Request(
-        running.with_flags(Suite("test", tuple(args.paths), launch=args.launch), args),
-        functools.partial(local.run_here, local.choose_python(args.python)),
-        rerun=("ci-lib", "test", "{path}", *running.repeated_flags(args, this_run)),
+        suite,
+        places.place_of_tests(suite, args.image, args.python),
+        rerun=("ci-lib", "test", "{path}", *image, *running.repeated_flags(args, this_run)),
         shard=running.shard_of(args),
     )
     with this_run.stop.on_signals(args.deadline):

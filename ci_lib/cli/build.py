@@ -1,0 +1,54 @@
+"""`ci-lib build`: builds or pulls the images of a plan."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+
+from ci_lib.containers import engine
+from ci_lib.host import images, places
+from ci_lib.host.stopping import Stop, Stopped
+from ci_lib.model.errors import CiLibError, Exit, UsageError, worst_exit
+from ci_lib.model.pipeline import Pipeline
+from ci_lib.model.plan import Job
+from ci_lib.pipeline import load, plan
+
+
+def run(args: argparse.Namespace) -> int:
+    pipeline = load(Path(args.file))
+    registry = images.registry_of(pipeline)
+    if args.push and not registry:
+        raise UsageError("--push needs a registry. Set `registry` in the pipeline, or CI_LIB_REGISTRY.")
+    planned = plan(pipeline, args.name, args.matrix, args.cell or ())
+    jobs = [_as_it_would_run(pipeline, job) for job in planned.jobs if job.runs]
+    if not any(job.image for job in jobs):
+        print("No job of this plan runs in an image here. --matrix names cells that do.")
+        return Exit.PASSED
+    stop, codes = Stop(), []
+    try:
+        with stop.on_signals(), engine.connect() as api:
+            arch = args.arch or engine.architecture(api)
+            wanted = [images.wanted(pipeline.root, j.image, j.axes, arch, registry) for j in jobs if j.image]
+            for image in {image.name: image for image in wanted}.values():
+                codes.append(_get(api, image, push=args.push and image.recipe is not None))
+    except Stopped:
+        assert stop.fault
+        return stop.fault.exit_code
+    return worst_exit(codes)
+
+
+def _as_it_would_run(pipeline: Pipeline, job: Job) -> Job:
+    return job if job.cell else places.with_default_cell(pipeline, job, job.hosted.suite.backend) or job
+
+
+def _get(api: engine.Api, image: images.Wanted, push: bool) -> int:
+    """One image that fails does not keep the others from being built."""
+    try:
+        for line in images.publish(api, image) if push else images.refresh(api, image):
+            print(line, flush=True)
+    except CiLibError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return error.exit_code
+    print(f"ready: {image.remote if push else image.name}", flush=True)
+    return Exit.PASSED

@@ -1,0 +1,111 @@
+"""`ci-lib shell`: a shell in a cell, as a job has it just before its tests."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import signal
+import sys
+import tempfile
+import threading
+from collections.abc import Generator, Iterator
+from pathlib import Path
+
+from ci_lib.containers.container import Container, Process
+from ci_lib.host import cells, images, places
+from ci_lib.host.setting_up import SetupError
+from ci_lib.host.stopping import Stop, Stopped
+from ci_lib.model.errors import UsageError, suggest
+from ci_lib.model.events import Note
+from ci_lib.model.pipeline import Pipeline
+from ci_lib.model.plan import Job
+from ci_lib.model.suite import JobSpec
+from ci_lib.pipeline import load, plan
+
+_SHELL = ("sh", "-c", 'exec "$(command -v bash || echo sh)"')
+
+
+def run(args: argparse.Namespace) -> int:
+    if sys.platform != "linux":
+        raise UsageError("a shell in a cell needs Linux.")
+    pipeline = load(Path(args.file))
+    job = _the_job(pipeline, args)
+    assert job.image
+    berth, stop = cells.Berth(job.image, job.hosted, images.registry_of(pipeline)), Stop()
+    try:
+        with stop.on_signals(), contextlib.ExitStack() as stack:
+            results = stack.enter_context(tempfile.TemporaryDirectory())
+            spec = JobSpec(job.hosted.suite, str(pipeline.root), results, 0, job.cell)
+            inside = _telling(cells.prepare(berth, spec, stack))
+            try:
+                for note in cells.set_up(inside, berth, spec, stop):
+                    print(note.text, file=sys.stderr)
+            except SetupError as error:  # which may be the very thing to look into
+                print(f"warning: {error}", file=sys.stderr)
+            terminal = os.isatty(0) and os.isatty(1)
+            env = {"PYTEST_PLUGINS": "ci_lib.pytest_plugin", **cells.variables(berth, spec)}
+            env |= {"TERM": os.environ.get("TERM", "xterm")} if terminal else {}
+            process = inside.start(args.pytest_args or _SHELL, env, terminal=terminal)
+            _converse(inside, process, terminal)
+            return inside.exit_code(process)
+    except Stopped:
+        assert stop.fault
+        return stop.fault.exit_code
+
+
+def _the_job(pipeline: Pipeline, args: argparse.Namespace) -> Job:
+    if args.name not in pipeline.suites:
+        raise UsageError(f"Unknown suite {args.name!r}. {suggest(args.name, pipeline.suites)}")
+    job, *others = plan(pipeline, args.name, args.matrix, args.cell or ()).jobs
+    if others:
+        cells = ", ".join(one.cell_id for one in (job, *others[:9]))
+        raise UsageError(f"That is {1 + len(others)} cells. Name one with --cell: {cells}.")
+    if not job.cell:
+        job = places.with_default_cell(pipeline, job, job.hosted.suite.backend) or job
+    if not job.image:
+        raise UsageError("That job runs in no container here. Name a cell that has an image, with --cell.")
+    return job
+
+
+def _telling(steps: Generator[Note, None, Container]) -> Container:
+    while True:
+        try:
+            print(next(steps).text, file=sys.stderr)
+        except StopIteration as end:
+            inside: Container = end.value
+            return inside
+
+
+def _converse(inside: Container, process: Process, terminal: bool) -> None:
+    def forward_input() -> None:
+        with contextlib.suppress(OSError):
+            while data := os.read(0, 1 << 16):
+                process.stream.send(data)
+        process.stream.end_input()
+
+    with _raw_terminal(inside, process) if terminal else contextlib.nullcontext():
+        threading.Thread(target=forward_input, daemon=True).start()
+        output = ((1, chunk) for chunk in process.stream.chunks()) if terminal else process.stream.frames()
+        for which, data in output:
+            target = (sys.stdout if which == 1 else sys.stderr).buffer
+            target.write(data)
+            target.flush()
+
+
+@contextlib.contextmanager
+def _raw_terminal(inside: Container, process: Process) -> Iterator[None]:
+    import termios
+    import tty
+
+    def resize(*_: object) -> None:
+        inside.resize(process, *os.get_terminal_size(1))
+
+    resize()
+    settings, handler = termios.tcgetattr(0), signal.signal(signal.SIGWINCH, resize)
+    try:
+        tty.setraw(0, termios.TCSANOW)
+        yield
+    finally:
+        signal.signal(signal.SIGWINCH, handler)
+        termios.tcsetattr(0, termios.TCSADRAIN, settings)

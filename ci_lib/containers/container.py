@@ -1,0 +1,229 @@
+"""A container that lives only as long as this process keeps talking to it.
+
+Its first process does nothing but listen. When our connection closes, as it does however we die,
+that process ends, and the engine kills and removes the rest. The work is done by further processes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ci_lib.containers import archives
+from ci_lib.containers.access import Access
+from ci_lib.containers.archives import Parcel
+from ci_lib.containers.engine import Api, failing_to
+from ci_lib.containers.streams import Stream
+from ci_lib.model.errors import InfrastructureError, UsageError
+from ci_lib.model.pipeline import Mount
+
+OWNER_LABEL = "ci-lib.owner"
+TOP = "/ci-lib-job"
+PROJECT, RESULTS, HOME = f"{TOP}/project", f"{TOP}/results", f"{TOP}/home"
+DEFAULT_SHM = 16 << 30  # a limit, not a reservation
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+# Silence ends it too: a dead engine or a cut network closes nothing.
+_LISTEN = 'while [ -n "$(timeout 120 head -n 1)" ]; do :; done'
+_BEAT_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Outfit:
+    access: Access = field(default_factory=Access)
+    mounts: tuple[Mount, ...] = ()
+    shm_size: int = DEFAULT_SHM
+
+
+@dataclass(frozen=True)
+class Process:
+    id: str
+    stream: Stream
+
+
+class Container:
+    def __init__(self, api: Api, name: str) -> None:
+        self._api, self._name = api, name
+
+    def put(self, parcel: Parcel) -> None:
+        with failing_to("copy files into the container"):
+            self._api.put_archive(self._name, "/", parcel.sealed())
+
+    def fetch(self, path: str, folder: Path) -> None:
+        with tempfile.TemporaryFile() as file:
+            with failing_to("copy the logs out of the container"):
+                file.writelines(self._api.get_archive(self._name, path)[0])
+            file.seek(0)
+            archives.unpack(file, folder)
+
+    def start(
+        self, command: Sequence[str], env: Mapping[str, str], as_root: bool = False, terminal: bool = False
+    ) -> Process:
+        """`env` goes to the process, not the container, so `docker inspect` does not show it."""
+        with failing_to("start a process in the container"):
+            process = self._api.exec_create(
+                self._name,
+                ["sh", f"{TOP}/ci_lib/containers/enter.sh", *command],
+                stdin=True,
+                tty=terminal,
+                environment={"HOME": HOME, **env},
+                workdir=PROJECT,
+                user="0:0" if as_root else "",
+            )["Id"]
+            stream = Stream(self._api.exec_start(process, tty=terminal, socket=True), self._ping)
+        stream.send(b"\n")
+        return Process(process, stream)
+
+    def resize(self, process: Process, columns: int, lines: int) -> None:
+        with contextlib.suppress(InfrastructureError), failing_to("resize the terminal"):
+            self._api.exec_resize(process.id, height=lines, width=columns)
+
+    def exit_code(self, process: Process) -> int:
+        """Of a process whose output has ended."""
+        from docker.errors import NotFound
+
+        with failing_to("say how the job ended"):
+            for _ in range(500):
+                try:
+                    state = self._api.exec_inspect(process.id)
+                except NotFound:
+                    raise InfrastructureError("the container was stopped from outside ci-lib") from None
+                if not state["Running"] and state["ExitCode"] is not None:
+                    return int(state["ExitCode"])
+                time.sleep(0.02)
+        raise InfrastructureError("the connection to the Docker engine broke. Its log may say why.")
+
+    def ran_out_of_memory(self) -> bool:
+        """The container's state says so only when its first process is the one killed."""
+        with failing_to("say how the job ended"):
+            now = self._api.info()["SystemTime"]
+            wanted = {"container": self._name, "event": "oom"}
+            return any(self._api.events(since=1, until=_seconds(now), filters=wanted, decode=True))
+
+    def _ping(self) -> None:
+        with failing_to("confirm that it is alive"):
+            self._api.ping()
+
+
+@contextlib.contextmanager
+def running(api: Api, image: str, outfit: Outfit) -> Iterator[Container]:
+    """With ci_lib and the empty folders in place."""
+    _remove_orphans(api)
+    # Named by us, since the engine may make a container and never tell us its id.
+    name, done = f"ci-lib-{os.urandom(6).hex()}", threading.Event()
+    container, lifeline = Container(api, name), None
+    try:
+        _create(api, name, image, outfit)
+        with failing_to(f"start a container of {image}"):
+            lifeline = Stream(api.attach_socket(name, {"stdin": 1, "stdout": 1, "stream": 1}), api.ping)
+            api.start(name)
+        threading.Thread(target=_beat, args=(lifeline, done), daemon=True).start()
+        with tempfile.TemporaryFile() as file:
+            parcel = Parcel(file)
+            for folder in (TOP, PROJECT, RESULTS, HOME):
+                parcel.add_folder(folder)
+            parcel.add(f"{TOP}/ci_lib", _PACKAGE)
+            container.put(parcel)
+        yield container
+    finally:
+        done.set()
+        try:
+            _remove(api, name)
+        finally:
+            if lifeline:
+                lifeline.cut()
+
+
+def _create(api: Api, name: str, image: str, outfit: Outfit) -> None:
+    from docker import errors, types
+
+    access = outfit.access
+    host = api.create_host_config(
+        auto_remove=True,
+        init=True,
+        security_opt=["no-new-privileges"],
+        shm_size=outfit.shm_size,
+        log_config={"type": "none"},
+        devices=list(access.nodes),
+        group_add=list(access.groups),
+        runtime=access.runtime,
+        device_requests=[types.DeviceRequest(device_ids=list(access.gpus), capabilities=[["gpu"]])]
+        if access.gpus
+        else None,
+        mounts=[
+            types.Mount(mount.target, mount.source, "bind", mount.read_only)
+            for mount in (*access.mounts, *outfit.mounts)
+        ],
+    )
+    with failing_to(f"create a container of {image}"):
+        try:
+            api.create_container(
+                image,
+                name=name,
+                entrypoint=["sh", "-c", _LISTEN],
+                stdin_open=True,  # and, since we attach, closed when we go
+                user=f"{os.getuid()}:{os.getgid()}",
+                working_dir="/",
+                environment=access.env,
+                labels={OWNER_LABEL: f"{_process_space()} {os.getpid()}"},
+                healthcheck={"test": ["NONE"]},
+                host_config=host,
+                use_config_proxy=False,
+            )
+        except errors.APIError as error:
+            if "mount" not in str(error.explanation):
+                raise
+            raise UsageError(
+                f"Docker refuses a mount: {error.explanation}. "
+                "The sources in the suite's `mounts` must exist on the engine's host."
+            ) from None
+
+
+def _beat(lifeline: Stream, done: threading.Event) -> None:
+    while not done.wait(_BEAT_SECONDS):
+        lifeline.send(b".\n")
+
+
+def _remove(api: Api, container: str) -> None:
+    """If this fails, the container ends by itself; and the first error is the one to report."""
+    with contextlib.suppress(InfrastructureError), failing_to("remove a container"):
+        api.remove_container(container, v=True, force=True)
+
+
+def _remove_orphans(api: Api) -> None:
+    """Those whose owner died before it could start them. An owner that we cannot see counts as alive."""
+    with failing_to("list its containers"):
+        containers = api.containers(all=True, filters={"label": OWNER_LABEL})
+    for found in containers:
+        space, _, pid = found["Labels"][OWNER_LABEL].rpartition(" ")
+        if space == _process_space() and pid.isdecimal():
+            try:
+                os.kill(int(pid), 0)
+            except ProcessLookupError:
+                _remove(api, found["Id"])
+            except PermissionError:
+                continue
+
+
+def _process_space() -> str:
+    """Processes with the same answer see each other under the same ids."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot} {os.readlink('/proc/self/ns/pid')}"
+    except OSError:
+        return os.urandom(8).hex()
+
+
+def _seconds(moment: str) -> str:
+    """The engine's own time, as its API takes it. Our clock may differ."""
+    from datetime import datetime
+
+    zone = "+00:00" if moment.endswith("Z") else moment[-6:]
+    fraction = moment[20:].removesuffix("Z").removesuffix(zone)
+    return f"{datetime.fromisoformat(moment[:19] + zone).timestamp():.0f}.{fraction:0<9}"

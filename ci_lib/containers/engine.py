@@ -1,0 +1,102 @@
+"""Reaching the Docker engine, and putting its failures into words."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+from ci_lib.model.errors import InfrastructureError
+
+# The SDK's APIClient. Its stubs leave out most of what is used here.
+Api = Any
+
+_ANSWER_SECONDS = 10
+_REQUEST_SECONDS = 120  # a busy engine is slow to create and to remove
+_SILENCE_SECONDS = 3600  # of a build, a pull or a push
+
+_Item = TypeVar("_Item")
+
+
+def connect() -> Api:
+    import docker
+
+    try:
+        api = docker.from_env(timeout=_ANSWER_SECONDS).api
+    except (docker.errors.DockerException, OSError) as error:
+        raise InfrastructureError(
+            f"Docker does not answer: {cause(error)}. "
+            "Start it, see that you may use its socket, or name another engine in DOCKER_HOST."
+        ) from None
+    api.timeout = _REQUEST_SECONDS
+    return api
+
+
+def status() -> tuple[bool, str]:
+    """Whether Docker answers within a few seconds; then its version, or else why not."""
+    try:
+        with connect() as api, failing_to("ask for its version"):
+            api.timeout = _ANSWER_SECONDS
+            about = api.version()
+    except InfrastructureError as error:
+        return False, str(error)
+    return True, f"Docker {about.get('Version')} on {about.get('Arch')}"
+
+
+def architecture(api: Api) -> str:
+    with failing_to("ask for its version"):
+        return str(api.version()["Arch"])
+
+
+@contextlib.contextmanager
+def failing_to(action: str) -> Iterator[None]:
+    from docker.errors import APIError, DockerException
+    from urllib3.exceptions import HTTPError
+
+    try:
+        yield
+    except APIError as error:
+        raise InfrastructureError(f"Docker could not {action}: {error.explanation or error}") from None
+    except DockerException as error:
+        raise InfrastructureError(f"could not {action}: {error}") from None
+    except (OSError, HTTPError) as error:
+        if getattr(error, "filename", None):  # one of our own files
+            raise InfrastructureError(f"could not {action}: {error}") from None
+        raise InfrastructureError(
+            f"the Docker engine stopped answering when asked to {action}: {cause(error)}. "
+            "Its log may say why."
+        ) from None
+
+
+def cause(error: BaseException) -> str:
+    """The SDK wraps the system's few words in three layers of its own."""
+    while inner := error.__cause__ or error.__context__:
+        error = inner
+    return getattr(error, "strerror", None) or str(error) or type(error).__name__
+
+
+def patiently(stream: Iterable[_Item], silence: float = _SILENCE_SECONDS) -> Iterator[_Item]:
+    """The SDK's streams have no deadline."""
+    items: queue.SimpleQueue[list[_Item] | Exception] = queue.SimpleQueue()
+
+    def read() -> None:
+        try:
+            for item in stream:
+                items.put([item])
+            items.put([])
+        except Exception as error:
+            items.put(error)
+
+    threading.Thread(target=read, daemon=True).start()
+    while True:
+        try:
+            found = items.get(timeout=silence)
+        except queue.Empty:
+            raise TimeoutError(f"nothing came for {silence:g} s") from None
+        if isinstance(found, Exception):
+            raise found
+        if not found:
+            return
+        yield found[0]

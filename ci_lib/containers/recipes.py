@@ -1,0 +1,81 @@
+"""All that decides what an image holds, and the tag that follows from it. No engine is needed."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from ci_lib.containers import contexts, dockerfiles
+from ci_lib.containers.dockerfiles import Dockerfile
+from ci_lib.model import device_names
+from ci_lib.model.errors import UsageError
+from ci_lib.model.pipeline import Image
+from ci_lib.model.suite import CLAIMED_AXES
+
+DOCKERFILE = ".ci-lib/Dockerfile"  # its name in the archive, wherever it came from
+
+# The arguments that a cell gives: the axis that each comes from, and its prefix in a tag.
+_FROM_AXES = {
+    "DEVICE": ("device", ""),
+    "CHIP": ("device", ""),
+    "CANN": ("cann", "cann"),
+    "CANN_TAG": ("cann", "cann"),
+    "TORCH": ("torch", "torch"),
+    "TORCH_NPU": ("torch_npu", "npu"),
+    "PYTHON": ("python", "py"),
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    tag: str  # name:tag, without a registry
+    arch: str
+    dockerfile: Dockerfile
+    arguments: dict[str, str]
+    files: dict[str, Path]
+    is_shipped: bool
+
+    @property
+    def missing_axes(self) -> list[str]:
+        unset = self.dockerfile.arguments - self.dockerfile.with_default - set(self.arguments)
+        return sorted({_FROM_AXES[name][0] for name in unset if name in _FROM_AXES})
+
+
+def shipped_folder() -> Path:
+    """Inside the package in a wheel, and beside it in a checkout."""
+    package = Path(__file__).resolve().parent.parent
+    return package / "images" if (package / "images").is_dir() else package.parent / "images"
+
+
+def recipe_for(root: Path, image: Image, axes: Mapping[str, str], arch: str) -> Recipe:
+    folder = root / image.context if image.context else shipped_folder() / image.name
+    path = (folder / image.dockerfile).resolve()
+    try:
+        dockerfile = dockerfiles.read(path.read_text("utf-8-sig", errors="replace"))
+        files = {**contexts.taken(folder, dockerfile.sources), DOCKERFILE: path}
+        fingerprint = contexts.fingerprint(files)
+    except OSError as error:
+        raise UsageError(
+            f"The image {image.name!r} needs {error.filename}: {error.strerror}. "
+            "See to its `context` and `dockerfile`, or list the file in .dockerignore."
+        ) from None
+    # Only what the Dockerfile declares counts, so cells that differ in other ways share the image.
+    of_cell = {name: value for name, value in _offered(axes).items() if name in dockerfile.arguments}
+    arguments = {**of_cell, **image.args}
+    digest = hashlib.sha256(repr((fingerprint, sorted(arguments.items()), arch)).encode()).hexdigest()
+    words = (_FROM_AXES.get(name, ("", f"{name}."))[1] + arguments[name] for name in of_cell)
+    readable = re.sub(r"[^A-Za-z0-9_.-]+", "_", "-".join(dict.fromkeys(words)))[:100].strip(".-")
+    name = "-".join(["ci-lib", *re.findall(r"[a-z0-9]+", image.name.lower()[:60])])
+    tag = "-".join(filter(None, (readable, arch, digest[:12])))
+    return Recipe(f"{name}:{tag}", arch, dockerfile, arguments, files, is_shipped=not image.context)
+
+
+def _offered(axes: Mapping[str, str]) -> dict[str, str]:
+    offered = {name: axes.get(axis, "") for name, (axis, _) in _FROM_AXES.items()}
+    offered["CHIP"] = (offered["CHIP"] and device_names.image_chip(offered["CHIP"])) or ""
+    offered["CANN_TAG"] = offered["CANN_TAG"].lower()
+    own = {axis: value for axis, value in sorted(axes.items()) if axis not in CLAIMED_AXES}
+    return {**{name: value for name, value in offered.items() if value}, **own}

@@ -1,0 +1,17 @@
+#!/usr/bin/env python3
+"""A stand-in for the Ascend Docker Runtime: runc, with a node for each chip in ASCEND_VISIBLE_DEVICES."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+if "create" in sys.argv:
+    path = Path(sys.argv[sys.argv.index("--bundle") + 1], "config.json")
+    config = json.loads(path.read_text())
+    env = dict(entry.split("=", 1) for entry in config["process"]["env"])
+    like_null = {"type": "c", "major": 1, "minor": 3, "fileMode": 0o666}
+    nodes = [{"path": f"/dev/davinci{n}", **like_null} for n in env["ASCEND_VISIBLE_DEVICES"].split(",")]
+    config["linux"]["devices"] = [*(config["linux"].get("devices") or ()), *nodes]
+    path.write_text(json.dumps(config))
+os.execvp("runc", ["runc", *sys.argv[1:]])
