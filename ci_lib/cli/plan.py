@@ -5,13 +5,15 @@ from __future__ import annotations
 import argparse
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ci_lib.model.errors import Exit
 from ci_lib.model.pipeline import Gap, Pipeline
 from ci_lib.model.plan import Job, Plan, PlannedStep
+from ci_lib.model.suite import Cell
 from ci_lib.pipeline import json_schema, load, plan
+from ci_lib.reports.grids import lay_out
 
 
 def run(args: argparse.Namespace) -> int:
@@ -39,7 +41,7 @@ def _lines(pipeline: Pipeline, planned: Plan, with_gaps: bool) -> Iterator[str]:
         for command in one.step.run:
             yield "  $ " + command.replace("\n", "\n    ")
         if one.step.matrix:
-            yield from _grid(one.jobs, pipeline.matrices[one.step.matrix].gaps if with_gaps else ())
+            yield from _cells(one.jobs, pipeline.matrices[one.step.matrix].gaps if with_gaps else ())
         yield ""
     yield f"Jobs that would run: {sum(job.runs for job in planned.jobs)} of {len(planned.jobs)}."
 
@@ -58,13 +60,28 @@ def _heading(one: PlannedStep) -> str:
     return f"{title} ({', '.join(notes)})" if notes else title
 
 
-def _grid(jobs: tuple[Job, ...], gaps: tuple[Gap, ...]) -> Iterator[str]:
-    """Plain text, one cell a line: an id can be copied whole however narrow the terminal is."""
+def _cells(jobs: tuple[Job, ...], gaps: tuple[Gap, ...]) -> Iterator[str]:
+    """A grid to see the shape, then one cell a line: an id can be copied whole from a narrow terminal."""
     entries = [(job.cell, job.reason) for job in jobs if job.cell] + [(gap.cell, gap.reason) for gap in gaps]
-    rows = [("cell", "torch_npu" * any("torch_npu" in cell.axes for cell, _ in entries), "runs")]
-    rows += [
-        (cell.id, cell.axes.get("torch_npu", ""), f"no: {why}" if why else "yes") for cell, why in entries
-    ]
+    reasons = list(dict.fromkeys(why for _, why in entries if why))
+    labels = {"": "yes", **{why: f"no ({number})" for number, why in enumerate(reasons, 1)}}
+    grid = lay_out([cell for cell, _ in entries])
+    if grid.column_axis and grid.row_axes:
+        rows = [(*grid.row_axes, *(f"{grid.column_axis} {value or 'unset'}" for value in grid.columns))]
+        for row, indexes in grid.rows.items():
+            rows.append((*row, *("-" if index is None else labels[entries[index][1]] for index in indexes)))
+        yield from ("", *_table(rows, "  "), "")
+    for why, label in labels.items():
+        if cells := [cell for cell, reason in entries if reason == why]:
+            yield f"  {label}: {why}" if why else "  runs:"
+            yield from _table([(cell.id, _wheel(cell)) for cell in cells], "    ")
+
+
+def _wheel(cell: Cell) -> str:
+    return f"torch_npu {cell.axes['torch_npu']}" if "torch_npu" in cell.axes else ""
+
+
+def _table(rows: Sequence[tuple[str, ...]], indent: str) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*rows)]
     for row in rows:
-        yield "  " + "  ".join(text.ljust(width) for text, width in zip(row, widths) if width).rstrip()
+        yield indent + "  ".join(map(str.ljust, row, widths)).rstrip()

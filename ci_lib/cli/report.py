@@ -5,21 +5,33 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
+from ci_lib.host import reporting
 from ci_lib.host.results import write_whole
-from ci_lib.model.errors import Exit, UsageError, worst_exit
-from ci_lib.reports import journals, junit
+from ci_lib.model.errors import InfrastructureError
+from ci_lib.model.plan import Plan
+from ci_lib.reports import junit
+from ci_lib.reports.nightly import console
 
 
 def run(args: argparse.Namespace) -> int:
-    paths = journals.find(map(Path, args.folders))
-    if not paths:
-        raise UsageError(f"there is no journal in {', '.join(args.folders)}. Name a folder of results.")
-    codes, documents = [], []
-    for folder, job in journals.read_jobs(paths):
-        documents.append(junit.render(job, args.junit_strict))
-        write_whole(folder / "junit.xml", documents[-1])
-        print(f"{job.name}: {job.summary()} ({folder / 'junit.xml'})")
-        codes.append(min(job.exit_code(), Exit.FAILED) if job.exit_code() > 128 else job.exit_code())
-    if args.junit:
-        write_whole(Path(args.junit), junit.merge(documents))
-    return worst_exit(codes)
+    folders = list(map(Path, args.folders))
+    out = Path(args.out) if args.out else folders[0].parent if folders[0].is_file() else folders[0]
+    previous = Path(args.previous) if args.previous else None
+    try:
+        report, jobs = reporting.gather(folders, _plan(args), previous, args.junit_strict)
+        if args.junit:
+            write_whole(Path(args.junit), junit.merge((job / "junit.xml").read_bytes() for job in jobs))
+        reporting.write(report, out)
+    except OSError as error:
+        remedy = "The results and the folder that --out names must both be writable."
+        raise InfrastructureError(f"cannot make the report: {error}. {remedy}") from None
+    print(console.render(report), f"report: {out / reporting.PAGE}", sep="\n")
+    return report.exit_code
+
+
+def _plan(args: argparse.Namespace) -> Plan | None:
+    if args.expect is None:
+        return None
+    from ci_lib.pipeline import load, plan  # slow to import
+
+    return plan(load(Path(args.file)), args.expect)

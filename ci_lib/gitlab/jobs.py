@@ -194,9 +194,8 @@ class WorkflowJobs:
         tests = [need for step in steps for need in self._made[step.name]]
         expect = ("--expect", self._plan.workflow) if self._plan.workflow else ()
         command = self._command("report", RESULTS, *expect, "--out", _REPORT, reads_pipeline=bool(expect))
-        # The report must not turn red what the workflow allows to fail, or to be absent.
-        tolerated = [Exit.FAILED, Exit.INFRASTRUCTURE] * any(step.allow_failure for step in steps)
-        tolerated += [Exit.NOTHING_RAN] * all(need.optional for need in tests)
+        # The report must not turn red a pipeline that rightly has no test job.
+        tolerated = [Exit.NOTHING_RAN] * all(need.optional for need in tests)
         job = {
             "extends": (BASE, self._common),
             "stage": LAST_STAGE,

@@ -1,7 +1,8 @@
 """From YAML to a validated plan. All that leaves this package is a record of `ci_lib.model`."""
 
+from ci_lib.pipeline.documents import find_root
 from ci_lib.pipeline.loading import load
 from ci_lib.pipeline.planning import default_job, plan
 from ci_lib.pipeline.schema import json_schema
 
-__all__ = ["default_job", "json_schema", "load", "plan"]
+__all__ = ["default_job", "find_root", "json_schema", "load", "plan"]

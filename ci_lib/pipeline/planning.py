@@ -12,6 +12,7 @@ from ci_lib.model.gates import Gate, cell_refusal
 from ci_lib.model.pipeline import HostedSuite, Image, Pipeline, Runner, Step
 from ci_lib.model.plan import Job, Plan, PlannedStep
 from ci_lib.model.suite import Cell
+from ci_lib.model.workflows import with_needed_commands
 from ci_lib.pipeline import axes
 
 MAX_JOBS = 20_000
@@ -134,11 +135,7 @@ def _narrowed(planned: Sequence[PlannedStep], matrix: Optional[str]) -> list[Pla
     }
     if not kept:
         raise UsageError(f"The workflow has no such cells in the matrix {matrix!r}. Drop --matrix.")
-    needed = set(kept)
-    for one in reversed(planned):
-        if one.step.name in needed:
-            needed.update(one.step.needs)
-    kept |= {one.step.name for one in planned if one.step.run and one.step.name in needed}
+    kept = with_needed_commands([one.step for one in planned], kept)
     return [
         PlannedStep(replace(one.step, needs=tuple(need for need in one.step.needs if need in kept)), one.jobs)
         for one in planned

@@ -1,0 +1,120 @@
+"""What `ci-lib init` finds in a repository, and the pipeline that it writes for it."""
+
+from __future__ import annotations
+
+import fnmatch
+import json
+import os
+import re
+from collections.abc import Iterator, Sequence
+from importlib import metadata
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+_TEST_FILES = ("test_*.py", "*_test.py")
+_TEST_FOLDERS = ("test", "tests", "testing")
+_NOT_OURS = ("build", "dist", "ci-results", "node_modules", "site-packages", "third_party", "vendor")
+
+_PIPELINE = """\
+# This file gives the nox sessions and the GitLab jobs. After a change, run `ci-lib gitlab`.
+version: 1
+
+gitlab:
+  {install}
+
+suites:
+  {name}:  # nox -s {name}
+    tests: {tests}
+    ranks: 2  # for tests with a bare @pytest.mark.ranks
+    fallback_packages: {packages}  # for the CPU job on GitLab
+    # To ask for NPUs, and to run on CPU where there are none:
+    # backend: hccl
+    # fallback: gloo
+
+# For a nightly on your own runners, take the comment signs off these and off the last workflow.
+# runners:
+#   A2: {{count: 8, arch: arm64, tags: [ascend-a2]}}
+# matrices:
+#   pairings:
+#     image: ascend
+#     axes: {{device: A2, cann: [8.5.0, 9.0.0], torch: [2.7.1, 2.9.0], python: 3.11}}
+
+workflows:
+  merge-request:
+    when: [merge_request, default_branch]
+    stages:
+      test: [{{suite: {name}}}]
+  # nightly:
+  #   when: [schedule, manual]
+  #   stages:
+  #     test: [{{suite: {name}, matrix: pairings}}]
+"""
+SUITE = "torch-tests"
+
+
+def pipeline_text(root: Path, tests: Sequence[str], source: str) -> str:
+    install = f"install: {_scalar(source)}" if source else "# install: git+https://HOST/GROUP/ci-lib.git"
+    return _PIPELINE.format(
+        name=SUITE,
+        install=f"{install}  # where jobs get ci-lib",
+        tests=_list(tests),
+        packages=_list(["torch", "numpy", "pytest", *_own_packages(root)]),
+    )
+
+
+def noxfile_text(file: str) -> str:
+    argument = "" if file == "pipelines" else json.dumps(file, ensure_ascii=False)
+    return f"from ci_lib.nox import add_sessions\n\nadd_sessions({argument})\n"
+
+
+def find_tests(root: Path) -> list[str]:
+    """The outermost folders that are named for tests, and the test files that are in none of them."""
+    found = set()
+    for file in _test_files(root):
+        folders = (folder for folder in reversed(file.parents) if folder.name.lower() in _TEST_FOLDERS)
+        found.add(next(folders, file.parent if file.parent.name else file))
+    return sorted(path.as_posix() for path in found if found.isdisjoint(path.parents))
+
+
+def own_source(root: Path) -> str:
+    """What pip installed this ci-lib from, as pip would take it again. Empty if pip did not record it."""
+    try:
+        origin = json.loads(metadata.distribution("ci-lib").read_text("direct_url.json") or "")
+    except (metadata.PackageNotFoundError, ValueError):
+        return ""
+    url = urlsplit(origin["url"])
+    if vcs := origin.get("vcs_info"):
+        return f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"
+    if url.scheme != "file":
+        return str(origin["url"])
+    path = Path(unquote(url.path))
+    return f"./{path.relative_to(root).as_posix()}" if path.is_relative_to(root) else str(path)
+
+
+def _test_files(root: Path) -> Iterator[Path]:
+    for parent, folders, files in os.walk(root):
+        is_foreign = {"pyvenv.cfg", "conda-meta", ".git"} & {*files, *folders} and Path(parent) != root
+        folders[:] = [] if is_foreign else [f for f in folders if f[0] != "." and f not in _NOT_OURS]
+        for file in () if is_foreign else files:
+            if any(fnmatch.fnmatchcase(file, pattern) for pattern in _TEST_FILES):
+                yield Path(parent, file).relative_to(root)
+
+
+def _own_packages(root: Path) -> Iterator[str]:
+    if (root / "requirements.txt").is_file():
+        yield "--requirement=requirements.txt"
+    pyproject = root / "pyproject.toml"  # which may hold nothing but the settings of tools
+    is_package = pyproject.is_file() and re.search(
+        rb"(?m)^\[(project|build-system)\]", pyproject.read_bytes()
+    )
+    if is_package or (root / "setup.py").is_file():
+        yield "."
+
+
+def _list(texts: Sequence[str]) -> str:
+    return f"[{', '.join(map(_scalar, texts))}]"
+
+
+def _scalar(text: str) -> str:
+    is_plain = re.fullmatch(r"[\w./][\w./+-]*", text) and text.lower() != "null"
+    return text if is_plain else json.dumps(text, ensure_ascii=False)

@@ -1,0 +1,98 @@
+"""From folders of journals to the files of a report."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+
+from ci_lib import gitlab
+from ci_lib.host import results
+from ci_lib.model import workflows
+from ci_lib.model.errors import UsageError
+from ci_lib.model.plan import Plan
+from ci_lib.model.text import counted
+from ci_lib.reports import journals, junit
+from ci_lib.reports.nightly import analysis, jobs, markdown, page, stored
+from ci_lib.reports.nightly.analysis import Report
+from ci_lib.reports.nightly.results import Result, summarise
+
+PAGE = "report.html"
+_ROOM = 20_000_000  # characters of tracebacks and output on one page
+
+
+def gather(
+    folders: Sequence[Path], plan: Plan | None, previous: Path | None, strict: bool
+) -> tuple[Report, list[Path]]:
+    """Rebuilds every junit.xml on the way. Returns the report, and the folders of the results in it."""
+    paths = list({path.resolve(): path for path in journals.find(folders)}.values())
+    if not paths and plan is None:
+        raise UsageError(f"there is no journal in {', '.join(map(str, folders))}. Name a folder of results.")
+    read = []
+    for folder, job in journals.read_jobs(paths):
+        results.write_whole(folder / "junit.xml", junit.render(job, strict))
+        read.append(summarise(job, os.path.relpath(folder), _ROOM // len(paths)))
+
+    notices = []
+    if plan:
+        wanted = _last_runs(folders, read, plan)
+        if older := {result.run for result in read} - wanted:
+            notices.append(
+                f"Left out: {counted(len(older), 'other run')}. To merge runs, name each one's folder."
+            )
+        read = [result for result in read if result.run in wanted]
+    newest = jobs.newest(read)
+    merged = list(map(jobs.joined, newest))
+    if len(runs := {shard.run for shards in newest for shard in shards}) > 1:
+        notices.append(f"These results come from {len(runs)} runs: the newest one of each job.")
+    if plan:
+        merged = jobs.against_plan(merged, list(_expected(plan, {job.suite for job in merged})))
+    before = _read_previous(previous, notices) if previous else None
+    report = analysis.analyse(merged, before, plan.workflow if plan else "", notices)
+    return report, [Path(shard.folder) for shards in newest for shard in shards]
+
+
+def write(report: Report, out: Path) -> None:
+    results.write_whole(out / PAGE, page.render(report))
+    results.write_whole(out / "report.md", markdown.render(report))
+    results.write_whole(out / "report.json", stored.render(report))
+    durations: results.Durations = {}
+    with contextlib.suppress(UsageError):  # a damaged record is replaced
+        durations = results.read_durations(out / results.DURATIONS)
+    for suite, tests in analysis.durations(report).items():
+        durations.setdefault(suite, {}).update(tests)
+    results.write_durations(out / results.DURATIONS, durations)
+
+
+def _last_runs(folders: Sequence[Path], read: Sequence[Result], plan: Plan) -> set[str]:
+    """Each folder's. A pipeline knows its run, so there even a night that sent nothing is noticed."""
+    if pipeline := os.environ.get("CI_PIPELINE_ID"):
+        return {pipeline}
+    suites = {workflows.suite_of(one.step) for one in plan.steps}
+    ours = sorted((result for result in read if result.suite in suites), key=lambda result: -result.started)
+    runs = set()
+    for folder in map(Path.resolve, folders):
+        base = folder.parent if folder.is_file() else folder
+        runs.update([one.run for one in ours if Path(one.folder).resolve().is_relative_to(base)][:1])
+    return runs
+
+
+def _expected(plan: Plan, present: Collection[str]) -> Iterator[jobs.Expected]:
+    for one in plan.steps:
+        # On GitLab, commands leave no journal.
+        if one.step.run and workflows.suite_of(one.step) in present:
+            yield jobs.Expected(workflows.suite_of(one.step), None, may_fail=one.step.allow_failure)
+        for job in one.jobs:
+            excuse = gitlab.excuse(job, os.environ) if "GITLAB_CI" in os.environ else None
+            yield jobs.Expected(job.suite, job.cell, job.reason or excuse or "", one.step.allow_failure)
+
+
+def _read_previous(path: Path, notices: list[str]) -> list[Result] | None:
+    """Never an error: this report replaces that one, so a refusal would repeat every night."""
+    try:
+        return stored.parse(path.read_bytes())
+    except (OSError, ValueError) as error:
+        why = error.strerror if isinstance(error, OSError) else error
+        notices.append(f"Nothing is compared with {path}: {why}.")
+        return None

@@ -1,0 +1,1 @@
+"""The report over many jobs. Nothing here touches the disk, except to load the page's template."""

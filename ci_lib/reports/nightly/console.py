@@ -1,0 +1,33 @@
+"""The report in a few plain lines, for whoever ran the command or reads its log."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ci_lib.model.text import counted
+from ci_lib.reports.accounts import printable
+from ci_lib.reports.nightly.analysis import Report
+from ci_lib.reports.nightly.results import tally
+
+_MOST_CAUSES = 20
+
+
+def render(report: Report) -> str:
+    return printable("\n".join(_lines(report)))
+
+
+def _lines(report: Report) -> Iterator[str]:
+    for job in report.jobs:
+        said = [f"not run: {job.not_run}" if job.not_run else tally(job.counts), *job.problems]
+        stand_in = f" ({job.platform})" if job.stands_in else ""
+        yield f"{job.name}: {'; '.join(filter(None, said)) or 'no tests'}{stand_in}"
+    for cause in report.causes[:_MOST_CAUSES]:
+        more = f" and {counted(len(cause.tests) - 1, 'more test')}" * (len(cause.tests) > 1)
+        yield f"\n{'new: ' * cause.is_new}{cause.message}\n    {cause.tests[0].test}{more}"
+        if cause.blame.text:
+            yield f"    {cause.blame}"
+    yield ""
+    yield from (f"note: {notice}" for notice in report.notices)
+    if report.nowhere:
+        yield f"note: {counted(len(report.nowhere), 'test')} ran in no cell."
+    yield f"{report.verdict}. {report.summary}."

@@ -1,0 +1,117 @@
+"""From journals to jobs: which result counts, what the shards add up to, and what never came."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from ci_lib.model.errors import Exit, worst_exit
+from ci_lib.model.suite import Cell
+from ci_lib.model.text import counted
+from ci_lib.reports.accounts import selector
+from ci_lib.reports.nightly.results import BEST_TO_WORST, ERROR, FAILED, FLAKY, PASSED, Result
+
+_MOST_NAMED = 5
+
+
+@dataclass(frozen=True)
+class Expected:
+    """A planned job."""
+
+    suite: str
+    cell: Cell | None
+    excuse: str = ""  # why it may have no result
+    may_fail: bool = False
+
+
+def newest(results: Iterable[Result]) -> list[list[Result]]:
+    """For each job, the last result of each of its shards. An older one can only make a test flaky."""
+    jobs: dict[tuple[str, str], dict[int, Result]] = {}
+    for result in sorted(results, key=lambda result: result.started):
+        shards = jobs.setdefault((result.suite, result.cell.id), {})
+        if result.not_run and any(shard.marks and shard.run != result.run for shard in shards.values()):
+            continue  # one machine could not serve the cell that another did
+        if shards and _count(next(iter(shards.values()))) != _count(result):
+            shards.clear()  # it was split in another way then
+        index = result.shard.index if result.shard else 1
+        earlier = shards.get(index)
+        shards[index] = _retried(earlier, result) if earlier and earlier.run == result.run else result
+    return [[shards[index] for index in sorted(shards)] for shards in jobs.values()]
+
+
+def joined(shards: Sequence[Result]) -> Result:
+    first = shards[0]
+    if _count(first) == 1:
+        return first
+    marks: dict[str, str] = {}
+    for shard in shards:
+        for test, mark in shard.marks.items():
+            marks[test] = max(mark, marks.get(test, mark), key=BEST_TO_WORST.index)
+    problems = tuple(_shard_problems(shards))
+    return replace(
+        first,
+        exit_code=worst_exit(
+            [*(shard.exit_code for shard in shards), *[Exit.INFRASTRUCTURE] * len(problems)]
+        ),
+        not_run="" if marks else first.not_run,
+        problems=problems,
+        started=min(shard.started for shard in shards),
+        seconds=sum(shard.seconds for shard in shards),
+        shard=None,
+        elsewhere=(),
+        marks=marks,
+        failures={test: one for shard in shards for test, one in shard.failures.items()},
+        skips={test: one for shard in shards for test, one in shard.skips.items()},
+        durations={test: one for shard in shards for test, one in shard.durations.items()},
+        timings=tuple(timing for shard in shards for timing in shard.timings),
+    )
+
+
+def against_plan(results: Sequence[Result], plan: Sequence[Expected]) -> list[Result]:
+    """A result for every planned job, in the plan's order, and then those that nobody planned."""
+    left = {(result.suite, result.cell.id): result for result in results}
+    found = [left.pop((job.suite, job.cell.id), None) if job.cell else None for job in plan]
+    complete = []
+    for job, result in zip(plan, found):
+        if job.cell is None:  # it ran in whichever cell its machine offered
+            result = next((left.pop(key) for key in list(left) if key[0] == job.suite), None)
+        if result is None:
+            result = Result(job.suite, job.cell or Cell(""), not_run=job.excuse)
+            if not job.excuse:
+                result = replace(result, exit_code=Exit.INFRASTRUCTURE, problems=("sent no result",))
+        complete.append(replace(result, may_fail=job.may_fail))
+    return [*complete, *left.values()]
+
+
+def _count(result: Result) -> int:
+    return result.shard.count if result.shard else 1
+
+
+def _retried(earlier: Result, later: Result) -> Result:
+    flaky = {
+        test: failure
+        for test, failure in earlier.failures.items()
+        if earlier.marks[test] in (FAILED, ERROR, FLAKY) and later.marks.get(test) == PASSED
+    }
+    marks = {**later.marks, **dict.fromkeys(flaky, FLAKY)}
+    return replace(later, marks=marks, failures={**later.failures, **flaky})
+
+
+def _shard_problems(shards: Sequence[Result]) -> Iterator[str]:
+    """Every shard lists the tests that it left to the others, so each is a witness to the whole."""
+    count = _count(shards[0])
+    present = {shard.shard.index for shard in shards if shard.shard}
+    yield from (f"shard {i}/{count} sent no result" for i in range(1, count + 1) if i not in present)
+    if any(shard.marks for shard in shards):
+        yield from (f"a shard did not run: {shard.not_run}" for shard in shards if shard.not_run)
+    # Cases of our own making, such as the one for the job, may be in every shard.
+    owners = Counter(test for shard in shards for test in shard.marks if selector(test) == test)
+    if lost := sorted({test for shard in shards for test in shard.elsewhere if selector(test)} - {*owners}):
+        yield f"{counted(len(lost), 'test')} ran in no shard: {_some(lost)}"
+    if twice := sorted(test for test, times in owners.items() if times > 1):
+        yield f"{counted(len(twice), 'test')} ran in more than one shard: {_some(twice)}"
+
+
+def _some(tests: Sequence[str]) -> str:
+    return ", ".join(tests[:_MOST_NAMED]) + ", ..." * (len(tests) > _MOST_NAMED)

@@ -1,0 +1,201 @@
+"""A job, cut down to what the report needs, so that a night's journals are never in memory together."""
+
+from __future__ import annotations
+
+import json
+import math
+import sys
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from ci_lib.model.errors import Exit
+from ci_lib.model.jobs import JobRecord
+from ci_lib.model.results import Outcome, RankResult, Verdict
+from ci_lib.model.suite import Cell, Shard
+from ci_lib.model.text import clip, counted
+from ci_lib.model.workflows import why_not_run
+from ci_lib.reports.accounts import rerun_command
+from ci_lib.reports.nightly.signatures import signature
+
+# What became of a test in a job. These marks are stored in report.json.
+ABSENT, SKIPPED, XFAILED, PASSED, FLAKY, LOST, FAILED, ERROR = BEST_TO_WORST = tuple("-sx.~?FE")
+BAD = (LOST, FAILED, ERROR)  # LOST is an error that the machine is to blame for
+GOOD = (PASSED, FLAKY)
+WORDS = {
+    FAILED: "failed",
+    ERROR: "error",
+    LOST: "error",
+    PASSED: "passed",
+    FLAKY: "flaky",
+    XFAILED: "xfailed",
+    SKIPPED: "skipped",
+}
+
+_MARKS = {
+    Outcome.PASSED: PASSED,
+    Outcome.SKIPPED: SKIPPED,
+    Outcome.XFAILED: XFAILED,
+    Outcome.FAILED: FAILED,
+    Outcome.ERROR: ERROR,
+}
+_TIMING = "timing:"
+_MOST_PER_TEXT = 20_000
+
+
+@dataclass(frozen=True)
+class Failure:
+    message: str
+    signature: str
+    hints: tuple[str, ...] = ()
+    ranks: tuple[RankResult, ...] = ()
+    rerun: str = ""
+    folder: str = ""  # the job's, where the logs are
+    is_cut: bool = False  # there was no room for the rest
+
+
+@dataclass(frozen=True)
+class Timing:
+    test: str
+    name: str
+    seconds: float
+    baseline: float | None
+
+    @property
+    def figure(self) -> str:
+        for unit, size in (("s", 1), ("ms", 1e-3)):
+            if self.seconds >= size:
+                return f"{self.seconds / size:.4g} {unit}"
+        return f"{self.seconds * 1e6:.4g} µs"
+
+    @property
+    def change(self) -> str:
+        return f"{self.seconds / self.baseline - 1:+.0%} on its baseline" if self.baseline else "no baseline"
+
+
+@dataclass(frozen=True)
+class Result:
+    """Of one journal at first, and of a whole job once its shards are joined."""
+
+    suite: str
+    cell: Cell
+    exit_code: int = Exit.NOTHING_RAN
+    not_run: str = ""  # the reason, if the job rightly ran nothing
+    problems: tuple[str, ...] = ()  # what is wrong beyond its tests
+    may_fail: bool = False
+    run: str = ""
+    folder: str = ""
+    started: float = 0.0
+    seconds: float = 0.0
+    platform: str = ""
+    stands_in: bool = False
+    shard: Shard | None = None
+    elsewhere: tuple[str, ...] = ()
+    marks: dict[str, str] = field(default_factory=dict)  # these four are by test
+    failures: dict[str, Failure] = field(default_factory=dict)  # a flaky test's last one included
+    skips: dict[str, str] = field(default_factory=dict)
+    durations: dict[str, float] = field(default_factory=dict)
+    timings: tuple[Timing, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return f"{self.suite} [{self.cell.id}]" if self.cell.id else self.suite
+
+    @property
+    def state(self) -> str:
+        if self.exit_code == Exit.NOTHING_RAN:
+            return "not run"
+        return "passed" if self.exit_code == Exit.PASSED else "failed" if self.marks else "missing"
+
+    @cached_property
+    def counts(self) -> Counter[str]:
+        return Counter(map(WORDS.__getitem__, self.marks.values()))
+
+    def mark(self, test: str) -> str:
+        """A file has a case only where it would not import. Where it gave tests, it passed."""
+        return self.marks.get(test) or (PASSED if test in self._files else ABSENT)
+
+    @cached_property
+    def _files(self) -> frozenset[str]:
+        return frozenset(test.partition("::")[0] for test in self.marks)
+
+
+def tally(counts: Mapping[str, int]) -> str:
+    words = [word for word in dict.fromkeys(WORDS.values()) if counts.get(word)]
+    return ", ".join(counted(counts[w], w) if w == "error" else f"{counts[w]} {w}" for w in words)
+
+
+def summarise(job: JobRecord, folder: str, room: int) -> Result:
+    """`room` is how many characters of tracebacks and output may be kept."""
+    header, code = job.header, job.exit_code()
+    result = Result(
+        header.suite,
+        Cell(header.cell, header.axes),
+        Exit.FAILED if code > 128 else code,  # the signal was for the job, not for us
+        run=header.run,
+        folder=folder,
+        started=header.started,
+        seconds=job.seconds or 0.0,
+        platform=job.platform,
+        stands_in=bool(job.machine and job.machine.stands_in_for),
+        shard=header.shard,
+    )
+    if reason := why_not_run(job):
+        return replace(result, not_run=reason)
+    verdicts = {sys.intern(verdict.test): verdict for verdict in job.verdicts()}
+    marks = {test: _mark(verdict, job) for test, verdict in verdicts.items()}
+    failed = [verdicts[test] for test, mark in marks.items() if mark in BAD]
+    failed += [job.attempts[test][-2] for test, mark in marks.items() if mark == FLAKY]
+    return replace(
+        result,
+        elsewhere=tuple(map(sys.intern, job.elsewhere)),
+        marks=marks,
+        failures=_failures(failed, job, folder, room),
+        skips={test: sys.intern(v.message) for test, v in verdicts.items() if marks[test] == SKIPPED},
+        durations={test: v.seconds for test, v in verdicts.items() if v.seconds and marks[test] != LOST},
+        timings=tuple(timing for verdict in verdicts.values() for timing in _timings(verdict)),
+    )
+
+
+def _mark(verdict: Verdict, job: JobRecord) -> str:
+    if verdict.outcome.is_bad and verdict.infrastructure:
+        return LOST
+    is_flaky = verdict.outcome is Outcome.PASSED and job.is_flaky(verdict.test)
+    return FLAKY if is_flaky else _MARKS[verdict.outcome]
+
+
+def _failures(verdicts: Sequence[Verdict], job: JobRecord, folder: str, room: int) -> dict[str, Failure]:
+    """The room goes to the first failure of every cause, then to the second, and so on."""
+    seen: Counter[str] = Counter()
+    turns = []
+    for verdict in verdicts:
+        cause = sys.intern(signature(verdict.test, verdict.message))
+        seen[cause] += 1
+        turns.append((seen[cause], cause, verdict))
+    failures = {}
+    for _, cause, verdict in sorted(turns, key=lambda turn: turn[0]):
+        failure = Failure(verdict.message, cause, folder=folder, is_cut=True)
+        if room > 0:
+            limit = max(1000, min(_MOST_PER_TEXT, room // (2 * len(verdict.ranks) or 1)))
+            ranks = tuple(
+                replace(rank, detail=clip(rank.detail, limit), output=clip(rank.output, limit))
+                for rank in verdict.ranks
+            )
+            rerun = rerun_command(verdict.test, job)
+            failure = replace(failure, hints=verdict.hints, ranks=ranks, rerun=rerun, is_cut=False)
+            room -= len(rerun) + sum(100 + len(r.message) + len(r.detail) + len(r.output) for r in ranks)
+        failures[verdict.test] = failure
+    return failures
+
+
+def _timings(verdict: Verdict) -> Iterator[Timing]:
+    for name, text in verdict.properties.items():
+        if name.startswith(_TIMING):
+            try:
+                figure = json.loads(text)
+                seconds, baseline = float(figure["seconds"]), float(figure.get("baseline") or 0)
+            except (ValueError, TypeError, KeyError):  # a test's own property that only looks like ours
+                continue
+            if math.isfinite(seconds + baseline):
+                yield Timing(verdict.test, name.removeprefix(_TIMING), seconds, baseline or None)

@@ -1,0 +1,23 @@
+"""When two failures have one cause."""
+
+from __future__ import annotations
+
+import re
+
+_WHO = re.compile(r"^((?:on import: |after its tests: )?)rank \d+: ")
+_TEMPORARY = re.compile(r"/tmp/[^\s'\"]+")
+# Addresses, ranks, ports, sizes and times differ from one failure to the next. An error code does not.
+_NUMBER = re.compile(
+    r"(code\W{0,3}(?:is )?-?\d+)|\b(?:0x[0-9a-f]+|\d+(?:\.\d+)?(?:e[-+]?\d+)?)", re.IGNORECASE
+)
+_ASSERTION = re.compile(r"assert\b|AssertionError\b|Failed\b")
+
+
+def without_rank(message: str) -> str:
+    return _WHO.sub(r"\1", message)
+
+
+def signature(test: str, message: str) -> str:
+    said = _NUMBER.sub(lambda found: found[1] or "#", _TEMPORARY.sub("#", without_rank(message)))
+    # Unrelated assertions fail in the same words, so they are one cause only within one function.
+    return f"{test.partition('[')[0]} {said}" if _ASSERTION.match(said) else said

@@ -1,0 +1,82 @@
+import re
+
+import pytest
+
+from ci_lib.host.adoption import find_tests
+from ci_lib.pipeline import load, plan
+
+
+@pytest.fixture
+def repository(project):
+    (project.folder / ".git").mkdir()
+    project.write("tests/test_a.py", "")
+    return project
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_tests_are_found_but_not_other_peoples(project):
+    ours = ["tests/a/test_a.py", "src/p/test/b_test.py", "test_c.py", "ops/test_d.py", "ops/tests/test_e.py"]
+    others = [
+        "env/pyvenv.cfg",
+        "env/lib/test_x.py",
+        ".nox/test_x.py",
+        "sub/.git",
+        "sub/test_x.py",
+        "docs/x.py",
+    ]
+    for name in ours + others:
+        project.write(name, "")
+    assert find_tests(project.folder) == ["ops", "src/p/test", "test_c.py", "tests"]
+
+
+def test_the_pipeline_holds_awkward_paths_and_the_projects_packages(repository):
+    repository.write('my "模型": [v2]/test_b.py', "")
+    repository.write("requirements.txt", "")
+    repository.write("pyproject.toml", "[project]")
+    assert repository.run("init").code == 0
+    [hosted] = load(repository.folder / "pipelines").suites.values()
+    assert hosted.suite.tests == ('my "模型": [v2]', "tests")
+    assert hosted.fallback_packages[-2:] == ("--requirement=requirements.txt", ".")
+
+
+def test_the_commented_nightly_works_once_uncommented(repository):
+    repository.run("init")
+    path = repository.folder / "pipelines/ci.yml"
+    path.write_text(re.sub(r"(?m)^( *)# (?= *\w+:)", r"\1", path.read_text()))
+    nightly = plan(load(path), "nightly")
+    assert (len(nightly.jobs), nightly.warnings) == (4, ())
+    assert nightly.jobs[0].hosted.suite.backend == "hccl"
+
+
+def test_nothing_is_overwritten(repository):
+    repository.write("noxfile.py", "mine = 1")
+    repository.write(".gitlab-ci.yml", "mine: {script: make}")
+    before = contents(repository.folder)
+    ran = repository.run("init")
+    assert ran.code == 0
+    assert "add_sessions()" in ran.output
+    assert "include: .gitlab/ci-lib.yml" in ran.output
+    after = contents(repository.folder)
+    assert before.items() < after.items()
+
+    repository.write("other/test_b.py", "")
+    after = contents(repository.folder)
+    assert repository.run("init").code == 0
+    assert contents(repository.folder) == after
+
+
+def test_another_tools_pipelines_folder_gets_a_remedy_that_works(repository):
+    repository.write("pipelines/azure.yml", "trigger: [main]")
+    ran = repository.run("init")
+    assert (ran.code, "ci-lib init -f ci-lib.yml" in ran.output) == (2, True)
+    assert repository.run("init", "-f", "ci-lib.yml").code == 0
+    assert 'add_sessions("ci-lib.yml")' in (repository.folder / "noxfile.py").read_text()
+    assert repository.run("gitlab", "--check", "-f", "ci-lib.yml").code == 0
+
+
+def test_without_tests_nothing_is_written(project):
+    ran = project.run("init")
+    assert (ran.code, "Write a first test" in ran.output, contents(project.folder)) == (2, True, {})

@@ -1,0 +1,95 @@
+import itertools
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ci_lib.model.suite import Cell
+from ci_lib.reports.grids import lay_out
+from ci_lib.reports.nightly.blame import blame, has
+from ci_lib.reports.nightly.signatures import signature
+
+AXES = {"device": ["A2", "A3"], "cann": ["8.3.RC1", "8.5.0", "9.0.0", "10.0.0"], "torch": ["2.9.0", "2.10.0"]}
+CELLS = [Cell("-".join(values), dict(zip(AXES, values))) for values in itertools.product(*AXES.values())]
+
+
+def said(fails, silent=lambda name: False, cells=CELLS):
+    known = [cell for cell in cells if not silent(cell.id)]
+    failing = [cell for cell in known if fails(cell.id)]
+    return str(blame(failing, [c for c in known if c not in failing], [c for c in cells if c not in known]))
+
+
+@pytest.mark.parametrize(
+    ("fails", "sentence"),
+    [
+        (lambda c: "-9.0.0" in c, "fails in all 4 cells with cann 9.0.0, passes in the other 12"),
+        (lambda c: "-8." not in c, "fails in all 8 cells with cann 9.0.0 or 10.0.0, passes in the other 8"),
+        (lambda c: "A3-9" in c, "fails in both cells with device A3 and cann 9.0.0, passes in the other 14"),
+        (lambda c: c == "A2-8.5.0-2.9.0", "fails only in A2-8.5.0-2.9.0, passes in the other 15"),
+        (
+            lambda c: c in ("A2-8.5.0-2.9.0", "A3-9.0.0-2.10.0"),
+            "fails in 2 cells, passes in the other 14, along no one axis",
+        ),
+        (lambda c: True, "fails in all 16 cells"),
+    ],
+)
+def test_the_axis_is_named_only_where_there_is_one(fails, sentence):
+    assert said(fails) == sentence
+
+
+def test_a_cell_without_a_result_is_no_evidence():
+    assert said(lambda c: "-9.0.0" in c, silent=lambda c: c == "A2-9.0.0-2.9.0") == (
+        "fails in 3 cells with cann 9.0.0, passes in 12 others; no evidence from 1 other cell"
+    )
+    assert said(lambda c: True, silent=lambda c: "A2" in c) == (
+        "fails in 8 cells, passes in none; no evidence from 8 other cells"
+    )
+
+
+def test_axes_that_change_together_are_not_told_apart():
+    cells = [cell for cell in CELLS if cell.id.endswith(("8.5.0-2.9.0", "9.0.0-2.10.0"))]
+    assert said(lambda c: "-9.0.0" in c, cells=cells).endswith(
+        "with cann 9.0.0, passes in the other 2; these cells do not rule out torch"
+    )
+
+
+@given(st.lists(st.sampled_from("FFPPPS"), min_size=16, max_size=16).filter(lambda fates: "F" in fates))
+def test_what_is_claimed_is_true_of_the_cells(fates):
+    failing, passing, silent = ([c for c, fate in zip(CELLS, fates) if fate == kind] for kind in "FPS")
+    found = blame(failing, passing, silent)
+    assert all(has(cell, found.axes) for cell in failing)
+    assert not found.axes or not any(has(cell, found.axes) for cell in passing)
+    if " all " in found.text or " both " in found.text:
+        assert [cell for cell in CELLS if has(cell, found.axes)] == failing
+
+
+@given(st.lists(st.dictionaries(st.sampled_from(["torch", "a", "b"]), st.sampled_from(["2.9", "x", ""]))))
+def test_every_cell_has_one_place_in_the_grid(points):
+    grid = lay_out([Cell(str(number), axes) for number, axes in enumerate(points)])
+    placed = [index for row in grid.rows.values() for index in row if index is not None]
+    assert sorted(placed) == list(range(len(points)))
+
+
+def test_the_grid_orders_versions_and_drops_an_axis_that_follows():
+    cells = [Cell(c.id, {**c.axes, "torch_npu": c.id[3:], "python": "3.11"}) for c in reversed(CELLS)]
+    grid = lay_out(cells)
+    assert (grid.row_axes, grid.columns, grid.common) == (
+        ("device", "torch"),
+        tuple(AXES["cann"]),
+        {"python": "3.11"},
+    )
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "is_same"),
+    [
+        ("rank 0: OSError: port 29500 at 0x7f01", "rank 3: OSError: port 29512 at 0x7fa8", True),
+        ("OSError: no /tmp/ci-lib-ab/x", "OSError: no /tmp/ci-lib-cd/x", True),
+        ("RuntimeError: error code is 507015", "RuntimeError: error code is 507035", False),
+        ("RuntimeError: EI0002", "RuntimeError: EI0006", False),
+        ("rank 1: assert 1 == 2", "rank 1: assert 1 == 2", False),
+    ],
+)
+def test_one_cause_in_two_tests(one, other, is_same):
+    assert (signature("t.py::a", one) == signature("t.py::b", other)) == is_same
+    assert signature("t.py::a[1]", one) == signature("t.py::a[2]", one)
