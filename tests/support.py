@@ -88,14 +88,14 @@ class Project:
         path.write_text(textwrap.dedent(text).lstrip("\n"), encoding="utf-8")
         return path
 
-    def start(self, *args, env=None, **options):
+    def start(self, *args, env=None, under=(), **options):
         """`test` and `run` also get --junit."""
         junit = self.scratch / f"junit{len(self._started)}.xml"
         extra = ["--junit", str(junit)] if args[0] in ("test", "run") and "--junit" not in args else []
         log = self.scratch / f"output{len(self._started)}.log"
         with log.open("wb") as file:
             process = subprocess.Popen(
-                [sys.executable, "-m", "ci_lib", args[0], *extra, *map(str, args[1:])],
+                [*under, sys.executable, "-m", "ci_lib", args[0], *extra, *map(str, args[1:])],
                 cwd=self.folder,
                 env={**self.env, **(env or {})},
                 **{"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file, **options},

@@ -133,14 +133,13 @@ class Children:
 
     def unnoticed(self) -> list[Child]:
         """The deaths that nothing excuses. A death that only follows from an excused one is excused."""
-        ended = [child for child in self.by_pid.values() if child.born and child.ended]
-        excused = any(c.ended and c.ended.code and (c.noticed or c.caused) for c in ended)
+        excused_in = {c.ended_in for c in self.by_pid.values() if c.ended and (c.noticed or c.caused)}
         return [
             child
             for child in self.deaths()
             if not child.noticed
             and not (child.ended and child.ended.code in SKIP_CODES and not child.ended.skipped)
-            and not (excused and lost_its_peer(child.result()))
+            and not (child.ended_in in excused_in and lost_its_peer(child.result()))
         ]
 
     def forget(self, test: str) -> None:

@@ -31,6 +31,7 @@ def world(request: pytest.FixtureRequest) -> Iterator[World]:
     """This rank's number, device and backend, and its groups."""
     if WORLD not in request.node.stash:
         pytest.fail("`world` needs ranks: mark the test with `ranks`, or take `world` as an argument.", False)
+    request.node.stash[WORLD]._open(request.node.nodeid)
     yield request.node.stash[WORLD]
     request.node.stash[WORLD]._close()
 
@@ -41,6 +42,7 @@ def stopwatch(request: pytest.FixtureRequest, world: object) -> Stopwatch:
     from ci_lib.kit.timing import Stopwatch
 
     ours = request.node.stash[WORLD]  # a project may have a `world` of its own
+    ours._open(request.node.nodeid)
     return Stopwatch(request.node, ours._notes, ours.device, ours.backend)
 
 

@@ -1,4 +1,3 @@
-import inspect
 import os
 import unittest
 
@@ -12,7 +11,7 @@ class Harness(MultiProcessTestCase):
 
     def setUp(self):
         super().setUp()
-        self.skip_return_code_checks = [inspect.unwrap(self.test_declared_death)]
+        self.skip_return_code_checks = [getattr(self.test_declared_death, "__wrapped__", None)]
         self._spawn_processes()
 
     def test_second_is_killed(self):

@@ -1,0 +1,90 @@
+"""Whole-command wall time of 100 two-rank all-reduce tests, one gang at a time, beside the peers.
+
+Usage: python benchmarks/startup.py [--tests N] [--rounds N] [WAY ...]
+"""
+
+import argparse
+import os
+import platform
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from importlib.metadata import version
+from pathlib import Path
+
+PYTEST = ["-m", "pytest", "-q", "-p", "no:ci_lib"]
+OURS = ["-m", "ci_lib", "test", "--backend", "gloo", "--jobs", "1"]
+WAYS = {
+    "fresh": [*OURS, "marked.py"],
+    "reuse": [*OURS, "marked.py", "--reuse"],
+    "unchanged": [*OURS, "spawned.py"],
+    "floor": ["floor.py"],
+    "torchrun": [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        *PYTEST,
+        "every_rank.py",
+    ],
+    "MultiProcContinuousTest": [*PYTEST, "torch_continuous.py"],
+    "mp.spawn": [*PYTEST, "spawned.py"],
+    "MultiProcessTestCase": [*PYTEST, "torch_fresh.py"],
+}
+# Ours, the peer, and how many times faster ours should be.
+TARGETS = [
+    ("fresh", "mp.spawn", 30),
+    ("fresh", "MultiProcessTestCase", 50),
+    ("fresh", "floor", 1 / 1.4),
+    ("reuse", "torchrun", 1.25),
+    ("reuse", "MultiProcContinuousTest", 2),
+    ("unchanged", "mp.spawn", 12),
+]
+ONCE_IS_ENOUGH = 60  # seconds
+
+
+def measure(way, folder, tests):
+    env = {**os.environ, "TESTS": str(tests), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    started = time.perf_counter()
+    done = subprocess.run([sys.executable, *WAYS[way]], cwd=folder, env=env, capture_output=True, text=True)
+    seconds = time.perf_counter() - started
+    if done.returncode or f"{tests} passed" not in done.stdout:
+        sys.exit(f"{way} did not pass {tests} tests:\n{done.stdout[-3000:]}{done.stderr[-3000:]}")
+    return seconds
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("ways", nargs="*", metavar="WAY", default=list(WAYS), help=", ".join(WAYS))
+    parser.add_argument("--tests", type=int, default=100)
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+    print(f"{os.cpu_count()} cores, Python {platform.python_version()}, torch {version('torch')}")
+    times = {way: [] for way in args.ways}
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = shutil.copytree(Path(__file__).with_name("peers"), Path(scratch, "peers"))
+        for _ in range(args.rounds):  # in turns, so that a change in the machine's load hits all alike
+            for way, seconds in times.items():
+                if not seconds or seconds[0] < ONCE_IS_ENOUGH:
+                    seconds.append(measure(way, folder, args.tests))
+    medians = {way: statistics.median(seconds) for way, seconds in times.items()}
+    for way, seconds in times.items():
+        print(
+            f"{way:24} {medians[way]:7.2f} s  (from {min(seconds):.2f} to {max(seconds):.2f}, {len(seconds)} runs)"
+        )
+    for ours, peer, target in TARGETS:
+        if ours in medians and peer in medians:
+            ratio = medians[peer] / medians[ours]
+            figure = (
+                f"{ratio:.2f}x faster (target {target})"
+                if target > 1
+                else f"{1 / ratio:.2f}x its time (target 1.4)"
+            )
+            print(f"{ours:10} against {peer:24} {figure}{'' if ratio >= target else '  MISSED'}")
+
+
+if __name__ == "__main__":
+    main()
