@@ -161,6 +161,7 @@ def _running(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="for a wait on a dead rank, or an exit (default: 10)",
     )
+    add("--device-wait", type=_seconds, metavar="SECONDS", help="for busy devices (default: 600)")
     add("--deadline", type=_seconds, metavar="SECONDS", help="for the whole command")
     add("--retries", type=_number(0, 100), metavar="N", help="further attempts at a test that fails")
     add("--threads", type=_number(1, 4096), metavar="N", help="OpenMP threads in each rank")

@@ -10,7 +10,18 @@ from ci_lib.host import results
 from ci_lib.host.execution import Run
 from ci_lib.model.suite import Shard, Suite
 
-_SUITE_FLAGS = ("ranks", "backend", "jobs", "timeout", "grace", "retries", "threads", "reuse", "cold")
+_SUITE_FLAGS = (
+    "ranks",
+    "backend",
+    "jobs",
+    "timeout",
+    "grace",
+    "device_wait",
+    "retries",
+    "threads",
+    "reuse",
+    "cold",
+)
 # Flags that can change what a test does, and so belong in the command that reproduces it.
 _REPEATED_FLAGS = ("ranks", "backend", "launch", "timeout", "threads", "reuse", "cold", "python", "here")
 

@@ -60,6 +60,7 @@ class Waiting:
 
     pid: int
     call: int = 0  # 0: not in an untimed wait
+    module: str = ""  # of the function that the test called
 
 
 Entry = Union[Born, Ended, Noticed, Signalled, Waiting]
@@ -90,6 +91,15 @@ class Child:
         """The test that answers for it. What a fixture starts serves whichever test is running."""
         return self.ended_in if self.born and self.born.by_fixture else self.born_in
 
+    def may_hold_up(self, wait: Waiting) -> bool:
+        """Whether its death, unnoticed so far, can be why its parent's wait does not end."""
+        assert self.born
+        assert self.ended
+        if self.born.managed:  # only `Pool` waits for ever for a dead worker; the others raise
+            return wait.module == "multiprocessing.pool"
+        is_skip = self.ended.skipped or self.ended.code in SKIP_CODES
+        return not (is_skip and wait.module == "multiprocessing.process")  # `join`, on one that is at work
+
     def result(self) -> RankResult:
         assert self.born
         assert self.ended
@@ -104,11 +114,11 @@ class Child:
 class Children:
     def __init__(self) -> None:
         self.by_pid: dict[int, Child] = {}
-        self.waits: dict[int, int] = {}
+        self.waits: dict[int, Waiting] = {}
 
     def record(self, entry: Entry, test: str) -> None:
         if isinstance(entry, Waiting):
-            self.waits[entry.pid] = entry.call
+            self.waits[entry.pid] = entry
             return
         child = self.by_pid.setdefault(entry.pid, Child(entry.pid))
         if isinstance(entry, Born):

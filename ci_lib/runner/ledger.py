@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from ci_lib.linux import processes
 from ci_lib.model import stacks
-from ci_lib.model.children import ENTRIES, Child, Children, Ended
+from ci_lib.model.children import ENTRIES, Child, Children, Ended, Waiting
 from ci_lib.model.gang import WAIT_SIGNAL, ledger_file
 from ci_lib.model.results import Fate, RankResult
 from ci_lib.runner.gang import Gang
@@ -62,11 +62,12 @@ class Ledger:
         parents = {child.born.parent for child in dead + vanished if child.born}
         now, earlier, self._waits = time.monotonic(), self._waits, {}
         for parent in parents:
-            call = self.children.waits.pop(parent, _NO_ANSWER)
+            wait = self.children.waits.pop(parent, Waiting(parent, _NO_ANSWER))
+            call = wait.call
             if not processes.ask(parent, WAIT_SIGNAL) or not call:
                 continue
             since = earlier[parent][1] if earlier.get(parent, (0,))[0] == call else now
-            theirs = [child for child in dead if child.born and child.born.parent == parent]
+            theirs = [c for c in dead if c.born and c.born.parent == parent and c.may_hold_up(wait)]
             if now - since < grace or not theirs:
                 self._waits[parent] = call, since
                 continue

@@ -116,7 +116,8 @@ def _announce(job: Job, found: Found) -> list[Case]:
         # Both ways: a file stands for its tests, and a test must not hide behind a file that will not import.
         wanted = {*spec.only, *(test.partition("::")[0] for test in spec.only), COLLECTION_CASE}
         mine = {v.test for v in uncollected if v.test in wanted}
-        mine.update(case.id for case in cases if {case.id, case.id.partition("::")[0]} & {*spec.only})
+        starts = tuple(test + rest for test in spec.only for rest in ("::", "["))
+        mine.update(case.id for case in cases if case.id in wanted or case.id.startswith(starts))
     elif spec.shard:
         units = [[case.id for case in batch] for batch in batches.group(cases, suite.span_files)]
         mine = batches.share_of(

@@ -195,6 +195,7 @@ def _watched_kill(kill: Any, sign: int) -> Any:
                 _write(Signalled(pid, int(number)))
         kill(target, number)
 
+    watched_kill.__module__ = "os"  # where pickle must find it
     return watched_kill
 
 
@@ -215,10 +216,21 @@ def _tell_wait(_number: int, frame: FrameType | None) -> None:
         frame = frame.f_back
     if not polling:  # or we would take an exit status from under the interrupted call
         poll_children()
-    # The outermost of these frames is the call that the test made.
-    if not waits or waits[-1].f_locals.get("timeout") is not None:
+    # The outermost of these frames is the call that the test made. A slow program is no dead child.
+    if (
+        not waits
+        or _has_timeout(waits[-1])
+        or (frame and _module_of(frame).startswith(("subprocess", "asyncio")))
+    ):
         _write(Waiting(os.getpid()))
         return
     if _last_wait[0] is not waits[-1]:
         _last_wait = (waits[-1], next(_calls))
-    _write(Waiting(os.getpid(), _last_wait[1]))
+    _write(Waiting(os.getpid(), _last_wait[1], _module_of(waits[-1])))
+
+
+def _has_timeout(call: FrameType) -> bool:
+    arguments = call.f_locals
+    if call.f_code.co_name == "_callmethod":  # a manager's proxy, which passes its arguments on
+        return any(type(value) in (int, float) for value in (*arguments["args"], *arguments["kwds"].values()))
+    return arguments.get("timeout") is not None

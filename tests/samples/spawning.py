@@ -240,10 +240,21 @@ def test_slow_parent_checks_later():
     assert children[1].exitcode == 1
 
 
+def dawdles(rank, code):
+    sys.exit(code) if rank else time.sleep(3.5)
+
+
+def test_slow_rank_beside_one_that_skipped():
+    """passed"""
+    launch_and_join(dawdles, 75)
+
+
 def test_executor_reports_for_itself():
     """passed"""
-    with futures.ProcessPoolExecutor(1, SPAWN) as pool, pytest.raises(futures.BrokenExecutor):
-        pool.submit(die).result()
+    with futures.ProcessPoolExecutor(1, SPAWN) as pool:
+        pool.submit(os.kill, os.getpid(), 0).result()
+        assert isinstance(pool.submit(die).exception(), futures.BrokenExecutor)
+    launch_and_join(dawdles, 0)
 
 
 class Deadly(torch.utils.data.Dataset):
