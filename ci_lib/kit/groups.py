@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import operator
@@ -120,4 +121,8 @@ def _mesh_class() -> Any:
 
 
 def _forget_meshes() -> None:
-    pass
+    """DTensor's cache would hand a later test on these ranks an equal mesh, whose groups are gone."""
+    if api := sys.modules.get("torch.distributed.tensor._api"):
+        with contextlib.suppress(AttributeError):  # both are private, and only newer releases have the second
+            api.DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_clear()
+            torch._C._clear_DTensor_sharding_propagator_cache()

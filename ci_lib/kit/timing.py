@@ -25,7 +25,7 @@ RECORD_VARIABLE = "CI_LIB_RECORD_BASELINES"
 
 def figure_of(rounds_by_rank: Iterable[Sequence[float]]) -> float:
     """A round lasts until its slowest rank is done. The median forgives a few disturbed rounds."""
-    return statistics.median(map(max, zip(*rounds_by_rank)))
+    return float(statistics.median(map(max, zip(*rounds_by_rank))))
 
 
 class Stopwatch:

@@ -41,7 +41,7 @@ def preload(modules: Sequence[str]) -> None:
 def anticipate(files: Iterable[Path]) -> None:
     """The first `assert_close` imports DTensor and SymPy, which takes far longer than a test's whole start."""
     with contextlib.suppress(Exception):
-        if any(b"assert_close" in file.read_bytes() for file in files):
+        if any(b"assert_close" in file.read_bytes().replace(b"kit.assert_close", b"") for file in files):
             sys.modules["torch"].testing.assert_close(0, 0)
 
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
-import itertools
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -19,11 +19,11 @@ if TYPE_CHECKING:
     from ci_lib.kit.groups import Groups
     from ci_lib.kit.notes import Notes
 
-_tests = itertools.count()  # one store may serve many tests, and each rank counts them alike
+_attempts: collections.Counter[str] = collections.Counter()  # by test
 
 
 class World:
-    """One rank's view of its test's ranks. Every rank makes one per test, once the default group stands."""
+    """One rank's view of its test's ranks. It is made for each test, once the default group stands."""
 
     def __init__(self, rank: int, size: int, device: torch.device, backend: str) -> None:
         self.rank = rank
@@ -31,7 +31,8 @@ class World:
         self.device = device
         self.backend = backend
         self.workdir = Path(os.environ.get(WORKDIR_VARIABLE, ".")).absolute()
-        self._store = dist.PrefixStore(f"ci-lib/{next(_tests)}", dist.distributed_c10d._get_default_store())
+        self._shared_store = dist.distributed_c10d._get_default_store()
+        self._store: Any = None
 
     def __repr__(self) -> str:
         return f"<rank {self.rank} of {self.size}, {self.backend} on {self.device}>"
@@ -78,6 +79,12 @@ class World:
         from ci_lib.kit.groups import Groups
 
         return Groups(self._notes, self.device)
+
+    def _open(self, test: str) -> None:
+        """One store may serve many tests, and a plugin may run one of them twice."""
+        if self._store is None:
+            _attempts[test] += 1
+            self._store = dist.PrefixStore(f"ci-lib/{test}/{_attempts[test]}", self._shared_store)
 
     def _close(self) -> None:
         # For ranks that wait for a call which this one never made. It waits for no reply.

@@ -27,12 +27,12 @@ def held_by(rank):
 
 class AllReduce(torch.nn.Module):
     def step(self, mine):
-        doubled = mine + mine
-        dist.all_reduce(doubled)
-        return doubled
+        squared = mine @ mine  # Inductor needs no C++ compiler for a product
+        dist.all_reduce(squared)
+        return squared
 
     def expected(self):
-        return 2 * sum(map(held_by, range(RANKS)))
+        return sum(held_by(rank) @ held_by(rank) for rank in range(RANKS))
 
 
 class SendRecv(torch.nn.Module):

@@ -19,7 +19,8 @@ def test_calls_and_collectives_go_side_by_side(world):
     options = rpc.TensorPipeRpcBackendOptions(
         init_method=f"tcp://127.0.0.1:{world.ports[0]}", num_worker_threads=4
     )
-    rpc.init_rpc(f"rank{world.rank}", rank=world.rank, world_size=world.size, rpc_backend_options=options)
+    # Left to guess the backend from the options, torch trips over those that torch_npu registers.
+    rpc.init_rpc(f"rank{world.rank}", rpc.BackendType.TENSORPIPE, world.rank, world.size, options)
     following = (world.rank + 1) % world.size
     answer = rpc.rpc_async(f"rank{following}", stamped, args=(torch.tensor([float(world.rank)]),))
     count = torch.ones(1).to(world.device)

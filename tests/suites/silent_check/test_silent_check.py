@@ -13,6 +13,8 @@ from ci_lib import kit
 
 pytestmark = pytest.mark.ranks
 
+CHECKS = ["aclnnSilentCheck", "aclnnSilentCheckV2"]
+
 
 @pytest.fixture(autouse=True)
 def _check_is_on(world):
@@ -26,8 +28,11 @@ def broadcast_over_nan(world, dtype):
         sent = (torch.arange(12.0).reshape(3, 4) + source).to(dtype)
         buffer = sent.clone() if world.rank == source else torch.full_like(sent, torch.nan)
         buffer = buffer.to(world.device)
-        dist.broadcast(buffer, source)
-        kit.assert_close(buffer, sent, rtol=0, atol=0)
+        # Only what is sent may be inspected.
+        with kit.assert_operators(ran="c10d::broadcast_", not_ran=() if world.rank == source else CHECKS):
+            dist.broadcast(buffer, source)
+            received = buffer.cpu()
+        kit.assert_close(received, sent, rtol=0, atol=0)
 
 
 def test_broadcast_from_a_gradient_hook(world):
