@@ -53,6 +53,10 @@ class Task:
     debug: Optional[Debug] = None
 
     @property
+    def has_terminal(self) -> bool:
+        return self.debug is not None and self.debug.rank == (self.rank or 0)
+
+    @property
     def reports_by_exit_code(self) -> bool:
         return bool(self.command or self.trial or (self.session and self.session.coverage_parts))
 

@@ -46,6 +46,13 @@ class RankResult:
     strict: bool = False  # that xfail forbids a pass
 
     @property
+    def raised(self) -> str:
+        """Its exceptions' whole texts, without the source code and the values that a traceback quotes."""
+        lines = self.detail.splitlines()
+        marked = [line for line in lines if line.startswith("E ")]  # by pytest
+        return "\n".join([self.message, *(marked or (line for line in lines if not line.startswith(" ")))])
+
+    @property
     def who(self) -> str:
         return self.child or ("the test process" if self.rank is None else f"rank {self.rank}")
 

@@ -20,7 +20,7 @@ _PEER_GONE = re.compile(
 def lost_its_peer(result: RankResult) -> bool:
     """Whether this failure is what a process sees when another has gone."""
     last_words = "" if result.detail and result.fate is not Fate.DIED else result.output[-1000:]
-    return result.fate in _BAD and bool(_PEER_GONE.search(f"{result.message}\n{last_words}"))
+    return result.fate in _BAD and bool(_PEER_GONE.search(f"{result.raised}\n{last_words}"))
 
 
 def joint_verdict(test: str, results: Sequence[RankResult], left: Collection[int] = ()) -> Verdict:

@@ -54,16 +54,13 @@ def explained(verdict: Verdict, family: Family, blames_child: bool = False) -> V
     if not verdict.ranks:
         return verdict
     first, hints = verdict.ranks[0], []
-    # A traceback quotes source code, in which an error code is only a number.
-    raised = [line for line in first.detail.splitlines() if not line.startswith((" ", ">"))]
-    said = "\n".join([first.message, *raised])
-    explanation = family.explain(said)
+    explanation = family.explain(first.raised)
     # What a rank merely printed may be an error that it survived, unless it went without a word.
     is_cause = explanation is not None or not first.detail or first.fate is Fate.DIED
     explanation = explanation or family.explain(first.output)
     if explanation:
         hints.append(explanation.line)
-    if any(sign in said or sign in first.output for sign in _SHM_SIGNS):
+    if any(sign in first.raised or sign in first.output for sign in _SHM_SIGNS):
         hints.append("Shared memory may have run out. In a container, raise the suite's `shm_size`.")
     if blames_child and first.child:
         hints.append(

@@ -70,8 +70,9 @@ class Keepers:
         if root.collection is None:
             what = f"`import {', '.join(root.task.preload)}` in {sys.executable}"
             output = self._log.excerpt(4000)
-            if "ModuleNotFoundError" in output:
-                raise UsageError(f"{what} failed. Install what is missing there:\n{output}")
+            last_line = output.strip().rpartition("\n")[2]
+            if last_line.startswith("ModuleNotFoundError"):
+                raise UsageError(f"{what} failed: {last_line}. Install it there.")
             raise InfrastructureError(f"{what} {'hung' if root.is_connected else 'failed'}:\n{output}")
         if root.collection.fork_hazard:
             self._job.cold = True

@@ -104,7 +104,7 @@ class Step:
         workers = self._gang.workers
         if self._debug:
             self._deadline = math.inf
-            if any((w.task.rank or 0) == self._debug.rank and w not in self._done for w in workers):
+            if any(w.task.has_terminal and w not in self._done for w in workers):
                 return math.inf
         if len(workers) == 1:
             return self._deadline

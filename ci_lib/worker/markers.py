@@ -114,7 +114,7 @@ def _uses_our_world(item: pytest.Item) -> bool:
 
 def _per_size(node: pytest.Item | pytest.Collector) -> list[pytest.Item | pytest.Collector]:
     try:
-        sizes = _sizes(node) if isinstance(node, pytest.Function) else ()
+        sizes = _sizes(node) if isinstance(node, pytest.Function) and _SIZE not in node.stash else ()
     except UsageError:  # `describe` reports it, with the place
         sizes = ()
     return [_sized(node, size) for size in sizes] if len(sizes) > 1 else [node]

@@ -41,7 +41,7 @@ def run(task: Task, channel: Channel) -> None:
 
 class _Options:
     def __init__(self, task: Task) -> None:
-        self._has_terminal = task.debug is not None and task.debug.rank == (task.rank or 0)
+        self._has_terminal = task.has_terminal
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Iterator[None]:
@@ -52,7 +52,9 @@ class _Options:
         for name in ("ignore", "ignore_glob"):
             setattr(option, name, [os.path.abspath(path) for path in getattr(option, name) or ()])
         option.basetemp = None  # every session would empty it; each gang has a TMPDIR of its own
-        if not self._has_terminal:
+        if self._has_terminal:
+            option.no_header = option.no_summary = True  # the runner sums up
+        else:
             option.usepdb = option.trace = False
         yield
 
@@ -74,7 +76,7 @@ class _Session:
         os.chdir(self._task.workdir)
         cover.only_measure(session.config)
         reporter: Any = session.config.pluginmanager.get_plugin("terminalreporter")
-        if reporter and not self._task.debug:
+        if reporter and not self._task.has_terminal:
             reporter._tw = create_terminal_writer(session.config, open(os.devnull, "w"))  # noqa: SIM115
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)

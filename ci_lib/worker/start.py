@@ -26,7 +26,7 @@ def take_up(task: Task) -> None:
     tempfile.tempdir = None
     watch.join_gang(os.environ[GANG_VARIABLE])
     hooks.record_stacks()
-    if task.debug and task.debug.rank == (task.rank or 0):
+    if task.debug and task.has_terminal:
         os.dup2(os.open(task.debug.stdin, os.O_RDONLY | os.O_NOCTTY), 0)
         os.dup2(os.open(task.debug.stdout, os.O_WRONLY | os.O_APPEND | os.O_NOCTTY), 1)
     elif task.debug:

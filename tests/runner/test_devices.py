@@ -235,7 +235,7 @@ def test_error_codes_are_explained_and_device_logs_are_kept(project, npus):
     assert [log.name for log in project.folder.glob("ci-results/*/test/logs/*.device/*")] == ["plog-EJ0001"]
     both = project.run("test", "test_a.py")
     assert both.code == 1
-    assert re.search(r"\nEI0005\b.*\w+", both.cases["test_a[test]"].text)
+    assert "Ascend error EI0005: " in both.cases["test_a[test]"].text
 
 
 @pytest.mark.parametrize("fault", ["garbled", "hang"])

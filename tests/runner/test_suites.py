@@ -216,9 +216,9 @@ def test_shards_run_every_test_once(project):
     shards = [run_suite(project, "{tests: t}", "--shard", f"{index}/2").outcomes for index in (1, 2)]
     assert all(shards)
     assert sorted([*shards[0], *shards[1]]) == [
+        "t.test_bad",
         "test_a",
         "test_b",
-        "test_bad",
         *(f"test_m[ranks{n}]" for n in "123"),
     ]
 
