@@ -34,17 +34,14 @@ def gather(
         results.write_whole(folder / "junit.xml", junit.render(job, strict))
         read.append(summarise(job, os.path.relpath(folder), _ROOM // len(paths)))
 
-    notices = []
-    if plan:
-        wanted = _last_runs(folders, read, plan)
-        if older := {result.run for result in read} - wanted:
-            notices.append(
-                f"Left out: {counted(len(older), 'other run')}. To merge runs, name each one's folder."
-            )
-        read = [result for result in read if result.run in wanted]
-    newest = jobs.newest(read)
+    wanted = _last_runs(folders, read, plan) if plan else None
+    newest = jobs.newest(result for result in read if wanted is None or result.run in wanted)
     merged = list(map(jobs.joined, newest))
-    if len(runs := {shard.run for shards in newest for shard in shards}) > 1:
+    runs, notices = {shard.run for shards in newest for shard in shards}, []
+    if others := {result.run for result in read} - runs:
+        remedy = " To merge runs, name each one's folder." if plan else ""
+        notices.append(f"Left out: {counted(len(others), 'other run')}.{remedy}")
+    if len(runs) > 1:
         notices.append(f"These results come from {len(runs)} runs: the newest one of each job.")
     if plan:
         merged = jobs.against_plan(merged, list(_expected(plan, {job.suite for job in merged})))

@@ -39,12 +39,12 @@ def run_plan(plan: Plan, host: Host, run: Run) -> int:
     if run.junit and run.junit.is_file():
         run.junit.unlink()
     lines, documents = [], []
-    for step, record in _jobs(plan, host, replace(run, junit=None)):
-        ending = Ending(record.header.suite, record.exit_code(), step.allow_failure)
-        lines.append(Line(record.name, ending, _said(record)))
-        if run.junit:
-            documents.append(junit.render(record, run.junit_strict))
-    with run.stop.handled_by(lambda _: None):
+    with run.stop.handled_by(lambda _: None):  # between jobs, a request to stop is only noted
+        for step, record in _jobs(plan, host, replace(run, junit=None)):
+            ending = Ending(record.header.suite, record.exit_code(), step.allow_failure)
+            lines.append(Line(record.name, ending, _said(record)))
+            if run.junit:
+                documents.append(junit.render(record, run.junit_strict))
         code = workflows.exit_code([line.ending for line in lines])
         print_summary(plan.workflow, lines, code, run.results / run.name)
         if run.junit:  # only now: the first jobs alone might look like a green run
@@ -71,20 +71,19 @@ def _jobs(plan: Plan, host: Host, run: Run) -> Iterator[tuple[Step, JobRecord]]:
 
 def _run_job(step: Step, job: Job | None, held_up: str, host: Host, run: Run) -> JobRecord:
     suite, reason = Suite(workflows.suite_of(step)), job.reason if job else ""
-    with contextlib.suppress(Stopped):  # as it may be between two jobs, or while the machine is probed
-        if not run.stop.fault and not (reason := reason or held_up or (host.refusal(job) if job else "")):
+    with contextlib.suppress(Stopped), run.stop.handled_by(_interrupt):
+        if not (reason := reason or held_up or (host.refusal(job) if job else "")):
             commands = Request(suite, functools.partial(run_commands, step))
             return execute(host.request(job) if job else commands, run)
     # What does not run has a journal too, so that every report can say why.
-    unsaid = io.StringIO()
-    with (
-        run.stop.handled_by(lambda _: None),
-        contextlib.redirect_stdout(unsaid),
-        contextlib.redirect_stderr(unsaid),
-    ):
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         return execute(
             Request(suite, functools.partial(_refuse, reason), cell=job.cell if job else None), run
         )
+
+
+def _interrupt(_insist: bool) -> None:
+    raise Stopped
 
 
 def _refuse(reason: str, spec: JobSpec, _: Stop) -> Iterator[Event]:

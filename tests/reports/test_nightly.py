@@ -111,6 +111,17 @@ def test_an_old_result_never_stands_in_for_a_missing_job(monkeypatch):
     assert jobs(report("--expect", "nightly")) == {"A2": "missing", "A3": "missing"}
 
 
+def test_an_old_failure_does_not_mask_a_new_pass():
+    write_job(BASE, [failed("a")], A2, shard=(1, 2))
+    write_job(BASE, [passed("a")], A2, run="2")
+    document = report()
+    assert (document["exit_code"], document["flaky"], document["notices"]) == (
+        0,
+        [],
+        ["Left out: 1 other run."],
+    )
+
+
 def test_on_gitlab_a_job_without_runners_is_not_run(monkeypatch):
     monkeypatch.setenv("GITLAB_CI", "true")
     assert report("--expect", "nightly")["exit_code"] == 5
@@ -155,7 +166,7 @@ def test_timings_and_durations():
     write_job(BASE, [timed("t", 2e-5, None)], A3)
     assert [len(timings) for timings in jobs(report(), "timings").values()] == [1, 1]
     summary = Path("out/report.md").read_text()
-    assert "1.2 ms, +20% on its baseline" in summary
+    assert "1.2 ms, +20%" in summary
     assert "20 µs, no baseline" in summary
     assert read_durations(Path("out/durations.json")) == {"unit": {"t": 1, "odd": 5}}
 

@@ -19,7 +19,7 @@ Values = dict[str, tuple[str, ...]]  # for each of some axes; "" where a cell la
 class Blame:
     text: str = ""
     axes: Values = field(default_factory=dict)  # every failing cell has these, and no passing cell has
-    doubt: str = ""  # what else would fit
+    doubt: str = ""  # what the cells leave open
 
     def __str__(self) -> str:
         return "; ".join(filter(None, (self.text, self.doubt)))
@@ -29,26 +29,28 @@ def blame(failing: Sequence[Cell], passing: Sequence[Cell], silent: Sequence[Cel
     """`silent` are the cells that say neither: there it was skipped, failed otherwise, or has no result."""
     if len(failing) + len(passing) + len(silent) == 1:
         return Blame()
-    unknown = f"; no evidence from {counted(len(silent), 'other cell')}" * bool(silent)
+    doubts = [f"no evidence from {counted(len(silent), 'other cell')}"] * bool(silent)
     if not passing:
-        return Blame(
-            f"fails in {_cells(len(failing), not silent)}{', passes in none' * bool(silent)}{unknown}"
-        )
+        text = f"fails in {_cells(len(failing), not silent)}{', passes in none' * bool(silent)}"
+        return Blame(text, {}, "; ".join(doubts))
 
-    others = "the other" + f" {len(passing)}" * (len(passing) > 1)
-    passes = f"passes in {counted(len(passing), 'other') if silent else others}"
+    others = (
+        counted(len(passing), "other") if silent else "the other" + f" {len(passing)}" * (len(passing) > 1)
+    )
     best, *rivals = sorted(_separators(failing, passing), key=_size) or [{}]
     # A description that is longer than the list of cells would fit any failure at all.
     if not best or _size(best) > len(failing):
+        text = f"fails in {len(failing)} cells, passes in {others}, along no one axis"
         if len(failing) == 1:
-            return Blame(f"fails only in {failing[0].id or 'the job with no cell'}, {passes}{unknown}")
-        return Blame(f"fails in {len(failing)} cells, {passes}, along no one axis{unknown}")
-    is_all = not any(has(cell, best) for cell in silent)
-    text = f"fails in {_cells(len(failing), is_all)} with {_described(best)}, {passes}{unknown}"
-    named = [" with ".join(rival) for rival in rivals[:_MOST_RIVALS]] + ["more"] * (
-        len(rivals) > _MOST_RIVALS
-    )
-    return Blame(text, best, f"these cells do not rule out {', or '.join(named)}" if named else "")
+            text = f"fails only in {failing[0].id or 'the job with no cell'}, passes in {others}"
+        return Blame(text, {}, "; ".join(doubts))
+    if rivals:
+        named = [" together with ".join(rival) for rival in rivals[:_MOST_RIVALS]]
+        doubts.append(
+            f"these cells do not rule out {', or '.join(named)}{', or more' * (len(rivals) > len(named))}"
+        )
+    cells = _cells(len(failing), is_all=not any(has(cell, best) for cell in silent))
+    return Blame(f"fails in {cells} with {_described(best)}, passes in {others}", best, "; ".join(doubts))
 
 
 def has(cell: Cell, values: Values) -> bool:

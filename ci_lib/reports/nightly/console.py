@@ -29,5 +29,5 @@ def _lines(report: Report) -> Iterator[str]:
     yield ""
     yield from (f"note: {notice}" for notice in report.notices)
     if report.nowhere:
-        yield f"note: {counted(len(report.nowhere), 'test')} ran in no cell."
+        yield f"note: tests or whole suites that ran in no cell: {len(report.nowhere)}."
     yield f"{report.verdict}. {report.summary}."

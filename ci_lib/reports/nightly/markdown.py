@@ -31,7 +31,7 @@ def render(report: Report) -> bytes:
         "Ran in no cell": _findings(report.nowhere),
         "Not run": [f"{_code(job.name)}: {_text(job.not_run)}" for job in report.jobs if job.not_run],
         "On a stand-in": [f"{_code(job.name)}: {_text(job.platform)}" for job in stand_ins],
-        "Performance": [
+        "Performance, against the baselines": [
             f"{_code(f'{timing.test} {timing.name}')} in {_code(job.name)}: {timing.figure}, {timing.change}"
             for job, timing in timings
         ],

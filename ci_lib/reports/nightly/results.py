@@ -71,7 +71,7 @@ class Timing:
 
     @property
     def change(self) -> str:
-        return f"{self.seconds / self.baseline - 1:+.0%} on its baseline" if self.baseline else "no baseline"
+        return f"{round(100 * self.seconds / self.baseline) - 100:+}%" if self.baseline else "no baseline"
 
 
 @dataclass(frozen=True)
@@ -197,5 +197,5 @@ def _timings(verdict: Verdict) -> Iterator[Timing]:
                 seconds, baseline = float(figure["seconds"]), float(figure.get("baseline") or 0)
             except (ValueError, TypeError, KeyError):  # a test's own property that only looks like ours
                 continue
-            if math.isfinite(seconds + baseline):
+            if math.isfinite(baseline + 100 * seconds / (baseline or 1)):
                 yield Timing(verdict.test, name.removeprefix(_TIMING), seconds, baseline or None)
