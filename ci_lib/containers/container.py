@@ -13,6 +13,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 
 from ci_lib.containers import archives
@@ -74,7 +75,7 @@ class Container:
                 tty=terminal,
                 environment={"HOME": HOME, **env},
                 workdir=PROJECT,
-                user="0:0" if as_root else "",
+                user="0:0" if as_root else f"{os.getuid()}:{os.getgid()}",
             )["Id"]
             stream = Stream(self._api.exec_start(process, tty=terminal, socket=True), self._ping)
         stream.send(b"\n")
@@ -168,7 +169,7 @@ def _create(api: Api, name: str, image: str, outfit: Outfit) -> None:
                 name=name,
                 entrypoint=["sh", "-c", _LISTEN],
                 stdin_open=True,  # and, since we attach, closed when we go
-                user=f"{os.getuid()}:{os.getgid()}",
+                user="0:0",  # or a later process of root's would lack root's rights
                 working_dir="/",
                 environment=access.env,
                 labels={OWNER_LABEL: f"{_process_space()} {os.getpid()}"},
@@ -222,8 +223,6 @@ def _process_space() -> str:
 
 def _seconds(moment: str) -> str:
     """The engine's own time, as its API takes it. Our clock may differ."""
-    from datetime import datetime
-
     zone = "+00:00" if moment.endswith("Z") else moment[-6:]
     fraction = moment[20:].removesuffix("Z").removesuffix(zone)
     return f"{datetime.fromisoformat(moment[:19] + zone).timestamp():.0f}.{fraction:0<9}"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import signal
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
@@ -99,6 +100,8 @@ def _run(inside: Container, berth: Berth, spec: JobSpec, inner: JobSpec, stop: S
                 f"--python names another.\n{said}"
             )
         how = f"was {ending(128 - code)}" if code > 128 else ending(code)
+        if code == 128 + signal.SIGKILL:
+            how += ": it was stopped from outside ci-lib, or the host ran out of memory"
         raise InfrastructureError(f"the runner in the container {how}\n{said}".strip())
 
 

@@ -4,11 +4,13 @@ import contextlib
 import json
 import os
 import socket
+import subprocess
+import sys
 import threading
 
 import docker
 
-from tests.support import wait_until
+from tests.support import PATIENCE, wait_until
 
 OLD_STACK = "ci-lib-test/torch:2.3.1"
 
@@ -32,6 +34,21 @@ class Lab:
         for name in [name for name in project.env if name.startswith(("DOCKER_", "PIP_", "CI_LIB_REGISTRY"))]:
             del project.env[name]
         project.env.update(self._env, CI_LIB_LOCKS=str(project.scratch / "locks"))
+
+    def run_as_ordinary_user(self, project, *args):
+        """Returns that user's id too."""
+        user, command = os.getuid() or 54321, [sys.executable, "-m", "ci_lib", *args]
+        if not os.getuid():
+            subprocess.run(["chown", "-R", f"{user}:{user}", project.folder, project.scratch], check=True)
+            # Our Python and the scratch folder may lie where only root can look.
+            rights = [f"--{kind}-caps=+dac_read_search" for kind in ("inh", "ambient")]
+            ids = [f"--reuid={user}", f"--regid={user}", f"--groups={os.stat(self.socket).st_gid}"]
+            command = ["setpriv", *ids, *rights, *command]
+        ran = subprocess.run(
+            command, cwd=project.folder, env=project.env, capture_output=True, text=True, timeout=PATIENCE
+        )
+        print(ran.stdout, ran.stderr)
+        return user, ran
 
     def containers(self):
         return [found["Id"] for found in self.api.containers(all=True)]

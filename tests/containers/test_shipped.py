@@ -1,10 +1,7 @@
 """The shipped Dockerfiles, built with no network, and real torch inside them."""
 
 import json
-import os
 import shutil
-import subprocess
-import sys
 
 import pytest
 
@@ -33,7 +30,6 @@ PIPELINE = """
         default: {cann: 9.0.0, torch: 2.13.0, torch_npu: 2.13.0, python: 3.11}
         env: {STANDIN_CHIPS: 2}
 """
-NOBODY = 54321
 
 
 def write_project(project):
@@ -62,16 +58,7 @@ def built(lab, standin, tmp_path_factory):
 
 def test_the_collectives_pass_in_the_cpu_image_as_an_ordinary_user(project, lab, built):
     write_project(project)
-    user = os.getuid() or NOBODY
-    command = [sys.executable, "-m", "ci_lib", "run", "gloo-2rank", "--matrix", "cpu"]
-    if not os.getuid():
-        subprocess.run(["chown", "-R", f"{user}:{user}", project.folder, project.scratch], check=True)
-        # Our Python and the scratch folder may lie where only root can look.
-        rights = [f"--{kind}-caps=+dac_read_search" for kind in ("inh", "ambient")]
-        ids = [f"--reuid={user}", f"--regid={user}", f"--groups={os.stat(lab.socket).st_gid}"]
-        command = ["setpriv", *ids, *rights, *command]
-    ran = subprocess.run(command, cwd=project.folder, env=project.env, capture_output=True, text=True)
-    print(ran.stdout, ran.stderr)
+    user, ran = lab.run_as_ordinary_user(project, "run", "gloo-2rank", "--matrix", "cpu")
     assert ran.returncode == 0
     assert "building" not in ran.stdout
     (junit,) = project.folder.glob("ci-results/*/*/junit.xml")

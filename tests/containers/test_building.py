@@ -1,0 +1,193 @@
+"""Building, checking, pushing and pulling small images on a real engine and a real registry."""
+
+import base64
+import contextlib
+import functools
+import http.server
+import json
+import os
+import threading
+
+import pytest
+
+from tests.containers.lab import Relay, write_pipeline
+
+pytestmark = pytest.mark.xdist_group("containers")
+
+RUN = ("run", "s", "--matrix", "m")
+BUILD = ("build", "s", "--matrix", "m")
+START = "ARG BASE_REGISTRY\nFROM ${BASE_REGISTRY}library/python:3.11-slim\n"
+
+
+def write_image(project, rest, axes=None, command="true", **top):
+    """With a mark, so that no test finds the image of another."""
+    project.write("image/Dockerfile", f"{START}{rest}\n# {os.urandom(8).hex()}\n")
+    write_pipeline(project, {"context": "image"}, axes, top, command=command)
+
+
+def built(ran):
+    assert ran.code == 0
+    return [line.removeprefix("ready: ") for line in ran.output.splitlines() if line.startswith("ready: ")]
+
+
+def test_a_job_builds_on_demand_once_and_again_when_a_byte_changes(project):
+    project.write("image/word", "a")
+    write_image(project, "COPY word /word", {"OWN": [1, 2]}, command="cmp /word image/word")
+    ran = project.run(*RUN)
+    assert (ran.code, ran.output.count("building ci-lib-own:")) == (0, 1)
+    assert "building" not in project.run(*BUILD).output
+    project.write("image/word", "b")
+    ran = project.run(*RUN, "--cell", "OWN=1")
+    assert (ran.code, ran.output.count("building ci-lib-own:")) == (0, 1)
+
+
+def test_a_pushed_image_is_pulled_and_not_built(project, lab):
+    # From nothing, since compressing even the base takes a while.
+    project.write("image/Dockerfile", f"FROM scratch\nCOPY Dockerfile /{os.urandom(4).hex()}\n")
+    write_pipeline(project, {"context": "image"}, top={"registry": "overruled.invalid"}, command="true")
+    env = {"CI_LIB_REGISTRY": f"{lab.registry}/team"}
+    (remote,) = built(project.run(*BUILD, "--push", env=env))
+    local = remote.removeprefix(f"{lab.registry}/team/")
+    lab.api.remove_image(remote)
+    lab.api.remove_image(local)
+    assert project.run(*BUILD, "--push", env=env).output == f"ready: {remote}\n"
+    assert not lab.api.images(local)
+    ran = project.run(*BUILD, env=env)
+    assert built(ran) == [local]
+    assert f"pulling {remote}" in ran.output
+    assert "building" not in ran.output
+
+
+def test_a_job_pulls_what_was_pushed_and_deleted(project, lab):
+    write_image(project, "RUN echo $$ > /mark", command="test -f /mark", registry=lab.registry)
+    (remote,) = built(project.run(*BUILD, "--push"))
+    lab.api.remove_image(remote)
+    lab.api.remove_image(remote.removeprefix(f"{lab.registry}/"))
+    ran = project.run(*RUN)
+    assert ran.code == 0
+    assert f"pulling {remote}" in ran.output
+    assert "building" not in ran.output
+
+
+def test_an_image_that_is_not_its_cell_is_not_kept(project, lab):
+    write_image(project, "ARG PYTHON\nRUN true", {"python": "3.12"})
+    ran = project.run(*RUN)
+    assert ran.code == 3
+    assert "the cell says python 3.12, found" in ran.cases["(job)"].message
+    assert not lab.tags("ci-lib-own:py3.12")
+
+
+def test_buildkit_goes_through_the_docker_command(project):
+    project.write("image/word", "a")
+    write_image(project, "RUN --mount=source=word,target=/w cp /w /word", command="cmp /word image/word")
+    env = {
+        "PATH": "/usr/bin:/bin",
+        "CI_LIB_BUILD_NETWORK": "none",
+    }  # the engine's own client; it has no bridge
+    assert project.run(*RUN, env=env).code == 0
+    project.write("image/word", "b")
+    ran = project.run(*BUILD, env={"PATH": "/nowhere"})
+    assert ran.code == 2
+    assert "needs BuildKit" in ran.output
+
+
+def test_a_failed_build_shows_its_last_lines(project):
+    write_image(project, "RUN echo the $((6 * 7))nd reason; exit 1")
+    ran = project.run(*RUN)
+    assert (ran.code, ran.outcomes) == (3, {"(job)": "error"})
+    assert "could not build" in ran.cases["(job)"].message
+    assert "the 42nd reason" in ran.cases["(job)"].text
+
+
+def test_a_failed_pull_is_the_job_s_error(project, lab):
+    write_pipeline(project, f"{lab.registry}/absent:1", command="true")
+    ran = project.run(*RUN)
+    assert (ran.code, ran.outcomes) == (3, {"(job)": "error"})
+    assert f"could not pull {lab.registry}/absent:1" in ran.cases["(job)"].message
+
+
+def test_an_error_inside_a_pull_fails_although_the_old_image_is_there(project, lab):
+    write_pipeline(project, "old:1", command="true")
+    answers = {
+        "/images/old:1/json": {"RepoDigests": ["old@sha256:0"]},
+        "/images/create": {"errorDetail": {"message": "no space"}},
+    }
+    with Relay(lab, answers) as relay:
+        ran = project.run(*BUILD, env=relay.env)
+    assert ran.code == 3
+    assert "could not pull old:1: no space" in ran.output
+
+
+def test_a_refused_push_fails(project):
+    write_image(project, "")
+    with serving(Refusing) as port:
+        ran = project.run(*BUILD, "--push", env={"CI_LIB_REGISTRY": f"127.0.0.1:{port}"})
+    assert ran.code == 3
+    assert "could not push" in ran.output
+    assert "ready" not in ran.output
+
+
+def test_a_lab_s_index_is_used_and_its_password_is_nowhere(project, lab):
+    install = (
+        "ARG PIP_INDEX_URL PIP_CERT\nCOPY . /context\nWORKDIR /context\n"
+        "RUN echo $PIP_INDEX_URL && grep -q bundle $PIP_CERT && python3 -m venv /venv"
+        " && /venv/bin/pip install iniconfig\n"
+    )
+    write_image(
+        project,
+        f"{install}FROM ${{BASE_REGISTRY}}library/python:3.11-slim\nCOPY --from=0 /venv /venv",
+        command="/venv/bin/python -c 'import iniconfig'",
+    )
+    with serving(functools.partial(Index, directory=project.env["PIP_FIND_LINKS"])) as port:
+        env = {
+            "PIP_INDEX_URL": f"http://me:hunter2@127.0.0.1:{port}/simple",
+            "PIP_CERT": str(project.write("ca.pem", "a bundle")),
+            "CI_LIB_BUILD_NETWORK": "host",
+        }
+        ran = project.run(*RUN, env=env)
+    assert ran.code == 0
+    assert "http://****@127.0.0.1" in ran.output
+    written = [path.read_text() for path in project.folder.glob("ci-results/*/*/*.*")]
+    assert "hunter2" not in json.dumps([ran.output, written, histories(lab)])
+
+
+def test_an_image_whose_history_shows_a_password_is_not_kept(project, lab):
+    write_image(project, "ARG PIP_INDEX_URL\nRUN true")
+    ran = project.run(*BUILD, env={"PIP_INDEX_URL": "http://me:hunter2@127.0.0.1:1/simple"})
+    assert ran.code == 2
+    assert "only in an earlier stage" in ran.output
+    assert "hunter2" not in json.dumps([ran.output, histories(lab)])
+
+
+def histories(lab):
+    return [lab.api.history(image) for image in lab.api.images(all=True, quiet=True)]
+
+
+class Refusing(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_error(403 if self.path != "/v2/" else 200)
+
+    do_HEAD = do_POST = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+class Index(http.server.SimpleHTTPRequestHandler):
+    """Every project's page lists all of the wheels."""
+
+    def do_GET(self):
+        if self.headers["Authorization"] != f"Basic {base64.b64encode(b'me:hunter2').decode()}":
+            return self.send_error(401)
+        self.path = "/" + self.path.rpartition("/")[2]
+        return super().do_GET()
+
+
+@contextlib.contextmanager
+def serving(handler):
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield server.server_port
+        finally:
+            server.shutdown()
