@@ -65,11 +65,13 @@ def test_same_tensors(world):
 
 
 @pytest.mark.ranks(1)
-def test_formats(world):
+def test_formats(world, monkeypatch):
     reference, copy = kit.pair((2, 3, 4, 5), torch.float16, world.device, npu_format=0)
     assert copy.device == world.device
     kit.assert_close(copy, reference, rtol=0, atol=0)
     if world.backend == "hccl":
+        # The stand-in has no operator for the cast, so this declines it as torch_npu may.
+        monkeypatch.setattr("torch_npu.npu_format_cast", lambda tensor, _: tensor)
         with pytest.raises(RuntimeError, match="did not put the tensor in format 29"):
             kit.pair((16, 16), torch.float16, world.device, npu_format=29)
 
@@ -96,7 +98,7 @@ def test_ports(world):
 
 
 def test_ports_without_a_lease(world, monkeypatch):
-    monkeypatch.delenv("CI_LIB_PORTS")
+    monkeypatch.delenv("CI_LIB_PORTS", raising=False)
     world.assert_same(torch.tensor(world.ports))
     assert len(set(world.ports)) == 8
 
