@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import os
 import statistics
@@ -18,6 +17,7 @@ import torch.distributed as dist
 from ci_lib.kit import baselines
 from ci_lib.kit.notes import Notes
 from ci_lib.model.gang import CELL_VARIABLE
+from ci_lib.model.timings import as_property
 
 FILE_VARIABLE = "CI_LIB_BASELINES"
 RECORD_VARIABLE = "CI_LIB_RECORD_BASELINES"
@@ -61,8 +61,7 @@ class Stopwatch:
         baseline = self._notes.exchange(call, baselines.look_up(self._file, key))[0]
         times = [self._time(block) for _ in range(warmup + rounds)][warmup:]
         seconds = figure_of(self._notes.exchange(call, times).values())
-        figure = json.dumps({"seconds": seconds, "baseline": baseline})
-        self._item.user_properties.append((f"timing:{name}", figure))
+        self._item.user_properties.append(as_property(name, seconds, baseline))
 
         if is_recording:
             if self._notes.rank == 0:

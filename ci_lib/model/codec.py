@@ -22,6 +22,12 @@ class Codec(Generic[T]):
     def __init__(self, union: object) -> None:
         self._classes = {cls.__name__: cls for cls in typing.get_args(union) or (union,)}
 
+    def prepare(self) -> None:
+        """Reads the annotations now, so that forked processes need not each do it."""
+        for cls in self._classes.values():
+            _reader(cls)
+            _defaults(cls)
+
     def encode(self, record: T) -> bytes:
         tagged = {"type": type(record).__name__, **to_plain(record)}
         return json.dumps(tagged, separators=(",", ":")).encode() + b"\n"

@@ -12,6 +12,7 @@ from ci_lib.model.events import Collected, Described, Event, Fault, JobFinished,
 from ci_lib.model.jobs import JobRecord
 from ci_lib.model.results import Outcome, Verdict
 from ci_lib.model.text import counted
+from ci_lib.model.timings import timings_of
 from ci_lib.reports.accounts import account, outputs, printable
 
 _LABELS = {
@@ -60,6 +61,8 @@ class Console:
         attempt = f" (attempt {verdict.attempt})" if verdict.attempt > 1 else ""
         reason = f": {verdict.message}" if verdict.message and not verdict.outcome.is_bad else ""
         self.write(f"{label:5} {verdict.seconds:6.2f}s  {verdict.test}{attempt}{reason}", style)
+        for timing in timings_of(verdict):
+            self.write(f"{'':15}{timing.name}: {timing.figure} ({timing.change})")
         if verdict.outcome.is_bad:
             self.write(textwrap.indent(account(verdict, self._job), "    ") + "\n")
             if output := outputs(verdict, self._folder):

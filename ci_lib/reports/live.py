@@ -13,6 +13,7 @@ from rich.text import Text
 from ci_lib.model.events import Event, Started
 from ci_lib.model.jobs import JobRecord
 from ci_lib.model.results import Outcome, Verdict
+from ci_lib.model.timings import timings_of
 from ci_lib.reports.accounts import printable
 from ci_lib.reports.console import Console
 
@@ -36,7 +37,7 @@ class LiveConsole(Console):
     def show_verdict(self, verdict: Verdict) -> None:
         self._since.pop(verdict.test, None)
         self._failed[verdict.test] = verdict.outcome.is_bad
-        if verdict.outcome is not Outcome.PASSED or verdict.attempt > 1:
+        if verdict.outcome is not Outcome.PASSED or verdict.attempt > 1 or any(timings_of(verdict)):
             super().show_verdict(verdict)
 
     def write(self, text: str, style: str = "", is_error: bool = False) -> None:

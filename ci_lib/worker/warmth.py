@@ -11,6 +11,9 @@ import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from ci_lib.model.children import ENTRIES
+from ci_lib.model.protocol import MESSAGES
+
 # Read by the loader, the interpreter or native libraries, where we cannot see it happen.
 _READ_NATIVELY = (
     *("LD_", "MALLOC_", "PYTHON", "LANG", "LC_", "TZ", "OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_"),
@@ -34,6 +37,8 @@ def preload(modules: Sequence[str]) -> None:
     for module in (*_ALSO_NEEDED, *(f"_pytest.{plugin}" for plugin in plugins)):
         with contextlib.suppress(ImportError):
             importlib.import_module(module)
+    MESSAGES.prepare()
+    ENTRIES.prepare()
     gc.freeze()
     gc.enable()
 

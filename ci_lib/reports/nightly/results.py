@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import json
-import math
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -15,6 +13,7 @@ from ci_lib.model.jobs import JobRecord
 from ci_lib.model.results import Outcome, RankResult, Verdict
 from ci_lib.model.suite import Cell, Shard
 from ci_lib.model.text import clip, counted
+from ci_lib.model.timings import Timing, timings_of
 from ci_lib.model.workflows import why_not_run
 from ci_lib.reports.accounts import rerun_command
 from ci_lib.reports.nightly.signatures import signature
@@ -40,7 +39,6 @@ _MARKS = {
     Outcome.FAILED: FAILED,
     Outcome.ERROR: ERROR,
 }
-_TIMING = "timing:"
 _MOST_PER_TEXT = 20_000
 
 
@@ -53,25 +51,6 @@ class Failure:
     rerun: str = ""
     folder: str = ""  # the job's, where the logs are
     is_cut: bool = False  # there was no room for the rest
-
-
-@dataclass(frozen=True)
-class Timing:
-    test: str
-    name: str
-    seconds: float
-    baseline: float | None
-
-    @property
-    def figure(self) -> str:
-        for unit, size in (("s", 1), ("ms", 1e-3)):
-            if self.seconds >= size:
-                return f"{self.seconds / size:.4g} {unit}"
-        return f"{self.seconds * 1e6:.4g} µs"
-
-    @property
-    def change(self) -> str:
-        return f"{round(100 * self.seconds / self.baseline) - 100:+}%" if self.baseline else "no baseline"
 
 
 @dataclass(frozen=True)
@@ -154,7 +133,7 @@ def summarise(job: JobRecord, folder: str, room: int) -> Result:
         failures=_failures(failed, job, folder, room),
         skips={test: sys.intern(v.message) for test, v in verdicts.items() if marks[test] == SKIPPED},
         durations={test: v.seconds for test, v in verdicts.items() if v.seconds and marks[test] != LOST},
-        timings=tuple(timing for verdict in verdicts.values() for timing in _timings(verdict)),
+        timings=tuple(timing for verdict in verdicts.values() for timing in timings_of(verdict)),
     )
 
 
@@ -187,15 +166,3 @@ def _failures(verdicts: Sequence[Verdict], job: JobRecord, folder: str, room: in
             room -= len(rerun) + sum(100 + len(r.message) + len(r.detail) + len(r.output) for r in ranks)
         failures[verdict.test] = failure
     return failures
-
-
-def _timings(verdict: Verdict) -> Iterator[Timing]:
-    for name, text in verdict.properties.items():
-        if name.startswith(_TIMING):
-            try:
-                figure = json.loads(text)
-                seconds, baseline = float(figure["seconds"]), float(figure.get("baseline") or 0)
-            except (ValueError, TypeError, KeyError):  # a test's own property that only looks like ours
-                continue
-            if math.isfinite(baseline + 100 * seconds / (baseline or 1)):
-                yield Timing(verdict.test, name.removeprefix(_TIMING), seconds, baseline or None)
