@@ -35,13 +35,16 @@ def choose_python(named: str | None) -> str:
 
 
 def run_here(python: str, spec: JobSpec, stop: Stop) -> Iterator[Event]:
+    env = boot.environment(os.environ)
+    if python != sys.executable:  # so that `python` and `torchrun` in a test or a command are its own
+        env["PATH"] = os.pathsep.join(dict.fromkeys([os.path.dirname(python), *os.get_exec_path()]))
     with tempfile.TemporaryFile() as complaints:
         runner = subprocess.Popen(
             boot.command(python, "ci_lib.runner.main"),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=complaints,
-            env=boot.environment(os.environ),
+            env=env,
             start_new_session=True,  # Ctrl-C is for us; the runner stops when its input ends
         )
         assert runner.stdin
