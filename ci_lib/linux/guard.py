@@ -5,7 +5,6 @@ It ends the command when its own input ends, so the command cannot outlive whoev
 
 from __future__ import annotations
 
-import os
 import select
 import signal
 import subprocess
@@ -33,14 +32,5 @@ def main() -> None:
     finally:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)
-        processes.end_descendants(_reap)
+        processes.end_descendants()
     sys.exit(code if code >= 0 else 128 - code)
-
-
-def _reap() -> bool:
-    try:
-        while os.waitpid(-1, os.WNOHANG)[0]:
-            pass
-    except ChildProcessError:
-        return False
-    return True

@@ -99,7 +99,16 @@ def ask(pid: int, number: int) -> bool:
     return True
 
 
-def end_descendants(reap: Callable[[], bool], spare: Collection[int] = ()) -> list[Process]:
+def _reap() -> bool:
+    try:
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    except ChildProcessError:
+        return False
+    return True
+
+
+def end_descendants(reap: Callable[[], bool] = _reap, spare: Collection[int] = ()) -> list[Process]:
     """Ends this process's descendants, and returns those that even SIGKILL did not end.
 
     The caller must adopt orphans. `reap` collects exits, and says whether any child is left.

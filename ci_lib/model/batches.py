@@ -92,17 +92,24 @@ def _overridden(case: Case, override: Override) -> Case:
     )
 
 
-def local_name(case: Case, whole: Collection, local: Collection) -> str | None:
+def local_name(name: str, whole: Collection, local: Collection) -> str | None:
     """What another process calls the test. Ids that hold a time or an address differ, so order decides."""
-    if case.id in local.ids:
-        return case.id
-    function = case.id.partition("[")[0] + "["
+    if name in local.ids:
+        return name
+    function = name.partition("[")[0] + "["
     there, here = ([test.id for test in c.tests if test.id.startswith(function)] for c in (whole, local))
     return (
-        dict(zip(there, here)).get(case.id)
-        if len(there) == len(here) and set(there).isdisjoint(here)
-        else None
+        dict(zip(there, here)).get(name) if len(there) == len(here) and set(there).isdisjoint(here) else None
     )
+
+
+def extra_tests(whole: Collection, local: Collection) -> list[Test]:
+    """Those of `local` that stand for no test of `whole`."""
+    if local.ids <= whole.ids:
+        return []
+    files = {test.file for test in local.tests}
+    known = {local_name(test.id, whole, local) for test in whole.tests if test.file in files}
+    return [test for test in local.tests if test.id not in whole.ids and test.id not in known]
 
 
 def group(cases: Iterable[Case], span_files: bool) -> list[Batch]:

@@ -24,7 +24,7 @@ class Born:
     parent: int
     name: str
     managed: bool  # by a pool, an executor or a DataLoader, which reports failures itself
-    by_fixture: bool
+    by_fixture: bool  # one that several tests share
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class Child:
 
     @property
     def test(self) -> str:
-        """The test that answers for it. What a fixture starts serves whichever test is running."""
+        """The test that answers for it. What a shared fixture starts serves whichever test is running."""
         return self.ended_in if self.born and self.born.by_fixture else self.born_in
 
     def may_hold_up(self, wait: Waiting) -> bool:
@@ -106,6 +106,8 @@ class Child:
         ended = self.ended
         fate = Fate.SKIPPED if ended.skipped else Fate.FAILED if ended.message else Fate.DIED
         name = f"{self.born.name} (pid {self.pid})"
+        if not ended.code:
+            return RankResult(None, Fate.PASSED, child=name, at=ended.at)
         return RankResult(
             None, fate, ended.message or ending(ended.code), ended.detail, child=name, at=ended.at
         )
@@ -141,13 +143,20 @@ class Children:
         """Children that ended badly, and not because the test ended them."""
         return [c for c in self.by_pid.values() if c.born and c.ended and c.ended.code and not c.caused]
 
+    def is_noticed(self, child: Child) -> bool:
+        """A test that knows of a process's failure need not know of those inside it."""
+        line: list[Child] = [child]
+        while line[-1].born and (parent := self.by_pid.get(line[-1].born.parent)) and parent not in line:
+            line.append(parent)
+        return any(one.noticed for one in line)
+
     def unnoticed(self) -> list[Child]:
         """The deaths that nothing excuses. A death that only follows from an excused one is excused."""
         excused_in = {c.ended_in for c in self.by_pid.values() if c.ended and (c.noticed or c.caused)}
         return [
             child
             for child in self.deaths()
-            if not child.noticed
+            if not self.is_noticed(child)
             and not (child.ended and child.ended.code in SKIP_CODES and not child.ended.skipped)
             and not (child.ended_in in excused_in and lost_its_peer(child.result()))
         ]

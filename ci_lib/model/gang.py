@@ -18,3 +18,8 @@ def stack_file(gang: str, pid: int) -> str:
 
 def ledger_file(gang: str) -> str:
     return f"{gang}/ledger"
+
+
+def in_flight_files(gang: str, pid: int) -> tuple[str, str]:
+    """Opening the first, a FIFO, asks a rank what exception it is handling. The second is the answer."""
+    return f"{gang}/question.{pid}", f"{gang}/answer.{pid}"

@@ -83,6 +83,7 @@ class Uncollected:
 @dataclass(frozen=True)
 class Collection:
     tests: tuple[Test, ...] = ()
+    deselected: tuple[str, ...] = ()  # a plugin may choose differently among one file's tests than among all
     uncollected: tuple[Uncollected, ...] = ()
     rootdir: str = ""
     inifile: str = ""
@@ -99,7 +100,7 @@ class Collection:
 
     @cached_property
     def ids(self) -> frozenset[str]:
-        return frozenset(test.id for test in self.tests)
+        return frozenset((*(test.id for test in self.tests), *self.deselected))
 
 
 # Runner to worker

@@ -6,12 +6,14 @@ import re
 
 _FRAME = re.compile(r'\s*File "(?P<file>.*)", line (?P<line>\d+) in (?P<function>.*)')
 _HARNESS = re.compile(r'\s*File "(.*/(_pytest|pluggy|ci_lib/worker|unittest)/[^/]*|.*/_pytest/.*|<string>)"')
+_EMPTY_THREAD = re.compile(r"^Thread .*first\):\n\n", re.MULTILINE)
 
 
 def tidy(dump: str) -> str:
     """Without the frames of pytest and our own, and the list of extension modules."""
     lines = dump.partition("\nExtension modules:")[0].splitlines()
-    return "\n".join(line for line in lines if not _HARNESS.match(line)).strip()
+    text = "\n".join(line for line in lines if not _HARNESS.match(line))
+    return _EMPTY_THREAD.sub("", text).strip()
 
 
 def _innermost(stack: str) -> re.Match[str] | None:

@@ -72,7 +72,7 @@ def _without_failure(test: str, results: Sequence[RankResult]) -> Verdict:
 
 
 def _deserter(results: Sequence[RankResult], left: Collection[int]) -> RankResult | None:
-    gone = [r for r in results if r.rank in left and r.fate in (Fate.SKIPPED, Fate.PASSED)]
+    gone = [r for r in results if (r.rank in left or r.child) and r.fate in (Fate.SKIPPED, Fate.PASSED)]
     return min(gone, key=lambda result: (result.fate is Fate.PASSED, result.at), default=None)
 
 

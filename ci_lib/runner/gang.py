@@ -116,6 +116,16 @@ class Gang:
             if all(sizes) and sizes == earlier:
                 return
 
+    async def in_flight(self, worker: Worker) -> str:
+        """The exception that a stuck rank is handling, if any: a headline, and then the traceback."""
+        question, answer = names.in_flight_files(self.scratch, worker.pid)
+        with contextlib.suppress(OSError):
+            os.close(os.open(question, os.O_WRONLY | os.O_NONBLOCK))
+            deadline = time.monotonic() + 0.5
+            while not os.path.exists(answer) and time.monotonic() < deadline:
+                await asyncio.sleep(0.01)
+        return Log(answer).excerpt(_STACK_LIMIT)
+
     async def dismiss(self, patience: float) -> list[Worker]:
         """Lets the workers exit by themselves, and returns those that have not in time."""
         for worker in self.workers:

@@ -25,6 +25,7 @@ class Job:
     ports: Ports
     cold: bool
     collection: Collection = field(default_factory=Collection)  # of the whole suite
+    adopted: set[str] = field(default_factory=set)  # tests that only their own gang collected
     failures: int = 0
     numbers: Iterator[int] = field(default_factory=lambda: itertools.count(1))
 

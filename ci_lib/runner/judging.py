@@ -8,7 +8,7 @@ from dataclasses import replace
 from ci_lib.model.batches import Case
 from ci_lib.model.children import Child
 from ci_lib.model.results import Fate, Outcome, RankResult, Verdict
-from ci_lib.model.verdicts import joint_verdict
+from ci_lib.model.verdicts import joint_verdict, lost_its_peer
 from ci_lib.runner.families import Family
 from ci_lib.runner.ledger import Ledger
 from ci_lib.runner.supervision import Step
@@ -25,6 +25,10 @@ def judge(case: Case, step: Step, ledger: Ledger, family: Family) -> Verdict:
         deaths = [replace(d, fate=Fate.DIED) if d.fate is Fate.SKIPPED else d for d in deaths]
     xfail = next((result.xfail for result in step.results() if result.xfail is not None), None)
     deaths = [replace(death, xfail=xfail) if death.fate is Fate.FAILED else death for death in deaths]
+
+    if deaths and all(map(lost_its_peer, deaths)):  # then the cause is one that left without a fault
+        gone = [c for c in ledger.children.by_pid.values() if c.born and c.ended and not c.ended.code]
+        deaths += [ledger.result(child) for child in gone if child.test == case.id]
 
     verdict = joint_verdict(case.id, [*step.results(), *deaths], step.left)
     if verdict.outcome.is_bad:  # only now are the logs worth reading
@@ -62,7 +66,11 @@ def explained(verdict: Verdict, family: Family, blames_child: bool = False) -> V
         hints.append(explanation.line)
     if any(sign in first.raised or sign in first.output for sign in _SHM_SIGNS):
         hints.append("Shared memory may have run out. In a container, raise the suite's `shm_size`.")
-    if blames_child and first.child:
+    if "symbolic link" in first.raised:
+        hints.append(
+            "Tests run in a folder of links to the project. A suite's `private_folder: false` ends that."
+        )
+    if blames_child and first.child and first.fate in (Fate.FAILED, Fate.DIED):
         hints.append(
             "The test did not notice this death. If it is meant to happen, say so in the suite: "
             f'overrides: {{"{verdict.test}": {{expect_deaths: true}}}}'

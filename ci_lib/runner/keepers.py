@@ -127,7 +127,7 @@ class Keepers:
         self._root.hang_up()
         self._process.kill()
         self._process.wait()
-        processes.end_descendants(_reap)
+        processes.end_descendants()
         self._log.remove_if_empty()
 
     async def _start(self, lease: Lease, file: str, devices: tuple[int, ...]) -> Keeper:
@@ -155,12 +155,3 @@ class Keepers:
         return InfrastructureError(
             f"the process that forks the tests has died, perhaps for lack of memory.\n{self._log.excerpt(4000)}"
         )
-
-
-def _reap() -> bool:
-    try:
-        while os.waitpid(-1, os.WNOHANG)[0]:
-            pass
-    except ChildProcessError:
-        return False
-    return True

@@ -55,7 +55,9 @@ class Ledger:
     async def waited_on_in_vain(self, grace: float) -> list[Child]:
         """The dead children of a parent that has sat in one untimed wait for `grace` seconds since."""
         dead = [
-            child for child in self.children.deaths() if not child.noticed and child.ended_in == self.test
+            child
+            for child in self.children.deaths()
+            if not self.children.is_noticed(child) and child.ended_in == self.test
         ]
         # A fork server's child vanishes without a trace, until its parent is made to look.
         vanished = [child for child in self.children.living() if not processes.is_alive(child.pid)]

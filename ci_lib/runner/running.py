@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ci_lib.model import stacks
-from ci_lib.model.batches import Batch, Case, Style, local_name
+from ci_lib.model.batches import Batch, Case, Style, extra_tests, local_name, settle
 from ci_lib.model.events import Collected, Started
 from ci_lib.model.protocol import Collection, Run, Task
 from ci_lib.model.results import Fate, Outcome, RankResult, Verdict
@@ -104,46 +104,55 @@ class BatchRun:
 
     async def _run_tests(self, gang: Gang, keeper: Keeper, ledger: Ledger) -> bool:
         """Returns when the batch is done or the gang is unfit, and says whether it can exit in order."""
+        self._adopt(gang.workers[0].collection or keeper.worker.collection or Collection())
         while not self._is_called_off():
             case = self._pending[0]
             if case.style is not Style.COMMAND and (missing := self._send_orders(case, gang, keeper)):
                 self._settle(case, missing, may_retry=False)
                 continue
-            step = await self._run_test(case, gang, ledger)
-            results = step.results()
-            # Ranks that did not all pass, or all skip at one place, may be in different collectives now.
-            same = {(result.fate, result.message) for result in results}
-            in_step = case.style is Style.FILE or (
-                len(same) == 1 and results[0].fate in (Fate.PASSED, Fate.SKIPPED)
-            )
-            if self._has_failed and case.id not in self._passed and ledger.stragglers():
+            step, verdict = await self._run_test(case, gang, ledger)
+            if verdict.outcome.is_bad and ledger.stragglers():
                 return False  # they may hold the ports and the devices that the next test needs
-            if not step.is_complete or not in_step or self._attempt > 1 or step.left:
-                is_orderly = all(r.fate in (Fate.PASSED, Fate.SKIPPED) for r in results)
-                return is_orderly or (step.is_complete and case.style is not Style.TORCHRUN)
+            if not _can_go_on(case, step, verdict) or self._attempt > 1:
+                return _can_exit_in_order(case, step)
             for log in gang.logs.values():
                 log.mark()
         return True
 
+    def _adopt(self, local: Collection) -> None:
+        """Takes on tests that exist only where they run, as when WORLD_SIZE parametrizes them."""
+        job, first = self._job, self._first
+        if job.spec.only or any("::" in path for path in job.suite.tests):
+            return
+        for case in (settle(test, job.suite) for test in extra_tests(job.collection, local)):
+            is_ours = (case.file, case.style, case.processes) == (first.file, first.style, first.processes)
+            if is_ours and case.id not in job.adopted:
+                job.adopted.add(case.id)
+                job.emit(Collected((case.id,)))
+                if reason := case.skip_reason(job.machine):
+                    job.emit(Verdict(case.id, Outcome.SKIPPED, reason))
+                else:
+                    self._pending.append(case)
+
     def _send_orders(self, case: Case, gang: Gang, keeper: Keeper) -> Verdict | None:
         """Returns a verdict instead if the test is not among those that the gang has collected."""
-        following = self._pending[1] if len(self._pending) > 1 else None
+        following = self._pending[1] if len(self._pending) > 1 and case.style is not Style.FRESH else None
         orders = []
         for worker in gang.workers:
             collection = worker.collection or keeper.worker.collection or Collection()
-            name = local_name(case, self._job.collection, collection)
+            name = local_name(case.id, self._job.collection, collection)
             if name is None:
                 problems = [gang.with_output(worker, problem.result) for problem in collection.uncollected]
                 message = "was collected at first, but not by the process that was to run it"
                 return joint_verdict(case.id, problems or [RankResult(worker.task.rank, Fate.ERROR, message)])
             orders.append(
-                Run(name, (following and local_name(following, self._job.collection, collection)) or "")
+                Run(name, (following and local_name(following.id, self._job.collection, collection)) or "")
             )
         for worker, order in zip(gang.workers, orders):
             worker.send(order)
         return None
 
-    async def _run_test(self, case: Case, gang: Gang, ledger: Ledger) -> Step:
+    async def _run_test(self, case: Case, gang: Gang, ledger: Ledger) -> tuple[Step, Verdict]:
         job, started = self._job, time.monotonic()
         job.emit(Started(case.id))
         ledger.test = case.id
@@ -161,8 +170,9 @@ class BatchRun:
                 )
             raise
         seconds = round(time.monotonic() - started, 3)
-        self._settle(case, replace(judge(case, step, ledger, job.family), seconds=seconds))
-        return step
+        verdict = replace(judge(case, step, ledger, job.family), seconds=seconds)
+        self._settle(case, verdict)
+        return step, verdict
 
     def _settle(self, case: Case, verdict: Verdict, may_retry: bool = True) -> None:
         verdict = replace(verdict, attempt=self._attempt)
@@ -211,3 +221,20 @@ class BatchRun:
                 if late is not verdict:
                     self._has_failed = True
                     self._job.emit(late)
+
+
+def _can_go_on(case: Case, step: Step, verdict: Verdict) -> bool:
+    if not step.is_complete or step.left or case.style is Style.FRESH:
+        return False
+    if case.style is Style.FILE:  # a dead child may have been a fixture's, or a harness's for every test
+        return not any(result.child for result in verdict.ranks[:1])
+    # Ranks that did not all pass, or all skip at one place, may be in different collectives now.
+    results = step.results()
+    return len({(r.fate, r.message) for r in results}) == 1 and results[0].fate in (Fate.PASSED, Fate.SKIPPED)
+
+
+def _can_exit_in_order(case: Case, step: Step) -> bool:
+    is_fine = all(result.fate in (Fate.PASSED, Fate.SKIPPED) for result in step.results())
+    if case.style is Style.TORCHRUN:  # its session's teardown needs every rank, and in step
+        return is_fine and not step.left
+    return is_fine or step.is_complete

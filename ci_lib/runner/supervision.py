@@ -22,7 +22,7 @@ from ci_lib.runner.workers import Worker
 
 START_SECONDS = 300.0  # to import torch, perhaps from a cold network disk
 _MIN_IMPORT_SECONDS = 20.0
-_PEER_SECONDS = 1.0  # what the others get once a rank has failed, or has skipped
+_PEER_SECONDS = 1.0  # what the others get once a rank has failed
 _TICK_SECONDS = 0.5
 _MAX_DESCENDANTS_SHOWN = 16
 
@@ -40,8 +40,9 @@ class Step:
         self._done: set[Worker] = set()
         self._descendants: list[RankResult] = []
         self._deadline = time.monotonic() + timeout
-        self._failed_at = self._leave_at = math.inf
-        self._cpu_ticks, self._active_at = sys.maxsize, math.inf
+        self._failed_at = math.inf
+        self._cpu_ticks = sys.maxsize  # of the unfinished ranks, at the last look
+        self._active_at = self._outside_at = math.inf  # when they were last seen busy; outside a collective
         self.left: set[int] = set()
         self.waited_on: list[Child] = []
         self.properties: dict[str, str] = {}
@@ -81,7 +82,7 @@ class Step:
         tick = time.monotonic() + _TICK_SECONDS
         while len(self._done) < len(self._gang.workers):
             stop_at = self._stop_at()
-            letter = await self._gang.inbox.get(min(tick, stop_at, self._leave_at))
+            letter = await self._gang.inbox.get(min(tick, stop_at))
             now = time.monotonic()
             if letter:
                 self._read(*letter)
@@ -89,8 +90,6 @@ class Step:
                 return await self._stop(Fate.TIMED_OUT, f"timed out after {self._timeout:g} s")
             elif now >= stop_at:
                 return await self._stop(Fate.STOPPED, "stopped by the runner")
-            elif now >= self._leave_at:
-                self._let_go(filter(self._may_leave, self._done))
             else:
                 tick = now + _TICK_SECONDS
                 self._show_output()
@@ -125,8 +124,6 @@ class Step:
             self._record(worker, message.result)
             self._done.add(worker)
             self.properties = {**message.properties, **self.properties}
-            if self._may_leave(worker) and not self._debug:
-                self._leave_at = min(self._leave_at, now + _PEER_SECONDS)
         elif isinstance(message, Exited) and rank not in self.left:
             self._record(worker, self._ending(worker, message))
             self._done.add(worker)
@@ -153,33 +150,38 @@ class Step:
             task.rank, Fate.DIED, ending(exit.code) + early + stacks.place(stack), stack, at=exit.at
         )
 
-    def _may_leave(self, worker: Worker) -> bool:
-        """Leaving ends the gang, so a rank that has passed stays if it has more tests to run."""
-        return self._is_last or self._results[worker].fate is Fate.SKIPPED
-
-    def _let_go(self, workers: Iterable[Worker]) -> None:
-        """A rank that waits for one that has finished would wait until the timeout. This way it fails now."""
-        self._leave_at = math.inf
-        for worker in workers if self._failed_at == math.inf else ():
-            if worker.task.rank is not None and worker.task.rank not in self.left:
-                worker.send(Leave())
-                self.left.add(worker.task.rank)
-
     async def _is_stranded(self) -> bool:
         """Whether some ranks have finished, and all the others have long sat idle in a collective."""
         if not self._done or self._debug or self._failed_at != math.inf:
             return False
         pids = [worker.pid for worker in self._gang.workers if worker not in self._done]
-        now, earlier = time.monotonic(), self._cpu_ticks
+        now, earlier, grace = time.monotonic(), self._cpu_ticks, self._gang.job.suite.grace
         self._cpu_ticks = sum(process.cpu_ticks for process in map(processes.look_up, pids) if process)
-        is_idle = 0 <= self._cpu_ticks - earlier <= len(pids)
-        if is_idle:  # only then, since reading the stack of a running thread can crash it
+        if 0 <= self._cpu_ticks - earlier <= len(pids):
+            # Only when they are idle, since reading the stack of a running thread can crash it.
             await self._gang.ask_for_stacks(pids, patience=0.3)
-        if not is_idle or not all(stacks.in_collective(self._gang.stack_of(pid)) for pid in pids):
-            self._active_at = now
-        if now - self._active_at > _PEER_SECONDS:
+            if not all(stacks.in_collective(self._gang.stack_of(pid)) for pid in pids):
+                self._outside_at = now
+        else:
+            self._active_at = self._outside_at = now
+        idle, in_collective = now - self._active_at, now - self._outside_at
+
+        # Once a finished rank has closed its connections, a peer that waits for it fails at once.
+        # That costs a fresh gang nothing. Any other gang ends with it, so there only a skipper leaves early.
+        if self._is_last and idle > _PEER_SECONDS / 2:
             self._let_go(self._done)
-        return now - self._active_at > self._gang.job.suite.grace + _PEER_SECONDS
+        elif in_collective > _PEER_SECONDS or idle > grace:
+            self._let_go(worker for worker in self._done if self._results[worker].fate is Fate.SKIPPED)
+        if in_collective > grace + _PEER_SECONDS:
+            self.left.update(worker.task.rank or 0 for worker in self._done)
+            return True
+        return False
+
+    def _let_go(self, workers: Iterable[Worker]) -> None:
+        for worker in workers:
+            if worker.task.rank is not None and worker.task.rank not in self.left:
+                worker.send(Leave())
+                self.left.add(worker.task.rank)
 
     async def _is_waiting_in_vain(self) -> bool:
         if self._ledger is None or self._debug:
@@ -199,9 +201,18 @@ class Step:
         for worker in unfinished:
             stack = gang.stack_of(worker.pid)
             result = RankResult(worker.task.rank, fate, why + stacks.place(stack), stack, at=now)
+            if (
+                fate is Fate.TIMED_OUT
+                and worker not in self._results
+                and (raised := await gang.in_flight(worker))
+            ):
+                message, _, detail = raised.partition("\n")
+                self._results[worker] = RankResult(
+                    worker.task.rank, Fate.FAILED, message, detail, at=now - 1e-3
+                )
             if worker not in self._results:
                 self._results[worker] = result
-            elif fate is Fate.TIMED_OUT:  # it failed, and then hung in its teardown
+            elif fate is Fate.TIMED_OUT:  # it raised, and then hung in its teardown or in a `finally`
                 earlier = self._results[worker]
                 message = f"{earlier.message}; then {result.message}"
                 self._results[worker] = replace(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from typing import Any
 
 import pytest
@@ -18,6 +18,7 @@ class Collector:
     def __init__(self, task: Task, channel: Channel) -> None:
         self._task, self._channel = task, channel
         self._uncollected: list[Uncollected] = []
+        self._deselected: list[pytest.Item] = []
         self.items: dict[str, pytest.Item] = {}
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
@@ -38,6 +39,9 @@ class Collector:
     def pytest_collection_modifyitems(self) -> None:
         self._channel.send(Collecting())
 
+    def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
+        self._deselected.extend(items)
+
     def collection(self, session: pytest.Session, error: BaseException | None) -> Collection:
         config = session.config
         tests: list[Test] = []
@@ -47,8 +51,11 @@ class Collector:
                 tests.append(self._register(item))
             except UsageError as misuse:
                 misuses.append(str(misuse))
+        deselected = {item.nodeid: item for item in self._deselected if item.nodeid not in self.items}
+        self.items.update(deselected)
         return Collection(
             tuple(tests),
+            tuple(deselected),
             tuple(self._uncollected),
             rootdir=str(config.rootpath),
             inifile=str(config.inipath or ""),

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 import itertools
-import os
 from typing import Any
 
 import torch
@@ -53,13 +52,6 @@ class Membership:
         """A device reports an error only when it is waited for, and the test may not have waited."""
         if self._task.device_type != "cpu":
             getattr(torch, self._task.device_type).synchronize()
-
-    def leave(self) -> None:
-        """Lets ranks that wait for this one fail at once. Rank 0 stays, since they may need its store."""
-        if self._task.rank != 0 or self._store is None:
-            os._exit(0)
-        if dist.is_initialized():
-            dist.destroy_process_group()
 
     def close(self) -> None:
         if self._store is not None and dist.is_initialized():

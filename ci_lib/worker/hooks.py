@@ -17,6 +17,8 @@ _PATCHES = {
     "multiprocessing.process": ("watch", "watch_processes"),
     "multiprocessing.popen_fork": ("watch", "watch_exits"),
     "multiprocessing.popen_forkserver": ("watch", "watch_exits"),
+    "multiprocessing.util": ("descent", "follow_spawns"),
+    "subprocess": ("descent", "follow_subprocesses"),
     "torch.multiprocessing.spawn": ("watch", "watch_torch_spawn"),
     "torch.testing._internal.common_distributed": ("watch", "watch_torch_harness"),
     "torch.distributed": ("store_ports", "map_store_ports"),

@@ -78,7 +78,9 @@ class _Keeper:
         if not task.world_size:
             return task
         if task.rank == 0:
-            listener = socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN)
+            listener = socket.SocketType()  # the bare type, whose `bind` we have not patched
+            listener.bind(("127.0.0.1", 0))
+            listener.listen(socket.SOMAXCONN)
             self._store_port = listener.getsockname()[1]
             task = replace(task, store_fd=listener.detach())
         return replace(task, store_port=self._store_port)

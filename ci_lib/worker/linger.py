@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 import threading
-import time
+from time import monotonic, sleep  # by name: tests patch the module
 
 _LIMIT_SECONDS = 10.0
 
@@ -21,13 +21,13 @@ def until_tensors_are_fetched() -> None:
 
 
 def _wait() -> None:
-    deadline = time.monotonic() + _LIMIT_SECONDS
+    deadline = monotonic() + _LIMIT_SECONDS
     for thread in threading.enumerate():
         if thread.name == "QueueFeederThread":  # it makes the promises, as it pickles
             thread.join(1.0)
     module = sys.modules.get("multiprocessing.resource_sharer")
     if module is None or module._resource_sharer._address is None:
         return
-    while module._resource_sharer._cache and time.monotonic() < deadline:
-        time.sleep(0.005)
+    while module._resource_sharer._cache and monotonic() < deadline:
+        sleep(0.005)
     module.stop(timeout=1.0)  # lets the last transfer end

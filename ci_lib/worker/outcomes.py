@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import time
 import traceback
 from collections.abc import Callable, Generator
 from dataclasses import replace
+from time import monotonic  # by name: tests patch the module
 from typing import Any
 
 import pytest
@@ -73,12 +73,12 @@ class Recorder:
 
     def end(self) -> RankResult:
         if self._result is None or (self._result.fate is Fate.PASSED and not self._ran):
-            return RankResult(self._rank, Fate.ERROR, "pytest did not call the test", at=time.monotonic())
+            return RankResult(self._rank, Fate.ERROR, "pytest did not call the test", at=monotonic())
         return self._result
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self) -> Generator[None, Any, None]:
-        self._at = time.monotonic()  # formatting a traceback takes long enough to change who was first
+        self._at = monotonic()  # formatting a traceback takes long enough to change who was first
         yield
 
     def pytest_runtest_logreport(self, report: Any) -> None:
@@ -88,7 +88,7 @@ class Recorder:
         if hasattr(report, "context") and not report.failed:  # a subtest, which can only spoil its test
             return
         self._ran = self._ran or report.when == "call"
-        result = from_report(report, self._rank, self._at or time.monotonic())
+        result = from_report(report, self._rank, self._at or monotonic())
         self._result = combine(self._result, result)
         if result.fate in _BAD:
             self._on_failure(self._result)
@@ -101,9 +101,7 @@ class Recorder:
                 if not isinstance(error[1], (pytest.skip.Exception, pytest.xfail.Exception)):
                     message = headline(f"{error[0].__name__}: {error[1]}")
                     detail = clip("".join(traceback.format_exception(*error)), _DETAIL_LIMIT)
-                    self._on_failure(
-                        RankResult(self._rank, Fate.FAILED, message, detail, at=time.monotonic())
-                    )
+                    self._on_failure(RankResult(self._rank, Fate.FAILED, message, detail, at=monotonic()))
                 add(case, error)
 
             return listen

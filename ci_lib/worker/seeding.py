@@ -31,8 +31,9 @@ class Seeder:
             sys.modules["torch"].default_generator.manual_seed(seed)
 
     def seed_device(self, device_type: str, rank: int) -> None:
-        if "torch" in self._ours and device_type != "cpu":
-            getattr(sys.modules["torch"], device_type).manual_seed((self._seed + rank) % 2**32)
+        torch, seed = sys.modules["torch"], (self._seed + rank) % 2**32
+        if device_type != "cpu" and torch.initial_seed() == seed:  # or else the tests have their own
+            getattr(torch, device_type).manual_seed(seed)
 
     def _fingerprints(self) -> dict[str, object]:
         """These change with a new seed. Drawing numbers may change them too, which does no harm."""

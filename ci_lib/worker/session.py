@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
 import os
 import sys
 from collections.abc import Generator, Iterator
 from dataclasses import replace
+from os import getpid  # by name: tests patch the module
 from typing import Any
 
 import pytest
@@ -16,7 +18,7 @@ from _pytest.config import create_terminal_writer
 from ci_lib.linux.channel import Channel
 from ci_lib.model.protocol import Collecting, Failing, Finished, Leave, Message, Run, Task
 from ci_lib.model.results import RankResult
-from ci_lib.worker import cover, hooks, keeper, leaving, markers, start, warm_spawn, warmth, watch
+from ci_lib.worker import cover, hooks, in_flight, keeper, leaving, markers, start, warm_spawn, warmth, watch
 from ci_lib.worker.collecting import Collector
 from ci_lib.worker.outcomes import Recorder
 from ci_lib.worker.seeding import Seeder
@@ -62,7 +64,7 @@ class _Options:
 class _Session:
     def __init__(self, task: Task, channel: Channel) -> None:
         assert task.session
-        self._task, self._channel, self._pid = task, channel, os.getpid()
+        self._task, self._channel, self._pid = task, channel, getpid()
         self._environment = dict(os.environ)
         self._seeder = Seeder(task.session.seed)
         self._membership: Any = None
@@ -115,8 +117,12 @@ class _Session:
         """After skip markers have had their say, and before any fixture."""
         if self._membership:
             item.stash[markers.WORLD] = self._membership.join()
-            self._seeder.seed_rank(self._task.rank or 0)
             self._seeder.seed_device(self._task.device_type, self._task.rank or 0)
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_fixture_setup(self, fixturedef: Any) -> Iterator[None]:
+        with contextlib.nullcontext() if fixturedef.scope == "function" else watch.shared_fixture():
+            yield
 
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_call(self) -> None:
@@ -124,7 +130,7 @@ class _Session:
             self._membership.synchronize()
 
     def _become_rank(self, task: Task, channel: Channel) -> None:
-        self._task, self._channel, self._pid = task, channel, os.getpid()
+        self._task, self._channel, self._pid = task, channel, getpid()
         start.take_up(task)
         # What the keeper registered is about things that its next ranks still need.
         atexit._clear()
@@ -133,6 +139,8 @@ class _Session:
 
     def _obey(self) -> None:
         watch.answer_about_waits()
+        if self._task.rank is not None:
+            in_flight.answer_when_asked()
         if self._task.world_size:
             from ci_lib.worker.group import Membership
 
@@ -143,13 +151,19 @@ class _Session:
             if isinstance(message, Run):
                 self._run(message)
             elif isinstance(message, Leave):
-                self._membership.leave() if self._membership else os._exit(0)
+                if not self._membership:
+                    os._exit(0)  # a session fixture's teardown would pair up with the peers' collectives
+                if self._task.rank != 0:
+                    break
+                self._membership.close()  # rank 0 stays, since the others may need its store
         if self._membership:
             self._membership.close()
 
     def _run(self, order: Run) -> None:
         items = self.collector.items
         item = items[order.test]
+        if self._membership:
+            self._seeder.seed_rank(self._task.rank or 0)
         result = self.recorder.run(item, items.get(order.following), self._task.rank)
         watch.poll_children()
         self._send(Finished(result, {str(name): str(value) for name, value in item.user_properties}))
@@ -158,6 +172,6 @@ class _Session:
         self._send(Failing(result))
 
     def _send(self, message: Message) -> None:
-        if os.getpid() != self._pid:  # a test's own fork, which has strayed back into pytest
+        if getpid() != self._pid:  # a test's own fork, which has strayed back into pytest
             os._exit(1)
         self._channel.send(message)

@@ -7,11 +7,12 @@ test makes on purpose still happens.
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import ipaddress
 import os
 import socket
-import time
+from time import monotonic, sleep  # by name: tests patch the module
 from types import ModuleType
 from typing import Any
 
@@ -51,6 +52,19 @@ def map_store_ports(module: ModuleType) -> None:
 
     mapped_init.__wrapped__ = init  # type: ignore[attr-defined]
     store.__init__, store.port = mapped_init, property(original_port)
+    socket.socket.bind = _noting_bind  # type: ignore[method-assign,assignment]
+
+
+def _noting_bind(self: socket.socket, address: Any, bind: Any = socket.socket.bind) -> None:
+    """A port that the kernel chose is not hard-coded, and other programs may be told of it."""
+    bind(self, address)
+    if self.family in (socket.AF_INET, socket.AF_INET6) and address[1] == 0 and PORTS_VARIABLE in os.environ:
+        with contextlib.suppress(OSError), open(_chosen_mark(self.getsockname()[1]), "w"):
+            pass
+
+
+def _chosen_mark(port: int) -> str:
+    return f"{os.environ[GANG_VARIABLE]}/port.{port}"
 
 
 def _is_this_host(host: str) -> bool:
@@ -67,7 +81,7 @@ def _is_this_host(host: str) -> bool:
 
 def _move(port: int) -> int:
     block = PortBlock(int(os.environ[PORTS_VARIABLE]))
-    if port in block.everything or _is_held_in_gang(port):
+    if port in block.everything or os.path.exists(_chosen_mark(port)) or _is_held_in_gang(port):
         return port
     with open(f"{os.environ[GANG_VARIABLE]}/ports", "a+") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
@@ -94,6 +108,6 @@ def _is_held_in_gang(port: int) -> bool:
 
 def _await_server(port: int) -> None:
     """A client that comes too early would sleep for half a second before it tried again."""
-    deadline = time.monotonic() + _SERVER_WAIT_SECONDS
-    while ports.is_free(port) and time.monotonic() < deadline:
-        time.sleep(0.002)
+    deadline = monotonic() + _SERVER_WAIT_SECONDS
+    while ports.is_free(port) and monotonic() < deadline:
+        sleep(0.002)

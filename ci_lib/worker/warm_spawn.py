@@ -14,6 +14,7 @@ import fcntl
 import functools
 import os
 import pickle
+import signal
 import socket
 import sys
 import tempfile
@@ -42,12 +43,29 @@ class _Request:
 
 def start_parent() -> None:
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    if os.fork() == 0:
+    pid = os.fork()
+    if pid == 0:
         ours.close()
         processes.die_with_parent()
         leaving.run_then_exit(functools.partial(_serve, theirs))
     theirs.close()
     util.spawnv_passfds = _Spawner(ours, util.spawnv_passfds)
+    _give_way_to_reaping(ours, pid)
+
+
+def _give_way_to_reaping(parent: socket.socket, pid: int) -> None:
+    """A test that waits for all its children must not wait for this one. Later ones then start cold."""
+    waitpid, owner = os.waitpid, os.getpid()
+
+    def yielding_waitpid(target: int, options: int) -> tuple[int, int]:
+        if target <= 0 and parent.fileno() >= 0 and os.getpid() == owner:
+            parent.close()
+            with contextlib.suppress(ChildProcessError):
+                os.kill(pid, signal.SIGKILL)
+                waitpid(pid, 0)
+        return waitpid(target, options)
+
+    os.waitpid, os.wait = yielding_waitpid, lambda: yielding_waitpid(-1, 0)
 
 
 class _Spawner:

@@ -11,9 +11,9 @@ import itertools
 import os
 import signal
 import sys
-import time
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from time import monotonic  # by name: tests patch the module
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -30,6 +30,7 @@ _SKIPS = ("SkipTest", "Skipped")
 
 # Tests clear and patch the environment, so the gang is noted when the process joins it.
 _gang = os.environ.get(GANG_VARIABLE, "")
+_shared_fixtures = 0  # how many are being set up
 _calls = itertools.count(1)
 _last_wait: tuple[FrameType | None, int] = (None, 0)
 
@@ -37,6 +38,21 @@ _last_wait: tuple[FrameType | None, int] = (None, 0)
 def join_gang(gang: str) -> None:
     global _gang
     _gang = gang
+
+
+@contextlib.contextmanager
+def shared_fixture() -> Iterator[None]:
+    """What starts meanwhile will serve later tests too."""
+    global _shared_fixtures
+    _shared_fixtures += 1
+    try:
+        yield
+    finally:
+        _shared_fixtures -= 1
+
+
+def notice(pid: int) -> None:
+    _write(Noticed(pid))
 
 
 def answer_about_waits() -> None:
@@ -66,8 +82,7 @@ def watch_processes(module: ModuleType) -> None:
         self._ci_lib_managed = managed = _module_of(sys._getframe(1)).startswith(_MANAGERS)
         answer_about_waits()
         start(self)
-        by_fixture = os.environ.get("PYTEST_CURRENT_TEST", "").endswith("(setup)")
-        _write(Born(self._popen.pid, os.getpid(), name, managed, by_fixture))
+        _write(Born(self._popen.pid, os.getpid(), name, managed, _shared_fixtures > 0))
 
     @functools.wraps(bootstrap)
     def watched_bootstrap(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -93,7 +108,7 @@ def watch_exits(module: ModuleType) -> None:
         known = self.returncode is not None
         code = poll(self, *args, **kwargs)
         if code is not None and not known:
-            _write(Ended(self.pid, code, time.monotonic()))
+            _write(Ended(self.pid, code, monotonic()))
         return code
 
     module.Popen.poll = watched_poll
@@ -124,6 +139,22 @@ def watch_torch_harness(module: ModuleType) -> None:
         return join(self, fn)
 
     module.MultiProcessTestCase._join_processes = watched_join
+    if continuous := getattr(module, "MultiProcContinuousTest", None):
+        _watch_continuous_ranks(continuous)
+
+
+def _watch_continuous_ranks(harness: Any) -> None:
+    """It reports only the first rank that did not pass, so a skip there hides a failure further on."""
+    run = harness._run_test_given_id.__func__
+
+    def watched_run(cls: Any, *args: Any, **kwargs: Any) -> None:
+        try:
+            run(cls, *args, **kwargs)
+        except Exception as error:
+            _write_end(1, error)  # the rank lives on, but the harness will run no further test on it
+            raise
+
+    harness._run_test_given_id = classmethod(watched_run)
 
 
 def _write(entry: Entry) -> None:
@@ -139,7 +170,7 @@ def _notice(children: Iterable[Any]) -> None:
     for child in children:
         if child._popen is not None and not hasattr(child._popen, "_ci_lib_noticed"):
             child._popen._ci_lib_noticed = True
-            _write(Noticed(child._popen.pid))
+            notice(child._popen.pid)
 
 
 def _module_of(frame: FrameType) -> str:
@@ -176,14 +207,18 @@ def _watched_run(run: Any, managed: bool) -> None:
 
 def _write_end(code: int, error: BaseException | None) -> None:
     message, detail, skipped = "", "", False
-    if error is not None:
+    harness = sys.modules.get("torch.testing._internal.common_distributed")
+    reasons = {skip.exit_code: skip.message for skip in getattr(harness, "TEST_SKIPS", {}).values()}
+    if error is None and code in reasons:  # the harness itself heeds only rank 0's
+        message, skipped = reasons[code], True
+    elif error is not None:
         skipped = any(cls.__name__ in _SKIPS for cls in type(error).__mro__)
         message = headline(str(error) if skipped else f"{type(error).__name__}: {error}")
         frames = error.__traceback__
         if frames and frames.tb_frame.f_code is _watched_run.__code__:
             frames = frames.tb_next
         detail = clip("".join(traceback.format_exception(type(error), error, frames)), 16_000)
-    _write(Ended(os.getpid(), code, time.monotonic(), message, detail, skipped))
+    _write(Ended(os.getpid(), code, monotonic(), message, detail, skipped))
 
 
 def _watched_kill(kill: Any, sign: int) -> Any:

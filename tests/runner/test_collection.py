@@ -117,6 +117,33 @@ def test_misuse_gets_one_message(project, marker, args, complaint):
     assert "Traceback" not in ran.output
 
 
+def test_cases_that_only_the_ranks_collect_are_run_too(project):
+    project.write(
+        "test_a.py",
+        """
+        import os, pytest
+        @pytest.mark.ranks(2)
+        @pytest.mark.parametrize("root", range(int(os.environ.get("WORLD_SIZE", "1"))))
+        def test_root(root): assert root == 0
+        """,
+    )
+    assert project.run("test", "test_a.py").outcomes == {"test_root[0]": "passed", "test_root[1]": "failure"}
+
+
+def test_a_plugins_choice_among_all_files_holds(project):
+    project.write(
+        "conftest.py",
+        """
+        def pytest_collection_modifyitems(config, items):
+            config.hook.pytest_deselected(items=items[::2])
+            del items[::2]
+        """,
+    )
+    project.write("test_a.py", "def test_1(): pass")
+    project.write("test_b.py", "def test_2(): pass\ndef test_3(): pass")
+    assert project.run("test", ".").outcomes == {"test_2": "passed"}
+
+
 def test_nothing_to_run_is_not_green(project):
     project.write("test_a.py", "def test_a(): pass")
     assert project.run("test", "test_a.py", "--", "-k", "other").code == 5

@@ -35,7 +35,11 @@ RUNS = {
 # What a run cannot promise: reused ranks are not fresh, and pytest sees subtests only from version 9.
 EXEMPT = {
     "marked-reused": {"test_fresh_processes_and_folder"},
-    "marked-old": {"test_subtest_fails", "test_unittest_teardown_hides_nothing"},
+    "marked-old": {
+        "test_subtest_fails",
+        "test_unittest_teardown_hides_nothing",
+        "test_finally_does_not_hide_the_failure",
+    },
 }
 SLOW = {"marked-cold", "spawning-cold"}
 

@@ -131,6 +131,11 @@ def test_leaks_are_ended_and_reported_and_verdicts_stand(project):
     assert not Path("/proc", (project.scratch / "pid").read_text().strip()).exists()
 
 
+def test_a_test_can_wait_for_all_its_children(project):
+    project.write("test_a.py", "import os, pytest\ndef test_a(): pytest.raises(ChildProcessError, os.wait)")
+    assert project.run("test", "test_a.py", "--timeout", "60").code == 0
+
+
 def test_crash_at_exit_is_not_green(project):
     project.write("test_exit.py", "import atexit, os\ndef test_fine(): atexit.register(os.abort)")
     ran = project.run("test", "test_exit.py")

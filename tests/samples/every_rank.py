@@ -1,6 +1,7 @@
 """For `--launch torchrun`."""
 
 import os
+import time
 
 import pytest
 import torch.distributed as dist
@@ -8,6 +9,12 @@ from helpers import die, mark, total
 
 RANK = int(os.environ["RANK"])
 dist.init_process_group("gloo")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def barrier_at_the_end():
+    yield
+    dist.barrier()
 
 
 def test_first():
@@ -47,6 +54,13 @@ def test_one_skips_a_collective():
 def test_innocent_after_a_skip():
     """passed"""
     assert total(100) == 200
+
+
+def test_one_skips_while_the_other_works():
+    """skipped | rank 1: not me"""
+    if RANK == 1:
+        pytest.skip("not me")
+    time.sleep(2.5)
 
 
 def test_one_dies():

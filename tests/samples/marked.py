@@ -212,6 +212,22 @@ def test_teardown_does_not_hide_the_failure(world, barrier_afterwards):
     forever()
 
 
+@pytest.mark.timeout(3)
+@pytest.mark.skipif(sys.version_info < (3, 10), reason="another thread's exception cannot be read")
+def test_finally_does_not_hide_the_failure(world):
+    """error | rank 1: ValueError: hidden; then timed out"""
+    try:
+        if world.rank == 1:
+            raise ValueError("hidden")
+    finally:
+        forever()
+
+
+def test_fake_clock(monkeypatch):
+    """passed"""
+    monkeypatch.setattr(time, "monotonic", iter([]).__next__)
+
+
 @pytest.fixture
 def breaks_afterwards(world):
     yield

@@ -167,6 +167,47 @@ def test_timeout_shows_the_children():
     launch_and_join(serves, count=1, method="fork")
 
 
+@pytest.fixture
+def own_child():
+    mark("late").write_text(str(launch(dies_much_later, count=1)[0].pid))
+
+
+def dies_much_later(rank):
+    wait_for(mark("another test").exists)
+    raise RuntimeError("too late")
+
+
+def test_child_of_its_own_fixture_dies_after_it(own_child):
+    """failure | rank 0 (pid | too late"""
+
+
+def test_nor_is_this_one_blamed():
+    """passed"""
+    mark("another test").touch()
+    wait_for(lambda: not is_running(int(mark("late").read_text())))
+
+
+def test_own_pythonpath(monkeypatch):
+    """failure | rank 1 (pid | the second gave up"""
+    monkeypatch.setenv("PYTHONPATH", "elsewhere")
+    launch_and_join(starts_more, count=1)
+
+
+def second_leaves(rank, error):
+    meet(rank)
+    dist.barrier()
+    if rank == 0:
+        dist.barrier()
+    elif error:
+        raise error
+
+
+@pytest.mark.parametrize("error", [None, unittest.SkipTest("not me")], ids=["return", "skip"])
+def test_child_strands_its_peer(error):
+    """failure | rank 1 (pid | and left rank 0 (pid"""
+    launch_and_join(second_leaves, error)
+
+
 # No false alarms
 
 
@@ -288,6 +329,12 @@ def test_subprocess_may_fail():
     subprocess.run([sys.executable, "-c", "import os; os.abort()"], check=False)
 
 
+def test_failing_script_with_ranks_inside():
+    """passed"""
+    script = "import multiprocessing as m, os; p = m.Process(target=os.abort); p.start(); p.join(); exit(1)"
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 1
+
+
 # Ports, folders and tensors
 
 
@@ -313,6 +360,14 @@ def test_store_keeps_the_port_it_asked_for():
         store.set("key", str(port))
         assert store.port == port
         assert dist.TCPStore(host_name="127.0.0.1", port=port).get("key") == str(port).encode()
+
+
+def test_free_port_is_left_alone():
+    """passed"""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    store = server(port)
+    socket.create_connection(("127.0.0.1", store.port)).close()
 
 
 def test_kernel_chooses_the_port():

@@ -1,9 +1,14 @@
 import os
+import sys
 import unittest
 
 import pytest
 from helpers import die
-from torch.testing._internal.common_distributed import MultiProcessTestCase
+from torch.testing._internal.common_distributed import (
+    TEST_SKIPS,
+    MultiProcContinuousTest,
+    MultiProcessTestCase,
+)
 
 
 class Harness(MultiProcessTestCase):
@@ -28,6 +33,32 @@ class Harness(MultiProcessTestCase):
         """skipped | the real reason"""
         raise unittest.SkipTest("the real reason")
 
+    def test_second_exits_with_a_skip_code(self):
+        """skipped | rank 1 (pid"""
+        if self.rank == 1:
+            sys.exit(TEST_SKIPS["multi-gpu-2"].exit_code)
+
     def test_declared_death(self):
         """passed"""
         os._exit(3)
+
+
+class Continuous(MultiProcContinuousTest):
+    world_size = 2
+
+    @classmethod
+    def backend_str(cls):
+        return "gloo"
+
+    def test_a_skip_hides_no_failure(self):
+        """failure | rank 1 (pid | behind a skip"""
+        if self.rank == 0:
+            sys.exit(TEST_SKIPS["multi-gpu-2"].exit_code)
+        raise ValueError("behind a skip")
+
+    def test_b_fails(self):
+        """failure | rank 0 (pid | plain"""
+        assert self.rank == 1, "plain"
+
+    def test_c_still_runs(self):
+        """passed"""

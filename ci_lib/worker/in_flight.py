@@ -1,0 +1,38 @@
+"""Tells the runner of an exception that a rank is still handling.
+
+A rank that raises inside `try: ... finally: dist.barrier()` hangs before pytest hears of it. Its
+main thread is then in native code, where no signal handler runs, so another thread must answer.
+"""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import os
+import sys
+import traceback
+
+from ci_lib.model.gang import GANG_VARIABLE, in_flight_files
+from ci_lib.model.text import clip, headline
+
+
+def answer_when_asked() -> None:
+    if hasattr(sys, "_current_exceptions"):  # from Python 3.10
+        question, answer = in_flight_files(os.environ[GANG_VARIABLE], os.getpid())
+        os.mkfifo(question)
+        # Not through `threading`, whose list of threads tests check for leaks.
+        _thread.start_new_thread(_answer, (question, answer, _thread.get_ident()))
+
+
+def _answer(question: str, answer: str, main_thread: int) -> None:
+    with contextlib.suppress(OSError):
+        os.close(os.open(question, os.O_RDONLY))
+        found = sys._current_exceptions().get(main_thread)
+        error = found[1] if isinstance(found, tuple) else found  # a tuple before Python 3.12
+        text = ""
+        if error is not None:
+            lines = traceback.format_exception(type(error), error, error.__traceback__)
+            text = f"{headline(f'{type(error).__name__}: {error}')}\n{clip(''.join(lines), 8000)}"
+        with open(f"{answer}.draft", "w", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(text)
+        os.rename(f"{answer}.draft", answer)
