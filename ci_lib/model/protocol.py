@@ -122,6 +122,11 @@ class Sweep:
 
 
 @dataclass(frozen=True)
+class Compact:
+    """Many forks are coming, so it pays to make them cheaper."""
+
+
+@dataclass(frozen=True)
 class Run:
     test: str
     following: str = ""  # pytest keeps the fixtures that this test needs
@@ -176,6 +181,6 @@ class Finished:
 
 
 Message = Union[
-    Task, Fork, Sweep, Run, Leave, Forked, Exited, Swept, Collecting, Collection, Failing, Finished
+    Task, Fork, Sweep, Compact, Run, Leave, Forked, Exited, Swept, Collecting, Collection, Failing, Finished
 ]
 MESSAGES: Codec[Message] = Codec(Message)

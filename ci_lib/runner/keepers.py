@@ -14,7 +14,7 @@ from ci_lib.linux import boot, processes
 from ci_lib.linux.channel import Channel
 from ci_lib.model.errors import InfrastructureError, UsageError
 from ci_lib.model.gang import GANG_VARIABLE
-from ci_lib.model.protocol import MESSAGES, Swept, Task
+from ci_lib.model.protocol import MESSAGES, Compact, Swept, Task
 from ci_lib.runner.gang import Gang, Lease
 from ci_lib.runner.job import Job
 from ci_lib.runner.logs import Log
@@ -77,6 +77,11 @@ class Keepers:
         if root.collection.fork_hazard:
             self._job.cold = True
             self._job.warn(f"starting cold: importing the suite's `preload` {root.collection.fork_hazard}")
+
+    async def expect_many_forks(self) -> None:
+        if not self._job.cold:
+            self._root.send(Compact())
+            await self.retire_idle()  # they were forked from the memory as it was
 
     async def borrow(self, lease: Lease, file: str = "") -> Keeper:
         """One that has imported `file` if that leaves it safe to fork, and otherwise a plain one."""

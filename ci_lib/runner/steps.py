@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ci_lib.model import batches, device_names, gates
-from ci_lib.model.batches import DEFAULT_RANKS, Case, Estimates
+from ci_lib.model.batches import DEFAULT_RANKS, Case, Estimates, Style
 from ci_lib.model.devices import Machine
 from ci_lib.model.errors import InfrastructureError, UsageError
 from ci_lib.model.events import Collected, Described, Event
@@ -23,6 +23,8 @@ from ci_lib.runner.job import Job
 from ci_lib.runner.keepers import Keepers
 from ci_lib.runner.port_leases import Ports
 from ci_lib.runner.scheduler import Scheduler
+
+_MANY_TESTS = 30
 
 
 async def run_job(spec: JobSpec, emit: Callable[[Event], None]) -> None:
@@ -98,6 +100,8 @@ async def _run(job: Job, keepers: Keepers) -> None:
 
     job.coverage_parts.mkdir()
     runnable = _announce(job, found)
+    if sum(case.style in (Style.FRESH, Style.FILE) for case in runnable) >= _MANY_TESTS:
+        await keepers.expect_many_forks()
     await scheduler.run(batches.group(runnable, suite.span_files))
     if job.collection.coverage and runnable:
         with scheduler.view() as lease:

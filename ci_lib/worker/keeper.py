@@ -12,9 +12,9 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ci_lib.linux import processes
+from ci_lib.linux import memory, processes
 from ci_lib.linux.channel import Channel
-from ci_lib.model.protocol import Exited, Fork, Forked, Sweep, Swept, Task
+from ci_lib.model.protocol import Compact, Exited, Fork, Forked, Sweep, Swept, Task
 
 # Cancelling a CI job signals every process in it. A keeper stays to sweep.
 _OUTLIVED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -47,6 +47,8 @@ class _Keeper:
                 message = self._channel.messages.popleft()
                 if isinstance(message, Sweep):
                     self._channel.send(self._sweep(tuple(self._serials) if message.only_orphans else ()))
+                elif isinstance(message, Compact):
+                    memory.use_huge_pages()
                 elif isinstance(message, Fork) and (child := self._fork(message)):
                     return child
             self._sweep(())

@@ -15,6 +15,12 @@ from typing import NoReturn
 
 from ci_lib.linux.processes import libc
 
+_STARTED_AS = os.getpid()
+
+
+def is_forked() -> bool:
+    return os.getpid() != _STARTED_AS
+
 
 def run_then_exit(body: Callable[[], object]) -> NoReturn:
     """Does all that an interpreter's exit does for a program, but for tearing torch down.

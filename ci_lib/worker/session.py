@@ -153,10 +153,11 @@ class _Session:
             elif isinstance(message, Leave):
                 if not self._membership:
                     os._exit(0)  # a session fixture's teardown would pair up with the peers' collectives
-                if self._task.rank != 0:
+                self._membership.close()
+                if self._task.rank != 0:  # rank 0 stays, since the others may need its store
                     break
-                self._membership.close()  # rank 0 stays, since the others may need its store
-        if self._membership:
+        # A forked rank's exit closes gloo's sockets sooner than gloo would.
+        if self._membership and not (self._task.backend == "gloo" and leaving.is_forked()):
             self._membership.close()
 
     def _run(self, order: Run) -> None:
