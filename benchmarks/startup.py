@@ -48,6 +48,7 @@ ONCE_IS_ENOUGH = 60  # seconds
 
 def measure(way, folder, tests):
     env = {**os.environ, "TESTS": str(tests), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    env.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
     started = time.perf_counter()
     done = subprocess.run([sys.executable, *WAYS[way]], cwd=folder, env=env, capture_output=True, text=True)
     seconds = time.perf_counter() - started

@@ -53,8 +53,13 @@ def anticipate(files: Iterable[Path]) -> None:
 def is_outdated(before: Mapping[str, str], now: Mapping[str, str]) -> bool:
     """Whether a variable has changed that preloaded modules may have read already."""
     changed = (name for name in {*before, *now} if before.get(name) != now.get(name))
-    return bool(_read_on_import) and any(
-        n in _read_on_import or n.startswith(_READ_NATIVELY) for n in changed
+    return bool(_read_on_import) and any(map(_may_have_been_read, changed))
+
+
+def _may_have_been_read(name: str) -> bool:
+    # torch_npu's test helpers set PYTORCH_TESTING_* on import, and only Python code reads those.
+    return name in _read_on_import or (
+        name.startswith(_READ_NATIVELY) and not name.startswith("PYTORCH_TEST")
     )
 
 

@@ -31,8 +31,9 @@ def in_child(expression):
     return answer
 
 
-def test_is_warm_unless_asked_not_to_be():
+def test_is_warm_unless_asked_not_to_be(monkeypatch):
     """passed"""
+    monkeypatch.setenv("PYTORCH_TESTING_DEVICE_FOR_CUSTOM", "privateuse1")  # as torch_npu.testing does
     assert in_child("'--multiprocessing-fork' in Path('/proc/self/cmdline').read_text()") == (
         "COLD" in os.environ
     )
