@@ -163,7 +163,7 @@ def _running(parser: argparse.ArgumentParser) -> None:
     )
     add("--device-wait", type=_seconds, metavar="SECONDS", help="for busy devices (default: 600)")
     add("--deadline", type=_seconds, metavar="SECONDS", help="for the whole command")
-    add("--retries", type=_number(0, 100), metavar="N", help="further attempts at a test that fails")
+    add("--retries", type=_number(0, 10), metavar="N", help="further attempts at a test that fails")
     add("--threads", type=_number(1, 4096), metavar="N", help="OpenMP threads in each rank")
     add("--reuse", action="store_true", default=None, help="keep ranks and their group between marked tests")
     add("--cold", action="store_true", default=None, help="start fresh interpreters instead of forking")

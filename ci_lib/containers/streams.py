@@ -8,7 +8,7 @@ import struct
 from collections.abc import Callable, Iterator
 from typing import Any
 
-STDOUT, STDERR = 1, 2
+STDOUT = 1
 _QUIET_SECONDS = 30
 
 

@@ -11,7 +11,7 @@ import venv
 
 import pytest
 
-from tests.support import PATIENCE
+from tests.support import PATIENCE, missing
 
 PASSING = "import pytest\n@pytest.mark.ranks(2)\ndef test_a(): pass"
 
@@ -87,6 +87,20 @@ def test_results_folder_that_cannot_be_made(project):
     ran = project.run("test", "test_a.py", "--results", "test_a.py/results")
     assert ran.code == 3
     assert "Name another folder with --results" in ran.output
+
+
+def test_read_only_checkout(project):
+    project.write("test_a.py", PASSING + "\ndef test_b(): open('made', 'w').close()")
+    # Permissions would not bind root. The mount is the new namespace's own.
+    script = 'mount --bind "$PWD" "$PWD" && mount -o remount,bind,ro "$PWD" && cd "$PWD" && exec "$@"'
+    read_only = ["unshare", "-rm", "sh", "-c", script, "-"]
+    if subprocess.run([*read_only, "true"], cwd=project.folder, check=False).returncode:
+        missing("the kernel refuses user namespaces")
+    refused = project.run("test", "test_a.py", under=read_only)
+    assert refused.code == 3
+    assert "Read-only file system. Name another folder with --results" in refused.output
+    ran = project.run("test", "test_a.py", "--results", project.scratch / "results", under=read_only)
+    assert (ran.code, ran.outcomes) == (0, {"test_a": "passed", "test_b": "passed"})
 
 
 def test_full_disk_is_never_green(project):
