@@ -43,7 +43,7 @@ TARGETS = [
     ("reuse", "MultiProcContinuousTest", 2),
     ("unchanged", "mp.spawn", 12),
 ]
-ONCE_IS_ENOUGH = 60  # seconds
+TAKE_MINUTES = ("mp.spawn", "MultiProcessTestCase")  # so they run once
 
 
 def measure(way, folder, tests):
@@ -61,16 +61,19 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ways", nargs="*", metavar="WAY", default=list(WAYS), help=", ".join(WAYS))
     parser.add_argument("--tests", type=int, default=100)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     print(f"{os.cpu_count()} cores, Python {platform.python_version()}, torch {version('torch')}")
     times = {way: [] for way in args.ways}
     with tempfile.TemporaryDirectory() as scratch:
         folder = shutil.copytree(Path(__file__).with_name("peers"), Path(scratch, "peers"))
-        for _ in range(args.rounds):  # in turns, so that a change in the machine's load hits all alike
+        for turn in range(
+            1, args.rounds + 1
+        ):  # in turns, so that a change in the machine's load hits all alike
             for way, seconds in times.items():
-                if not seconds or seconds[0] < ONCE_IS_ENOUGH:
+                if way not in TAKE_MINUTES or turn == args.rounds:
                     seconds.append(measure(way, folder, args.tests))
+                    print(f"round {turn}: {way} {seconds[-1]:.2f} s", file=sys.stderr)
     medians = {way: statistics.median(seconds) for way, seconds in times.items()}
     for way, seconds in times.items():
         print(

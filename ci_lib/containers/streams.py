@@ -50,7 +50,7 @@ class Stream:
             yield chunk
 
     def frames(self) -> Iterator[tuple[int, bytes]]:
-        """The output of any other, as STDOUT or STDERR."""
+        """The output of any other, each piece with the number of its stream."""
         pending = bytearray()
         for chunk in self.chunks():
             pending += chunk

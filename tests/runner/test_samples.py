@@ -41,12 +41,12 @@ EXEMPT = {
         "test_finally_does_not_hide_the_failure",
     },
 }
-SLOW = {"marked-cold", "spawning-cold"}
+EXHAUSTIVE = {"marked-cold", "spawning-cold"}
 
 
 def expectations():
     for run, (file, *_) in RUNS.items():
-        marks = [pytest.mark.xdist_group(run), *[pytest.mark.slow] * (run in SLOW)]
+        marks = [pytest.mark.xdist_group(run), *[pytest.mark.exhaustive] * (run in EXHAUSTIVE)]
         for node in ast.walk(ast.parse((SAMPLES / file).read_text())):
             name = getattr(node, "name", "")
             if name.startswith("test_") and name not in EXEMPT.get(run, ()):
