@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 REPOSITORY = Path(__file__).resolve().parent.parent
-PATIENCE = 240  # seconds; reached only when something is wrong
+PATIENCE = 600  # seconds; reached only when something is wrong
 
 
 def missing(reason):

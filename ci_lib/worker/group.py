@@ -46,6 +46,9 @@ class Membership:
             self._store = self._store or self._open_store()
             store = dist.PrefixStore(f"world{next(self._groups)}", self._store)
             dist.init_process_group(task.backend, store=store, rank=rank, world_size=task.world_size)
+            # Gloo lets one rank go on while another is still connecting to it.
+            store.set(f"ready{rank}", "")
+            store.wait([f"ready{other}" for other in range(task.world_size)])
         return World(rank, task.world_size, device, task.backend)
 
     def synchronize(self) -> None:

@@ -48,12 +48,15 @@ def release(project, name):
 
 
 def run_collectives(project, *args):
-    return project.run(
+    process = project.start(
         "run", "hccl-2rank", "-f", REPOSITORY / "pipelines", "--here", "--results", "out", *args
     )
+    return project.finish(process, patience=1200)  # cold, every rank of every test imports torch_npu
 
 
-@pytest.mark.parametrize("start", ["warm", pytest.param("cold", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "start", ["warm", pytest.param("cold", marks=[pytest.mark.slow, pytest.mark.xdist_group("cold")])]
+)
 def test_collectives_pass_over_hccl(project, npus, start):
     npus(chips=2)
     ran = run_collectives(project, *["--cold"] * (start == "cold"))
@@ -277,7 +280,7 @@ def seed(project, name):
     shutil.copyfile(path, project.folder / "test_theirs.py")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_torch_npus_silent_check_test_passes_four_copies_at_once(project, npus):
     npus(chips=8)
     seed(project, "001")
