@@ -48,6 +48,7 @@ TAKE_MINUTES = ("mp.spawn", "MultiProcessTestCase")  # so they run once
 
 def measure(way, folder, tests):
     env = {**os.environ, "TESTS": str(tests), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    env["RES_OPTIONS"] = "attempts:0"  # or the peers' ranks would each ask the name server, which may stall
     env.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
     started = time.perf_counter()
     done = subprocess.run([sys.executable, *WAYS[way]], cwd=folder, env=env, capture_output=True, text=True)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ci_lib.linux.resolver import without_name_servers
 from ci_lib.model.protocol import Task
 from ci_lib.worker.world import World
 
@@ -64,13 +65,15 @@ class Membership:
         task = self._task
         store = dist.TCPStore.__new__(dist.TCPStore)
         # Past the port mapping, and without libuv, which in some releases refuses a bound socket.
-        dist.TCPStore.__init__.__wrapped__(
-            store,
-            "127.0.0.1",
-            task.store_port,
-            is_master=task.rank == 0,
-            wait_for_workers=False,
-            master_listen_fd=task.store_fd if task.rank == 0 else None,
-            **({"use_libuv": False} if "use_libuv" in dist.TCPStore.__init__.__wrapped__.__doc__ else {}),
-        )
+        init = dist.TCPStore.__init__.__wrapped__
+        with without_name_servers():
+            init(
+                store,
+                "127.0.0.1",
+                task.store_port,
+                is_master=task.rank == 0,
+                wait_for_workers=False,
+                master_listen_fd=task.store_fd if task.rank == 0 else None,
+                **({"use_libuv": False} if "use_libuv" in init.__doc__ else {}),
+            )
         return store

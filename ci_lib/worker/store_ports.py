@@ -17,6 +17,7 @@ from types import ModuleType
 from typing import Any
 
 from ci_lib.linux import ports, processes
+from ci_lib.linux.resolver import without_name_servers
 from ci_lib.model.gang import GANG_VARIABLE, KEEPER_VARIABLE, PORTS_VARIABLE
 from ci_lib.model.ports import PortBlock
 
@@ -44,7 +45,9 @@ def map_store_ports(module: ModuleType) -> None:
                     args = (args[0], moved, *args[2:])
                 if not is_server:
                     _await_server(moved)
-        init(self, *args, **kwargs)
+        is_loopback = given.get("host_name") in ("127.0.0.1", "localhost")
+        with without_name_servers() if is_loopback else contextlib.nullcontext():
+            init(self, *args, **kwargs)
 
     def original_port(self: Any) -> Any:
         port = port_of.fget(self)

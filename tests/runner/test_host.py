@@ -2,6 +2,7 @@
 
 import os
 import pty
+import re
 import resource
 import select
 import shlex
@@ -101,6 +102,54 @@ def test_read_only_checkout(project):
     assert "Read-only file system. Name another folder with --results" in refused.output
     ran = project.run("test", "test_a.py", "--results", project.scratch / "results", under=read_only)
     assert (ran.code, ran.outcomes) == (0, {"test_a": "passed", "test_b": "passed"})
+
+
+def test_ranks_ask_no_name_server_but_tests_still_can(project):
+    project.write(
+        "test_a.py",
+        """
+        import contextlib, socket, pytest, torch.distributed as dist, torch.multiprocessing as mp
+
+        def look_up(name):
+            with contextlib.suppress(OSError):
+                socket.getaddrinfo(f"{name}.invalid", 0)
+
+        def rank_main(rank):
+            dist.init_process_group("gloo", "tcp://localhost:29500", rank=rank, world_size=2)
+            dist.barrier()
+            look_up("spawned")
+
+        @pytest.mark.ranks(2)
+        def test_marked(): look_up("marked")
+
+        def test_spawning(): mp.spawn(rank_main, nprocs=2)
+        """,
+    )
+    name_server = project.write(
+        "name_server.py",
+        """
+        import socket, subprocess, sys, threading
+        server = socket.socket(type=socket.SOCK_DGRAM)
+        server.bind(("127.0.0.1", 53))
+
+        def refuse():
+            while True:
+                query, asker = server.recvfrom(512)
+                print("asked:", query[13 : 13 + query[12]].decode(), flush=True)
+                server.sendto(query[:2] + b"\\x81\\x83" + query[4:], asker)
+
+        threading.Thread(target=refuse, daemon=True).start()
+        sys.exit(subprocess.call(sys.argv[1:]))
+        """,
+    )
+    project.write("resolv.conf", "nameserver 127.0.0.1\n")
+    script = 'ip link set lo up && mount --bind resolv.conf /etc/resolv.conf && exec "$@"'
+    apart = ["unshare", "-rmn", "sh", "-c", script, "-"]
+    if subprocess.run([*apart, "true"], cwd=project.folder, check=False).returncode:
+        missing("this user cannot make namespaces, or has no `ip`")
+    ran = project.run("test", "test_a.py", under=[*apart, sys.executable, name_server])
+    assert ran.code == 0
+    assert set(re.findall(r"asked: (\w+)", ran.output)) == {"marked", "spawned"}
 
 
 def test_full_disk_is_never_green(project):
