@@ -15,7 +15,13 @@ import time
 from importlib.metadata import version
 from pathlib import Path
 
-PYTEST = ["-m", "pytest", "-q", "-p", "no:ci_lib"]
+ALIKE = {
+    "OMP_NUM_THREADS": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",  # whatever else is installed here
+    "RES_OPTIONS": "attempts:0",  # or the peers' ranks would each ask the name server, which may stall
+}
+PYTEST = ["-m", "pytest", "-q"]
 OURS = ["-m", "ci_lib", "test", "--backend", "gloo", "--jobs", "1"]
 WAYS = {
     "fresh": [*OURS, "marked.py"],
@@ -47,8 +53,7 @@ TAKE_MINUTES = ("mp.spawn", "MultiProcessTestCase")  # so they run once
 
 
 def measure(way, folder, tests):
-    env = {**os.environ, "TESTS": str(tests), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    env["RES_OPTIONS"] = "attempts:0"  # or the peers' ranks would each ask the name server, which may stall
+    env = {**os.environ, **ALIKE, "TESTS": str(tests)}
     env.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
     started = time.perf_counter()
     done = subprocess.run([sys.executable, *WAYS[way]], cwd=folder, env=env, capture_output=True, text=True)
@@ -62,17 +67,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ways", nargs="*", metavar="WAY", default=list(WAYS), help=", ".join(WAYS))
     parser.add_argument("--tests", type=int, default=100)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
     print(f"{os.cpu_count()} cores, Python {platform.python_version()}, torch {version('torch')}")
     times = {way: [] for way in args.ways}
     with tempfile.TemporaryDirectory() as scratch:
         folder = shutil.copytree(Path(__file__).with_name("peers"), Path(scratch, "peers"))
-        for turn in range(
-            1, args.rounds + 1
-        ):  # in turns, so that a change in the machine's load hits all alike
+        # In turns, so that a change in the machine's load hits all alike.
+        for turn in range(1, args.rounds + 1):
             for way, seconds in times.items():
-                if way not in TAKE_MINUTES or turn == args.rounds:
+                if way not in TAKE_MINUTES or turn == (args.rounds + 1) // 2:
                     seconds.append(measure(way, folder, args.tests))
                     print(f"round {turn}: {way} {seconds[-1]:.2f} s", file=sys.stderr)
     medians = {way: statistics.median(seconds) for way, seconds in times.items()}
