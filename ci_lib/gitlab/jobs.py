@@ -6,7 +6,6 @@ import math
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Optional
 
 from ci_lib.gitlab import placement
 from ci_lib.gitlab.names import Names
@@ -91,7 +90,7 @@ class WorkflowJobs:
         for step, jobs in placed:
             for job in filter(placement.is_built, jobs):
                 users.setdefault(self._image_tag(job), []).append((step, job))
-        templates: dict[Optional[Runner], str] = {}
+        templates: dict[Runner | None, str] = {}
         images = {}
         for tag, its in users.items():
             job = its[0][1]
@@ -228,7 +227,7 @@ class WorkflowJobs:
         self.entries[name] = entry
         return name
 
-    def _rules(self, runner: Optional[Runner], changes: Sequence[str] = ()) -> Optional[object]:
+    def _rules(self, runner: Runner | None, changes: Sequence[str] = ()) -> object | None:
         """None where the workflow's own rules will do."""
         rules = placement.rules(self._condition, [runner], changes)
         return None if rules == placement.rules(self._condition) else rules
@@ -239,7 +238,7 @@ class WorkflowJobs:
     def _image_tag(self, job: Job) -> str:
         return self._setting.tags[job.cell_id, placement.arch_of(job)]
 
-    def _tags(self, runner: Optional[Runner]) -> tuple[str, ...]:
+    def _tags(self, runner: Runner | None) -> tuple[str, ...]:
         return runner.tags if runner else self._gitlab.tags
 
     def _anywhere(self) -> dict[str, object]:

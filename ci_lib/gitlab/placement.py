@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Optional
 
 from ci_lib.model import device_names
 from ci_lib.model.pipeline import Runner
@@ -30,7 +29,7 @@ def is_built(job: Job) -> bool:
     return job.image is not None and not job.image.ready
 
 
-def obstacle(job: Job) -> Optional[str]:
+def obstacle(job: Job) -> str | None:
     """Why the generated pipeline leaves out a job whose gates are open. It would wait for ever, or fail."""
     suite = job.hosted.suite
     device = job.axes.get("device")
@@ -42,7 +41,7 @@ def obstacle(job: Job) -> Optional[str]:
     return None
 
 
-def excuse(job: Job, environ: Mapping[str, str]) -> Optional[str]:
+def excuse(job: Job, environ: Mapping[str, str]) -> str | None:
     """Why the GitLab pipeline with these variables may rightly have no result for a job."""
     if job.runner and job.runner.only_if and not environ.get(job.runner.only_if):
         return f"{job.runner.only_if} is not set"
@@ -60,9 +59,7 @@ def condition(when: Sequence[str], choosable_as: str = "") -> str:
     return f'({triggers}) && ($CI_LIB_WORKFLOW == null || $CI_LIB_WORKFLOW == "{choosable_as}")'
 
 
-def rules(
-    workflow: str, runners: Iterable[Optional[Runner]] = (), changes: Sequence[str] = ()
-) -> list[object]:
+def rules(workflow: str, runners: Iterable[Runner | None] = (), changes: Sequence[str] = ()) -> list[object]:
     """Rules for a job that exists where the `workflow` condition holds and any of `runners` is there."""
     switches = dict.fromkeys(runner.only_if if runner else "" for runner in runners)
     rule: dict[str, object] = {"if": workflow}

@@ -150,7 +150,7 @@ def _lease(
     count = min(devices_wanted(suite, len(chips.usable)), len(installed))
     if (lease := chips.try_take(count)) is None:
         yield Note(chips.wait_notice(count))
-        lease = chips.take(count, suite.device_wait, tell=lambda _: None)
+        lease = chips.take(count, suite.device_wait)
     stack.callback(lease.release)
     return lease.devices
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from typing import Optional
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,7 @@ _CODE = re.compile(
 )
 
 
-def explain(text: str) -> Optional[Explanation]:
+def explain(text: str) -> Explanation | None:
     """Explains the first known code in a traceback or in a rank's output."""
     codes = (found[1] or found[2] for found in _CODE.finditer(text))
     return next((EXPLANATIONS[code] for code in codes if code in EXPLANATIONS), None)

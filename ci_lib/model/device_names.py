@@ -9,7 +9,6 @@ from __future__ import annotations
 import difflib
 import re
 from fnmatch import fnmatchcase
-from typing import Optional
 
 CPU = "cpu"
 
@@ -75,14 +74,14 @@ def overlap(one: str, other: str) -> bool:
     return any(matches(one, name) and matches(other, name) for name in (one, other, *KNOWN_CHIPS))
 
 
-def doubt(pattern: str) -> Optional[str]:
+def doubt(pattern: str) -> str | None:
     """A warning if `pattern` matches no known device."""
     if pattern.lower() == CPU or _NVIDIA.match(pattern) or _chips(pattern):
         return None
     return f"No known device matches {pattern!r}. {_advice(pattern)}"
 
 
-def image_chip(name: str) -> Optional[str]:
+def image_chip(name: str) -> str | None:
     """The chip's word in the tags of CANN images, if there is one image for it."""
     if name.lower() == "ascend910b":
         return "910b"  # Also a first-generation chip's full name, but nearly everyone means A2 by it.

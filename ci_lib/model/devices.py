@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Optional
 
 BACKENDS = ("hccl", "nccl", "gloo")
 
@@ -14,7 +13,7 @@ class Device:
     name: str  # as torch spells it
     healthy: bool = True
     busy: bool = False
-    physical_id: Optional[int] = None  # the number of its device node, where that differs from `id`
+    physical_id: int | None = None  # the number of its device node, where that differs from `id`
     health: str = ""  # in the vendor's word
 
 

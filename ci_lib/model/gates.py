@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Optional
 
 from ci_lib.model import device_names
 from ci_lib.model.devices import BACKENDS, Machine
@@ -56,7 +55,7 @@ def parse_gate(mapping: Mapping[str, object]) -> Gate:
     return Gate(_names(mapping, "device"), devices, backends, versions)
 
 
-def refusal(gate: Gate, machine: Machine) -> Optional[str]:
+def refusal(gate: Gate, machine: Machine) -> str | None:
     """Why the gate is shut on this machine, or None. Busy and unhealthy chips count as installed."""
     unmet = []
     # A lease may hand out any of the chips, so each must match.
@@ -72,7 +71,7 @@ def refusal(gate: Gate, machine: Machine) -> Optional[str]:
     return _reason(unmet)
 
 
-def cell_refusal(gate: Gate, axes: Mapping[str, str], devices: Optional[int] = None) -> Optional[str]:
+def cell_refusal(gate: Gate, axes: Mapping[str, str], devices: int | None = None) -> str | None:
     """Why the gate is shut in a cell with that many devices, or None. What is not stated leaves it open."""
     unmet = []
     device = axes.get("device")
@@ -194,5 +193,5 @@ def _either(names: tuple[str, ...]) -> str:
     return " or ".join(names)
 
 
-def _reason(unmet: list[str]) -> Optional[str]:
+def _reason(unmet: list[str]) -> str | None:
     return "; ".join(f"needs {text}" for text in unmet) or None

@@ -11,7 +11,6 @@ import re
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Optional
 
 from ci_lib.model.versions import agrees, satisfies, sort_key
 
@@ -20,7 +19,7 @@ from ci_lib.model.versions import agrees, satisfies, sort_key
 class Pairing:
     cann: str
     torch_npu: str
-    python: Optional[str]  # a range
+    python: str | None  # a range
 
     @property
     def torch(self) -> str:
@@ -33,14 +32,14 @@ def pairings() -> tuple[Pairing, ...]:
     return tuple(Pairing(cann, *wheel) for cann, wheels in table.items() for wheel in wheels.items())
 
 
-def torch_npu_for(cann: str, torch: str) -> Optional[str]:
+def torch_npu_for(cann: str, torch: str) -> str | None:
     """The newest wheel listed for the pair. An unlisted CANN, say 8.5.1, takes the wheels of its line."""
     line = ".".join(map(str, sort_key("cann", cann)[:2]))
     wheels = [pairing.torch_npu for pairing in _listed(cann, torch) or _listed(line, torch)]
     return max(wheels, key=lambda wheel: sort_key("torch_npu", wheel), default=None)
 
 
-def is_listed(cann: str, torch: str, torch_npu: Optional[str] = None, python: Optional[str] = None) -> bool:
+def is_listed(cann: str, torch: str, torch_npu: str | None = None, python: str | None = None) -> bool:
     return any(
         (torch_npu is None or agrees("torch_npu", torch_npu, pairing.torch_npu))
         and (python is None or pairing.python is None or satisfies("python", python, pairing.python))

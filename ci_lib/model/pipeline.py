@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Optional
 
 from ci_lib.model.suite import Cell, Suite
 
@@ -30,7 +29,7 @@ class Runner:
 
     device: str
     tags: tuple[str, ...] = ()
-    count: Optional[int] = None  # the devices that one job gets
+    count: int | None = None  # the devices that one job gets
     arch: str = "amd64"
     only_if: str = ""  # a CI/CD variable; where it is unset, these runners get no jobs
 
@@ -55,7 +54,7 @@ class Gap:
 class Matrix:
     name: str
     cells: tuple[Cell, ...]
-    image: Optional[Image] = None  # None: the cells run in the caller's environment
+    image: Image | None = None  # None: the cells run in the caller's environment
     gaps: tuple[Gap, ...] = ()
 
 
@@ -79,15 +78,15 @@ class HostedSuite:
     """A suite, and what the host arranges around it. The runner sees only `suite`."""
 
     suite: Suite
-    default: Optional[DefaultCell] = None
+    default: DefaultCell | None = None
     fallback_packages: tuple[str, ...] = ("torch", "numpy", "pytest")
     setup: tuple[str, ...] = ()
     mounts: tuple[Mount, ...] = ()
     pass_env: tuple[str, ...] = ()
-    shm_size: Optional[int] = None  # in bytes
+    shm_size: int | None = None  # in bytes
     shards: int = 1
     changes: tuple[str, ...] = ()
-    job_timeout: Optional[float] = None
+    job_timeout: float | None = None
 
     @property
     def name(self) -> str:
@@ -106,7 +105,7 @@ class Step:
     needs: tuple[str, ...] = ()  # as written, or else every step of the earlier stages
     artifacts: tuple[str, ...] = ()
     allow_failure: bool = False
-    timeout: Optional[float] = None
+    timeout: float | None = None
     image: str = ""  # for GitLab, as are the tags
     tags: tuple[str, ...] = ()
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Optional
 
 from ci_lib.model.pipeline import HostedSuite, Image, Runner, Step
 from ci_lib.model.suite import Cell
@@ -14,10 +13,10 @@ class Job:
     """One suite in one cell, or with no cell named."""
 
     hosted: HostedSuite
-    cell: Optional[Cell] = None
+    cell: Cell | None = None
     matrix: str = ""
-    image: Optional[Image] = None  # with the cell's axes in place of its placeholders
-    runner: Optional[Runner] = None  # the one for the cell's device
+    image: Image | None = None  # with the cell's axes in place of its placeholders
+    runner: Runner | None = None  # the one for the cell's device
     reason: str = ""  # why the suite's gates are shut in this cell
 
     @property

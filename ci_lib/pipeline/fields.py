@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Optional, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -216,7 +216,7 @@ def _registry(text: str) -> str:
     return text.rstrip("/")
 
 
-def missing(root: Path, text: str) -> Optional[str]:
+def missing(root: Path, text: str) -> str | None:
     """A complaint if there is no such path, naming the nearest one that there is."""
     path = root / text
     if os.path.exists(path):

@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, Optional, TypeVar
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -72,7 +72,7 @@ class _Loader:
         warnings = self._problems.warnings()
         return Pipeline(self._root, source, suites, grids, flows, images, runners, registry, gitlab, warnings)
 
-    def _top_level(self) -> Optional[schema.TopKeys]:
+    def _top_level(self) -> schema.TopKeys | None:
         if not self._document.get("suites"):
             self._error(("suites",), "There is no suite. Add one, like `suites: {unit: {tests: tests}}`.")
         return self._validate(schema.TopKeys, self._document, ())
@@ -116,7 +116,7 @@ class _Loader:
             if all(all(choices.values()) for choices in (keys.axes, *keys.exclude, *keys.include)):
                 yield name, self._matrix(name, keys, images.get(keys.image))
 
-    def _matrix(self, name: str, keys: schema.MatrixKeys, image: Optional[Image]) -> Matrix:
+    def _matrix(self, name: str, keys: schema.MatrixKeys, image: Image | None) -> Matrix:
         path = ("matrices", name)
         found = matrices.expand(keys.axes, keys.exclude, keys.include, keys.listed_only)
         known = {*keys.axes, *(axis for point in found.points for axis in point)}
@@ -130,9 +130,7 @@ class _Loader:
         self._check_points(path, found.points, image)
         return Matrix(name, matrices.cells(found.points, keys.image), image, found.gaps)
 
-    def _check_points(
-        self, path: tuple[Key, ...], points: Iterable[axes.Axes], image: Optional[Image]
-    ) -> None:
+    def _check_points(self, path: tuple[Key, ...], points: Iterable[axes.Axes], image: Image | None) -> None:
         place = self._at(path)
         for point in points:
             if not axes.is_listed(point):
@@ -164,7 +162,7 @@ class _Loader:
             if keys is not None:
                 yield name, keys
 
-    def _validate(self, model: type[M], data: object, path: tuple[Key, ...]) -> Optional[M]:
+    def _validate(self, model: type[M], data: object, path: tuple[Key, ...]) -> M | None:
         try:
             return model.model_validate(data, context=self._context)
         except ValidationError as error:

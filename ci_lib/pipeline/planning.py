@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Optional
 
 from ci_lib.model import device_names
 from ci_lib.model.errors import UsageError, suggest
@@ -19,7 +18,7 @@ MAX_JOBS = 20_000
 
 
 def plan(
-    pipeline: Pipeline, name: Optional[str] = None, matrix: Optional[str] = None, cells: Sequence[str] = ()
+    pipeline: Pipeline, name: str | None = None, matrix: str | None = None, cells: Sequence[str] = ()
 ) -> Plan:
     """The jobs of a suite or a workflow; without a name, of every suite.
 
@@ -50,7 +49,7 @@ def default_job(pipeline: Pipeline, suite: str, device: str) -> Job:
     return _job(hosted, Cell(axes.cell_id(point), point), "", hosted.default.image, runner=None)
 
 
-def _steps(pipeline: Pipeline, name: Optional[str], matrix: Optional[str], any_matrix: bool) -> list[Step]:
+def _steps(pipeline: Pipeline, name: str | None, matrix: str | None, any_matrix: bool) -> list[Step]:
     if name in pipeline.workflows:
         return list(pipeline.workflows[name].steps)
     if name is not None and name not in pipeline.suites:
@@ -108,7 +107,7 @@ def _chosen_by_axis(request: str, cells: dict[str, dict[str, str]]) -> set[str]:
     return chosen
 
 
-def _planned(pipeline: Pipeline, steps: Sequence[Step], chosen: Optional[set[str]]) -> Iterator[PlannedStep]:
+def _planned(pipeline: Pipeline, steps: Sequence[Step], chosen: set[str] | None) -> Iterator[PlannedStep]:
     devices = {cell.axes.get("device") for matrix in pipeline.matrices.values() for cell in matrix.cells}
     runners = {device: _runner_for(device or device_names.CPU, pipeline.runners) for device in devices}
     seen: set[tuple[str, str]] = set()  # A cell may be in several matrices.
@@ -128,7 +127,7 @@ def _planned(pipeline: Pipeline, steps: Sequence[Step], chosen: Optional[set[str
             yield PlannedStep(step, jobs)
 
 
-def _narrowed(planned: Sequence[PlannedStep], matrix: Optional[str]) -> list[PlannedStep]:
+def _narrowed(planned: Sequence[PlannedStep], matrix: str | None) -> list[PlannedStep]:
     """The chosen jobs of a workflow, and the commands that they wait for, which may make their inputs."""
     kept = {
         one.step.name for one in planned if one.jobs and one.step.matrix and matrix in (None, one.step.matrix)
@@ -143,9 +142,7 @@ def _narrowed(planned: Sequence[PlannedStep], matrix: Optional[str]) -> list[Pla
     ]
 
 
-def _job(
-    hosted: HostedSuite, cell: Cell, matrix: str, image: Optional[Image], runner: Optional[Runner]
-) -> Job:
+def _job(hosted: HostedSuite, cell: Cell, matrix: str, image: Image | None, runner: Runner | None) -> Job:
     suite = hosted.suite
     count = runner.count if runner else None
     implied = Gate(devices=suite.ranks or 0, backend=(suite.backend,) if suite.backend else ())
@@ -158,7 +155,7 @@ def _job(
     return Job(hosted, cell, matrix, image, runner, reason or "")
 
 
-def _runner_for(device: str, runners: Sequence[Runner]) -> Optional[Runner]:
+def _runner_for(device: str, runners: Sequence[Runner]) -> Runner | None:
     exact = [runner for runner in runners if runner.device == device]
     return next(iter(exact or [one for one in runners if device_names.overlap(one.device, device)]), None)
 

@@ -10,7 +10,7 @@ import codecs
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Optional
+from typing import Any
 
 from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError
@@ -39,7 +39,7 @@ class _Refused(Exception):
         self.line = line
 
 
-def read(path: Path, problems: Problems) -> Optional[Section]:
+def read(path: Path, problems: Problems) -> Section | None:
     """The file's top level, or None if its problems leave nothing to check further."""
     try:
         document = _parse(_text(path), str(path), problems)
@@ -168,7 +168,7 @@ class _Builder:
         if self._values > MAX_VALUES:
             raise _Refused(line, f"The file expands to over {MAX_VALUES:,} values. Nest fewer aliases.")
 
-    def _scalar(self, event: Any) -> Optional[str]:
+    def _scalar(self, event: Any) -> str | None:
         if re.search("[\0\ud800-\udfff]", event.value):
             raise _Refused(self._place(event).line, "An escape here gives NUL or a surrogate. Remove it.")
         return None if event.value in _NULLS and not event.style and not event.tag else str(event.value)

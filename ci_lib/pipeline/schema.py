@@ -138,7 +138,7 @@ class SuiteKeys(Model):
     shm_size: Optional[Size] = key("A container's shared memory, like 16g.")
     shards: Annotated[int, count(1, MAX_SHARDS)] = key("On GitLab, split each job into so many.", 1)
     changes: Many[InnerPath] = key("On GitLab, run only for changes under these paths.", ())
-    job_timeout: Optional[Duration] = key("For a whole job or shard.")
+    job_timeout: Optional[Duration] = key("On GitLab, for a whole job or shard.")
 
 
 class StepKeys(Model):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -68,18 +68,14 @@ class Chips:
             self.leave_queue()
         return lease
 
-    def take(self, count: int, patience: float, tell: Callable[[str], None]) -> ChipLease:
+    def take(self, count: int, patience: float) -> ChipLease:
         """Blocks until the chips are free. Raises InfrastructureError after `patience` seconds."""
         started = probed = time.monotonic()
-        told = False
         try:
             while (lease := self.try_take(count)) is None:
                 now = time.monotonic()
                 if now - started > patience:
                     raise self.gave_up(count, patience)
-                if not told and now - started > 1:
-                    told = True
-                    tell(self.wait_notice(count))
                 if count > len(self.usable) and now - probed > PROBE_SECONDS:
                     leased = self.leased()
                     self.update(self._family.devices(), leased)

@@ -7,7 +7,6 @@ import json
 import platform
 import re
 from pathlib import Path
-from typing import Optional
 
 from ci_lib.model.devices import Machine
 from ci_lib.runner.families import Family
@@ -45,7 +44,7 @@ def python_versions() -> dict[str, str]:
     return versions
 
 
-def _folder(package: str) -> Optional[Path]:
+def _folder(package: str) -> Path | None:
     try:
         spec = importlib.util.find_spec(package)
     except ValueError:  # torch_npu has put a proxy for it in sys.modules
@@ -54,7 +53,7 @@ def _folder(package: str) -> Optional[Path]:
     return Path(spec.origin).parent if spec and spec.origin else None
 
 
-def _from_file(path: Path) -> Optional[str]:
+def _from_file(path: Path) -> str | None:
     try:
         found = _VERSION_LINE.search(path.read_text(encoding="utf-8", errors="replace"))
     except OSError:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Optional, Protocol
+from typing import Protocol
 
 from ci_lib.model.ascend_errors import Explanation
 from ci_lib.model.devices import Device
@@ -35,14 +35,14 @@ class Family(Protocol):
     def gang_env(self, devices: Sequence[int], base_port: int, logs: Path) -> dict[str, str]:
         """Variables that confine a gang to these devices, 32 ports from `base_port` and a log folder."""
 
-    def explain(self, text: str) -> Optional[Explanation]:
+    def explain(self, text: str) -> Explanation | None:
         """Explains the first known error code in a traceback or in a rank's output."""
 
 
 FAMILIES: tuple[Family, ...] = (Ascend(), Nvidia(), Cpu())
 
 
-def choose(backend: Optional[str]) -> Family:
+def choose(backend: str | None) -> Family:
     """The family of a backend. For None, the first that has devices, or else the CPU."""
     by_backend = {family.backend: family for family in FAMILIES}
     if backend is None:

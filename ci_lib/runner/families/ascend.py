@@ -7,7 +7,6 @@ import os
 from collections.abc import Sequence
 from itertools import count, takewhile
 from pathlib import Path
-from typing import Optional
 
 from ci_lib.model import ascend_errors
 from ci_lib.model.ascend_errors import Explanation
@@ -32,7 +31,7 @@ class Ascend:
     def __init__(self, dev: Path = Path("/dev")) -> None:
         self._dev = dev
         self._full_names: dict[str, str] = {}
-        self._driver: Optional[str] = None
+        self._driver: str | None = None
 
     def is_present(self) -> bool:
         return bool(find_tool("npu-smi", _TOOL_PLACES) or self._nodes())
@@ -81,7 +80,7 @@ class Ascend:
             env["HCCL_HOST_SOCKET_PORT_RANGE"] = f"{base_port}-{base_port + _HCCL_PORTS - 1}"
         return env
 
-    def explain(self, text: str) -> Optional[Explanation]:
+    def explain(self, text: str) -> Explanation | None:
         return ascend_errors.explain(text)
 
     def _nodes(self) -> list[int]:
@@ -125,7 +124,7 @@ def _logical_ids(tool: str, chips: Sequence[Chip]) -> list[int]:
     return list(range(len(chips)))
 
 
-def _physical_id(chip: Chip, node: Optional[int]) -> Optional[int]:
+def _physical_id(chip: Chip, node: int | None) -> int | None:
     """`node` is the device node in this chip's position, if there is a node for each chip."""
     if chip.physical_id is not None:
         return chip.physical_id

@@ -6,7 +6,6 @@ import os
 import platform
 import re
 from pathlib import Path
-from typing import Optional
 
 from ci_lib.model.versions import cann_module
 
@@ -43,7 +42,7 @@ def versions_in(home: Path) -> dict[str, str]:
     return {"cann": cann, **modules} if cann else modules
 
 
-def driver_version() -> Optional[str]:
+def driver_version() -> str | None:
     root = _fields(Path(_INSTALL_RECORD)).get("Driver_Install_Path_Param") or _ROOTS[0]
     return _fields(Path(root, "driver/version.info")).get("Version")
 

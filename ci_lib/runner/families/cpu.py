@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Optional
 
 from ci_lib.model.ascend_errors import Explanation
 from ci_lib.model.devices import Device
@@ -28,5 +27,5 @@ class Cpu:
     def gang_env(self, devices: Sequence[int], base_port: int, logs: Path) -> dict[str, str]:
         return {}
 
-    def explain(self, text: str) -> Optional[Explanation]:
+    def explain(self, text: str) -> Explanation | None:
         return None

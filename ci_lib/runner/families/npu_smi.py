@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from typing import Optional
 
 _Cells = list[str]
 
@@ -14,15 +13,15 @@ class Chip:
     """A chip as npu-smi prints it. None stands for what its layout does not show."""
 
     card: int  # the NPU ID
-    number: Optional[int]  # within the card
+    number: int | None  # within the card
     name: str
-    health: Optional[str] = None
-    logical_id: Optional[int] = None
-    physical_id: Optional[int] = None
-    pids: Optional[tuple[int, ...]] = None
+    health: str | None = None
+    logical_id: int | None = None
+    physical_id: int | None = None
+    pids: tuple[int, ...] | None = None
 
 
-def driver_version(text: str) -> Optional[str]:
+def driver_version(text: str) -> str | None:
     found = re.search(r"npu-smi .*Version: *([^\s|]+)", text)
     return found[1] if found else None
 
@@ -88,7 +87,7 @@ def torch_name(name: str) -> str:
 
 
 def _chip(
-    first: _Cells, second: _Cells, heading: str, processes: Optional[list[tuple[int, Optional[int], int]]]
+    first: _Cells, second: _Cells, heading: str, processes: list[tuple[int, int | None, int]] | None
 ) -> Chip:
     # A 950 has its id and name in two cells, and no chip number. The others share one cell.
     title = re.fullmatch(r"(\d+)\s+([\w-]+(?: [\w-]+)?)", " ".join(first[:-2]))
@@ -110,7 +109,7 @@ def _chip(
     )
 
 
-def _processes(rows: list[_Cells]) -> list[tuple[int, Optional[int], int]]:
+def _processes(rows: list[_Cells]) -> list[tuple[int, int | None, int]]:
     """Card, chip number and pid of each process."""
     processes = []
     for row in rows:
@@ -123,7 +122,7 @@ def _processes(rows: list[_Cells]) -> list[tuple[int, Optional[int], int]]:
     return processes
 
 
-def _number(text: str) -> Optional[int]:
+def _number(text: str) -> int | None:
     return int(text) if text.isdecimal() else None
 
 

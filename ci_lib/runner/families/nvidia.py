@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Optional
 
 from ci_lib.model.ascend_errors import Explanation
 from ci_lib.model.devices import Device
@@ -37,7 +36,7 @@ class Nvidia:
 
     def __init__(self, dev: Path = Path("/dev")) -> None:
         self._dev = dev
-        self._driver: Optional[str] = None
+        self._driver: str | None = None
 
     def is_present(self) -> bool:
         return bool(find_tool("nvidia-smi", _TOOL_PLACES)) or any(self._dev.glob("nvidia[0-9]*"))
@@ -72,7 +71,7 @@ class Nvidia:
         # Left alone, CUDA counts from the fastest GPU, and nvidia-smi by bus.
         return {self.mask_variable: ",".join(map(str, sorted(devices))), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
-    def explain(self, text: str) -> Optional[Explanation]:
+    def explain(self, text: str) -> Explanation | None:
         words = min((words for words in _ERRORS if words in text), key=text.index, default=None)
         if words is None:
             return None

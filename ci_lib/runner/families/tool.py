@@ -9,7 +9,7 @@ import signal
 import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Callable, Optional, TypeVar
+from typing import Callable, TypeVar
 
 from ci_lib.model.errors import InfrastructureError, UsageError
 
@@ -42,7 +42,7 @@ class Reply:
         return InfrastructureError(f"{message} {said}")
 
 
-def find_tool(name: str, places: Sequence[str]) -> Optional[str]:
+def find_tool(name: str, places: Sequence[str]) -> str | None:
     return shutil.which(name) or shutil.which(name, path=os.pathsep.join(places))
 
 
