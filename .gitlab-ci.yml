@@ -139,9 +139,9 @@ merge-request/on-cpu:
     - '. "$ci_lib_home/cpu/bin/activate"'
     - pip install --quiet torch==2.13.0 numpy pytest
     - ci_lib run hccl-2rank --here --deadline "$(deadline 1800)"
+  image: 'python:3.12'
   needs:
     - {job: merge-request/lint, artifacts: false}
-  image: 'python:3.12'
 
 .merge-request/on-npu/A2:
   extends: [.ci-lib/test, .merge-request]

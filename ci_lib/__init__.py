@@ -2,3 +2,5 @@
 
 PYTEST_DONT_REWRITE: test processes import this package before pytest starts.
 """
+
+__version__ = "0.1.0"

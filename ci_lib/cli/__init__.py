@@ -28,6 +28,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as in `ci-lib plan | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+    except UnicodeEncodeError as error:
+        text = error.object[error.start : error.end]
+        print(
+            f"error: this locale ({error.encoding}) cannot spell {text!r}. Set PYTHONUTF8=1.", file=sys.stderr
+        )
+        return Exit.USAGE
     except OSError as error:
         print(f"error: {error}", file=sys.stderr)
         return Exit.INFRASTRUCTURE

@@ -17,20 +17,43 @@ from ci_lib.model.plan import Job, Plan
 from ci_lib.pipeline import load, plan
 
 MAIN_FILE = ".gitlab-ci.yml"
+INCLUDED_FILE = ".gitlab/ci-lib.yml"
 
 
 def run(args: argparse.Namespace) -> int:
     pipeline = load(Path(args.file))
     plans = [plan(pipeline, name) for name in pipeline.workflows] or [plan(pipeline)]
-    path = Path(os.path.abspath(args.output or pipeline.root / MAIN_FILE))
+    path = Path(os.path.abspath(args.output or _usual_file(pipeline.root)))
     include_as = "" if path.name == MAIN_FILE else Path(os.path.relpath(path, pipeline.root)).as_posix()
     generated = gitlab.generate(pipeline, plans, _image_tags(pipeline.root, plans), include_as)
     for warning in dict.fromkeys([*(text for one in plans for text in one.warnings), *generated.warnings]):
         print(f"warning: {warning}", file=sys.stderr)
     try:
-        return _check(path, generated.text) if args.check else _write(path, generated.text)
+        if _is_foreign(path):
+            raise UsageError(
+                f"{path} was not written by ci-lib, so it stays as it is. "
+                f"Use `--output {INCLUDED_FILE}`, and add `include: {INCLUDED_FILE}` to your own file."
+            )
+        if args.check:
+            return _check(path, generated.text)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(generated.text.encode())
     except OSError as error:
         raise UsageError(f"Cannot use {path}: {error.strerror}. Name another file with --output.") from None
+    print(f"Wrote {path}.")
+    if include_as:
+        print(f"If your own file has `stages`, they must hold these, in order: {', '.join(generated.stages)}")
+    return Exit.PASSED
+
+
+def _usual_file(root: Path) -> Path:
+    is_included = _is_foreign(root / MAIN_FILE) and (root / INCLUDED_FILE).exists()
+    return root / (INCLUDED_FILE if is_included else MAIN_FILE)
+
+
+def _is_foreign(path: Path) -> bool:
+    found = _read(path)
+    return bool(found.strip()) and not found.startswith(gitlab.HEADER)
 
 
 def _check(path: Path, wanted: str) -> int:
@@ -45,19 +68,6 @@ def _check(path: Path, wanted: str) -> int:
     state = "stale" if found else "missing"
     print(f"{path.name} is {state}. Run this command without --check, and commit the file.", file=sys.stderr)
     return Exit.FAILED
-
-
-def _write(path: Path, text: str) -> int:
-    found = _read(path)
-    if found.strip() and not found.startswith(gitlab.HEADER):
-        raise UsageError(
-            f"{path} was not written by ci-lib, so it stays as it is. "
-            "Use `--output .gitlab/ci-lib.yml`, and add `include: .gitlab/ci-lib.yml` to your own file."
-        )
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(text.encode())
-    print(f"Wrote {path}.")
-    return Exit.PASSED
 
 
 def _read(path: Path) -> str:

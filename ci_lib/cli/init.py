@@ -12,8 +12,6 @@ from ci_lib.host import adoption
 from ci_lib.model.errors import Exit, UsageError
 from ci_lib.pipeline import find_root, load
 
-_INCLUDED = ".gitlab/ci-lib.yml"
-
 
 def run(args: argparse.Namespace) -> int:
     root = find_root(Path.cwd())
@@ -35,13 +33,13 @@ def run(args: argparse.Namespace) -> int:
         print("Kept noxfile.py." + ("" if _has("noxfile.py", "ci_lib.nox") else f" Add to it:\n\n{noxfile}"))
 
     is_foreign = os.path.lexists(gitlab.MAIN_FILE) and not _has(gitlab.MAIN_FILE, HEADER)
-    output = _INCLUDED if is_foreign else gitlab.MAIN_FILE
+    output = gitlab.INCLUDED_FILE if is_foreign else gitlab.MAIN_FILE
     if os.path.lexists(output):
         print(f"Kept {output}.")
     else:
         gitlab.run(argparse.Namespace(file=args.file, output=output, check=False))
-    if is_foreign and not _has(gitlab.MAIN_FILE, _INCLUDED):
-        print(f"Kept {gitlab.MAIN_FILE}. Add to it: `include: {_INCLUDED}`")
+    if is_foreign and not _has(gitlab.MAIN_FILE, gitlab.INCLUDED_FILE):
+        print(f"Kept {gitlab.MAIN_FILE}. Add to it: `include: {gitlab.INCLUDED_FILE}`")
     print(f"Next: nox -s {next(iter(pipeline.suites))}")
     return Exit.PASSED
 

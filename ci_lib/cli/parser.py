@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import os
 from collections.abc import Callable, Sequence
 
+from ci_lib import __version__
 from ci_lib.model.devices import BACKENDS
 from ci_lib.model.durations import parse_duration
 from ci_lib.model.errors import UsageError, suggest
@@ -23,6 +25,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         epilog=f"example: ci-lib test tests/ --ranks 2\n\n{_EXIT_CODES}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
+    parser.add_argument("--version", action="version", version=f"ci-lib {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str, example: str) -> argparse.ArgumentParser:
@@ -145,7 +148,7 @@ def _python(parser: argparse.ArgumentParser) -> None:
 
 
 def _junit(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--junit", metavar="FILE", help="write the JUnit report here too")
+    parser.add_argument("--junit", type=_file, metavar="FILE", help="write the JUnit report here too")
     parser.add_argument("--junit-strict", action="store_true", help="keep to Jenkins's xUnit schema")
 
 
@@ -193,6 +196,12 @@ def _number(least: int, most: int) -> Callable[[str], int]:
         return int(text)
 
     return check
+
+
+def _file(text: str) -> str:
+    if os.path.isdir(text):
+        raise argparse.ArgumentTypeError(f"takes a file, and {text!r} is a folder")
+    return text
 
 
 def _seconds(text: str) -> float:

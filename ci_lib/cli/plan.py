@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import shutil
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -70,7 +71,9 @@ def _cells(jobs: tuple[Job, ...], gaps: tuple[Gap, ...]) -> Iterator[str]:
         rows = [(*grid.row_axes, *(f"{grid.column_axis} {value or 'unset'}" for value in grid.columns))]
         for row, indexes in grid.rows.items():
             rows.append((*row, *("-" if index is None else labels[entries[index][1]] for index in indexes)))
-        yield from ("", *_table(rows, "  "), "")
+        table = list(_table(rows, "  "))
+        if not sys.stdout.isatty() or max(map(len, table)) <= shutil.get_terminal_size().columns:
+            yield from ("", *table, "")
     for why, label in labels.items():
         if cells := [cell for cell, reason in entries if reason == why]:
             yield f"  {label}: {why}" if why else "  runs:"

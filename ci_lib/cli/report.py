@@ -18,12 +18,12 @@ def run(args: argparse.Namespace) -> int:
     out = Path(args.out) if args.out else folders[0].parent if folders[0].is_file() else folders[0]
     previous = Path(args.previous) if args.previous else None
     try:
-        report, jobs = reporting.gather(folders, _plan(args), previous, args.junit_strict)
+        report, documents = reporting.gather(folders, _plan(args), previous, args.junit_strict)
         if args.junit:
-            write_whole(Path(args.junit), junit.merge((job / "junit.xml").read_bytes() for job in jobs))
+            write_whole(Path(args.junit), junit.merge(documents))
         reporting.write(report, out)
     except OSError as error:
-        remedy = "The results and the folder that --out names must both be writable."
+        remedy = "The results, and what --out and --junit name, must be writable."
         raise InfrastructureError(f"cannot make the report: {error}. {remedy}") from None
     print(console.render(report), f"report: {out / reporting.PAGE}", sep="\n")
     return report.exit_code

@@ -16,6 +16,8 @@ from ci_lib.model.pipeline import Pipeline
 from ci_lib.model.plan import Job
 from ci_lib.pipeline import load, plan
 
+_FILTERS = ("-k", "-m", "--deselect", "--ignore", "--lf", "--last-failed")
+
 
 def run(args: argparse.Namespace) -> int:
     pipeline = load(Path(args.file))
@@ -70,4 +72,5 @@ def request_for(pipeline: Pipeline, job: Job, args: argparse.Namespace, this_run
         suite = replace(suite, backend=wanted.backend)
     backend = wanted.fallback if is_fallback else suite.backend
     job, place = places.place_of(pipeline, job, backend, args.python, args.here, file)
-    return Request(suite, place, rerun, job.cell, running.shard_of(args), only, is_fallback)
+    is_filtered = any(word.startswith(_FILTERS) for word in args.pytest_args)
+    return Request(suite, place, rerun, job.cell, running.shard_of(args), only, is_fallback, is_filtered)

@@ -140,6 +140,8 @@ class WorkflowJobs:
         tolerated = Inline(exit_codes=int(Exit.NOTHING_RAN)) if hosted.shards > 1 else None
         made = []
         for runner in dict.fromkeys(job.runner for job in jobs):
+            its = [job for job in jobs if job.runner == runner]
+            is_plain = not step.matrix or all(map(placement.is_plain, its))
             shared = {
                 "extends": (TEST, self._common),
                 "stage": stage,
@@ -148,14 +150,14 @@ class WorkflowJobs:
                 "timeout": _minutes(seconds + HEADROOM_SECONDS),
                 "parallel": hosted.shards if hosted.shards > 1 else None,
                 "allow_failure": step.allow_failure or tolerated,
-                "script": self._test_script(step, seconds),
+                "script": self._test_script(step, seconds, is_plain),
+                "image": self._gitlab.image if is_plain else None,
             }
             if step.matrix:
                 template = self._add(shared, step.name, runner.device if runner else "", hidden=True)
-                its = (job for job in jobs if job.runner == runner)
                 names = [self._add_cell(step, job, template, needs) for job in its]
             else:
-                names = [self._add({**shared, **_waits(needs), "image": self._gitlab.image}, step.name)]
+                names = [self._add({**shared, **_waits(needs)}, step.name)]
             optional = shared["rules"] is not None
             made += [_Need(name, hosted.shards, optional=optional) for name in names]
         return made
@@ -173,16 +175,15 @@ class WorkflowJobs:
         }
         return self._add(entry, step.name, job.cell_id)
 
-    def _test_script(self, step: Step, seconds: int) -> list[str]:
+    def _test_script(self, step: Step, seconds: int, is_plain: bool) -> list[str]:
         hosted = self._setting.pipeline.suites[step.suite]
         command = self._command("run", step.suite)
         if step.matrix:
             command += f' --matrix {shlex.quote(step.matrix)} --cell "$CI_LIB_CELL"'
-            script = ["use_cann"]
-        else:
-            script = ['python3 -m venv "$ci_lib_home/cpu"', '. "$ci_lib_home/cpu/bin/activate"']
-            if hosted.fallback_packages:
-                script.append(shlex.join(["pip", "install", "--quiet", *hosted.fallback_packages]))
+        script = [] if is_plain else ["use_cann"]
+        if is_plain and hosted.fallback_packages:
+            script += ['python3 -m venv "$ci_lib_home/cpu"', '. "$ci_lib_home/cpu/bin/activate"']
+            script.append(shlex.join(["pip", "install", "--quiet", *hosted.fallback_packages]))
         if hosted.shards > 1:
             command += ' --shard "$CI_NODE_INDEX/$CI_NODE_TOTAL" ' + _if_present(
                 "--durations", "durations.json"

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from ci_lib.model import device_names
 from ci_lib.model.pipeline import Runner
 from ci_lib.model.plan import Job
+from ci_lib.model.versions import COMPONENTS
 
 # For a cell's id and an architecture, the built image's name:tag within the registry.
 ImageTags = Mapping[tuple[str, str], str]
@@ -27,6 +28,11 @@ def arch_of(job: Job) -> str:
 
 def is_built(job: Job) -> bool:
     return job.image is not None and not job.image.ready
+
+
+def is_plain(job: Job) -> bool:
+    """Whether nothing says where it runs, or on which versions. It then gets the suite's CPU environment."""
+    return not (job.image or job.runner) and job.axes.keys().isdisjoint(COMPONENTS)
 
 
 def obstacle(job: Job) -> str | None:

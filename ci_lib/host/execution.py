@@ -51,6 +51,7 @@ class Request:
     shard: Shard | None = None
     only: tuple[str, ...] = ()
     is_fallback: bool = False
+    is_filtered: bool = False  # by the caller's arguments for pytest
 
 
 def needs_fallback(suite: Suite) -> bool:
@@ -80,7 +81,7 @@ def execute(request: Request, run: Run) -> JobRecord:
     header = JobStarted(
         FORMAT, run.name, request.suite.name, time.time(), cell, axes, request.shard, run.seed, request.rerun
     )
-    job = _Job(header, folder, run)
+    job = _Job(replace(header, only=() if request.is_filtered else request.only or None), folder, run)
     try:
         job.follow(request.place(_spec(request, run, folder, durations), run.stop))
     finally:

@@ -13,7 +13,7 @@ from ci_lib.model import workflows
 from ci_lib.model.errors import UsageError
 from ci_lib.model.plan import Plan
 from ci_lib.model.text import counted
-from ci_lib.reports import journals, junit
+from ci_lib.reports import amendments, journals, junit
 from ci_lib.reports.nightly import analysis, jobs, markdown, page, stored
 from ci_lib.reports.nightly.analysis import Report
 from ci_lib.reports.nightly.results import Result, summarise
@@ -24,17 +24,25 @@ _ROOM = 20_000_000  # characters of tracebacks and output on one page
 
 def gather(
     folders: Sequence[Path], plan: Plan | None, previous: Path | None, strict: bool
-) -> tuple[Report, list[Path]]:
-    """Rebuilds every junit.xml on the way. Returns the report, and the folders of the results in it."""
+) -> tuple[Report, Iterator[bytes]]:
+    """Rebuilds every junit.xml on the way. Returns the report, and the JUnit of the results in it."""
     paths = list({path.resolve(): path for path in journals.find(folders)}.values())
     if not paths and plan is None:
         raise UsageError(f"there is no journal in {', '.join(map(str, folders))}. Name a folder of results.")
-    read = []
+    headers = {path: journals.read_header(path) for path in paths}
+    later = {path.parent: parts for path, parts in amendments.find(headers).items()}
+    absorbed = {part.parent for parts in later.values() for part in parts}
+    read, amended = [], {}
     for folder, job in journals.read_jobs(paths):
         results.write_whole(folder / "junit.xml", junit.render(job, strict))
-        read.append(summarise(job, os.path.relpath(folder), _ROOM // len(paths)))
+        if later.get(folder):
+            job = amendments.apply(job, folder, later[folder])
+            amended[os.path.relpath(folder)] = junit.render(job, strict)
+        if folder not in absorbed:
+            read.append(summarise(job, os.path.relpath(folder), _ROOM // len(paths)))
 
-    wanted = _last_runs(folders, read, plan) if plan else None
+    reruns = {header.run for path, header in headers.items() if path.parent in absorbed}
+    wanted = _last_runs(folders, read, plan, reruns) if plan else None
     newest = jobs.newest(result for result in read if wanted is None or result.run in wanted)
     merged = list(map(jobs.joined, newest))
     runs, notices = {shard.run for shards in newest for shard in shards}, []
@@ -43,11 +51,15 @@ def gather(
         notices.append(f"Left out: {counted(len(others), 'other run')}.{remedy}")
     if len(runs) > 1:
         notices.append(f"These results come from {len(runs)} runs: the newest one of each job.")
+    counting = [shard.folder for shards in newest for shard in shards]
+    if not amended.keys().isdisjoint(counting):
+        notices.append("Tests that were run again by themselves have their later results.")
+    notices += [f"Only some of the tests of {job.name} were run." for job in merged if job.is_partial]
     if plan:
         merged = jobs.against_plan(merged, list(_expected(plan, {job.suite for job in merged})))
     before = _read_previous(previous, notices) if previous else None
     report = analysis.analyse(merged, before, plan.workflow if plan else "", notices)
-    return report, [Path(shard.folder) for shards in newest for shard in shards]
+    return report, (amended.get(folder) or Path(folder, "junit.xml").read_bytes() for folder in counting)
 
 
 def write(report: Report, out: Path) -> None:
@@ -62,8 +74,8 @@ def write(report: Report, out: Path) -> None:
     results.write_durations(out / results.DURATIONS, durations)
 
 
-def _last_runs(folders: Sequence[Path], read: Sequence[Result], plan: Plan) -> set[str]:
-    """Each folder's. A pipeline knows its run, so there even a night that sent nothing is noticed."""
+def _last_runs(folders: Sequence[Path], read: Sequence[Result], plan: Plan, reruns: set[str]) -> set[str]:
+    """Each folder's, with its reruns. A pipeline knows its run, so there even a night that sent nothing is noticed."""
     if pipeline := os.environ.get("CI_PIPELINE_ID"):
         return {pipeline}
     suites = {workflows.suite_of(one.step) for one in plan.steps}
@@ -71,7 +83,10 @@ def _last_runs(folders: Sequence[Path], read: Sequence[Result], plan: Plan) -> s
     runs = set()
     for folder in map(Path.resolve, folders):
         base = folder.parent if folder.is_file() else folder
-        runs.update([one.run for one in ours if Path(one.folder).resolve().is_relative_to(base)][:1])
+        for run in (one.run for one in ours if Path(one.folder).resolve().is_relative_to(base)):
+            runs.add(run)
+            if run not in reruns:
+                break
     return runs
 
 

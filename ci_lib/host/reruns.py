@@ -11,11 +11,12 @@ from ci_lib.model import workflows
 from ci_lib.model.errors import UsageError
 from ci_lib.model.jobs import JobRecord
 from ci_lib.model.plan import Job, Plan
-from ci_lib.reports import journals
+from ci_lib.model.suite import Shard
+from ci_lib.reports import amendments, journals
 from ci_lib.reports.accounts import selector
 
 Tests = dict[tuple[str, str], tuple[str, ...]]  # by suite and cell; none means all of them
-_Journals = dict[tuple[str, str], list[Path]]
+_Journals = dict[tuple[str, str], dict[Path, list[Path]]]  # by suite and cell, each with its amendments
 
 
 def failures(plan: Plan, base: Path) -> tuple[Plan, Tests]:
@@ -28,7 +29,10 @@ def failures(plan: Plan, base: Path) -> tuple[Plan, Tests]:
         was_held_up = not chosen.isdisjoint(one.step.needs)
         for job in one.jobs if one.step.suite else [None]:
             key = (workflows.suite_of(one.step), job.cell_id if job else "")
-            records = list(map(journals.read, _journals_of(key, job, plan, last)))
+            records = [
+                amendments.apply(journals.read(path), path.parent, later)
+                for path, later in _journals_of(key, job, plan, last).items()
+            ]
             has_results = has_results or bool(records)
             if (failed := _failed(records)) is not None or (
                 was_held_up and all(map(workflows.why_not_run, records))
@@ -55,22 +59,29 @@ def _failed(records: Sequence[JobRecord]) -> tuple[str, ...] | None:
 
 
 def _last_journals(base: Path) -> _Journals:
-    """For each suite and cell, the last journal of each shard in its last run. The newest come first."""
+    """For each suite and cell, the last journal of each shard. The newest come first."""
     headers = {path: journals.read_header(path) for path in (journals.find([base]) if base.exists() else ())}
     last: _Journals = {}
-    for path, header in sorted(headers.items(), key=lambda pair: -pair[1].started):
-        newer = last.setdefault((header.suite, header.cell), [])
-        if all(headers[other].run == header.run and headers[other].shard != header.shard for other in newer):
-            newer.append(path)
+    for path, later in reversed(amendments.find(headers).items()):
+        header = headers[path]
+        newer = last.setdefault((header.suite, header.cell), {})
+        if all(_are_siblings(header.shard, headers[other].shard) for other in newer):
+            newer[path] = later
     return last
 
 
-def _journals_of(key: tuple[str, str], job: Job | None, plan: Plan, last: _Journals) -> list[Path]:
+def _are_siblings(one: Shard | None, other: Shard | None) -> bool:
+    return bool(one and other and one.count == other.count and one.index != other.index)
+
+
+def _journals_of(
+    key: tuple[str, str], job: Job | None, plan: Plan, last: _Journals
+) -> dict[Path, list[Path]]:
     if job is None or job.cell:
-        return last.get(key, [])
+        return last.get(key, {})
     # With no cell named it ran on its fallback, in its default image, or as the machine was.
     named = {other.cell_id for other in plan.jobs if other.cell and other.suite == job.suite}
     for (suite, cell), paths in last.items():
         if suite == job.suite and (cell in ("", FALLBACK_CELL) or (job.hosted.default and cell not in named)):
             return paths
-    return []
+    return {}

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import json
 import os
+import sys
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -25,6 +26,8 @@ def new_run_name() -> str:
 
 def new_job_folder(base: Path, run: str, name: str) -> Path:
     """Never one that exists: old results must not pass for new ones."""
+    if sys.getfilesystemencoding() != "utf-8":
+        name = name.encode("ascii", "backslashreplace").decode().replace("\\", "")[:200]
     try:
         if not base.exists():
             base.mkdir(parents=True, exist_ok=True)

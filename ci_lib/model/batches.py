@@ -57,6 +57,11 @@ def matches(override: Override, test: str) -> bool:
     return any(fnmatch.fnmatchcase(test, pattern + rest) for rest in ("", "[[]*", "::*"))
 
 
+def is_within(test: str, name: str) -> bool:
+    """Whether `name` is the test's own id, or that of its function, class, file or folder."""
+    return test == name or test.startswith((f"{name}[", f"{name}::", f"{name}/"))
+
+
 def settle(test: Test, suite: Suite) -> Case:
     ranks = suite.ranks or DEFAULT_RANKS
     if suite.commands:

@@ -28,6 +28,8 @@ class JobStarted:
     rerun: tuple[str, ...] = ()  # the command that repeats a test: "{test}" is its id, "{path}" its path
     rank: Optional[int] = None  # under an outside launcher each rank writes a journal of its own
     world_size: int = 0
+    # None: all of the suite's tests. Otherwise those within these ids, or with no id, whichever pytest chose.
+    only: Optional[tuple[str, ...]] = None
 
 
 @dataclass(frozen=True)

@@ -270,6 +270,8 @@ def _choices(value: object, context: Context) -> dict[str, tuple[str, ...]]:
         for index, text in enumerate(values):
             with context.problems.at(places[index]):
                 spelled.append(axes.spell(axis, _filled(text) if axis in CLAIMED_AXES else _text(text)))
+                if re.search(", |[\uff0c\u3001]", spelled[-1]):
+                    context.problems.warn(places[index], f"{text!r} is one value. Write several like [a, b].")
                 if axis == "device" and (doubt := device_names.doubt(spelled[-1])):
                     context.problems.warn(places[index], doubt)
         choices[axis] = tuple(dict.fromkeys(spelled))

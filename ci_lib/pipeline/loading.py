@@ -38,6 +38,8 @@ M = TypeVar("M", bound=Model)
 def load(path: Path) -> Pipeline:
     """Reads a file, or a folder of them. Raises one UsageError that lists every error."""
     problems = Problems()
+    if not os.path.lexists(path) and (from_root := find_root(Path.cwd()) / path).exists():
+        path = Path(os.path.relpath(from_root))
     source = Path(os.path.abspath(path))
     pipeline = _Loader(read_all(path, problems), find_root(source), problems).pipeline(source)
     problems.check()

@@ -6,11 +6,11 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ci_lib.model import batches, device_names, gates
-from ci_lib.model.batches import DEFAULT_RANKS, Case, Estimates, Style
+from ci_lib.model.batches import DEFAULT_RANKS, Case, Estimates, Style, is_within
 from ci_lib.model.devices import Machine
 from ci_lib.model.errors import InfrastructureError, UsageError
 from ci_lib.model.events import Collected, Described, Event
@@ -117,11 +117,7 @@ def _announce(job: Job, found: Found) -> list[Case]:
     everything = [*(verdict.test for verdict in uncollected), *(case.id for case in cases)]
     mine = set(everything)
     if spec.only:
-        # Both ways: a file stands for its tests, and a test must not hide behind a file that will not import.
-        wanted = {*spec.only, *(test.partition("::")[0] for test in spec.only), COLLECTION_CASE}
-        mine = {v.test for v in uncollected if v.test in wanted}
-        starts = tuple(test + rest for test in spec.only for rest in ("::", "["))
-        mine.update(case.id for case in cases if case.id in wanted or case.id.startswith(starts))
+        mine = _named(job, everything, [verdict.test for verdict in uncollected])
     elif spec.shard:
         units = [[case.id for case in batch] for batch in batches.group(cases, suite.span_files)]
         mine = batches.share_of(
@@ -148,3 +144,19 @@ def _announce(job: Job, found: Found) -> list[Case]:
         else:
             runnable.append(case)
     return runnable
+
+
+def _named(job: Job, tests: Sequence[str], uncollected: Sequence[str]) -> set[str]:
+    """The tests that `only` names, by id or by path."""
+    root, known = job.spec.root, set(tests)
+    named = known & {COLLECTION_CASE, *job.spec.only}
+    for name in (name for name in job.spec.only if name not in known):
+        path, colons, rest = name.partition("::")
+        as_id = os.path.relpath(os.path.join(root, path), job.collection.rootdir or root) + colons + rest
+        found = {test for test in tests if is_within(test, name) or is_within(test, as_id)}
+        # A test must not hide behind a file that will not import.
+        found.update(file for file in uncollected if is_within(name, file) or is_within(as_id, file))
+        if not found and COLLECTION_CASE not in known:
+            job.warn(f"no test matches {name!r}. If it has been renamed or removed, run the whole suite.")
+        named |= found
+    return named

@@ -59,6 +59,7 @@ def test_nothing_is_overwritten(repository):
     assert ran.code == 0
     assert "add_sessions()" in ran.output
     assert "include: .gitlab/ci-lib.yml" in ran.output
+    assert "ci-lib/prepare, merge-request/test, ci-lib/report" in ran.output
     after = contents(repository.folder)
     assert before.items() < after.items()
 

@@ -14,7 +14,7 @@ PIPELINE = """
     matrices:
       checks: {axes: {NPU_ASD_ENABLE: [0, 2]}}
     suites:
-      "it's $X": {tests: tests, ranks: 2, shards: 2}
+      "it's $X": {tests: tests, ranks: 2, shards: 2, fallback_packages: []}
     workflows:
       nightly:
         when: schedule

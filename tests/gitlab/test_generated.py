@@ -2,6 +2,7 @@ import argparse
 import base64
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -217,7 +218,28 @@ def test_a_handwritten_file_is_kept_and_can_include_ours(command):
         command(LEAST)
     assert command(LEAST, output=".gitlab/ci-lib.yml") == 0
     assert Path(".gitlab-ci.yml").read_text() == "mine: {script: make}\n"
-    assert not {"workflow", "default", "variables"} & set(YAML(typ="safe").load(Path(".gitlab/ci-lib.yml")))
+    included = YAML(typ="safe").load(Path(".gitlab/ci-lib.yml"))
+    assert not {"workflow", "default", "variables"} & set(included)
+    assert included["stages"][:3] == ["build", "test", "deploy"]  # `mine` is in the second
+    # From now on that is the file which the plain command means.
+    changed = LEAST.replace("unit", "other")
+    assert [command(changed, check=True), command(changed), command(changed, check=True)] == [1, 0, 0]
+    assert Path(".gitlab-ci.yml").read_text() == "mine: {script: make}\n"
+
+
+def test_cells_with_no_image_get_torch_or_a_warning(generated, capsys):
+    jobs = generated(
+        """
+        version: 1
+        matrices: {modes: {axes: {MODE: a}}, versions: {axes: {torch: 2.9.0}}}
+        suites: {unit: {tests: tests}}
+        workflows: {w: {stages: {test: [{suite: unit, matrix: modes}, {suite: unit, matrix: versions}]}}}
+        """
+    )
+    plain = jobs["w/unit-modes/MODE.a"]
+    assert plain["image"] == "python:3.12"
+    assert "pip install --quiet torch numpy pytest" in plain["script"]
+    assert re.findall(r"matrix '(\w+)' has no image", capsys.readouterr().err) == ["versions"]
 
 
 def test_our_own_file_is_up_to_date():

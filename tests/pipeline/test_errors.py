@@ -161,3 +161,9 @@ def test_doubts_are_warnings(loaded):
     """).warnings
     assert [warning.split(": ")[0] for warning in warnings] == ["ci.yml:3", "ci.yml:5", "ci.yml:7"]
     assert "cann 8.3.RC1 with torch 2.9.0" in warnings[1]
+
+
+@pytest.mark.parametrize(("values", "warns"), [("0, 1", True), ("[a\uff0cb]", True), ("['0,1', 2]", False)])
+def test_a_mistyped_list_on_an_own_axis_draws_a_warning(loaded, values, warns):
+    warnings = loaded(f"{HEAD}matrices:\n  m:\n    axes:\n      MODE: {values}").warnings
+    assert ["ci.yml:8" in text and "is one value" in text for text in warnings] == [True] * warns

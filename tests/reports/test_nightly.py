@@ -185,4 +185,4 @@ def test_a_folder_without_journals_or_an_unusable_one_gets_a_message(capsys):
     assert main(["report", "results"]) == 2
     write_job(BASE, [passed("a")])
     assert main(["report", "results", "--out", "ci.yml"]) == 3
-    assert "must both be writable" in capsys.readouterr().err
+    assert "must be writable" in capsys.readouterr().err

@@ -8,7 +8,7 @@ import xml.etree.ElementTree as ET
 import pytest
 
 from tests.installing import call
-from tests.support import wait_until
+from tests.support import read_junit, wait_until
 
 HEAD = """
 version: 1
@@ -96,6 +96,60 @@ def test_only_the_failed_tests_of_a_job_are_rerun(project):
     project.write("test_it.py", "def test_good(): pass\ndef test_bad(): assert False")
     assert project.run("run", "unit").code == 1
     assert project.run("run", "unit", "--failed").outcomes == {"test_bad": "failure"}
+
+
+def test_a_part_of_a_job_amends_its_result_and_hides_no_failure(project):
+    def reported(*flags):
+        ran = project.run("report", "ci-results", "--junit", ran_all, *flags)
+        return ran.code, {name: case.outcome for name, case in read_junit(ran_all).items()}
+
+    ran_all = project.scratch / "all.xml"
+    project.write(
+        "pipelines/ci.yml",
+        """
+        version: 1
+        suites: {unit: {tests: tests}}
+        workflows: {w: {stages: {check: {name: lint, run: "true"}, test: {suite: unit}}}}
+        """,
+    )
+    project.write("tests/test_it.py", "def test_good(): pass\ndef test_bad(): assert False")
+    project.write("tests/test_late.py", "import lacking")
+    ran = project.run("run", "unit", "--only", "./tests/test_it.py::test_good", "--only", "test_gone")
+    assert (ran.outcomes, "no test matches 'test_gone'" in ran.output) == ({"test_good": "passed"}, True)
+    assert reported("--expect", "w")[0] == 3
+
+    assert project.run("run", "w").code == 1
+    assert project.run("run", "unit", "--only", "tests/test_it.py", "--", "-k", "good").code == 0
+    whole = {"lint": "passed", "test_good": "passed", "test_bad": "failure", "tests.test_late": "error"}
+    assert reported() == reported("--expect", "w") == (1, whole)
+
+    project.write("tests/test_it.py", "def test_good(): pass\ndef test_bad(): pass")
+    project.write("tests/test_late.py", "def test_late(): pass")
+    assert set(project.run("run", "w", "--failed").outcomes) == {"lint", "test_bad", "test_late"}
+    whole = dict.fromkeys(["lint", "test_good", "test_bad", "test_late"], "passed")
+    assert reported() == reported("--expect", "w") == (0, whole)
+    assert project.run("run", "w", "--failed").code == 5
+
+
+def test_a_failure_in_one_shard_is_rerun_after_another_shard_has_passed(project):
+    project.write(
+        "pipelines/ci.yml", "version: 1\nsuites: {unit: {command: [test -e $SCRATCH/mended, 'true']}}"
+    )
+    assert [project.run("run", "unit", "--shard", shard).code for shard in ("1/2", "2/2")] == [1, 0]
+    (project.scratch / "mended").touch()
+    assert project.run("run", "unit", "--failed").outcomes == {"test -e $SCRATCH/mended": "passed"}
+    assert project.run("report", "ci-results").code == 0
+
+
+def test_a_chinese_name_runs_from_a_subfolder_in_a_locale_that_cannot_spell_it(project):
+    project.write(".git/HEAD", "")
+    project.write(
+        "pipelines/ci.yml",
+        "version: 1\nsuites: {单元: {command: 'true'}}\nworkflows: {w: {stages: {t: {suite: 单元}}}}",
+    )
+    env = {"LC_ALL": "POSIX", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    ran = project.run("run", "w", env=env, under=["env", "--chdir=pipelines"])
+    assert (ran.code, ran.outcomes) == (0, {"true": "passed"})
 
 
 def test_a_failed_command_ends_its_step_and_shows_in_the_reports(project):

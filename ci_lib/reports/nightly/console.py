@@ -28,6 +28,8 @@ def _lines(report: Report) -> Iterator[str]:
             yield f"    {cause.blame}"
     yield ""
     yield from (f"note: {notice}" for notice in report.notices)
+    if report.fixed:
+        yield f"note: fixed since the previous run: {counted(len(report.fixed), 'test')}."
     if report.nowhere:
         yield f"note: tests or whole suites that ran in no cell: {len(report.nowhere)}."
     yield f"{report.verdict}. {report.summary}."

@@ -80,6 +80,9 @@ def against_plan(results: Sequence[Result], plan: Sequence[Expected]) -> list[Re
             result = Result(job.suite, job.cell or Cell(""), not_run=job.excuse)
             if not job.excuse:
                 result = replace(result, exit_code=Exit.INFRASTRUCTURE, problems=("sent no result",))
+        elif result.is_partial:
+            code = worst_exit([result.exit_code, Exit.INFRASTRUCTURE])
+            result = replace(result, exit_code=code, problems=(*result.problems, "sent no whole result"))
         complete.append(replace(result, may_fail=job.may_fail))
     return [*complete, *left.values()]
 

@@ -69,6 +69,7 @@ class Result:
     seconds: float = 0.0
     platform: str = ""
     stands_in: bool = False
+    is_partial: bool = False
     shard: Shard | None = None
     elsewhere: tuple[str, ...] = ()
     marks: dict[str, str] = field(default_factory=dict)  # these four are by test
@@ -118,6 +119,7 @@ def summarise(job: JobRecord, folder: str, room: int) -> Result:
         seconds=job.seconds or 0.0,
         platform=job.platform,
         stands_in=bool(job.machine and job.machine.stands_in_for),
+        is_partial=header.only is not None,
         shard=header.shard,
     )
     if reason := why_not_run(job):
