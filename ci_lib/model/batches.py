@@ -102,10 +102,11 @@ def local_name(name: str, whole: Collection, local: Collection) -> str | None:
     if name in local.ids:
         return name
     function = name.partition("[")[0] + "["
-    there, here = ([test.id for test in c.tests if test.id.startswith(function)] for c in (whole, local))
-    return (
-        dict(zip(there, here)).get(name) if len(there) == len(here) and set(there).isdisjoint(here) else None
+    there, here = (
+        [test.id for test in one.tests if test.id.startswith(function) and test.id not in other.ids]
+        for one, other in ((whole, local), (local, whole))
     )
+    return dict(zip(there, here)).get(name) if len(there) == len(here) else None
 
 
 def extra_tests(whole: Collection, local: Collection) -> list[Test]:

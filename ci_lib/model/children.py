@@ -76,6 +76,10 @@ class Child:
     ended_in: str = ""
     noticed: bool = False
     signals: set[int] = field(default_factory=set)
+    # Places in the ledger, which give the order of things.
+    born_at: int = 0
+    signalled_at: int = 0
+    ended_at: int = 0
 
     @property
     def caused(self) -> bool:
@@ -90,6 +94,19 @@ class Child:
     def test(self) -> str:
         """The test that answers for it. What a shared fixture starts serves whichever test is running."""
         return self.ended_in if self.born and self.born.by_fixture else self.born_in
+
+    def may_be_peer_of(self, other: Child) -> bool:
+        is_own = self.born is not None and not self.born.managed
+        return is_own and self.ended_in == other.ended_in and other.born_at < self.ended_at
+
+    def excuses(self, other: Child) -> bool:
+        """Whether the test knows of this one's end, and the other's only follows from it or repeats it."""
+        if not (self.ended and other.ended and self.ended_in == other.ended_in):
+            return False
+        if self.noticed and other.ended.code > 0 and not other.ended.message:
+            return other.ended.code == self.ended.code  # a harness's own skip code, say
+        is_known = self.noticed or (self.caused and self.signalled_at < other.ended_at)
+        return is_known and self.may_be_peer_of(other) and lost_its_peer(other.result())
 
     def may_hold_up(self, wait: Waiting) -> bool:
         """Whether its death, unnoticed so far, can be why its parent's wait does not end."""
@@ -117,24 +134,27 @@ class Children:
     def __init__(self) -> None:
         self.by_pid: dict[int, Child] = {}
         self.waits: dict[int, Waiting] = {}
+        self._place = 0
 
     def record(self, entry: Entry, test: str) -> None:
         if isinstance(entry, Waiting):
             self.waits[entry.pid] = entry
             return
+        self._place += 1
         child = self.by_pid.setdefault(entry.pid, Child(entry.pid))
         if isinstance(entry, Born):
             if child.born is not None:  # the pid has come round again
                 child = self.by_pid[entry.pid] = Child(entry.pid)
-            child.born, child.born_in = entry, test
+            child.born, child.born_in, child.born_at = entry, test, self._place
         elif isinstance(entry, Noticed):
             child.noticed = True
         elif child.ended is not None:
             pass  # nothing that follows a death excuses it, or describes it better
         elif isinstance(entry, Signalled):
             child.signals.add(entry.number)
+            child.signalled_at = child.signalled_at or self._place
         else:
-            child.ended, child.ended_in = entry, test
+            child.ended, child.ended_in, child.ended_at = entry, test, self._place
 
     def living(self) -> list[Child]:
         return [child for child in self.by_pid.values() if child.born and not child.ended]
@@ -151,14 +171,13 @@ class Children:
         return any(one.noticed for one in line)
 
     def unnoticed(self) -> list[Child]:
-        """The deaths that nothing excuses. A death that only follows from an excused one is excused."""
-        excused_in = {c.ended_in for c in self.by_pid.values() if c.ended and (c.noticed or c.caused)}
+        """The deaths that nothing excuses."""
         return [
             child
             for child in self.deaths()
             if not self.is_noticed(child)
             and not (child.ended and child.ended.code in SKIP_CODES and not child.ended.skipped)
-            and not (child.ended_in in excused_in and lost_its_peer(child.result()))
+            and not any(other.excuses(child) for other in self.by_pid.values())
         ]
 
     def forget(self, test: str) -> None:

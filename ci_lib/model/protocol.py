@@ -178,6 +178,7 @@ class Failing:
 class Finished:
     result: RankResult
     properties: dict[str, str] = field(default_factory=dict)
+    operations: int = 0  # issued on the default group so far
 
 
 Message = Union[

@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 
-_FRAME = re.compile(r'\s*File "(?P<file>.*)", line (?P<line>\d+) in (?P<function>.*)')
+_FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+) in (?P<function>.*)(?=(?:\n    (?P<code>.*))?)')
+_COLLECTIVE_FILES = ("/torch/distributed/", "/torch/nn/parallel/", "/torch/autograd/")  # the last for DDP
 _HARNESS = re.compile(r'\s*File "(.*/(_pytest|pluggy|ci_lib/worker|unittest)/[^/]*|.*/_pytest/.*|<string>)"')
 _EMPTY_THREAD = re.compile(r"^Thread .*first\):\n\n", re.MULTILINE)
 
 
-def tidy(dump: str) -> str:
-    """Without the frames of pytest and our own, and the list of extension modules."""
+def tidy(dump: str, source: Callable[[str, int], str]) -> str:
+    """Without the frames of pytest and our own, or the list of extension modules; with the innermost line."""
     lines = dump.partition("\nExtension modules:")[0].splitlines()
     text = "\n".join(line for line in lines if not _HARNESS.match(line))
-    return _EMPTY_THREAD.sub("", text).strip()
+    text = _EMPTY_THREAD.sub("", text).strip()
+    frame = _innermost(text)
+    if frame and (code := source(frame["file"], int(frame["line"])).strip()[:200]):
+        text = f"{text[: frame.end()]}\n    {code}{text[frame.end() :]}"
+    return text
 
 
 def _innermost(stack: str) -> re.Match[str] | None:
-    main_thread = stack.rpartition("(most recent call first):")[2]
-    return next(filter(None, map(_FRAME.match, main_thread.splitlines())), None)
+    """Of the main thread, which comes last."""
+    return _FRAME.search(stack, max(0, stack.rfind("(most recent call first):")))
 
 
 def place(stack: str) -> str:
@@ -31,4 +37,7 @@ def place(stack: str) -> str:
 
 def in_collective(stack: str) -> bool:
     frame = _innermost(stack)
-    return frame is not None and "/torch/distributed/" in frame["file"]
+    if frame is None:
+        return False
+    # A `wait` that has no frame of its own is native: that of a `Work`, or of its future.
+    return any(part in frame["file"] for part in _COLLECTIVE_FILES) or ".wait()" in (frame["code"] or "")

@@ -31,7 +31,8 @@ def joint_verdict(test: str, results: Sequence[RankResult], left: Collection[int
 
     causes = [result for result in bad if not lost_its_peer(result)]
     stranded = all(r.fate is Fate.TIMED_OUT and stacks.in_collective(r.detail) for r in causes)
-    deserter = _deserter(results, left) if stranded else None
+    is_own_socket = any(r.message.startswith(("ConnectionResetError", "BrokenPipeError")) for r in bad)
+    deserter = _deserter(results, left) if stranded and not is_own_socket else None
     if deserter is not None:
         waiting = ", ".join(result.who for result in bad)
         did = f"skipped ({deserter.message})" if deserter.fate is Fate.SKIPPED else "finished"

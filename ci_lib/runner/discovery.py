@@ -67,7 +67,8 @@ class _Finder:
                 self._take_in(collections, found)
                 break
             culprit = workers[verdict.ranks[0].rank or 0]
-            where = culprit.collecting
+            # A rank whose import failed has moved on, and its peers are still in that file.
+            where = next((w.collecting for w in (culprit, *workers) if w.collecting.file), culprit.collecting)
             if not where.file or where.file in found.uncollected:
                 found.uncollected[COLLECTION_CASE] = _session_failure(verdict, culprit)
                 break
@@ -108,7 +109,9 @@ class _Finder:
             )
         for rank, collection in enumerate(collections):
             for test in set(collection_ids(first)) ^ set(collection_ids(collection)):
-                found.uncollected.setdefault(test[0], _difference(test, rank, first, collection))
+                known = found.uncollected.get(test[0])
+                if not (known and known.outcome.is_bad):  # one rank's skip must not hide the others' tests
+                    found.uncollected[test[0]] = _difference(test, rank, first, collection)
         found.tests = [test for test in first.tests if test.file not in found.uncollected]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import linecache
 import os
 import shutil
 import time
@@ -100,7 +101,7 @@ class Gang:
 
     def stack_of(self, pid: int) -> str:
         """What the process last wrote: on a crash, or when asked."""
-        return stacks.tidy(Log(names.stack_file(self.scratch, pid)).excerpt(_STACK_LIMIT))
+        return stacks.tidy(Log(names.stack_file(self.scratch, pid)).excerpt(_STACK_LIMIT), linecache.getline)
 
     async def ask_for_stacks(self, pids: Sequence[int], patience: float) -> None:
         logs = []

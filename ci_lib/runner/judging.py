@@ -27,8 +27,8 @@ def judge(case: Case, step: Step, ledger: Ledger, family: Family) -> Verdict:
     deaths = [replace(death, xfail=xfail) if death.fate is Fate.FAILED else death for death in deaths]
 
     if deaths and all(map(lost_its_peer, deaths)):  # then the cause is one that left without a fault
-        gone = [c for c in ledger.children.by_pid.values() if c.born and c.ended and not c.ended.code]
-        deaths += [ledger.result(child) for child in gone if child.test == case.id]
+        gone = (c for c in ledger.children.by_pid.values() if c.ended and not c.ended.code and not c.noticed)
+        deaths += [ledger.result(child) for child in gone if any(map(child.may_be_peer_of, blamed))]
 
     verdict = joint_verdict(case.id, [*step.results(), *deaths], step.left)
     if verdict.outcome.is_bad:  # only now are the logs worth reading

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ci_lib.model import stacks
-from ci_lib.model.batches import Batch, Case, Style, extra_tests, local_name, settle
+from ci_lib.model.batches import Batch, Case, Style, extra_tests, is_within, local_name, settle
 from ci_lib.model.events import Collected, Started
 from ci_lib.model.protocol import Collection, Run, Task
 from ci_lib.model.results import Fate, Outcome, RankResult, Verdict
@@ -122,9 +122,11 @@ class BatchRun:
     def _adopt(self, local: Collection) -> None:
         """Takes on tests that exist only where they run, as when WORLD_SIZE parametrizes them."""
         job, first = self._job, self._first
-        if job.spec.only or any("::" in path for path in job.suite.tests):
+        if any("::" in path for path in job.suite.tests):
             return
         for case in (settle(test, job.suite) for test in extra_tests(job.collection, local)):
+            if job.spec.only and not any(is_within(case.id, name) for name in job.spec.only):
+                continue
             is_ours = (case.file, case.style, case.processes) == (first.file, first.style, first.processes)
             if is_ours and case.id not in job.adopted:
                 job.adopted.add(case.id)
@@ -228,6 +230,8 @@ def _can_go_on(case: Case, step: Step, verdict: Verdict) -> bool:
         return False
     if case.style is Style.FILE:  # a dead child may have been a fixture's, or a harness's for every test
         return not any(result.child for result in verdict.ranks[:1])
+    if len(step.operations) > 1:  # one rank may have begun a collective that the next test would answer
+        return False
     # Ranks that did not all pass, or all skip at one place, may be in different collectives now.
     results = step.results()
     return len({(r.fate, r.message) for r in results}) == 1 and results[0].fate in (Fate.PASSED, Fate.SKIPPED)

@@ -149,7 +149,8 @@ def _announce(job: Job, found: Found) -> list[Case]:
 def _named(job: Job, tests: Sequence[str], uncollected: Sequence[str]) -> set[str]:
     """The tests that `only` names, by id or by path."""
     root, known = job.spec.root, set(tests)
-    named = known & {COLLECTION_CASE, *job.spec.only}
+    wanted = {COLLECTION_CASE, *job.spec.only}
+    named = {test for test in tests if test.partition(" (copy ")[0] in wanted}
     for name in (name for name in job.spec.only if name not in known):
         path, colons, rest = name.partition("::")
         as_id = os.path.relpath(os.path.join(root, path), job.collection.rootdir or root) + colons + rest

@@ -46,6 +46,7 @@ class Step:
         self.left: set[int] = set()
         self.waited_on: list[Child] = []
         self.properties: dict[str, str] = {}
+        self.operations: set[int] = set()  # the ranks' counts
 
     @classmethod
     def collection(cls, gang: Gang) -> Step:
@@ -124,6 +125,7 @@ class Step:
             self._record(worker, message.result)
             self._done.add(worker)
             self.properties = {**message.properties, **self.properties}
+            self.operations.add(message.operations)
         elif isinstance(message, Exited) and rank not in self.left:
             self._record(worker, self._ending(worker, message))
             self._done.add(worker)

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from ci_lib.model.gang import GANG_VARIABLE, STACK_SIGNAL, stack_file
+from ci_lib.model.gang import STACK_SIGNAL, stack_file
+from ci_lib.worker import belonging
 
 # After the module on the left is imported, the function on the right patches it.
 _PATCHES = {
@@ -26,6 +27,7 @@ _PATCHES = {
 
 
 def install() -> None:
+    belonging.note()
     record_stacks(on_crash=False)
     for name in _PATCHES:
         if name in sys.modules:
@@ -36,9 +38,9 @@ def install() -> None:
 def record_stacks(on_crash: bool = True) -> None:
     """Lets the runner ask for this process's stack, even while it is stuck in native code."""
     try:
-        path = stack_file(os.environ[GANG_VARIABLE], os.getpid())
+        path = stack_file(belonging.gang(), os.getpid())
         file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-    except (KeyError, OSError):
+    except OSError:
         return
     faulthandler.register(STACK_SIGNAL, file)
     if on_crash:

@@ -167,7 +167,8 @@ class _Session:
             self._seeder.seed_rank(self._task.rank or 0)
         result = self.recorder.run(item, items.get(order.following), self._task.rank)
         watch.poll_children()
-        self._send(Finished(result, {str(name): str(value) for name, value in item.user_properties}))
+        properties = {str(name): str(value) for name, value in item.user_properties}
+        self._send(Finished(result, properties, _operations() if order.following else 0))
 
     def _on_failure(self, result: RankResult) -> None:
         self._send(Failing(result))
@@ -176,3 +177,9 @@ class _Session:
         if getpid() != self._pid:  # a test's own fork, which has strayed back into pytest
             os._exit(1)
         self._channel.send(message)
+
+
+def _operations() -> int:
+    with contextlib.suppress(Exception):  # there is no group, or its backend does not count
+        return int(sys.modules["torch.distributed"].group.WORLD._get_sequence_number_for_group())
+    return 0

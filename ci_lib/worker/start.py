@@ -11,9 +11,8 @@ from typing import NoReturn
 
 from ci_lib.linux import boot
 from ci_lib.linux.channel import Channel
-from ci_lib.model.gang import GANG_VARIABLE
 from ci_lib.model.protocol import MESSAGES, Task
-from ci_lib.worker import hooks, watch
+from ci_lib.worker import belonging, hooks
 
 
 def take_up(task: Task) -> None:
@@ -24,7 +23,7 @@ def take_up(task: Task) -> None:
     os.environ.update({**task.env, **task.suite_env})
     os.chdir(task.workdir)
     tempfile.tempdir = None
-    watch.join_gang(os.environ[GANG_VARIABLE])
+    belonging.note()
     hooks.record_stacks()
     if task.debug and task.has_terminal:
         os.dup2(os.open(task.debug.stdin, os.O_RDONLY | os.O_NOCTTY), 0)

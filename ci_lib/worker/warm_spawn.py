@@ -47,6 +47,7 @@ def start_parent() -> None:
     if pid == 0:
         ours.close()
         processes.die_with_parent()
+        os.setpgid(0, 0)  # out of the way of a test that signals its own group
         leaving.run_then_exit(functools.partial(_serve, theirs))
     theirs.close()
     util.spawnv_passfds = _Spawner(ours, util.spawnv_passfds)
@@ -55,17 +56,24 @@ def start_parent() -> None:
 
 def _give_way_to_reaping(parent: socket.socket, pid: int) -> None:
     """A test that waits for all its children must not wait for this one. Later ones then start cold."""
-    waitpid, owner = os.waitpid, os.getpid()
+    owner = os.getpid()
 
-    def yielding_waitpid(target: int, options: int) -> tuple[int, int]:
-        if target <= 0 and parent.fileno() >= 0 and os.getpid() == owner:
-            parent.close()
-            with contextlib.suppress(ChildProcessError):
-                os.kill(pid, signal.SIGKILL)
-                waitpid(pid, 0)
-        return waitpid(target, options)
+    def yielding(wait: Any, is_for_any: Callable[..., bool]) -> Any:
+        def yielding_wait(*args: Any, **kwargs: Any) -> Any:
+            if is_for_any(*args) and parent.fileno() >= 0 and os.getpid() == owner:
+                parent.close()
+                with contextlib.suppress(ChildProcessError, ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+                    os.waitpid(pid, 0)
+            return wait(*args, **kwargs)
 
-    os.waitpid, os.wait = yielding_waitpid, lambda: yielding_waitpid(-1, 0)
+        return yielding_wait
+
+    os.wait, os.wait3 = (yielding(wait, lambda *_: True) for wait in (os.wait, os.wait3))
+    os.waitpid, os.wait4 = (
+        yielding(wait, lambda target=0, *_: target == -1) for wait in (os.waitpid, os.wait4)
+    )
+    os.waitid = yielding(os.waitid, lambda kind, *_: kind == os.P_ALL)
 
 
 class _Spawner:

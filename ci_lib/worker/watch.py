@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import linecache
 import os
 import signal
 import sys
@@ -19,25 +20,18 @@ from typing import Any
 
 from ci_lib.linux import processes
 from ci_lib.model.children import ENTRIES, Born, Ended, Entry, Noticed, Signalled, Waiting
-from ci_lib.model.gang import GANG_VARIABLE, WAIT_SIGNAL, ledger_file
+from ci_lib.model.gang import WAIT_SIGNAL, ledger_file
 from ci_lib.model.text import clip, headline
-from ci_lib.worker import hooks, linger
+from ci_lib.worker import belonging, hooks, linger
 
 _MANAGERS = ("multiprocessing.pool", "multiprocessing.managers", "concurrent.futures.", "torch.utils.data.")
 _NOT_THE_TEST = ("multiprocessing", "concurrent", "torch", "ci_lib")
 _WAITERS = ("multiprocessing", "concurrent", "threading", "queue", "selectors", "socket", "ci_lib")
 _SKIPS = ("SkipTest", "Skipped")
 
-# Tests clear and patch the environment, so the gang is noted when the process joins it.
-_gang = os.environ.get(GANG_VARIABLE, "")
 _shared_fixtures = 0  # how many are being set up
 _calls = itertools.count(1)
 _last_wait: tuple[FrameType | None, int] = (None, 0)
-
-
-def join_gang(gang: str) -> None:
-    global _gang
-    _gang = gang
 
 
 @contextlib.contextmanager
@@ -98,6 +92,7 @@ def watch_processes(module: ModuleType) -> None:
 
     base.start, base._bootstrap, base.exitcode = watched_start, watched_bootstrap, property(watched_exitcode)
     os.kill, os.killpg = _watched_kill(os.kill, 1), _watched_kill(os.killpg, -1)
+    os.waitpid = _watched_waitpid(os.waitpid)
 
 
 def watch_exits(module: ModuleType) -> None:
@@ -159,7 +154,7 @@ def _watch_continuous_ranks(harness: Any) -> None:
 
 def _write(entry: Entry) -> None:
     with contextlib.suppress(OSError):
-        ledger = os.open(ledger_file(_gang), os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+        ledger = os.open(ledger_file(belonging.gang()), os.O_WRONLY | os.O_APPEND | os.O_CREAT)
         try:
             os.write(ledger, ENTRIES.encode(entry))
         finally:
@@ -234,6 +229,21 @@ def _watched_kill(kill: Any, sign: int) -> Any:
     return watched_kill
 
 
+def _watched_waitpid(waitpid: Any) -> Any:
+    @functools.wraps(waitpid)
+    def watched_waitpid(target: int, options: int) -> Any:
+        pid, status = waitpid(target, options)
+        caller = sys._getframe(1)
+        while caller.f_back and _module_of(caller).startswith("ci_lib.worker.warm_spawn"):
+            caller = caller.f_back
+        if status and _module_of(caller).partition(".")[0] not in (*_NOT_THE_TEST, "subprocess"):
+            notice(pid)
+        return pid, status
+
+    watched_waitpid.__module__ = "os"
+    return watched_waitpid
+
+
 def _recipients(target: int) -> list[int]:
     if target > 0:
         return [target]
@@ -249,6 +259,8 @@ def _tell_wait(_number: int, frame: FrameType | None) -> None:
         polling = polling or _module_of(frame).startswith("multiprocessing.popen_")
         waits.append(frame)
         frame = frame.f_back
+    if frame and not waits and ".acquire()" in linecache.getline(frame.f_code.co_filename, frame.f_lineno):
+        waits.append(frame)  # a semaphore's or a lock's, which has no frame of its own
     if not polling:  # or we would take an exit status from under the interrupted call
         poll_children()
     # The outermost of these frames is the call that the test made. A slow program is no dead child.

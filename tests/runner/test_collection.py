@@ -79,6 +79,22 @@ def test_broken_conftest_is_a_failure_and_is_in_the_report(project):
     assert "absent_module" in ran.cases["(collection)"].message
 
 
+def test_ids_that_change_from_process_to_process_beside_ones_that_do_not(project):
+    project.write(
+        "test_a.py",
+        """
+        import os, pytest
+        VALUES = [f"first{os.getpid()}", "steady", f"last{os.getpid()}"]
+        @pytest.mark.ranks(2)
+        @pytest.mark.parametrize("value", VALUES)
+        def test_marked(value): assert not value.startswith("last")
+        @pytest.mark.parametrize("value", VALUES)
+        def test_plain(value): assert not value.startswith("last")
+        """,
+    )
+    assert list(project.run("test", ".").outcomes.values()) == ["passed", "passed", "failure"] * 2
+
+
 def test_ranks_that_collect_different_tests_show_the_difference(project):
     project.write(
         "test_a.py",
@@ -90,8 +106,17 @@ def test_ranks_that_collect_different_tests_show_the_difference(project):
         """,
     )
     project.write("test_b.py", "def test_same(): pass")
+    project.write(
+        "test_c.py",
+        """
+        import os, pytest
+        if os.environ["RANK"] == "1": pytest.skip("not here", allow_module_level=True)
+        def test_hidden(): assert False
+        """,
+    )
     ran = project.run("test", ".", "--launch", "torchrun")
-    assert (ran.code, ran.outcomes) == (1, {"test_a": "error", "test_same": "passed"})
+    assert (ran.code, ran.outcomes) == (1, {"test_a": "error", "test_same": "passed", "test_c": "error"})
+    assert "only rank 0 collected test_c.py::test_hidden" in ran.cases["test_c"].text
     assert "only rank 1 collected test_a.py::test_extra" in ran.cases["test_a"].text
 
 

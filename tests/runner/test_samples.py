@@ -30,7 +30,7 @@ RUNS = {
     "spawn-meaning": ["spawn_meaning.py"],
     "spawn-meaning-cold": ["spawn_meaning.py", "--cold"],
     "torch-harness": ["torch_harness.py"],
-    "every-rank": ["every_rank.py", "--launch", "torchrun"],
+    "every-rank": ["every_rank.py", "--launch", "torchrun", "--grace", "2"],
 }
 # What a run cannot promise: reused ranks are not fresh, and pytest sees subtests only from version 9.
 EXEMPT = {

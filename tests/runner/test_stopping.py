@@ -132,8 +132,10 @@ def test_leaks_are_ended_and_reported_and_verdicts_stand(project):
 
 
 def test_a_test_can_wait_for_all_its_children(project):
-    project.write("test_a.py", "import os, pytest\ndef test_a(): pytest.raises(ChildProcessError, os.wait)")
-    assert project.run("test", "test_a.py", "--timeout", "60").code == 0
+    for number, call in enumerate(["wait", "wait3, 0", "waitpid, -1, 0", "waitid, os.P_ALL, 0, os.WEXITED"]):
+        body = f"pytest.raises(ChildProcessError, os.{call})"
+        project.write(f"test_{number}.py", f"import os, pytest\ndef test_{number}(): {body}")
+    assert project.run("test", ".", "--timeout", "60").code == 0
 
 
 def test_crash_at_exit_is_not_green(project):

@@ -4,6 +4,7 @@ import os
 import time
 
 import pytest
+import torch
 import torch.distributed as dist
 from helpers import die, mark, total
 
@@ -61,6 +62,23 @@ def test_one_skips_while_the_other_works():
     if RANK == 1:
         pytest.skip("not me")
     time.sleep(2.5)
+
+
+def test_one_returns_while_the_other_waits_for_its_work():
+    """failure | rank 1 finished and left rank 0"""
+    if RANK == 0:
+        dist.all_reduce(torch.ones(1), async_op=True).wait()
+
+
+def test_one_leaves_a_collective_unanswered():
+    """passed"""
+    if RANK == 0:
+        dist.all_reduce(torch.tensor([5]), async_op=True)
+
+
+def test_innocent_after_that():
+    """passed"""
+    assert total(100) == 200
 
 
 def test_one_dies():

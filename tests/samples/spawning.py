@@ -10,6 +10,7 @@ from concurrent import futures
 from datetime import timedelta
 from pathlib import Path
 from queue import Empty
+from unittest import mock
 
 import pytest
 import torch
@@ -208,7 +209,53 @@ def test_child_strands_its_peer(error):
     launch_and_join(second_leaves, error)
 
 
+def test_script_with_its_own_pythonpath_is_watched():
+    """failure | rank 1 (pid | the second gave up"""
+    script = "import spawning as s; s.launch_and_join(s.second_raises, method='fork')"
+    subprocess.run([sys.executable, "-c", script], env={**os.environ, "PYTHONPATH": "."}, check=True)
+
+
+def test_stopping_other_children_excuses_no_stranded_rank():
+    """failure | rank 1 (pid | and left rank 0 (pid"""
+    with pytest.raises(mp.ProcessRaisedException):
+        mp.spawn(second_raises, nprocs=2)
+    with SPAWN.Pool(1):
+        [helper] = launch(serves, count=1)
+    launch_and_join(second_leaves, None)
+    helper.terminate()
+    helper.join()
+
+
+def test_wait_on_a_semaphore():
+    """failure | rank 1 (pid | the second gave up | still waiting for a dead process"""
+    launch(second_raises)
+    SPAWN.Semaphore(0).acquire()
+
+
+def second_loses_a_socket(rank):
+    if rank == 1:
+        raise ConnectionResetError(104, "Connection reset by peer")
+
+
+def test_a_lost_socket_is_no_collective():
+    """failure | rank 1 (pid | ConnectionResetError"""
+    launch_and_join(second_loses_a_socket)
+
+
 # No false alarms
+
+
+def test_status_is_read_with_waitpid():
+    """passed"""
+    _, second = launch(second_raises)
+    assert os.waitpid(second.pid, 0)[1] == 256
+    second._popen.returncode = 1
+
+
+def test_harness_reads_one_ranks_skip_code():
+    """skipped | no device"""
+    if launch_and_join(exits, 11)[0].exitcode == 11:
+        pytest.skip("no device")
 
 
 def test_exit_code_is_read():
@@ -329,6 +376,16 @@ def test_subprocess_may_fail():
     subprocess.run([sys.executable, "-c", "import os; os.abort()"], check=False)
 
 
+@pytest.mark.parametrize("kind", [str, Path, os.fsencode], ids=["text", "path", "bytes"])
+def test_subprocess_keeps_its_folder_and_variables(kind, tmp_path):
+    """passed"""
+    script = "import os; print(os.getcwd(), os.environ['OWN'], os.environ['PYTHONPATH'].split(':')[-1])"
+    env = {**os.environ, "OWN": "kept", "PYTHONPATH": "own"}
+    for given in (env, {os.fsencode(name): os.fsencode(value) for name, value in env.items()}):
+        output = subprocess.check_output([sys.executable, "-c", script], cwd=kind(tmp_path), env=given)
+        assert output.decode().split() == [str(tmp_path), "kept", "own"]
+
+
 def test_failing_script_with_ranks_inside():
     """passed"""
     script = "import multiprocessing as m, os; p = m.Process(target=os.abort); p.start(); p.join(); exit(1)"
@@ -362,6 +419,21 @@ def test_store_keeps_the_port_it_asked_for():
         assert dist.TCPStore(host_name="127.0.0.1", port=port).get("key") == str(port).encode()
 
 
+def joins(rank, port):
+    dist.TCPStore("127.0.0.1", port, timeout=timedelta(seconds=60)).set(f"joined {rank}", "")
+
+
+def test_children_with_an_emptied_environment_follow_the_move():
+    """passed"""
+    store, script = server(29533), "import spawning; spawning.joins(1, 29533)"
+    with mock.patch.dict(os.environ, clear=True):
+        mp.spawn(joins, [29533])
+        joins(2, 29533)
+    subprocess.run([sys.executable, "-c", script], env={}, check=True)
+    store.wait([f"joined {rank}" for rank in range(3)])
+    assert subprocess.run(["/usr/bin/env"], env={}, capture_output=True, check=True).stdout == b""
+
+
 def test_free_port_is_left_alone():
     """passed"""
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -387,6 +459,14 @@ def test_clash_between_stores_still_happens():
     store = server(29600)
     mp.spawn(clashes)
     del store
+
+
+def test_plain_sockets_find_a_moved_store():
+    """passed"""
+    store = server(29534)
+    socket.create_connection(("localhost", store.port)).close()
+    with pytest.raises(OSError, match="Address already in use"):
+        socket.create_server(("127.0.0.1", 29534))
 
 
 def test_clash_with_a_socket_still_happens():
