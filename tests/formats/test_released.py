@@ -19,7 +19,7 @@ from ci_lib.reports.nightly import stored
 FIRST = Path(__file__).with_name("1")
 
 
-@pytest.mark.parametrize("name", ["journal.jsonl", "rank.jsonl"])
+@pytest.mark.parametrize("name", ["journal.jsonl", "headers.jsonl"])
 def test_no_field_of_a_journal_is_lost(name):
     for line in (FIRST / name).read_bytes().splitlines():
         assert json.loads(EVENTS.encode(EVENTS.decode(line))) == json.loads(line)
