@@ -55,11 +55,16 @@ def run_collectives(project, *args):
 
 
 @pytest.mark.parametrize(
-    "start", ["warm", pytest.param("cold", marks=[pytest.mark.slow, pytest.mark.xdist_group("cold")])]
+    "options",
+    [
+        pytest.param([], id="warm"),
+        pytest.param(["--cold", "--reuse"], id="cold"),
+        pytest.param(["--cold"], id="cold-for-every-test", marks=pytest.mark.exhaustive),
+    ],
 )
-def test_collectives_pass_over_hccl(project, npus, start):
+def test_collectives_pass_over_hccl(project, npus, options):
     npus(chips=2)
-    ran = run_collectives(project, *["--cold"] * (start == "cold"))
+    ran = run_collectives(project, *options)
     assert (ran.code, set(ran.outcomes.values())) == (0, {"passed"})
     assert "hccl on 2 x Ascend910B3" in ran.output
     assert "warning" not in ran.output

@@ -41,7 +41,7 @@ EXEMPT = {
         "test_finally_does_not_hide_the_failure",
     },
 }
-EXHAUSTIVE = {"marked-cold", "spawning-cold"}
+EXHAUSTIVE = {"marked-cold", "spawning-cold", "spawn-meaning-cold"}
 
 
 def expectations():
