@@ -139,16 +139,16 @@ def test_three_runs_never_share_a_chip(project, npus, standin):
 
 
 def test_runs_queue_in_order_and_a_killed_runs_chips_are_free(project, npus):
-    npus(chips=4)
-    first = hold(project, "first", 2, "--cold")
-    assert chips_of(project, "first") == "0,1"
-    wide = hold(project, "wide", 4, "--cold")
-    wait_until(lambda: "waiting for 4 devices: of 4 installed, 0, 1 leased" in wide.log.read_text())
-    narrow = hold(project, "narrow", 1, "--cold")  # two chips are free, but they are promised
+    npus(chips=2)
+    first = hold(project, "first", 1, "--cold")
+    assert chips_of(project, "first") == "0"
+    wide = hold(project, "wide", 2, "--cold")
+    wait_until(lambda: "waiting for 2 devices: of 2 installed, 0 leased" in wide.log.read_text())
+    narrow = hold(project, "narrow", 1, "--cold")  # a chip is free, but it is promised
     wait_until(lambda: "waiting for 1 device" in narrow.log.read_text())
 
     first.kill()
-    assert chips_of(project, "wide") == "0,1,2,3"
+    assert chips_of(project, "wide") == "0,1"
     assert not (project.scratch / "narrow.holds").exists()
     release(project, "wide")
     release(project, "narrow")

@@ -146,7 +146,8 @@ def test_crash_at_exit_is_not_green(project):
 
 
 @pytest.mark.slow
-def test_twenty_runs_at_once(project):
+@pytest.mark.parametrize("runs", [6, pytest.param(20, marks=pytest.mark.exhaustive)])
+def test_many_runs_at_once(project, runs):
     project.write(
         "test_ports.py",
         """
@@ -170,9 +171,9 @@ def test_twenty_runs_at_once(project):
             mp.spawn(rank_main, (os.getpid(),), nprocs=2)
         """,
     )
-    processes = [project.start("test", "test_ports.py") for _ in range(20)]
+    processes = [project.start("test", "test_ports.py") for _ in range(runs)]
     for process in processes:
         ran = project.finish(process)
         assert (ran.code, list(ran.outcomes.values())) == (0, ["passed"] * 4)
     assert not project.processes()
-    assert len(list(project.folder.glob("ci-results/*/*/junit.xml"))) == 20
+    assert len(list(project.folder.glob("ci-results/*/*/junit.xml"))) == runs
