@@ -74,12 +74,16 @@ class Child:
     born_in: str = ""  # a test id
     ended: Ended | None = None
     ended_in: str = ""
-    noticed: bool = False
     signals: set[int] = field(default_factory=set)
     # Places in the ledger, which give the order of things.
     born_at: int = 0
     signalled_at: int = 0
     ended_at: int = 0
+    noticed_at: int = 0
+
+    @property
+    def noticed(self) -> bool:
+        return self.noticed_at > 0
 
     @property
     def caused(self) -> bool:
@@ -104,7 +108,8 @@ class Child:
         if not (self.ended and other.ended and self.ended_in == other.ended_in):
             return False
         if self.noticed and other.ended.code > 0 and not other.ended.message:
-            return other.ended.code == self.ended.code  # a harness's own skip code, say
+            # A harness's own skip code, say. The read cannot speak for a child that came after it.
+            return other.ended.code == self.ended.code and other.born_at < self.noticed_at
         is_known = self.noticed or (self.caused and self.signalled_at < other.ended_at)
         return is_known and self.may_be_peer_of(other) and lost_its_peer(other.result())
 
@@ -147,7 +152,7 @@ class Children:
                 child = self.by_pid[entry.pid] = Child(entry.pid)
             child.born, child.born_in, child.born_at = entry, test, self._place
         elif isinstance(entry, Noticed):
-            child.noticed = True
+            child.noticed_at = child.noticed_at or self._place
         elif child.ended is not None:
             pass  # nothing that follows a death excuses it, or describes it better
         elif isinstance(entry, Signalled):

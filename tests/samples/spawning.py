@@ -242,6 +242,12 @@ def test_a_lost_socket_is_no_collective():
     launch_and_join(second_loses_a_socket)
 
 
+def test_a_code_that_was_read_excuses_no_later_child():
+    """error | rank 0 (pid | exited with code 3"""
+    assert launch_and_join(exits, 3, count=1)[0].exitcode == 3
+    launch_and_join(exits, 3, count=1)
+
+
 # No false alarms
 
 
