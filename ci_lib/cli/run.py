@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import re
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +17,8 @@ from ci_lib.model.pipeline import Pipeline
 from ci_lib.model.plan import Job
 from ci_lib.pipeline import load, plan
 
-_FILTERS = ("-k", "-m", "--deselect", "--ignore", "--lf", "--last-failed")
+# pytest's options that leave tests out. A short one may end a cluster, as in `-xk`.
+_FILTER = re.compile(r"-[hlqsvx]*[km]|--(deselect|ignore|lf|last-failed|sw|stepwise)")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -72,5 +74,5 @@ def request_for(pipeline: Pipeline, job: Job, args: argparse.Namespace, this_run
         suite = replace(suite, backend=wanted.backend)
     backend = wanted.fallback if is_fallback else suite.backend
     job, place = places.place_of(pipeline, job, backend, args.python, args.here, file)
-    is_filtered = any(word.startswith(_FILTERS) for word in args.pytest_args)
+    is_filtered = any(map(_FILTER.match, args.pytest_args))
     return Request(suite, place, rerun, job.cell, running.shard_of(args), only, is_fallback, is_filtered)

@@ -120,6 +120,8 @@ def test_a_part_of_a_job_amends_its_result_and_hides_no_failure(project):
 
     assert project.run("run", "w").code == 1
     assert project.run("run", "unit", "--only", "tests/test_it.py", "--", "-k", "good").code == 0
+    for words in (["-xk", "good"], ["-vkgood"]):
+        assert project.run("run", "unit", "--", *words).outcomes["test_good"] == "passed"
     whole = {"lint": "passed", "test_good": "passed", "test_bad": "failure", "tests.test_late": "error"}
     assert reported() == reported("--expect", "w") == (1, whole)
 
