@@ -27,6 +27,8 @@ RUNS = {
     ],
     "spawning": ["spawning.py", "--grace", "2"],
     "spawning-cold": ["spawning.py", "--grace", "2", "--cold"],
+    "fixed-ports": ["fixed_ports.py", "--grace", "2"],
+    "fixed-ports-cold": ["fixed_ports.py", "--grace", "2", "--cold"],
     "spawn-meaning": ["spawn_meaning.py"],
     "spawn-meaning-cold": ["spawn_meaning.py", "--cold"],
     "torch-harness": ["torch_harness.py"],
@@ -41,7 +43,7 @@ EXEMPT = {
         "test_finally_does_not_hide_the_failure",
     },
 }
-EXHAUSTIVE = {"marked-cold", "spawning-cold", "spawn-meaning-cold"}
+EXHAUSTIVE = {"marked-cold", "spawning-cold", "fixed-ports-cold", "spawn-meaning-cold"}
 
 
 def expectations():
