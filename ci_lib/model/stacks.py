@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 _FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+) in (?P<function>.*)(?=(?:\n    (?P<code>.*))?)')
 _COLLECTIVE_FILES = ("/torch/distributed/", "/torch/nn/parallel/", "/torch/autograd/")  # the last for DDP
-_HARNESS = re.compile(r'\s*File "(.*/(_pytest|pluggy|ci_lib/worker|unittest)/[^/]*|.*/_pytest/.*|<string>)"')
+_HARNESS = re.compile(r'\s*File "(.*/(pluggy|unittest)/[^/]*|.*/(_pytest|ci_lib/worker)/.*|<string>)"')
 _EMPTY_THREAD = re.compile(r"^Thread .*first\):\n\n", re.MULTILINE)
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from ci_lib.model.errors import CiLibError
 from ci_lib.model.launchers import find_launcher
-from ci_lib.worker import markers
+from ci_lib.worker.plugins import markers
 
 
 def pytest_configure(config: pytest.Config) -> None:

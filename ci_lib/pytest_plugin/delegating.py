@@ -21,7 +21,7 @@ from ci_lib.model.protocol import Test
 from ci_lib.model.results import Outcome, Verdict
 from ci_lib.model.suite import JobSpec, Suite
 from ci_lib.reports.accounts import account, outputs, printable
-from ci_lib.worker import cover
+from ci_lib.worker.plugins import coverage
 
 
 class Delegate:
@@ -90,4 +90,4 @@ def _options(config: pytest.Config) -> tuple[str, ...]:
     words = [word for word in config.invocation_params.args if word not in config.args]
     words = ["no:vscode_pytest" if word == "vscode_pytest" else word for word in words]
     ini = ["-c", str(config.inipath)] if config.inipath else []
-    return (*words, "--rootdir", str(config.rootpath), *ini, *["--no-cov"] * cover.is_measuring(config))
+    return (*words, "--rootdir", str(config.rootpath), *ini, *["--no-cov"] * coverage.is_measuring(config))

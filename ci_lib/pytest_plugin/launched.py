@@ -21,7 +21,7 @@ from ci_lib.model.text import clip
 from ci_lib.model.verdicts import joint_verdict
 from ci_lib.pytest_plugin.gating import Gates
 from ci_lib.runner import families
-from ci_lib.worker import markers, outcomes
+from ci_lib.worker.plugins import markers, recorder
 
 _PATIENCE = timedelta(minutes=5)
 
@@ -30,7 +30,7 @@ class Launched:
     def __init__(self, tests: Mapping[pytest.Item, Test], launcher: Launcher, gates: Gates) -> None:
         self._tests, self._launcher, self._machine = tests, launcher, gates.machine
         self._started = time.monotonic()
-        self._recorder = outcomes.Recorder(on_failure=lambda _: None)
+        self._recorder = recorder.Recorder(on_failure=lambda _: None)
         self._membership: Any = None
         self._store = _meet(launcher)
         if launcher.rank == 0:
@@ -79,7 +79,7 @@ class Launched:
             return
         import torch.distributed as dist
 
-        from ci_lib.worker.group import Membership
+        from ci_lib.worker.process_group import Membership
 
         launcher, family = self._launcher, families.choose(self._machine.backend)
         task = Task("", "", "", rank=launcher.rank, world_size=launcher.size)

@@ -10,10 +10,10 @@ from ci_lib.model.errors import UsageError
 from ci_lib.model.protocol import Collection, Task, Test
 from ci_lib.model.results import Fate, Outcome, RankResult, Verdict
 from ci_lib.model.verdicts import joint_verdict
-from ci_lib.runner.errands import run_errand
+from ci_lib.runner.context import Job
 from ci_lib.runner.gang import Gang, Lease
-from ci_lib.runner.job import Job
 from ci_lib.runner.keepers import Keepers
+from ci_lib.runner.one_off_gangs import run_errand
 from ci_lib.runner.supervision import Step
 from ci_lib.runner.workers import Worker
 

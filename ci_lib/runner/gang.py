@@ -20,7 +20,7 @@ from ci_lib.model.ports import PortBlock
 from ci_lib.model.protocol import Session, Task
 from ci_lib.model.results import RankResult
 from ci_lib.runner import environment
-from ci_lib.runner.job import Job
+from ci_lib.runner.context import Job
 from ci_lib.runner.logs import Log
 from ci_lib.runner.workers import Inbox, Worker
 from ci_lib.runner.workspace import Workspace

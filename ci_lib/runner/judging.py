@@ -9,8 +9,8 @@ from ci_lib.model.batches import Case
 from ci_lib.model.children import Child
 from ci_lib.model.results import Fate, Outcome, RankResult, Verdict
 from ci_lib.model.verdicts import joint_verdict, lost_its_peer
+from ci_lib.runner.child_ledger import Ledger
 from ci_lib.runner.families import Family
-from ci_lib.runner.ledger import Ledger
 from ci_lib.runner.supervision import Step
 
 _SHM_SIGNS = ("Error while creating shared memory segment", "unable to allocate shared memory", "</torch_")

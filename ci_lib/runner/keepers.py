@@ -15,8 +15,8 @@ from ci_lib.linux.channel import Channel
 from ci_lib.model.errors import InfrastructureError, UsageError
 from ci_lib.model.gang import GANG_VARIABLE
 from ci_lib.model.protocol import MESSAGES, Compact, Swept, Task
+from ci_lib.runner.context import Job
 from ci_lib.runner.gang import Gang, Lease
-from ci_lib.runner.job import Job
 from ci_lib.runner.logs import Log
 from ci_lib.runner.supervision import START_SECONDS, Step
 from ci_lib.runner.workers import Inbox, Worker
@@ -53,7 +53,7 @@ class Keepers:
             file.write(MESSAGES.encode(task))
             file.seek(0)
             self._process = subprocess.Popen(
-                [*boot.command(sys.executable, "ci_lib.worker.life"), str(theirs), str(file.fileno())],
+                [*boot.command(sys.executable, "ci_lib.worker.main"), str(theirs), str(file.fileno())],
                 env={**env, **task.env},
                 stdin=subprocess.DEVNULL,
                 stdout=sys.stderr,

@@ -16,7 +16,7 @@ from ci_lib.model.errors import CiLibError, Exit
 from ci_lib.model.events import EVENTS, Event, Fault
 from ci_lib.model.suite import SPECS, JobSpec
 from ci_lib.model.text import signal_name
-from ci_lib.runner.steps import run_job
+from ci_lib.runner.run_job import run_job
 
 
 def main() -> None:

@@ -15,11 +15,11 @@ from ci_lib.model.batches import DEFAULT_RANKS, Batch, Estimates, Style
 from ci_lib.model.events import Note
 from ci_lib.model.packing import Demand
 from ci_lib.runner import chips, environment
+from ci_lib.runner.batch_run import BatchRun
 from ci_lib.runner.chips import ChipLease, Chips
+from ci_lib.runner.context import Job
 from ci_lib.runner.gang import Lease
-from ci_lib.runner.job import Job
 from ci_lib.runner.keepers import Keepers
-from ci_lib.runner.running import BatchRun
 
 _STALE_SECONDS = 60.0  # after which a probe is repeated, to see chips that others have taken
 

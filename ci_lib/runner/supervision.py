@@ -16,8 +16,8 @@ from ci_lib.model.events import Note
 from ci_lib.model.protocol import Collecting, Collection, Exited, Failing, Finished, Leave, Message
 from ci_lib.model.results import Fate, RankResult
 from ci_lib.model.text import ending
+from ci_lib.runner.child_ledger import Ledger
 from ci_lib.runner.gang import Gang
-from ci_lib.runner.ledger import Ledger
 from ci_lib.runner.workers import Worker
 
 START_SECONDS = 300.0  # to import torch, perhaps from a cold network disk

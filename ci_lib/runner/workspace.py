@@ -8,7 +8,7 @@ import shutil
 from pathlib import Path
 
 from ci_lib.model.slugs import slug
-from ci_lib.runner.job import Job
+from ci_lib.runner.context import Job
 
 # Left over from runs outside ci-lib. Linked, they would be shared again.
 _NEVER_LINKED = frozenset(

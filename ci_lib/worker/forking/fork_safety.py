@@ -21,7 +21,7 @@ _READ_NATIVELY = (
 )
 # What pytest and torch would otherwise import in every rank.
 _ALSO_NEEDED = (
-    *("ci_lib.worker.session", "ci_lib.worker.group", "numpy.random", "unittest.mock", "pdb"),
+    *("ci_lib.worker.plugins.session", "ci_lib.worker.process_group", "numpy.random", "unittest.mock", "pdb"),
     *("multiprocessing.popen_spawn_posix", "multiprocessing.queues", "encodings.idna"),
 )
 

@@ -11,7 +11,7 @@ import pytest
 from ci_lib.linux.channel import Channel
 from ci_lib.model.errors import UsageError
 from ci_lib.model.protocol import Collecting, Collection, Failing, Task, Test, Uncollected
-from ci_lib.worker import cover, markers, outcomes
+from ci_lib.worker.plugins import coverage, markers, recorder
 
 
 class Collector:
@@ -30,7 +30,7 @@ class Collector:
             self._channel.send(Collecting(collector.nodeid, file))
         report = (yield).get_result()
         if not report.passed:
-            result = outcomes.from_report(report, self._task.rank, time.monotonic())
+            result = recorder.from_report(report, self._task.rank, time.monotonic())
             self._uncollected.append(Uncollected(collector.nodeid or ".", file, result))
             if report.failed and self._task.rank is not None:
                 self._channel.send(Failing(result))  # the other ranks may be waiting for this one
@@ -61,7 +61,7 @@ class Collector:
             inifile=str(config.inipath or ""),
             misuse="\n".join(dict.fromkeys(misuses)),
             maxfail=config.getoption("maxfail") or 0,
-            coverage=cover.is_measuring(config),
+            coverage=coverage.is_measuring(config),
         )
 
     def _register(self, item: pytest.Item) -> Test:

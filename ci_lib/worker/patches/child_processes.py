@@ -22,7 +22,8 @@ from ci_lib.linux import processes
 from ci_lib.model.children import ENTRIES, Born, Ended, Entry, Noticed, Signalled, Waiting
 from ci_lib.model.gang import WAIT_SIGNAL, ledger_file
 from ci_lib.model.text import clip, headline
-from ci_lib.worker import belonging, hooks, linger
+from ci_lib.worker import gang_env
+from ci_lib.worker.patches import import_hook, queued_tensors
 
 _MANAGERS = ("multiprocessing.pool", "multiprocessing.managers", "concurrent.futures.", "torch.utils.data.")
 _NOT_THE_TEST = ("multiprocessing", "concurrent", "torch", "ci_lib")
@@ -80,7 +81,7 @@ def watch_processes(module: ModuleType) -> None:
 
     @functools.wraps(bootstrap)
     def watched_bootstrap(self: Any, *args: Any, **kwargs: Any) -> Any:
-        hooks.record_stacks()
+        import_hook.record_stacks()
         self.run = functools.partial(_watched_run, self.run, getattr(self, "_ci_lib_managed", True))
         return bootstrap(self, *args, **kwargs)
 
@@ -154,7 +155,7 @@ def _watch_continuous_ranks(harness: Any) -> None:
 
 def _write(entry: Entry) -> None:
     with contextlib.suppress(OSError):
-        ledger = os.open(ledger_file(belonging.gang()), os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+        ledger = os.open(ledger_file(gang_env.gang()), os.O_WRONLY | os.O_APPEND | os.O_CREAT)
         try:
             os.write(ledger, ENTRIES.encode(entry))
         finally:
@@ -187,7 +188,7 @@ def _describe(process: Any) -> str:
 
 def _watched_run(run: Any, managed: bool) -> None:
     if not managed:
-        linger.until_tensors_are_fetched()
+        queued_tensors.until_tensors_are_fetched()
     try:
         run()
     except SystemExit as leaving:
@@ -234,7 +235,7 @@ def _watched_waitpid(waitpid: Any) -> Any:
     def watched_waitpid(target: int, options: int) -> Any:
         pid, status = waitpid(target, options)
         caller = sys._getframe(1)
-        while caller.f_back and _module_of(caller).startswith("ci_lib.worker.warm_spawn"):
+        while caller.f_back and _module_of(caller).startswith("ci_lib.worker.forking.warm_spawn"):
             caller = caller.f_back
         if status and _module_of(caller).partition(".")[0] not in (*_NOT_THE_TEST, "subprocess"):
             notice(pid)

@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 
-from ci_lib.worker import markers
+from ci_lib.worker.plugins import markers
 
 
 def is_measuring(config: pytest.Config) -> bool:

@@ -25,7 +25,7 @@ from multiprocessing import util
 from typing import Any
 
 from ci_lib.linux import processes
-from ci_lib.worker import leaving, warmth
+from ci_lib.worker.forking import fast_exit, fork_safety
 
 _MAX_FDS = 250  # what one message can carry
 _MAX_REQUEST = 150_000
@@ -48,7 +48,7 @@ def start_parent() -> None:
         ours.close()
         processes.die_with_parent()
         os.setpgid(0, 0)  # out of the way of a test that signals its own group
-        leaving.run_then_exit(functools.partial(_serve, theirs))
+        fast_exit.run_then_exit(functools.partial(_serve, theirs))
     theirs.close()
     util.spawnv_passfds = _Spawner(ours, util.spawnv_passfds)
     _give_way_to_reaping(ours, pid)
@@ -87,7 +87,7 @@ class _Spawner:
         if mode == "--multiprocessing-fork" and interpreter == self._interpreter:
             with contextlib.suppress(OSError, ValueError):
                 env, fds = _environment(), tuple({0, 1, 2, *map(int, passfds)})
-                is_same = _traits() == self._traits and not warmth.is_outdated(self._env, env)
+                is_same = _traits() == self._traits and not fork_safety.is_outdated(self._env, env)
                 request = pickle.dumps(_Request(code, fds, env, os.getcwd(), os.getpgrp()))
                 if is_same and len(fds) <= _MAX_FDS and len(request) <= _MAX_REQUEST:
                     return self._ask(request, fds)

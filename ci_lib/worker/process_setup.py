@@ -12,7 +12,8 @@ from typing import NoReturn
 from ci_lib.linux import boot
 from ci_lib.linux.channel import Channel
 from ci_lib.model.protocol import MESSAGES, Task
-from ci_lib.worker import belonging, hooks
+from ci_lib.worker import gang_env
+from ci_lib.worker.patches import import_hook
 
 
 def take_up(task: Task) -> None:
@@ -23,8 +24,8 @@ def take_up(task: Task) -> None:
     os.environ.update({**task.env, **task.suite_env})
     os.chdir(task.workdir)
     tempfile.tempdir = None
-    belonging.note()
-    hooks.record_stacks()
+    gang_env.note()
+    import_hook.record_stacks()
     if task.debug and task.has_terminal:
         os.dup2(os.open(task.debug.stdin, os.O_RDONLY | os.O_NOCTTY), 0)
         os.dup2(os.open(task.debug.stdout, os.O_WRONLY | os.O_APPEND | os.O_NOCTTY), 1)
@@ -40,7 +41,7 @@ def start_afresh(task: Task, channel: Channel, env: dict[str, str]) -> NoReturn:
         for fd in (channel.fileno(), file.fileno(), task.store_fd):
             if fd >= 0:
                 os.set_inheritable(fd, True)
-        command = boot.command(sys.executable, "ci_lib.worker.life")
+        command = boot.command(sys.executable, "ci_lib.worker.main")
         os.execve(command[0], [*command, str(channel.fileno()), str(file.fileno())], env)
 
 

@@ -9,8 +9,8 @@ from ci_lib.model.events import Collected, Note
 from ci_lib.model.protocol import Task
 from ci_lib.model.results import Verdict
 from ci_lib.model.verdicts import joint_verdict
+from ci_lib.runner.context import Job
 from ci_lib.runner.gang import Gang, Lease
-from ci_lib.runner.job import Job
 from ci_lib.runner.keepers import Keepers
 from ci_lib.runner.supervision import Step
 from ci_lib.runner.workers import Worker

@@ -17,9 +17,9 @@ from ci_lib.model.events import Collected, Described, Event
 from ci_lib.model.protocol import Test
 from ci_lib.model.results import Outcome, Verdict
 from ci_lib.model.suite import JobSpec
-from ci_lib.runner import environment, errands, families, probe
+from ci_lib.runner import environment, families, one_off_gangs, probe
+from ci_lib.runner.context import Job
 from ci_lib.runner.discovery import COLLECTION_CASE, Found, discover
-from ci_lib.runner.job import Job
 from ci_lib.runner.keepers import Keepers
 from ci_lib.runner.port_leases import Ports
 from ci_lib.runner.scheduler import Scheduler
@@ -87,7 +87,7 @@ async def _run(job: Job, keepers: Keepers) -> None:
     await keepers.wait_until_warm()
     if job.machine.devices and not job.cold and not suite.commands:
         async with scheduler.lease(1) as lease:
-            await errands.try_fork(job, keepers, lease)
+            await one_off_gangs.try_fork(job, keepers, lease)
 
     if suite.commands:
         found = Found([Test(command, "") for command in dict.fromkeys(suite.commands)])
@@ -105,7 +105,7 @@ async def _run(job: Job, keepers: Keepers) -> None:
     await scheduler.run(batches.group(runnable, suite.span_files))
     if job.collection.coverage and runnable:
         with scheduler.view() as lease:
-            await errands.report_coverage(job, keepers, lease)
+            await one_off_gangs.report_coverage(job, keepers, lease)
     await keepers.retire_idle()
 
 

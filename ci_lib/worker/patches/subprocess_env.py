@@ -11,7 +11,7 @@ from typing import Any
 
 from ci_lib.linux import boot
 from ci_lib.model.gang import GANG_VARIABLE
-from ci_lib.worker import belonging
+from ci_lib.worker import gang_env
 
 
 def follow_subprocesses(module: ModuleType) -> None:
@@ -32,9 +32,9 @@ def follow_subprocesses(module: ModuleType) -> None:
         handle_exit(self, *args, **kwargs)
         if self.returncode:  # its caller knows that it failed, and so need not hear of deaths inside it
             with contextlib.suppress(Exception):  # this also runs while the interpreter shuts down
-                from ci_lib.worker import watch
+                from ci_lib.worker.patches import child_processes
 
-                watch.notice(self.pid)
+                child_processes.notice(self.pid)
 
     module.Popen._execute_child, module.Popen._handle_exitstatus = followed_execute, followed_exit
 
@@ -59,7 +59,7 @@ def _is_python(command: Any) -> bool:
 def _lacking(env: Mapping[Any, Any]) -> dict[str, str]:
     """What must be set in `env` for an interpreter to find the gang."""
     path = boot.environment({"PYTHONPATH": os.fsdecode(env.get("PYTHONPATH", ""))})
-    lacking = {name: value for name, value in belonging.variables.items() if name not in env}
+    lacking = {name: value for name, value in gang_env.variables.items() if name not in env}
     return lacking if path["PYTHONPATH"] == env.get("PYTHONPATH") else {**lacking, **path}
 
 

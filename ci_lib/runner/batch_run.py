@@ -15,11 +15,11 @@ from ci_lib.model.protocol import Collection, Run, Task
 from ci_lib.model.results import Fate, Outcome, RankResult, Verdict
 from ci_lib.model.text import ending
 from ci_lib.model.verdicts import joint_verdict
+from ci_lib.runner.child_ledger import Ledger
+from ci_lib.runner.context import Job
 from ci_lib.runner.gang import Gang, Lease
-from ci_lib.runner.job import Job
 from ci_lib.runner.judging import explained, judge, judge_late
 from ci_lib.runner.keepers import Keeper, Keepers
-from ci_lib.runner.ledger import Ledger
 from ci_lib.runner.supervision import Step
 from ci_lib.runner.workspace import Workspace
 

@@ -11,23 +11,23 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from ci_lib.model.gang import STACK_SIGNAL, stack_file
-from ci_lib.worker import belonging
+from ci_lib.worker import gang_env
 
 # After the module on the left is imported, the function on the right patches it.
 _PATCHES = {
-    "multiprocessing.process": ("watch", "watch_processes"),
-    "multiprocessing.popen_fork": ("watch", "watch_exits"),
-    "multiprocessing.popen_forkserver": ("watch", "watch_exits"),
-    "multiprocessing.util": ("descent", "follow_spawns"),
-    "subprocess": ("descent", "follow_subprocesses"),
-    "torch.multiprocessing.spawn": ("watch", "watch_torch_spawn"),
-    "torch.testing._internal.common_distributed": ("watch", "watch_torch_harness"),
-    "torch.distributed": ("store_ports", "map_store_ports"),
+    "multiprocessing.process": ("child_processes", "watch_processes"),
+    "multiprocessing.popen_fork": ("child_processes", "watch_exits"),
+    "multiprocessing.popen_forkserver": ("child_processes", "watch_exits"),
+    "multiprocessing.util": ("subprocess_env", "follow_spawns"),
+    "subprocess": ("subprocess_env", "follow_subprocesses"),
+    "torch.multiprocessing.spawn": ("child_processes", "watch_torch_spawn"),
+    "torch.testing._internal.common_distributed": ("child_processes", "watch_torch_harness"),
+    "torch.distributed": ("tcpstore_ports", "map_store_ports"),
 }
 
 
 def install() -> None:
-    belonging.note()
+    gang_env.note()
     record_stacks(on_crash=False)
     for name in _PATCHES:
         if name in sys.modules:
@@ -38,7 +38,7 @@ def install() -> None:
 def record_stacks(on_crash: bool = True) -> None:
     """Lets the runner ask for this process's stack, even while it is stuck in native code."""
     try:
-        path = stack_file(belonging.gang(), os.getpid())
+        path = stack_file(gang_env.gang(), os.getpid())
         file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     except OSError:
         return
@@ -49,7 +49,7 @@ def record_stacks(on_crash: bool = True) -> None:
 
 def _patch(module: ModuleType) -> None:
     ours, function = _PATCHES[module.__name__]
-    getattr(importlib.import_module(f"ci_lib.worker.{ours}"), function)(module)
+    getattr(importlib.import_module(f"ci_lib.worker.patches.{ours}"), function)(module)
 
 
 class _PatchingFinder:

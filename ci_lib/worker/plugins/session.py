@@ -18,9 +18,12 @@ from _pytest.config import create_terminal_writer
 from ci_lib.linux.channel import Channel
 from ci_lib.model.protocol import Collecting, Failing, Finished, Leave, Message, Run, Task
 from ci_lib.model.results import RankResult
-from ci_lib.worker import cover, hooks, in_flight, keeper, leaving, markers, start, warm_spawn, warmth, watch
-from ci_lib.worker.collecting import Collector
-from ci_lib.worker.outcomes import Recorder
+from ci_lib.worker import in_flight, process_setup
+from ci_lib.worker.forking import fast_exit, fork_safety, keeper, warm_spawn
+from ci_lib.worker.patches import child_processes, import_hook
+from ci_lib.worker.plugins import coverage, markers
+from ci_lib.worker.plugins.collector import Collector
+from ci_lib.worker.plugins.recorder import Recorder
 from ci_lib.worker.seeding import Seeder
 
 
@@ -30,7 +33,7 @@ def run(task: Task, channel: Channel) -> None:
     args = [*task.session.args, "-p", "no:ci_lib", "--capture=no", "--color=no"]
     if task.session.coverage_parts:
         os.chdir(task.root)
-        sys.exit(cover.report(args, task.session.coverage_parts, _Options(task)))
+        sys.exit(coverage.report(args, task.session.coverage_parts, _Options(task)))
     channel.send(Collecting())
     if task.warm_spawn:
         warm_spawn.start_parent()
@@ -68,15 +71,15 @@ class _Session:
         self._environment = dict(os.environ)
         self._seeder = Seeder(task.session.seed)
         self._membership: Any = None
-        self._imports = warmth.ImportWatch(task.session.late_variables) if task.keeper else None
+        self._imports = fork_safety.ImportWatch(task.session.late_variables) if task.keeper else None
         self.collector = Collector(task, channel)
         self.recorder = Recorder(self._on_failure)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:
-        hooks.record_stacks()  # pytest has just pointed the fault handler elsewhere
+        import_hook.record_stacks()  # pytest has just pointed the fault handler elsewhere
         os.chdir(self._task.workdir)
-        cover.only_measure(session.config)
+        coverage.only_measure(session.config)
         reporter: Any = session.config.pluginmanager.get_plugin("terminalreporter")
         if reporter and not self._task.has_terminal:
             reporter._tw = create_terminal_writer(session.config, open(os.devnull, "w"))  # noqa: SIM115
@@ -87,13 +90,13 @@ class _Session:
         error = outcome.excinfo[1] if outcome.excinfo else None
         if error is not None and not isinstance(error, pytest.UsageError):
             return
-        if warmth.is_outdated(self._environment, os.environ):
+        if fork_safety.is_outdated(self._environment, os.environ):
             # The tests set a variable for torch to read on import, and came too late for that.
-            start.start_afresh(
+            process_setup.start_afresh(
                 replace(self._task, preload=(), warm_spawn=False), self._channel, self._environment
             )
         if self._task.keeper:
-            warmth.anticipate({item.path for item in session.items})
+            fork_safety.anticipate({item.path for item in session.items})
         self._seeder.spare_what_the_tests_seeded()
         collection = self.collector.collection(session, error)
         self._channel.send(replace(collection, fork_hazard=self._imports.hazard() if self._imports else ""))
@@ -103,7 +106,7 @@ class _Session:
         if not self._task.keeper:
             self._obey()
         elif child := keeper.serve(self._channel):
-            leaving.run_then_exit(functools.partial(self._become_rank, *child))
+            fast_exit.run_then_exit(functools.partial(self._become_rank, *child))
         session.testsfailed = 0  # the runner knows; the exit code is for what goes wrong from here on
         return True
 
@@ -121,7 +124,7 @@ class _Session:
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_fixture_setup(self, fixturedef: Any) -> Iterator[None]:
-        with contextlib.nullcontext() if fixturedef.scope == "function" else watch.shared_fixture():
+        with contextlib.nullcontext() if fixturedef.scope == "function" else child_processes.shared_fixture():
             yield
 
     @pytest.hookimpl(trylast=True)
@@ -131,18 +134,18 @@ class _Session:
 
     def _become_rank(self, task: Task, channel: Channel) -> None:
         self._task, self._channel, self._pid = task, channel, getpid()
-        start.take_up(task)
+        process_setup.take_up(task)
         # What the keeper registered is about things that its next ranks still need.
         atexit._clear()
-        atexit.register(watch.end_children)
+        atexit.register(child_processes.end_children)
         self._obey()
 
     def _obey(self) -> None:
-        watch.answer_about_waits()
+        child_processes.answer_about_waits()
         if self._task.rank is not None:
             in_flight.answer_when_asked()
         if self._task.world_size:
-            from ci_lib.worker.group import Membership
+            from ci_lib.worker.process_group import Membership
 
             self._membership = Membership(self._task)
         elif self._task.rank:
@@ -157,7 +160,7 @@ class _Session:
                 if self._task.rank != 0:  # rank 0 stays, since the others may need its store
                     break
         # A forked rank's exit closes gloo's sockets sooner than gloo would.
-        if self._membership and not (self._task.backend == "gloo" and leaving.is_forked()):
+        if self._membership and not (self._task.backend == "gloo" and fast_exit.is_forked()):
             self._membership.close()
 
     def _run(self, order: Run) -> None:
@@ -166,7 +169,7 @@ class _Session:
         if self._membership:
             self._seeder.seed_rank(self._task.rank or 0)
         result = self.recorder.run(item, items.get(order.following), self._task.rank)
-        watch.poll_children()
+        child_processes.poll_children()
         properties = {str(name): str(value) for name, value in item.user_properties}
         self._send(Finished(result, properties, _operations() if order.following else 0))
 

@@ -12,7 +12,8 @@ from ci_lib.linux.channel import Channel
 from ci_lib.model.errors import UsageError
 from ci_lib.model.gang import GANG_VARIABLE, KEEPER_VARIABLE
 from ci_lib.model.protocol import MESSAGES, Collection, Task
-from ci_lib.worker import keeper, leaving, start, warmth
+from ci_lib.worker import process_setup
+from ci_lib.worker.forking import fast_exit, fork_safety, keeper
 
 
 def main() -> None:
@@ -23,13 +24,13 @@ def main() -> None:
     assert isinstance(task, Task)
     del sys.argv[1:]
     processes.die_with_parent()
-    start.take_up(task)
+    process_setup.take_up(task)
     _carry_out(task, channel)
 
 
 def _forked(task: Task, channel: Channel) -> None:
     inherited = dict(os.environ)
-    start.take_up(task)
+    process_setup.take_up(task)
     if task.private_network:
         try:
             network.enter_private_network()
@@ -37,9 +38,9 @@ def _forked(task: Task, channel: Channel) -> None:
             channel.send(Collection(misuse=str(error)))
             return
     if task.command:
-        start.run_command(task.command)
-    if task.cold or warmth.is_outdated(inherited, {**inherited, **task.suite_env}):
-        start.start_afresh(task, channel, dict(os.environ))
+        process_setup.run_command(task.command)
+    if task.cold or fork_safety.is_outdated(inherited, {**inherited, **task.suite_env}):
+        process_setup.start_afresh(task, channel, dict(os.environ))
     _carry_out(task, channel)
 
 
@@ -50,13 +51,13 @@ def _carry_out(task: Task, channel: Channel) -> None:
     if task.root not in sys.path:
         sys.path.append(task.root)
     if any(module not in sys.modules for module in task.preload):
-        warmth.preload(task.preload)
+        fork_safety.preload(task.preload)
     if task.trial:
-        from ci_lib.worker import group
+        from ci_lib.worker import process_group
 
-        group.try_device(task.device_type)
+        process_group.try_device(task.device_type)
     elif task.session:
-        from ci_lib.worker import session
+        from ci_lib.worker.plugins import session
 
         session.run(task, channel)
     else:
@@ -65,10 +66,10 @@ def _carry_out(task: Task, channel: Channel) -> None:
 
 def _keep(channel: Channel) -> None:
     scratch = os.environ[GANG_VARIABLE]
-    channel.send(Collection(fork_hazard=warmth.device_hazard()))
+    channel.send(Collection(fork_hazard=fork_safety.device_hazard()))
     child = keeper.serve(channel)
     if child:
-        leaving.run_then_exit(functools.partial(_forked, *child))
+        fast_exit.run_then_exit(functools.partial(_forked, *child))
     # Also when the runner was killed, and cannot do it.
     shutil.rmtree(scratch, ignore_errors=True)
     os._exit(0)

@@ -21,7 +21,7 @@ from ci_lib.linux import ports, processes
 from ci_lib.linux.resolver import without_name_servers
 from ci_lib.model.gang import KEEPER_VARIABLE, PORTS_VARIABLE
 from ci_lib.model.ports import PortBlock
-from ci_lib.worker import belonging
+from ci_lib.worker import gang_env
 
 _SERVER_WAIT_SECONDS = 1.0
 _LOOPBACK = ("127.0.0.1", "localhost")
@@ -37,7 +37,7 @@ def map_store_ports(module: ModuleType) -> None:
     def mapped_init(self: Any, *args: Any, **kwargs: Any) -> None:
         given = {**dict(zip(("host_name", "port", "world_size", "is_master"), args)), **kwargs}
         port = given.get("port")
-        if isinstance(port, int) and port and PORTS_VARIABLE in belonging.variables:
+        if isinstance(port, int) and port and PORTS_VARIABLE in gang_env.variables:
             is_server = bool(given.get("is_master"))
             if is_server or _is_this_host(str(given.get("host_name"))):
                 moved = _move(port)
@@ -65,7 +65,7 @@ def map_store_ports(module: ModuleType) -> None:
 def _bind(self: socket.socket, address: Any, bind: Any = socket.socket.bind) -> None:
     """A port that the kernel chose is not hard-coded, and other programs may be told of it."""
     bind(self, _followed(self, address))
-    if _is_tcp(self) and address[1] == 0 and PORTS_VARIABLE in belonging.variables:
+    if _is_tcp(self) and address[1] == 0 and PORTS_VARIABLE in gang_env.variables:
         with contextlib.suppress(OSError), open(_chosen_mark(self.getsockname()[1]), "w"):
             pass
 
@@ -94,7 +94,7 @@ def _followed(sock: socket.socket, address: Any) -> Any:
 
 
 def _table() -> str:
-    return f"{belonging.gang()}/ports"
+    return f"{gang_env.gang()}/ports"
 
 
 def _moves(lines: Iterable[str]) -> dict[int, int]:
@@ -107,7 +107,7 @@ def _moves(lines: Iterable[str]) -> dict[int, int]:
 
 
 def _chosen_mark(port: int) -> str:
-    return f"{belonging.gang()}/port.{port}"
+    return f"{gang_env.gang()}/port.{port}"
 
 
 def _is_this_host(host: str) -> bool:
@@ -123,7 +123,7 @@ def _is_this_host(host: str) -> bool:
 
 
 def _move(port: int) -> int:
-    block = PortBlock(int(belonging.variables[PORTS_VARIABLE]))
+    block = PortBlock(int(gang_env.variables[PORTS_VARIABLE]))
     if port in block.everything or os.path.exists(_chosen_mark(port)) or _is_held_in_gang(port):
         return port
     with open(_table(), "a+") as file:
@@ -141,7 +141,7 @@ def _is_held_in_gang(port: int) -> bool:
     """A port that the test has bound by other means is one that it means literally."""
     if ports.is_free(port):
         return False
-    tree = processes.descendants(int(belonging.variables[KEEPER_VARIABLE]))
+    tree = processes.descendants(int(gang_env.variables[KEEPER_VARIABLE]))
     return ports.is_held_by(port, (process.pid for process in tree))
 
 

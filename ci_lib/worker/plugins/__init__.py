@@ -1,0 +1,1 @@
+"""The pytest plugins of a worker's session."""
