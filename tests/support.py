@@ -113,6 +113,22 @@ class Project:
     def run(self, *args, **options):
         return self.finish(self.start(*args, **options))
 
+    def run_pytest(self, *args):
+        """Plain pytest, in the same folder."""
+        junit = self.scratch / "pytest.xml"
+        command = [Path(sys.executable).with_name("pytest"), f"--junitxml={junit}", *args]
+        done = subprocess.run(
+            command,
+            cwd=self.folder,
+            env=self.env,
+            capture_output=True,
+            text=True,
+            timeout=PATIENCE,
+            check=False,
+        )
+        print(done.stdout, done.stderr)
+        return Ran(done.returncode, done.stdout, junit)
+
     def processes(self):
         """The living processes that came from this project's commands."""
         found = []

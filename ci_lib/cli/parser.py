@@ -68,7 +68,6 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 def _test(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("paths", nargs="+", metavar="PATH", help="a file, a folder or a pytest node id")
-    parser.add_argument("--launch", type=_one_of(["torchrun"]), help="torchrun: every rank runs each file")
     parser.add_argument("--image", metavar="IMAGE", help="run in a container of this image")
     _running(parser)
 
@@ -156,8 +155,22 @@ def _running(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--ranks", type=_number(1, 256), metavar="N", help="default world size, and devices for each file")
     add("--backend", type=_one_of(BACKENDS), help="hccl, nccl or gloo (default: what the machine has)")
+    add(
+        "--launch",
+        type=_one_of(["torchrun", "script"]),
+        help="torchrun: every rank runs each file; script: each file runs as `python FILE`",
+    )
+    add(
+        "--span-files",
+        action="store_true",
+        default=None,
+        help="one pytest session over all files, as plain pytest has",
+    )
     add("--jobs", type=_number(1, 1024), metavar="N", help="gangs at once (default: as many as fit)")
     add("--timeout", type=_seconds, metavar="SECONDS", help="for each test (default: 300)")
+    add(
+        "--file-timeout", type=_seconds, metavar="SECONDS", help="for all the tests of a file (default: none)"
+    )
     add(
         "--grace",
         type=_seconds,

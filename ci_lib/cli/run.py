@@ -18,7 +18,7 @@ from ci_lib.model.plan import Job
 from ci_lib.pipeline import load, plan
 
 # pytest's options that leave tests out. A short one may end a cluster, as in `-xk`.
-_FILTER = re.compile(r"-[hlqsvx]*[km]|--(deselect|ignore|lf|last-failed|sw|stepwise)")
+_FILTER = re.compile(r"-[hlqsvx]*[km]|--(deselect|ignore|lf|last-failed|sw|stepwise|co$|collect-only)")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -14,7 +14,10 @@ _SUITE_FLAGS = (
     "ranks",
     "backend",
     "jobs",
+    "launch",
+    "span_files",
     "timeout",
+    "file_timeout",
     "grace",
     "device_wait",
     "retries",
@@ -23,7 +26,18 @@ _SUITE_FLAGS = (
     "cold",
 )
 # Flags that can change what a test does, and so belong in the command that reproduces it.
-_REPEATED_FLAGS = ("ranks", "backend", "launch", "timeout", "threads", "reuse", "cold", "python", "here")
+_REPEATED_FLAGS = (
+    "ranks",
+    "backend",
+    "launch",
+    "span_files",
+    "timeout",
+    "threads",
+    "reuse",
+    "cold",
+    "python",
+    "here",
+)
 
 
 def run_of(args: argparse.Namespace, root: Path) -> Run:
@@ -52,5 +66,6 @@ def repeated_flags(args: argparse.Namespace, run: Run) -> tuple[str, ...]:
     words = ["--seed", str(run.seed)]
     for name in _REPEATED_FLAGS:
         if value := getattr(args, name, None):
-            words += [f"--{name}"] if value is True else [f"--{name}", str(value).removesuffix(".0")]
+            flag = f"--{name.replace('_', '-')}"
+            words += [flag] if value is True else [flag, str(value).removesuffix(".0")]
     return (*words, "--", *args.pytest_args) if args.pytest_args else tuple(words)

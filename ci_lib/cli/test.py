@@ -19,7 +19,7 @@ def run(args: argparse.Namespace) -> int:
             close = suggest(str(path), near)
             raise UsageError(f"{path}: no such file or folder.{f' {close}' * close.startswith('Did')}")
     this_run = running.run_of(args, Path.cwd())
-    suite = running.with_flags(Suite("test", tuple(args.paths), launch=args.launch), args)
+    suite = running.with_flags(Suite("test", tuple(args.paths)), args)
     image = ("--image", args.image) if args.image else ()
     request = Request(
         suite,
@@ -28,4 +28,4 @@ def run(args: argparse.Namespace) -> int:
         shard=running.shard_of(args),
     )
     with this_run.stop.on_signals(args.deadline):
-        return execute(request, this_run).exit_code()
+        return execute(request, this_run).exit_code_of_command()

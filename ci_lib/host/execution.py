@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
 import random
 import sys
@@ -16,7 +17,8 @@ from ci_lib.host.results import new_run_name
 from ci_lib.host.stopping import Stop, Stopped
 from ci_lib.model import gates
 from ci_lib.model.errors import CiLibError, Exit, UsageError
-from ci_lib.model.events import FORMAT, Event, Fault, JobFinished, JobStarted
+from ci_lib.model.events import FORMAT, Described, Event, Fault, JobFinished, JobStarted
+from ci_lib.model.imports import Learned
 from ci_lib.model.jobs import JobRecord
 from ci_lib.model.results import Outcome
 from ci_lib.model.slugs import slug
@@ -106,6 +108,8 @@ class _Job:
             self._take(self.record.header)
             for event in events:
                 self._take(event)
+                if isinstance(event, Described):  # now is when there is time for it
+                    importlib.import_module("ci_lib.reports.junit")
         except CiLibError as error:
             self._take(Fault(str(error), error.exit_code))
         except OSError as error:
@@ -124,6 +128,10 @@ class _Job:
         self._journal.close()
 
     def _take(self, event: Event) -> None:
+        if isinstance(event, Learned):
+            with contextlib.suppress(OSError):  # it only makes the next run quicker
+                results.write_imports(self._run.results, self.record.header.suite, event)
+            return
         self.record.record(event)
         try:
             if self._can_write:
@@ -161,8 +169,18 @@ def _spec(request: Request, run: Run, folder: Path, durations: dict[str, float])
     if run.debug_rank is not None:
         debug = Debug(run.debug_rank, f"/proc/{os.getpid()}/fd/0", f"/proc/{os.getpid()}/fd/1")
     place = (str(run.root), str(folder.absolute()))
+    learned = results.read_imports(run.results).get(suite.name, Learned())
     return JobSpec(
-        suite, *place, run.seed, request.cell, request.shard, durations, request.only, stands_in_for, debug
+        suite,
+        *place,
+        run.seed,
+        request.cell,
+        request.shard,
+        durations,
+        request.only,
+        stands_in_for,
+        debug,
+        learned,
     )
 
 

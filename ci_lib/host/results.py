@@ -1,4 +1,4 @@
-"""The results folder: `<base>/<run>/<job>/`, and the durations that earlier runs recorded."""
+"""The results folder: `<base>/<run>/<job>/`, and the durations and imports that earlier runs recorded."""
 
 from __future__ import annotations
 
@@ -11,11 +11,14 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
+from ci_lib.model.codec import from_plain, to_plain
 from ci_lib.model.errors import InfrastructureError, UsageError
 from ci_lib.model.events import EVENTS, JOURNAL, Event
+from ci_lib.model.imports import Learned
 
 DEFAULT_BASE = "ci-results"
 DURATIONS = "durations.json"
+IMPORTS = "imports.json"
 Durations = dict[str, dict[str, float]]  # seconds, by suite and test
 
 
@@ -88,3 +91,17 @@ def read_durations(path: Path) -> Durations:
 
 def write_durations(path: Path, durations: Mapping[str, Mapping[str, float]]) -> None:
     write_whole(path, json.dumps({"format": 1, "suites": durations}, indent=0, sort_keys=True).encode())
+
+
+def read_imports(base: Path) -> dict[str, Learned]:
+    """By suite. The file only saves time, so one that cannot be read counts as none."""
+    try:
+        suites = json.loads((base / IMPORTS).read_bytes())["suites"]
+        return {suite: from_plain(Learned, learned) for suite, learned in suites.items()}
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        return {}
+
+
+def write_imports(base: Path, suite: str, learned: Learned) -> None:
+    suites = to_plain({**read_imports(base), suite: learned})
+    write_whole(base / IMPORTS, json.dumps({"format": 1, "suites": suites}, indent=0).encode())

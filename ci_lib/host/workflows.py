@@ -35,7 +35,7 @@ class Host:
 
 def run_plan(plan: Plan, host: Host, run: Run) -> int:
     if not plan.workflow and len(plan.jobs) == 1 and plan.jobs[0].runs:
-        return execute(host.request(plan.jobs[0]), run).exit_code()
+        return execute(host.request(plan.jobs[0]), run).exit_code_of_command()
     if run.junit and run.junit.is_file():
         run.junit.unlink()
     lines, documents = [], []

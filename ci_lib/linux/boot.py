@@ -7,15 +7,24 @@ from collections.abc import Mapping
 from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parent.parent
+_START = "import sys; del sys.path[:sys.path[0] == '']; "
 
 
 def command(python: str, module: str) -> list[str]:
     """Calls the module's `main`, with the current folder off the path, where it could hide any module."""
-    return [python, "-c", f"import sys; del sys.path[:sys.path[0] == '']; from {module} import main; main()"]
+    return [python, "-c", f"{_START}import gc; gc.disable(); from {module} import main; gc.enable(); main()"]
+
+
+def is_ours(code: str) -> bool:
+    return code.startswith(_START)
+
+
+def site_folder(package: Path = PACKAGE) -> str:
+    return str(package / "worker" / "site")
 
 
 def environment(env: Mapping[str, str], package: Path = PACKAGE) -> dict[str, str]:
     """`env`, with the `sitecustomize` that makes this package, and nothing beside it, importable."""
-    site = str(package / "worker" / "site")
+    site = site_folder(package)
     others = [entry for entry in env.get("PYTHONPATH", "").split(os.pathsep) if entry and entry != site]
     return {**env, "PYTHONPATH": os.pathsep.join([site, *others])}

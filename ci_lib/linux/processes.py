@@ -6,11 +6,13 @@ import contextlib
 import ctypes
 import os
 import signal
+import struct
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-_PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
+_PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER, _PR_GET_CHILD_SUBREAPER = 1, 15, 36, 37
+_PR_SET_MM, _PR_SET_MM_MAP = 35, 14
 _POLITE_SECONDS, _CLEANER_SECONDS, _KILL_SECONDS = 0.5, 1.5, 30.0
 # These remove shared memory and semaphores once their clients have gone, and then exit.
 _CLEANERS = ("multiprocessing.resource_tracker", "torch_shm_manager")
@@ -53,6 +55,12 @@ def is_alive(pid: int) -> bool:
 def everyone() -> list[Process]:
     found = (look_up(int(entry)) for entry in os.listdir("/proc") if entry.isdigit())
     return [process for process in found if process and process.exit_code is None]
+
+
+def children(parent: int) -> list[Process]:
+    """Zombies too."""
+    found = (look_up(int(entry)) for entry in os.listdir("/proc") if entry.isdigit())
+    return [process for process in found if process and process.parent == parent]
 
 
 def descendants(root: int, spare: Collection[int] = ()) -> list[Process]:
@@ -135,9 +143,47 @@ def adopt_orphans(adopt: bool = True) -> None:
     libc.prctl(_PR_SET_CHILD_SUBREAPER, int(adopt), 0, 0, 0)
 
 
+@contextlib.contextmanager
+def adopting_orphans() -> Iterator[None]:
+    before = ctypes.c_int()
+    libc.prctl(_PR_GET_CHILD_SUBREAPER, ctypes.byref(before), 0, 0, 0)
+    adopt_orphans()
+    try:
+        yield
+    finally:
+        adopt_orphans(bool(before.value))
+
+
 def die_with_parent(die: bool = True) -> None:
     libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL if die else 0, 0, 0, 0)
 
 
 def set_name(name: str) -> None:
     libc.prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
+
+
+def set_command_line(words: Sequence[str], env: Mapping[str, str]) -> None:
+    """What /proc shows of this process, as if it had been executed with these. Some kernels refuse."""
+    arguments = b"".join(os.fsencode(word) + b"\0" for word in words)
+    text = arguments + b"".join(os.fsencode(f"{name}={value}\0") for name, value in env.items())
+    libc.malloc.restype = libc.sbrk.restype = ctypes.c_void_p
+    start = libc.malloc(ctypes.c_size_t(len(text)))
+    ctypes.memmove(start, text, len(text))
+    with open("/proc/self/stat", "rb") as file:
+        fields = [b"", b"", b"", *file.read().rpartition(b") ")[2].split()]  # numbered as in proc(5)
+    code_and_data = (int(fields[number]) for number in (26, 27, 45, 46, 47))
+    middle = start + len(arguments)
+    layout = struct.pack(
+        "12QIi",
+        *code_and_data,
+        libc.sbrk(0),
+        int(fields[28]),
+        start,
+        middle,
+        middle,
+        start + len(text),
+        0,
+        0,
+        -1,
+    )
+    libc.prctl(_PR_SET_MM, _PR_SET_MM_MAP, layout, ctypes.c_ulong(len(layout)), ctypes.c_ulong(0))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import heapq
+import math
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -22,6 +23,7 @@ class Style(Enum):
     REUSED = "reused"  # marked tests that keep their ranks and their group
     FILE = "file"  # unmarked tests, in one process
     TORCHRUN = "torchrun"  # unmarked tests, on every rank
+    SCRIPT = "script"  # a file that starts its tests itself
     COMMAND = "command"
 
 
@@ -40,6 +42,9 @@ class Case:
     alone: bool = False
     disabled: str | None = None
     expect_deaths: bool = False
+    is_plain: bool = False  # it runs again, alone, in the project's own folder and the caller's TMPDIR
+    why_cold: str = ""
+    is_repeat: bool = False  # it has its verdict, and runs again only for what it leaves to later tests
 
     def skip_reason(self, machine: Machine) -> str | None:
         if self.disabled is not None:
@@ -62,19 +67,21 @@ def is_within(test: str, name: str) -> bool:
     return test == name or test.startswith((f"{name}[", f"{name}::", f"{name}/"))
 
 
-def settle(test: Test, suite: Suite) -> Case:
+def settle(test: Test, suite: Suite, xdist_workers: int = 0) -> Case:
     ranks = suite.ranks or DEFAULT_RANKS
     if suite.commands:
         style, processes = Style.COMMAND, suite.ranks or 1
+    elif suite.launch == "script":
+        style, processes = Style.SCRIPT, 1
     elif test.ranks is not None:
         reuse = suite.reuse if test.reuse is None else test.reuse
         style, processes = Style.REUSED if reuse else Style.FRESH, test.ranks or ranks
-    elif suite.launch == "torchrun":
-        style, processes = Style.TORCHRUN, ranks
+    elif suite.launch == "torchrun" or xdist_workers:
+        style, processes = Style.TORCHRUN, xdist_workers or ranks
     else:
         style, processes = Style.FILE, 1
-    devices = suite.ranks if style in (Style.FILE, Style.COMMAND) else processes
-    timeout = test.timeout or suite.timeout
+    devices = suite.ranks if style in (Style.FILE, Style.SCRIPT, Style.COMMAND) else processes
+    timeout = suite.timeout if test.timeout is None else test.timeout or math.inf
     case = Case(test.id, test.file, style, processes, devices, test.gates, timeout, suite.retries)
     for override in suite.overrides:
         if matches(override, test.id):
@@ -99,11 +106,11 @@ def _overridden(case: Case, override: Override) -> Case:
 
 def local_name(name: str, whole: Collection, local: Collection) -> str | None:
     """What another process calls the test. Ids that hold a time or an address differ, so order decides."""
-    if name in local.ids:
+    if name in local.by_id:
         return name
     function = name.partition("[")[0] + "["
     there, here = (
-        [test.id for test in one.tests if test.id.startswith(function) and test.id not in other.ids]
+        [test.id for test in one.tests if test.id.startswith(function) and test.id not in other.by_id]
         for one, other in ((whole, local), (local, whole))
     )
     return dict(zip(there, here)).get(name) if len(there) == len(here) else None
@@ -111,18 +118,27 @@ def local_name(name: str, whole: Collection, local: Collection) -> str | None:
 
 def extra_tests(whole: Collection, local: Collection) -> list[Test]:
     """Those of `local` that stand for no test of `whole`."""
-    if local.ids <= whole.ids:
+    if local.by_id.keys() <= whole.by_id.keys():
         return []
     files = {test.file for test in local.tests}
     known = {local_name(test.id, whole, local) for test in whole.tests if test.file in files}
-    return [test for test in local.tests if test.id not in whole.ids and test.id not in known]
+    return [test for test in local.tests if test.id not in whole.by_id and test.id not in known]
+
+
+def has_same_tests(names: Iterable[str], whole: Collection, local: Collection) -> bool:
+    """Whether a session over some of the files has these tests, with the marks that they have among all."""
+    for name in (name for name in names if name in whole.by_id):
+        theirs = local.by_id.get(local_name(name, whole, local) or "")
+        if theirs is None or theirs.marks != whole.by_id[name].marks:
+            return False
+    return True
 
 
 def group(cases: Iterable[Case], span_files: bool) -> list[Batch]:
     """Cases that can share their processes, in the order of collection."""
     batches: dict[object, list[Case]] = {}
     for case in cases:
-        own = case.id if case.style in (Style.FRESH, Style.COMMAND) else ""
+        own = case.id if case.style in (Style.FRESH, Style.SCRIPT, Style.COMMAND) else ""
         file = "" if span_files else case.file
         batches.setdefault((own, file, case.style, case.processes, case.devices, case.alone), []).append(case)
     return [tuple(batch) for batch in batches.values()]
@@ -137,6 +153,14 @@ class Estimates:
 
     def of(self, tests: Iterable[str]) -> float:
         return sum(max(self._durations.get(test, self._typical), 0.001) for test in tests)
+
+
+def by_file(durations: Mapping[str, float]) -> dict[str, float]:
+    totals: dict[str, float] = {}
+    for test, seconds in durations.items():
+        file = test.partition("::")[0]
+        totals[file] = totals.get(file, 0.0) + seconds
+    return totals
 
 
 def share_of(shard: Shard, units: Sequence[Sequence[str]], estimates: Estimates) -> set[str]:

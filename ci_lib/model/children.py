@@ -63,7 +63,15 @@ class Waiting:
     module: str = ""  # of the function that the test called
 
 
-Entry = Union[Born, Ended, Noticed, Signalled, Waiting]
+@dataclass(frozen=True)
+class Conflict:
+    """A warm start of this process has turned out not to mean what a cold one would."""
+
+    pid: int
+    why: str
+
+
+Entry = Union[Born, Ended, Noticed, Signalled, Waiting, Conflict]
 ENTRIES: Codec[Entry] = Codec(Entry)
 
 
@@ -139,11 +147,15 @@ class Children:
     def __init__(self) -> None:
         self.by_pid: dict[int, Child] = {}
         self.waits: dict[int, Waiting] = {}
+        self.conflicts: list[Conflict] = []
         self._place = 0
 
     def record(self, entry: Entry, test: str) -> None:
         if isinstance(entry, Waiting):
             self.waits[entry.pid] = entry
+            return
+        if isinstance(entry, Conflict):
+            self.conflicts.append(entry)
             return
         self._place += 1
         child = self.by_pid.setdefault(entry.pid, Child(entry.pid))

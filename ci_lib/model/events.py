@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Optional, Union
 
 from ci_lib.model.codec import Codec
+from ci_lib.model.imports import Learned
 from ci_lib.model.results import Verdict
 from ci_lib.model.suite import Shard
 
@@ -64,6 +65,11 @@ class Note:
 
 
 @dataclass(frozen=True)
+class Listed:
+    """pytest was asked to show something, such as the tests that it collects, and to run none."""
+
+
+@dataclass(frozen=True)
 class Fault:
     """The job as a whole went wrong."""
 
@@ -78,5 +84,5 @@ class JobFinished:
     seconds: float
 
 
-Event = Union[JobStarted, Described, Collected, Started, Verdict, Note, Fault, JobFinished]
+Event = Union[JobStarted, Described, Collected, Started, Verdict, Note, Listed, Learned, Fault, JobFinished]
 EVENTS: Codec[Event] = Codec(Event)

@@ -23,3 +23,26 @@ def ledger_file(gang: str) -> str:
 def in_flight_files(gang: str, pid: int) -> tuple[str, str]:
     """Opening the first, a FIFO, asks a rank what exception it is handling. The second is the answer."""
     return f"{gang}/question.{pid}", f"{gang}/answer.{pid}"
+
+
+def import_log_file(gang: str) -> str:
+    return f"{gang}/imports"
+
+
+def learned_file(gang: str) -> str:
+    """What the job knows of imports. Without this file, the gang's children start cold."""
+    return f"{gang}/learned"
+
+
+def shared_ports_file(gang: str) -> str:
+    """Lists the fixed ports that were moved because another gang uses them."""
+    return f"{gang}/shared-ports"
+
+
+def claimed_ports_file(gang: str) -> str:
+    return f"{gang}/claimed-ports"
+
+
+def alone_file(gang: str) -> str:
+    """Exists if no other gang of the job is running."""
+    return f"{gang}/alone"

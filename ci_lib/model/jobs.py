@@ -6,7 +6,17 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from ci_lib.model.errors import Exit, worst_exit
-from ci_lib.model.events import Collected, Described, Event, Fault, JobFinished, JobStarted, Note, Started
+from ci_lib.model.events import (
+    Collected,
+    Described,
+    Event,
+    Fault,
+    JobFinished,
+    JobStarted,
+    Listed,
+    Note,
+    Started,
+)
 from ci_lib.model.results import Outcome, Verdict
 from ci_lib.model.text import counted, headline
 
@@ -25,6 +35,7 @@ class JobRecord:
     running: set[str] = field(default_factory=set)
     notes: list[Note] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
+    is_listing: bool = False
     seconds: float | None = None  # None until the journal's last line
 
     def record(self, event: Event) -> None:
@@ -43,6 +54,8 @@ class JobRecord:
             self.machine = event
         elif isinstance(event, Note):
             self.notes.append(event)
+        elif isinstance(event, Listed):
+            self.is_listing = True
         elif isinstance(event, Fault):
             self.faults.append(event)
         elif isinstance(event, JobFinished):
@@ -97,6 +110,11 @@ class JobRecord:
                 codes.append(Exit.PASSED)
         return int(worst_exit(codes))
 
+    def exit_code_of_command(self) -> int:
+        """A listing is all that its command asked for. In a workflow or a report, it has run nothing."""
+        code = self.exit_code()
+        return int(Exit.PASSED) if self.is_listing and code == Exit.NOTHING_RAN else code
+
     def summary(self) -> str:
         counts = Counter(verdict.outcome for verdict in self.verdicts())
         parts = [
@@ -107,4 +125,6 @@ class JobRecord:
             if counts[outcome]
         ]
         flaky = sum(map(self.is_flaky, self.attempts))
-        return ", ".join(parts + ([f"{flaky} flaky"] if flaky else [])) or "no tests"
+        return ", ".join(parts + ([f"{flaky} flaky"] if flaky else [])) or (
+            "listed, and not run" if self.is_listing else "no tests"
+        )

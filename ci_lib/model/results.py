@@ -70,3 +70,4 @@ class Verdict:
     infrastructure: bool = False  # the machine is to blame
     attempt: int = 1
     properties: dict[str, str] = field(default_factory=dict)  # from pytest's record_property
+    warnings: tuple[str, ...] = ()  # as pytest would show them

@@ -7,8 +7,11 @@ from typing import Optional
 
 from ci_lib.model.codec import Codec
 from ci_lib.model.gates import Gate
+from ci_lib.model.imports import Learned
 
 MAX_RANKS = 256
+# "torchrun": every rank runs the unmarked tests. "script": each file runs as `python FILE`.
+LAUNCHERS = ("torchrun", "script")
 
 
 @dataclass(frozen=True)
@@ -36,12 +39,14 @@ class Suite:
     ranks: Optional[int] = None
     backend: Optional[str] = None  # None: what the machine has
     fallback: Optional[str] = None
-    launch: Optional[str] = None  # "torchrun": every rank runs the unmarked tests
+    launch: Optional[str] = None  # one of LAUNCHERS
     span_files: bool = False  # unmarked tests of all files share one pytest session
     requires: Gate = field(default_factory=Gate)
     overrides: tuple[Override, ...] = ()
     env: dict[str, str] = field(default_factory=dict)  # values may hold placeholders such as {rank}
+    cwd: str = ""  # the tests' working folder, from the project's root
     timeout: float = 300.0
+    file_timeout: Optional[float] = None
     grace: float = 10.0  # for a parent that waits on a dead rank, and for a process that is exiting
     device_wait: float = 600.0
     retries: int = 0
@@ -94,6 +99,8 @@ class JobSpec:
     only: tuple[str, ...] = ()  # test ids; empty means all
     stands_in_for: str = ""  # the backend that the suite asked for, if `suite` is its fallback
     debug: Optional[Debug] = None
+    learned: Learned = field(default_factory=Learned)  # by earlier runs
+    files: tuple[str, ...] = ()  # import only these: the caller's own session has chosen the tests
 
 
 SPECS: Codec[JobSpec] = Codec(JobSpec)

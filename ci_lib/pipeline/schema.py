@@ -11,7 +11,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from ci_lib.model.devices import BACKENDS
 from ci_lib.model.gates import Gate
 from ci_lib.model.pipeline import DEFAULT_TRIGGERS, TRIGGERS, GitLab, HostedSuite, Image, Runner
-from ci_lib.model.suite import MAX_RANKS, Suite
+from ci_lib.model.suite import LAUNCHERS, MAX_RANKS, Suite
 from ci_lib.pipeline.fields import (
     AnyText,
     Choices,
@@ -113,12 +113,16 @@ class SuiteKeys(Model):
     fallback: Optional[Annotated[str, choice("fallback", ("gloo",))]] = key(
         "The backend when no cell is named and the machine has no device."
     )
-    launch: Optional[Annotated[str, choice("launcher", ("torchrun",))]] = key("Every rank runs the files.")
+    launch: Optional[Annotated[str, choice("launcher", LAUNCHERS)]] = key(
+        "torchrun: every rank runs the files. script: each file runs as `python FILE`."
+    )
     span_files: Flag = key("Unmarked tests of all files share one pytest session.", Suite.span_files)
     requires: Requires = key("Gates on devices and versions.", Gate())
     overrides: dict[Text, OverrideKeys] = key("Settings for the tests whose id matches a pattern.", {})
     env: dict[Variable, AnyText] = key("Values may hold placeholders such as {rank}.", {})
+    cwd: ExistingPath = key("The working folder of the tests. By default, the project's root.", "")
     timeout: Duration = key("For each test.", Suite.timeout)
+    file_timeout: Optional[Duration] = key("For all the tests of one file.")
     grace: Duration = key("For a parent that waits on a dead rank, and a process at exit.", Suite.grace)
     device_wait: Duration = key("How long to wait for free devices.", Suite.device_wait)
     retries: Retries = key("Further attempts at a failed test.", Suite.retries)
@@ -127,7 +131,10 @@ class SuiteKeys(Model):
     reuse: Flag = key("Keep ranks from one test to the next.", Suite.reuse)
     cold: Flag = key("Start fresh interpreters instead of forking.", Suite.cold)
     preload: Many[Text] = key("Modules for the warm parent to import.", ())
-    private_folder: Flag = key("Run each file in a folder of its own.", Suite.private_folder)
+    private_folder: Flag = key(
+        "Keep what tests add to the top of the working folder apart, and with the results.",
+        Suite.private_folder,
+    )
     private_network: Flag = key("Run each gang in a network namespace.", Suite.private_network)
 
     default: Optional[DefaultKeys] = key("The image and versions when no cell is named.")

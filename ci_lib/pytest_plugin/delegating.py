@@ -63,8 +63,9 @@ class Delegate:
         config, seed = item.config, random.SystemRandom().randrange(1, 1_000_000)
         factory = getattr(config, "_tmp_path_factory", None)
         folder = str(factory.mktemp("ranks")) if factory else tempfile.mkdtemp()
-        suite = Suite("pytest", (str(item.path),), pytest_args=_options(config))
-        spec = JobSpec(suite, str(config.invocation_params.dir), folder, seed, only=tuple(tests))
+        suite = Suite("pytest", pytest_args=_options(config))
+        root, files = str(config.invocation_params.dir), (str(item.path),)
+        spec = JobSpec(suite, root, folder, seed, only=tuple(tests), files=files)
         rerun = ("ci-lib", "test", "{path}", "--seed", str(seed))
         job = JobRecord(JobStarted(FORMAT, "", suite.name, time.time(), seed=seed, rerun=rerun))
         job.record(Collected(tuple(tests)))
@@ -86,8 +87,8 @@ class Delegate:
 
 
 def _options(config: pytest.Config) -> tuple[str, ...]:
-    """This session's command line, without its paths, and without what only this process should do."""
-    words = [word for word in config.invocation_params.args if word not in config.args]
+    """This session's command line, without what only this process should do."""
+    words = list(config.invocation_params.args)
     words = ["no:vscode_pytest" if word == "vscode_pytest" else word for word in words]
     ini = ["-c", str(config.inipath)] if config.inipath else []
     return (*words, "--rootdir", str(config.rootpath), *ini, *["--no-cov"] * coverage.is_measuring(config))

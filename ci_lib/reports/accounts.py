@@ -11,7 +11,7 @@ from ci_lib.model.results import Fate, RankResult, Verdict
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
-_OUR_SUFFIX = re.compile(r" \((exit|copy \d+)\)$")
+_OUR_SUFFIX = re.compile(r" \((exit|session|copy \d+)\)$")
 
 
 def printable(text: str) -> str:

@@ -70,6 +70,7 @@ class Console:
 
     def sum_up(self) -> None:
         job = self._job
+        self._show_warnings()
         bad = [
             verdict for verdict in job.verdicts() if verdict.outcome.is_bad and job.attempts.get(verdict.test)
         ]
@@ -77,10 +78,25 @@ class Console:
             self.write(f"{_LABELS[verdict.outcome][0]:5} {verdict.test}: {verdict.message}", "red")
         took = f" in {job.seconds:.1f} s" if job.seconds is not None else ""
         where = f" ({job.platform})" if job.platform else ""
-        code = job.exit_code()
+        code = job.exit_code_of_command()
         nothing = "; nothing ran" if code == 5 else ""
         self.write(f"{job.name}: {job.summary()}{took}{where}{nothing}", "bold red" if code else "bold green")
         self.write(f"results: {self._folder}")
+
+    def _show_warnings(self) -> None:
+        """Each once, with the tests that gave it. Lost exceptions come first."""
+        tests: dict[str, list[str]] = {}
+        for verdict in self._job.verdicts():
+            for warning in verdict.warnings:
+                tests.setdefault(warning, []).append(verdict.test)
+        in_order = sorted(tests.items(), key=lambda pair: "Traceback" not in pair[0])
+        for warning, names in in_order[:_MOST_RECAPPED]:
+            more = f" and {counted(len(names) - 1, 'more test')}" if len(names) > 1 else ""
+            self.write(f"warning in {names[0]}{more}:\n{textwrap.indent(warning, '    ')}", "yellow")
+        if len(tests) > _MOST_RECAPPED:
+            self.write(
+                f"and {counted(len(tests) - _MOST_RECAPPED, 'more warning')}, in the JUnit file", "yellow"
+            )
 
     def write(self, text: str, style: str = "", is_error: bool = False) -> None:
         self._print(printable(text), is_error)

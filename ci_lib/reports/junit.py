@@ -20,6 +20,7 @@ from ci_lib.reports.accounts import account, outputs, printable
 
 # GitLab refuses a file of 30 MB, and an escaped character takes up to six bytes.
 _TEXT_PER_FILE, _MOST_PER_TEXT, _LEAST_PER_TEXT = 4_000_000, 100_000, 200
+_WARNINGS_PER_FILE = 800_000
 
 
 def render(job: JobRecord, strict: bool = False, folder: str = "") -> bytes:
@@ -27,8 +28,14 @@ def render(job: JobRecord, strict: bool = False, folder: str = "") -> bytes:
     verdicts = job.verdicts()
     failures = sum(v.outcome.is_bad for attempts in job.attempts.values() for v in attempts)
     limit = max(_LEAST_PER_TEXT, min(_MOST_PER_TEXT, _TEXT_PER_FILE // (2 * failures or 1)))
+    warned = sum(bool(verdict.warnings) for verdict in verdicts)
     names: Counter[tuple[str, str]] = Counter()
     cases = [_case(verdict, job, names, limit, folder) for verdict in verdicts]
+    for case, verdict in zip(cases, verdicts):
+        if verdict.warnings:
+            case.stderr = printable(
+                clip("\n".join(verdict.warnings), min(_MOST_PER_TEXT, _WARNINGS_PER_FILE // warned))
+            )
     started = datetime.fromtimestamp(job.header.started, timezone.utc)
     suite = junit_xml.TestSuite(
         printable(f"{job.name}: {job.platform}" if job.platform else job.name),

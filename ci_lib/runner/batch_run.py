@@ -3,98 +3,194 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
-from ci_lib.model import stacks
-from ci_lib.model.batches import Batch, Case, Style, extra_tests, is_within, local_name, settle
+from ci_lib.model import interference
+from ci_lib.model.batches import (
+    Batch,
+    Case,
+    Style,
+    extra_tests,
+    has_same_tests,
+    is_within,
+    local_name,
+    settle,
+)
 from ci_lib.model.events import Collected, Started
-from ci_lib.model.protocol import Collection, Run, Task
+from ci_lib.model.protocol import Collection, Run, RunAhead, Task
 from ci_lib.model.results import Fate, Outcome, RankResult, Verdict
-from ci_lib.model.text import ending
 from ci_lib.model.verdicts import joint_verdict
+from ci_lib.runner import session_ends
 from ci_lib.runner.child_ledger import Ledger
 from ci_lib.runner.context import Job
 from ci_lib.runner.gang import Gang, Lease
 from ci_lib.runner.judging import explained, judge, judge_late
 from ci_lib.runner.keepers import Keeper, Keepers
+from ci_lib.runner.one_off_gangs import OneOffGang
 from ci_lib.runner.supervision import Step
+from ci_lib.runner.workers import Worker
 from ci_lib.runner.workspace import Workspace
+
+_MANY_TESTS, _REST_SECONDS = 100, 0.03
 
 
 class BatchRun:
-    def __init__(self, job: Job, keepers: Keepers, lease: Lease, batch: Batch) -> None:
-        self._job, self._keepers, self._lease = job, keepers, lease
-        self._first = batch[0]
+    def __init__(self, job: Job, keepers: Keepers, lease: Lease, batch: Batch, is_side_by_side: bool) -> None:
+        self._job, self._keepers, self._lease, self._first = job, keepers, lease, batch[0]
+        self._is_side_by_side = is_side_by_side and not batch[0].alone
+        self._is_covered = not batch[0].is_plain and job.folder.wants_covers(self._is_side_by_side)
         self._label = batch[0].id if len(batch) == 1 else batch[0].id.partition("::")[0]
         self._pending = deque(batch)
         self._attempt = 1
         self._passed: dict[str, tuple[Case, Verdict]] = {}  # on the present gang
         self._has_failed = False
+        self._is_whole = False  # its session collects all the files
+        self._put_off: Batch = ()
 
-    async def run(self) -> None:
-        workspace = Workspace(self._job, self._label)
-        try:
-            while self._pending and not self._is_called_off():
-                if self._attempt > 1:  # a retry must not stumble on what the failure left
-                    workspace.close()
-                    workspace = Workspace(self._job, self._label)
-                await self._run_gang(workspace)
-        finally:
-            workspace.close()
+    async def run(self, first_session: OneOffGang | None = None) -> Batch:
+        """Returns the cases that must run again in other surroundings. `first_session` is the gang to begin on."""
+        job = self._job
+        while not self._is_done():
+            is_whole = self._is_whole
+            keeper = first_session.keeper if first_session else await self._borrow_keeper()
+            workspace = Workspace(job, self._label, keeper.cover, self._is_side_by_side)
+            try:
+                while True:
+                    await self._run_gang(keeper, workspace, first_session.gang if first_session else None)
+                    first_session = None
+                    # A retry must not stumble on what the failure left.
+                    needs_new_place = self._attempt > 1 or self._is_whole != is_whole
+                    if needs_new_place or not keeper.worker.is_connected or self._is_done():
+                        break
+            finally:
+                workspace.close()
+            await self._keepers.take_back(keeper)
+        return self._put_off
+
+    async def _borrow_keeper(self) -> Keeper:
+        return await self._keepers.for_batch(
+            tuple(self._pending), self._lease, self._is_covered, self._is_whole
+        )
+
+    def _is_done(self) -> bool:
+        return self._is_called_off()
 
     def _is_called_off(self) -> bool:
-        limit = self._job.collection.maxfail
-        while self._pending and 0 < limit <= self._job.failures:
-            self._job.emit(
-                Verdict(self._pending.popleft().id, Outcome.SKIPPED, "not run, because of --maxfail")
-            )
+        job = self._job
+        while self._pending and (job.why_stopped or self._time_left(self._pending[0]) <= 0):
+            case = self._pending.popleft()
+            if case.is_repeat:
+                continue
+            if job.why_stopped:
+                job.emit(Verdict(case.id, Outcome.SKIPPED, f"not run, because of {job.why_stopped}"))
+            else:
+                limit = f"{job.suite.file_timeout:g} s"
+                job.give(
+                    Verdict(case.id, Outcome.ERROR, f"not run: its file had used up its limit of {limit}")
+                )
         return not self._pending
 
-    async def _run_gang(self, workspace: Workspace) -> None:
-        job, first = self._job, self._first
-        keeper = await self._keepers.borrow(self._lease, first.file if first.style is Style.FRESH else "")
-        gang = Gang(job, self._lease, workspace)
-        ledger = Ledger(gang)
-        self._passed, self._has_failed = {}, False
+    def _time_left(self, case: Case) -> float:
+        return (self._job.suite.file_timeout or math.inf) - self._job.seconds_by_file[case.file]
+
+    # One gang
+
+    async def _run_gang(self, keeper: Keeper, workspace: Workspace, started: Gang | None) -> None:
+        job = self._job
+        gang = started or Gang(job, self._lease, self._label, workspace.workdir, self._first.is_plain)
+        self._passed, self._has_failed, self._workspace = {}, False, workspace
+        self._ledger = Ledger(gang)
         try:
-            gang.start(keeper.worker, self._tasks(gang, keeper))
-            may_exit = await self._collect(gang, keeper) and await self._run_tests(gang, keeper, ledger)
-            if may_exit:
-                await self._see_out(gang)
-            self._judge_late_deaths(ledger)
+            if (
+                not job.why_children_start_cold
+                and not self._first.why_cold
+                and self._first.style is not Style.COMMAND
+            ):
+                gang.allow_warm_children({self._first.file, *(case.file for case in self._pending)})
+            if not started:
+                gang.start(keeper.worker, self._tasks(gang, keeper))
+            may_exit = await self._work(gang, keeper, is_first_session=bool(started))
+            self._judge_late_deaths()
             swept = await self._keepers.sweep(keeper)
             if swept.leaks and may_exit:
                 job.warn(f"leak: {self._label} left running, and the runner ended: {', '.join(swept.leaks)}")
+            for port in gang.shared_ports():
+                job.warn(
+                    f"tests that ran side by side use port {port}. It was moved for the Python processes of "
+                    f"{self._label}, but other programs do not follow that. The suite's `private_network` "
+                    "keeps all programs apart, and so does --jobs 1."
+                )
         finally:
-            gang.clean_up(keep_device_logs=self._has_failed)
+            gang.clean_up(self._has_failed, is_first_session=bool(started))
+
+    async def _work(self, gang: Gang, keeper: Keeper, is_first_session: bool) -> bool:
+        """Says whether the gang has exited in order."""
+        has_session = not keeper.has_collected and self._first.style is not Style.COMMAND
+        if has_session and not is_first_session and not await self._collect(gang):
+            return False
+        if not await self._run_tests(gang, keeper):
+            return False
+        if (has_session or self._first.style is Style.FILE) and not self._put_off:
+            await self._finish(gang, is_first_session)
+        await session_ends.see_out(gang, self._label, self._has_failed)
+        return True
+
+    async def _finish(self, gang: Gang, is_first_session: bool = False) -> None:
+        folder, visit = self._job.folder, self._workspace.visit
+        made_by_tests = folder.new_entries() if visit and not visit.had_company else None
+        is_whole = is_first_session and not self._pending
+        if (
+            not self._pending or len(gang.workers) == 1
+        ):  # or else a teardown may wait for a rank that has none
+            self._has_failed |= not await session_ends.finish(gang, self._label, is_whole=is_whole)
+        if made_by_tests is not None and visit and not visit.had_company:
+            folder.leave_in_place(folder.new_entries() - made_by_tests)
 
     def _tasks(self, gang: Gang, keeper: Keeper) -> Iterator[Task]:
         job, first = self._job, self._first
-        files = dict.fromkeys(case.file for case in self._pending)
+        files = tuple(dict.fromkeys(case.file for case in self._pending))
+        session = gang.session(() if self._is_whole or len(files) > 1 else files)
+        session = replace(session, owns_cache=self._keepers.first_session is None)
+        xdist_workers = job.collection.xdist_workers if first.style is Style.TORCHRUN else ()
         for rank in [None] if first.style is Style.FILE else range(first.processes):
-            task = replace(gang.task(rank, first.processes), debug=job.spec.debug)
+            task = replace(
+                gang.task(rank, first.processes, is_launched=not xdist_workers), debug=job.spec.debug
+            )
             if first.style is Style.COMMAND:
                 yield replace(task, command=first.id)
                 continue
+            if xdist_workers and rank is not None:
+                task = replace(task, suite_env={**task.suite_env, **xdist_workers[rank].env})
+                session = replace(session, worker_input=xdist_workers[rank].input)
             yield replace(
                 task,
-                session=None if keeper.file else gang.session(files),
+                session=None if keeper.has_collected else session,
+                why_cold=task.why_cold or first.why_cold,
                 world_size=first.processes if first.style in (Style.FRESH, Style.REUSED) else 0,
-                # Coverage follows a child only if that starts an interpreter.
-                warm_spawn=first.style is Style.FILE and not job.cold and not job.collection.coverage,
+                warm_parent=first.style is Style.FILE and gang.has_warm_children,
             )
 
-    async def _collect(self, gang: Gang, keeper: Keeper) -> bool:
-        if keeper.file or self._first.style is Style.COMMAND:
-            return True
-        step = Step.collection(gang)
+    async def _collect(self, gang: Gang) -> bool:
+        job, step, started = self._job, Step.collection(gang), time.monotonic()
         await step.run()
+        job.seconds_by_file[self._pending[0].file] += time.monotonic() - started
+        names = [case.id for case in self._pending]
+        is_same = step.is_complete and all(
+            has_same_tests(names, job.collection, worker.collection or Collection())
+            for worker in gang.workers
+        )
+        may_widen = len(job.collection.files) > 1 and self._first.file not in job.clashing
+        if not is_same and may_widen and not self._is_whole:
+            self._is_whole = True  # the file needs what another does on import, or a hook needs all the tests
+            return False
         if step.is_complete:
             return True
-        verdict = explained(joint_verdict("", step.with_output()), self._job.family)
+        verdict = explained(joint_verdict("", step.with_output()), job.family)
         while self._pending:  # a new gang would fare no better
             case = self._pending[0]
             self._settle(case, replace(verdict, test=case.id, message=f"on import: {verdict.message}"))
@@ -102,16 +198,35 @@ class BatchRun:
                 break  # except on a retry
         return False
 
-    async def _run_tests(self, gang: Gang, keeper: Keeper, ledger: Ledger) -> bool:
+    # Its tests
+
+    def _collection_of(self, worker: Worker, keeper: Keeper) -> Collection:
+        return worker.collection or keeper.worker.collection or self._job.collection
+
+    async def _run_tests(self, gang: Gang, keeper: Keeper) -> bool:
         """Returns when the batch is done or the gang is unfit, and says whether it can exit in order."""
-        self._adopt(gang.workers[0].collection or keeper.worker.collection or Collection())
-        while not self._is_called_off():
+        self._adopt(self._collection_of(gang.workers[0], keeper))
+        self._allow_running_ahead(gang, keeper)
+        is_ahead = False
+        while is_ahead or not self._is_called_off():
             case = self._pending[0]
-            if case.style is not Style.COMMAND and (missing := self._send_orders(case, gang, keeper)):
+            if (
+                not is_ahead
+                and case.style is not Style.COMMAND
+                and (missing := self._send_orders(case, gang, keeper))
+            ):
                 self._settle(case, missing, may_retry=False)
                 continue
-            step, verdict = await self._run_test(case, gang, ledger)
-            if verdict.outcome.is_bad and ledger.stragglers():
+            step, verdict = await self._run_test(case, gang)
+            if is_ahead := bool(step.ahead):
+                assert step.ahead
+                gang.logs[gang.workers[0]].mark(step.ahead.log_size)
+                if self._job.why_stopped:
+                    gang.workers[0].send(RunAhead(()))
+                elif len(self._pending) > _MANY_TESTS:
+                    gang.workers[0].rest(_REST_SECONDS)
+                continue
+            if self._put_off or (verdict.outcome.is_bad and self._ledger.stragglers()):
                 return False  # they may hold the ports and the devices that the next test needs
             if not _can_go_on(case, step, verdict) or self._attempt > 1:
                 return _can_exit_in_order(case, step)
@@ -119,12 +234,22 @@ class BatchRun:
                 log.mark()
         return True
 
+    def _allow_running_ahead(self, gang: Gang, keeper: Keeper) -> None:
+        job, known = self._job, self._collection_of(gang.workers[0], keeper).by_id
+        names = tuple(case.id for case in self._pending)
+        is_plain_run = (
+            not job.spec.debug and not job.suite.file_timeout and all(name in known for name in names)
+        )
+        if self._first.style in (Style.FILE, Style.SCRIPT) and is_plain_run and len(names) > 1:
+            gang.workers[0].send(RunAhead(names))
+
     def _adopt(self, local: Collection) -> None:
         """Takes on tests that exist only where they run, as when WORLD_SIZE parametrizes them."""
         job, first = self._job, self._first
-        if any("::" in path for path in job.suite.tests):
+        if local is job.collection or any("::" in path for path in job.suite.tests):
             return
-        for case in (settle(test, job.suite) for test in extra_tests(job.collection, local)):
+        workers = len(job.collection.xdist_workers)
+        for case in (settle(test, job.suite, workers) for test in extra_tests(job.collection, local)):
             if job.spec.only and not any(is_within(case.id, name) for name in job.spec.only):
                 continue
             is_ours = (case.file, case.style, case.processes) == (first.file, first.style, first.processes)
@@ -132,7 +257,7 @@ class BatchRun:
                 job.adopted.add(case.id)
                 job.emit(Collected((case.id,)))
                 if reason := case.skip_reason(job.machine):
-                    job.emit(Verdict(case.id, Outcome.SKIPPED, reason))
+                    job.give(Verdict(case.id, Outcome.SKIPPED, reason))
                 else:
                     self._pending.append(case)
 
@@ -141,7 +266,7 @@ class BatchRun:
         following = self._pending[1] if len(self._pending) > 1 and case.style is not Style.FRESH else None
         orders = []
         for worker in gang.workers:
-            collection = worker.collection or keeper.worker.collection or Collection()
+            collection = self._collection_of(worker, keeper)
             name = local_name(case.id, self._job.collection, collection)
             if name is None:
                 problems = [gang.with_output(worker, problem.result) for problem in collection.uncollected]
@@ -154,81 +279,98 @@ class BatchRun:
             worker.send(order)
         return None
 
-    async def _run_test(self, case: Case, gang: Gang, ledger: Ledger) -> tuple[Step, Verdict]:
-        job, started = self._job, time.monotonic()
-        job.emit(Started(case.id))
+    async def _run_test(self, case: Case, gang: Gang) -> tuple[Step, Verdict]:
+        job, ledger, started = self._job, self._ledger, time.monotonic()
+        if not case.is_repeat:
+            job.emit(Started(case.id))
         ledger.test = case.id
-        step = Step(
-            gang, case.timeout, None if case.expect_deaths else ledger, is_last=case.style is Style.FRESH
-        )
+        timeout = min(case.timeout, round(self._time_left(case), 1) or 0.1)
+        step = Step(gang, timeout, None if case.expect_deaths else ledger, is_last=case.style is Style.FRESH)
         try:
             await step.run()
         except asyncio.CancelledError:
             verdict = joint_verdict(case.id, step.with_output())
-            if verdict.outcome.is_bad:
+            if verdict.outcome.is_bad and not case.is_repeat:
                 seconds, is_blameless = time.monotonic() - started, verdict.ranks[0].fate is Fate.STOPPED
                 job.emit(
                     replace(verdict, seconds=seconds, attempt=self._attempt, infrastructure=is_blameless)
                 )
             raise
-        seconds = round(time.monotonic() - started, 3)
-        verdict = replace(judge(case, step, ledger, job.family), seconds=seconds)
-        self._settle(case, verdict)
+        seconds = step.ahead.seconds if step.ahead else round(time.monotonic() - started, 3)
+        job.seconds_by_file[case.file] += seconds
+        if step.ahead:  # so it had no children, and whatever the ledger shows by now is a later test's
+            self._ledger = Ledger(gang)
+        verdict = replace(judge(case, step, None if step.ahead else ledger, job.family), seconds=seconds)
+        if timeout < case.timeout and any(result.fate is Fate.TIMED_OUT for result in verdict.ranks):
+            hint = f"That was what was left of its file's limit, {job.suite.file_timeout:g} s."
+            verdict = replace(verdict, hints=(*verdict.hints, hint))
+        if step.ahead or not self._is_put_off(case, verdict, gang):
+            job.stop = job.stop or step.stop
+            self._settle(case, verdict)
         return step, verdict
+
+    def _is_put_off(self, case: Case, verdict: Verdict, gang: Gang) -> bool:
+        """A result that our own changes may have caused does not count. The test runs again without them."""
+        job, visit, conflicts = self._job, self._workspace.visit, self._ledger.children.conflicts
+        if conflicts and not case.why_cold:
+            why = conflicts[0].why
+            job.learning.start_cold(gang.scratch, conflicts[0].pid, why)
+            job.warn(f"{case.id} runs again, cold, since a warm start may have changed its result: {why}")
+            changes: dict[str, Any] = {"why_cold": why}
+        else:
+            if case.is_plain or not verdict.outcome.is_bad:
+                return False
+            had_company = self._is_side_by_side or bool(visit and visit.had_company)
+            shared = self._workspace.disturbance(), gang.shared_ports()
+            why = interference.suspicion(
+                verdict, interference.Surroundings(self._is_covered, had_company, *shared)
+            )
+            if not why:
+                return False
+            job.warn(f"{case.id} failed ({verdict.message}), and runs again alone, since {why}")
+            changes = {"is_plain": True, "alone": True}
+        repeats = (replace(earlier, is_repeat=True) for earlier, _ in self._passed.values())
+        self._put_off = tuple(replace(one, **changes) for one in (*repeats, *(self._pending or [case])))
+        self._pending.clear()
+        return True
 
     def _settle(self, case: Case, verdict: Verdict, may_retry: bool = True) -> None:
         verdict = replace(verdict, attempt=self._attempt)
-        self._job.emit(verdict)
+        if not case.is_repeat:
+            self._job.give(verdict)
         if not verdict.outcome.is_bad:
             self._passed[case.id] = case, verdict
-        else:
+        elif not case.is_repeat:
             self._has_failed = True
-            if may_retry and self._attempt <= case.retries:
+            if may_retry and self._attempt <= case.retries and not self._job.stop:
                 self._attempt += 1
                 return
             self._job.failures += 1
         self._pending.popleft()
         self._attempt = 1
 
-    async def _see_out(self, gang: Gang) -> None:
-        job, grace = self._job, self._job.suite.grace
-        staying = await gang.dismiss(grace)
-        await gang.ask_for_stacks([worker.pid for worker in staying], patience=1)
-        for worker in staying:
-            who = RankResult(worker.task.rank, Fate.STOPPED).who
-            where = stacks.place(gang.stack_of(worker.pid))
-            job.warn(
-                f"leak: {who} of {self._label} was still exiting after {grace:g} s{where}, and was killed"
-            )
-        crashed = [(w, w.exit) for w in gang.workers if w.exit and w.exit.code]
-        if crashed and not self._has_failed:
-            # The tests' verdicts stand, but under plain pytest this would not have been a green run.
-            results = [
-                gang.with_output(
-                    w, RankResult(w.task.rank, Fate.DIED, ending(e.code), gang.stack_of(w.pid), at=e.at)
-                )
-                for w, e in crashed
-            ]
-            verdict = joint_verdict(f"{self._label} (exit)", results)
-            job.emit(Collected((verdict.test,)))
-            job.emit(explained(replace(verdict, message=f"after its tests: {verdict.message}"), job.family))
-
-    def _judge_late_deaths(self, ledger: Ledger) -> None:
+    def _judge_late_deaths(self) -> None:
+        ledger = self._ledger
         ledger.update()
         unnoticed = ledger.unnoticed()
         for test in dict.fromkeys(child.test for child in unnoticed):
             case, verdict = self._passed.get(test, (None, None))
-            if case and verdict and verdict.outcome is Outcome.PASSED and not case.expect_deaths:
+            if (
+                case
+                and verdict
+                and verdict.outcome is Outcome.PASSED
+                and not (case.expect_deaths or case.is_repeat)
+            ):
                 late = judge_late(verdict, [c for c in unnoticed if c.test == test], ledger, self._job.family)
                 if late is not verdict:
                     self._has_failed = True
-                    self._job.emit(late)
+                    self._job.give(late)
 
 
 def _can_go_on(case: Case, step: Step, verdict: Verdict) -> bool:
     if not step.is_complete or step.left or case.style is Style.FRESH:
         return False
-    if case.style is Style.FILE:  # a dead child may have been a fixture's, or a harness's for every test
+    if case.style in (Style.FILE, Style.SCRIPT):  # a dead child may have been a fixture's, or a harness's
         return not any(result.child for result in verdict.ranks[:1])
     if len(step.operations) > 1:  # one rank may have begun a collective that the next test would answer
         return False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,9 +11,12 @@ from pathlib import Path
 from ci_lib.model.devices import Machine
 from ci_lib.model.events import Event, Note
 from ci_lib.model.protocol import Collection
+from ci_lib.model.results import Verdict
 from ci_lib.model.suite import JobSpec, Suite
 from ci_lib.runner.families import Family
+from ci_lib.runner.learning import Learning
 from ci_lib.runner.port_leases import Ports
+from ci_lib.runner.working_folder import WorkingFolder
 
 
 @dataclass
@@ -23,23 +27,49 @@ class Job:
     emit: Callable[[Event], None]
     scratch: Path
     ports: Ports
-    cold: bool
+    folder: WorkingFolder
+    learning: Learning
+    why_cold: str  # if set, every process is a new interpreter
     collection: Collection = field(default_factory=Collection)  # of the whole suite
+    ignored: tuple[str, ...] = ()  # files that crash or hang on import
+    clashing: set[str] = field(default_factory=set)  # files that can be imported only without the others
     adopted: set[str] = field(default_factory=set)  # tests that only their own gang collected
+    verdicts: dict[str, Verdict] = field(default_factory=dict)  # the last one on each test
     failures: int = 0
+    stop: str = ""  # why no further test is to start
+    seconds_by_file: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    changed_state: set[str] = field(default_factory=set)  # of the project's plugins
     numbers: Iterator[int] = field(default_factory=lambda: itertools.count(1))
+    _warned: set[str] = field(default_factory=set)
 
     @property
     def suite(self) -> Suite:
         return self.spec.suite
 
     @property
-    def preload(self) -> tuple[str, ...]:
-        return () if self.suite.commands else (*self.family.modules, *self.suite.preload)
+    def required(self) -> tuple[str, ...]:
+        """The modules that every test process has. On the CPU, tests that need torch import it."""
+        backend = self.family.modules if self.machine.devices else ()
+        return () if self.suite.commands else (*backend, *self.suite.preload)
+
+    @property
+    def why_children_start_cold(self) -> str:
+        measuring = "pytest-cov follows a child only if that starts an interpreter"
+        return self.why_cold or (measuring if self.collection.coverage else "")
+
+    @property
+    def why_stopped(self) -> str:
+        return self.stop or ("--maxfail" if 0 < self.collection.maxfail <= self.failures else "")
 
     @property
     def coverage_parts(self) -> Path:
         return self.scratch / "coverage"
 
+    def give(self, verdict: Verdict) -> None:
+        self.verdicts[verdict.test] = Verdict(verdict.test, verdict.outcome, verdict.message, verdict.seconds)
+        self.emit(verdict)
+
     def warn(self, text: str) -> None:
-        self.emit(Note(text, warning=True))
+        if text not in self._warned:
+            self._warned.add(text)
+            self.emit(Note(text, warning=True))

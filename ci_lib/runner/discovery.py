@@ -1,4 +1,4 @@
-"""Finds a suite's tests. A file that fails, crashes or hangs on import costs only its own tests."""
+"""Finds a suite's tests, as pytest does. A file that fails, crashes or hangs on import costs only its own."""
 
 from __future__ import annotations
 
@@ -7,39 +7,49 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from ci_lib.model.errors import UsageError
-from ci_lib.model.protocol import Collection, Task, Test
+from ci_lib.model.imports import Import
+from ci_lib.model.protocol import Collection, Test
 from ci_lib.model.results import Fate, Outcome, RankResult, Verdict
 from ci_lib.model.verdicts import joint_verdict
+from ci_lib.runner import one_off_gangs
 from ci_lib.runner.context import Job
 from ci_lib.runner.gang import Gang, Lease
 from ci_lib.runner.keepers import Keepers
-from ci_lib.runner.one_off_gangs import run_errand
-from ci_lib.runner.supervision import Step
+from ci_lib.runner.one_off_gangs import OneOffGang
+from ci_lib.runner.warm_parents import WarmParent
 from ci_lib.runner.workers import Worker
 
 COLLECTION_CASE = "(collection)"
-_PYTEST_USAGE_ERROR = 4
+_PYTEST_USAGE_ERROR, _NOTHING_COLLECTED = 4, 5
+_LISTING_LIMIT = 20_000_000
 
 
 @dataclass
 class Found:
     tests: list[Test] = field(default_factory=list)
     uncollected: dict[str, Verdict] = field(default_factory=dict)  # by file or folder
+    session: OneOffGang | None = None  # that has collected them, and is waiting for orders
+    output: str = ""  # of a session that ended well without running any test
+    is_listing: bool = False
 
 
-async def discover(job: Job, keepers: Keepers, lease: Lease, ranks: int | None) -> Found:
+async def discover(
+    job: Job, keepers: Keepers, lease: Lease, ranks: int | None, predicted: Sequence[Import]
+) -> Found:
     """`ranks`: tests that expect torchrun may need their peers even to be imported."""
-    finder = _Finder(job, keepers, lease, ranks)
-    found = await finder.find(job.suite.tests)
-    if len({*(test.file for test in found.tests), *found.uncollected}) > 1:
+    wanted = [*predicted, *job.learning.for_first_session()]
+    if job.why_cold or job.learning.collection in job.learning.learned.cold:
+        wanted = []
+    changed, parents = keepers.changed_variables(lease, bool(ranks)), keepers.parents
+    parent = await parents.holding(
+        parents.root, wanted, changed, keepers.view, {one.module for one in wanted}
+    )
+    finder = _Finder(job, keepers, parent, lease, ranks)
+    found = await finder.find(job.spec.files)
+    if len({*(test.file for test in found.tests), *found.uncollected}) > 1 and not job.suite.span_files:
         # Each file will have a process to itself, so it is no fault to clash with another on import.
         for file in [file for file, verdict in found.uncollected.items() if _may_be_a_clash(file, verdict)]:
-            alone = await finder.find(
-                [path for path in job.suite.tests if finder.file_of(path) == file] or [file]
-            )
-            del found.uncollected[file]
-            found.tests = [test for test in found.tests if test.file != file] + alone.tests
-            found.uncollected.update(alone.uncollected)
+            await finder.try_alone(file, found)
     job.collection = replace(job.collection, tests=tuple(found.tests))
     return found
 
@@ -51,54 +61,82 @@ def _may_be_a_clash(file: str, verdict: Verdict) -> bool:
 
 
 class _Finder:
-    def __init__(self, job: Job, keepers: Keepers, lease: Lease, ranks: int | None) -> None:
-        self._job, self._keepers, self._lease, self._ranks = job, keepers, lease, ranks
+    def __init__(
+        self, job: Job, keepers: Keepers, parent: WarmParent, lease: Lease, ranks: int | None
+    ) -> None:
+        self._job, self._keepers, self._parent, self._lease, self._ranks = job, keepers, parent, lease, ranks
 
-    def file_of(self, path: str) -> str:
-        return os.path.abspath(os.path.join(self._job.spec.root, path.partition("::")[0]))
-
-    async def find(self, paths: Sequence[str]) -> Found:
-        found = Found()
-        while paths := [path for path in paths if self.file_of(path) not in found.uncollected]:
-            ignored = [f"--ignore={path}" for path in (self.file_of("ci-results"), *found.uncollected)]
-            verdict, workers = await self._collect([*paths, *ignored])
+    async def find(self, files: Sequence[str], is_first: bool = True) -> Found:
+        job, found = self._job, Found()
+        while True:
+            collecting = await self._collect(files, is_first)
+            workers = collecting.gang.workers
             collections = [worker.collection for worker in workers if worker.collection]
             if len(collections) == len(workers):
-                self._take_in(collections, found)
-                break
-            culprit = workers[verdict.ranks[0].rank or 0]
+                self._take_in(collections, found, is_first)
+                if is_first and not self._ranks:
+                    found.session = collecting
+                else:
+                    await collecting.end(self._keepers, is_first)
+                return found
+            verdict, culprit = collecting.verdict, workers[collecting.verdict.ranks[0].rank or 0]
+            output = collecting.gang.logs[workers[0]].excerpt(_LISTING_LIMIT)
+            await collecting.end(self._keepers)
+            if culprit.ending and culprit.ending.status in (0, _NOTHING_COLLECTED):
+                return replace(
+                    found, output=output, is_listing=culprit.ending.is_listing and not culprit.ending.status
+                )
             # A rank whose import failed has moved on, and its peers are still in that file.
             where = next((w.collecting for w in (culprit, *workers) if w.collecting.file), culprit.collecting)
             if not where.file or where.file in found.uncollected:
                 found.uncollected[COLLECTION_CASE] = _session_failure(verdict, culprit)
-                break
+                return found
             found.uncollected[where.file] = replace(
                 verdict, test=where.id, message=f"on import: {verdict.message}"
             )
-        return found
+            if not is_first:
+                return found
+            job.ignored += (where.file,)
 
-    async def _collect(self, args: Sequence[str]) -> tuple[Verdict, list[Worker]]:
-        def tasks(gang: Gang) -> list[Task]:
-            made = (
-                [gang.task(rank, self._ranks) for rank in range(self._ranks)]
-                if self._ranks
-                else [gang.task()]
-            )
-            # Importing is no part of running, so what pytest-cov measures here is thrown away.
-            unmeasured = [
-                {**task.env, "COVERAGE_FILE": f"{gang.scratch}/coverage{task.rank}"} for task in made
-            ]
-            return [replace(task, env=env, session=gang.session(args)) for task, env in zip(made, unmeasured)]
-
-        return await run_errand(
-            self._job, self._keepers, self._lease, COLLECTION_CASE, tasks, Step.collection
+    async def try_alone(self, file: str, found: Found) -> None:
+        job, ignored = self._job, self._job.ignored
+        job.ignored = tuple(other for other in ignored if other != file)
+        alone = await self.find([file], is_first=False)
+        job.ignored = ignored
+        if alone.uncollected:
+            return
+        failure = found.uncollected.pop(file)
+        found.tests = [test for test in found.tests if test.file != file] + [
+            t for t in alone.tests if t.file == file
+        ]
+        job.clashing.add(file)
+        job.warn(
+            f"{failure.test} can be imported only without the other files, so plain pytest would fail on it "
+            f"({failure.message}). --span-files does as pytest does."
         )
 
-    def _take_in(self, collections: Sequence[Collection], found: Found) -> None:
+    async def _collect(self, files: Sequence[str], is_first: bool) -> OneOffGang:
+        job, ranks = self._job, self._ranks
+        is_one_file = len(job.suite.tests) == 1 and os.path.isfile(job.suite.tests[0].partition("::")[0])
+        gang = Gang(job, self._lease, job.suite.tests[0].partition("::")[0] if is_one_file else "collection")
+        session = replace(
+            gang.session(files), is_first=is_first, owns_cache=is_first and not ranks, may_be_forked=is_first
+        )
+        tasks = []
+        for task in [gang.task(rank, ranks) for rank in range(ranks)] if ranks else [gang.task()]:
+            why_cold = task.why_cold or job.learning.learned.cold.get(job.learning.collection, "")
+            tasks.append(
+                replace(task, session=session, why_cold=why_cold, warm_parent=not ranks and not job.why_cold)
+            )
+        if not job.why_cold:
+            gang.allow_warm_children(test for test in job.suite.tests if os.path.isfile(test))
+        return await one_off_gangs.start(self._keepers, self._parent, gang, COLLECTION_CASE, tasks)
+
+    def _take_in(self, collections: Sequence[Collection], found: Found, is_first: bool) -> None:
         first = collections[0]
         if first.misuse:
             raise UsageError(first.misuse)
-        if not self._job.collection.pinned_args:
+        if is_first:
             self._job.collection = first
         problems = [problem for collection in collections for problem in collection.uncollected]
         for name in dict.fromkeys(problem.id for problem in problems):
@@ -107,12 +145,13 @@ class _Finder:
             found.uncollected[name if "::" in name else same[0].file] = joint_verdict(
                 name, [p.result for p in same]
             )
-        for rank, collection in enumerate(collections):
+        for rank, collection in enumerate(collections[1:], 1):
             for test in set(collection_ids(first)) ^ set(collection_ids(collection)):
                 known = found.uncollected.get(test[0])
                 if not (known and known.outcome.is_bad):  # one rank's skip must not hide the others' tests
                     found.uncollected[test[0]] = _difference(test, rank, first, collection)
-        found.tests = [test for test in first.tests if test.file not in found.uncollected]
+        tests = first.by_id.values() if self._job.spec.files else first.tests
+        found.tests = [test for test in tests if test.file not in found.uncollected]
 
 
 def collection_ids(collection: Collection) -> list[tuple[str, str]]:
@@ -133,8 +172,12 @@ def _difference(test: tuple[str, str], rank: int, first: Collection, other: Coll
 def _session_failure(verdict: Verdict, worker: Worker) -> Verdict:
     """pytest has one exit code for a wrong command line and for a conftest.py that cannot be imported."""
     output = verdict.ranks[0].output.strip()
+    last_line = output.rpartition("\n")[2]
     if worker.exit and worker.exit.code == _PYTEST_USAGE_ERROR:
         if "while loading conftest" not in output:
             raise UsageError(f"pytest refused its arguments or its configuration:\n{output}")
-        return replace(verdict, message=output.rpartition("\n")[2].removeprefix("E").strip())
-    return replace(verdict, message=f"before any test was collected: {verdict.message}")
+        return replace(verdict, message=last_line.removeprefix("E").strip())
+    return replace(
+        verdict,
+        message=f"before any test ran: {last_line if worker.ending and last_line else verdict.message}",
+    )

@@ -39,22 +39,17 @@ def stated(spec: JobSpec) -> dict[str, str]:
     return {**{k: v for k, v in spec.suite.env.items() if not _PLACEHOLDER.search(v)}, **own_axes}
 
 
-def for_job(spec: JobSpec, inherited: Mapping[str, str], machine: Machine) -> dict[str, str]:
-    devices = len(machine.devices)
-    unnamed_cell = f"{machine.backend}-{machine.devices[0].name if devices else 'cpu'}"
-    # Without devices the scheduler starts as many ranks as there are cores.
-    threads = max(1, min(usable_cores() // devices, _MAX_THREADS)) if devices else 1
+def for_job(spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:
     defaults = {
         "PYTHONHASHSEED": str(spec.seed % 2**32),
-        "OMP_NUM_THREADS": str(threads),
         "GLOO_SOCKET_IFNAME": "lo",
         "TP_SOCKET_IFNAME": "lo",
+        "MASTER_ADDR": _HOST,
     }
-    # An outer launcher's variables would be taken for ours.
-    outer = {*for_rank(0, 1, PortBlock(0)), "TORCHELASTIC_USE_AGENT_STORE", "PYTEST_CURRENT_TEST"}
+    # These describe whoever started us: no agent hosts a store for our ranks, and no test is running yet.
+    outer = ("TORCHELASTIC_USE_AGENT_STORE", "PYTEST_CURRENT_TEST")
     env = {**defaults, **{name: value for name, value in inherited.items() if name not in outer}}
     env.update({"PYTHONUNBUFFERED": "1", SEED_VARIABLE: str(spec.seed)})
-    env[CELL_VARIABLE] = spec.cell.id if spec.cell else unnamed_cell
     if not env["PYTHONHASHSEED"].isdecimal():
         env["PYTHONHASHSEED"] = defaults["PYTHONHASHSEED"]
     if spec.suite.threads:
@@ -66,13 +61,25 @@ def for_job(spec: JobSpec, inherited: Mapping[str, str], machine: Machine) -> di
     return boot.environment({**env, "PYTHONPATH": os.pathsep.join(paths)})
 
 
-def for_rank(rank: int | None, size: int, ports: PortBlock) -> dict[str, str]:
-    """What torchrun sets. A test that starts its own ranks gets only the address."""
-    address = {"MASTER_ADDR": _HOST, "MASTER_PORT": str(ports.master)}
-    if rank is None:
-        return address
+def for_machine(spec: JobSpec, env: Mapping[str, str], machine: Machine) -> dict[str, str]:
+    """What is added to `for_job`'s once the devices are known."""
+    devices = len(machine.devices)
+    unnamed_cell = f"{machine.backend}-{machine.devices[0].name if devices else 'cpu'}"
+    # Without devices the scheduler starts as many ranks as there are cores.
+    threads = max(1, min(usable_cores() // devices, _MAX_THREADS)) if devices else 1
     return {
-        **address,
+        "OMP_NUM_THREADS": env.get("OMP_NUM_THREADS", str(threads)),
+        CELL_VARIABLE: spec.cell.id if spec.cell else unnamed_cell,
+    }
+
+
+def for_rank(rank: int | None, size: int, ports: PortBlock) -> dict[str, str]:
+    """What torchrun sets. A test that starts its own ranks gets only a port, unless the caller has named one."""
+    if rank is None:
+        return {} if "MASTER_PORT" in os.environ else {"MASTER_PORT": str(ports.master)}
+    return {
+        "MASTER_ADDR": _HOST,
+        "MASTER_PORT": str(ports.master),
         **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)),
         **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(size)),
         **dict.fromkeys(("GROUP_RANK", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"), "0"),
@@ -100,7 +107,9 @@ def from_templates(
     return {name: _PLACEHOLDER.sub(lambda m: str(values[m[1]]), text) for name, text in templates.items()}
 
 
-def late_variables(env: Mapping[str, str]) -> tuple[str, ...]:
+def late_variables(env: Mapping[str, str], is_ranked: bool) -> tuple[str, ...]:
     """The names that differ from rank to rank, or from gang to gang."""
     ports = PortBlock(0)
-    return (*for_rank(0, 1, ports), *from_templates(env, 0, 1, ports, ""), WORKDIR_VARIABLE)
+    launcher = for_rank(0 if is_ranked else None, 1, ports)
+    changed = (name for name in launcher if name != "MASTER_ADDR" or os.environ.get(name, _HOST) != _HOST)
+    return (*changed, *from_templates(env, 0, 1, ports, ""), WORKDIR_VARIABLE)

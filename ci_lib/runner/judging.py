@@ -16,7 +16,12 @@ from ci_lib.runner.supervision import Step
 _SHM_SIGNS = ("Error while creating shared memory segment", "unable to allocate shared memory", "</torch_")
 
 
-def judge(case: Case, step: Step, ledger: Ledger, family: Family) -> Verdict:
+def judge(case: Case, step: Step, ledger: Ledger | None, family: Family) -> Verdict:
+    """With no ledger, the test is known to have had no children."""
+    if ledger is None:
+        return replace(
+            joint_verdict(case.id, step.results()), properties=step.properties, warnings=step.warnings
+        )
     ledger.update()
     unnoticed = [] if case.expect_deaths else [c for c in ledger.unnoticed() if c.test == case.id]
     blamed = [*step.waited_on, *(child for child in unnoticed if child not in step.waited_on)]
@@ -39,7 +44,7 @@ def judge(case: Case, step: Step, ledger: Ledger, family: Family) -> Verdict:
     elif verdict.outcome is Outcome.XFAILED:
         verdict = replace(verdict, ranks=())
     ledger.children.forget(case.id)
-    return replace(verdict, properties=step.properties)
+    return replace(verdict, properties=step.properties, warnings=step.warnings)
 
 
 def judge_late(verdict: Verdict, children: Sequence[Child], ledger: Ledger, family: Family) -> Verdict:
@@ -66,10 +71,6 @@ def explained(verdict: Verdict, family: Family, blames_child: bool = False) -> V
         hints.append(explanation.line)
     if any(sign in first.raised or sign in first.output for sign in _SHM_SIGNS):
         hints.append("Shared memory may have run out. In a container, raise the suite's `shm_size`.")
-    if "symbolic link" in first.raised:
-        hints.append(
-            "Tests run in a folder of links to the project. A suite's `private_folder: false` ends that."
-        )
     if blames_child and first.child and first.fate in (Fate.FAILED, Fate.DIED):
         hints.append(
             "The test did not notice this death. If it is meant to happen, say so in the suite: "

@@ -1,37 +1,36 @@
-"""The root of the job's process tree, and the keepers forked from it, each lent to one gang at a time."""
+"""Keepers, each lent to one batch at a time, and the choice of the process that they are forked from."""
 
 from __future__ import annotations
 
 import asyncio
 import os
-import signal
-import subprocess
-import sys
-import tempfile
+import shutil
 from dataclasses import dataclass, replace
 
-from ci_lib.linux import boot, processes
-from ci_lib.linux.channel import Channel
+from ci_lib.model import origins
+from ci_lib.model.batches import Batch, Style
 from ci_lib.model.errors import InfrastructureError, UsageError
-from ci_lib.model.gang import GANG_VARIABLE
-from ci_lib.model.protocol import MESSAGES, Compact, Swept, Task
+from ci_lib.model.imports import Import
+from ci_lib.model.protocol import Cover, Keep, Swept
+from ci_lib.runner import environment
 from ci_lib.runner.context import Job
 from ci_lib.runner.gang import Gang, Lease
-from ci_lib.runner.logs import Log
-from ci_lib.runner.supervision import START_SECONDS, Step
-from ci_lib.runner.workers import Inbox, Worker
-from ci_lib.runner.workspace import Workspace
+from ci_lib.runner.supervision import Step
+from ci_lib.runner.warm_parents import WarmParent, WarmParents
+from ci_lib.runner.workers import Worker
 
 _MAX_IDLE = 32
+_MANY_SESSIONS = 8  # from here on, it pays to preload pytest's plugins
 
 
 @dataclass(frozen=True)
 class Keeper:
-    """With a `file`, it has imported that file, and so serves only the devices that the import saw."""
-
     gang: Gang
-    file: str = ""
+    parent: WarmParent
+    cover: Cover | None = None
+    file: str = ""  # it has imported that file, and so serves only the devices that the import saw
     devices: tuple[int, ...] = ()
+    has_collected: bool = False  # so its forks need no session of their own
 
     @property
     def worker(self) -> Worker:
@@ -39,124 +38,147 @@ class Keeper:
 
 
 class Keepers:
-    def __init__(self, job: Job, env: dict[str, str]) -> None:
-        self._job = job
+    def __init__(self, job: Job, parents: WarmParents, view: Lease) -> None:
+        """`view` holds the devices that warm parents see while they import."""
+        self._job, self.parents, self.view = job, parents, view
         self._idle: list[Keeper] = []
         self._unforkable: set[str] = set()
-        self._inbox = Inbox()
-        self._log = Log(f"{job.spec.results}/logs/0-warm-parent.log")
-        preload = () if job.cold else job.preload
-        task = Task(self._log.path, job.spec.root, job.spec.root, {GANG_VARIABLE: str(job.scratch)})
-        task = replace(task, preload=preload, keeper=True)
-        channel, theirs = Channel.pair()
-        with tempfile.TemporaryFile() as file:
-            file.write(MESSAGES.encode(task))
-            file.seek(0)
-            self._process = subprocess.Popen(
-                [*boot.command(sys.executable, "ci_lib.worker.main"), str(theirs), str(file.fileno())],
-                env={**env, **task.env},
-                stdin=subprocess.DEVNULL,
-                stdout=sys.stderr,
-                pass_fds=(theirs, file.fileno()),
+        self.first_session: WarmParent | None = None  # if tests can be forked from it
+
+    async def for_batch(
+        self, batch: Batch, lease: Lease, is_covered: bool, own_session: bool = False
+    ) -> Keeper:
+        job, first = self._job, batch[0]
+        if job.why_cold or first.why_cold or first.style is Style.COMMAND:
+            return await self.borrow(self.parents.root, lease, is_covered)
+        is_ranked = first.style not in (Style.FILE, Style.SCRIPT)
+        changed = self.changed_variables(lease, is_ranked)
+        later = [
+            Import(module) for module in job.family.modules if first.style in (Style.FRESH, Style.REUSED)
+        ]
+        if job.collection.coverage:  # which must see each import
+            return await self.borrow(
+                await self.parents.holding(self.parents.root, later, changed, self.view), lease, is_covered
             )
-        os.close(theirs)
-        self._root = Worker(task, channel, self._inbox)
-
-    async def wait_until_warm(self) -> None:
-        deadline = asyncio.get_running_loop().time() + START_SECONDS
-        root = self._root
-        while root.is_connected and not root.collection and asyncio.get_running_loop().time() < deadline:
-            await self._inbox.get(asyncio.get_running_loop().time() + 0.5)
-        if root.collection is None:
-            what = f"`import {', '.join(root.task.preload)}` in {sys.executable}"
-            output = self._log.excerpt(4000)
-            last_line = output.strip().rpartition("\n")[2]
-            if last_line.startswith("ModuleNotFoundError"):
-                raise UsageError(f"{what} failed: {last_line}. Install it there.")
-            raise InfrastructureError(f"{what} {'hung' if root.is_connected else 'failed'}:\n{output}")
-        if root.collection.fork_hazard:
-            self._job.cold = True
-            self._job.warn(f"starting cold: importing the suite's `preload` {root.collection.fork_hazard}")
-
-    async def expect_many_forks(self) -> None:
-        if not self._job.cold:
-            self._root.send(Compact())
-            await self.retire_idle()  # they were forked from the memory as it was
-
-    async def borrow(self, lease: Lease, file: str = "") -> Keeper:
-        """One that has imported `file` if that leaves it safe to fork, and otherwise a plain one."""
-        job = self._job
-        if job.cold or job.collection.coverage or job.spec.debug or file in self._unforkable:
-            file = ""
-        devices = tuple(device.id for device in lease.devices) if file else ()
-        for keeper in reversed(self._idle):
-            if (keeper.file, keeper.devices) == (file, devices) and keeper.worker.is_connected:
-                self._idle.remove(keeper)
+        later += job.learning.for_tests(first.file, is_repeated=first.style is Style.FRESH)
+        may_fork = (
+            self.first_session
+            and not own_session
+            and not job.spec.debug
+            and lease.devices == self.view.devices
+        )
+        if may_fork and origins.may_fork_from_first_session(batch, job.collection, changed, job.clashing):
+            assert self.first_session
+            parent = await self.parents.holding(self.first_session, later, changed, self.view)
+            return await self.borrow(parent, lease, is_covered)
+        plugins = job.learning.for_sessions() if self.parents.expected_gangs >= _MANY_SESSIONS else []
+        wanted = [*job.collection.effects.imports, *plugins]
+        certain = {one.module for one in wanted}
+        wanted += later
+        parent = await self.parents.holding(self.parents.root, wanted, changed, self.view, certain)
+        if (
+            first.style is Style.FRESH
+            and not own_session
+            and not job.spec.debug
+            and first.file not in self._unforkable
+        ):
+            if keeper := await self._with_file(parent, lease, is_covered, batch):
                 return keeper
-        keeper = await self._start(lease, file, devices)
+        return await self.borrow(parent, lease, is_covered)
+
+    def changed_variables(self, lease: Lease, is_ranked: bool) -> set[str]:
+        """Those in which a gang differs from the warm parents."""
+        mask = [self._job.family.mask_variable] if lease.devices != self.view.devices else []
+        return {*environment.late_variables(self._job.suite.env, is_ranked), *mask}
+
+    async def borrow(self, parent: WarmParent, lease: Lease, is_covered: bool = False) -> Keeper:
+        if keeper := self._take_idle(parent, is_covered):
+            return keeper
+        keeper = await self._start(parent, lease, is_covered)
+        if keeper.worker.ready and not keeper.worker.ready.misuse:
+            return replace(
+                keeper,
+                has_collected=self.first_session in (parent, parent.origin) and bool(self.first_session),
+            )
+        await self._retire(keeper, patience=1)
+        raise UsageError(keeper.worker.ready.misuse) if keeper.worker.ready else self.parents.lost()
+
+    async def _with_file(
+        self, parent: WarmParent, lease: Lease, is_covered: bool, batch: Batch
+    ) -> Keeper | None:
+        """One that has imported just the batch's file, if that leaves it safe to fork."""
+        job, file, devices = self._job, batch[0].file, tuple(device.id for device in lease.devices)
+        if keeper := self._take_idle(parent, is_covered, file, devices):
+            return keeper
+        keeper = replace(
+            await self._start(parent, lease, is_covered, file), devices=devices, has_collected=True
+        )
         collection = keeper.worker.collection
-        if collection and not (collection.fork_hazard or collection.uncollected or collection.misuse):
+        hazard = collection and origins.hazard(
+            collection.effects, environment.late_variables(job.suite.env, True)
+        )
+        if collection and not hazard and origins.has_tests_of(file, job.collection, collection):
+            keeper.worker.send(Keep())
             return keeper
         await self._retire(keeper, patience=1)
-        if not file:
-            raise UsageError(collection.misuse) if collection else self._lost()
-        if collection and collection.fork_hazard and file not in self._unforkable:
+        if hazard:
             name = os.path.relpath(file, job.spec.root)
-            job.warn(f"each rank imports {name} itself, which is slower: the import {collection.fork_hazard}")
+            job.warn(f"each rank imports {name} itself, which is slower: the import {hazard}")
         self._unforkable.add(file)
-        return await self.borrow(lease)
+        return None
 
     async def sweep(self, keeper: Keeper) -> Swept:
-        """Ends all that the keeper's gang started, and takes the keeper back."""
+        """Ends all that the keeper's gang started."""
         swept = await keeper.worker.sweep()
         if swept.survivors:
             raise InfrastructureError(
                 f"SIGKILL did not end {', '.join(swept.survivors)}, which may still hold a device. "
                 "That is usually a fault in the driver."
             )
+        return swept
+
+    async def take_back(self, keeper: Keeper) -> None:
         if keeper.worker.is_connected:
             self._idle.append(keeper)
         else:
             await self._retire(keeper, patience=0)
         if len(self._idle) > _MAX_IDLE:
             await self._retire(self._idle.pop(0), self._job.suite.grace)
-        return swept
 
     async def retire_idle(self, file: str | None = None) -> None:
         retiring = [keeper for keeper in self._idle if file in (None, keeper.file)]
         self._idle = [keeper for keeper in self._idle if keeper not in retiring]
         await asyncio.gather(*(self._retire(keeper, self._job.suite.grace) for keeper in retiring))
 
-    def close(self) -> None:
-        """Ends the whole tree, in whatever state it is."""
-        self._root.hang_up()
-        self._process.kill()
-        self._process.wait()
-        processes.end_descendants()
-        self._log.remove_if_empty()
+    def _take_idle(
+        self, parent: WarmParent, is_covered: bool, file: str = "", devices: tuple[int, ...] = ()
+    ) -> Keeper | None:
+        for keeper in reversed(self._idle):
+            is_alike = (keeper.parent, bool(keeper.cover), keeper.file, keeper.devices) == (
+                parent,
+                is_covered,
+                file,
+                devices,
+            )
+            if is_alike and keeper.worker.is_connected:
+                self._idle.remove(keeper)
+                return keeper
+        return None
 
-    async def _start(self, lease: Lease, file: str, devices: tuple[int, ...]) -> Keeper:
+    async def _start(self, parent: WarmParent, lease: Lease, is_covered: bool, file: str = "") -> Keeper:
         job = self._job
-        if not self._root.is_connected:
-            raise self._lost()
-        gang = Gang(job, lease, Workspace(job, f"import-{os.path.basename(file)}"))
-        task = replace(gang.task(keeper=True), cold=False, private_network=job.suite.private_network)
-        task = replace(task, session=gang.session([file])) if file else replace(task, preload=())
-        gang.start(self._root, [task])
+        if not parent.worker.is_connected:
+            raise self.parents.lost()
+        gang = Gang(job, lease, f"import-{os.path.basename(file)}")
+        cover = job.folder.new_cover(next(job.numbers)) if is_covered else None
+        task = replace(gang.task(keeper=True), private_network=job.suite.private_network, cover=cover)
+        if file:
+            task = replace(task, session=replace(gang.session([file]), may_be_forked=True))
+        gang.start(parent.worker, [task])
         await Step.collection(gang).run()
-        return Keeper(gang, file, devices)
+        return Keeper(gang, parent, cover, file)
 
     async def _retire(self, keeper: Keeper, patience: float) -> None:
-        worker = keeper.worker
-        if await keeper.gang.dismiss(patience) and worker.pid:
-            processes.send(worker.pid, signal.SIGKILL)
-            await keeper.gang.dismiss(self._job.suite.grace)
-        if not worker.exit or worker.exit.code:
-            await self._root.sweep(only_orphans=True)
-        keeper.gang.clean_up()
-        keeper.gang.workspace.close()
-
-    def _lost(self) -> InfrastructureError:
-        return InfrastructureError(
-            f"the process that forks the tests has died, perhaps for lack of memory.\n{self._log.excerpt(4000)}"
-        )
+        await keeper.gang.end_keeper(keeper.parent.worker, patience)
+        if keeper.cover:
+            shutil.rmtree(keeper.cover.path, ignore_errors=True)

@@ -17,9 +17,9 @@ class Log:
         except OSError:
             return 0
 
-    def mark(self) -> None:
-        """Excerpts start here from now on."""
-        self._start = self.size()
+    def mark(self, size: int | None = None) -> None:
+        """From now on, excerpts start at this size, or else at the present one."""
+        self._start = self.size() if size is None else size
 
     def excerpt(self, limit: int) -> str:
         end = self.size()

@@ -2,33 +2,38 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-import shutil
 import sys
-import tempfile
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from ci_lib.imports import prediction
 from ci_lib.model import batches, device_names, gates
-from ci_lib.model.batches import DEFAULT_RANKS, Case, Estimates, Style, is_within
+from ci_lib.model.batches import DEFAULT_RANKS, Case, Estimates, is_within
 from ci_lib.model.devices import Machine
 from ci_lib.model.errors import InfrastructureError, UsageError
-from ci_lib.model.events import Collected, Described, Event
-from ci_lib.model.protocol import Test
+from ci_lib.model.events import Collected, Described, Event, Listed, Note
+from ci_lib.model.imports import Import
+from ci_lib.model.protocol import Collection, ImportEffects, Test
 from ci_lib.model.results import Outcome, Verdict
-from ci_lib.model.suite import JobSpec
-from ci_lib.runner import environment, families, one_off_gangs, probe
+from ci_lib.model.suite import JobSpec, Suite
+from ci_lib.runner import families, notices, one_off_gangs, probe
 from ci_lib.runner.context import Job
 from ci_lib.runner.discovery import COLLECTION_CASE, Found, discover
+from ci_lib.runner.first_session import FirstSession
 from ci_lib.runner.keepers import Keepers
+from ci_lib.runner.learning import Learning
 from ci_lib.runner.port_leases import Ports
+from ci_lib.runner.root import Root
 from ci_lib.runner.scheduler import Scheduler
+from ci_lib.runner.script_run import find_scripts
+from ci_lib.runner.warm_parents import WarmParents
+from ci_lib.runner.working_folder import WorkingFolder
 
-_MANY_TESTS = 30
 
-
-async def run_job(spec: JobSpec, emit: Callable[[Event], None]) -> None:
-    os.environ.update(environment.stated(spec))
+async def run_job(spec: JobSpec, root: Root, emit: Callable[[Event], None]) -> None:
     claimed = spec.cell.axes.get("device") if spec.cell else None
     family = families.choose(spec.suite.backend or (claimed and device_names.backend_of(claimed)))
     machine = probe.describe(family)
@@ -42,16 +47,20 @@ async def run_job(spec: JobSpec, emit: Callable[[Event], None]) -> None:
         return
 
     Path(spec.results, "logs").mkdir(parents=True, exist_ok=True)
-    scratch = Path(tempfile.mkdtemp(prefix="ci-lib-"))
-    try:
-        job = Job(spec, family, machine, emit, scratch, Ports(bool(machine.devices)), spec.suite.cold)
-        keepers = Keepers(job, environment.for_job(spec, os.environ, machine))
-        try:
-            await _run(job, keepers)
-        finally:
-            keepers.close()
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+    with contextlib.ExitStack() as stack:
+        temporary = Path(root.scratch)
+        folder = stack.enter_context(
+            contextlib.closing(WorkingFolder(spec, temporary, bool(machine.devices)))
+        )
+        why_cold = "the suite asks for it, with --cold or `cold`" if spec.suite.cold else ""
+        ports = Ports(bool(machine.devices))
+        job = Job(spec, family, machine, emit, temporary, ports, folder, Learning(spec), why_cold)
+        parents = stack.enter_context(contextlib.closing(WarmParents(job, root)))
+        # Meanwhile the root is starting.
+        predicted = prediction.of_suite(spec.files or spec.suite.tests, spec.root, root.env)
+        scheduler = Scheduler(job)
+        keepers = Keepers(job, parents, stack.enter_context(scheduler.view()))
+        await _run(job, scheduler, keepers, predicted)
 
 
 def _check(spec: JobSpec, machine: Machine) -> None:
@@ -78,60 +87,87 @@ def _check(spec: JobSpec, machine: Machine) -> None:
 def _refusal(spec: JobSpec, machine: Machine) -> str | None:
     """Why the suite cannot even be collected here."""
     suite = spec.suite
-    ranks = (suite.ranks or DEFAULT_RANKS) if suite.launch else 0
+    ranks = (suite.ranks or DEFAULT_RANKS) if suite.launch == "torchrun" else 0
     return gates.refusal(suite.requires, machine) or gates.refusal(gates.Gate(devices=ranks), machine)
 
 
-async def _run(job: Job, keepers: Keepers) -> None:
-    suite, scheduler = job.suite, Scheduler(job, keepers)
-    await keepers.wait_until_warm()
-    if job.machine.devices and not job.cold and not suite.commands:
+async def _run(job: Job, scheduler: Scheduler, keepers: Keepers, predicted: Sequence[Import]) -> None:
+    suite = job.suite
+    await keepers.parents.wait_for_root()
+    if job.machine.devices and not job.why_cold and not suite.commands:
         async with scheduler.lease(1) as lease:
             await one_off_gangs.try_fork(job, keepers, lease)
 
-    if suite.commands:
-        found = Found([Test(command, "") for command in dict.fromkeys(suite.commands)])
-    elif suite.launch:
-        async with scheduler.lease(suite.ranks or DEFAULT_RANKS) as lease:
-            found = await discover(job, keepers, lease, suite.ranks or DEFAULT_RANKS)
-    else:
-        with scheduler.view() as lease:
-            found = await discover(job, keepers, lease, None)
-
+    found = await _find_tests(job, scheduler, keepers, predicted)
+    if found.output or found.is_listing:
+        job.emit(Note(found.output.strip()))
+        if found.is_listing:
+            job.emit(Listed())
+        return
     job.coverage_parts.mkdir()
-    runnable = _announce(job, found)
-    if sum(case.style in (Style.FRESH, Style.FILE) for case in runnable) >= _MANY_TESTS:
-        await keepers.expect_many_forks()
-    await scheduler.run(batches.group(runnable, suite.span_files))
-    if job.collection.coverage and runnable:
-        with scheduler.view() as lease:
-            await one_off_gangs.report_coverage(job, keepers, lease)
+    runnable = batches.group(_announce(job, found), suite.span_files)
+    notices.before_tests(job)
+    keepers.parents.expected_gangs = len(runnable)
+    first_session = FirstSession(job, keepers, found.session) if found.session else None
+    if first_session:
+        await first_session.prepare_for(runnable)
+    await scheduler.run(runnable, keepers, first_session)
     await keepers.retire_idle()
+    if first_session:
+        await first_session.finish()
+    if job.collection.coverage and runnable:
+        await one_off_gangs.report_coverage(job, keepers)
+    await keepers.retire_idle()
+    notices.after_tests(job, runnable)
+    if not job.why_children_start_cold and not suite.commands:
+        job.emit(job.learning.to_remember())
+
+
+async def _find_tests(job: Job, scheduler: Scheduler, keepers: Keepers, predicted: Sequence[Import]) -> Found:
+    suite = job.suite
+    if suite.commands:
+        return Found([Test(command, "") for command in dict.fromkeys(suite.commands)])
+    if suite.launch == "script":
+        job.collection = Collection(effects=ImportEffects(imports=tuple(predicted)))
+        return Found(find_scripts(job.spec))
+    if suite.launch == "torchrun":
+        async with scheduler.lease(suite.ranks or DEFAULT_RANKS) as lease:
+            found = await discover(job, keepers, lease, suite.ranks or DEFAULT_RANKS, predicted)
+    else:
+        found = await discover(job, keepers, keepers.view, None, predicted)
+    if suite.launch and job.collection.xdist_workers:
+        raise UsageError("--dist=each and --launch torchrun both start ranks. Remove one of them.")
+    if suite.timeout == Suite.timeout and job.collection.timeout > suite.timeout:
+        job.spec = replace(job.spec, suite=replace(suite, timeout=job.collection.timeout))
+    return found
 
 
 def _announce(job: Job, found: Found) -> list[Case]:
     """Says which tests are this job's, settles those that will not run, and returns the others."""
     spec, suite = job.spec, job.suite
-    cases = [batches.settle(test, suite) for test in found.tests]
+    cases = [batches.settle(test, suite, len(job.collection.xdist_workers)) for test in found.tests]
+    cases = [
+        replace(case, why_cold=why) if (why := job.learning.why_cold(case.file)) else case for case in cases
+    ]
     uncollected = list(found.uncollected.values())
     everything = [*(verdict.test for verdict in uncollected), *(case.id for case in cases)]
+    are_files = suite.launch == "script"  # whose tests are not known yet
     mine = set(everything)
     if spec.only:
-        mine = _named(job, everything, [verdict.test for verdict in uncollected])
+        mine = _named(job, everything, everything if are_files else [verdict.test for verdict in uncollected])
     elif spec.shard:
         units = [[case.id for case in batch] for batch in batches.group(cases, suite.span_files)]
-        mine = batches.share_of(
-            spec.shard, units + [[v.test] for v in uncollected], Estimates(spec.durations)
-        )
+        estimates = Estimates(batches.by_file(spec.durations) if are_files else spec.durations)
+        mine = batches.share_of(spec.shard, units + [[v.test] for v in uncollected], estimates)
     elsewhere = tuple(test for test in everything if test not in mine) if spec.shard else ()
     base = os.path.relpath(job.collection.rootdir or spec.root, spec.root)
     base = "" if base == "." else base
-    job.emit(Collected(tuple(test for test in everything if test in mine), elsewhere, base))
+    if not are_files:
+        job.emit(Collected(tuple(test for test in everything if test in mine), elsewhere, base))
 
-    doubts = (doubt for case in cases for gate in case.gates for doubt in gates.doubts(gate))
-    for doubt in dict.fromkeys(doubts):
+    for doubt in (doubt for case in cases for gate in case.gates for doubt in gates.doubts(gate)):
         job.warn(doubt)
-    for override in () if spec.only else suite.overrides:
+    for override in () if spec.only or are_files else suite.overrides:
         if not any(batches.matches(override, test) for test in everything):
             job.warn(f"the override {override.pattern!r} matches no test")
     for verdict in uncollected:
@@ -140,7 +176,9 @@ def _announce(job: Job, found: Found) -> list[Case]:
     runnable = []
     for case in (case for case in cases if case.id in mine):
         if reason := case.skip_reason(job.machine):
-            job.emit(Verdict(case.id, Outcome.SKIPPED, reason))
+            if are_files:
+                job.emit(Collected((case.id,)))
+            job.give(Verdict(case.id, Outcome.SKIPPED, reason))
         else:
             runnable.append(case)
     return runnable

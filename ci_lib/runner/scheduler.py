@@ -18,8 +18,10 @@ from ci_lib.runner import chips, environment
 from ci_lib.runner.batch_run import BatchRun
 from ci_lib.runner.chips import ChipLease, Chips
 from ci_lib.runner.context import Job
+from ci_lib.runner.first_session import FirstSession
 from ci_lib.runner.gang import Lease
 from ci_lib.runner.keepers import Keepers
+from ci_lib.runner.script_run import ScriptRun
 
 _STALE_SECONDS = 60.0  # after which a probe is repeated, to see chips that others have taken
 
@@ -32,8 +34,11 @@ class _Entry:
 
 
 class Scheduler:
-    def __init__(self, job: Job, keepers: Keepers) -> None:
-        self._job, self._keepers = job, keepers
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._keepers: Keepers
+        self._first_session: FirstSession | None = None
+        self._is_side_by_side = False
         self._chips = Chips(job.family, job.machine.devices) if job.machine.devices else None
         self._jobs = 1 if job.spec.debug else job.suite.jobs
         self._cores = environment.usable_cores()
@@ -61,10 +66,16 @@ class Scheduler:
         with self._job.ports.lease(1) as ports:
             yield Lease(devices, ports)
 
-    async def run(self, batches: Sequence[Batch]) -> None:
+    async def run(
+        self, batches: Sequence[Batch], keepers: Keepers, first_session: FirstSession | None
+    ) -> None:
+        self._keepers, self._first_session = keepers, first_session
         estimates = Estimates(self._job.spec.durations)
         queue = [self._entry(batch, estimates) for batch in batches]
         self._batches_left = Counter(batch[0].file for batch in batches)
+        narrowest = sorted(entry.demand.width for entry in queue)[:2]
+        installed = len(self._job.machine.devices) or self._room()
+        self._is_side_by_side = self._jobs != 1 and len(narrowest) > 1 and sum(narrowest) <= installed
         if self._jobs != 1 and self._room() > 1:
             queue.sort(key=lambda entry: packing.priority(entry.demand, self._room()))
         try:
@@ -86,7 +97,7 @@ class Scheduler:
         if index is not None:
             if taken := self._try_take(queue[index].chips):
                 entry = queue.pop(index)
-                self._running[asyncio.ensure_future(self._run(entry, taken))] = entry, time.monotonic()
+                self._running[asyncio.ensure_future(self._run(entry, taken, queue))] = entry, time.monotonic()
                 return
             if not self._running:
                 await self._wait_for_chips(queue[index].chips)
@@ -105,7 +116,7 @@ class Scheduler:
         room, now = self._room(), time.monotonic()
         if self._jobs and len(self._running) >= self._jobs:
             return None
-        if any(entry.batch[0].alone for entry, _ in self._running.values()):
+        if any(entry.batch[0].alone or self._job.folder.is_contested for entry, _ in self._running.values()):
             return None
         # What needs more chips than are usable now waits until the end.
         fitting = ((index, entry) for index, entry in enumerate(queue) if entry.chips <= room)
@@ -117,10 +128,16 @@ class Scheduler:
         chosen = packing.next_to_start(demands, running, room)
         return None if chosen is None else nearest[chosen][0]
 
-    async def _run(self, entry: _Entry, taken: ChipLease) -> None:
-        first = entry.batch[0]
-        with self._job.ports.lease(first.processes) as ports:
-            await BatchRun(self._job, self._keepers, Lease(taken.devices, ports), entry.batch).run()
+    async def _run(self, entry: _Entry, taken: ChipLease, queue: list[_Entry]) -> None:
+        job, first = self._job, entry.batch[0]
+        session = await self._first_session.claim(taken.devices) if self._first_session else None
+        with job.ports.lease(first.processes) as ports:
+            kind = ScriptRun if first.style is Style.SCRIPT else BatchRun
+            lease = session.gang.lease if session else Lease(taken.devices, ports)
+            put_off = await kind(job, self._keepers, lease, entry.batch, self._is_side_by_side).run(session)
+        if put_off:
+            queue.append(self._entry(put_off, Estimates({})))
+            self._batches_left[first.file] += 1
         # Not after an exception: the gang may be alive then, and its chips go when the runner has ended it.
         taken.release()
         self._batches_left[first.file] -= 1
@@ -138,7 +155,15 @@ class Scheduler:
         elif self._jobs:
             width = 1
         else:
-            ranks = (first.devices or DEFAULT_RANKS) if first.style is Style.FILE else first.processes
+            starts_ranks = (
+                first.style is Style.SCRIPT or first.file in self._job.collection.effects.starts_processes
+            )
+            is_one_process = first.style in (Style.FILE, Style.SCRIPT)
+            ranks = (
+                (first.devices or (DEFAULT_RANKS if starts_ranks else 1))
+                if is_one_process
+                else first.processes
+            )
             width = min(self._cores, ranks * (self._job.suite.threads or 1))
         width = max(width, self._room()) if first.alone else width
         return _Entry(batch, count, Demand(width, estimates.of(case.id for case in batch)))

@@ -13,7 +13,17 @@ from ci_lib.linux import processes
 from ci_lib.model import stacks
 from ci_lib.model.children import Child
 from ci_lib.model.events import Note
-from ci_lib.model.protocol import Collecting, Collection, Exited, Failing, Finished, Leave, Message
+from ci_lib.model.protocol import (
+    Clock,
+    Collecting,
+    Collection,
+    Exited,
+    Failing,
+    Finished,
+    Leave,
+    Message,
+    Ready,
+)
 from ci_lib.model.results import Fate, RankResult
 from ci_lib.model.text import ending
 from ci_lib.runner.child_ledger import Ledger
@@ -31,9 +41,15 @@ class Step:
     """After `run`, `results` has every worker's fate, and those of the descendants that were stopped."""
 
     def __init__(
-        self, gang: Gang, timeout: float, ledger: Ledger | None = None, is_last: bool = False
+        self,
+        gang: Gang,
+        timeout: float,
+        ledger: Ledger | None = None,
+        is_last: bool = False,
+        by_exit_code: bool = False,
     ) -> None:
         """`is_last`: the gang ends with this step, so a rank that has passed has no more use for its peers."""
+        self._by_exit_code, self._limit = by_exit_code, timeout
         self._gang, self._timeout, self._ledger, self._is_last = gang, timeout, ledger, is_last
         self._debug = gang.job.spec.debug
         self._results: dict[Worker, RankResult] = {}
@@ -47,6 +63,9 @@ class Step:
         self.waited_on: list[Child] = []
         self.properties: dict[str, str] = {}
         self.operations: set[int] = set()  # the ranks' counts
+        self.warnings: tuple[str, ...] = ()
+        self.stop = ""  # why pytest would run no further test
+        self.ahead: Finished | None = None  # if the worker has gone on to the next test
 
     @classmethod
     def collection(cls, gang: Gang) -> Step:
@@ -88,7 +107,7 @@ class Step:
             if letter:
                 self._read(*letter)
             elif now >= stop_at and now >= self._deadline:
-                return await self._stop(Fate.TIMED_OUT, f"timed out after {self._timeout:g} s")
+                return await self._stop(Fate.TIMED_OUT, f"timed out after {self._limit:g} s")
             elif now >= stop_at:
                 return await self._stop(Fate.STOPPED, "stopped by the runner")
             else:
@@ -116,7 +135,10 @@ class Step:
         now, rank = time.monotonic(), worker.task.rank
         if isinstance(message, Collecting):
             self._deadline = now + self._timeout
-        elif isinstance(message, Collection):
+        elif isinstance(message, Clock):
+            self._limit = message.seconds or self._timeout
+            self._deadline = now + self._limit
+        elif isinstance(message, (Collection, Ready)):
             self._results.setdefault(worker, RankResult(rank, Fate.PASSED))
             self._done.add(worker)
         elif isinstance(message, Failing):
@@ -126,6 +148,9 @@ class Step:
             self._done.add(worker)
             self.properties = {**message.properties, **self.properties}
             self.operations.add(message.operations)
+            self.warnings = tuple(dict.fromkeys((*self.warnings, *message.warnings)))
+            self.stop = self.stop or message.stop
+            self.ahead = message if message.is_ahead else None
         elif isinstance(message, Exited) and rank not in self.left:
             self._record(worker, self._ending(worker, message))
             self._done.add(worker)
@@ -143,7 +168,7 @@ class Step:
 
     def _ending(self, worker: Worker, exit: Exited) -> RankResult:
         task = worker.task
-        if task.reports_by_exit_code and exit.code >= 0:
+        if (self._by_exit_code or task.reports_by_exit_code) and exit.code >= 0:
             fate = Fate.FAILED if exit.code else Fate.PASSED
             return RankResult(task.rank, fate, ending(exit.code) if exit.code else "", at=exit.at)
         stack = self._gang.stack_of(worker.pid)

@@ -10,7 +10,19 @@ import time
 from collections import deque
 
 from ci_lib.linux.channel import Channel
-from ci_lib.model.protocol import Collecting, Collection, Exited, Fork, Forked, Message, Sweep, Swept, Task
+from ci_lib.model.protocol import (
+    Collecting,
+    Collection,
+    Exited,
+    Fork,
+    Forked,
+    Message,
+    Ready,
+    SessionEnded,
+    Sweep,
+    Swept,
+    Task,
+)
 
 _serials = itertools.count()
 
@@ -45,6 +57,8 @@ class Worker:
         self.exit: Exited | None = None
         self.collecting = Collecting()
         self.collection: Collection | None = None
+        self.ready: Ready | None = None
+        self.ending: SessionEnded | None = None
         self._channel, self._inbox = channel, inbox
         self._children: dict[int, Worker] = {}
         self._sweeps: deque[asyncio.Future[Swept]] = deque()
@@ -77,6 +91,14 @@ class Worker:
         self.send(Sweep(only_orphans))
         return await asyncio.shield(self._sweeps[-1])
 
+    def rest(self, seconds: float) -> None:
+        """Lets its messages pile up. Waking this process for each would cost the worker more than a quick test."""
+        loop = asyncio.get_running_loop()
+        if self._is_open and loop.remove_reader(self._channel.fileno()):
+            loop.call_later(
+                seconds, lambda: self._is_open and loop.add_reader(self._channel.fileno(), self._read)
+            )
+
     def hang_up(self) -> None:
         """A worker exits when its channel ends."""
         if self._is_open:
@@ -107,6 +129,10 @@ class Worker:
                 self.collecting = message
             elif isinstance(message, Collection):
                 self.collection = message
+            elif isinstance(message, Ready):
+                self.ready = message
+            elif isinstance(message, SessionEnded):
+                self.ending = message
             self._inbox.put(self, message)
 
     def ended(self, exit: Exited) -> None:

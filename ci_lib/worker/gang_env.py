@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import posix  # its functions are those of `os`, which tests patch
 
 from ci_lib.model.gang import GANG_VARIABLE, KEEPER_VARIABLE, PORTS_VARIABLE
 
@@ -17,3 +18,12 @@ def note() -> None:
 def gang() -> str:
     """Its scratch folder."""
     return variables[GANG_VARIABLE]
+
+
+def append(path: str, line: bytes) -> None:
+    """Adds to a file that all the gang's processes write."""
+    file = posix.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+    try:
+        posix.write(file, line)
+    finally:
+        posix.close(file)

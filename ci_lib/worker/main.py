@@ -3,73 +3,123 @@
 from __future__ import annotations
 
 import functools
+import gc
+import importlib
 import os
-import shutil
 import sys
 
-from ci_lib.linux import network, processes
+from ci_lib.linux import processes, scratch
 from ci_lib.linux.channel import Channel
-from ci_lib.model.errors import UsageError
-from ci_lib.model.gang import GANG_VARIABLE, KEEPER_VARIABLE
-from ci_lib.model.protocol import MESSAGES, Collection, Task
+from ci_lib.model import children, imports
+from ci_lib.model.gang import GANG_VARIABLE
+from ci_lib.model.imports import Import
+from ci_lib.model.protocol import MESSAGES, Message, Ready, Task
 from ci_lib.worker import process_setup
-from ci_lib.worker.forking import fast_exit, fork_safety, keeper
+from ci_lib.worker.forking import (
+    expectations,
+    fast_exit,
+    keeper,
+    preloaded,
+    preloading,
+    variables,
+    warm_start,
+)
+
+# What pytest and `multiprocessing` would otherwise import in every process.
+_STANDARD = (
+    *(
+        "unittest.mock",
+        "pdb",
+        "multiprocessing.popen_spawn_posix",
+        "multiprocessing.queues",
+        "encodings.idna",
+    ),
+    "ci_lib.worker.patches.port_table",
+)
 
 
 def main() -> None:
-    """A fresh interpreter. Its arguments are the descriptors of its channel and of its task."""
-    channel = Channel(int(sys.argv[1]))
-    with open(int(sys.argv[2]), "rb") as file:
-        task = MESSAGES.decode(file.read())
-    assert isinstance(task, Task)
+    """A fresh interpreter. Its arguments are the descriptors of its channel and, but for the root, of its task."""
+    channel, task_file = Channel(int(sys.argv[1])), sys.argv[2:]
     del sys.argv[1:]
+    if task_file:
+        with open(int(task_file[0]), "rb") as file:
+            task: Message | None = MESSAGES.decode(file.read())
+    else:
+        _preload_pytest()
+        task = channel.receive()
+    if not isinstance(task, Task):  # the runner has gone
+        scratch.remove(os.environ[GANG_VARIABLE])
+        return
     processes.die_with_parent()
     process_setup.take_up(task)
+    # Last, so that a source folder cannot hide the built package of the same name.
+    sys.path += (folder for folder in dict.fromkeys((task.cwd, task.root)) if folder not in sys.path)
+    if task.keeper and not task.session:
+        _keep(task, channel, "" if task.is_root and task.why_cold else _preload_required(task))
     _carry_out(task, channel)
+
+
+def _preload_pytest() -> None:
+    gc.disable()
+    for module in _STANDARD:
+        importlib.import_module(module)
+    preloading.preload([Import("ci_lib.worker.plugins.session")])
+    plugins = getattr(preloaded.loaded("_pytest.config"), "default_plugins", ())
+    preloading.preload([Import(f"_pytest.{name}") for name in plugins])
+    for codec in (MESSAGES, children.ENTRIES, imports.ENTRIES, imports.LEARNED):
+        codec.prepare()
+    gc.enable()
+
+
+def _preload_required(task: Task) -> str:
+    """Returns a hazard, or nothing."""
+    if not task.is_root:
+        _preload_pytest()
+    if not task.required:
+        return ""
+    unsafe = preloading.preload([Import(module) for module in task.required], is_required=True)
+    process_setup.preload_for_ranks()
+    return unsafe.why if unsafe else ""
 
 
 def _forked(task: Task, channel: Channel) -> None:
     inherited = dict(os.environ)
     process_setup.take_up(task)
-    if task.private_network:
-        try:
-            network.enter_private_network()
-        except UsageError as error:
-            channel.send(Collection(misuse=str(error)))
-            return
     if task.command:
         process_setup.run_command(task.command)
-    if task.cold or fork_safety.is_outdated(inherited, {**inherited, **task.suite_env}):
-        process_setup.start_afresh(task, channel, dict(os.environ))
+    why = task.why_cold
+    if name := variables.changed_since_start(inherited, {**inherited, **task.suite_env}):
+        why = why or f"{name} differs from rank to rank, and an interpreter reads it when it starts"
+    if why:
+        process_setup.start_afresh(task, channel, dict(os.environ), why)
+    if task.keeper and not task.session:
+        _keep(task, channel)
     _carry_out(task, channel)
 
 
 def _carry_out(task: Task, channel: Channel) -> None:
-    if task.keeper:
-        os.environ[KEEPER_VARIABLE] = str(os.getpid())
-    # Last, so that a source folder cannot hide the built package of the same name.
-    if task.root not in sys.path:
-        sys.path.append(task.root)
-    if any(module not in sys.modules for module in task.preload):
-        fork_safety.preload(task.preload)
-    if task.trial:
-        from ci_lib.worker import process_group
-
-        process_group.try_device(task.device_type)
-    elif task.session:
-        from ci_lib.worker.plugins import session
-
-        session.run(task, channel)
+    if task.warm_parent:
+        warm_start.fork_parent([channel.fileno()])
+    if task.keeper and (ready := process_setup.prepare_keeper(task)).misuse:
+        channel.send(ready)
+    elif task.trial:
+        for module in task.required:
+            importlib.import_module(module)
+        importlib.import_module("ci_lib.worker.process_group").try_device(task.device_type)
+    elif task.script:
+        importlib.import_module("ci_lib.worker.script").run(task, channel)
     else:
-        _keep(channel)
+        expectations.begin(imports.PLUGINS, why_cold=task.why_cold)
+        sys.exit(importlib.import_module("ci_lib.worker.plugins.session").run(task, channel))
 
 
-def _keep(channel: Channel) -> None:
-    scratch = os.environ[GANG_VARIABLE]
-    channel.send(Collection(fork_hazard=fork_safety.device_hazard()))
-    child = keeper.serve(channel)
-    if child:
-        fast_exit.run_then_exit(functools.partial(_forked, *child))
-    # Also when the runner was killed, and cannot do it.
-    shutil.rmtree(scratch, ignore_errors=True)
+def _keep(task: Task, channel: Channel, hazard: str = "") -> None:
+    ready = Ready(hazard) if hazard else process_setup.prepare_keeper(task)
+    channel.send(ready)
+    served = keeper.serve(channel)
+    if isinstance(served, tuple):
+        fast_exit.run_then_exit(functools.partial(_forked, *served), is_program=bool(served[0].script))
+    if task.is_root:  # also when the runner was killed, and cannot do it
+        scratch.remove(os.environ[GANG_VARIABLE])
     os._exit(0)

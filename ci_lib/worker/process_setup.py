@@ -9,10 +9,14 @@ import tempfile
 from dataclasses import replace
 from typing import NoReturn
 
-from ci_lib.linux import boot
+from ci_lib.linux import boot, namespaces
 from ci_lib.linux.channel import Channel
-from ci_lib.model.protocol import MESSAGES, Task
+from ci_lib.model.errors import UsageError
+from ci_lib.model.gang import KEEPER_VARIABLE
+from ci_lib.model.imports import Import
+from ci_lib.model.protocol import MESSAGES, Ready, Task
 from ci_lib.worker import gang_env
+from ci_lib.worker.forking import preloaded, preloading, warm_start
 from ci_lib.worker.patches import import_hook
 
 
@@ -22,9 +26,12 @@ def take_up(task: Task) -> None:
     os.dup2(log, 2)
     os.close(log)
     os.environ.update({**task.env, **task.suite_env})
-    os.chdir(task.workdir)
+    if not task.is_root:
+        preloaded.accepted.update(task.env)
+    os.chdir(task.cwd)
     tempfile.tempdir = None
     gang_env.note()
+    import_hook.stop_recording_stacks()
     import_hook.record_stacks()
     if task.debug and task.has_terminal:
         os.dup2(os.open(task.debug.stdin, os.O_RDONLY | os.O_NOCTTY), 0)
@@ -33,10 +40,37 @@ def take_up(task: Task) -> None:
         os.environ["PYTHONBREAKPOINT"] = "0"
 
 
-def start_afresh(task: Task, channel: Channel, env: dict[str, str]) -> NoReturn:
+def prepare_keeper(task: Task) -> Ready:
+    try:
+        if task.private_network:
+            namespaces.enter_private_network()
+    except UsageError as error:
+        return Ready(misuse=str(error))
+    if task.cover:
+        namespaces.cover_folder(task.cwd, task.cover.path, task.cover.names)
+    os.environ[KEEPER_VARIABLE] = str(os.getpid())
+    patches, wanted = len(preloaded.patches), preloading.lacking(task.preload)
+    if unsafe := wanted and preloading.preload(wanted, task.per_process):
+        return Ready(unsafe.why, unsafe.module, unsafe.is_lasting)
+    if wanted:
+        preload_for_ranks()
+    return Ready(variables=tuple(preloaded.variables_read()), has_patches=len(preloaded.patches) > patches)
+
+
+def preload_for_ranks() -> None:
+    """What would otherwise be imported in every rank."""
+    if preloaded.loaded("torch"):
+        modules = ("ci_lib.worker.process_group", "numpy.random")
+        if wanted := preloading.lacking([Import(module) for module in modules]):
+            preloading.preload(wanted)
+
+
+def start_afresh(task: Task, channel: Channel, env: dict[str, str], why: str) -> NoReturn:
     """Replaces this process with a new interpreter that has the same task."""
+    warm_start.dismiss_parents()
+    os.chdir(task.cwd)
     with tempfile.TemporaryFile() as file:
-        file.write(MESSAGES.encode(replace(task, cold=False)))
+        file.write(MESSAGES.encode(replace(task, why_cold=why)))
         file.seek(0)
         for fd in (channel.fileno(), file.fileno(), task.store_fd):
             if fd >= 0:

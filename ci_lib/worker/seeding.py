@@ -2,8 +2,24 @@
 
 from __future__ import annotations
 
-import random
+import contextlib
+import functools
+import random  # noqa: F401
 import sys
+from collections.abc import Callable
+from typing import Any
+
+from ci_lib.worker.forking import preloaded
+
+# How to seed each, and a mark that changes with a new seed. Drawing may change it too, which does no harm.
+_GENERATORS: dict[str, tuple[Callable[[Any, int], object], Callable[[Any], object]]] = {
+    "random": (lambda module, seed: module.seed(seed), lambda module: module.getstate()[1][:-1]),
+    "numpy.random": (lambda module, seed: module.seed(seed), lambda module: module.get_state()[1].tobytes()),
+    "torch": (
+        lambda module, seed: module.default_generator.manual_seed(seed),
+        lambda module: module.initial_seed(),
+    ),
+}
 
 
 class Seeder:
@@ -13,33 +29,28 @@ class Seeder:
 
     def __init__(self, seed: int) -> None:
         self._seed = seed
-        self._ours = set(self._fingerprints())
-        self.seed_rank(0)
-        self._marks = self._fingerprints()
+        self._marks: dict[str, object] = {}  # by generator, for those that the tests have not seeded
+        self.is_seeded_by_tests = False
+        for name in _GENERATORS:
+            preloaded.when_loaded(name, functools.partial(self._take_over, name))
+
+    def _take_over(self, name: str, module: Any) -> None:
+        seed, mark = _GENERATORS[name]
+        with contextlib.suppress(AttributeError):  # the tests have put a stand-in there
+            seed(module, self._seed % 2**32)
+            self._marks[name] = mark(module)
 
     def spare_what_the_tests_seeded(self) -> None:
-        now = self._fingerprints()
-        self._ours -= {name for name, mark in self._marks.items() if now[name] != mark}
+        for name, mark in list(self._marks.items()):
+            if _GENERATORS[name][1](preloaded.loaded(name)) != mark:
+                del self._marks[name]
+                self.is_seeded_by_tests = True
 
     def seed_rank(self, rank: int) -> None:
-        seed = (self._seed + rank) % 2**32
-        if "random" in self._ours:
-            random.seed(seed)
-        if "numpy.random" in self._ours:
-            sys.modules["numpy.random"].seed(seed)
-        if "torch" in self._ours:
-            sys.modules["torch"].default_generator.manual_seed(seed)
+        for name in self._marks:
+            _GENERATORS[name][0](preloaded.loaded(name), (self._seed + rank) % 2**32)
 
     def seed_device(self, device_type: str, rank: int) -> None:
         torch, seed = sys.modules["torch"], (self._seed + rank) % 2**32
         if device_type != "cpu" and torch.initial_seed() == seed:  # or else the tests have their own
             getattr(torch, device_type).manual_seed(seed)
-
-    def _fingerprints(self) -> dict[str, object]:
-        """These change with a new seed. Drawing numbers may change them too, which does no harm."""
-        marks: dict[str, object] = {"random": random.getstate()[1][:-1]}
-        if numpy := sys.modules.get("numpy.random"):
-            marks["numpy.random"] = numpy.get_state()[1].tobytes()
-        if torch := sys.modules.get("torch"):
-            marks["torch"] = torch.initial_seed()
-        return marks

@@ -85,6 +85,13 @@ def test_an_editor_can_run_one_size_of_one_test(project):
     assert list(read_junit(project.folder / "out.xml")) == ["test_sizes[ranks3]"]
 
 
+def test_an_options_value_may_be_a_path_too(project):
+    project.write("unit/conftest.py", "def pytest_addoption(parser): parser.addoption('--size')")
+    project.write("unit/test_a.py", "import pytest\n@pytest.mark.ranks(2)\ndef test_unit(): pass")
+    project.write("other/test_b.py", "import pytest\n@pytest.mark.ranks(1)\ndef test_unit_too(): pass")
+    assert project.run_pytest("-k", "unit", "unit", "other", "--size=2").code == 0
+
+
 def test_under_torchrun(project):
     project.write("test_a.py", SUITE)
     launcher = [*TORCHRUN, "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]

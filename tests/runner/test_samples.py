@@ -31,6 +31,8 @@ RUNS = {
     "fixed-ports-cold": ["fixed_ports.py", "--grace", "2", "--cold"],
     "spawn-meaning": ["spawn_meaning.py"],
     "spawn-meaning-cold": ["spawn_meaning.py", "--cold"],
+    "program-meaning": ["program_meaning.py"],
+    "program-meaning-cold": ["program_meaning.py", "--cold"],
     "torch-harness": ["torch_harness.py"],
     "every-rank": ["every_rank.py", "--launch", "torchrun", "--grace", "2"],
 }
@@ -43,7 +45,13 @@ EXEMPT = {
         "test_finally_does_not_hide_the_failure",
     },
 }
-EXHAUSTIVE = {"marked-cold", "spawning-cold", "fixed-ports-cold", "spawn-meaning-cold"}
+EXHAUSTIVE = {
+    "marked-cold",
+    "spawning-cold",
+    "fixed-ports-cold",
+    "spawn-meaning-cold",
+    "program-meaning-cold",
+}
 
 
 def expectations():

@@ -21,7 +21,7 @@ STUCK = """
     def test_stuck(world):
         subprocess.Popen(["sleep", "600"], start_new_session=True)
         print("so far so good")
-        Path(os.environ["SCRATCH"], f"stuck{world.rank}").write_text(os.environ["TMPDIR"])
+        Path(os.environ["SCRATCH"], f"stuck{world.rank}").write_text("{TMPDIR} {CI_LIB_GANG}".format(**os.environ))
         threading.Event().wait()
 
     def test_after(): pass
@@ -44,7 +44,9 @@ def runner_of(project):
 
 def assert_nothing_is_left(project):
     wait_until(lambda: not project.processes(), "every process to end")
-    assert not Path((project.scratch / "stuck0").read_text()).parent.parent.exists()
+    tmpdir, gang = map(Path, (project.scratch / "stuck0").read_text().split())
+    assert not tmpdir.exists()
+    assert not gang.parent.exists()
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

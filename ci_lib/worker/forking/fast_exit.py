@@ -4,45 +4,100 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import ctypes
 import gc
 import io
 import os
+import signal
 import sys
 import threading
-import traceback
-from collections.abc import Callable
-from typing import NoReturn
+import weakref
+from collections.abc import Callable, Set
+from typing import Any, NoReturn
 
+from ci_lib.imports import kinds
 from ci_lib.linux.processes import libc
 
 _STARTED_AS = os.getpid()
+_FAILED_TO_FLUSH = 120
 
 
 def is_forked() -> bool:
     return os.getpid() != _STARTED_AS
 
 
-def run_then_exit(body: Callable[[], object]) -> NoReturn:
-    """Does all that an interpreter's exit does for a program, but for tearing torch down.
+def forget_inherited_handlers() -> None:
+    """What the parent registered is about things that its next forks still need."""
+    atexit._clear()
+    cancel_finalizers()
+    weakref.finalize._registered_with_atexit = False  # type: ignore[attr-defined]
 
-    That would take longer than most tests, and touch every page that the fork shares.
+
+def finalizers() -> set[Any]:
+    return set(weakref.finalize._registry)  # type: ignore[attr-defined]
+
+
+def cancel_finalizers(but: Set[Any] = frozenset()) -> None:
+    """torch's take its operators apart at exit, which would be a third of a short child's life."""
+    for finalizer in finalizers() - but:
+        finalizer.atexit = False
+
+
+def run_then_exit(body: Callable[[], object], is_program: bool = False) -> NoReturn:
+    """Does all that an interpreter's exit does, but for tearing down what the warm parent has made.
+
+    That would take longer than most tests, and touch every page that the fork shares. The modules of a
+    program are its own, so their destructors run.
     """
-    code = 1
+    code, inherited = 1, set(sys.modules) if is_program else set()
+    # C's `exit` calls handlers in reverse, so it stops here, after those that this process will add.
+    has_stop = hasattr(libc, "on_exit") and not libc.on_exit(libc._exit, None)
     try:
         code = _status_of(body)
         threading._shutdown()  # type: ignore[attr-defined]
         atexit._run_exitfuncs()
         # What the warm parent made is frozen, so these are only this process's own objects.
-        for file in [sys.stdout, sys.stderr, *filter(_is_file, gc.get_objects())]:
+        for file in filter(_is_file, gc.get_objects()):
             with contextlib.suppress(Exception):
                 file.flush()
+        if is_program:
+            _destroy_modules(inherited - {"__main__", "__mp_main__"})
+        if not _flush(sys.stdout) & _flush(sys.stderr):
+            code = _FAILED_TO_FLUSH
         libc.fflush(None)
+        if code < 0:
+            signal.signal(-code, signal.SIG_DFL)
+            signal.raise_signal(-code)
+        if has_stop:
+            ctypes.pythonapi.exit(code)  # with the interpreter's lock held, so that no thread runs meanwhile
     finally:
         os._exit(code)
 
 
 def _is_file(thing: object) -> bool:
     return type(thing) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+
+
+def _flush(stream: object) -> bool:
+    try:
+        if stream is not None and not getattr(stream, "closed", False):
+            stream.flush()  # type: ignore[attr-defined]
+    except Exception:
+        return False
+    return True
+
+
+def _destroy_modules(spared: set[str]) -> None:
+    from ci_lib.worker.forking import preloaded
+
+    names = sys.modules.keys() - spared - preloaded.traces.keys()
+    own = [name for name in names if "main__" in name or kinds.is_project(kinds.path_of(sys.modules[name]))]
+    own = [name for name in own if not name.startswith("ci_lib") and type(sys.modules[name]) is type(sys)]
+    left = [weakref.ref(sys.modules.pop(name)) for name in own]
+    gc.collect()
+    if threading.active_count() == 1:  # a daemon thread would trip over the empty module
+        for module in filter(None, (reference() for reference in left)):
+            vars(module).update(dict.fromkeys(vars(module).keys() - {"__builtins__"}))
 
 
 def _status_of(body: Callable[[], object]) -> int:
@@ -53,7 +108,10 @@ def _status_of(body: Callable[[], object]) -> int:
             return (leaving.code or 0) & 0xFF
         print(leaving.code, file=sys.stderr)
         return 1
-    except BaseException:
-        traceback.print_exc()
-        return 1
+    except BaseException as error:
+        frames = error.__traceback__
+        while frames and "/ci_lib/worker/forking/" in frames.tb_frame.f_code.co_filename:
+            frames = frames.tb_next
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
+        return -signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
     return 0

@@ -1,71 +1,24 @@
-"""The warm parent's imports, and the cases in which a fork would differ from a fresh start."""
+"""Finds what an import did that forked processes would wrongly share, or wrongly lack."""
 
 from __future__ import annotations
 
 import contextlib
 import fcntl
-import gc
-import importlib
+import functools
 import os
+import posix
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Set
+from typing import Any
 
-from ci_lib.model.children import ENTRIES
-from ci_lib.model.protocol import MESSAGES
-
-# Read by the loader, the interpreter or native libraries, where we cannot see it happen.
-_READ_NATIVELY = (
-    *("LD_", "MALLOC_", "PYTHON", "LANG", "LC_", "TZ", "OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_"),
-    *("ATEN_", "C10_", "GLOG_", "TORCH_", "PYTORCH_", "ASCEND_GLOBAL_", "ASCEND_SLOG_", "ASCEND_HOME_"),
-)
-# What pytest and torch would otherwise import in every rank.
-_ALSO_NEEDED = (
-    *("ci_lib.worker.plugins.session", "ci_lib.worker.process_group", "numpy.random", "unittest.mock", "pdb"),
-    *("multiprocessing.popen_spawn_posix", "multiprocessing.queues", "encodings.idna"),
-)
-
-_read_on_import: set[str] = set()
-
-
-def preload(modules: Sequence[str]) -> None:
-    gc.disable()
-    with _on_variable_read(_read_on_import.add):
-        for module in modules:
-            importlib.import_module(module)
-    plugins = importlib.import_module("_pytest.config").default_plugins
-    for module in (*_ALSO_NEEDED, *(f"_pytest.{plugin}" for plugin in plugins)):
-        with contextlib.suppress(ImportError):
-            importlib.import_module(module)
-    MESSAGES.prepare()
-    ENTRIES.prepare()
-    gc.freeze()
-    gc.enable()
-
-
-def anticipate(files: Iterable[Path]) -> None:
-    """The first `assert_close` imports DTensor and SymPy, which takes far longer than a test's whole start."""
-    with contextlib.suppress(Exception):
-        if any(b"assert_close" in file.read_bytes().replace(b"kit.assert_close", b"") for file in files):
-            sys.modules["torch"].testing.assert_close(0, 0)
-
-
-def is_outdated(before: Mapping[str, str], now: Mapping[str, str]) -> bool:
-    """Whether a variable has changed that preloaded modules may have read already."""
-    changed = (name for name in {*before, *now} if before.get(name) != now.get(name))
-    return bool(_read_on_import) and any(map(_may_have_been_read, changed))
-
-
-def _may_have_been_read(name: str) -> bool:
-    # torch_npu's test helpers set PYTORCH_TESTING_* on import, and only Python code reads those.
-    return name in _read_on_import or (
-        name.startswith(_READ_NATIVELY) and not name.startswith("PYTORCH_TEST")
-    )
+from ci_lib.imports import kinds
+from ci_lib.linux import processes
+from ci_lib.worker.forking import preloaded
 
 
 def device_hazard() -> str:
-    torch = sys.modules.get("torch")
-    if torch is None:
+    torch = preloaded.loaded("torch")
+    if torch is None or not kinds.path_of(torch):
         return ""
     if any(hasattr(torch, kind) and getattr(torch, kind).is_initialized() for kind in ("cuda", "npu")):
         return "started a device"
@@ -74,70 +27,102 @@ def device_hazard() -> str:
     return ""
 
 
-class ImportWatch:
-    """Finds what an import did that forked ranks would wrongly share, or wrongly lack."""
+class Resources:
+    """The threads, files and processes that this process has gained since this object was made."""
 
-    def __init__(self, late_variables: Collection[str]) -> None:
-        self._threads, self._fds = _thread_count(), _open_fds()
-        self._place = os.getcwd(), set(os.listdir())
-        self._read: set[str] = set()
+    def __init__(self) -> None:
+        self._threads, self._fds = _threads(), _open_fds()
 
-        def note(name: str) -> None:
-            if name in late_variables and not _reader().startswith("torch."):
-                self._read.add(name)
+    @contextlib.contextmanager
+    def excused(self) -> Iterator[None]:
+        threads, fds = _threads(), _open_fds()
+        yield
+        self._threads |= _threads() - threads
+        self._fds |= _open_fds() - fds
 
-        self._watching = contextlib.ExitStack()
-        self._watching.enter_context(_on_variable_read(note))
+    def new_descriptors(self) -> set[int]:
+        return _open_fds(self._fds)
+
+    def excuse(self, fd: int) -> None:
+        self._fds.add(fd)
 
     def hazard(self) -> str:
-        """Ends the watch. Empty if forking is safe."""
-        self._watching.close()
-        if self._read:
-            return f"read {min(self._read)}, which differs from rank to rank"
+        """Empty if forking is safe."""
         if hazard := device_hazard():
             return hazard
-        if _thread_count() > self._threads:
+        if self._has_new_threads():
             return "started threads"
         if _has_children():
             return "started a process"
-        if any(map(_has_shared_state, _open_fds() - self._fds)):
+        if any(map(_has_shared_state, self.new_descriptors())):
             return "left a file or socket open"
-        if (os.getcwd(), set(os.listdir())) != self._place:
-            return "changed the work folder"
         return ""
+
+    def _has_new_threads(self) -> bool:
+        if _threads() - self._threads:
+            # OpenBLAS ends its threads before a fork, and starts them again when it needs them.
+            os.waitpid(os.fork() or os._exit(0), 0)
+        return any(_thread_name(thread) != "jemalloc_bg_thd" for thread in _threads() - self._threads)
 
 
 @contextlib.contextmanager
-def _on_variable_read(note: Callable[[str], None]) -> Iterator[None]:
-    environ = type(os.environ)
-    read = environ.__getitem__
+def on_call(owner: Any, name: str, note: Callable[..., None]) -> Iterator[None]:
+    """Tells `note` of each call, with its arguments. A module that keeps the function keeps a harmless one."""
+    function, is_on = getattr(owner, name), True
 
-    def noted_read(self: os._Environ[str], name: str) -> str:
-        # `copy` reads every variable, and learns nothing from any.
-        if isinstance(name, str) and sys._getframe(1).f_code.co_name not in ("copy", "__iter__"):
-            note(name)
-        return read(self, name)
+    def noted(*args: Any, **kwargs: Any) -> Any:
+        if is_on:
+            note(*args, **kwargs)
+        return function(*args, **kwargs)
 
-    environ.__getitem__ = noted_read  # type: ignore[method-assign]
+    replacement = _Unbound(noted, function)
+    setattr(owner, name, replacement)
     try:
         yield
     finally:
-        environ.__getitem__ = read  # type: ignore[method-assign]
+        is_on = False
+        if getattr(owner, name) is replacement:
+            setattr(owner, name, function)
 
 
-def _reader() -> str:
+class _Unbound:
+    """Like a built-in function, it does not become a method when a class holds it."""
+
+    def __init__(self, call: Callable[..., Any], original: Any) -> None:
+        functools.update_wrapper(self, original)
+        self._call, self._original = call, original
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self._original
+
+    def __hash__(self) -> int:
+        return hash(self._original)
+
+
+def caller(skipping: tuple[str, ...] = ()) -> tuple[str, str]:
+    """The module and the file of the code that made a noted call, through the modules in `skipping`."""
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__") in (__name__, "os", "collections.abc"):
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(("ci_lib.", *skipping)):
         frame = frame.f_back
-    return str(frame.f_globals.get("__name__"))
+    return str(frame.f_globals.get("__name__")), frame.f_code.co_filename
 
 
-def _thread_count() -> int:
-    return len(os.listdir("/proc/self/task"))
+def _threads() -> set[str]:
+    return set(os.listdir("/proc/self/task"))
 
 
-def _open_fds() -> set[int]:
-    return {int(fd) for fd in os.listdir("/proc/self/fd") if os.path.lexists(f"/proc/self/fd/{fd}")}
+def _thread_name(thread: str) -> str:
+    with contextlib.suppress(OSError), open(f"/proc/self/task/{thread}/comm") as file:
+        return file.read().strip()
+    return "jemalloc_bg_thd"  # it has ended, and so is as harmless
+
+
+def _open_fds(besides: Set[int] = frozenset()) -> set[int]:
+    listed = set(map(int, os.listdir("/proc/self/fd"))) - besides
+    return {fd for fd in listed if os.path.lexists(f"/proc/self/fd/{fd}")}  # one was the listing's own
 
 
 def _has_shared_state(fd: int) -> bool:
@@ -150,7 +135,7 @@ def _has_shared_state(fd: int) -> bool:
 
 def _has_children() -> bool:
     try:
-        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        posix.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)  # `os.waitid` ends warm parents
     except ChildProcessError:
         return False
-    return True
+    return any(child.name != processes.WARM_PARENT_NAME for child in processes.children(os.getpid()))

@@ -14,14 +14,14 @@ from dataclasses import replace
 
 from ci_lib.linux import memory, processes
 from ci_lib.linux.channel import Channel
-from ci_lib.model.protocol import Compact, Exited, Fork, Forked, Sweep, Swept, Task
+from ci_lib.model.protocol import Compact, Exited, Finish, Fork, Forked, Sweep, Swept, Task
 
 # Cancelling a CI job signals every process in it. A keeper stays to sweep.
 _OUTLIVED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-def serve(channel: Channel) -> tuple[Task, Channel] | None:
-    """Returns in each forked child with its task, and in the keeper, at the end, with None."""
+def serve(channel: Channel) -> tuple[Task, Channel] | Finish | None:
+    """Returns in each forked child with its task, and in the keeper when it is told to finish, or hung up on."""
     return _Keeper(channel).serve()
 
 
@@ -31,7 +31,7 @@ class _Keeper:
         self._serials: dict[int, int] = {}  # of living children, by pid
         self._store_port = 0
 
-    def serve(self) -> tuple[Task, Channel] | None:
+    def serve(self) -> tuple[Task, Channel] | Finish | None:
         processes.adopt_orphans()
         processes.die_with_parent(False)
         gc.freeze()
@@ -51,6 +51,9 @@ class _Keeper:
                     memory.use_huge_pages()
                 elif isinstance(message, Fork) and (child := self._fork(message)):
                     return child
+                elif isinstance(message, Finish):
+                    self._sweep(())
+                    return message
             self._sweep(())
         return None
 

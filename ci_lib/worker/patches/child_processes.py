@@ -19,7 +19,7 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from ci_lib.linux import processes
-from ci_lib.model.children import ENTRIES, Born, Ended, Entry, Noticed, Signalled, Waiting
+from ci_lib.model.children import ENTRIES, Born, Conflict, Ended, Entry, Noticed, Signalled, Waiting
 from ci_lib.model.gang import WAIT_SIGNAL, ledger_file
 from ci_lib.model.text import clip, headline
 from ci_lib.worker import gang_env
@@ -50,6 +50,11 @@ def notice(pid: int) -> None:
     _write(Noticed(pid))
 
 
+def report_conflict(why: str) -> None:
+    """This process has been given a preloaded module that may differ from the one that it would import."""
+    _write(Conflict(os.getpid(), why))
+
+
 def answer_about_waits() -> None:
     with contextlib.suppress(ValueError):  # only the main thread may set a handler
         signal.signal(WAIT_SIGNAL, _tell_wait)
@@ -76,6 +81,12 @@ def watch_processes(module: ModuleType) -> None:
         name = _describe(self)
         self._ci_lib_managed = managed = _module_of(sys._getframe(1)).startswith(_MANAGERS)
         answer_about_waits()
+        if warm_start := sys.modules.get("ci_lib.worker.forking.warm_start"):
+            method = getattr(self, "_start_method", None) or sys.modules["multiprocessing"].get_start_method(
+                allow_none=True
+            )
+            if method in ("fork", None):
+                warm_start.preload_for_fork()
         start(self)
         _write(Born(self._popen.pid, os.getpid(), name, managed, _shared_fixtures > 0))
 
@@ -155,11 +166,7 @@ def _watch_continuous_ranks(harness: Any) -> None:
 
 def _write(entry: Entry) -> None:
     with contextlib.suppress(OSError):
-        ledger = os.open(ledger_file(gang_env.gang()), os.O_WRONLY | os.O_APPEND | os.O_CREAT)
-        try:
-            os.write(ledger, ENTRIES.encode(entry))
-        finally:
-            os.close(ledger)
+        gang_env.append(ledger_file(gang_env.gang()), ENTRIES.encode(entry))
 
 
 def _notice(children: Iterable[Any]) -> None:
@@ -199,6 +206,9 @@ def _watched_run(run: Any, managed: bool) -> None:
     except BaseException as error:
         _write_end(1, error)
         raise
+    finally:
+        if (preloaded := sys.modules.get("ci_lib.worker.forking.preloaded")) and preloaded.is_a_guess:
+            preloaded.check_patches()
 
 
 def _write_end(code: int, error: BaseException | None) -> None:
@@ -235,7 +245,7 @@ def _watched_waitpid(waitpid: Any) -> Any:
     def watched_waitpid(target: int, options: int) -> Any:
         pid, status = waitpid(target, options)
         caller = sys._getframe(1)
-        while caller.f_back and _module_of(caller).startswith("ci_lib.worker.forking.warm_spawn"):
+        while caller.f_back and _module_of(caller).startswith("ci_lib.worker.forking.warm_start"):
             caller = caller.f_back
         if status and _module_of(caller).partition(".")[0] not in (*_NOT_THE_TEST, "subprocess"):
             notice(pid)

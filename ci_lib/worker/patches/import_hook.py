@@ -5,6 +5,7 @@ from __future__ import annotations
 import faulthandler
 import importlib
 import os
+import site
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
@@ -12,6 +13,7 @@ from types import ModuleType
 
 from ci_lib.model.gang import STACK_SIGNAL, stack_file
 from ci_lib.worker import gang_env
+from ci_lib.worker.patches import imports
 
 # After the module on the left is imported, the function on the right patches it.
 _PATCHES = {
@@ -19,32 +21,53 @@ _PATCHES = {
     "multiprocessing.popen_fork": ("child_processes", "watch_exits"),
     "multiprocessing.popen_forkserver": ("child_processes", "watch_exits"),
     "multiprocessing.util": ("subprocess_env", "follow_spawns"),
+    "multiprocessing.reduction": ("subprocess_env", "keep_last_pickle"),
     "subprocess": ("subprocess_env", "follow_subprocesses"),
     "torch.multiprocessing.spawn": ("child_processes", "watch_torch_spawn"),
     "torch.testing._internal.common_distributed": ("child_processes", "watch_torch_harness"),
     "torch.distributed": ("tcpstore_ports", "map_store_ports"),
+    "socket": ("socket_ports", "map_socket_ports"),
 }
+
+# The interpreter as it started.
+START_ENV = dict(os.environ)
+STARTING_FINDERS = tuple(sys.meta_path)
+_GIVEN = set(map(os.path.abspath, os.environ.get("PYTHONPATH", "").split(os.pathsep)))
+INSTALLED = tuple(entry for entry in sys.path if entry not in _GIVEN or entry in site.getsitepackages())
+
+_stack_file = -1
 
 
 def install() -> None:
     gang_env.note()
     record_stacks(on_crash=False)
-    for name in _PATCHES:
-        if name in sys.modules:
-            _patch(sys.modules[name])
+    imported = [sys.modules[name] for name in _PATCHES if name in sys.modules]
     sys.meta_path.insert(0, _PatchingFinder())
+    imports.install()
+    for module in imported:
+        _patch(module)
 
 
 def record_stacks(on_crash: bool = True) -> None:
     """Lets the runner ask for this process's stack, even while it is stuck in native code."""
+    global _stack_file
     try:
         path = stack_file(gang_env.gang(), os.getpid())
-        file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        _stack_file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     except OSError:
         return
-    faulthandler.register(STACK_SIGNAL, file)
+    faulthandler.register(STACK_SIGNAL, _stack_file)
     if on_crash:
-        faulthandler.enable(file)
+        faulthandler.enable(_stack_file)
+
+
+def stop_recording_stacks() -> None:
+    global _stack_file
+    faulthandler.unregister(STACK_SIGNAL)
+    faulthandler.disable()
+    if _stack_file >= 0:
+        os.close(_stack_file)
+        _stack_file = -1
 
 
 def _patch(module: ModuleType) -> None:

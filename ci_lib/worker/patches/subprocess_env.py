@@ -1,7 +1,8 @@
-"""Keeps new interpreters under the gang's watch when a test gives them an environment of its own."""
+"""Keeps new interpreters under the gang's watch, whatever their environment, and lets them start warm."""
 
 from __future__ import annotations
 
+import _posixsubprocess
 import contextlib
 import functools
 import os
@@ -10,8 +11,10 @@ from types import ModuleType
 from typing import Any
 
 from ci_lib.linux import boot
-from ci_lib.model.gang import GANG_VARIABLE
+from ci_lib.model.gang import GANG_VARIABLE, learned_file
 from ci_lib.worker import gang_env
+
+_last_pickle: list[bytes] = []
 
 
 def follow_subprocesses(module: ModuleType) -> None:
@@ -37,6 +40,53 @@ def follow_subprocesses(module: ModuleType) -> None:
                 child_processes.notice(self.pid)
 
     module.Popen._execute_child, module.Popen._handle_exitstatus = followed_execute, followed_exit
+    module._USE_POSIX_SPAWN = False  # type: ignore[attr-defined]
+    _start_warm()
+    if hasattr(module, "_fork_exec"):  # from Python 3.11
+        vars(module)["_fork_exec"] = _posixsubprocess.fork_exec
+
+
+def _start_warm() -> None:
+    cold = _posixsubprocess.fork_exec
+
+    def fork_exec(*args: Any) -> int:
+        if not os.access(learned_file(gang_env.gang()), os.F_OK) or not _may_be_python(args[1], args[4]):
+            return cold(*args)
+        from ci_lib.worker.forking import warm_start
+
+        return warm_start.fork_exec(cold, args)
+
+    _posixsubprocess.fork_exec = fork_exec
+
+
+def _may_be_python(candidates: Sequence[bytes], folder: Any) -> bool:
+    """A quick look, so that a process which starts only other programs need not load the rest."""
+    for candidate in candidates:
+        with contextlib.suppress(OSError, TypeError, ValueError):
+            file = os.open(os.path.join(os.fsencode(folder or "."), candidate), os.O_RDONLY | os.O_NONBLOCK)
+            try:
+                first_line = os.read(file, 256).partition(b"\n")[0]
+            finally:
+                os.close(file)
+            return b"python" in (first_line if first_line.startswith(b"#!") else os.path.basename(candidate))
+    return False
+
+
+def keep_last_pickle(module: ModuleType) -> None:
+    """`spawn` pickles a child's target just before it starts the child. That tells what the child imports."""
+    dump = module.dump
+
+    @functools.wraps(dump)
+    def noted_dump(thing: object, file: Any, *args: Any, **kwargs: Any) -> None:
+        dump(thing, file, *args, **kwargs)
+        if hasattr(thing, "_popen") and hasattr(file, "getbuffer"):
+            _last_pickle[:] = [bytes(file.getbuffer()[:100_000])]
+
+    module.dump = noted_dump  # type: ignore[attr-defined]
+
+
+def take_last_pickle() -> bytes:
+    return _last_pickle.pop() if _last_pickle else b""
 
 
 def follow_spawns(module: ModuleType) -> None:

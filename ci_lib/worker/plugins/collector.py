@@ -1,25 +1,49 @@
-"""A pytest plugin that tells the runner what a session has collected."""
+"""A pytest plugin that tells the runner what a session has collected, and keeps a session to some files."""
 
 from __future__ import annotations
 
+import os
+import sys
 import time
 from collections.abc import Generator, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import pytest
 
 from ci_lib.linux.channel import Channel
 from ci_lib.model.errors import UsageError
-from ci_lib.model.protocol import Collecting, Collection, Failing, Task, Test, Uncollected
-from ci_lib.worker.plugins import coverage, markers, recorder
+from ci_lib.model.protocol import Collecting, Collection, Failing, Session, Test, Uncollected
+from ci_lib.worker.orders import unique_name
+from ci_lib.worker.plugins import coverage, markers, recorder, timeouts
 
 
 class Collector:
-    def __init__(self, task: Task, channel: Channel) -> None:
-        self._task, self._channel = task, channel
+    def __init__(self, session: Session, rank: int | None, channel: Channel) -> None:
+        self._session, self._rank, self._channel = session, rank, channel
+        self._needed = {str(place) for file in session.files for place in (Path(file), *Path(file).parents)}
         self._uncollected: list[Uncollected] = []
-        self._deselected: list[pytest.Item] = []
+        self._made: list[pytest.Item] = []
+        self._files: dict[str, None] = {}
         self.items: dict[str, pytest.Item] = {}
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_collection(self, session: pytest.Session) -> Generator[None, Any, None]:
+        """pytest has read all the arguments by now, so their conftests and options are those of the whole."""
+        if self._needed:
+            session.config.args[:] = filter(self._may_hold_a_file, session.config.args)
+        sys.path += (entry for entry in self._session.path if entry not in sys.path)
+        yield
+
+    def _may_hold_a_file(self, argument: str) -> bool:
+        path = os.path.abspath(argument.partition("::")[0])
+        return path in self._needed or not os.path.exists(path)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
+        is_needed = not self._needed or str(collection_path) in self._needed
+        return None if is_needed or collection_path.name == "__init__.py" else True
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, None]:
@@ -29,18 +53,23 @@ class Collector:
         elif "::" not in collector.nodeid:
             self._channel.send(Collecting(collector.nodeid, file))
         report = (yield).get_result()
+        if type(collector) is pytest.Module and report.passed:
+            self._files[file] = None
         if not report.passed:
-            result = recorder.from_report(report, self._task.rank, time.monotonic())
+            result = recorder.from_report(report, self._rank, time.monotonic())
             self._uncollected.append(Uncollected(collector.nodeid or ".", file, result))
-            if report.failed and self._task.rank is not None:
+            if report.failed and self._rank is not None:
                 self._channel.send(Failing(result))  # the other ranks may be waiting for this one
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        self._made.append(item)
+
+    def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
+        self._made.extend(items)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_modifyitems(self) -> None:
         self._channel.send(Collecting())
-
-    def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
-        self._deselected.extend(items)
 
     def collection(self, session: pytest.Session, error: BaseException | None) -> Collection:
         config = session.config
@@ -51,25 +80,28 @@ class Collector:
                 tests.append(self._register(item))
             except UsageError as misuse:
                 misuses.append(str(misuse))
-        deselected = {item.nodeid: item for item in self._deselected if item.nodeid not in self.items}
-        self.items.update(deselected)
+        dropped = {item.nodeid: item for item in self._made if item.nodeid not in self.items}
+        self.items.update(dropped)
         return Collection(
             tuple(tests),
-            tuple(deselected),
+            tuple(map(self._describe_dropped, dropped.values())),
             tuple(self._uncollected),
+            tuple(self._files),
             rootdir=str(config.rootpath),
             inifile=str(config.inipath or ""),
             misuse="\n".join(dict.fromkeys(misuses)),
-            maxfail=config.getoption("maxfail") or 0,
+            timeout=timeouts.of_unmarked_tests(config),
             coverage=coverage.is_measuring(config),
         )
 
+    def _describe_dropped(self, item: pytest.Item) -> Test:
+        try:
+            return markers.describe(item)
+        except UsageError:
+            return Test(item.nodeid, str(item.path))
+
     def _register(self, item: pytest.Item) -> Test:
-        """pytest lets two tests have one id. Here each needs its own, or one would hide the other."""
         test = markers.describe(item)
-        name, copies = test.id, 1
-        while name in self.items:
-            copies += 1
-            name = f"{test.id} (copy {copies})"
+        name = unique_name(test.id)
         self.items[name] = item
-        return Test(name, test.file, test.ranks, test.gates, test.reuse, test.timeout)
+        return test if name == test.id else replace(test, id=name)

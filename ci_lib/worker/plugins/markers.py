@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import difflib
+import re
 from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from ci_lib.model.errors import UsageError, suggest
-from ci_lib.model.gates import parse_gate
+from ci_lib.model.gates import KEYS, parse_gate
 from ci_lib.model.protocol import Test
 from ci_lib.model.suite import MAX_RANKS
+from ci_lib.worker.plugins import timeouts
 
 if TYPE_CHECKING:
     from ci_lib.kit.timing import Stopwatch
@@ -19,11 +22,15 @@ if TYPE_CHECKING:
 WORLD: pytest.StashKey[World] = pytest.StashKey()
 _SIZE: pytest.StashKey[int] = pytest.StashKey()
 _METHOD: pytest.StashKey[str] = pytest.StashKey()
+_OUR_LINES = (
+    "ranks(*sizes, reuse=None): run on fresh ranks, once per world size",
+    "requires(**gates): skip unless the devices and versions match",
+)
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line("markers", "ranks(*sizes, reuse=None): run on fresh ranks, once per world size")
-    config.addinivalue_line("markers", "requires(**gates): skip unless the devices and versions match")
+    for line in _OUR_LINES:
+        config.addinivalue_line("markers", line)
 
 
 @pytest.fixture
@@ -48,20 +55,22 @@ def stopwatch(request: pytest.FixtureRequest, world: object) -> Stopwatch:
 
 def describe(item: pytest.Item) -> Test:
     """Raises UsageError for a malformed marker."""
+    marks = list(item.iter_markers())
+    mark = next((mark for mark in marks if mark.name == "ranks"), None)
     try:
-        gates = tuple(parse_gate(_keywords(mark)) for mark in item.iter_markers("requires") if _is_ours(mark))
-        sizes = _sizes(item)
+        sizes = _sizes(item, mark)
+        ours = (one for one in marks if one.name == "requires" and _is_gate(one, item.config, bool(sizes)))
+        gates = tuple(parse_gate(one.kwargs) for one in ours)
     except UsageError as error:
         raise UsageError(f"{item.location[0]}:{(item.location[1] or 0) + 1}: {error}") from None
-    mark, limit = item.get_closest_marker("ranks"), item.get_closest_marker("timeout")
-    seconds = limit.args[0] if limit and limit.args else None
     return Test(
         item.nodeid,
         str(item.path),
         item.stash.get(_SIZE, sizes[0]) if sizes else None,
         gates,
         mark.kwargs.get("reuse") if mark else None,
-        float(seconds) if isinstance(seconds, (int, float)) else None,  # pytest-timeout's marker
+        timeouts.of_whole_test(item, marks, is_marked=bool(sizes)),
+        " ".join(sorted({one.name for one in marks})),
     )
 
 
@@ -80,29 +89,38 @@ def pytest_runtest_protocol(item: pytest.Item) -> Iterator[None]:
     item.name = name
 
 
-def _is_ours(mark: pytest.Mark) -> bool:
-    """Some projects have a `requires` marker of their own, which lists things by position."""
-    return bool(mark.kwargs)
+def _is_declared_by_project(name: str, config: pytest.Config) -> bool:
+    """A project that declares our marker, so as to run without us too, says so by naming ci-lib."""
+    lines = (line for line in config.getini("markers") if re.match(rf"\s*{name}\b", line))
+    return any(line not in _OUR_LINES and not re.search(r"(?i)ci[-_]lib", line) for line in lines)
 
 
-def _keywords(mark: pytest.Mark) -> dict[str, object]:
-    if mark.args:
-        raise UsageError('`requires` takes keywords only, such as requires(device="Ascend910B").')
-    return dict(mark.kwargs)
+def _is_gate(mark: pytest.Mark, config: pytest.Config, has_ranks: bool) -> bool:
+    """Some projects have a `requires` marker of their own."""
+    keys = mark.kwargs.keys()
+    if mark.args or not any(difflib.get_close_matches(key, KEYS, cutoff=0.85) for key in keys):
+        return False
+    is_about_ascend = any(key.startswith(("cann", "torch_npu", "torchair")) for key in keys)
+    is_about_ascend = is_about_ascend or "ascend" in str(mark.kwargs.get("device")).lower()
+    return not _is_declared_by_project("requires", config) or (
+        keys <= set(KEYS) and (has_ranks or is_about_ascend)
+    )
 
 
-def _sizes(item: pytest.Item) -> tuple[int, ...]:
+def _sizes(item: pytest.Item, mark: pytest.Mark | None) -> tuple[int, ...]:
     """Empty for an unmarked test. Size 0 stands for the suite's `ranks`."""
-    mark = item.get_closest_marker("ranks")
     if mark is None:
         return (0,) if _uses_our_world(item) else ()
-    for keyword in mark.kwargs.keys() - {"reuse"}:
-        raise UsageError(f"`ranks` has no option {keyword!r}. {suggest(keyword, ['reuse'])}")
-    for size in mark.args:
-        if type(size) is not int or not 1 <= size <= MAX_RANKS:
-            raise UsageError(
-                f"`ranks` takes world sizes from 1 to {MAX_RANKS}, as in ranks(2, 4), not {size!r}."
-            )
+    keywords = sorted(mark.kwargs.keys() - {"reuse"})
+    wrong = [size for size in mark.args if type(size) is not int or not 1 <= size <= MAX_RANKS]
+    if (keywords or wrong) and _is_declared_by_project("ranks", item.config):
+        return ()
+    if keywords:
+        raise UsageError(f"`ranks` has no option {keywords[0]!r}. {suggest(keywords[0], ['reuse'])}")
+    if wrong:
+        raise UsageError(
+            f"`ranks` takes world sizes from 1 to {MAX_RANKS}, as in ranks(2, 4), not {wrong[0]!r}."
+        )
     return tuple(dict.fromkeys(mark.args)) or (0,)
 
 
@@ -113,8 +131,10 @@ def _uses_our_world(item: pytest.Item) -> bool:
 
 
 def _per_size(node: pytest.Item | pytest.Collector) -> list[pytest.Item | pytest.Collector]:
+    if not isinstance(node, pytest.Function) or _SIZE in node.stash:
+        return [node]
     try:
-        sizes = _sizes(node) if isinstance(node, pytest.Function) and _SIZE not in node.stash else ()
+        sizes = _sizes(node, node.get_closest_marker("ranks"))
     except UsageError:  # `describe` reports it, with the place
         sizes = ()
     return [_sized(node, size) for size in sizes] if len(sizes) > 1 else [node]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import traceback
+import warnings
 from collections.abc import Callable, Generator
 from dataclasses import replace
 from time import monotonic  # by name: tests patch the module
@@ -13,7 +14,7 @@ import pytest
 from ci_lib.model.results import Fate, RankResult
 from ci_lib.model.text import clip, headline
 
-_DETAIL_LIMIT = 16_000
+_DETAIL_LIMIT, _WARNING_LIMIT, _MOST_WARNINGS = 16_000, 4000, 20
 _BAD = (Fate.FAILED, Fate.ERROR)
 
 
@@ -60,11 +61,37 @@ class Recorder:
         self._result: RankResult | None = None
         self._ran = False
         self._at = 0.0
+        self._warnings: dict[str, None] = {}
+        self.stop = ""  # why pytest would run no further test
 
     def run(self, item: pytest.Item, following: pytest.Item | None, rank: int | None) -> RankResult:
         self.begin(item, rank)
-        item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
+        try:
+            item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
+        except (pytest.exit.Exception, KeyboardInterrupt) as error:
+            if rank is not None and getattr(error, "returncode", None) == 0:
+                raise  # one rank cannot declare the run a success, so this is an early exit like any other
+            is_exit = isinstance(error, pytest.exit.Exception)
+            self.stop = headline(f"pytest.exit: {error}") if is_exit else "KeyboardInterrupt"
+            fate = Fate.SKIPPED if getattr(error, "returncode", None) == 0 else Fate.ERROR
+            detail = str(pytest.ExceptionInfo.from_current().getrepr(style="short", tbfilter=True))
+            if fate is Fate.ERROR or not self._ran:
+                self._result = combine(
+                    self._result, RankResult(rank, fate, self.stop, detail, at=monotonic())
+                )
+        if why := item.session.shouldstop or item.session.shouldfail:
+            self.stop = self.stop or f"a plugin stopped the session: {why}"
         return self.end()
+
+    def take_warnings(self) -> tuple[str, ...]:
+        taken, self._warnings = self._warnings, {}
+        return tuple(taken)
+
+    def pytest_warning_recorded(self, warning_message: warnings.WarningMessage) -> None:
+        if len(self._warnings) < _MOST_WARNINGS:
+            one = warning_message
+            text = f"{one.filename}:{one.lineno}: {one.category.__name__}: {one.message}"
+            self._warnings[clip(text.strip(), _WARNING_LIMIT)] = None
 
     def begin(self, item: pytest.Item, rank: int | None) -> None:
         self._rank, self._result, self._ran = rank, None, False

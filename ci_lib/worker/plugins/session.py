@@ -1,88 +1,105 @@
-"""A pytest session that collects, and then runs the tests that the runner names, when it names them."""
+"""A pytest session that collects, and then does as the runner says: it runs tests, or forks processes that do."""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
 import functools
+import importlib
 import os
 import sys
-from collections.abc import Generator, Iterator
+import traceback
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
-from os import getpid  # by name: tests patch the module
 from typing import Any
 
 import pytest
-from _pytest.config import create_terminal_writer
 
 from ci_lib.linux.channel import Channel
-from ci_lib.model.protocol import Collecting, Failing, Finished, Leave, Message, Run, Task
-from ci_lib.model.results import RankResult
+from ci_lib.model.errors import UsageError
+from ci_lib.model.imports import COLLECTION
+from ci_lib.model.protocol import (
+    Collecting,
+    Collection,
+    Failing,
+    Finish,
+    Finished,
+    Keep,
+    Leave,
+    Message,
+    Run,
+    Session,
+    SessionEnded,
+    Task,
+)
 from ci_lib.worker import in_flight, process_setup
-from ci_lib.worker.forking import fast_exit, fork_safety, keeper, warm_spawn
+from ci_lib.worker.forking import expectations, fast_exit, keeper, preloaded, warm_start
+from ci_lib.worker.orders import Orders
 from ci_lib.worker.patches import child_processes, import_hook
-from ci_lib.worker.plugins import coverage, markers
+from ci_lib.worker.plugins import coverage, markers, session_end, shared_state, timeouts, xdist_each
 from ci_lib.worker.plugins.collector import Collector
+from ci_lib.worker.plugins.import_watch import ImportWatch
+from ci_lib.worker.plugins.options import OUR_ARGS, Options
 from ci_lib.worker.plugins.recorder import Recorder
 from ci_lib.worker.seeding import Seeder
 
 
-def run(task: Task, channel: Channel) -> None:
+def run(task: Task, channel: Channel) -> int:
+    """Returns the process's exit code, which after an orderly end is 0: the runner knows the rest."""
     assert task.session
-    # Output goes straight to the log, where it outlives a crash.
-    args = [*task.session.args, "-p", "no:ci_lib", "--capture=no", "--color=no"]
     if task.session.coverage_parts:
-        os.chdir(task.root)
-        sys.exit(coverage.report(args, task.session.coverage_parts, _Options(task)))
+        return coverage.report([*task.session.args, *OUR_ARGS], task.session.coverage_parts, Options(task))
     channel.send(Collecting())
-    if task.warm_spawn:
-        warm_spawn.start_parent()
-    session = _Session(task, channel)
-    # pytest reads its arguments and its configuration where the user would have started it.
-    os.chdir(task.root)
-    plugins = [markers, _Options(task), session, session.collector, session.recorder]
-    sys.exit(int(pytest.main(args, plugins=plugins)))
+    session = _Session(task, task.session, channel)
+    status = session.main(pytest.main)
+    return 0 if session.is_over else status
 
 
-class _Options:
-    def __init__(self, task: Task) -> None:
-        self._has_terminal = task.has_terminal
-
-    @pytest.hookimpl(hookwrapper=True)
-    def pytest_cmdline_main(self, config: pytest.Config) -> Iterator[None]:
-        """Turns off what the runner does instead: xdist's processes, and pytest's own JUnit file."""
-        option = config.option
-        option.numprocesses, option.dist, option.tx, option.xmlpath = 0, "no", [], None
-        # These are resolved at collection, by when we are in the work folder.
-        for name in ("ignore", "ignore_glob"):
-            setattr(option, name, [os.path.abspath(path) for path in getattr(option, name) or ()])
-        option.basetemp = None  # every session would empty it; each gang has a TMPDIR of its own
-        if self._has_terminal:
-            option.no_header = option.no_summary = True  # the runner sums up
-        else:
-            option.usepdb = option.trace = False
-        yield
+def run_within_script(task: Task, channel: Channel, args: Sequence[str], main: Any) -> int:
+    """For a script's own call of `pytest.main`."""
+    assert task.script
+    return _Session(task, Session(tuple(args), task.script.seed, is_first=True), channel).main(main)
 
 
 class _Session:
-    def __init__(self, task: Task, channel: Channel) -> None:
-        assert task.session
-        self._task, self._channel, self._pid = task, channel, getpid()
+    def __init__(self, task: Task, settings: Session, channel: Channel) -> None:
+        self._task, self._settings, self._channel = task, settings, channel
+        self._orders = Orders(task, channel)
         self._environment = dict(os.environ)
-        self._seeder = Seeder(task.session.seed)
+        self._seeder = Seeder(settings.seed)
         self._membership: Any = None
-        self._imports = fork_safety.ImportWatch(task.session.late_variables) if task.keeper else None
-        self.collector = Collector(task, channel)
-        self.recorder = Recorder(self._on_failure)
+        self._watch = ImportWatch() if settings.may_be_forked else None
+        self._collector = Collector(settings, task.rank, channel)
+        self._recorder = Recorder(lambda result: self._orders.send(Failing(result)))
+        self._end = session_end.SessionEnd(task.has_terminal)
+        call_only = timeouts.CallOnly(lambda clock: self._orders.send(clock))
+        self._options = Options(task, [self._collector, self, self._recorder, self._end, call_only])
+        self._state: dict[str, object] = {}
+        self._changed_state: tuple[str, ...] = ()
+        self.is_over = False
+
+    def main(self, main: Any) -> int:
+        if not self._task.script:
+            preloaded.on_conflict = self._start_afresh
+        plugins = [markers, self._options, _Conftests(self._task), *filter(None, [self._watch])]
+        try:
+            status, error = int(main([*self._settings.args, *OUR_ARGS], plugins=plugins)), ""
+        except Exception:  # from a hook at the very end
+            status, error = pytest.ExitCode.INTERNAL_ERROR, traceback.format_exc()
+            print(error, file=sys.stderr)
+        self._report_end(status, error)
+        return status
+
+    def _start_afresh(self, why: str) -> None:
+        task = replace(self._task, cover=None, private_network=False)  # it has them already
+        process_setup.start_afresh(task, self._channel, self._environment, why)
+
+    # Collecting
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         import_hook.record_stacks()  # pytest has just pointed the fault handler elsewhere
-        os.chdir(self._task.workdir)
         coverage.only_measure(session.config)
-        reporter: Any = session.config.pluginmanager.get_plugin("terminalreporter")
-        if reporter and not self._task.has_terminal:
-            reporter._tw = create_terminal_writer(session.config, open(os.devnull, "w"))  # noqa: SIM115
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> Generator[None, Any, None]:
@@ -90,31 +107,105 @@ class _Session:
         error = outcome.excinfo[1] if outcome.excinfo else None
         if error is not None and not isinstance(error, pytest.UsageError):
             return
-        if fork_safety.is_outdated(self._environment, os.environ):
-            # The tests set a variable for torch to read on import, and came too late for that.
-            process_setup.start_afresh(
-                replace(self._task, preload=(), warm_spawn=False), self._channel, self._environment
-            )
-        if self._task.keeper:
-            fork_safety.anticipate({item.path for item in session.items})
+        if self._settings.is_first and not self._task.script:
+            preloaded.check_patches()
+        preloaded.on_conflict = child_processes.report_conflict
+        for module in self._task.required:
+            importlib.import_module(module)
         self._seeder.spare_what_the_tests_seeded()
-        collection = self.collector.collection(session, error)
-        self._channel.send(replace(collection, fork_hazard=self._imports.hazard() if self._imports else ""))
+        self._channel.send(self._collection(session, error))
+        if not self._settings.owns_cache:
+            session_end.leave_the_cache_alone(session.config)
+
+    def _collection(self, session: pytest.Session, error: BaseException | None) -> Collection:
+        config, options = session.config, self._options
+        collection = self._collector.collection(session, error)
+        if self._watch:
+            effects = self._watch.effects(session)
+            effects = replace(
+                effects, is_seeded=self._seeder.is_seeded_by_tests, why_cold=self._task.why_cold
+            )
+            collection = replace(collection, effects=effects)
+        warnings = self._warnings(config)
+        if not self._settings.is_first:
+            return collection
+        try:
+            workers = xdist_each.workers(config, options.xdist_specs)
+        except UsageError as misuse:
+            return replace(collection, misuse=str(misuse))
+        return replace(
+            collection,
+            notices=tuple(options.notices),
+            warnings=warnings,
+            shared_state=shared_state.between_files(config, session.items),
+            xdist_workers=workers,
+            maxfail=options.maxfail,
+        )
+
+    def _warnings(self, config: pytest.Config) -> tuple[str, ...]:
+        taken = self._recorder.take_warnings()
+        return () if config.getoption("disable_warnings", False) else taken
+
+    # Forking
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
-        if not self._task.keeper:
-            self._obey()
-        elif child := keeper.serve(self._channel):
-            fast_exit.run_then_exit(functools.partial(self._become_rank, *child))
-        session.testsfailed = 0  # the runner knows; the exit code is for what goes wrong from here on
+        order = self._obey(session)
+        if isinstance(order, Keep):
+            warm_start.dismiss_parents()
+            process_setup.preload_for_ranks()
+            order = self._keep(session)
+        self.is_over = True
+        if isinstance(order, Finish):
+            session_end.replay(order.verdicts, self._collector.items)
+        session_end.raise_late_warnings(session.config)
         return True
 
-    def pytest_internalerror(self, excrepr: object) -> None:
-        print(excrepr, file=sys.stderr)
+    def _keep(self, session: pytest.Session) -> Finish | None:
+        served = keeper.serve(self._channel)
+        if isinstance(served, tuple):
+            fast_exit.run_then_exit(functools.partial(self._as_fork, session, *served))
+        return served
 
-    def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
-        print(excinfo.exconly(), file=sys.stderr)
+    def _as_fork(self, session: pytest.Session, task: Task, channel: Channel) -> None:
+        self._task, self._channel, self._orders = task, channel, Orders(task, channel)
+        process_setup.take_up(task)
+        if task.keeper:
+            session_end.leave_the_cache_alone(session.config)
+            session.config._tmp_path_factory._basetemp = None  # type: ignore[attr-defined]
+            fast_exit.forget_inherited_handlers()
+            ready = process_setup.prepare_keeper(task)
+            channel.send(ready)
+            self._keep(session)
+            os._exit(0)
+        preloaded.register_exit_handlers_again()
+        atexit.register(child_processes.end_children)
+        session.testsfailed = 0
+        if isinstance(self._obey(session), Finish):
+            self._finish_fork(session)
+
+    def _finish_fork(self, session: pytest.Session) -> None:
+        """The session that it was forked from is still in use, so this one is not unconfigured."""
+        session.exitstatus = status = pytest.ExitCode(bool(session.testsfailed))
+        try:
+            session_end.raise_late_warnings(session.config)
+            os.chdir(session.startpath)
+            session.config.hook.pytest_sessionfinish(session=session, exitstatus=status)
+        except Exception:
+            self._report_end(pytest.ExitCode.INTERNAL_ERROR, traceback.format_exc())
+        else:
+            self._report_end(session.exitstatus, "")
+
+    def _report_end(self, status: int, error: str) -> None:
+        is_news = status != self._end.status_of_tests or not self.is_over
+        said = "\n".join(filter(None, (self._end.said, error)))
+        warnings = self._recorder.take_warnings()
+        ended = SessionEnded(
+            int(status) if is_news else 0, said, warnings, self._changed_state, self._options.is_listing
+        )
+        self._orders.send(ended)
+
+    # Running
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         """After skip markers have had their say, and before any fixture."""
@@ -132,26 +223,14 @@ class _Session:
         if self._membership:
             self._membership.synchronize()
 
-    def _become_rank(self, task: Task, channel: Channel) -> None:
-        self._task, self._channel, self._pid = task, channel, getpid()
-        process_setup.take_up(task)
-        # What the keeper registered is about things that its next ranks still need.
-        atexit._clear()
-        atexit.register(child_processes.end_children)
-        self._obey()
-
-    def _obey(self) -> None:
-        child_processes.answer_about_waits()
-        if self._task.rank is not None:
-            in_flight.answer_when_asked()
-        if self._task.world_size:
-            from ci_lib.worker.process_group import Membership
-
-            self._membership = Membership(self._task)
-        elif self._task.rank:
-            self._seeder.seed_rank(self._task.rank)
-        while message := self._channel.receive():
+    def _obey(self, session: pytest.Session) -> Message | None:
+        """Returns the order that ends it, if there is one."""
+        last, has_begun = None, False
+        for message in self._orders:
             if isinstance(message, Run):
+                if not has_begun:
+                    self._begin_tests(session)
+                    has_begun = True
                 self._run(message)
             elif isinstance(message, Leave):
                 if not self._membership:
@@ -159,27 +238,55 @@ class _Session:
                 self._membership.close()
                 if self._task.rank != 0:  # rank 0 stays, since the others may need its store
                     break
+            else:
+                last = message
+                break
+        self.is_over = not isinstance(last, Keep)
+        if self._state:
+            now = shared_state.plugin_state(session.config)
+            self._changed_state = tuple(name for name, value in self._state.items() if now.get(name) != value)
         # A forked rank's exit closes gloo's sockets sooner than gloo would.
         if self._membership and not (self._task.backend == "gloo" and fast_exit.is_forked()):
             self._membership.close()
+        return last
+
+    def _begin_tests(self, session: pytest.Session) -> None:
+        child_processes.answer_about_waits()
+        if self._task.rank is not None:
+            in_flight.answer_when_asked()
+        if self._task.world_size:
+            from ci_lib.worker.process_group import Membership
+
+            self._membership = Membership(self._task)
+            return
+        self._state = shared_state.plugin_state(session.config)
+        if self._task.rank:
+            self._seeder.seed_rank(self._task.rank)
 
     def _run(self, order: Run) -> None:
-        items = self.collector.items
+        items = self._collector.items
         item = items[order.test]
+        expectations.begin_test(item.path, self._task)
         if self._membership:
             self._seeder.seed_rank(self._task.rank or 0)
-        result = self.recorder.run(item, items.get(order.following), self._task.rank)
+        result = self._recorder.run(item, items.get(order.following), self._task.rank)
         child_processes.poll_children()
         properties = {str(name): str(value) for name, value in item.user_properties}
-        self._send(Finished(result, properties, _operations() if order.following else 0))
+        operations = _operations() if order.following and self._task.rank is not None else 0
+        finished = Finished(result, properties, operations, self._warnings(item.config), self._recorder.stop)
+        self._orders.finish(finished)
 
-    def _on_failure(self, result: RankResult) -> None:
-        self._send(Failing(result))
 
-    def _send(self, message: Message) -> None:
-        if getpid() != self._pid:  # a test's own fork, which has strayed back into pytest
-            os._exit(1)
-        self._channel.send(message)
+class _Conftests:
+    """Its hook comes before pytest knows whether it is to run tests."""
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_load_initial_conftests(self) -> None:
+        if not self._task.script:
+            expectations.begin(COLLECTION, why_cold=self._task.why_cold)
 
 
 def _operations() -> int:

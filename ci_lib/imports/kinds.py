@@ -1,0 +1,53 @@
+"""Kinds of module. Every watched process imports this, so it stays tiny."""
+
+from __future__ import annotations
+
+import os
+
+_STANDARD = os.path.dirname(os.__file__) + "/"
+_TRUSTED = ("torch", "torch_npu", "numpy", "typing_extensions", "pytest", "_pytest", "pluggy", "ci_lib")
+# Importing these changes how torch behaves.
+_INTRUSIVE = ("torch.testing._internal.common_utils", "torch_npu.contrib", "torch_npu.testing")
+_UNTRUSTED = (*_INTRUSIVE, "torch.testing._internal.")
+
+
+def is_library(path: str) -> bool:
+    return "/site-packages/" in path or "/dist-packages/" in path
+
+
+def is_standard(path: str) -> bool:
+    return path.startswith(("<frozen", _STANDARD)) and not is_library(path)
+
+
+def is_project(path: str) -> bool:
+    return path.startswith("/") and not is_library(path) and not is_standard(path)
+
+
+def is_trusted(module: str) -> bool:
+    """Whether its import is known to change nothing for a program that does not use it."""
+    return module.partition(".")[0] in _TRUSTED and not module.startswith(_UNTRUSTED)
+
+
+def is_intrusive(module: str) -> bool:
+    return module.startswith(_INTRUSIVE)
+
+
+def unit_of(module: str) -> str:
+    """What is given up if the module is unsafe to preload: its whole package, unless that is torch."""
+    package = module.partition(".")[0]
+    return module if package in _TRUSTED else package
+
+
+def is_test(module: str) -> bool:
+    """pytest must import these itself, and so must each child."""
+    last = module.rpartition(".")[2]
+    return last.startswith(("test_", "conftest", "__main__")) or last.endswith("_test")
+
+
+def path_of(module: object) -> str:
+    """Its file, or a namespace package's folder. Lazy modules are not asked for attributes."""
+    try:
+        names = object.__getattribute__(module, "__dict__")
+        return str(names.get("__file__") or next(iter(names["__path__"])))
+    except (AttributeError, KeyError, StopIteration, TypeError):
+        return ""

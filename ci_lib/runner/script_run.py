@@ -1,0 +1,158 @@
+"""Runs one file as `python FILE`. Its tests become known only when the file starts them."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ci_lib.imports import prediction
+from ci_lib.model.batches import Batch, is_within, settle
+from ci_lib.model.events import Collected
+from ci_lib.model.protocol import Collection, Exited, Script, Task, Test
+from ci_lib.model.results import Fate, Outcome, Verdict
+from ci_lib.model.suite import JobSpec
+from ci_lib.model.verdicts import joint_verdict
+from ci_lib.runner.batch_run import BatchRun
+from ci_lib.runner.context import Job
+from ci_lib.runner.gang import Gang, Lease
+from ci_lib.runner.judging import judge
+from ci_lib.runner.keepers import Keeper, Keepers
+from ci_lib.runner.supervision import Step
+
+_NO_TESTS = 5  # the exit status of pytest, and of `unittest` from Python 3.12
+_NO_MAIN_BLOCK = "defines tests, but `python FILE` starts none of them. Run it without --launch script."
+
+
+def find_scripts(spec: JobSpec) -> list[Test]:
+    """The files that are named, and in each folder those that pytest would collect by default."""
+    files = [file for path in spec.suite.tests for file in prediction.test_files(_path_of(path, spec))]
+    return [Test(os.path.relpath(file, spec.root), file) for file in dict.fromkeys(files)]
+
+
+def _path_of(name: str, spec: JobSpec) -> str:
+    return os.path.normpath(os.path.join(spec.root, name.partition("::")[0]))
+
+
+class ScriptRun(BatchRun):
+    """The batch begins as one case that stands for the file. That gets a verdict if it fails or starts no test."""
+
+    def __init__(self, job: Job, keepers: Keepers, lease: Lease, batch: Batch, is_side_by_side: bool) -> None:
+        super().__init__(job, keepers, lease, batch, is_side_by_side)
+        self._label = os.path.relpath(batch[0].file, job.spec.root)
+        self._pending = deque(case for case in batch if case.id != self._label)
+        self._first = replace(batch[0], id=self._label, is_repeat=False)
+        self._has_begun = self._has_ended = False
+
+    def _is_done(self) -> bool:
+        """Until the file's own code has ended, it may start further tests."""
+        job = self._job
+        self._is_called_off()
+        if job.why_stopped and not self._has_begun:
+            self._give_for_file(
+                Verdict(self._label, Outcome.SKIPPED, f"not run, because of {job.why_stopped}")
+            )
+        return bool(self._has_ended or self._put_off or job.why_stopped or self._time_left(self._first) <= 0)
+
+    async def _borrow_keeper(self) -> Keeper:
+        return await self._keepers.for_batch((self._first,), self._lease, self._is_covered)
+
+    def _tasks(self, gang: Gang, keeper: Keeper) -> Iterator[Task]:
+        job, task = self._job, gang.task()
+        script = Script(self._first.file, job.suite.pytest_args, job.spec.seed)
+        why_cold = task.why_cold or self._first.why_cold
+        yield replace(
+            task, script=script, why_cold=why_cold, warm_parent=gang.has_warm_children, debug=job.spec.debug
+        )
+
+    async def _work(self, gang: Gang, keeper: Keeper, is_first_session: bool) -> bool:
+        """The file may start several suites, one after another."""
+        worker, has_tests, self._has_begun = gang.workers[0], False, True
+        while True:
+            worker.collection = None
+            verdict = await self._run_own_code(gang)
+            if worker.collection is None or verdict.outcome.is_bad:
+                if not self._is_put_off(self._first, verdict, gang):
+                    self._judge_file(verdict, worker.exit, has_tests)
+                return worker.exit is not None
+            has_tests = True
+            self._take_on(worker.collection)
+            if self._pending and self._pending[0].id in worker.collection.by_id:
+                if not await self._run_tests(gang, keeper) or self._pending:
+                    return False
+            await self._finish(gang)
+
+    async def _run_own_code(self, gang: Gang) -> Verdict:
+        job, case, started = self._job, self._first, time.monotonic()
+        self._ledger.test = case.id
+        timeout = min(case.timeout, max(round(self._time_left(case), 1), job.suite.grace))
+        step = Step(gang, timeout, None if case.expect_deaths else self._ledger, by_exit_code=True)
+        await step.run()
+        seconds = round(time.monotonic() - started, 3)
+        job.seconds_by_file[case.file] += seconds
+        return replace(judge(case, step, self._ledger, job.family), seconds=seconds)
+
+    def _adopt(self, local: Collection) -> None:
+        """`_take_on` has done it."""
+
+    def _take_on(self, collection: Collection) -> None:
+        """Leaves out what an earlier process of this file has collected."""
+        job, first = self._job, self._first
+        tests = [test for test in collection.tests if self._is_named(test.id) and test.id not in job.adopted]
+        problems = [problem for problem in collection.uncollected if problem.id not in job.adopted]
+        names = (*(problem.id for problem in problems), *(test.id for test in tests))
+        job.adopted.update(names)
+        job.emit(Collected(names))
+        for problem in problems:
+            job.give(joint_verdict(problem.id, [problem.result]))
+            self._has_failed |= problem.result.fate is not Fate.SKIPPED
+        for test in tests:
+            case = settle(test, job.suite)
+            case = replace(
+                case, file=first.file, why_cold=first.why_cold, is_plain=first.is_plain, alone=first.alone
+            )
+            if test.ranks is not None:
+                job.give(
+                    Verdict(
+                        case.id, Outcome.ERROR, "a marked test gets its ranks only without --launch script"
+                    )
+                )
+            elif reason := case.skip_reason(job.machine):
+                job.give(Verdict(case.id, Outcome.SKIPPED, reason))
+            else:
+                self._pending.append(case)
+
+    def _is_named(self, test: str) -> bool:
+        """Whether the suite's paths, and `only`, take the test in."""
+        spec, own = self._job.spec, test.partition("::")[2]
+
+        def covers(name: str) -> bool:
+            rest = name.partition("::")[2]
+            is_in_path = is_within(self._first.file, _path_of(name, spec))
+            return is_in_path and (not rest or is_within(own.partition(" (copy ")[0], rest))
+
+        return any(map(covers, spec.suite.tests)) and (not spec.only or any(map(covers, spec.only)))
+
+    def _judge_file(self, verdict: Verdict, exit: Exited | None, has_tests: bool) -> None:
+        self._has_ended = True
+        code, source = exit.code if exit else -1, prediction.read(self._first.file)
+        is_told_already = has_tests and (code == _NO_TESTS or (code > 0 and self._has_failed))
+        if verdict.outcome.is_bad and (not is_told_already or verdict.ranks[0].child):
+            self._has_failed = True
+            self._give_for_file(verdict)
+        elif not has_tests and "__main__" not in source and re.search(r"^\s*def test", source, re.MULTILINE):
+            self._give_for_file(Verdict(self._label, Outcome.ERROR, _NO_MAIN_BLOCK))
+        elif not has_tests:
+            self._give_for_file(verdict)
+        while self._pending:
+            missing = Verdict(self._pending[0].id, Outcome.ERROR, "the file did not start this test again")
+            self._settle(self._pending[0], missing, may_retry=False)
+
+    def _give_for_file(self, verdict: Verdict) -> None:
+        self._has_begun = True
+        self._job.emit(Collected((verdict.test,)))
+        self._job.give(verdict)
+        self._job.failures += verdict.outcome.is_bad

@@ -1,0 +1,120 @@
+"""Which changes to the environment a process cannot follow once it has started, or has loaded a library."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import mmap
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from ci_lib.imports import kinds
+from ci_lib.linux.processes import libc
+
+PER_RANK = frozenset(("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK", "MASTER_PORT"))
+# By the loader, the C library, the interpreter and its start-up files.
+_READ_AT_START = ("LD_", "MALLOC_", "GLIBC_", "PYTHON", "LANG", "LC_", "TZ", "HOME", "COV_CORE_", "COVERAGE_")
+_FOLLOWED_LATER = ("PYTHONPATH", "PYTHONBREAKPOINT")
+# By the native code that torch loads.
+_READ_BY_TORCH = (
+    *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "ATEN_", "C10_", "GLOG_"),
+    *("ASCEND_GLOBAL_", "ASCEND_SLOG_", "ASCEND_HOME_"),
+)
+_PERHAPS_READ_BY_TORCH = ("TORCH_", "PYTORCH_")
+_READ_ON_USE = (
+    "TORCH_NCCL_",
+    "TORCHELASTIC_",
+    "PYTEST_",
+    "CI_LIB_",
+    "MASTER_",
+    "PATH",
+    "PWD",
+    "TMPDIR",
+    "LINES",
+    "COLUMNS",
+)
+
+
+def current() -> dict[str, str]:
+    """As `exec` would pass it on: native code changes it behind the back of `os.environ`."""
+    entries = ctypes.POINTER(ctypes.c_char_p).in_dll(libc, "environ")
+    found: dict[str, str] = {}
+    index = 0
+    while entry := entries[index]:
+        name, _, value = os.fsdecode(entry).partition("=")
+        found[name], index = value, index + 1
+    return found
+
+
+def replace_all(env: Mapping[str, str]) -> None:
+    for name in os.environ.keys() - env.keys():
+        del os.environ[name]
+    os.environ.update({name: value for name, value in env.items() if os.environ.get(name) != value})
+
+
+def changed(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    return sorted({name for name, _ in before.items() ^ now.items()})
+
+
+def changed_since_start(start: Mapping[str, str], now: Mapping[str, str]) -> str:
+    """The name of a variable with which a new interpreter would differ from this one, or nothing."""
+    for name in changed(start, now):
+        if name == "LD_LIBRARY_PATH" and _library_folders(start) == _library_folders(now):
+            continue
+        if name.startswith(_READ_AT_START) and name not in _FOLLOWED_LATER:
+            return name
+    return ""
+
+
+def _library_folders(env: Mapping[str, str]) -> list[str]:
+    """`import cv2` adds a folder that holds no library."""
+
+    def has_libraries(folder: str) -> bool:
+        return os.path.isdir(folder) and any(".so" in name for name in os.listdir(folder))
+
+    folders = env["LD_LIBRARY_PATH"].split(":") if env.get("LD_LIBRARY_PATH") else []
+    return list(dict.fromkeys(folder for folder in folders if has_libraries(folder or ".")))
+
+
+def may_be_read_natively(name: str, package: str, libraries: Sequence[str]) -> bool:
+    """Native code cannot be watched, but it can only read a variable whose name it holds."""
+    if name in PER_RANK or name.startswith(_READ_ON_USE + _READ_AT_START):
+        return False
+    if kinds.is_trusted(package) and not name.startswith(_PERHAPS_READ_BY_TORCH):
+        return name.startswith(_READ_BY_TORCH)
+    return any(_holds(library, name) for library in libraries)
+
+
+@functools.cache
+def _holds(library: str, name: str) -> bool:
+    try:
+        with open(library, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
+            return content.find(b"\0" + os.fsencode(name) + b"\0") >= 0
+    except (OSError, ValueError):
+        return True
+
+
+@contextlib.contextmanager
+def on_read(note: Callable[[str], None]) -> Iterator[None]:
+    environ = type(os.environ)
+    read, iterate = environ.__getitem__, environ.__iter__
+    copied: list[str] = []
+
+    def noted_iterate(self: os._Environ[str]) -> Iterator[str]:
+        copied[:] = reversed(list(iterate(self)))
+        return iterate(self)
+
+    def noted_read(self: os._Environ[str], name: str) -> str:
+        # A copy reads every variable in turn, and learns nothing from any.
+        if copied and copied[-1] == name:
+            copied.pop()
+        elif isinstance(name, str):
+            note(name)
+        return read(self, name)
+
+    environ.__getitem__, environ.__iter__ = noted_read, noted_iterate  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        environ.__getitem__, environ.__iter__ = read, iterate  # type: ignore[method-assign]

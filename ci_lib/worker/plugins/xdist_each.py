@@ -1,0 +1,77 @@
+"""xdist's `--dist=each`, in which every worker runs every test. Some suites make those workers their ranks.
+
+The runner starts the workers as one gang. Each gets what xdist would tell it about itself.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import uuid
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import pytest
+
+from ci_lib.model.errors import UsageError
+from ci_lib.model.protocol import XdistWorker
+from ci_lib.model.suite import MAX_RANKS
+
+
+def specs(option: Any) -> list[str]:
+    """One `--tx` value for each worker. Empty unless `--dist=each` is given."""
+    if getattr(option, "dist", "no") != "each" or option.distload or option.numprocesses == 0:
+        return []
+    if option.numprocesses:
+        count = option.numprocesses if isinstance(option.numprocesses, int) else len(os.sched_getaffinity(0))
+        return ["popen"] * min(count, option.maxprocesses or count, MAX_RANKS + 1)
+    found = []
+    for spec in option.tx:
+        times, _, rest = spec.partition("*")
+        found += [rest] * min(int(times), MAX_RANKS + 1) if times.isdecimal() else [spec]
+    return found
+
+
+def workers(config: pytest.Config, given: Sequence[str]) -> tuple[XdistWorker, ...]:
+    if len(given) > MAX_RANKS:
+        raise UsageError(f"--dist=each asks for more than {MAX_RANKS} workers. Ask for fewer.")
+    run = config.getoption("testrunuid", None) or uuid.uuid4().hex
+    found = []
+    for number, spec in enumerate(given):
+        name, env = _settings(spec)
+        name = name or f"gw{number}"
+        told = {"workerid": name, "workercount": len(given), "testrunuid": run, "mainargv": sys.argv}
+        node = SimpleNamespace(workerinput=told, config=config, gateway=SimpleNamespace(id=name))
+        config.hook.pytest_configure_node(node=node)
+        env.update(
+            PYTEST_XDIST_WORKER=name, PYTEST_XDIST_WORKER_COUNT=str(len(given)), PYTEST_XDIST_TESTRUNUID=run
+        )
+        found.append(XdistWorker(env, json.dumps(told, default=list)))
+    return tuple(found)
+
+
+def become_worker(config: Any, told: dict[str, object]) -> None:
+    config.workerinput, config.workeroutput = told, {}
+    if coverage := config.pluginmanager.get_plugin("_cov"):  # it saves a part, as in any other session
+        coverage._is_worker = lambda session: False
+
+
+def _settings(spec: str) -> tuple[str, dict[str, str]]:
+    name, env = "", {}
+    for key, _, value in (part.partition("=") for part in spec.split("//")):
+        if key.startswith("env:"):
+            env[key.removeprefix("env:")] = value
+        elif key == "id":
+            name = value
+        elif key != "popen" and not (key == "python" and _is_this_python(value)):
+            raise UsageError(
+                f"ci-lib cannot honour `{key}` in --tx {spec}: it starts workers on this host, in the tests' "
+                "own Python. Remove it, and name the interpreter with --python."
+            )
+    return name, env
+
+
+def _is_this_python(name: str) -> bool:
+    return name in ("python", "python3", "python{}.{}".format(*sys.version_info[:2]), sys.executable)

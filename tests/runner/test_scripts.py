@@ -1,0 +1,111 @@
+"""`--launch script`: each file runs as `python FILE`."""
+
+import pytest
+
+UNITTEST = """
+    import multiprocessing, os, sys, unittest
+    MODE = []
+    class Tests(unittest.TestCase):
+        def test_1_main_block_has_run(self): self.assertEqual((MODE, sys.argv[0]), (["set"], "test_a.py"))
+        def test_2_crashes(self): os.abort()
+        def test_3_child_dies(self):
+            child = multiprocessing.get_context("spawn").Process(target=os.abort)
+            child.start()
+            child.join()
+        @unittest.skip("not today")
+        def test_4_skips(self): pass
+        @unittest.expectedFailure
+        def test_5_known(self): self.fail()
+        @unittest.expectedFailure
+        def test_6_fixed(self): pass
+        def test_7_subtest(self):
+            for number in range(2):
+                with self.subTest(number=number): self.assertEqual(number, 1)
+    class Unready(unittest.TestCase):
+        @classmethod
+        def setUpClass(cls): raise OSError("no data")
+        def test_8_blocked(self): pass
+        def test_9_blocked(self): pass
+    if __name__ == "__main__":
+        MODE.append("set")
+        unittest.main()
+"""
+
+
+def run(project, *args):
+    return project.run("test", *(args or ["."]), "--launch", "script")
+
+
+def test_unittest_gives_a_case_for_each_test(project):
+    project.write("test_a.py", UNITTEST)
+    ran = run(project)
+    expected = ["passed", "error", "error", "skipped", "skipped", "failure", "failure", "error", "error"]
+    assert (ran.code, list(ran.outcomes.values())) == (1, expected)
+    assert "SIGABRT" in ran.cases["test_3_child_dies"].message
+    assert ran.cases["test_9_blocked"].message == "OSError: no data"
+    assert run(project, "test_a.py::Tests::test_1_main_block_has_run").code == 0
+
+
+def test_pytest_main_gives_a_case_for_each_test(project):
+    project.write(
+        "test_a.py",
+        """
+        import os, sys, pytest
+        def test_mode(): assert os.environ["MODE"] == "first"
+        if __name__ == "__main__":
+            for mode in ("first", "second"):
+                os.environ["MODE"] = mode
+                code = pytest.main([__file__])
+            sys.exit(code)
+        """,
+    )
+    assert run(project).outcomes == {"test_mode": "passed", "test_mode (copy 2)": "failure"}
+
+
+PASSING = "import sys, unittest\nclass T(unittest.TestCase):\n    def test_fine(self): pass\n"
+
+
+@pytest.mark.parametrize(
+    ("source", "outcomes", "phrase"),
+    [
+        ("assert 1 + 1 == 2", ["passed"], ""),
+        ("assert 1 + 1 == 3", ["failure"], "AssertionError"),
+        (PASSING, ["error"], "starts none of them"),
+        (
+            PASSING + "unittest.main(exit=False)\nsys.exit('a check after the tests')",
+            ["passed", "failure"],
+            "a check",
+        ),
+        (
+            PASSING + "def tearDownModule(): raise OSError('stuck')\nunittest.main()",
+            ["passed", "error"],
+            "stuck",
+        ),
+    ],
+    ids=["plain", "plain-fails", "no-main-block", "fails-afterwards", "teardown"],
+)
+def test_the_file_answers_for_its_own_code(project, source, outcomes, phrase):
+    project.write("test_a.py", source)
+    ran = run(project)
+    assert list(ran.outcomes.values()) == outcomes
+    assert phrase in ran.output
+
+
+def test_retries_and_shards(project):
+    for name in "ab":
+        project.write(
+            f"test_{name}.py",
+            f"""
+            import os, unittest
+            class T(unittest.TestCase):
+                def test_{name}_flaky(self):
+                    with open(os.environ["SCRATCH"] + "/{name}", "a+") as file:
+                        file.write("x")
+                        self.assertEqual(file.tell(), 2)
+                def test_{name}_steady(self): pass
+            if __name__ == "__main__": unittest.main()
+            """,
+        )
+    shards = [run(project, ".", "--retries", "1", "--shard", f"{index}/2").outcomes for index in (1, 2)]
+    assert shards == [{f"test_{name}_flaky": "passed", f"test_{name}_steady": "passed"} for name in "ab"]
+    assert project.run("report", "ci-results").code == 0
