@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 from ci_lib.model.events import EVENTS, FORMAT, JOURNAL, Collected, JobFinished, JobStarted, Started
-from ci_lib.model.results import Fate, Outcome, RankResult, Verdict
+from ci_lib.model.results.records import Fate, Outcome, RankResult, Verdict
 
 TESTS = 2000
 

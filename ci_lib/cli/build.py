@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 from ci_lib.containers import engine
-from ci_lib.host import images, places
-from ci_lib.host.stopping import Stop, Stopped
+from ci_lib.host.cancellation import Stop, Stopped
+from ci_lib.host.executors import images, select
 from ci_lib.model.errors import CiLibError, Exit, UsageError, worst_exit
 from ci_lib.model.pipeline import Pipeline
 from ci_lib.model.plan import Job
@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _as_it_would_run(pipeline: Pipeline, job: Job) -> Job:
-    return job if job.cell else places.with_default_cell(pipeline, job, job.hosted.suite.backend) or job
+    return job if job.cell else select.with_default_cell(pipeline, job, job.hosted.suite.backend) or job
 
 
 def _get(api: engine.Api, image: images.Wanted, push: bool) -> int:

@@ -6,8 +6,9 @@ import argparse
 import json
 from collections.abc import Iterator
 
-from ci_lib.host import diagnosis, local
+from ci_lib.host import diagnosis
 from ci_lib.host.diagnosis import Diagnosis
+from ci_lib.host.executors import local
 from ci_lib.model.errors import Exit
 
 

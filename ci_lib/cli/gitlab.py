@@ -10,11 +10,11 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from ci_lib import gitlab
 from ci_lib.containers.recipes import recipe_for
 from ci_lib.model.errors import Exit, UsageError
 from ci_lib.model.plan import Job, Plan
 from ci_lib.pipeline import load, plan
+from ci_lib.platforms import gitlab
 
 MAIN_FILE = ".gitlab-ci.yml"
 INCLUDED_FILE = ".gitlab/ci-lib.yml"

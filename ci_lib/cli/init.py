@@ -7,10 +7,10 @@ import os
 from pathlib import Path
 
 from ci_lib.cli import gitlab
-from ci_lib.gitlab import HEADER
 from ci_lib.host import adoption
 from ci_lib.model.errors import Exit, UsageError
 from ci_lib.pipeline import find_root, load
+from ci_lib.platforms.gitlab import HEADER
 
 
 def run(args: argparse.Namespace) -> int:

@@ -7,9 +7,9 @@ import os
 from collections.abc import Callable, Sequence
 
 from ci_lib import __version__
-from ci_lib.model.devices import BACKENDS
 from ci_lib.model.durations import parse_duration
 from ci_lib.model.errors import UsageError, suggest
+from ci_lib.model.hardware.devices import BACKENDS
 
 _EXIT_CODES = (
     "exit codes: 0 passed; 1 tests failed; 2 bad usage or pipeline; 3 infrastructure, worth a retry;\n"

@@ -9,9 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from ci_lib.cli import running
-from ci_lib.host import places, reruns, serving
-from ci_lib.host.execution import Request, Run, needs_fallback
-from ci_lib.host.workflows import Host, run_plan
+from ci_lib.host import failed_tests, preflight
+from ci_lib.host.executors import select
+from ci_lib.host.job import Request, Run, needs_fallback
+from ci_lib.host.workflow import Host, run_plan
 from ci_lib.model.errors import Exit
 from ci_lib.model.pipeline import Pipeline
 from ci_lib.model.plan import Job
@@ -29,9 +30,9 @@ def run(args: argparse.Namespace) -> int:
     this_run = running.run_of(args, pipeline.root)
     cells = {job.cell_id for job in planned.jobs}
     named = cells if args.cell and len(cells) == 1 else args.cell or ()
-    failed: reruns.Tests = {}
+    failed: failed_tests.Tests = {}
     if args.failed:
-        planned, failed = reruns.failures(planned, this_run.results)
+        planned, failed = failed_tests.failures(planned, this_run.results)
         if not planned.steps:
             print("Nothing failed when it last ran.")
             return Exit.NOTHING_RAN
@@ -45,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
         if not planned.workflow or job.cell_id in named:
             return ""
         suite = running.with_flags(job.hosted.suite, args)
-        return serving.refusal(job, suite, args.python, in_image=bool(job.image) and not args.here)
+        return preflight.refusal(job, suite, args.python, in_image=bool(job.image) and not args.here)
 
     with this_run.stop.on_signals(args.deadline):
         return run_plan(planned, Host(request, refusal), this_run)
@@ -73,6 +74,6 @@ def request_for(pipeline: Pipeline, job: Job, args: argparse.Namespace, this_run
     if is_fallback:
         suite = replace(suite, backend=wanted.backend)
     backend = wanted.fallback if is_fallback else suite.backend
-    job, place = places.place_of(pipeline, job, backend, args.python, args.here, file)
+    job, place = select.place_of(pipeline, job, backend, args.python, args.here, file)
     is_filtered = any(map(_FILTER.match, args.pytest_args))
     return Request(suite, place, rerun, job.cell, running.shard_of(args), only, is_fallback, is_filtered)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ci_lib.host import results
-from ci_lib.host.execution import Run
+from ci_lib.host.job import Run
 from ci_lib.model.suite import Shard, Suite
 
 _SUITE_FLAGS = (

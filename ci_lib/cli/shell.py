@@ -13,9 +13,9 @@ from collections.abc import Generator, Iterator
 from pathlib import Path
 
 from ci_lib.containers.container import Container, Process
-from ci_lib.host import cells, images, places
-from ci_lib.host.setting_up import SetupError
-from ci_lib.host.stopping import Stop, Stopped
+from ci_lib.host.cancellation import Stop, Stopped
+from ci_lib.host.executors import container_setup, images, select
+from ci_lib.host.setup_commands import SetupError
 from ci_lib.model.errors import UsageError, suggest
 from ci_lib.model.events import Note
 from ci_lib.model.pipeline import Pipeline
@@ -32,19 +32,19 @@ def run(args: argparse.Namespace) -> int:
     pipeline = load(Path(args.file))
     job = _the_job(pipeline, args)
     assert job.image
-    berth, stop = cells.Berth(job.image, job.hosted, images.registry_of(pipeline)), Stop()
+    berth, stop = container_setup.Berth(job.image, job.hosted, images.registry_of(pipeline)), Stop()
     try:
         with stop.on_signals(), contextlib.ExitStack() as stack:
             results = stack.enter_context(tempfile.TemporaryDirectory())
             spec = JobSpec(job.hosted.suite, str(pipeline.root), results, 0, job.cell)
-            inside = _telling(cells.prepare(berth, spec, stack))
+            inside = _telling(container_setup.prepare(berth, spec, stack))
             try:
-                for note in cells.set_up(inside, berth, spec, stop):
+                for note in container_setup.set_up(inside, berth, spec, stop):
                     print(note.text, file=sys.stderr)
             except SetupError as error:  # which may be the very thing to look into
                 print(f"warning: {error}", file=sys.stderr)
             terminal = os.isatty(0) and os.isatty(1)
-            env = {"PYTEST_PLUGINS": "ci_lib.pytest_plugin", **cells.variables(berth, spec)}
+            env = {"PYTEST_PLUGINS": "ci_lib.pytest_plugin", **container_setup.variables(berth, spec)}
             env |= {"TERM": os.environ.get("TERM", "xterm")} if terminal else {}
             process = inside.start(args.pytest_args or _SHELL, env, terminal=terminal)
             _converse(inside, process, terminal)
@@ -62,7 +62,7 @@ def _the_job(pipeline: Pipeline, args: argparse.Namespace) -> Job:
         cells = ", ".join(one.cell_id for one in (job, *others[:9]))
         raise UsageError(f"That is {1 + len(others)} cells. Name one with --cell: {cells}.")
     if not job.cell:
-        job = places.with_default_cell(pipeline, job, job.hosted.suite.backend) or job
+        job = select.with_default_cell(pipeline, job, job.hosted.suite.backend) or job
     if not job.image:
         raise UsageError("That job runs in no container here. Name a cell that has an image, with --cell.")
     return job

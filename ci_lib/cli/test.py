@@ -6,8 +6,8 @@ import argparse
 from pathlib import Path
 
 from ci_lib.cli import running
-from ci_lib.host import places
-from ci_lib.host.execution import Request, execute
+from ci_lib.host.executors import select
+from ci_lib.host.job import Request, execute
 from ci_lib.model.errors import UsageError, suggest
 from ci_lib.model.suite import Suite
 
@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> int:
     image = ("--image", args.image) if args.image else ()
     request = Request(
         suite,
-        places.place_of_tests(suite, args.image, args.python),
+        select.place_of_tests(suite, args.image, args.python),
         rerun=("ci-lib", "test", "{path}", *image, *running.repeated_flags(args, this_run)),
         shard=running.shard_of(args),
     )

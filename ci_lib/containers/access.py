@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ci_lib.model.devices import Device
+from ci_lib.model.hardware.devices import Device
 from ci_lib.model.pipeline import Mount
 
 _SHARED_NODES = ("davinci_manager", "devmm_svm", "hisi_hdc", "ummu", "uburma")

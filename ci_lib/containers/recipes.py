@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ci_lib.containers import contexts, dockerfiles
 from ci_lib.containers.dockerfiles import Dockerfile
-from ci_lib.model import device_names
+from ci_lib.devices import names
 from ci_lib.model.errors import UsageError
 from ci_lib.model.pipeline import Image
 from ci_lib.model.suite import CLAIMED_AXES
@@ -75,7 +75,7 @@ def recipe_for(root: Path, image: Image, axes: Mapping[str, str], arch: str) -> 
 
 def _offered(axes: Mapping[str, str]) -> dict[str, str]:
     offered = {name: axes.get(axis, "") for name, (axis, _) in _FROM_AXES.items()}
-    offered["CHIP"] = (offered["CHIP"] and device_names.image_chip(offered["CHIP"])) or ""
+    offered["CHIP"] = (offered["CHIP"] and names.image_chip(offered["CHIP"])) or ""
     offered["CANN_TAG"] = offered["CANN_TAG"].lower()
     own = {axis: value for axis, value in sorted(axes.items()) if axis not in CLAIMED_AXES}
     return {**{name: value for name, value in offered.items() if value}, **own}

@@ -8,13 +8,13 @@ import subprocess
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ci_lib.devices import families
+from ci_lib.devices.ascend import pairings
 from ci_lib.linux import boot
-from ci_lib.model import pairings
-from ci_lib.model.devices import Device
 from ci_lib.model.errors import CiLibError, InfrastructureError
+from ci_lib.model.hardware.devices import Device
+from ci_lib.model.hardware.versions import agrees, is_version
 from ci_lib.model.text import clip, ending
-from ci_lib.model.versions import agrees, is_version
-from ci_lib.runner import families
 
 _PYTHON_SECONDS = 120
 
@@ -59,7 +59,7 @@ def examine(python: str) -> Diagnosis:
 
 
 def python_versions(python: str) -> dict[str, str]:
-    return dict(json.loads(_ask(boot.command(python, "ci_lib.runner.probe")).splitlines()[-1]))
+    return dict(json.loads(_ask(boot.command(python, "ci_lib.devices.probe")).splitlines()[-1]))
 
 
 def _ask(command: list[str]) -> str:

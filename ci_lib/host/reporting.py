@@ -7,13 +7,13 @@ import os
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
-from ci_lib import gitlab
 from ci_lib.host import results
 from ci_lib.model import workflows
 from ci_lib.model.errors import UsageError
 from ci_lib.model.plan import Plan
 from ci_lib.model.text import counted
-from ci_lib.reports import amendments, journals, junit
+from ci_lib.platforms import gitlab
+from ci_lib.reports import journals, junit, partial_reruns
 from ci_lib.reports.nightly import analysis, jobs, markdown, page, stored
 from ci_lib.reports.nightly.analysis import Report
 from ci_lib.reports.nightly.results import Result, summarise
@@ -30,13 +30,13 @@ def gather(
     if not paths and plan is None:
         raise UsageError(f"there is no journal in {', '.join(map(str, folders))}. Name a folder of results.")
     headers = {path: journals.read_header(path) for path in paths}
-    later = {path.parent: parts for path, parts in amendments.find(headers).items()}
+    later = {path.parent: parts for path, parts in partial_reruns.find(headers).items()}
     absorbed = {part.parent for parts in later.values() for part in parts}
     read, amended = [], {}
     for folder, job in journals.read_jobs(paths):
         results.write_whole(folder / "junit.xml", junit.render(job, strict))
         if later.get(folder):
-            job = amendments.apply(job, folder, later[folder])
+            job = partial_reruns.apply(job, folder, later[folder])
             amended[os.path.relpath(folder)] = junit.render(job, strict)
         if folder not in absorbed:
             read.append(summarise(job, os.path.relpath(folder), _ROOM // len(paths)))

@@ -11,10 +11,10 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from ci_lib.model.codec import from_plain, to_plain
 from ci_lib.model.errors import InfrastructureError, UsageError
 from ci_lib.model.events import EVENTS, JOURNAL, Event
-from ci_lib.model.imports import Learned
+from ci_lib.model.ipc.codec import from_plain, to_plain
+from ci_lib.model.ipc.import_log import Learned
 
 DEFAULT_BASE = "ci-results"
 DURATIONS = "durations.json"

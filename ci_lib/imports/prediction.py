@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from importlib.machinery import PathFinder
 
 from ci_lib.imports import kinds
-from ci_lib.model.imports import Import
+from ci_lib.model.ipc.import_log import Import
 
 _MAX_FILES, _MAX_BYTES = 1500, 500_000
 _NEVER_COLLECTED = ("build", "dist", "node_modules", "venv", "site-packages", "ci-results")

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ci_lib.kit.notes import Notes
+from ci_lib.kit.rank_exchange import Notes
 
 
 def members_of(ranks: Iterable[int], world_size: int) -> tuple[int, ...]:

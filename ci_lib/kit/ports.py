@@ -8,8 +8,8 @@ import os
 import socket
 from typing import Any
 
-from ci_lib.model.gang import PORTS_VARIABLE
-from ci_lib.model.ports import PortBlock
+from ci_lib.model.hardware.ports import PortBlock
+from ci_lib.model.ipc.gang_files import PORTS_VARIABLE
 
 
 def spare_ports(store: Any) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ci_lib.model.gang import SEED_VARIABLE
+from ci_lib.model.ipc.gang_files import SEED_VARIABLE
 
 
 def seed(value: int | None = None, *, per_rank: bool = False) -> int:

@@ -15,9 +15,9 @@ import torch
 import torch.distributed as dist
 
 from ci_lib.kit import baselines
-from ci_lib.kit.notes import Notes
-from ci_lib.model.gang import CELL_VARIABLE
-from ci_lib.model.timings import as_property
+from ci_lib.kit.rank_exchange import Notes
+from ci_lib.model.ipc.gang_files import CELL_VARIABLE
+from ci_lib.model.results.timings import as_property
 
 FILE_VARIABLE = "CI_LIB_BASELINES"
 RECORD_VARIABLE = "CI_LIB_RECORD_BASELINES"

@@ -7,7 +7,7 @@ import socket
 from collections import deque
 from collections.abc import Sequence
 
-from ci_lib.model.protocol import MESSAGES, Message
+from ci_lib.model.ipc.protocol import MESSAGES, Message
 
 
 class Channel:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ci_lib.linux import locks
-from ci_lib.model.gang import claimed_ports_file
+from ci_lib.model.ipc.gang_files import claimed_ports_file
 
 
 def owner(port: int) -> str:

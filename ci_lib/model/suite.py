@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Optional
 
-from ci_lib.model.codec import Codec
 from ci_lib.model.gates import Gate
-from ci_lib.model.imports import Learned
+from ci_lib.model.ipc.codec import Codec
+from ci_lib.model.ipc.import_log import Learned
 
 MAX_RANKS = 256
 # "torchrun": every rank runs the unmarked tests. "script": each file runs as `python FILE`.

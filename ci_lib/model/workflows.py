@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from ci_lib.model.errors import Exit, worst_exit
-from ci_lib.model.jobs import JobRecord
 from ci_lib.model.pipeline import Step
+from ci_lib.model.results.job_record import JobRecord
 
 _COMMANDS = "step "
 

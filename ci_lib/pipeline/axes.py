@@ -7,8 +7,10 @@ import re
 from collections.abc import Mapping, Sequence
 from functools import cache
 
-from ci_lib.model import device_names, pairings, versions
+from ci_lib.devices import names
+from ci_lib.devices.ascend import pairings
 from ci_lib.model.errors import UsageError
+from ci_lib.model.hardware import versions
 from ci_lib.model.slugs import slug
 from ci_lib.model.suite import CLAIMED_AXES
 
@@ -17,7 +19,7 @@ Choices = Mapping[str, Sequence[str]]  # some values for each of some axes
 
 _MAX_ID = 80
 _PLACEHOLDER = re.compile(r"(?<!\$)\{(\w+)\}")
-_CHIPS = {name.lower(): name for name in (*device_names.KNOWN_CHIPS, "A2", "A3", device_names.CPU)}
+_CHIPS = {name.lower(): name for name in (*names.KNOWN_CHIPS, "A2", "A3", names.CPU)}
 _PREFIXES = {"device": "", "cann": "cann", "torch": "torch", "torch_npu": "npu", "python": "py"}
 
 
@@ -65,7 +67,7 @@ def is_listed(axes: Axes) -> bool:
 def covers(axis: str, wanted: str, value: str) -> bool:
     """Whether `value` is what was wanted, or lies in that family of devices or line of versions."""
     if axis == "device":
-        return wanted == value or device_names.matches(wanted, value)
+        return wanted == value or names.matches(wanted, value)
     return versions.agrees(axis, wanted, value) if axis in CLAIMED_AXES else wanted == value
 
 

@@ -20,13 +20,14 @@ from pydantic import (
 )
 from pydantic_core import core_schema
 
-from ci_lib.model import device_names, gates
-from ci_lib.model.devices import BACKENDS
+from ci_lib.devices import gates, names
 from ci_lib.model.durations import parse_duration
 from ci_lib.model.errors import UsageError, suggest
+from ci_lib.model.gates import Gate
+from ci_lib.model.hardware.devices import BACKENDS
+from ci_lib.model.hardware.versions import COMPONENTS
 from ci_lib.model.pipeline import Mount
 from ci_lib.model.suite import CLAIMED_AXES
-from ci_lib.model.versions import COMPONENTS
 from ci_lib.pipeline import axes
 from ci_lib.pipeline.problems import Items, Problems, Section
 
@@ -243,7 +244,7 @@ def _inner_path(text: str) -> str:
     return text.removeprefix("./") or "."
 
 
-def _gate(value: object, context: Context) -> gates.Gate:
+def _gate(value: object, context: Context) -> Gate:
     if not isinstance(value, Section):
         raise UsageError('Expected a mapping of gates. Write it like {device: A2, cann: ">=8.5.0"}.')
     sound = {}
@@ -272,7 +273,7 @@ def _choices(value: object, context: Context) -> dict[str, tuple[str, ...]]:
                 spelled.append(axes.spell(axis, _filled(text) if axis in CLAIMED_AXES else _text(text)))
                 if re.search(", |[\uff0c\u3001]", spelled[-1]):
                     context.problems.warn(places[index], f"{text!r} is one value. Write several like [a, b].")
-                if axis == "device" and (doubt := device_names.doubt(spelled[-1])):
+                if axis == "device" and (doubt := names.doubt(spelled[-1])):
                     context.problems.warn(places[index], doubt)
         choices[axis] = tuple(dict.fromkeys(spelled))
     return choices
@@ -327,5 +328,5 @@ Source = Annotated[str, _scalar(_source)]
 Registry = Annotated[str, _scalar(_registry)]
 ExistingPath = Annotated[str, _kind(_path, SCALAR)]
 InnerPath = Annotated[str, _scalar(_inner_path)]
-Requires = Annotated[gates.Gate, _kind(_gate, _GATE_SCHEMA)]
+Requires = Annotated[Gate, _kind(_gate, _GATE_SCHEMA)]
 Choices = Annotated[dict[str, tuple[str, ...]], _kind(_choices, _AXES_SCHEMA)]

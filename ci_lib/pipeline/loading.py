@@ -12,8 +12,9 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from ci_lib.model import device_names
+from ci_lib.devices import names
 from ci_lib.model.errors import suggest
+from ci_lib.model.hardware.versions import COMPONENTS
 from ci_lib.model.pipeline import (
     SHIPPED_IMAGES,
     DefaultCell,
@@ -26,7 +27,6 @@ from ci_lib.model.pipeline import (
     Workflow,
 )
 from ci_lib.model.suite import Override, Suite
-from ci_lib.model.versions import COMPONENTS
 from ci_lib.pipeline import axes, matrices, schema, workflows
 from ci_lib.pipeline.documents import find_root, read_all
 from ci_lib.pipeline.fields import Context, Model, missing
@@ -150,7 +150,7 @@ class _Loader:
         )
 
     def _runner(self, device: str, keys: schema.RunnerKeys) -> Runner:
-        if doubt := device_names.doubt(device):
+        if doubt := names.doubt(device):
             self._problems.warn(self._at(("runners", device)), doubt)
         return Runner(axes.spell("device", device), **dict(keys))
 

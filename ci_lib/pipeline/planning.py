@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from ci_lib.model import device_names
+from ci_lib.devices import names
+from ci_lib.devices.gates import cell_refusal
 from ci_lib.model.errors import UsageError, suggest
-from ci_lib.model.gates import Gate, cell_refusal
+from ci_lib.model.gates import Gate
 from ci_lib.model.pipeline import HostedSuite, Image, Pipeline, Runner, Step
 from ci_lib.model.plan import Job, Plan, PlannedStep
 from ci_lib.model.suite import Cell
@@ -109,7 +110,7 @@ def _chosen_by_axis(request: str, cells: dict[str, dict[str, str]]) -> set[str]:
 
 def _planned(pipeline: Pipeline, steps: Sequence[Step], chosen: set[str] | None) -> Iterator[PlannedStep]:
     devices = {cell.axes.get("device") for matrix in pipeline.matrices.values() for cell in matrix.cells}
-    runners = {device: _runner_for(device or device_names.CPU, pipeline.runners) for device in devices}
+    runners = {device: _runner_for(device or names.CPU, pipeline.runners) for device in devices}
     seen: set[tuple[str, str]] = set()  # A cell may be in several matrices.
     for step in steps:
         if not step.matrix:
@@ -157,7 +158,7 @@ def _job(hosted: HostedSuite, cell: Cell, matrix: str, image: Image | None, runn
 
 def _runner_for(device: str, runners: Sequence[Runner]) -> Runner | None:
     exact = [runner for runner in runners if runner.device == device]
-    return next(iter(exact or [one for one in runners if device_names.overlap(one.device, device)]), None)
+    return next(iter(exact or [one for one in runners if names.overlap(one.device, device)]), None)
 
 
 def _warnings(planned: Sequence[PlannedStep]) -> Iterator[str]:

@@ -8,8 +8,8 @@ from typing import Annotated, Any, ClassVar, Optional
 from pydantic import Field
 from pydantic.json_schema import GenerateJsonSchema
 
-from ci_lib.model.devices import BACKENDS
 from ci_lib.model.gates import Gate
+from ci_lib.model.hardware.devices import BACKENDS
 from ci_lib.model.pipeline import DEFAULT_TRIGGERS, TRIGGERS, GitLab, HostedSuite, Image, Runner
 from ci_lib.model.suite import LAUNCHERS, MAX_RANKS, Suite
 from ci_lib.pipeline.fields import (

@@ -7,7 +7,7 @@ import os
 import pytest
 
 from ci_lib.model.errors import CiLibError
-from ci_lib.model.launchers import find_launcher
+from ci_lib.model.hardware.launchers import find_launcher
 from ci_lib.worker.plugins import markers
 
 

@@ -12,15 +12,15 @@ from typing import Any
 
 import pytest
 
-from ci_lib.host import local
-from ci_lib.host.stopping import Stop
+from ci_lib.host.cancellation import Stop
+from ci_lib.host.executors import local
 from ci_lib.model.errors import CiLibError
 from ci_lib.model.events import FORMAT, Collected, Fault, JobFinished, JobStarted
-from ci_lib.model.jobs import JobRecord
-from ci_lib.model.protocol import Test
-from ci_lib.model.results import Outcome, Verdict
+from ci_lib.model.ipc.protocol import Test
+from ci_lib.model.results.job_record import JobRecord
+from ci_lib.model.results.records import Outcome, Verdict
 from ci_lib.model.suite import JobSpec, Suite
-from ci_lib.reports.accounts import account, outputs, printable
+from ci_lib.reports.failure_text import account, outputs, printable
 from ci_lib.worker.plugins import coverage
 
 

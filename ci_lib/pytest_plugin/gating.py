@@ -7,11 +7,11 @@ from functools import cached_property
 
 import pytest
 
-from ci_lib.model.devices import Machine
-from ci_lib.model.gates import doubts, refusal
-from ci_lib.model.launchers import Launcher
-from ci_lib.model.protocol import Test
-from ci_lib.runner import families, probe
+from ci_lib.devices import families, probe
+from ci_lib.devices.gates import doubts, refusal
+from ci_lib.model.hardware.devices import Machine
+from ci_lib.model.hardware.launchers import Launcher
+from ci_lib.model.ipc.protocol import Test
 
 
 class Gates:

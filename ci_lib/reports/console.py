@@ -9,11 +9,11 @@ import textwrap
 import time
 
 from ci_lib.model.events import Collected, Described, Event, Fault, JobFinished, JobStarted, Note
-from ci_lib.model.jobs import JobRecord
-from ci_lib.model.results import Outcome, Verdict
+from ci_lib.model.results.job_record import JobRecord
+from ci_lib.model.results.records import Outcome, Verdict
+from ci_lib.model.results.timings import timings_of
 from ci_lib.model.text import counted
-from ci_lib.model.timings import timings_of
-from ci_lib.reports.accounts import account, outputs, printable
+from ci_lib.reports.failure_text import account, outputs, printable
 
 _LABELS = {
     Outcome.PASSED: ("PASS", "green"),

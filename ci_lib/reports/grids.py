@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ci_lib.model import versions
+from ci_lib.model.hardware import versions
 from ci_lib.model.suite import CLAIMED_AXES, Cell
 
 _MOST_COLUMNS = 12

@@ -13,10 +13,10 @@ from datetime import datetime, timezone
 
 import junit_xml
 
-from ci_lib.model.jobs import JobRecord
-from ci_lib.model.results import Outcome, Verdict
+from ci_lib.model.results.job_record import JobRecord
+from ci_lib.model.results.records import Outcome, Verdict
 from ci_lib.model.text import clip
-from ci_lib.reports.accounts import account, outputs, printable
+from ci_lib.reports.failure_text import account, outputs, printable
 
 # GitLab refuses a file of 30 MB, and an escaped character takes up to six bytes.
 _TEXT_PER_FILE, _MOST_PER_TEXT, _LEAST_PER_TEXT = 4_000_000, 100_000, 200

@@ -11,11 +11,11 @@ from rich.table import Table
 from rich.text import Text
 
 from ci_lib.model.events import Event, Started
-from ci_lib.model.jobs import JobRecord
-from ci_lib.model.results import Outcome, Verdict
-from ci_lib.model.timings import timings_of
-from ci_lib.reports.accounts import printable
+from ci_lib.model.results.job_record import JobRecord
+from ci_lib.model.results.records import Outcome, Verdict
+from ci_lib.model.results.timings import timings_of
 from ci_lib.reports.console import Console
+from ci_lib.reports.failure_text import printable
 
 _MOST_LISTED = 8
 

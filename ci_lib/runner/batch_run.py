@@ -10,8 +10,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from ci_lib.model import interference
-from ci_lib.model.batches import (
+from ci_lib.devices import gates
+from ci_lib.model.events import Collected, Started
+from ci_lib.model.ipc.protocol import Collection, Run, RunAhead, Task
+from ci_lib.model.results import interference
+from ci_lib.model.results.records import Fate, Outcome, RankResult, Verdict
+from ci_lib.model.results.verdicts import joint_verdict
+from ci_lib.model.scheduling.batches import (
     Batch,
     Case,
     Style,
@@ -21,20 +26,16 @@ from ci_lib.model.batches import (
     local_name,
     settle,
 )
-from ci_lib.model.events import Collected, Started
-from ci_lib.model.protocol import Collection, Run, RunAhead, Task
-from ci_lib.model.results import Fate, Outcome, RankResult, Verdict
-from ci_lib.model.verdicts import joint_verdict
-from ci_lib.runner import session_ends
-from ci_lib.runner.child_ledger import Ledger
 from ci_lib.runner.context import Job
-from ci_lib.runner.gang import Gang, Lease
-from ci_lib.runner.judging import explained, judge, judge_late
-from ci_lib.runner.keepers import Keeper, Keepers
+from ci_lib.runner.forking.keepers import Keeper, Keepers
+from ci_lib.runner.gangs import session_ends
+from ci_lib.runner.gangs.child_ledger import Ledger
+from ci_lib.runner.gangs.gang import Gang, Lease
+from ci_lib.runner.gangs.judging import explained, judge, judge_late
+from ci_lib.runner.gangs.supervision import Step
+from ci_lib.runner.gangs.workers import Worker
+from ci_lib.runner.gangs.workspace import Workspace
 from ci_lib.runner.one_off_gangs import OneOffGang
-from ci_lib.runner.supervision import Step
-from ci_lib.runner.workers import Worker
-from ci_lib.runner.workspace import Workspace
 
 _MANY_TESTS, _REST_SECONDS = 100, 0.03
 
@@ -256,7 +257,7 @@ class BatchRun:
             if is_ours and case.id not in job.adopted:
                 job.adopted.add(case.id)
                 job.emit(Collected((case.id,)))
-                if reason := case.skip_reason(job.machine):
+                if reason := gates.skip_reason(case, job.machine):
                     job.give(Verdict(case.id, Outcome.SKIPPED, reason))
                 else:
                     self._pending.append(case)

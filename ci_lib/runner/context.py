@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ci_lib.model.devices import Machine
+from ci_lib.devices.families import Family
 from ci_lib.model.events import Event, Note
-from ci_lib.model.protocol import Collection
-from ci_lib.model.results import Verdict
+from ci_lib.model.hardware.devices import Machine
+from ci_lib.model.ipc.protocol import Collection
+from ci_lib.model.results.records import Verdict
 from ci_lib.model.suite import JobSpec, Suite
-from ci_lib.runner.families import Family
-from ci_lib.runner.learning import Learning
+from ci_lib.runner.forking.learning import Learning
 from ci_lib.runner.port_leases import Ports
 from ci_lib.runner.working_folder import WorkingFolder
 

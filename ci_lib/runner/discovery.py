@@ -7,17 +7,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from ci_lib.model.errors import UsageError
-from ci_lib.model.imports import Import
-from ci_lib.model.protocol import Collection, Test
-from ci_lib.model.results import Fate, Outcome, RankResult, Verdict
-from ci_lib.model.verdicts import joint_verdict
+from ci_lib.model.ipc.import_log import Import
+from ci_lib.model.ipc.protocol import Collection, Test
+from ci_lib.model.results.records import Fate, Outcome, RankResult, Verdict
+from ci_lib.model.results.verdicts import joint_verdict
 from ci_lib.runner import one_off_gangs
 from ci_lib.runner.context import Job
-from ci_lib.runner.gang import Gang, Lease
-from ci_lib.runner.keepers import Keepers
+from ci_lib.runner.forking.keepers import Keepers
+from ci_lib.runner.forking.warm_parents import WarmParent
+from ci_lib.runner.gangs.gang import Gang, Lease
+from ci_lib.runner.gangs.workers import Worker
 from ci_lib.runner.one_off_gangs import OneOffGang
-from ci_lib.runner.warm_parents import WarmParent
-from ci_lib.runner.workers import Worker
 
 COLLECTION_CASE = "(collection)"
 _PYTEST_USAGE_ERROR, _NOTHING_COLLECTED = 4, 5

@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ci_lib.linux import boot
-from ci_lib.model.devices import Machine
-from ci_lib.model.gang import CELL_VARIABLE, SEED_VARIABLE, WORKDIR_VARIABLE
-from ci_lib.model.ports import PortBlock
+from ci_lib.model.hardware.devices import Machine
+from ci_lib.model.hardware.ports import PortBlock
+from ci_lib.model.ipc.gang_files import CELL_VARIABLE, SEED_VARIABLE, WORKDIR_VARIABLE
 from ci_lib.model.suite import CLAIMED_AXES, JobSpec
 
 _HOST = "127.0.0.1"

@@ -11,7 +11,7 @@ from ci_lib.model.errors import CiLibError, Exit
 from ci_lib.model.events import EVENTS, Event, Fault
 from ci_lib.model.suite import JobSpec
 from ci_lib.model.text import signal_name
-from ci_lib.runner.root import Root
+from ci_lib.runner.forking.root import Root
 from ci_lib.runner.run_job import run_job
 
 _unwritten = bytearray()

@@ -11,7 +11,8 @@ import sys
 
 from ci_lib.linux import processes
 from ci_lib.model.suite import SPECS
-from ci_lib.runner import environment, root
+from ci_lib.runner import environment
+from ci_lib.runner.forking import root
 
 
 def main() -> None:

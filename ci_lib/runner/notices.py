@@ -8,9 +8,9 @@ import re
 from collections.abc import Sequence
 
 from ci_lib.imports import prediction
-from ci_lib.model.batches import Batch, Style
 from ci_lib.model.events import Note
-from ci_lib.model.imports import ColdStart, cold_summary
+from ci_lib.model.ipc.import_log import ColdStart, cold_summary
+from ci_lib.model.scheduling.batches import Batch, Style
 from ci_lib.runner.context import Job
 
 _MOST_NAMED = 5

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from ci_lib.model.events import Collected, Note
-from ci_lib.model.protocol import Task
-from ci_lib.model.results import Verdict
-from ci_lib.model.verdicts import joint_verdict
+from ci_lib.model.ipc.protocol import Task
+from ci_lib.model.results.records import Verdict
+from ci_lib.model.results.verdicts import joint_verdict
 from ci_lib.runner.context import Job
-from ci_lib.runner.gang import Gang, Lease
-from ci_lib.runner.keepers import Keeper, Keepers
-from ci_lib.runner.supervision import Step
-from ci_lib.runner.warm_parents import WarmParent
+from ci_lib.runner.forking.keepers import Keeper, Keepers
+from ci_lib.runner.forking.warm_parents import WarmParent
+from ci_lib.runner.gangs.gang import Gang, Lease
+from ci_lib.runner.gangs.supervision import Step
 
 _TRIAL_SECONDS = 60.0
 COVERAGE_CASE = "(coverage)"

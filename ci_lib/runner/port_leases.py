@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from ci_lib.linux import locks, ports
 from ci_lib.model.errors import InfrastructureError
-from ci_lib.model.ports import PortBlock, blocks_outside
+from ci_lib.model.hardware.ports import PortBlock, blocks_outside
 
 
 class Ports:

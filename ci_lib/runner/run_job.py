@@ -9,33 +9,35 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from ci_lib.devices import families, gates, names, probe
 from ci_lib.imports import prediction
-from ci_lib.model import batches, device_names, gates
-from ci_lib.model.batches import DEFAULT_RANKS, Case, Estimates, is_within
-from ci_lib.model.devices import Machine
 from ci_lib.model.errors import InfrastructureError, UsageError
 from ci_lib.model.events import Collected, Described, Event, Listed, Note
-from ci_lib.model.imports import Import
-from ci_lib.model.protocol import Collection, ImportEffects, Test
-from ci_lib.model.results import Outcome, Verdict
+from ci_lib.model.gates import Gate
+from ci_lib.model.hardware.devices import Machine
+from ci_lib.model.ipc.import_log import Import
+from ci_lib.model.ipc.protocol import Collection, ImportEffects, Test
+from ci_lib.model.results.records import Outcome, Verdict
+from ci_lib.model.scheduling import batches
+from ci_lib.model.scheduling.batches import DEFAULT_RANKS, Case, Estimates, is_within
 from ci_lib.model.suite import JobSpec, Suite
-from ci_lib.runner import families, notices, one_off_gangs, probe
+from ci_lib.runner import notices, one_off_gangs
 from ci_lib.runner.context import Job
 from ci_lib.runner.discovery import COLLECTION_CASE, Found, discover
-from ci_lib.runner.first_session import FirstSession
-from ci_lib.runner.keepers import Keepers
-from ci_lib.runner.learning import Learning
+from ci_lib.runner.forking.first_session import FirstSession
+from ci_lib.runner.forking.keepers import Keepers
+from ci_lib.runner.forking.learning import Learning
+from ci_lib.runner.forking.root import Root
+from ci_lib.runner.forking.warm_parents import WarmParents
 from ci_lib.runner.port_leases import Ports
-from ci_lib.runner.root import Root
 from ci_lib.runner.scheduler import Scheduler
 from ci_lib.runner.script_run import find_scripts
-from ci_lib.runner.warm_parents import WarmParents
 from ci_lib.runner.working_folder import WorkingFolder
 
 
 async def run_job(spec: JobSpec, root: Root, emit: Callable[[Event], None]) -> None:
     claimed = spec.cell.axes.get("device") if spec.cell else None
-    family = families.choose(spec.suite.backend or (claimed and device_names.backend_of(claimed)))
+    family = families.choose(spec.suite.backend or (claimed and names.backend_of(claimed)))
     machine = probe.describe(family)
     name = machine.devices[0].name if machine.devices else ""
     if machine.devices or machine.backend == "gloo":
@@ -88,7 +90,7 @@ def _refusal(spec: JobSpec, machine: Machine) -> str | None:
     """Why the suite cannot even be collected here."""
     suite = spec.suite
     ranks = (suite.ranks or DEFAULT_RANKS) if suite.launch == "torchrun" else 0
-    return gates.refusal(suite.requires, machine) or gates.refusal(gates.Gate(devices=ranks), machine)
+    return gates.refusal(suite.requires, machine) or gates.refusal(Gate(devices=ranks), machine)
 
 
 async def _run(job: Job, scheduler: Scheduler, keepers: Keepers, predicted: Sequence[Import]) -> None:
@@ -175,7 +177,7 @@ def _announce(job: Job, found: Found) -> list[Case]:
             job.emit(verdict)
     runnable = []
     for case in (case for case in cases if case.id in mine):
-        if reason := case.skip_reason(job.machine):
+        if reason := gates.skip_reason(case, job.machine):
             if are_files:
                 job.emit(Collected((case.id,)))
             job.give(Verdict(case.id, Outcome.SKIPPED, reason))

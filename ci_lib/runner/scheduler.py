@@ -10,17 +10,18 @@ from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from ci_lib.model import packing
-from ci_lib.model.batches import DEFAULT_RANKS, Batch, Estimates, Style
+from ci_lib.devices import leases
+from ci_lib.devices.leases import ChipLease, Chips
 from ci_lib.model.events import Note
-from ci_lib.model.packing import Demand
-from ci_lib.runner import chips, environment
+from ci_lib.model.scheduling import packing
+from ci_lib.model.scheduling.batches import DEFAULT_RANKS, Batch, Estimates, Style
+from ci_lib.model.scheduling.packing import Demand
+from ci_lib.runner import environment
 from ci_lib.runner.batch_run import BatchRun
-from ci_lib.runner.chips import ChipLease, Chips
 from ci_lib.runner.context import Job
-from ci_lib.runner.first_session import FirstSession
-from ci_lib.runner.gang import Lease
-from ci_lib.runner.keepers import Keepers
+from ci_lib.runner.forking.first_session import FirstSession
+from ci_lib.runner.forking.keepers import Keepers
+from ci_lib.runner.gangs.gang import Lease
 from ci_lib.runner.script_run import ScriptRun
 
 _STALE_SECONDS = 60.0  # after which a probe is repeated, to see chips that others have taken
@@ -102,7 +103,7 @@ class Scheduler:
             if not self._running:
                 await self._wait_for_chips(queue[index].chips)
                 return
-            patience = chips.POLL_SECONDS  # another run may free them before ours does
+            patience = leases.POLL_SECONDS  # another run may free them before ours does
         elif self._chips:
             self._chips.leave_queue()
         done, _ = await asyncio.wait(self._running, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
@@ -186,10 +187,10 @@ class Scheduler:
             self._job.emit(Note(self._chips.wait_notice(count)))
         if (
             len(self._chips.usable) < len(self._job.machine.devices)
-            and now - self._probed > chips.PROBE_SECONDS
+            and now - self._probed > leases.PROBE_SECONDS
         ):
             await self._probe()
-        await asyncio.sleep(chips.POLL_SECONDS)
+        await asyncio.sleep(leases.POLL_SECONDS)
 
     async def _probe(self) -> None:
         if self._chips:

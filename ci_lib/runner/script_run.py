@@ -9,19 +9,20 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ci_lib.devices import gates
 from ci_lib.imports import prediction
-from ci_lib.model.batches import Batch, is_within, settle
 from ci_lib.model.events import Collected
-from ci_lib.model.protocol import Collection, Exited, Script, Task, Test
-from ci_lib.model.results import Fate, Outcome, Verdict
+from ci_lib.model.ipc.protocol import Collection, Exited, Script, Task, Test
+from ci_lib.model.results.records import Fate, Outcome, Verdict
+from ci_lib.model.results.verdicts import joint_verdict
+from ci_lib.model.scheduling.batches import Batch, is_within, settle
 from ci_lib.model.suite import JobSpec
-from ci_lib.model.verdicts import joint_verdict
 from ci_lib.runner.batch_run import BatchRun
 from ci_lib.runner.context import Job
-from ci_lib.runner.gang import Gang, Lease
-from ci_lib.runner.judging import judge
-from ci_lib.runner.keepers import Keeper, Keepers
-from ci_lib.runner.supervision import Step
+from ci_lib.runner.forking.keepers import Keeper, Keepers
+from ci_lib.runner.gangs.gang import Gang, Lease
+from ci_lib.runner.gangs.judging import judge
+from ci_lib.runner.gangs.supervision import Step
 
 _NO_TESTS = 5  # the exit status of pytest, and of `unittest` from Python 3.12
 _NO_MAIN_BLOCK = "defines tests, but `python FILE` starts none of them. Run it without --launch script."
@@ -120,7 +121,7 @@ class ScriptRun(BatchRun):
                         case.id, Outcome.ERROR, "a marked test gets its ranks only without --launch script"
                     )
                 )
-            elif reason := case.skip_reason(job.machine):
+            elif reason := gates.skip_reason(case, job.machine):
                 job.give(Verdict(case.id, Outcome.SKIPPED, reason))
             else:
                 self._pending.append(case)

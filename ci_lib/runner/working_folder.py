@@ -17,7 +17,7 @@ from pathlib import Path
 
 from ci_lib.linux import locks, namespaces
 from ci_lib.model.errors import InfrastructureError
-from ci_lib.model.protocol import Cover
+from ci_lib.model.ipc.protocol import Cover
 from ci_lib.model.slugs import digest
 from ci_lib.model.suite import JobSpec
 

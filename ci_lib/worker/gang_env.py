@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import posix  # its functions are those of `os`, which tests patch
 
-from ci_lib.model.gang import GANG_VARIABLE, KEEPER_VARIABLE, PORTS_VARIABLE
+from ci_lib.model.ipc.gang_files import GANG_VARIABLE, KEEPER_VARIABLE, PORTS_VARIABLE
 
 variables: dict[str, str] = {}
 

@@ -12,7 +12,7 @@ import os
 import sys
 import traceback
 
-from ci_lib.model.gang import GANG_VARIABLE, in_flight_files
+from ci_lib.model.ipc.gang_files import GANG_VARIABLE, in_flight_files
 from ci_lib.model.text import clip, headline
 
 

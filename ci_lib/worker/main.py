@@ -10,10 +10,11 @@ import sys
 
 from ci_lib.linux import processes, scratch
 from ci_lib.linux.channel import Channel
-from ci_lib.model import children, imports
-from ci_lib.model.gang import GANG_VARIABLE
-from ci_lib.model.imports import Import
-from ci_lib.model.protocol import MESSAGES, Message, Ready, Task
+from ci_lib.model.ipc import import_log
+from ci_lib.model.ipc.gang_files import GANG_VARIABLE
+from ci_lib.model.ipc.import_log import Import
+from ci_lib.model.ipc.protocol import MESSAGES, Message, Ready, Task
+from ci_lib.model.results import children
 from ci_lib.worker import process_setup
 from ci_lib.worker.forking import (
     expectations,
@@ -67,7 +68,7 @@ def _preload_pytest() -> None:
     preloading.preload([Import("ci_lib.worker.plugins.session")])
     plugins = getattr(preloaded.loaded("_pytest.config"), "default_plugins", ())
     preloading.preload([Import(f"_pytest.{name}") for name in plugins])
-    for codec in (MESSAGES, children.ENTRIES, imports.ENTRIES, imports.LEARNED):
+    for codec in (MESSAGES, children.ENTRIES, import_log.ENTRIES, import_log.LEARNED):
         codec.prepare()
     gc.enable()
 
@@ -110,7 +111,7 @@ def _carry_out(task: Task, channel: Channel) -> None:
     elif task.script:
         importlib.import_module("ci_lib.worker.script").run(task, channel)
     else:
-        expectations.begin(imports.PLUGINS, why_cold=task.why_cold)
+        expectations.begin(import_log.PLUGINS, why_cold=task.why_cold)
         sys.exit(importlib.import_module("ci_lib.worker.plugins.session").run(task, channel))
 
 

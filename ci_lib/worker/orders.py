@@ -9,9 +9,9 @@ from os import access, getpid, stat  # by name: tests patch the modules
 from time import monotonic
 
 from ci_lib.linux.channel import Channel
-from ci_lib.model.gang import ledger_file
-from ci_lib.model.protocol import Finished, Message, Run, RunAhead, Task
-from ci_lib.model.results import Fate
+from ci_lib.model.ipc.gang_files import ledger_file
+from ci_lib.model.ipc.protocol import Finished, Message, Run, RunAhead, Task
+from ci_lib.model.results.records import Fate
 from ci_lib.worker import gang_env
 
 _names: set[str] = set()

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from ci_lib.linux.resolver import without_name_servers
-from ci_lib.model.protocol import Task
+from ci_lib.model.ipc.protocol import Task
 from ci_lib.worker.world import World
 
 

@@ -12,9 +12,9 @@ from typing import NoReturn
 from ci_lib.linux import boot, namespaces
 from ci_lib.linux.channel import Channel
 from ci_lib.model.errors import UsageError
-from ci_lib.model.gang import KEEPER_VARIABLE
-from ci_lib.model.imports import Import
-from ci_lib.model.protocol import MESSAGES, Ready, Task
+from ci_lib.model.ipc.gang_files import KEEPER_VARIABLE
+from ci_lib.model.ipc.import_log import Import
+from ci_lib.model.ipc.protocol import MESSAGES, Ready, Task
 from ci_lib.worker import gang_env
 from ci_lib.worker.forking import preloaded, preloading, warm_start
 from ci_lib.worker.patches import import_hook

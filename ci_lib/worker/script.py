@@ -13,8 +13,8 @@ from time import monotonic  # by name: tests patch the module
 from typing import Any
 
 from ci_lib.linux.channel import Channel
-from ci_lib.model.protocol import Collecting, Collection, Failing, Finished, Run, SessionEnded, Task, Test
-from ci_lib.model.results import Fate, RankResult
+from ci_lib.model.ipc.protocol import Collecting, Collection, Failing, Finished, Run, SessionEnded, Task, Test
+from ci_lib.model.results.records import Fate, RankResult
 from ci_lib.model.text import clip, headline
 from ci_lib.worker import process_setup
 from ci_lib.worker.forking import expectations, preloaded, program

@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
-from ci_lib.model.gang import WORKDIR_VARIABLE
+from ci_lib.model.ipc.gang_files import WORKDIR_VARIABLE
 
 if TYPE_CHECKING:
     from ci_lib.kit.groups import Groups
-    from ci_lib.kit.notes import Notes
+    from ci_lib.kit.rank_exchange import Notes
 
 _attempts: collections.Counter[str] = collections.Counter()  # by test
 
@@ -53,7 +53,7 @@ class World:
     def assert_same(self, tensor: torch.Tensor, *, group: Any = None) -> None:
         """Fails, naming the odd one out, unless all ranks of the group hold this tensor bit for bit."""
         __tracebackhide__ = True
-        from ci_lib.kit.sameness import assert_same
+        from ci_lib.kit.assert_same import assert_same
 
         if group is None:
             assert_same(self._notes, tensor, range(self.size))
@@ -69,7 +69,7 @@ class World:
 
     @functools.cached_property
     def _notes(self) -> Notes:
-        from ci_lib.kit.notes import Notes
+        from ci_lib.kit.rank_exchange import Notes
 
         store = self._store
         return Notes(store, self.rank, self.size, lambda rank: bool(store.add(f"ended/{rank}", 0)))

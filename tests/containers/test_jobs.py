@@ -11,7 +11,7 @@ import pytest
 
 from ci_lib.containers import container
 from ci_lib.containers.access import access_to
-from ci_lib.model.devices import Device
+from ci_lib.model.hardware.devices import Device
 from tests.containers.lab import OLD_STACK, Relay, said, write_pipeline
 from tests.support import missing, wait_until
 

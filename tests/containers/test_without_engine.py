@@ -16,10 +16,10 @@ from ci_lib.containers import dockerfiles, engine
 from ci_lib.containers.access import access_to
 from ci_lib.containers.mirrors import mirrors_for
 from ci_lib.containers.recipes import recipe_for
-from ci_lib.host.cells import devices_wanted
-from ci_lib.host.places import CPU_MARK
-from ci_lib.model.devices import Device
+from ci_lib.host.executors.container_setup import devices_wanted
+from ci_lib.host.executors.select import CPU_MARK
 from ci_lib.model.gates import Gate
+from ci_lib.model.hardware.devices import Device
 from ci_lib.model.pipeline import SHIPPED_IMAGES, Image
 from ci_lib.model.suite import Suite
 from tests.containers.lab import write_pipeline
@@ -182,7 +182,7 @@ def test_a_setup_that_hangs_is_ended(project):
 def test_a_local_run_does_not_import_docker(project):
     write_pipeline(project, "any:1", command="true", backend="gloo")
     ran = project.run("run", "s", env={"PYTHONPROFILEIMPORTTIME": "1"})
-    assert "ci_lib.host.places" in ran.output
+    assert "ci_lib.host.executors.select" in ran.output
     assert not re.search(r"\| +docker$", ran.output, re.MULTILINE)
 
 

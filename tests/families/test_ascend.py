@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from ci_lib.devices.ascend import cann
+from ci_lib.devices.ascend.family import Ascend
 from ci_lib.model.errors import InfrastructureError, UsageError
-from ci_lib.runner.families import cann
-from ci_lib.runner.families.ascend import Ascend
 from tests.standin import environment, install_cann, install_npu_smi
 
 

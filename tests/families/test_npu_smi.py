@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from ci_lib.runner.families import npu_smi
-from ci_lib.runner.families.ascend import Ascend
+from ci_lib.devices.ascend import npu_smi
+from ci_lib.devices.ascend.family import Ascend
 
 SHARED = os.environ.get("CI_LIB_SHARED")
 

@@ -2,9 +2,9 @@ from pathlib import Path
 
 import pytest
 
-from ci_lib.model.devices import Device
+from ci_lib.devices.nvidia.family import Nvidia
 from ci_lib.model.errors import InfrastructureError, UsageError
-from ci_lib.runner.families.nvidia import Nvidia
+from ci_lib.model.hardware.devices import Device
 
 GPUS = """\
 0, GPU-aa11, 570.86.15, 0, NVIDIA H100 80GB HBM3

@@ -7,14 +7,14 @@ import sys
 
 import pytest
 
+from ci_lib.devices.families import choose
+from ci_lib.devices.probe import describe
 from ci_lib.model.errors import InfrastructureError, UsageError
-from ci_lib.runner.families import choose
-from ci_lib.runner.probe import describe
 from tests.standin import install_npu_smi
 
 ASK = """
 import json, sys
-from ci_lib.runner.probe import python_versions
+from ci_lib.devices.probe import python_versions
 print(json.dumps(python_versions()))
 assert not {"torch", "torch_npu"} & set(sys.modules)
 """

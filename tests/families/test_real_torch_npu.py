@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from ci_lib.model.ascend_errors import explain
-from ci_lib.model.device_names import KNOWN_CHIPS, matches
-from ci_lib.runner.families.ascend import Ascend
+from ci_lib.devices.ascend.error_codes import explain
+from ci_lib.devices.ascend.family import Ascend
+from ci_lib.devices.names import KNOWN_CHIPS, matches
 
 # torch_npu keeps the first name that it sees, so each chip gets a process.
 ASK_SUPPORTED_DEVICES = """

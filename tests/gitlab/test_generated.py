@@ -12,11 +12,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from ruamel.yaml import YAML
 
-from ci_lib import gitlab
 from ci_lib.cli.gitlab import run
-from ci_lib.gitlab.writing import dump
 from ci_lib.model.errors import UsageError
 from ci_lib.pipeline import load, plan
+from ci_lib.platforms import gitlab
+from ci_lib.platforms.gitlab.writing import dump
 
 LEAST = "version: 1\nsuites: {unit: {tests: tests}}"
 FLEET = """

@@ -1,6 +1,6 @@
 import pytest
 
-from ci_lib.model.ascend_errors import explain
+from ci_lib.devices.ascend.error_codes import explain
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 import pytest
 
-from ci_lib.model.device_names import KNOWN_CHIPS, backend_of, doubt, image_chip, matches
+from ci_lib.devices.names import KNOWN_CHIPS, backend_of, doubt, image_chip, matches
 
 
 @pytest.mark.parametrize(

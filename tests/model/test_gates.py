@@ -1,9 +1,6 @@
 import pytest
 
-from ci_lib.model.codec import Codec
-from ci_lib.model.devices import Device, Machine
-from ci_lib.model.gates import (
-    Gate,
+from ci_lib.devices.gates import (
     GateError,
     cell_refusal,
     doubts,
@@ -12,6 +9,9 @@ from ci_lib.model.gates import (
     refusal,
     without_hardware,
 )
+from ci_lib.model.gates import Gate
+from ci_lib.model.hardware.devices import Device, Machine
+from ci_lib.model.ipc.codec import Codec
 
 CPU = Machine("gloo", versions={"python": "3.11.7", "torch": "2.10.0+cpu"})
 A2 = Machine(

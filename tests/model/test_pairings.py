@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from ci_lib.model.pairings import is_listed, pairings, torch_npu_for
+from ci_lib.devices.ascend.pairings import is_listed, pairings, torch_npu_for
 
 
 @pytest.mark.parametrize(

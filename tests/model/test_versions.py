@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from packaging.version import Version
 
 from ci_lib.model.errors import UsageError
-from ci_lib.model.versions import agrees, check_range, satisfies, sort_key, spell
+from ci_lib.model.hardware.versions import agrees, check_range, satisfies, sort_key, spell
 
 SHARED = os.environ.get("CI_LIB_SHARED")
 needs_shared = pytest.mark.skipif(not SHARED, reason="CI_LIB_SHARED is not set")

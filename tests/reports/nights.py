@@ -5,7 +5,7 @@ import json
 
 from ci_lib.host.results import new_job_folder
 from ci_lib.model.events import EVENTS, FORMAT, JOURNAL, Collected, Described, JobFinished, JobStarted
-from ci_lib.model.results import Fate, Outcome, RankResult, Verdict
+from ci_lib.model.results.records import Fate, Outcome, RankResult, Verdict
 from ci_lib.model.suite import Shard
 from ci_lib.pipeline.axes import cell_id
 

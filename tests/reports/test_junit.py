@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ci_lib.model.events import FORMAT, Collected, Described, JobFinished, JobStarted, Note
-from ci_lib.model.jobs import JobRecord
-from ci_lib.model.results import Fate, Outcome, RankResult, Verdict
+from ci_lib.model.results.job_record import JobRecord
+from ci_lib.model.results.records import Fate, Outcome, RankResult, Verdict
 from ci_lib.reports import junit
 
 anything = st.text(st.characters() | st.sampled_from("\x00\x1b\r\ufffe\uffff\udc80<>&]"), max_size=20)

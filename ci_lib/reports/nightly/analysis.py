@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ci_lib.model import workflows
-from ci_lib.model.jobs import JOB_CASE
+from ci_lib.model.results.job_record import JOB_CASE
 from ci_lib.model.suite import Cell
 from ci_lib.model.text import counted
 from ci_lib.model.workflows import Ending

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ci_lib.model.text import counted
-from ci_lib.reports.accounts import printable
+from ci_lib.reports.failure_text import printable
 from ci_lib.reports.nightly.analysis import Report
 from ci_lib.reports.nightly.results import tally
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from ci_lib.model.errors import Exit, worst_exit
 from ci_lib.model.suite import Cell
 from ci_lib.model.text import counted
-from ci_lib.reports.accounts import selector
+from ci_lib.reports.failure_text import selector
 from ci_lib.reports.nightly.results import BEST_TO_WORST, ERROR, FAILED, FLAKY, PASSED, Result
 
 _MOST_NAMED = 5

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from ci_lib.model.text import counted, headline
-from ci_lib.reports.accounts import printable
+from ci_lib.reports.failure_text import printable
 from ci_lib.reports.nightly.analysis import Cause, Finding, Report
 from ci_lib.reports.nightly.results import tally
 

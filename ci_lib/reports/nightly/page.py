@@ -14,7 +14,7 @@ from markupsafe import Markup
 
 from ci_lib.model.text import counted
 from ci_lib.reports import grids
-from ci_lib.reports.accounts import fate, printable
+from ci_lib.reports.failure_text import fate, printable
 from ci_lib.reports.nightly import stored
 from ci_lib.reports.nightly.analysis import Finding, Report
 from ci_lib.reports.nightly.results import Failure, Result, tally

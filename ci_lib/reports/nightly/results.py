@@ -9,13 +9,13 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from ci_lib.model.errors import Exit
-from ci_lib.model.jobs import JobRecord
-from ci_lib.model.results import Outcome, RankResult, Verdict
+from ci_lib.model.results.job_record import JobRecord
+from ci_lib.model.results.records import Outcome, RankResult, Verdict
+from ci_lib.model.results.timings import Timing, timings_of
 from ci_lib.model.suite import Cell, Shard
 from ci_lib.model.text import clip, counted
-from ci_lib.model.timings import Timing, timings_of
 from ci_lib.model.workflows import why_not_run
-from ci_lib.reports.accounts import rerun_command
+from ci_lib.reports.failure_text import rerun_command
 from ci_lib.reports.nightly.signatures import signature
 
 # What became of a test in a job. These marks are stored in report.json.

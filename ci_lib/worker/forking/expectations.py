@@ -11,9 +11,9 @@ from dataclasses import replace
 
 from ci_lib.imports import kinds, prediction
 from ci_lib.imports.prediction import Prediction
-from ci_lib.model.gang import import_log_file, learned_file
-from ci_lib.model.imports import ENTRIES, LEARNED, Import, ImportLog, Learned, children_of
-from ci_lib.model.protocol import Task
+from ci_lib.model.ipc.gang_files import import_log_file, learned_file
+from ci_lib.model.ipc.import_log import ENTRIES, LEARNED, Import, ImportLog, Learned, children_of
+from ci_lib.model.ipc.protocol import Task
 from ci_lib.model.slugs import digest
 from ci_lib.worker import gang_env
 from ci_lib.worker.forking import program, variables

@@ -14,7 +14,7 @@ from dataclasses import replace
 
 from ci_lib.linux import memory, processes
 from ci_lib.linux.channel import Channel
-from ci_lib.model.protocol import Compact, Exited, Finish, Fork, Forked, Sweep, Swept, Task
+from ci_lib.model.ipc.protocol import Compact, Exited, Finish, Fork, Forked, Sweep, Swept, Task
 
 # Cancelling a CI job signals every process in it. A keeper stays to sweep.
 _OUTLIVED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)

@@ -22,7 +22,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ci_lib.imports import kinds
-from ci_lib.model.imports import Import
+from ci_lib.model.ipc.import_log import Import
 from ci_lib.worker import gang_env
 from ci_lib.worker.forking import fast_exit, fork_safety, preloaded, side_effects, variables
 from ci_lib.worker.forking.preloaded import Effect, NativeCode, Trace

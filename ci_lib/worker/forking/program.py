@@ -15,7 +15,7 @@ from importlib.machinery import BuiltinImporter, SourceFileLoader
 from types import ModuleType
 
 from ci_lib.linux import boot, processes
-from ci_lib.model.imports import Import
+from ci_lib.model.ipc.import_log import Import
 from ci_lib.worker.forking import preloaded, variables
 from ci_lib.worker.forking.python_command import PythonCommand
 from ci_lib.worker.patches import import_hook

@@ -18,7 +18,7 @@ from typing import NoReturn, Union
 
 from ci_lib.imports import kinds
 from ci_lib.linux import memory, processes
-from ci_lib.model.imports import Import
+from ci_lib.model.ipc.import_log import Import
 from ci_lib.worker.forking import fast_exit, preloaded, preloading, program, variables
 from ci_lib.worker.forking.preloading import Unsafe
 from ci_lib.worker.forking.program import Request

@@ -19,7 +19,7 @@ from typing import Any
 
 from ci_lib.imports import kinds
 from ci_lib.linux import boot, processes
-from ci_lib.model.imports import Import
+from ci_lib.model.ipc.import_log import Import
 from ci_lib.worker.forking import (
     expectations,
     preloaded,

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from ci_lib.model.gang import STACK_SIGNAL, stack_file
+from ci_lib.model.ipc.gang_files import STACK_SIGNAL, stack_file
 from ci_lib.worker import gang_env
 from ci_lib.worker.patches import imports
 

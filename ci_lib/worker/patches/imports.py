@@ -13,7 +13,7 @@ from os import getpid, getppid  # by name: tests patch the modules
 from time import thread_time
 
 from ci_lib.imports import kinds
-from ci_lib.model.gang import import_log_file
+from ci_lib.model.ipc.gang_files import import_log_file
 from ci_lib.worker import gang_env
 
 _LIBRARY_SECONDS = 0.015
@@ -84,7 +84,7 @@ class _Logger(Observer):
                 self._log(done, folder, own)
 
     def _log(self, done: _Timed, folder: str, seconds: float) -> None:
-        from ci_lib.model.imports import ENTRIES, Imported
+        from ci_lib.model.ipc.import_log import ENTRIES, Imported
 
         logged.append(Logged(done.name, folder, done.env, {timed.package for timed in (*self._stack, done)}))
         seconds = 0.0 if done.is_preloaded else round(seconds, 3)
@@ -132,7 +132,7 @@ def as_importlibs_own(function: Callable[..., object]) -> Callable[..., object]:
 
 
 def log_program(program: str, pid: int, parent: int = 0, why_cold: str = "") -> None:
-    from ci_lib.model.imports import ENTRIES, Begun
+    from ci_lib.model.ipc.import_log import ENTRIES, Begun
 
     _append(ENTRIES.encode(Begun(pid, parent, program, why_cold)))
 

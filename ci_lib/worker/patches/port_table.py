@@ -12,8 +12,8 @@ import os
 from collections.abc import Iterable
 
 from ci_lib.linux import port_claims, ports, processes
-from ci_lib.model.gang import KEEPER_VARIABLE, PORTS_VARIABLE, alone_file, shared_ports_file
-from ci_lib.model.ports import PortBlock
+from ci_lib.model.hardware.ports import PortBlock
+from ci_lib.model.ipc.gang_files import KEEPER_VARIABLE, PORTS_VARIABLE, alone_file, shared_ports_file
 from ci_lib.worker import gang_env
 
 _usable: set[tuple[str, int]] = set()  # by gang: ports that no other gang has claimed

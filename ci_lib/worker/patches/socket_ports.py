@@ -6,7 +6,7 @@ import contextlib
 from types import ModuleType
 from typing import Any
 
-from ci_lib.model.gang import PORTS_VARIABLE
+from ci_lib.model.ipc.gang_files import PORTS_VARIABLE
 from ci_lib.worker import gang_env
 
 _THIS_HOST = ("", "0.0.0.0", "::", "::1", "127.0.0.1", "localhost")

@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from ci_lib.linux import boot
-from ci_lib.model.gang import GANG_VARIABLE, learned_file
+from ci_lib.model.ipc.gang_files import GANG_VARIABLE, learned_file
 from ci_lib.worker import gang_env
 
 _last_pickle: list[bytes] = []

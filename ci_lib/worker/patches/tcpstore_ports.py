@@ -14,7 +14,7 @@ from typing import Any
 
 from ci_lib.linux import ports
 from ci_lib.linux.resolver import without_name_servers
-from ci_lib.model.gang import PORTS_VARIABLE
+from ci_lib.model.ipc.gang_files import PORTS_VARIABLE
 from ci_lib.worker import gang_env
 from ci_lib.worker.patches import port_table
 

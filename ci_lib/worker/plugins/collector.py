@@ -14,7 +14,7 @@ import pytest
 
 from ci_lib.linux.channel import Channel
 from ci_lib.model.errors import UsageError
-from ci_lib.model.protocol import Collecting, Collection, Failing, Session, Test, Uncollected
+from ci_lib.model.ipc.protocol import Collecting, Collection, Failing, Session, Test, Uncollected
 from ci_lib.worker.orders import unique_name
 from ci_lib.worker.plugins import coverage, markers, recorder, timeouts
 

@@ -12,8 +12,8 @@ from typing import Any
 import pytest
 
 from ci_lib.imports import kinds, prediction
-from ci_lib.model.imports import Import
-from ci_lib.model.protocol import ImportEffects
+from ci_lib.model.ipc.import_log import Import
+from ci_lib.model.ipc.protocol import ImportEffects
 from ci_lib.worker.forking import fork_safety, preloaded, variables
 from ci_lib.worker.patches import imports
 from ci_lib.worker.plugins import shared_state

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from ci_lib.devices.gates import KEYS, parse_gate
 from ci_lib.model.errors import UsageError, suggest
-from ci_lib.model.gates import KEYS, parse_gate
-from ci_lib.model.protocol import Test
+from ci_lib.model.ipc.protocol import Test
 from ci_lib.model.suite import MAX_RANKS
 from ci_lib.worker.plugins import timeouts
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 
-from ci_lib.model.protocol import Task
+from ci_lib.model.ipc.protocol import Task
 from ci_lib.worker.plugins import xdist_each
 
 # Output goes straight to the log, where it outlives a crash.

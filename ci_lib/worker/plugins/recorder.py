@@ -11,7 +11,7 @@ from typing import Any
 
 import pytest
 
-from ci_lib.model.results import Fate, RankResult
+from ci_lib.model.results.records import Fate, RankResult
 from ci_lib.model.text import clip, headline
 
 _DETAIL_LIMIT, _WARNING_LIMIT, _MOST_WARNINGS = 16_000, 4000, 20

@@ -17,8 +17,8 @@ import pytest
 
 from ci_lib.linux.channel import Channel
 from ci_lib.model.errors import UsageError
-from ci_lib.model.imports import COLLECTION
-from ci_lib.model.protocol import (
+from ci_lib.model.ipc.import_log import COLLECTION
+from ci_lib.model.ipc.protocol import (
     Collecting,
     Collection,
     Failing,

@@ -14,7 +14,7 @@ from typing import Any
 import pytest
 from _pytest.config import create_terminal_writer
 
-from ci_lib.model.results import Outcome, Verdict
+from ci_lib.model.results.records import Outcome, Verdict
 from ci_lib.model.text import clip
 
 # They write pytest's cache, and must hear of every test to do it right.

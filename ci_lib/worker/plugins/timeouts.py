@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import pytest
 
-from ci_lib.model.protocol import Clock
+from ci_lib.model.ipc.protocol import Clock
 
 # Where the plugin is installed it goes first, since it can fail a test and keep its process.
 _PLUGINS_TURN = 5.0

@@ -16,7 +16,7 @@ from typing import Any
 import pytest
 
 from ci_lib.model.errors import UsageError
-from ci_lib.model.protocol import XdistWorker
+from ci_lib.model.ipc.protocol import XdistWorker
 from ci_lib.model.suite import MAX_RANKS
 
 

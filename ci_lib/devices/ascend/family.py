@@ -1,0 +1,144 @@
+"""Ascend NPUs over HCCL."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Sequence
+from itertools import count, takewhile
+from pathlib import Path
+
+from ci_lib.devices.ascend import cann, error_codes, npu_smi
+from ci_lib.devices.ascend.error_codes import Explanation
+from ci_lib.devices.ascend.npu_smi import Chip
+from ci_lib.devices.names import SHORT_NAMES
+from ci_lib.devices.vendor_tool import find_tool, run_tool
+from ci_lib.model.errors import InfrastructureError, UsageError
+from ci_lib.model.hardware.devices import Device
+
+_TOOL_PLACES = ("/usr/local/bin", "/usr/local/sbin", "/usr/local/Ascend/driver/tools")
+_USABLE = ("OK", "Warning")  # a Warning is a minor alarm, and the chip still computes
+_HCCL_PORTS = 32
+
+
+class Ascend:
+    backend = "hccl"
+    device_type = "npu"
+    modules: tuple[str, ...] = ("torch", "torch_npu")
+    mask_variable = "ASCEND_RT_VISIBLE_DEVICES"
+
+    def __init__(self, dev: Path = Path("/dev")) -> None:
+        self._dev = dev
+        self._full_names: dict[str, str] = {}
+        self._driver: str | None = None
+
+    def is_present(self) -> bool:
+        return bool(find_tool("npu-smi", _TOOL_PLACES) or self._nodes())
+
+    def devices(self) -> tuple[Device, ...]:
+        mask = os.environ.get(self.mask_variable)
+        if mask in ("", "-1") or not self.is_present():
+            return ()
+        tool = find_tool("npu-smi", _TOOL_PLACES)
+        if not tool:
+            raise InfrastructureError(
+                f"{self._dev}/davinci{self._nodes()[0]} exists, but npu-smi is not on PATH. Add its folder "
+                "to PATH; in a container, mount the host's /usr/local/bin/npu-smi and /usr/local/dcmi."
+            )
+        chips = self._chips(tool)
+        numbered = sorted(zip(_logical_ids(tool, chips), chips), key=lambda pair: pair[0])
+        nodes = self._nodes()
+        devices = []
+        for position, (logical_id, chip) in enumerate(numbered):
+            node = _physical_id(chip, nodes[position] if len(nodes) == len(chips) else None)
+            devices.append(
+                Device(
+                    id=logical_id,
+                    name=self._name(tool, chip),
+                    healthy=chip.health in _USABLE,
+                    busy=bool(chip.pids),
+                    physical_id=None if node == logical_id else node,
+                    health=chip.health or "",
+                )
+            )
+        return tuple(devices) if mask is None or not devices else _within(mask, devices)
+
+    def versions(self) -> dict[str, str]:
+        # Containers often lack the driver's own file, so npu-smi's banner serves too.
+        driver = cann.driver_version() or self._driver
+        return {**({"driver": driver} if driver else {}), **cann.cann_versions()}
+
+    def gang_env(self, devices: Sequence[int], base_port: int, logs: Path) -> dict[str, str]:
+        env = {
+            self.mask_variable: ",".join(map(str, sorted(devices))),
+            "HCCL_IF_BASE_PORT": str(base_port),
+            "ASCEND_PROCESS_LOG_PATH": str(logs),
+        }
+        # An inherited range would override the base port, and every gang would share it.
+        if os.environ.get("HCCL_HOST_SOCKET_PORT_RANGE", "auto") != "auto":
+            env["HCCL_HOST_SOCKET_PORT_RANGE"] = f"{base_port}-{base_port + _HCCL_PORTS - 1}"
+        return env
+
+    def explain(self, text: str) -> Explanation | None:
+        return error_codes.explain(text)
+
+    def _nodes(self) -> list[int]:
+        numbers = (path.name.removeprefix("davinci") for path in self._dev.glob("davinci*"))
+        return sorted(int(number) for number in numbers if number.isdecimal())
+
+    def _chips(self, tool: str) -> tuple[Chip, ...]:
+        reply = run_tool(tool, "info")
+        if "There is no NPU card" in reply.text:
+            return ()
+        if explanation := error_codes.explain(reply.text):
+            raise reply.error(f"`{reply.command}` failed. {explanation.line}")
+        self._driver = npu_smi.driver_version(reply.text)
+        return reply.read(npu_smi.parse_info)
+
+    def _name(self, tool: str, chip: Chip) -> str:
+        """Asks one board for each short name: the tool is slow, and a host's chips are alike."""
+        name = npu_smi.torch_name(chip.name)
+        if name in SHORT_NAMES and name not in self._full_names:
+            self._full_names[name] = name  # family gates work with this, should the board not answer
+            which = ("-i", str(chip.card)) + (() if chip.number is None else ("-c", str(chip.number)))
+            with contextlib.suppress(InfrastructureError):
+                self._full_names[name] = run_tool(tool, "info", "-t", "board", *which).read(
+                    npu_smi.parse_board
+                )
+        return self._full_names.get(name, name)
+
+
+def _logical_ids(tool: str, chips: Sequence[Chip]) -> list[int]:
+    printed = [chip.logical_id for chip in chips if chip.logical_id is not None]
+    if len(printed) == len(chips):
+        return printed
+    # Chips count in the order listed, unless one that failed to start has dropped out of the numbering.
+    if any(chip.health == "UNKNOWN" for chip in chips):
+        with contextlib.suppress(InfrastructureError):
+            mapping = run_tool(tool, "info", "-m").read(npu_smi.parse_mapping)
+            ids = {(chip.card, chip.number): chip.logical_id for chip in mapping}
+            spare = (number for number in count() if number not in ids.values())
+            known = (ids.get((chip.card, chip.number)) for chip in chips)
+            return [next(spare) if number is None else number for number in known]
+    return list(range(len(chips)))
+
+
+def _physical_id(chip: Chip, node: int | None) -> int | None:
+    """`node` is the device node in this chip's position, if there is a node for each chip."""
+    if chip.physical_id is not None:
+        return chip.physical_id
+    if node is not None:
+        return node
+    return chip.card if chip.logical_id is None else None  # on 910 and A2 servers a card is one chip
+
+
+def _within(mask: str, devices: Sequence[Device]) -> tuple[Device, ...]:
+    """Reads the mask as the runtime does: up to the first entry that is not the id of a chip."""
+    by_id = {str(device.id): device for device in devices}
+    chosen = tuple(by_id[word] for word in takewhile(by_id.__contains__, mask.split(",")))
+    if not chosen or any(one.id >= other.id for one, other in zip(chosen, chosen[1:])):
+        raise UsageError(
+            f"{Ascend.mask_variable} is {mask!r}, which leaves the runtime with no chip. "
+            f"It takes logical ids in ascending order; here they are {','.join(by_id)}."
+        )
+    return chosen

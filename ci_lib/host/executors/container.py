@@ -1,0 +1,114 @@
+"""Runs the runner in a container."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import signal
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from ci_lib.containers.container import PROJECT, RESULTS, Container
+from ci_lib.containers.streams import STDOUT
+from ci_lib.host.cancellation import Stop
+from ci_lib.host.executors import container_setup, local
+from ci_lib.host.executors.container_setup import Berth
+from ci_lib.host.setup_commands import SetupError
+from ci_lib.linux import boot
+from ci_lib.model.errors import InfrastructureError, UsageError
+from ci_lib.model.events import Event, Note
+from ci_lib.model.results.records import Verdict
+from ci_lib.model.suite import SPECS, JobSpec
+from ci_lib.model.text import clip, ending
+
+_OUT_OF_MEMORY = (
+    "the container ran out of memory, and the kernel killed a process in it\n"
+    "Run fewer gangs at once, with the suite's `jobs`, or give the engine more memory."
+)
+
+
+def run_contained(berth: Berth, shell: str, spec: JobSpec, stop: Stop) -> Iterator[Event]:
+    """`shell` is the command that opens this cell, if there is one."""
+    if spec.debug:
+        raise UsageError(
+            f"a container's rank cannot have the terminal. Debug in `{shell or 'docker run -it'}` instead."
+        )
+    inner, has_failed = _as_seen_inside(spec), False
+    with contextlib.ExitStack() as stack:
+        inside = yield from container_setup.prepare(berth, spec, stack)
+        try:
+            yield from container_setup.set_up(inside, berth, spec, stop)
+            for event in _run(inside, berth, spec, inner, stop):
+                if isinstance(event, Verdict) and event.outcome.is_bad:
+                    has_failed = True
+                    if "SIGKILL" in event.message and inside.ran_out_of_memory():
+                        hints = (*event.hints, "The container ran out of memory.")
+                        event = replace(event, hints=hints, infrastructure=True)
+                yield event
+        except (InfrastructureError, SetupError):
+            is_memory = False
+            with contextlib.suppress(InfrastructureError):
+                is_memory = inside.ran_out_of_memory()
+                inside.fetch(RESULTS, Path(spec.results))
+            if not is_memory:
+                raise
+            raise InfrastructureError(_OUT_OF_MEMORY) from None
+        inside.fetch(RESULTS, Path(spec.results))
+        if has_failed and shell:
+            yield Note(f"for a shell in this cell: {shell}")
+        if has_failed and inside.ran_out_of_memory():
+            raise InfrastructureError(_OUT_OF_MEMORY)
+
+
+def _as_seen_inside(spec: JobSpec) -> JobSpec:
+    tests = []
+    for test in spec.suite.tests:
+        path, colons, rest = test.partition("::")
+        relative = os.path.relpath(os.path.join(spec.root, path), spec.root)
+        if relative.split("/")[0] == "..":
+            raise UsageError(
+                f"{path} is outside {spec.root}, which is all that the container gets. Run from a folder above it."
+            )
+        tests.append(relative + colons + rest)
+    return replace(spec, suite=replace(spec.suite, tests=tuple(tests)), root=PROJECT, results=RESULTS)
+
+
+def _run(inside: Container, berth: Berth, spec: JobSpec, inner: JobSpec, stop: Stop) -> Iterator[Event]:
+    runner = inside.start(
+        boot.command(berth.python, "ci_lib.runner.main"), container_setup.variables(berth, spec)
+    )
+    runner.stream.send(SPECS.encode(inner))
+    complaints: deque[bytes] = deque(maxlen=100)
+    has_spoken = False
+
+    def hang_up(insist: bool) -> None:
+        (runner.stream.cut if insist else runner.stream.end_input)()
+
+    with stop.handled_by(hang_up):
+        for which, line in runner.stream.lines():
+            if which == STDOUT:
+                has_spoken = has_spoken or line.startswith(b'{"type"')
+                yield local.decode(_with_our_paths(line, spec))
+            else:
+                complaints.append(line)
+    if not stop.fault and (code := inside.exit_code(runner)):
+        said = clip(b"\n".join(complaints).decode(errors="replace"), 4000)
+        if code < 128 and not has_spoken:
+            raise UsageError(
+                f"the image's {berth.python} could not start the runner, which needs Python 3.9 or later. "
+                f"--python names another.\n{said}"
+            )
+        how = f"was {ending(128 - code)}" if code > 128 else ending(code)
+        if code == 128 + signal.SIGKILL:
+            how += ": it was stopped from outside ci-lib, or the host ran out of memory"
+        raise InfrastructureError(f"the runner in the container {how}\n{said}".strip())
+
+
+def _with_our_paths(line: bytes, spec: JobSpec) -> bytes:
+    """So that tracebacks and logs name files that the user can open."""
+    for theirs, ours in ((RESULTS, spec.results), (PROJECT, spec.root)):
+        line = line.replace(theirs.encode(), json.dumps(ours)[1:-1].encode())
+    return line

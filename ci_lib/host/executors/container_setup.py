@@ -1,0 +1,178 @@
+"""A cell made ready in a container: its image, its devices, the project, and the suite's `setup`."""
+
+from __future__ import annotations
+
+import contextlib
+import getpass
+import os
+import tempfile
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ci_lib.containers import container, engine
+from ci_lib.containers.access import access_to
+from ci_lib.containers.archives import Parcel
+from ci_lib.containers.container import DEFAULT_SHM, PROJECT, TOP, Container, Outfit
+from ci_lib.devices import families, gates, names
+from ci_lib.devices.families import Family
+from ci_lib.devices.leases import Chips
+from ci_lib.host import setup_commands
+from ci_lib.host.cancellation import Stop
+from ci_lib.host.executors import images
+from ci_lib.host.results import DEFAULT_BASE
+from ci_lib.linux import locks
+from ci_lib.model.errors import InfrastructureError
+from ci_lib.model.events import JOURNAL, Note
+from ci_lib.model.hardware.devices import Device, Machine
+from ci_lib.model.pipeline import HostedSuite, Image, Mount
+from ci_lib.model.suite import JobSpec, Suite
+from ci_lib.model.text import counted
+from ci_lib.runner import environment
+
+_NEVER_COPIED = frozenset((DEFAULT_BASE, ".nox", ".tox", ".cache", "__pycache__"))
+# By these a folder shows that it is an environment, a cache or a job's results.
+_SIGNS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG", JOURNAL)
+# Gives the user what root's setup made: in the job's folders, and in the mounts that are the user's.
+_HAND_BACK = f"""
+find {TOP} -xdev -user 0 -exec chown -h "$0" {{}} +
+for folder; do
+    if [ "$(stat -c %u "$folder")" = "${{0%:*}}" ]; then
+        find "$folder" -xdev -user 0 -cnewer {TOP}/ci_lib/__init__.py -exec chown -h "$0" {{}} +
+    fi
+done
+"""
+
+
+@dataclass(frozen=True)
+class Berth:
+    """What the host arranges for a job in a container."""
+
+    image: Image
+    hosted: HostedSuite
+    registry: str = ""
+    python: str = "python3"
+
+
+def prepare(berth: Berth, spec: JobSpec, stack: contextlib.ExitStack) -> Generator[Note, None, Container]:
+    """Closing `stack` removes the container, and then frees its devices."""
+    root, hosted = Path(spec.root), berth.hosted
+    api = stack.enter_context(engine.connect())
+    family = _family(berth, spec)
+    _check_devices(family, spec)  # before a build of many gigabytes
+    axes = spec.cell.axes if spec.cell else {}
+    image = images.wanted(root, berth.image, axes, engine.architecture(api), berth.registry)
+    yield from map(Note, images.provide(api, image))
+    devices = yield from _lease(family, spec.suite, stack)
+    numbers = ", ".join(str(device.id) for device in devices)
+    yield Note(f"in {image.name}" + f", with the host's devices {numbers}" * bool(devices))
+
+    with engine.failing_to("list its runtimes"):
+        access = access_to(family.backend, devices, api.info().get("Runtimes") or ())
+    mounts = tuple(
+        replace(m, source=str((root / os.path.expanduser(m.source)).resolve())) for m in hosted.mounts
+    )
+    outfit = Outfit(access, mounts, hosted.shm_size or DEFAULT_SHM)
+    inside = stack.enter_context(container.running(api, image.name, outfit))
+    _copy_project(inside, root.resolve(), mounts, with_git=bool(hosted.setup))
+    return inside
+
+
+def set_up(inside: Container, berth: Berth, spec: JobSpec, stop: Stop) -> Iterator[Note]:
+    """As root, like a GitLab job, so that it can install into any image."""
+
+    def start(text: str) -> setup_commands.Command:
+        # git distrusts a checkout that is another user's, unless that user is the one behind sudo.
+        env = {**variables(berth, spec), "SUDO_UID": str(os.getuid())}
+        process = inside.start(["sh", "-ec", f"exec </dev/null 2>&1; {text}"], env, as_root=True)
+        lines = (line for _, line in process.stream.lines())
+        return setup_commands.Command(lines, lambda: inside.exit_code(process), process.stream.cut)
+
+    try:
+        yield from setup_commands.set_up(berth.hosted, start, Path(spec.results), stop)
+    finally:
+        if berth.hosted.setup and os.getuid():
+            writable = [mount.target for mount in berth.hosted.mounts if not mount.read_only]
+            command = ["sh", "-c", _HAND_BACK, f"{os.getuid()}:{os.getgid()}", *writable]
+            list(inside.start(command, {}, as_root=True).stream.frames())
+
+
+def variables(berth: Berth, spec: JobSpec) -> dict[str, str]:
+    user = str(os.getuid())  # torch asks for a name, and the image has none for this user
+    with contextlib.suppress(KeyError, OSError):
+        user = getpass.getuser()
+    passed = {name: os.environ[name] for name in berth.hosted.pass_env if name in os.environ}
+    # The host holds the locks of these chips, so the gangs share them out through others.
+    return {"USER": user, **passed, **environment.stated(spec), locks.FOLDER_VARIABLE: f"{TOP}/locks"}
+
+
+def devices_wanted(suite: Suite, usable: int) -> int:
+    """Enough for the widest gang that the suite describes, or for `jobs` gangs if there are so many."""
+    widest = max(
+        [suite.requires.devices, *(max(o.devices or 0, o.requires.devices) for o in suite.overrides)]
+    )
+    if not suite.ranks:
+        return max(usable, suite.requires.devices, 1)
+    return max(suite.ranks, suite.requires.devices, min(usable, max(widest, suite.ranks * (suite.jobs or 1))))
+
+
+def _family(berth: Berth, spec: JobSpec) -> Family:
+    device = spec.cell.axes.get("device") if spec.cell else None
+    implied = names.backend_of(device) if device else "gloo" if berth.image.name == "cpu" else None
+    return families.choose(spec.suite.backend or implied)
+
+
+def _check_devices(family: Family, spec: JobSpec) -> None:
+    if family.backend == "gloo":
+        return
+    devices = family.devices()
+    if not devices:
+        raise InfrastructureError(
+            f"backend {family.backend} needs devices, and there are none here. `ci-lib doctor` says more."
+        )
+    if spec.cell and "device" in spec.cell.axes:
+        claim = {"device": spec.cell.axes["device"]}
+        for false in gates.false_claims(claim, Machine(family.backend, devices)):
+            raise InfrastructureError(f"this is not cell {spec.cell.id}: {false}")
+        if (needed := devices_wanted(spec.suite, 0)) > len(devices):
+            raise InfrastructureError(
+                f"cell {spec.cell.id} needs {counted(needed, 'device')}, found {len(devices)}"
+            )
+
+
+def _lease(
+    family: Family, suite: Suite, stack: contextlib.ExitStack
+) -> Generator[Note, None, Sequence[Device]]:
+    installed = family.devices()
+    if not installed:
+        return ()
+    chips = Chips(family, installed)
+    stack.callback(chips.leave_queue)
+    count = min(devices_wanted(suite, len(chips.usable)), len(installed))
+    if (lease := chips.try_take(count)) is None:
+        yield Note(chips.wait_notice(count))
+        lease = chips.take(count, suite.device_wait)
+    stack.callback(lease.release)
+    return lease.devices
+
+
+def _copy_project(inside: Container, root: Path, mounts: Sequence[Mount], with_git: bool) -> None:
+    """A mounted part of the project is a link to its mount. Only a `setup` is likely to ask git."""
+    mounted = {Path(mount.source): mount.target for mount in mounts}
+    # Unpacking there would write to the host.
+    targets = {root / os.path.relpath(mount.target, PROJECT) for mount in mounts}
+    with tempfile.TemporaryFile() as file:
+        parcel = Parcel(file)
+
+        def leave_out(path: Path) -> bool:
+            if path in targets:
+                return True
+            if path in mounted:
+                parcel.add_link(f"{PROJECT}/{path.relative_to(root)}", mounted[path])
+                return True
+            if path.name in _NEVER_COPIED or (path.name == ".git" and not with_git):
+                return True
+            return os.path.isdir(path) and any(os.path.exists(path / sign) for sign in _SIGNS)
+
+        parcel.add(PROJECT, root, leave_out)
+        inside.put(parcel)

@@ -1,0 +1,87 @@
+"""Runs the runner on this machine, in the interpreter under test."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+
+from ci_lib.host.cancellation import Stop
+from ci_lib.linux import boot
+from ci_lib.model.errors import InfrastructureError, UsageError
+from ci_lib.model.events import EVENTS, Event, Note
+from ci_lib.model.suite import SPECS, JobSpec
+from ci_lib.model.text import clip, ending
+
+
+def choose_python(named: str | None) -> str:
+    """Ours if it has torch. Otherwise ci-lib lives apart, and the tests' Python is the one on PATH."""
+    if named:
+        found = shutil.which(named)
+        if found is None:
+            raise UsageError(
+                f"--python {named}: there is no such program. Name a Python that has torch and pytest."
+            )
+        return os.path.abspath(found)
+    if importlib.util.find_spec("torch"):
+        return sys.executable
+    path = os.pathsep.join(entry for entry in os.get_exec_path() if entry != os.path.dirname(sys.executable))
+    return shutil.which("python3", path=path) or shutil.which("python", path=path) or sys.executable
+
+
+def run_here(python: str, spec: JobSpec, stop: Stop) -> Iterator[Event]:
+    env = boot.environment(os.environ)
+    if python != sys.executable:  # so that `python` and `torchrun` in a test or a command are its own
+        env["PATH"] = os.pathsep.join(dict.fromkeys([os.path.dirname(python), *os.get_exec_path()]))
+    with tempfile.TemporaryFile() as complaints:
+        runner = subprocess.Popen(
+            boot.command(python, "ci_lib.runner.main"),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=complaints,
+            env=env,
+            start_new_session=True,  # Ctrl-C is for us; the runner stops when its input ends
+        )
+        assert runner.stdin
+        assert runner.stdout
+        lifeline, has_spoken = runner.stdin, False
+
+        def hang_up(insist: bool = False) -> None:
+            with contextlib.suppress(OSError, RuntimeError):
+                lifeline.close()
+            if insist:
+                runner.kill()
+
+        try:
+            with contextlib.suppress(BrokenPipeError):
+                lifeline.write(SPECS.encode(spec))
+                lifeline.flush()
+            with stop.handled_by(hang_up):
+                for line in runner.stdout:
+                    has_spoken = has_spoken or line.startswith(b'{"type"')
+                    yield decode(line)
+        finally:
+            hang_up()
+            runner.stdout.close()
+            code = runner.wait()
+        if code and not stop.fault:
+            complaints.seek(0)
+            said = clip(complaints.read(100_000).decode(errors="replace"), 4000)
+            if code > 0 and not has_spoken:
+                raise UsageError(
+                    f"{python} could not start the runner, which needs Python 3.9 or later:\n{said}"
+                )
+            raise InfrastructureError(f"the runner {'was ' * (code < 0)}{ending(code)}\n{said}".strip())
+
+
+def decode(line: bytes) -> Event:
+    """The environment's own start-up scripts may print to the runner's output too."""
+    try:
+        return EVENTS.decode(line)
+    except ValueError:
+        return Note(line.decode(errors="replace").rstrip()[:1000])

@@ -1,0 +1,87 @@
+"""Where a job runs: in a container, or in an interpreter of this machine."""
+
+from __future__ import annotations
+
+import functools
+import os
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from ci_lib.containers import engine
+from ci_lib.host.cancellation import Stop
+from ci_lib.host.executors import local
+from ci_lib.host.job import Place
+from ci_lib.model.errors import CiLibError
+from ci_lib.model.events import Event, Note
+from ci_lib.model.pipeline import HostedSuite, Image, Pipeline
+from ci_lib.model.plan import Job
+from ci_lib.model.suite import JobSpec, Suite
+
+# In the CPU environment that a nox session has made, once it is complete. That one is ours to install into.
+CPU_MARK = "made-by-ci-lib"
+
+
+def place_of(
+    pipeline: Pipeline, job: Job, backend: str | None, python: str | None, here: bool, file: Sequence[str]
+) -> tuple[Job, Place]:
+    """The job, with the default cell if that applies, and its place.
+
+    `backend` is the one that it will really use, and `file` the flag that names the pipeline.
+    """
+    is_ours = python is not None and (Path(python).parent.parent / CPU_MARK).exists()
+    named = None if is_ours else python
+    note = ""
+    if not here and not named and not job.cell and (default := with_default_cell(pipeline, job, backend)):
+        answers, why_not = engine.status()
+        job, note = (default, "") if answers else (job, f"using this machine's torch_npu, since {why_not}")
+    if job.image and not here:
+        from ci_lib.host.executors import container, container_setup, images
+
+        cell = ("--matrix", job.matrix, "--cell", job.cell_id) if job.matrix else ()
+        shell = shlex.join(["ci-lib", "shell", job.suite, *file, *cell])
+        berth = container_setup.Berth(job.image, job.hosted, images.registry_of(pipeline), named or "python3")
+        return job, functools.partial(container.run_contained, berth, shell)
+    hosted = job.hosted if here or is_ours else replace(job.hosted, setup=())
+    return job, functools.partial(_run_here, local.choose_python(python), hosted, note)
+
+
+def place_of_tests(suite: Suite, image: str | None, python: str | None) -> Place:
+    """With no pipeline."""
+    if not image:
+        return functools.partial(local.run_here, local.choose_python(python))
+    from ci_lib.host.executors import container, container_setup
+
+    berth = container_setup.Berth(Image("", ready=image), HostedSuite(suite), python=python or "python3")
+    return functools.partial(container.run_contained, berth, "")
+
+
+def with_default_cell(pipeline: Pipeline, job: Job, backend: str | None) -> Job | None:
+    """If the suite names default versions, and this machine has NPUs that the suite can use."""
+    from ci_lib.devices import families
+    from ci_lib.pipeline import default_job
+
+    if job.hosted.default is None or backend not in (None, "hccl"):
+        return None
+    try:
+        devices = families.choose("hccl").devices()
+    except CiLibError:  # the runner will meet the same error, and make it the job's
+        return None
+    found = default_job(pipeline, job.suite, devices[0].name) if devices else None
+    return found if found and found.runs else None
+
+
+def _run_here(python: str, hosted: HostedSuite, note: str, spec: JobSpec, stop: Stop) -> Iterator[Event]:
+    if note:
+        yield Note(note, warning=True)
+    if hosted.setup:
+        from ci_lib.host import setup_commands
+        from ci_lib.runner.environment import stated
+
+        path = os.pathsep.join([os.path.dirname(python), *os.get_exec_path()])  # for the right `pip`
+        start = functools.partial(
+            setup_commands.start_here, spec.root, {**os.environ, "PATH": path, **stated(spec)}
+        )
+        yield from setup_commands.set_up(hosted, start, Path(spec.results), stop)
+    yield from local.run_here(python, spec, stop)

@@ -1,0 +1,204 @@
+"""One job, wherever it runs: its events go to the journal and the console, and its end to JUnit."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import random
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from ci_lib.devices import gates
+from ci_lib.host import results
+from ci_lib.host.cancellation import Stop, Stopped
+from ci_lib.host.results import new_run_name
+from ci_lib.model.errors import CiLibError, Exit, UsageError
+from ci_lib.model.events import FORMAT, Described, Event, Fault, JobFinished, JobStarted
+from ci_lib.model.ipc.import_log import Learned
+from ci_lib.model.results.job_record import JobRecord
+from ci_lib.model.results.records import Outcome
+from ci_lib.model.slugs import slug
+from ci_lib.model.suite import Cell, Debug, JobSpec, Shard, Suite
+from ci_lib.reports.console import open_console
+
+Place = Callable[[JobSpec, Stop], Iterator[Event]]
+FALLBACK_CELL = "cpu-gloo-fallback"
+
+
+@dataclass(frozen=True)
+class Run:
+    """What all the jobs of one command share."""
+
+    root: Path
+    results: Path
+    name: str = field(default_factory=new_run_name)
+    seed: int = field(default_factory=lambda: random.randrange(1, 1_000_000))
+    stop: Stop = field(default_factory=Stop)
+    durations: Path | None = None
+    junit: Path | None = None
+    junit_strict: bool = False
+    debug_rank: int | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    suite: Suite
+    place: Place
+    rerun: tuple[str, ...] = ()
+    cell: Cell | None = None
+    shard: Shard | None = None
+    only: tuple[str, ...] = ()
+    is_fallback: bool = False
+    is_filtered: bool = False  # by the caller's arguments for pytest
+
+
+def needs_fallback(suite: Suite) -> bool:
+    """Whether a suite that names no cell finds no device here. A broken probe raises."""
+    from ci_lib.devices import families
+
+    return (
+        bool(suite.fallback)
+        and suite.backend != suite.fallback
+        and not families.choose(suite.backend).devices()
+    )
+
+
+def execute(request: Request, run: Run) -> JobRecord:
+    if sys.platform != "linux":
+        raise UsageError(
+            "running tests needs Linux, for its process supervision. `plan` and `report` work here."
+        )
+    cell = request.cell.id if request.cell else FALLBACK_CELL if request.is_fallback else ""
+    shard = f"{request.shard.index}of{request.shard.count}" if request.shard else ""
+    name = "-".join(filter(None, (slug(request.suite.name, 60), cell, shard)))
+    if run.junit and run.junit.is_file():
+        run.junit.unlink()  # should this run be killed, the last one's file must not pass for it
+    durations = _durations(request, run)
+    folder = results.new_job_folder(run.results, run.name, name)
+    axes = request.cell.axes if request.cell else {}
+    header = JobStarted(
+        FORMAT, run.name, request.suite.name, time.time(), cell, axes, request.shard, run.seed, request.rerun
+    )
+    job = _Job(replace(header, only=() if request.is_filtered else request.only or None), folder, run)
+    try:
+        job.follow(request.place(_spec(request, run, folder, durations), run.stop))
+    finally:
+        job.close()
+    _remember_durations(job.record, run)
+    return job.record
+
+
+class _Job:
+    def __init__(self, header: JobStarted, folder: Path, run: Run) -> None:
+        self._folder, self._run, self._started = folder, run, time.monotonic()
+        self._journal = results.Journal(folder)
+        self._can_write = True
+        self.record = JobRecord(header)
+        self._console = open_console(
+            self.record, os.path.relpath(folder), is_plain=run.debug_rank is not None
+        )
+
+    def follow(self, events: Iterator[Event]) -> None:
+        stop = self._run.stop
+        try:
+            self._take(self.record.header)
+            for event in events:
+                self._take(event)
+                if isinstance(event, Described):  # now is when there is time for it
+                    importlib.import_module("ci_lib.reports.junit")
+        except CiLibError as error:
+            self._take(Fault(str(error), error.exit_code))
+        except OSError as error:
+            self._take(Fault(str(error), Exit.INFRASTRUCTURE))
+        except Stopped:
+            pass
+        with stop.handled_by(lambda _: None):  # the report is what stopping gently is for
+            if stop.fault and stop.fault not in self.record.faults:
+                self._take(stop.fault)
+            seconds = self.record.seconds = round(time.monotonic() - self._started, 3)
+            self._write_junit()
+            self._take(JobFinished(seconds))
+
+    def close(self) -> None:
+        self._console.close()
+        self._journal.close()
+
+    def _take(self, event: Event) -> None:
+        if isinstance(event, Learned):
+            with contextlib.suppress(OSError):  # it only makes the next run quicker
+                results.write_imports(self._run.results, self.record.header.suite, event)
+            return
+        self.record.record(event)
+        try:
+            if self._can_write:
+                self._journal.append(event)
+        except OSError as error:
+            self._can_write = False
+            fault = Fault(
+                f"cannot write the journal in {self._folder}: {error.strerror}", Exit.INFRASTRUCTURE
+            )
+            self._take(fault)
+            if not self._run.stop.fault:
+                self._run.stop.request(fault)
+        self._console.show(event)
+
+    def _write_junit(self) -> None:
+        from ci_lib.reports import junit  # not before it is needed: the runner should start first
+
+        # GitLab finds attachments from the project's folder.
+        project = os.environ.get("CI_PROJECT_DIR")
+        folder = os.path.relpath(self._folder, project) if project else ""
+        content = junit.render(self.record, self._run.junit_strict, folder)
+        for path in filter(None, (self._run.junit, self._folder / "junit.xml")):
+            try:
+                results.write_whole(path, content)
+            except OSError as error:
+                self._take(Fault(f"cannot write {path}: {error.strerror}", Exit.INFRASTRUCTURE))
+                content = junit.render(self.record, self._run.junit_strict, folder)
+
+
+def _spec(request: Request, run: Run, folder: Path, durations: dict[str, float]) -> JobSpec:
+    suite, stands_in_for, debug = request.suite, "", None
+    if request.is_fallback:
+        stands_in_for = suite.backend or "a device"
+        suite = replace(suite, backend=suite.fallback, requires=gates.without_hardware(suite.requires))
+    if run.debug_rank is not None:
+        debug = Debug(run.debug_rank, f"/proc/{os.getpid()}/fd/0", f"/proc/{os.getpid()}/fd/1")
+    place = (str(run.root), str(folder.absolute()))
+    learned = results.read_imports(run.results).get(suite.name, Learned())
+    return JobSpec(
+        suite,
+        *place,
+        run.seed,
+        request.cell,
+        request.shard,
+        durations,
+        request.only,
+        stands_in_for,
+        debug,
+        learned,
+    )
+
+
+def _durations(request: Request, run: Run) -> dict[str, float]:
+    if run.durations:
+        return results.read_durations(run.durations).get(request.suite.name, {})
+    # Shards must agree, and the folder's own record changes as they finish.
+    if not request.shard:
+        with contextlib.suppress(UsageError):
+            return results.read_durations(run.results / results.DURATIONS).get(request.suite.name, {})
+    return {}
+
+
+def _remember_durations(job: JobRecord, run: Run) -> None:
+    ran = {v.test: v.seconds for v in job.verdicts() if v.outcome is Outcome.PASSED}
+    path = run.results / results.DURATIONS
+    if ran and not job.header.shard and run.debug_rank is None:
+        with contextlib.suppress(OSError, UsageError):  # they only improve the order of the next run
+            durations = results.read_durations(path)
+            durations.setdefault(job.header.suite, {}).update(ran)
+            results.write_durations(path, durations)

@@ -1,0 +1,1 @@
+"""Devices, versions, ports and launchers."""

@@ -1,0 +1,1 @@
+"""What a job's processes tell each other, and how it is written."""

@@ -1,0 +1,316 @@
+"""What the runner and its workers say to each other.
+
+Every process that the runner starts is a worker with a `Task`. A worker may collect tests, and
+then either runs them or becomes a *keeper*: it forks the ranks of one gang at a time, reports
+their exits, and adopts whatever they orphan, so that it can sweep up after them.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Optional, Union
+
+from ci_lib.model.gates import Gate
+from ci_lib.model.ipc.codec import Codec
+from ci_lib.model.ipc.import_log import Import
+from ci_lib.model.results.records import RankResult, Verdict
+from ci_lib.model.suite import Debug
+
+
+@dataclass(frozen=True)
+class Session:
+    """A pytest session."""
+
+    args: tuple[str, ...]
+    seed: int
+    files: tuple[str, ...] = ()  # collect only these, of all that `args` name
+    path: tuple[str, ...] = ()  # folders that the other files would have put on `sys.path`
+    is_first: bool = False  # its collection decides which tests there are
+    owns_cache: bool = True  # or else another session tells pytest's cache what has failed
+    may_be_forked: bool = False
+    worker_input: str = ""  # as JSON, if the session stands for one of xdist's workers
+    coverage_parts: str = ""  # a folder of coverage data to report on, instead of collecting tests
+
+
+@dataclass(frozen=True)
+class Script:
+    """A file to run as `python FILE`."""
+
+    file: str
+    args: tuple[str, ...]
+    seed: int
+
+
+@dataclass(frozen=True)
+class Cover:
+    """A folder to put in the place of the working folder, with these of its entries."""
+
+    path: str
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Task:
+    """What a new process is to be."""
+
+    log: str
+    root: str  # of the project
+    cwd: str
+    env: dict[str, str] = field(default_factory=dict)
+    suite_env: dict[str, str] = field(default_factory=dict)  # may be read on import, unlike `env`
+    required: tuple[str, ...] = ()  # modules that it must have; a fork has them already
+    preload: tuple[Import, ...] = ()  # modules that a keeper imports for its forks
+    per_process: tuple[str, ...] = ()  # variables that those modules must not read
+    why_cold: str = ""  # if set, the process is a new interpreter
+    session: Optional[Session] = None  # None if the keeper has collected already
+    script: Optional[Script] = None
+    command: str = ""
+    keeper: bool = False
+    is_root: bool = False  # of the job's process tree
+    private_network: bool = False
+    cover: Optional[Cover] = None
+    warm_parent: bool = False  # fork one for the tests' children, before the tests are imported
+    trial: bool = False  # only prove that the device works after a fork
+    rank: Optional[int] = None
+    world_size: int = 0  # if set, ranks join a process group before their tests
+    backend: str = ""
+    device_type: str = ""
+    store_port: int = 0  # filled in by the keeper, which binds it
+    store_fd: int = -1
+    debug: Optional[Debug] = None
+
+    @property
+    def has_terminal(self) -> bool:
+        return self.debug is not None and self.debug.rank == (self.rank or 0)
+
+    @property
+    def reports_by_exit_code(self) -> bool:
+        return bool(self.command or self.trial or (self.session and self.session.coverage_parts))
+
+
+@dataclass(frozen=True)
+class Test:
+    id: str
+    file: str
+    ranks: Optional[int] = None  # None: unmarked; 0: the suite's
+    gates: tuple[Gate, ...] = ()
+    reuse: Optional[bool] = None
+    timeout: Optional[float] = None  # 0: no limit
+    marks: str = ""  # their names, to show that another session has the same
+
+
+@dataclass(frozen=True)
+class Uncollected:
+    """A file or folder that failed or skipped itself on import."""
+
+    id: str
+    file: str
+    result: RankResult
+
+
+@dataclass(frozen=True)
+class ImportEffects:
+    """What importing the tests did, as far as it decides who may be forked from the session."""
+
+    hazard: str = ""  # to any fork
+    variables: tuple[str, ...] = ()  # that it read
+    is_seeded: bool = False
+    needs_own_process: bool = False  # it noted the process's id, or the project acts when a session ends
+    sets_variables: tuple[str, ...] = ()  # files that set one which torch had read already
+    starts_processes: tuple[str, ...] = ()  # files whose tests seem to
+    imports: tuple[Import, ...] = ()
+    path: tuple[str, ...] = ()  # what it added to `sys.path`
+    made: tuple[str, ...] = ()  # new entries of the working folder
+    why_cold: str = ""
+
+
+@dataclass(frozen=True)
+class XdistWorker:
+    env: dict[str, str]
+    input: str  # JSON
+
+
+@dataclass(frozen=True)
+class Collection:
+    tests: tuple[Test, ...] = ()
+    deselected: tuple[Test, ...] = ()  # a hook may choose differently among one file's tests than among all
+    uncollected: tuple[Uncollected, ...] = ()
+    files: tuple[str, ...] = ()  # all that were imported, with or without tests
+    rootdir: str = ""
+    inifile: str = ""
+    misuse: str = ""  # of a marker or of pytest's command line
+    notices: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    effects: ImportEffects = field(default_factory=ImportEffects)
+    shared_state: dict[str, tuple[str, ...]] = field(
+        default_factory=dict
+    )  # by description: the files that use it
+    xdist_workers: tuple[XdistWorker, ...] = ()  # with `--dist=each`
+    maxfail: int = 0
+    timeout: float = 0.0  # pytest-timeout's, for tests without its marker
+    coverage: bool = False
+
+    @property
+    def pinned_args(self) -> tuple[str, ...]:
+        """These make a session over one file name its tests as this one did."""
+        options = (("--rootdir", self.rootdir), ("-c", self.inifile))
+        return tuple(word for option in options if option[1] for word in option)
+
+    @cached_property
+    def by_id(self) -> dict[str, Test]:
+        return {test.id: test for test in (*self.deselected, *self.tests)}
+
+
+# Runner to worker
+
+
+@dataclass(frozen=True)
+class Fork:
+    """Comes with the new process's end of its channel."""
+
+    serial: int
+    task: Task
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """End every descendant, or only those whose worker has died and left them to this keeper."""
+
+    only_orphans: bool = False
+
+
+@dataclass(frozen=True)
+class Compact:
+    """Many forks are coming, so it pays to make them cheaper."""
+
+
+@dataclass(frozen=True)
+class Run:
+    test: str
+    following: str = ""  # pytest keeps the fixtures that this test needs
+
+
+@dataclass(frozen=True)
+class RunAhead:
+    """After each of these, go on to the next without an order, for as long as there is nothing to judge."""
+
+    tests: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Keep:
+    """Become a keeper, with the tests imported."""
+
+
+@dataclass(frozen=True)
+class Finish:
+    """End the session. `verdicts` are those of its tests that other processes ran."""
+
+    verdicts: tuple[Verdict, ...] = ()
+
+
+@dataclass(frozen=True)
+class Leave:
+    """Close the connections to the other ranks. The end of the channel means: exit."""
+
+
+# Worker to runner
+
+
+@dataclass(frozen=True)
+class Forked:
+    serial: int
+    pid: int
+
+
+@dataclass(frozen=True)
+class Exited:
+    serial: int
+    code: int
+    at: float
+
+
+@dataclass(frozen=True)
+class Swept:
+    leaks: tuple[str, ...] = ()
+    survivors: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Ready:
+    """A keeper has done its imports. With a hazard, it must not be used."""
+
+    hazard: str = ""
+    module: str = ""  # whose import that was
+    is_lasting: bool = False  # it would be one in any run
+    variables: tuple[str, ...] = ()  # that its libraries have read
+    has_patches: bool = False  # one of them has changed another module
+    misuse: str = ""
+
+
+@dataclass(frozen=True)
+class Clock:
+    """The test's deadline starts again, with this limit. None: the test's usual one."""
+
+    seconds: Optional[float] = None
+
+
+@dataclass(frozen=True)
+class SessionEnded:
+    status: int = 0  # what pytest's exit status became after its tests, if not what they gave
+    said: str = ""  # by the hooks that ran at the end
+    warnings: tuple[str, ...] = ()
+    changed_state: tuple[str, ...] = ()  # of the project's plugins
+    is_listing: bool = False  # pytest was asked to show something instead of running tests
+
+
+@dataclass(frozen=True)
+class Collecting:
+    """What pytest is importing now, to blame if it crashes or hangs. Empty: no file in particular."""
+
+    id: str = ""
+    file: str = ""
+
+
+@dataclass(frozen=True)
+class Failing:
+    """Sent at once, since the teardown that comes before `Finished` may hang."""
+
+    result: RankResult
+
+
+@dataclass(frozen=True)
+class Finished:
+    result: RankResult
+    properties: dict[str, str] = field(default_factory=dict)
+    operations: int = 0  # issued on the default group so far
+    warnings: tuple[str, ...] = ()
+    stop: str = ""  # why pytest would run no further test
+    is_ahead: bool = False  # the next test has begun, so the runner cannot measure the following
+    seconds: float = 0.0
+    log_size: int = 0
+
+
+Message = Union[
+    Task,
+    Fork,
+    Sweep,
+    Compact,
+    Run,
+    RunAhead,
+    Keep,
+    Finish,
+    Leave,
+    Forked,
+    Exited,
+    Swept,
+    Ready,
+    Clock,
+    SessionEnded,
+    Collecting,
+    Collection,
+    Failing,
+    Finished,
+]
+MESSAGES: Codec[Message] = Codec(Message)

@@ -1,0 +1,1 @@
+"""From what processes did to the verdicts on tests and jobs."""

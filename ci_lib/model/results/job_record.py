@@ -1,0 +1,130 @@
+"""What a journal adds up to. The console, JUnit and the exit code all read this one record."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from ci_lib.model.errors import Exit, worst_exit
+from ci_lib.model.events import (
+    Collected,
+    Described,
+    Event,
+    Fault,
+    JobFinished,
+    JobStarted,
+    Listed,
+    Note,
+    Started,
+)
+from ci_lib.model.results.records import Outcome, Verdict
+from ci_lib.model.text import counted, headline
+
+# The case that stands for the job itself, when it goes wrong as a whole.
+JOB_CASE = "(job)"
+_CUT_SHORT = Fault("the run was killed, or is still running: its journal has no end", Exit.INFRASTRUCTURE)
+
+
+@dataclass
+class JobRecord:
+    header: JobStarted
+    machine: Described | None = None
+    attempts: dict[str, list[Verdict]] = field(default_factory=dict)  # by test, in the order of collection
+    elsewhere: list[str] = field(default_factory=list)  # left to other shards
+    base: str = ""
+    running: set[str] = field(default_factory=set)
+    notes: list[Note] = field(default_factory=list)
+    faults: list[Fault] = field(default_factory=list)
+    is_listing: bool = False
+    seconds: float | None = None  # None until the journal's last line
+
+    def record(self, event: Event) -> None:
+        if isinstance(event, Verdict):
+            # A second verdict on one attempt corrects the first, as when a child dies after its test.
+            earlier = [v for v in self.attempts.get(event.test, ()) if v.attempt < event.attempt]
+            self.attempts[event.test] = [*earlier, event]
+            self.running.discard(event.test)
+        elif isinstance(event, Started):
+            self.running.add(event.test)
+        elif isinstance(event, Collected):
+            self.attempts.update({test: [] for test in event.tests if test not in self.attempts})
+            self.elsewhere.extend(event.elsewhere)
+            self.base = self.base or event.base
+        elif isinstance(event, Described):
+            self.machine = event
+        elif isinstance(event, Note):
+            self.notes.append(event)
+        elif isinstance(event, Listed):
+            self.is_listing = True
+        elif isinstance(event, Fault):
+            self.faults.append(event)
+        elif isinstance(event, JobFinished):
+            self.seconds = event.seconds
+
+    @property
+    def name(self) -> str:
+        header = self.header
+        shard = f" {header.shard.index}/{header.shard.count}" if header.shard else ""
+        return header.suite + (f" [{header.cell}]" if header.cell else "") + shard
+
+    @property
+    def platform(self) -> str:
+        """What it ran on, in words that never let a stand-in pass for the real thing."""
+        machine = self.machine
+        if machine is None:
+            return ""
+        where = f"{machine.devices} x {machine.device}" if machine.device else "CPU"
+        instead = f", standing in for {machine.stands_in_for}" if machine.stands_in_for else ""
+        return f"{machine.backend} on {where}{instead}"
+
+    def all_faults(self) -> list[Fault]:
+        return self.faults or ([_CUT_SHORT] if self.seconds is None else [])
+
+    def verdicts(self) -> list[Verdict]:
+        """The last word on every test. A missing result is an error, and so is a fault of the job."""
+        faults = self.all_faults()
+        why = headline(faults[0].message) if faults else "the runner gave no result for it"
+        verdicts, missing = [], False
+        for test, attempts in self.attempts.items():
+            if attempts:
+                verdicts.append(attempts[-1])
+                continue
+            what, missing = "did not finish" if test in self.running else "did not run", True
+            verdicts.append(Verdict(test, Outcome.ERROR, f"{what}: {why}", infrastructure=bool(faults)))
+        for fault in faults[:1]:
+            if not missing or "\n" in fault.message:
+                rest = tuple(fault.message.splitlines()[1:])
+                verdicts.append(Verdict(JOB_CASE, Outcome.ERROR, why, hints=rest, infrastructure=True))
+        return verdicts
+
+    def is_flaky(self, test: str) -> bool:
+        attempts = self.attempts.get(test, [])
+        return len(attempts) > 1 and not attempts[-1].outcome.is_bad
+
+    def exit_code(self) -> int:
+        codes = [fault.exit_code for fault in self.all_faults()]
+        for verdict in self.verdicts():
+            if verdict.outcome.is_bad:
+                codes.append(Exit.INFRASTRUCTURE if verdict.infrastructure else Exit.FAILED)
+            elif verdict.outcome is not Outcome.SKIPPED:
+                codes.append(Exit.PASSED)
+        return int(worst_exit(codes))
+
+    def exit_code_of_command(self) -> int:
+        """A listing is all that its command asked for. In a workflow or a report, it has run nothing."""
+        code = self.exit_code()
+        return int(Exit.PASSED) if self.is_listing and code == Exit.NOTHING_RAN else code
+
+    def summary(self) -> str:
+        counts = Counter(verdict.outcome for verdict in self.verdicts())
+        parts = [
+            counted(counts[outcome], "error")
+            if outcome is Outcome.ERROR
+            else f"{counts[outcome]} {outcome.value}"
+            for outcome in Outcome
+            if counts[outcome]
+        ]
+        flaky = sum(map(self.is_flaky, self.attempts))
+        return ", ".join(parts + ([f"{flaky} flaky"] if flaky else [])) or (
+            "listed, and not run" if self.is_listing else "no tests"
+        )

@@ -1,0 +1,1 @@
+"""Which tests run together, when, and forked from what."""

@@ -1,0 +1,38 @@
+"""Whether a batch can be forked from a session that has imported its tests, or needs a session of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Collection as Names
+from collections.abc import Iterable
+
+from ci_lib.model.ipc.protocol import Collection, ImportEffects
+from ci_lib.model.scheduling.batches import Batch, Style, has_same_tests
+
+
+def hazard(effects: ImportEffects, changed_variables: Iterable[str]) -> str:
+    """What the import did that its forks would wrongly share or lack, or nothing."""
+    read = sorted(set(effects.variables).intersection(changed_variables))
+    return f"read {read[0]}, which differs from rank to rank" if read else effects.hazard
+
+
+def may_fork_from_first_session(
+    batch: Batch, whole: Collection, changed_variables: Iterable[str], clashing: Names[str]
+) -> bool:
+    effects, files = whole.effects, {case.file for case in batch}
+    if hazard(effects, changed_variables) or not files.isdisjoint(clashing):
+        return False
+    if len(files) == 1 and not files.isdisjoint(effects.sets_variables):
+        return False
+    if batch[0].style is Style.FILE:
+        # A child is warm only if it comes from a process that has none of the tests' state.
+        return not effects.needs_own_process and files.isdisjoint(effects.starts_processes)
+    # One file's seed would give the ranks of another the same "random" numbers.
+    is_seeded_by_another = effects.is_seeded and len(whole.files) > 1
+    return batch[0].style in (Style.FRESH, Style.REUSED) and not is_seeded_by_another
+
+
+def has_tests_of(file: str, whole: Collection, local: Collection) -> bool:
+    """Whether a session over just this file has collected what the whole suite's did."""
+    tests = (test.id for test in whole.tests if test.file == file)
+    has_failed = any(problem.file == file for problem in local.uncollected)
+    return not local.misuse and not has_failed and has_same_tests(tests, whole, local)

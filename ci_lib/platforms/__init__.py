@@ -1,0 +1,1 @@
+"""The CI platforms that a pipeline is written out for."""

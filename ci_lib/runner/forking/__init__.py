@@ -1,0 +1,1 @@
+"""The processes that gangs are forked from, and what they should import."""

@@ -1,0 +1,163 @@
+"""The processes that hold a job's imports. Each was forked from another, and has imported more than that one."""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+from ci_lib.imports import kinds
+from ci_lib.linux.channel import Channel
+from ci_lib.model.errors import InfrastructureError, UsageError
+from ci_lib.model.ipc.import_log import Import
+from ci_lib.model.ipc.protocol import Compact, Task
+from ci_lib.runner import environment
+from ci_lib.runner.context import Job
+from ci_lib.runner.forking.root import Root
+from ci_lib.runner.gangs.gang import Gang, Lease
+from ci_lib.runner.gangs.logs import Log
+from ci_lib.runner.gangs.supervision import START_SECONDS, Step
+from ci_lib.runner.gangs.workers import Inbox, Worker
+
+_MAX_PARENTS = 24
+_MANY_GANGS = 30
+
+
+@dataclass(eq=False)
+class WarmParent:
+    worker: Worker
+    modules: frozenset[str] = frozenset()
+    variables: frozenset[str] = frozenset()  # that its libraries have read
+    origin: WarmParent | None = None  # the first of its line: the root, or a session that has collected
+    is_compact: bool = False
+
+
+class WarmParents:
+    def __init__(self, job: Job, root: Root) -> None:
+        self._job = job
+        self._inbox = Inbox()
+        self._log = Log(f"{job.spec.results}/logs/0-warm-parent.log")
+        self._grown: list[WarmParent] = []
+        self._unsuitable: set[tuple[str, frozenset[str]]] = (
+            set()
+        )  # modules, with the variables that forks change
+        self._growing = asyncio.Lock()
+        self.expected_gangs = 0
+        why_cold = "it runs commands" if job.suite.commands else job.why_cold
+        env = environment.for_machine(job.spec, root.env, job.machine)
+        task = Task(
+            self._log.path, job.spec.root, job.folder.path, env, required=job.required, why_cold=why_cold
+        )
+        worker = self._first = Worker(
+            replace(task, keeper=True, is_root=True), Channel(root.channel), self._inbox
+        )
+        worker.send(worker.task)
+        self.root = WarmParent(worker, frozenset(job.required))
+
+    async def wait_for_root(self) -> None:
+        loop, root = asyncio.get_running_loop(), self.root.worker
+        deadline = loop.time() + START_SECONDS
+        while root.is_connected and not root.ready and loop.time() < deadline:
+            await self._inbox.get(loop.time() + 0.5)
+        if root.ready is None:
+            what = f"`import {', '.join(root.task.required) or 'pytest'}` in {sys.executable}"
+            output = self._log.excerpt(4000)
+            last_line = output.strip().rpartition("\n")[2]
+            if last_line.startswith("ModuleNotFoundError"):
+                raise UsageError(f"{what} failed: {last_line}. Install it there.")
+            raise InfrastructureError(f"{what} {'hung' if root.is_connected else 'failed'}:\n{output}")
+        if root.ready.hazard:
+            self._job.why_cold = f"importing the suite's `preload` {root.ready.hazard}"
+            self._job.warn(f"starting cold: {self._job.why_cold}")
+
+    async def start_anew(self, view: Lease, why: str) -> None:
+        """Replaces the root with a new interpreter, since what the root has imported does not suit the tests."""
+        gang = Gang(self._job, view, "warm-parent")
+        gang.start(self.root.worker, [replace(gang.task(keeper=True), required=(), why_cold=why)])
+        await Step.collection(gang).run()
+        if gang.workers[0].ready:
+            self.root = WarmParent(gang.workers[0])
+
+    async def holding(
+        self,
+        origin: WarmParent,
+        wanted: Sequence[Import],
+        per_process: Collection[str],
+        view: Lease,
+        certain: Collection[str] = (),
+    ) -> WarmParent:
+        """The one of `origin`'s line that holds the most of `wanted`, after adding to the line what it can.
+
+        `per_process` are variables that its forks will change. A module that changes other modules is
+        preloaded only if the forks are `certain` to import it.
+        """
+        changed = frozenset(per_process)
+        async with self._growing:
+            while True:
+                parent = self._best(origin, {one.module for one in wanted}, changed)
+                lacking = [one for one in wanted if self._may_add(one.module, parent, changed)]
+                if not lacking or len(self._grown) >= _MAX_PARENTS:
+                    break
+                # torch's own modules go first, since a parent that holds only those suits the most forks.
+                trusted = next((at for at, one in enumerate(lacking) if not kinds.is_trusted(one.module)), 0)
+                await self._grow(parent, origin, lacking[:trusted] or lacking, changed, view, certain)
+        if self.expected_gangs >= _MANY_GANGS and not parent.is_compact:
+            parent.is_compact = True
+            parent.worker.send(Compact())
+        return parent
+
+    def _best(self, origin: WarmParent, modules: set[str], changed: frozenset[str]) -> WarmParent:
+        line = (one for one in self._grown if one.origin is origin and one.worker.is_connected)
+        fitting = (one for one in line if one.variables.isdisjoint(changed))
+        return max((origin, *fitting), key=lambda one: len(one.modules & modules))
+
+    def _may_add(self, module: str, parent: WarmParent, changed: frozenset[str]) -> bool:
+        is_known = module in parent.modules or self._job.learning.learned.is_unsafe(module)
+        return not is_known and (module, changed) not in self._unsuitable
+
+    async def _grow(
+        self,
+        parent: WarmParent,
+        origin: WarmParent,
+        imports: Sequence[Import],
+        changed: frozenset[str],
+        view: Lease,
+        certain: Collection[str],
+    ) -> None:
+        modules = {one.module for one in imports}
+        gang = Gang(self._job, view, "warm-parent")
+        task = replace(gang.task(keeper=True), preload=tuple(imports), per_process=tuple(changed))
+        gang.start(parent.worker, [task])
+        await Step.collection(gang).run()
+        ready = gang.workers[0].ready
+        doubtful = {module for module in modules.difference(certain) if not kinds.is_trusted(module)}
+        if (
+            ready
+            and not ready.hazard
+            and not (ready.has_patches and doubtful)
+            and changed.isdisjoint(ready.variables)
+        ):
+            self._grown.append(
+                WarmParent(gang.workers[0], parent.modules | modules, frozenset(ready.variables), origin)
+            )
+            return
+        # One more try is all that the others get, since each costs the time of their imports.
+        untrusted = {module for module in modules if not kinds.is_trusted(module)}
+        culprits = {ready.module, *untrusted} if ready and ready.hazard else (ready and doubtful) or modules
+        self._unsuitable.update((module, changed) for module in culprits)
+        if ready and ready.is_lasting:
+            unit = kinds.unit_of(ready.module)
+            self._job.learning.learned.unsafe[unit] = ready.hazard
+            self._job.warn(f"each process imports {unit} itself, which is slower: the import {ready.hazard}")
+        await gang.end_keeper(parent.worker, patience=1)
+
+    def lost(self) -> InfrastructureError:
+        return InfrastructureError(
+            f"the process that forks the tests has died, perhaps for lack of memory.\n{self._log.excerpt(4000)}"
+        )
+
+    def close(self) -> None:
+        for worker in (self._first, self.root.worker, *(parent.worker for parent in self._grown)):
+            worker.hang_up()
+            Log(worker.task.log).remove_if_empty()

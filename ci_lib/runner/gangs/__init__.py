@@ -1,0 +1,1 @@
+"""One gang: starting it, supervising it and judging what it did."""

@@ -1,0 +1,79 @@
+"""Follows a gang's ledger of the children that its tests start themselves."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from dataclasses import replace
+
+from ci_lib.linux import processes
+from ci_lib.model.ipc.gang_files import WAIT_SIGNAL, ledger_file
+from ci_lib.model.results import stacks
+from ci_lib.model.results.children import ENTRIES, Child, Children, Ended, Waiting
+from ci_lib.model.results.records import Fate, RankResult
+from ci_lib.runner.gangs.gang import Gang
+
+_NO_ANSWER = -1  # the parent is inside native code
+
+
+class Ledger:
+    def __init__(self, gang: Gang) -> None:
+        self._gang = gang
+        self._read_to = 0
+        self._waits: dict[int, tuple[int, float]] = {}  # by parent: its untimed call, and since when
+        self.children = Children()
+        self.test = ""
+
+    def update(self) -> None:
+        # Looked at first: what a child says of its own end is in the ledger by the time it is a zombie.
+        zombies = [processes.look_up(child.pid) for child in self.children.living()]
+        with contextlib.suppress(FileNotFoundError), open(ledger_file(self._gang.scratch), "rb") as file:
+            file.seek(self._read_to)
+            for line in file:
+                if line.endswith(b"\n"):
+                    self._read_to += len(line)
+                    with contextlib.suppress(ValueError):
+                        self.children.record(ENTRIES.decode(line), self.test)
+        for zombie in zombies:
+            if zombie and zombie.exit_code:
+                self.children.record(Ended(zombie.pid, zombie.exit_code, time.monotonic()), self.test)
+
+    def result(self, child: Child) -> RankResult:
+        result = child.result()
+        return replace(result, detail=self._gang.stack_of(child.pid)) if result.fate is Fate.DIED else result
+
+    def unnoticed(self) -> list[Child]:
+        return [child for child in self.children.unnoticed() if child.born and not child.born.managed]
+
+    def stragglers(self) -> list[Child]:
+        """Living children of the running test itself."""
+        own = (
+            c for c in self.children.living() if c.born and not c.born.by_fixture and c.born_in == self.test
+        )
+        return [child for child in own if processes.is_alive(child.pid)]
+
+    async def waited_on_in_vain(self, grace: float) -> list[Child]:
+        """The dead children of a parent that has sat in one untimed wait for `grace` seconds since."""
+        dead = [
+            child
+            for child in self.children.deaths()
+            if not self.children.is_noticed(child) and child.ended_in == self.test
+        ]
+        # A fork server's child vanishes without a trace, until its parent is made to look.
+        vanished = [child for child in self.children.living() if not processes.is_alive(child.pid)]
+        parents = {child.born.parent for child in dead + vanished if child.born}
+        now, earlier, self._waits = time.monotonic(), self._waits, {}
+        for parent in parents:
+            wait = self.children.waits.pop(parent, Waiting(parent, _NO_ANSWER))
+            call = wait.call
+            if not processes.ask(parent, WAIT_SIGNAL) or not call:
+                continue
+            since = earlier[parent][1] if earlier.get(parent, (0,))[0] == call else now
+            theirs = [c for c in dead if c.born and c.born.parent == parent and c.may_hold_up(wait)]
+            if now - since < grace or not theirs:
+                self._waits[parent] = call, since
+                continue
+            await self._gang.ask_for_stacks([parent], patience=1)
+            if call != _NO_ANSWER or stacks.in_collective(self._gang.stack_of(parent)):
+                return theirs
+        return []

@@ -1,0 +1,187 @@
+"""A gang: processes that start together, with a lease, and whose every descendant ends with them."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import linecache
+import os
+import shutil
+import signal
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ci_lib.linux import processes, scratch
+from ci_lib.model.hardware.devices import Device
+from ci_lib.model.hardware.ports import PortBlock
+from ci_lib.model.ipc import gang_files as names
+from ci_lib.model.ipc.protocol import Session, Task
+from ci_lib.model.results import stacks
+from ci_lib.model.results.records import RankResult
+from ci_lib.runner import environment
+from ci_lib.runner.context import Job
+from ci_lib.runner.gangs.logs import Log
+from ci_lib.runner.gangs.workers import Inbox, Worker
+from ci_lib.runner.gangs.workspace import name_of
+
+_OUTPUT_PER_RANK, _OUTPUT_PER_GANG, _STACK_LIMIT = 12_000, 64_000, 12_000
+# TMPDIR covers Inductor's cache and pytest's `tmp_path`, unless the caller has moved them.
+_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "ASCEND_CACHE_PATH", "ACL_OP_COMPILER_CACHE_DIR")
+
+
+@dataclass(frozen=True)
+class Lease:
+    devices: tuple[Device, ...]
+    ports: PortBlock
+
+
+class Gang:
+    def __init__(self, job: Job, lease: Lease, label: str, workdir: str = "", is_plain: bool = False) -> None:
+        """`is_plain`: nothing runs beside it, so it keeps the caller's TMPDIR and its own fixed ports."""
+        self.job, self.lease, self._workdir = job, lease, workdir or job.folder.path
+        self.workers: list[Worker] = []
+        self.logs: dict[Worker, Log] = {}
+        self.inbox = Inbox()
+        self.has_warm_children = False
+        number = next(job.numbers)
+        self.scratch = f"{job.scratch}/{number}"
+        self._stem = f"{job.spec.results}/logs/{number}-{name_of(label)}"
+        os.mkdir(self.scratch)
+        self._tmpdir = tempfile.gettempdir() if is_plain else scratch.make_tmpdir(self.scratch)
+        if is_plain:
+            Path(names.alone_file(self.scratch)).touch()
+
+    def task(
+        self, rank: int | None = None, size: int = 1, keeper: bool = False, is_launched: bool = True
+    ) -> Task:
+        """A rank's surroundings. The caller adds what it is to do. `is_launched`: it gets torchrun's variables."""
+        job, ports = self.job, self.lease.ports
+        ids = [device.id for device in self.lease.devices]
+        env = {
+            **job.family.gang_env(ids, ports.base, Path(self.scratch, "device-logs")),
+            **{name: f"{self.scratch}/cache/{name.lower()}" for name in _CACHES if name not in job.suite.env},
+            "TMPDIR": self._tmpdir,
+            names.GANG_VARIABLE: self.scratch,
+            names.PORTS_VARIABLE: str(ports.base),
+        }
+        if job.collection.coverage:
+            env["COVERAGE_FILE"] = f"{job.coverage_parts}/{os.path.basename(self.scratch)}-{rank}"
+        templated = {}
+        if not keeper:
+            env.update(environment.for_rank(rank if is_launched else None, size, ports))
+            env[names.WORKDIR_VARIABLE] = self._workdir
+            templated = environment.from_templates(job.suite.env, rank or 0, size, ports, self._workdir)
+        log = f"{self._stem}.log" if rank is None else f"{self._stem}.rank{rank}.log"
+        return Task(
+            log,
+            job.spec.root,
+            job.folder.path,
+            env,
+            templated,
+            job.required,
+            why_cold="" if keeper else job.why_cold,
+            keeper=keeper,
+            rank=rank,
+            backend=job.family.backend,
+            device_type=job.family.device_type,
+        )
+
+    def session(self, files: Sequence[str] = ()) -> Session:
+        """It has all the suite's arguments, and collects these files of them, or else all."""
+        job, spec = self.job, self.job.spec
+        paths = (
+            (os.path.join(spec.root, path) for path in job.suite.tests) if job.suite.cwd else job.suite.tests
+        )
+        ignored = (
+            f"--ignore={path}" for path in (f"{spec.root}/ci-results", *job.ignored) if path not in files
+        )
+        args = (*paths, *ignored, *job.suite.pytest_args, *job.collection.pinned_args)
+        return Session(
+            args, spec.seed, tuple(files) or spec.files, job.collection.effects.path if files else ()
+        )
+
+    def allow_warm_children(self, files: Iterable[str]) -> None:
+        self.has_warm_children = True
+        self.job.learning.tell(self.scratch, files)
+
+    def shared_ports(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(Log(names.shared_ports_file(self.scratch)).excerpt(4000).split()))
+
+    def start(self, keeper: Worker, tasks: Iterable[Task]) -> None:
+        for task in tasks:
+            self.adopt(keeper.fork(task, self.inbox))
+
+    def adopt(self, worker: Worker) -> None:
+        self.workers.append(worker)
+        self.logs[worker] = Log(worker.task.log)
+
+    def with_output(self, worker: Worker, result: RankResult) -> RankResult:
+        log = self.logs[worker]
+        output = log.excerpt(min(_OUTPUT_PER_RANK, _OUTPUT_PER_GANG // len(self.workers)))
+        return replace(
+            result, output=output, log=os.path.relpath(log.path, self.job.spec.results) if output else ""
+        )
+
+    def stack_of(self, pid: int) -> str:
+        """What the process last wrote: on a crash, or when asked."""
+        return stacks.tidy(Log(names.stack_file(self.scratch, pid)).excerpt(_STACK_LIMIT), linecache.getline)
+
+    async def ask_for_stacks(self, pids: Sequence[int], patience: float) -> None:
+        logs = []
+        for pid in filter(None, pids):
+            with contextlib.suppress(OSError):
+                os.truncate(names.stack_file(self.scratch, pid), 0)
+                if processes.ask(pid, names.STACK_SIGNAL):
+                    logs.append(Log(names.stack_file(self.scratch, pid)))
+        deadline, sizes = time.monotonic() + patience, [0] * len(logs)
+        while logs and time.monotonic() < deadline:
+            await asyncio.sleep(0.02)
+            earlier, sizes = sizes, [log.size() for log in logs]
+            if all(sizes) and sizes == earlier:
+                return
+
+    async def in_flight(self, worker: Worker) -> str:
+        """The exception that a stuck rank is handling, if any: a headline, and then the traceback."""
+        question, answer = names.in_flight_files(self.scratch, worker.pid)
+        with contextlib.suppress(OSError):
+            os.close(os.open(question, os.O_WRONLY | os.O_NONBLOCK))
+            deadline = time.monotonic() + 0.5
+            while not os.path.exists(answer) and time.monotonic() < deadline:
+                await asyncio.sleep(0.01)
+        return Log(answer).excerpt(_STACK_LIMIT)
+
+    async def wait_for(self, condition: Callable[[Worker], bool], patience: float) -> list[Worker]:
+        """Returns the workers of which it has not come true in time."""
+        deadline = time.monotonic() + patience
+        while (late := [w for w in self.workers if not condition(w)]) and await self.inbox.get(deadline):
+            pass
+        return late
+
+    async def dismiss(self, patience: float) -> list[Worker]:
+        """Lets the workers exit by themselves, and returns those that have not in time."""
+        for worker in self.workers:
+            worker.hang_up()
+        return await self.wait_for(lambda worker: worker.exit is not None, patience)
+
+    async def end_keeper(self, parent: Worker, patience: float) -> None:
+        """For a gang that is one keeper."""
+        worker = self.workers[0]
+        if await self.dismiss(patience) and worker.pid:
+            processes.send(worker.pid, signal.SIGKILL)
+            await self.dismiss(self.job.suite.grace)
+        if not worker.exit or worker.exit.code:
+            await parent.sweep(only_orphans=True)
+        self.clean_up()
+
+    def clean_up(self, keep_device_logs: bool = False, is_first_session: bool = False) -> None:
+        for worker in self.workers:
+            worker.hang_up()
+            self.logs[worker].remove_if_empty()
+        if keep_device_logs:
+            with contextlib.suppress(OSError):
+                shutil.move(f"{self.scratch}/device-logs", f"{self._stem}.device")
+        self.job.learning.absorb(self.scratch, is_first_session)
+        scratch.remove_gang(self.scratch)

@@ -1,0 +1,80 @@
+"""From a finished step and the ledger to a test's verdict."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ci_lib.devices.families import Family
+from ci_lib.model.results.children import Child
+from ci_lib.model.results.records import Fate, Outcome, RankResult, Verdict
+from ci_lib.model.results.verdicts import joint_verdict, lost_its_peer
+from ci_lib.model.scheduling.batches import Case
+from ci_lib.runner.gangs.child_ledger import Ledger
+from ci_lib.runner.gangs.supervision import Step
+
+_SHM_SIGNS = ("Error while creating shared memory segment", "unable to allocate shared memory", "</torch_")
+
+
+def judge(case: Case, step: Step, ledger: Ledger | None, family: Family) -> Verdict:
+    """With no ledger, the test is known to have had no children."""
+    if ledger is None:
+        return replace(
+            joint_verdict(case.id, step.results()), properties=step.properties, warnings=step.warnings
+        )
+    ledger.update()
+    unnoticed = [] if case.expect_deaths else [c for c in ledger.unnoticed() if c.test == case.id]
+    blamed = [*step.waited_on, *(child for child in unnoticed if child not in step.waited_on)]
+    deaths = [ledger.result(child) for child in blamed]
+    if step.waited_on:  # even a skip is a death to the parent that it leaves waiting
+        deaths = [replace(d, fate=Fate.DIED) if d.fate is Fate.SKIPPED else d for d in deaths]
+    xfail = next((result.xfail for result in step.results() if result.xfail is not None), None)
+    deaths = [replace(death, xfail=xfail) if death.fate is Fate.FAILED else death for death in deaths]
+
+    if deaths and all(map(lost_its_peer, deaths)):  # then the cause is one that left without a fault
+        gone = (c for c in ledger.children.by_pid.values() if c.ended and not c.ended.code and not c.noticed)
+        deaths += [ledger.result(child) for child in gone if any(map(child.may_be_peer_of, blamed))]
+
+    verdict = joint_verdict(case.id, [*step.results(), *deaths], step.left)
+    if verdict.outcome.is_bad:  # only now are the logs worth reading
+        verdict = joint_verdict(case.id, [*step.with_output(), *deaths], step.left)
+        noticed = [c for c in ledger.children.deaths() if c.test == case.id and c not in blamed]
+        verdict = replace(verdict, ranks=(*verdict.ranks, *map(ledger.result, noticed[:16])))
+        verdict = explained(verdict, family, blames_child=bool(deaths))
+    elif verdict.outcome is Outcome.XFAILED:
+        verdict = replace(verdict, ranks=())
+    ledger.children.forget(case.id)
+    return replace(verdict, properties=step.properties, warnings=step.warnings)
+
+
+def judge_late(verdict: Verdict, children: Sequence[Child], ledger: Ledger, family: Family) -> Verdict:
+    """The verdict on a test that had passed before its children died."""
+    deaths = [ledger.result(child) for child in children]
+    late = joint_verdict(verdict.test, [RankResult(None, Fate.PASSED), *deaths])
+    if not late.outcome.is_bad:
+        return verdict
+    message = f"{late.message} (after the test had returned)"
+    late = replace(verdict, outcome=late.outcome, message=message, ranks=late.ranks)
+    return explained(late, family, blames_child=True)
+
+
+def explained(verdict: Verdict, family: Family, blames_child: bool = False) -> Verdict:
+    """Only the first process to fail is asked: the others' errors follow from its error."""
+    if not verdict.ranks:
+        return verdict
+    first, hints = verdict.ranks[0], []
+    explanation = family.explain(first.raised)
+    # What a rank merely printed may be an error that it survived, unless it went without a word.
+    is_cause = explanation is not None or not first.detail or first.fate is Fate.DIED
+    explanation = explanation or family.explain(first.output)
+    if explanation:
+        hints.append(explanation.line)
+    if any(sign in first.raised or sign in first.output for sign in _SHM_SIGNS):
+        hints.append("Shared memory may have run out. In a container, raise the suite's `shm_size`.")
+    if blames_child and first.child and first.fate in (Fate.FAILED, Fate.DIED):
+        hints.append(
+            "The test did not notice this death. If it is meant to happen, say so in the suite: "
+            f'overrides: {{"{verdict.test}": {{expect_deaths: true}}}}'
+        )
+    infrastructure = bool(explanation and explanation.infrastructure and is_cause)
+    return replace(verdict, hints=tuple(hints), infrastructure=infrastructure)

@@ -1,0 +1,92 @@
+"""Ends a gang's sessions in order, and reports what pytest's own exit status would have shown."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ci_lib.model.events import Collected, Note
+from ci_lib.model.ipc.protocol import Finish, SessionEnded
+from ci_lib.model.results import stacks
+from ci_lib.model.results.records import Fate, RankResult, Verdict
+from ci_lib.model.results.verdicts import joint_verdict
+from ci_lib.model.text import ending, headline
+from ci_lib.runner.gangs.gang import Gang
+from ci_lib.runner.gangs.judging import explained
+from ci_lib.runner.gangs.workers import Worker
+
+_NOTHING_COLLECTED = 5
+_SPAN_HINT = (
+    "Each file has a pytest session of its own. --span-files gives all of them one, as plain pytest does."
+)
+
+
+async def finish(gang: Gang, label: str, verdicts: Sequence[Verdict] = (), is_whole: bool = False) -> bool:
+    """Says whether it went well. `is_whole`: the session has heard of all the job's tests."""
+    job = gang.job
+    seconds = max(job.suite.timeout, job.suite.grace)
+    for worker in gang.workers:
+        worker.ending = None
+        worker.send(Finish(tuple(verdicts)))
+    late = await gang.wait_for(lambda worker: bool(worker.ending or worker.exit), seconds)
+    await gang.ask_for_stacks([worker.pid for worker in late], patience=1)
+    results = []
+    for worker in gang.workers:
+        if worker in late:
+            stack = gang.stack_of(worker.pid)
+            message = f"timed out after {seconds:g} s{stacks.place(stack)}"
+            results.append(
+                gang.with_output(worker, RankResult(worker.task.rank, Fate.TIMED_OUT, message, stack))
+            )
+        elif worker.ending:
+            results += _hear(gang, worker, worker.ending, is_whole)
+    if results:
+        verdict = joint_verdict("(session)" if is_whole or not label else f"{label} (session)", results)
+        is_split = not is_whole and not job.suite.span_files and len(job.collection.files) > 1
+        _add_case(gang, replace(verdict, message=f"at the end of the session: {verdict.message}"), is_split)
+    return not results
+
+
+def _hear(gang: Gang, worker: Worker, ended: SessionEnded, is_whole: bool) -> list[RankResult]:
+    job = gang.job
+    job.changed_state.update(ended.changed_state)
+    for warning in ended.warnings:
+        job.warn(warning)
+    if ended.status not in (0, _NOTHING_COLLECTED):
+        last_words = ended.said.rpartition("\n")[2].strip("= \n")
+        message = f"pytest's exit status became {ended.status}" + (
+            f" ({headline(last_words)})" if last_words else ""
+        )
+        return [gang.with_output(worker, RankResult(worker.task.rank, Fate.ERROR, message, ended.said))]
+    if ended.said and is_whole:
+        job.emit(Note(ended.said))
+    return []
+
+
+async def see_out(gang: Gang, label: str, has_failed: bool = False) -> None:
+    job, grace = gang.job, gang.job.suite.grace
+    staying = await gang.dismiss(grace)
+    await gang.ask_for_stacks([worker.pid for worker in staying], patience=1)
+    for worker in staying:
+        who = RankResult(worker.task.rank, Fate.STOPPED).who
+        where = stacks.place(gang.stack_of(worker.pid))
+        job.warn(
+            f"leak: {who} of {label or 'the collection'} was still exiting after {grace:g} s{where}, and was killed"
+        )
+    crashed = [(w, w.exit) for w in gang.workers if w.exit and w.exit.code]
+    if crashed and not has_failed:
+        # The tests' verdicts stand, but under plain pytest this would not have been a green run.
+        results = [
+            gang.with_output(
+                w, RankResult(w.task.rank, Fate.DIED, ending(e.code), gang.stack_of(w.pid), at=e.at)
+            )
+            for w, e in crashed
+        ]
+        verdict = joint_verdict(f"{label} (exit)".lstrip(), results)
+        _add_case(gang, replace(verdict, message=f"after its tests: {verdict.message}"))
+
+
+def _add_case(gang: Gang, verdict: Verdict, is_split: bool = False) -> None:
+    verdict = explained(verdict, gang.job.family)
+    gang.job.emit(Collected((verdict.test,)))
+    gang.job.emit(replace(verdict, hints=(*verdict.hints, _SPAN_HINT)) if is_split else verdict)
