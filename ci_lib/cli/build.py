@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from ci_lib.containers import engine
-from ci_lib.host.cancellation import Stop, Stopped
+from ci_lib.host.cancellation import Cancellation, Cancelled
 from ci_lib.host.executors import images, select
 from ci_lib.model.errors import CiLibError, Exit, UsageError, worst_exit
 from ci_lib.model.pipeline import Pipeline
@@ -25,14 +25,14 @@ def run(args: argparse.Namespace) -> int:
     if not any(job.image for job in jobs):
         print("No job of this plan runs in an image here. --matrix names cells that do.")
         return Exit.PASSED
-    stop, codes = Stop(), []
+    stop, codes = Cancellation(), []
     try:
         with stop.on_signals(), engine.connect() as api:
             arch = args.arch or engine.architecture(api)
             wanted = [images.wanted(pipeline.root, j.image, j.axes, arch, registry) for j in jobs if j.image]
             for image in {image.name: image for image in wanted}.values():
                 codes.append(_get(api, image, push=args.push and image.recipe is not None))
-    except Stopped:
+    except Cancelled:
         assert stop.fault
         return stop.fault.exit_code
     return worst_exit(codes)
@@ -42,7 +42,7 @@ def _as_it_would_run(pipeline: Pipeline, job: Job) -> Job:
     return job if job.cell else select.with_default_cell(pipeline, job, job.hosted.suite.backend) or job
 
 
-def _get(api: engine.Api, image: images.Wanted, push: bool) -> int:
+def _get(api: engine.Api, image: images.CellImage, push: bool) -> int:
     """One image that fails does not keep the others from being built."""
     try:
         for line in images.publish(api, image) if push else images.refresh(api, image):

@@ -12,8 +12,8 @@ import threading
 from collections.abc import Generator, Iterator
 from pathlib import Path
 
-from ci_lib.containers.container import Container, Process
-from ci_lib.host.cancellation import Stop, Stopped
+from ci_lib.containers.container import Container, Exec
+from ci_lib.host.cancellation import Cancellation, Cancelled
 from ci_lib.host.executors import container_setup, images, select
 from ci_lib.host.setup_commands import SetupError
 from ci_lib.model.errors import UsageError, suggest
@@ -32,24 +32,27 @@ def run(args: argparse.Namespace) -> int:
     pipeline = load(Path(args.file))
     job = _the_job(pipeline, args)
     assert job.image
-    berth, stop = container_setup.Berth(job.image, job.hosted, images.registry_of(pipeline)), Stop()
+    contained, stop = (
+        container_setup.ContainerJob(job.image, job.hosted, images.registry_of(pipeline)),
+        Cancellation(),
+    )
     try:
         with stop.on_signals(), contextlib.ExitStack() as stack:
             results = stack.enter_context(tempfile.TemporaryDirectory())
             spec = JobSpec(job.hosted.suite, str(pipeline.root), results, 0, job.cell)
-            inside = _telling(container_setup.prepare(berth, spec, stack))
+            inside = _telling(container_setup.prepare(contained, spec, stack))
             try:
-                for note in container_setup.set_up(inside, berth, spec, stop):
+                for note in container_setup.set_up(inside, contained, spec, stop):
                     print(note.text, file=sys.stderr)
             except SetupError as error:  # which may be the very thing to look into
                 print(f"warning: {error}", file=sys.stderr)
             terminal = os.isatty(0) and os.isatty(1)
-            env = {"PYTEST_PLUGINS": "ci_lib.pytest_plugin", **container_setup.variables(berth, spec)}
+            env = {"PYTEST_PLUGINS": "ci_lib.pytest_plugin", **container_setup.variables(contained, spec)}
             env |= {"TERM": os.environ.get("TERM", "xterm")} if terminal else {}
             process = inside.start(args.pytest_args or _SHELL, env, terminal=terminal)
             _converse(inside, process, terminal)
             return inside.exit_code(process)
-    except Stopped:
+    except Cancelled:
         assert stop.fault
         return stop.fault.exit_code
 
@@ -77,7 +80,7 @@ def _telling(steps: Generator[Note, None, Container]) -> Container:
             return inside
 
 
-def _converse(inside: Container, process: Process, terminal: bool) -> None:
+def _converse(inside: Container, process: Exec, terminal: bool) -> None:
     def forward_input() -> None:
         with contextlib.suppress(OSError):
             while data := os.read(0, 1 << 16):
@@ -94,7 +97,7 @@ def _converse(inside: Container, process: Process, terminal: bool) -> None:
 
 
 @contextlib.contextmanager
-def _raw_terminal(inside: Container, process: Process) -> Iterator[None]:
+def _raw_terminal(inside: Container, process: Exec) -> Iterator[None]:
     import termios
     import tty
 

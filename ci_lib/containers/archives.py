@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 
-class Parcel:
+class Archive:
     """An archive to unpack at a container's root. All in it belongs to the invoking user."""
 
     def __init__(self, file: IO[bytes]) -> None:

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from ci_lib.containers import archives
 from ci_lib.containers.access import Access
-from ci_lib.containers.archives import Parcel
+from ci_lib.containers.archives import Archive
 from ci_lib.containers.engine import Api, failing_to
 from ci_lib.containers.streams import Stream
 from ci_lib.model.errors import InfrastructureError, UsageError
@@ -36,14 +36,14 @@ _BEAT_SECONDS = 10
 
 
 @dataclass(frozen=True)
-class Outfit:
+class RunOptions:
     access: Access = field(default_factory=Access)
     mounts: tuple[Mount, ...] = ()
     shm_size: int = DEFAULT_SHM
 
 
 @dataclass(frozen=True)
-class Process:
+class Exec:
     id: str
     stream: Stream
 
@@ -52,9 +52,9 @@ class Container:
     def __init__(self, api: Api, name: str) -> None:
         self._api, self._name = api, name
 
-    def put(self, parcel: Parcel) -> None:
+    def put(self, archive: Archive) -> None:
         with failing_to("copy files into the container"):
-            self._api.put_archive(self._name, "/", parcel.sealed())
+            self._api.put_archive(self._name, "/", archive.sealed())
 
     def fetch(self, path: str, folder: Path) -> None:
         with tempfile.TemporaryFile() as file:
@@ -65,7 +65,7 @@ class Container:
 
     def start(
         self, command: Sequence[str], env: Mapping[str, str], as_root: bool = False, terminal: bool = False
-    ) -> Process:
+    ) -> Exec:
         """`env` goes to the process, not the container, so `docker inspect` does not show it."""
         with failing_to("start a process in the container"):
             process = self._api.exec_create(
@@ -79,13 +79,13 @@ class Container:
             )["Id"]
             stream = Stream(self._api.exec_start(process, tty=terminal, socket=True), self._ping)
         stream.send(b"\n")
-        return Process(process, stream)
+        return Exec(process, stream)
 
-    def resize(self, process: Process, columns: int, lines: int) -> None:
+    def resize(self, process: Exec, columns: int, lines: int) -> None:
         with contextlib.suppress(InfrastructureError), failing_to("resize the terminal"):
             self._api.exec_resize(process.id, height=lines, width=columns)
 
-    def exit_code(self, process: Process) -> int:
+    def exit_code(self, process: Exec) -> int:
         """Of a process whose output has ended."""
         from docker.errors import NotFound
 
@@ -113,24 +113,24 @@ class Container:
 
 
 @contextlib.contextmanager
-def running(api: Api, image: str, outfit: Outfit) -> Iterator[Container]:
+def running(api: Api, image: str, options: RunOptions) -> Iterator[Container]:
     """With ci_lib and the empty folders in place."""
     _remove_orphans(api)
     # Named by us, since the engine may make a container and never tell us its id.
     name, done = f"ci-lib-{os.urandom(6).hex()}", threading.Event()
     container, lifeline = Container(api, name), None
     try:
-        _create(api, name, image, outfit)
+        _create(api, name, image, options)
         with failing_to(f"start a container of {image}"):
             lifeline = Stream(api.attach_socket(name, {"stdin": 1, "stdout": 1, "stream": 1}), api.ping)
             api.start(name)
         threading.Thread(target=_beat, args=(lifeline, done), daemon=True).start()
         with tempfile.TemporaryFile() as file:
-            parcel = Parcel(file)
+            archive = Archive(file)
             for folder in (TOP, PROJECT, RESULTS, HOME):
-                parcel.add_folder(folder)
-            parcel.add(f"{TOP}/ci_lib", _PACKAGE)
-            container.put(parcel)
+                archive.add_folder(folder)
+            archive.add(f"{TOP}/ci_lib", _PACKAGE)
+            container.put(archive)
         yield container
     finally:
         done.set()
@@ -141,15 +141,15 @@ def running(api: Api, image: str, outfit: Outfit) -> Iterator[Container]:
                 lifeline.cut()
 
 
-def _create(api: Api, name: str, image: str, outfit: Outfit) -> None:
+def _create(api: Api, name: str, image: str, options: RunOptions) -> None:
     from docker import errors, types
 
-    access = outfit.access
+    access = options.access
     host = api.create_host_config(
         auto_remove=True,
         init=True,
         security_opt=["no-new-privileges"],
-        shm_size=outfit.shm_size,
+        shm_size=options.shm_size,
         log_config={"type": "none"},
         devices=list(access.nodes),
         group_add=list(access.groups),
@@ -159,7 +159,7 @@ def _create(api: Api, name: str, image: str, outfit: Outfit) -> None:
         else None,
         mounts=[
             types.Mount(mount.target, mount.source, "bind", mount.read_only)
-            for mount in (*access.mounts, *outfit.mounts)
+            for mount in (*access.mounts, *options.mounts)
         ],
     )
     with failing_to(f"create a container of {image}"):

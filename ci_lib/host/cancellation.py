@@ -14,11 +14,11 @@ from ci_lib.model.text import signal_name
 _PATIENCE_SECONDS = 45  # for a runner that has been asked to stop
 
 
-class Stopped(BaseException):
+class Cancelled(BaseException):
     """Raised in the main thread when nothing has arranged to stop more gently."""
 
 
-class Stop:
+class Cancellation:
     def __init__(self) -> None:
         self.fault: Fault | None = None
         self._handler: Callable[[bool], None] | None = None
@@ -29,7 +29,7 @@ class Stop:
         if not insist and signal.getsignal(signal.SIGALRM) is not signal.SIG_DFL:
             signal.alarm(_PATIENCE_SECONDS)
         if self._handler is None:
-            raise Stopped
+            raise Cancelled
         self._handler(insist)
 
     @contextlib.contextmanager

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from ci_lib.devices import gates
 from ci_lib.host import results
-from ci_lib.host.cancellation import Stop, Stopped
+from ci_lib.host.cancellation import Cancellation, Cancelled
 from ci_lib.host.results import new_run_name
 from ci_lib.model.errors import CiLibError, Exit, UsageError
 from ci_lib.model.events import FORMAT, Described, Event, Fault, JobFinished, JobStarted
@@ -25,7 +25,7 @@ from ci_lib.model.slugs import slug
 from ci_lib.model.suite import Cell, Debug, JobSpec, Shard, Suite
 from ci_lib.reports.console import open_console
 
-Place = Callable[[JobSpec, Stop], Iterator[Event]]
+Executor = Callable[[JobSpec, Cancellation], Iterator[Event]]
 FALLBACK_CELL = "cpu-gloo-fallback"
 
 
@@ -37,7 +37,7 @@ class Run:
     results: Path
     name: str = field(default_factory=new_run_name)
     seed: int = field(default_factory=lambda: random.randrange(1, 1_000_000))
-    stop: Stop = field(default_factory=Stop)
+    stop: Cancellation = field(default_factory=Cancellation)
     durations: Path | None = None
     junit: Path | None = None
     junit_strict: bool = False
@@ -47,7 +47,7 @@ class Run:
 @dataclass(frozen=True)
 class Request:
     suite: Suite
-    place: Place
+    place: Executor
     rerun: tuple[str, ...] = ()
     cell: Cell | None = None
     shard: Shard | None = None
@@ -83,7 +83,7 @@ def execute(request: Request, run: Run) -> JobRecord:
     header = JobStarted(
         FORMAT, run.name, request.suite.name, time.time(), cell, axes, request.shard, run.seed, request.rerun
     )
-    job = _Job(replace(header, only=() if request.is_filtered else request.only or None), folder, run)
+    job = _JobOutput(replace(header, only=() if request.is_filtered else request.only or None), folder, run)
     try:
         job.follow(request.place(_spec(request, run, folder, durations), run.stop))
     finally:
@@ -92,7 +92,7 @@ def execute(request: Request, run: Run) -> JobRecord:
     return job.record
 
 
-class _Job:
+class _JobOutput:
     def __init__(self, header: JobStarted, folder: Path, run: Run) -> None:
         self._folder, self._run, self._started = folder, run, time.monotonic()
         self._journal = results.Journal(folder)
@@ -114,7 +114,7 @@ class _Job:
             self._take(Fault(str(error), error.exit_code))
         except OSError as error:
             self._take(Fault(str(error), Exit.INFRASTRUCTURE))
-        except Stopped:
+        except Cancelled:
             pass
         with stop.handled_by(lambda _: None):  # the report is what stopping gently is for
             if stop.fault and stop.fault not in self.record.faults:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ci_lib.containers.mirrors import without_logins
-from ci_lib.host.cancellation import Stop, Stopped
+from ci_lib.host.cancellation import Cancellation, Cancelled
 from ci_lib.linux import guard
 from ci_lib.model.errors import CiLibError, Exit
 from ci_lib.model.events import Note
@@ -37,7 +37,9 @@ class Command:
     abandon: Callable[[], None]  # ends the output
 
 
-def set_up(hosted: HostedSuite, start: Callable[[str], Command], folder: Path, stop: Stop) -> Iterator[Note]:
+def set_up(
+    hosted: HostedSuite, start: Callable[[str], Command], folder: Path, stop: Cancellation
+) -> Iterator[Note]:
     limit = hosted.job_timeout or _SECONDS
     for text in hosted.setup:
         shown = without_logins(text)
@@ -52,7 +54,7 @@ def set_up(hosted: HostedSuite, start: Callable[[str], Command], folder: Path, s
                     print(tail[-1], file=log)
                 code = 0 if is_late.is_set() or stop.fault else command.wait()
         if stop.fault:
-            raise Stopped
+            raise Cancelled
         if code or is_late.is_set():
             how = ending(code) if code else f"timed out after {limit:g} s"
             summary = f"the setup command `{headline(shown, 100)}` {how}"
@@ -60,7 +62,7 @@ def set_up(hosted: HostedSuite, start: Callable[[str], Command], folder: Path, s
 
 
 @contextlib.contextmanager
-def _at_most(seconds: float, command: Command, stop: Stop) -> Iterator[threading.Event]:
+def _at_most(seconds: float, command: Command, stop: Cancellation) -> Iterator[threading.Event]:
     is_late = threading.Event()
 
     def give_up() -> None:

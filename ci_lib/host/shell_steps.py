@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from ci_lib.host.cancellation import Stop
+from ci_lib.host.cancellation import Cancellation
 from ci_lib.linux import guard
 from ci_lib.model.events import Collected, Event, Note, Started
 from ci_lib.model.pipeline import Step
@@ -27,7 +27,7 @@ _LOG = "logs/commands.log"
 _EXCERPT = 8000
 
 
-def run_commands(step: Step, spec: JobSpec, stop: Stop) -> Iterator[Event]:
+def run_commands(step: Step, spec: JobSpec, stop: Cancellation) -> Iterator[Event]:
     yield Collected((step.name,))
     yield Started(step.name)
     log, started = Log(os.path.join(spec.results, _LOG)), time.monotonic()
@@ -50,7 +50,7 @@ def run_commands(step: Step, spec: JobSpec, stop: Stop) -> Iterator[Event]:
         )
 
 
-def _run(step: Step, root: str, log: Log, limit: float, stop: Stop) -> int | None:
+def _run(step: Step, root: str, log: Log, limit: float, stop: Cancellation) -> int | None:
     """The exit code, or None if the time ran out."""
     # As on GitLab, the commands share a shell. With `eval`, the failure of `a && b` ends it too.
     lines = [f"printf '$ %s\\n' {line}; eval {line}" for line in map(shlex.quote, step.run)]

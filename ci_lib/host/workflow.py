@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from ci_lib.host import results
-from ci_lib.host.cancellation import Stop, Stopped
+from ci_lib.host.cancellation import Cancellation, Cancelled
 from ci_lib.host.job import Request, Run, execute
 from ci_lib.host.shell_steps import run_commands
 from ci_lib.model import workflows
@@ -71,7 +71,7 @@ def _jobs(plan: Plan, host: Host, run: Run) -> Iterator[tuple[Step, JobRecord]]:
 
 def _run_job(step: Step, job: Job | None, held_up: str, host: Host, run: Run) -> JobRecord:
     suite, reason = Suite(workflows.suite_of(step)), job.reason if job else ""
-    with contextlib.suppress(Stopped), run.stop.handled_by(_interrupt):
+    with contextlib.suppress(Cancelled), run.stop.handled_by(_interrupt):
         if not (reason := reason or held_up or (host.refusal(job) if job else "")):
             commands = Request(suite, functools.partial(run_commands, step))
             return execute(host.request(job) if job else commands, run)
@@ -83,10 +83,10 @@ def _run_job(step: Step, job: Job | None, held_up: str, host: Host, run: Run) ->
 
 
 def _interrupt(_insist: bool) -> None:
-    raise Stopped
+    raise Cancelled
 
 
-def _refuse(reason: str, spec: JobSpec, _: Stop) -> Iterator[Event]:
+def _refuse(reason: str, spec: JobSpec, _: Cancellation) -> Iterator[Event]:
     yield Collected((spec.suite.name,))
     if reason:  # or else the run was stopped, and this is an error
         yield Verdict(spec.suite.name, Outcome.SKIPPED, reason)

@@ -9,10 +9,10 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from ci_lib.kit.parity import on_cpu
-from ci_lib.kit.rank_exchange import Notes, by_value, name_ranks
+from ci_lib.kit.rank_exchange import RankExchange, by_value, name_ranks
 
 
-def assert_same(notes: Notes, tensor: torch.Tensor, ranks: Sequence[int]) -> None:
+def assert_same(notes: RankExchange, tensor: torch.Tensor, ranks: Sequence[int]) -> None:
     __tracebackhide__ = True
     tensor = on_cpu(tensor, "assert_same")
     flat = tensor.reshape(-1).contiguous()

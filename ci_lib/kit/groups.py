@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ci_lib.kit.rank_exchange import Notes
+from ci_lib.kit.rank_exchange import RankExchange
 
 
 def members_of(ranks: Iterable[int], world_size: int) -> tuple[int, ...]:
@@ -41,7 +41,7 @@ def shape_of(sizes: Mapping[str, int], world_size: int) -> dict[str, int]:
 
 
 class Groups:
-    def __init__(self, notes: Notes, device: torch.device) -> None:
+    def __init__(self, notes: RankExchange, device: torch.device) -> None:
         self._notes, self._device = notes, device
         self._shared: dict[tuple[int, ...], Any] = {}
         self._meshes: dict[str, Any] = {}

@@ -28,7 +28,7 @@ def by_value(values: Mapping[int, str]) -> dict[str, list[int]]:
     return dict(sorted(holders.items(), key=lambda entry: len(entry[1])))
 
 
-class Notes:
+class RankExchange:
     """Each two ranks count their notes to each other, so that some ranks can confer without the rest."""
 
     def __init__(self, store: Any, rank: int, size: int, has_ended: Callable[[int], bool]) -> None:

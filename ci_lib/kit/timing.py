@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from ci_lib.kit import baselines
-from ci_lib.kit.rank_exchange import Notes
+from ci_lib.kit.rank_exchange import RankExchange
 from ci_lib.model.ipc.gang_files import CELL_VARIABLE
 from ci_lib.model.results.timings import as_property
 
@@ -29,7 +29,7 @@ def figure_of(rounds_by_rank: Iterable[Sequence[float]]) -> float:
 
 
 class Stopwatch:
-    def __init__(self, item: pytest.Item, notes: Notes, device: torch.device, backend: str) -> None:
+    def __init__(self, item: pytest.Item, notes: RankExchange, device: torch.device, backend: str) -> None:
         self._item, self._notes, self._device = item, notes, device
         self._cell = os.environ.get(CELL_VARIABLE) or f"{backend}-{_name_of(device)}"
         named = os.environ.get(FILE_VARIABLE)

@@ -12,7 +12,7 @@ from typing import Any
 
 import pytest
 
-from ci_lib.host.cancellation import Stop
+from ci_lib.host.cancellation import Cancellation
 from ci_lib.host.executors import local
 from ci_lib.model.errors import CiLibError
 from ci_lib.model.events import FORMAT, Collected, Fault, JobFinished, JobStarted
@@ -70,7 +70,7 @@ class Delegate:
         job = JobRecord(JobStarted(FORMAT, "", suite.name, time.time(), seed=seed, rerun=rerun))
         job.record(Collected(tuple(tests)))
         try:
-            for event in local.run_here(sys.executable, spec, Stop()):
+            for event in local.run_here(sys.executable, spec, Cancellation()):
                 job.record(event)
         except CiLibError as error:
             job.record(Fault(str(error), error.exit_code))

@@ -12,7 +12,7 @@ from typing import Any
 
 from ci_lib.devices import gates
 from ci_lib.model.events import Collected, Started
-from ci_lib.model.ipc.protocol import Collection, Run, RunAhead, Task
+from ci_lib.model.ipc.protocol import Collection, RunAhead, RunTest, Task
 from ci_lib.model.results import interference
 from ci_lib.model.results.records import Fate, Outcome, RankResult, Verdict
 from ci_lib.model.results.verdicts import joint_verdict
@@ -26,13 +26,13 @@ from ci_lib.model.scheduling.batches import (
     local_name,
     settle,
 )
-from ci_lib.runner.context import Job
+from ci_lib.runner.context import JobContext
 from ci_lib.runner.forking.keepers import Keeper, Keepers
 from ci_lib.runner.gangs import session_ends
 from ci_lib.runner.gangs.child_ledger import Ledger
 from ci_lib.runner.gangs.gang import Gang, Lease
 from ci_lib.runner.gangs.judging import explained, judge, judge_late
-from ci_lib.runner.gangs.supervision import Step
+from ci_lib.runner.gangs.supervision import Supervision
 from ci_lib.runner.gangs.workers import Worker
 from ci_lib.runner.gangs.workspace import Workspace
 from ci_lib.runner.one_off_gangs import OneOffGang
@@ -41,7 +41,9 @@ _MANY_TESTS, _REST_SECONDS = 100, 0.03
 
 
 class BatchRun:
-    def __init__(self, job: Job, keepers: Keepers, lease: Lease, batch: Batch, is_side_by_side: bool) -> None:
+    def __init__(
+        self, job: JobContext, keepers: Keepers, lease: Lease, batch: Batch, is_side_by_side: bool
+    ) -> None:
         self._job, self._keepers, self._lease, self._first = job, keepers, lease, batch[0]
         self._is_side_by_side = is_side_by_side and not batch[0].alone
         self._is_covered = not batch[0].is_plain and job.folder.wants_covers(self._is_side_by_side)
@@ -142,14 +144,14 @@ class BatchRun:
         return True
 
     async def _finish(self, gang: Gang, is_first_session: bool = False) -> None:
-        folder, visit = self._job.folder, self._workspace.visit
-        made_by_tests = folder.new_entries() if visit and not visit.had_company else None
+        folder, folder_use = self._job.folder, self._workspace.folder_use
+        made_by_tests = folder.new_entries() if folder_use and not folder_use.had_company else None
         is_whole = is_first_session and not self._pending
         if (
             not self._pending or len(gang.workers) == 1
         ):  # or else a teardown may wait for a rank that has none
             self._has_failed |= not await session_ends.finish(gang, self._label, is_whole=is_whole)
-        if made_by_tests is not None and visit and not visit.had_company:
+        if made_by_tests is not None and folder_use and not folder_use.had_company:
             folder.leave_in_place(folder.new_entries() - made_by_tests)
 
     def _tasks(self, gang: Gang, keeper: Keeper) -> Iterator[Task]:
@@ -177,7 +179,7 @@ class BatchRun:
             )
 
     async def _collect(self, gang: Gang) -> bool:
-        job, step, started = self._job, Step.collection(gang), time.monotonic()
+        job, step, started = self._job, Supervision.collection(gang), time.monotonic()
         await step.run()
         job.seconds_by_file[self._pending[0].file] += time.monotonic() - started
         names = [case.id for case in self._pending]
@@ -274,19 +276,23 @@ class BatchRun:
                 message = "was collected at first, but not by the process that was to run it"
                 return joint_verdict(case.id, problems or [RankResult(worker.task.rank, Fate.ERROR, message)])
             orders.append(
-                Run(name, (following and local_name(following.id, self._job.collection, collection)) or "")
+                RunTest(
+                    name, (following and local_name(following.id, self._job.collection, collection)) or ""
+                )
             )
         for worker, order in zip(gang.workers, orders):
             worker.send(order)
         return None
 
-    async def _run_test(self, case: Case, gang: Gang) -> tuple[Step, Verdict]:
+    async def _run_test(self, case: Case, gang: Gang) -> tuple[Supervision, Verdict]:
         job, ledger, started = self._job, self._ledger, time.monotonic()
         if not case.is_repeat:
             job.emit(Started(case.id))
         ledger.test = case.id
         timeout = min(case.timeout, round(self._time_left(case), 1) or 0.1)
-        step = Step(gang, timeout, None if case.expect_deaths else ledger, is_last=case.style is Style.FRESH)
+        step = Supervision(
+            gang, timeout, None if case.expect_deaths else ledger, is_last=case.style is Style.FRESH
+        )
         try:
             await step.run()
         except asyncio.CancelledError:
@@ -312,7 +318,7 @@ class BatchRun:
 
     def _is_put_off(self, case: Case, verdict: Verdict, gang: Gang) -> bool:
         """A result that our own changes may have caused does not count. The test runs again without them."""
-        job, visit, conflicts = self._job, self._workspace.visit, self._ledger.children.conflicts
+        job, folder_use, conflicts = self._job, self._workspace.folder_use, self._ledger.children.conflicts
         if conflicts and not case.why_cold:
             why = conflicts[0].why
             job.learning.start_cold(gang.scratch, conflicts[0].pid, why)
@@ -321,10 +327,10 @@ class BatchRun:
         else:
             if case.is_plain or not verdict.outcome.is_bad:
                 return False
-            had_company = self._is_side_by_side or bool(visit and visit.had_company)
+            had_company = self._is_side_by_side or bool(folder_use and folder_use.had_company)
             shared = self._workspace.disturbance(), gang.shared_ports()
             why = interference.suspicion(
-                verdict, interference.Surroundings(self._is_covered, had_company, *shared)
+                verdict, interference.Circumstances(self._is_covered, had_company, *shared)
             )
             if not why:
                 return False
@@ -368,7 +374,7 @@ class BatchRun:
                     self._job.give(late)
 
 
-def _can_go_on(case: Case, step: Step, verdict: Verdict) -> bool:
+def _can_go_on(case: Case, step: Supervision, verdict: Verdict) -> bool:
     if not step.is_complete or step.left or case.style is Style.FRESH:
         return False
     if case.style in (Style.FILE, Style.SCRIPT):  # a dead child may have been a fixture's, or a harness's
@@ -380,7 +386,7 @@ def _can_go_on(case: Case, step: Step, verdict: Verdict) -> bool:
     return len({(r.fate, r.message) for r in results}) == 1 and results[0].fate in (Fate.PASSED, Fate.SKIPPED)
 
 
-def _can_exit_in_order(case: Case, step: Step) -> bool:
+def _can_exit_in_order(case: Case, step: Supervision) -> bool:
     is_fine = all(result.fate in (Fate.PASSED, Fate.SKIPPED) for result in step.results())
     if case.style is Style.TORCHRUN:  # its session's teardown needs every rank, and in step
         return is_fine and not step.left

@@ -20,7 +20,7 @@ from ci_lib.runner.working_folder import WorkingFolder
 
 
 @dataclass
-class Job:
+class JobContext:
     spec: JobSpec
     family: Family
     machine: Machine

@@ -12,7 +12,7 @@ from ci_lib.model.ipc.protocol import Collection, Test
 from ci_lib.model.results.records import Fate, Outcome, RankResult, Verdict
 from ci_lib.model.results.verdicts import joint_verdict
 from ci_lib.runner import one_off_gangs
-from ci_lib.runner.context import Job
+from ci_lib.runner.context import JobContext
 from ci_lib.runner.forking.keepers import Keepers
 from ci_lib.runner.forking.warm_parents import WarmParent
 from ci_lib.runner.gangs.gang import Gang, Lease
@@ -25,7 +25,7 @@ _LISTING_LIMIT = 20_000_000
 
 
 @dataclass
-class Found:
+class Discovery:
     tests: list[Test] = field(default_factory=list)
     uncollected: dict[str, Verdict] = field(default_factory=dict)  # by file or folder
     session: OneOffGang | None = None  # that has collected them, and is waiting for orders
@@ -34,8 +34,8 @@ class Found:
 
 
 async def discover(
-    job: Job, keepers: Keepers, lease: Lease, ranks: int | None, predicted: Sequence[Import]
-) -> Found:
+    job: JobContext, keepers: Keepers, lease: Lease, ranks: int | None, predicted: Sequence[Import]
+) -> Discovery:
     """`ranks`: tests that expect torchrun may need their peers even to be imported."""
     wanted = [*predicted, *job.learning.for_first_session()]
     if job.why_cold or job.learning.collection in job.learning.learned.cold:
@@ -62,12 +62,12 @@ def _may_be_a_clash(file: str, verdict: Verdict) -> bool:
 
 class _Finder:
     def __init__(
-        self, job: Job, keepers: Keepers, parent: WarmParent, lease: Lease, ranks: int | None
+        self, job: JobContext, keepers: Keepers, parent: WarmParent, lease: Lease, ranks: int | None
     ) -> None:
         self._job, self._keepers, self._parent, self._lease, self._ranks = job, keepers, parent, lease, ranks
 
-    async def find(self, files: Sequence[str], is_first: bool = True) -> Found:
-        job, found = self._job, Found()
+    async def find(self, files: Sequence[str], is_first: bool = True) -> Discovery:
+        job, found = self._job, Discovery()
         while True:
             collecting = await self._collect(files, is_first)
             workers = collecting.gang.workers
@@ -98,7 +98,7 @@ class _Finder:
                 return found
             job.ignored += (where.file,)
 
-    async def try_alone(self, file: str, found: Found) -> None:
+    async def try_alone(self, file: str, found: Discovery) -> None:
         job, ignored = self._job, self._job.ignored
         job.ignored = tuple(other for other in ignored if other != file)
         alone = await self.find([file], is_first=False)
@@ -132,7 +132,7 @@ class _Finder:
             gang.allow_warm_children(test for test in job.suite.tests if os.path.isfile(test))
         return await one_off_gangs.start(self._keepers, self._parent, gang, COLLECTION_CASE, tasks)
 
-    def _take_in(self, collections: Sequence[Collection], found: Found, is_first: bool) -> None:
+    def _take_in(self, collections: Sequence[Collection], found: Discovery, is_first: bool) -> None:
         first = collections[0]
         if first.misuse:
             raise UsageError(first.misuse)

@@ -11,7 +11,7 @@ from ci_lib.imports import prediction
 from ci_lib.model.events import Note
 from ci_lib.model.ipc.import_log import ColdStart, cold_summary
 from ci_lib.model.scheduling.batches import Batch, Style
-from ci_lib.runner.context import Job
+from ci_lib.runner.context import JobContext
 
 _MOST_NAMED = 5
 _GUARD = re.compile(r"^if\b.*__name__.*__main__|^if\b.*__main__.*__name__", re.MULTILINE)
@@ -19,7 +19,7 @@ _STARTS_TESTS = re.compile(r"main|run_tests?|test\w*")
 _PASSES_ON = ("exit", "SystemExit")
 
 
-def before_tests(job: Job) -> None:
+def before_tests(job: JobContext) -> None:
     collection = job.collection
     for text in (*collection.notices, *collection.warnings):
         job.warn(text)
@@ -31,7 +31,7 @@ def before_tests(job: Job) -> None:
         )
 
 
-def after_tests(job: Job, batches: Sequence[Batch]) -> None:
+def after_tests(job: JobContext, batches: Sequence[Batch]) -> None:
     files = {case.file for batch in batches for case in batch if case.style in (Style.FILE, Style.TORCHRUN)}
     if len(files) > 1 and not job.suite.span_files:
         shared = job.collection.shared_state

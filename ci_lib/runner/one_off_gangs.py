@@ -9,11 +9,11 @@ from ci_lib.model.events import Collected, Note
 from ci_lib.model.ipc.protocol import Task
 from ci_lib.model.results.records import Verdict
 from ci_lib.model.results.verdicts import joint_verdict
-from ci_lib.runner.context import Job
+from ci_lib.runner.context import JobContext
 from ci_lib.runner.forking.keepers import Keeper, Keepers
 from ci_lib.runner.forking.warm_parents import WarmParent
 from ci_lib.runner.gangs.gang import Gang, Lease
-from ci_lib.runner.gangs.supervision import Step
+from ci_lib.runner.gangs.supervision import Supervision
 
 _TRIAL_SECONDS = 60.0
 COVERAGE_CASE = "(coverage)"
@@ -42,7 +42,7 @@ async def start(
     gang: Gang,
     name: str,
     tasks: Iterable[Task],
-    step: Callable[[Gang], Step] = Step.collection,
+    step: Callable[[Gang], Supervision] = Supervision.collection,
 ) -> OneOffGang:
     keeper = await keepers.borrow(parent, gang.lease)
     gang.start(keeper.worker, tasks)
@@ -55,12 +55,12 @@ async def start(
     )
 
 
-async def try_fork(job: Job, keepers: Keepers, lease: Lease) -> None:
+async def try_fork(job: JobContext, keepers: Keepers, lease: Lease) -> None:
     """Whether a driver survives a fork is not documented, so each run finds out."""
     gang, seconds = Gang(job, lease, "trial-fork"), min(_TRIAL_SECONDS, max(job.suite.timeout, 20))
     tasks = [replace(gang.task(), trial=True)]
     trial = await start(
-        keepers, keepers.parents.root, gang, "trial-fork", tasks, lambda gang: Step(gang, seconds)
+        keepers, keepers.parents.root, gang, "trial-fork", tasks, lambda gang: Supervision(gang, seconds)
     )
     await trial.end(keepers)
     if trial.verdict.outcome.is_bad:
@@ -69,7 +69,7 @@ async def try_fork(job: Job, keepers: Keepers, lease: Lease) -> None:
         job.warn(f"starting cold: {job.why_cold} ({trial.verdict.message}) {last_words}")
 
 
-async def report_coverage(job: Job, keepers: Keepers) -> None:
+async def report_coverage(job: JobContext, keepers: Keepers) -> None:
     gang = Gang(job, keepers.view, COVERAGE_CASE)
     task, session = gang.task(), replace(gang.session(), coverage_parts=str(job.coverage_parts))
     env = {name: value for name, value in task.env.items() if name != "COVERAGE_FILE"}

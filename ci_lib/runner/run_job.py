@@ -22,8 +22,8 @@ from ci_lib.model.scheduling import batches
 from ci_lib.model.scheduling.batches import DEFAULT_RANKS, Case, Estimates, is_within
 from ci_lib.model.suite import JobSpec, Suite
 from ci_lib.runner import notices, one_off_gangs
-from ci_lib.runner.context import Job
-from ci_lib.runner.discovery import COLLECTION_CASE, Found, discover
+from ci_lib.runner.context import JobContext
+from ci_lib.runner.discovery import COLLECTION_CASE, Discovery, discover
 from ci_lib.runner.forking.first_session import FirstSession
 from ci_lib.runner.forking.keepers import Keepers
 from ci_lib.runner.forking.learning import Learning
@@ -56,7 +56,7 @@ async def run_job(spec: JobSpec, root: Root, emit: Callable[[Event], None]) -> N
         )
         why_cold = "the suite asks for it, with --cold or `cold`" if spec.suite.cold else ""
         ports = Ports(bool(machine.devices))
-        job = Job(spec, family, machine, emit, temporary, ports, folder, Learning(spec), why_cold)
+        job = JobContext(spec, family, machine, emit, temporary, ports, folder, Learning(spec), why_cold)
         parents = stack.enter_context(contextlib.closing(WarmParents(job, root)))
         # Meanwhile the root is starting.
         predicted = prediction.of_suite(spec.files or spec.suite.tests, spec.root, root.env)
@@ -93,7 +93,7 @@ def _refusal(spec: JobSpec, machine: Machine) -> str | None:
     return gates.refusal(suite.requires, machine) or gates.refusal(Gate(devices=ranks), machine)
 
 
-async def _run(job: Job, scheduler: Scheduler, keepers: Keepers, predicted: Sequence[Import]) -> None:
+async def _run(job: JobContext, scheduler: Scheduler, keepers: Keepers, predicted: Sequence[Import]) -> None:
     suite = job.suite
     await keepers.parents.wait_for_root()
     if job.machine.devices and not job.why_cold and not suite.commands:
@@ -125,13 +125,15 @@ async def _run(job: Job, scheduler: Scheduler, keepers: Keepers, predicted: Sequ
         job.emit(job.learning.to_remember())
 
 
-async def _find_tests(job: Job, scheduler: Scheduler, keepers: Keepers, predicted: Sequence[Import]) -> Found:
+async def _find_tests(
+    job: JobContext, scheduler: Scheduler, keepers: Keepers, predicted: Sequence[Import]
+) -> Discovery:
     suite = job.suite
     if suite.commands:
-        return Found([Test(command, "") for command in dict.fromkeys(suite.commands)])
+        return Discovery([Test(command, "") for command in dict.fromkeys(suite.commands)])
     if suite.launch == "script":
         job.collection = Collection(effects=ImportEffects(imports=tuple(predicted)))
-        return Found(find_scripts(job.spec))
+        return Discovery(find_scripts(job.spec))
     if suite.launch == "torchrun":
         async with scheduler.lease(suite.ranks or DEFAULT_RANKS) as lease:
             found = await discover(job, keepers, lease, suite.ranks or DEFAULT_RANKS, predicted)
@@ -144,7 +146,7 @@ async def _find_tests(job: Job, scheduler: Scheduler, keepers: Keepers, predicte
     return found
 
 
-def _announce(job: Job, found: Found) -> list[Case]:
+def _announce(job: JobContext, found: Discovery) -> list[Case]:
     """Says which tests are this job's, settles those that will not run, and returns the others."""
     spec, suite = job.spec, job.suite
     cases = [batches.settle(test, suite, len(job.collection.xdist_workers)) for test in found.tests]
@@ -186,7 +188,7 @@ def _announce(job: Job, found: Found) -> list[Case]:
     return runnable
 
 
-def _named(job: Job, tests: Sequence[str], uncollected: Sequence[str]) -> set[str]:
+def _named(job: JobContext, tests: Sequence[str], uncollected: Sequence[str]) -> set[str]:
     """The tests that `only` names, by id or by path."""
     root, known = job.spec.root, set(tests)
     wanted = {COLLECTION_CASE, *job.spec.only}

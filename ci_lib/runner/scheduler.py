@@ -18,7 +18,7 @@ from ci_lib.model.scheduling.batches import DEFAULT_RANKS, Batch, Estimates, Sty
 from ci_lib.model.scheduling.packing import Demand
 from ci_lib.runner import environment
 from ci_lib.runner.batch_run import BatchRun
-from ci_lib.runner.context import Job
+from ci_lib.runner.context import JobContext
 from ci_lib.runner.forking.first_session import FirstSession
 from ci_lib.runner.forking.keepers import Keepers
 from ci_lib.runner.gangs.gang import Lease
@@ -35,7 +35,7 @@ class _Entry:
 
 
 class Scheduler:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: JobContext) -> None:
         self._job = job
         self._keepers: Keepers
         self._first_session: FirstSession | None = None

@@ -18,11 +18,11 @@ from ci_lib.model.results.verdicts import joint_verdict
 from ci_lib.model.scheduling.batches import Batch, is_within, settle
 from ci_lib.model.suite import JobSpec
 from ci_lib.runner.batch_run import BatchRun
-from ci_lib.runner.context import Job
+from ci_lib.runner.context import JobContext
 from ci_lib.runner.forking.keepers import Keeper, Keepers
 from ci_lib.runner.gangs.gang import Gang, Lease
 from ci_lib.runner.gangs.judging import judge
-from ci_lib.runner.gangs.supervision import Step
+from ci_lib.runner.gangs.supervision import Supervision
 
 _NO_TESTS = 5  # the exit status of pytest, and of `unittest` from Python 3.12
 _NO_MAIN_BLOCK = "defines tests, but `python FILE` starts none of them. Run it without --launch script."
@@ -41,7 +41,9 @@ def _path_of(name: str, spec: JobSpec) -> str:
 class ScriptRun(BatchRun):
     """The batch begins as one case that stands for the file. That gets a verdict if it fails or starts no test."""
 
-    def __init__(self, job: Job, keepers: Keepers, lease: Lease, batch: Batch, is_side_by_side: bool) -> None:
+    def __init__(
+        self, job: JobContext, keepers: Keepers, lease: Lease, batch: Batch, is_side_by_side: bool
+    ) -> None:
         super().__init__(job, keepers, lease, batch, is_side_by_side)
         self._label = os.path.relpath(batch[0].file, job.spec.root)
         self._pending = deque(case for case in batch if case.id != self._label)
@@ -90,7 +92,7 @@ class ScriptRun(BatchRun):
         job, case, started = self._job, self._first, time.monotonic()
         self._ledger.test = case.id
         timeout = min(case.timeout, max(round(self._time_left(case), 1), job.suite.grace))
-        step = Step(gang, timeout, None if case.expect_deaths else self._ledger, by_exit_code=True)
+        step = Supervision(gang, timeout, None if case.expect_deaths else self._ledger, by_exit_code=True)
         await step.run()
         seconds = round(time.monotonic() - started, 3)
         job.seconds_by_file[case.file] += seconds

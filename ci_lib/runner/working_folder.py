@@ -91,10 +91,10 @@ class WorkingFolder:
 
     # The real folder
 
-    def enter(self) -> Visit:
+    def enter(self) -> FolderUse:
         self._users += 1
         self._arrivals += 1
-        return Visit(self, self._users > 1 or self.has_other_runs)
+        return FolderUse(self, self._users > 1 or self.has_other_runs)
 
     def leave(self, kept: Path) -> None:
         """New entries may be any running gang's, so the last one to leave takes them."""
@@ -149,7 +149,7 @@ class WorkingFolder:
         return set()
 
 
-class Visit:
+class FolderUse:
     """One gang's time in the real folder."""
 
     def __init__(self, folder: WorkingFolder, has_company: bool) -> None:

@@ -10,7 +10,7 @@ from time import monotonic
 
 from ci_lib.linux.channel import Channel
 from ci_lib.model.ipc.gang_files import ledger_file
-from ci_lib.model.ipc.protocol import Finished, Message, Run, RunAhead, Task
+from ci_lib.model.ipc.protocol import Finished, Message, RunAhead, RunTest, Task
 from ci_lib.model.results.records import Fate
 from ci_lib.worker import gang_env
 
@@ -27,12 +27,12 @@ def unique_name(test: str) -> str:
     return name
 
 
-class Orders:
+class OrderReader:
     def __init__(self, task: Task, channel: Channel) -> None:
         self._log, self._channel, self._pid = task.log, channel, getpid()
         self._following: dict[str, str] = {}
-        self._running, self._started = Run(""), 0.0
-        self._ahead: Run | None = None
+        self._running, self._started = RunTest(""), 0.0
+        self._ahead: RunTest | None = None
 
     def __iter__(self) -> Iterator[Message]:
         """Ends when the runner hangs up."""
@@ -41,7 +41,7 @@ class Orders:
             if isinstance(message, RunAhead):
                 self._following = dict(zip(message.tests, message.tests[1:]))
                 continue
-            if isinstance(message, Run):
+            if isinstance(message, RunTest):
                 self._running, self._started = message, monotonic()
             yield message
 
@@ -54,7 +54,7 @@ class Orders:
         """Waiting for the next order would take as long as a quick test does."""
         if self._may_run_ahead(finished):
             following = self._running.following
-            self._ahead = Run(following, self._following.get(following, ""))
+            self._ahead = RunTest(following, self._following.get(following, ""))
             seconds = round(monotonic() - self._started, 3)
             finished = replace(finished, is_ahead=True, seconds=seconds, log_size=stat(self._log).st_size)
         self.send(finished)

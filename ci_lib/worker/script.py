@@ -13,13 +13,22 @@ from time import monotonic  # by name: tests patch the module
 from typing import Any
 
 from ci_lib.linux.channel import Channel
-from ci_lib.model.ipc.protocol import Collecting, Collection, Failing, Finished, Run, SessionEnded, Task, Test
+from ci_lib.model.ipc.protocol import (
+    Collecting,
+    Collection,
+    Failing,
+    Finished,
+    RunTest,
+    SessionEnded,
+    Task,
+    Test,
+)
 from ci_lib.model.results.records import Fate, RankResult
 from ci_lib.model.text import clip, headline
 from ci_lib.worker import process_setup
 from ci_lib.worker.forking import expectations, preloaded, program
 from ci_lib.worker.forking.python_command import PythonCommand
-from ci_lib.worker.orders import Orders, unique_name
+from ci_lib.worker.orders import OrderReader, unique_name
 from ci_lib.worker.patches import child_processes
 from ci_lib.worker.seeding import Seeder
 
@@ -106,7 +115,7 @@ class _DirectedSuite(unittest.TestSuite):
     def __init__(self, task: Task, channel: Channel, suite: unittest.TestSuite, result: Any) -> None:
         super().__init__()
         assert task.script
-        self._orders, self._framework_result = Orders(task, channel), result
+        self._orders, self._framework_result = OrderReader(task, channel), result
         self._by_name = {unique_name(_name_of(case, task)): case for case in _cases(suite)}
         self._result: RankResult | None = None
         self._blocked: RankResult | None = None  # what came of setting up the class or the module
@@ -116,7 +125,7 @@ class _DirectedSuite(unittest.TestSuite):
 
     def __iter__(self) -> Iterator[unittest.TestCase]:
         for order in self._orders:
-            if not isinstance(order, Run):
+            if not isinstance(order, RunTest):
                 return
             self._result, self._framework_result.shouldStop = None, False
             yield self._by_name[order.test]

@@ -17,7 +17,7 @@ from ci_lib.model.ipc.gang_files import WORKDIR_VARIABLE
 
 if TYPE_CHECKING:
     from ci_lib.kit.groups import Groups
-    from ci_lib.kit.rank_exchange import Notes
+    from ci_lib.kit.rank_exchange import RankExchange
 
 _attempts: collections.Counter[str] = collections.Counter()  # by test
 
@@ -68,11 +68,11 @@ class World:
         return spare_ports(self._store)
 
     @functools.cached_property
-    def _notes(self) -> Notes:
-        from ci_lib.kit.rank_exchange import Notes
+    def _notes(self) -> RankExchange:
+        from ci_lib.kit.rank_exchange import RankExchange
 
         store = self._store
-        return Notes(store, self.rank, self.size, lambda rank: bool(store.add(f"ended/{rank}", 0)))
+        return RankExchange(store, self.rank, self.size, lambda rank: bool(store.add(f"ended/{rank}", 0)))
 
     @functools.cached_property
     def _groups(self) -> Groups:

@@ -226,8 +226,8 @@ def test_plain_nodes_give_exactly_the_leased_chips_and_the_driver(lab, tmp_path)
         os.chown(tmp_path / "dev" / name, 0, 4321)
     (tmp_path / "usr/local/Ascend/driver/lib64").mkdir(parents=True)
     leased = [Device(1, "Ascend910B3", physical_id=5), Device(2, "Ascend910B3", physical_id=6)]
-    outfit = container.Outfit(access_to("hccl", leased, ["runc"], host=tmp_path))
-    with container.running(lab.api, lab.base, outfit) as box:
+    options = container.RunOptions(access_to("hccl", leased, ["runc"], host=tmp_path))
+    with container.running(lab.api, lab.base, options) as box:
         script = "echo /dev/davinci* /dev/hisi*; id -G; echo ${LD_LIBRARY_PATH%%:*}; touch ${LD_LIBRARY_PATH%%:*}/x"
         lines = [line.decode() for _, line in box.start(["sh", "-c", f"({script}) 2>&1"], {}).stream.lines()]
     assert lines[:3] == [

@@ -13,9 +13,9 @@ from pathlib import Path
 
 from ci_lib.containers.container import PROJECT, RESULTS, Container
 from ci_lib.containers.streams import STDOUT
-from ci_lib.host.cancellation import Stop
+from ci_lib.host.cancellation import Cancellation
 from ci_lib.host.executors import container_setup, local
-from ci_lib.host.executors.container_setup import Berth
+from ci_lib.host.executors.container_setup import ContainerJob
 from ci_lib.host.setup_commands import SetupError
 from ci_lib.linux import boot
 from ci_lib.model.errors import InfrastructureError, UsageError
@@ -30,7 +30,7 @@ _OUT_OF_MEMORY = (
 )
 
 
-def run_contained(berth: Berth, shell: str, spec: JobSpec, stop: Stop) -> Iterator[Event]:
+def run_contained(contained: ContainerJob, shell: str, spec: JobSpec, stop: Cancellation) -> Iterator[Event]:
     """`shell` is the command that opens this cell, if there is one."""
     if spec.debug:
         raise UsageError(
@@ -38,10 +38,10 @@ def run_contained(berth: Berth, shell: str, spec: JobSpec, stop: Stop) -> Iterat
         )
     inner, has_failed = _as_seen_inside(spec), False
     with contextlib.ExitStack() as stack:
-        inside = yield from container_setup.prepare(berth, spec, stack)
+        inside = yield from container_setup.prepare(contained, spec, stack)
         try:
-            yield from container_setup.set_up(inside, berth, spec, stop)
-            for event in _run(inside, berth, spec, inner, stop):
+            yield from container_setup.set_up(inside, contained, spec, stop)
+            for event in _run(inside, contained, spec, inner, stop):
                 if isinstance(event, Verdict) and event.outcome.is_bad:
                     has_failed = True
                     if "SIGKILL" in event.message and inside.ran_out_of_memory():
@@ -76,9 +76,12 @@ def _as_seen_inside(spec: JobSpec) -> JobSpec:
     return replace(spec, suite=replace(spec.suite, tests=tuple(tests)), root=PROJECT, results=RESULTS)
 
 
-def _run(inside: Container, berth: Berth, spec: JobSpec, inner: JobSpec, stop: Stop) -> Iterator[Event]:
+def _run(
+    inside: Container, contained: ContainerJob, spec: JobSpec, inner: JobSpec, stop: Cancellation
+) -> Iterator[Event]:
     runner = inside.start(
-        boot.command(berth.python, "ci_lib.runner.main"), container_setup.variables(berth, spec)
+        boot.command(contained.python, "ci_lib.runner.main"),
+        container_setup.variables(contained, spec),
     )
     runner.stream.send(SPECS.encode(inner))
     complaints: deque[bytes] = deque(maxlen=100)
@@ -98,7 +101,7 @@ def _run(inside: Container, berth: Berth, spec: JobSpec, inner: JobSpec, stop: S
         said = clip(b"\n".join(complaints).decode(errors="replace"), 4000)
         if code < 128 and not has_spoken:
             raise UsageError(
-                f"the image's {berth.python} could not start the runner, which needs Python 3.9 or later. "
+                f"the image's {contained.python} could not start the runner, which needs Python 3.9 or later. "
                 f"--python names another.\n{said}"
             )
         how = f"was {ending(128 - code)}" if code > 128 else ending(code)

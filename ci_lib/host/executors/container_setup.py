@@ -12,13 +12,13 @@ from pathlib import Path
 
 from ci_lib.containers import container, engine
 from ci_lib.containers.access import access_to
-from ci_lib.containers.archives import Parcel
-from ci_lib.containers.container import DEFAULT_SHM, PROJECT, TOP, Container, Outfit
+from ci_lib.containers.archives import Archive
+from ci_lib.containers.container import DEFAULT_SHM, PROJECT, TOP, Container, RunOptions
 from ci_lib.devices import families, gates, names
 from ci_lib.devices.families import Family
 from ci_lib.devices.leases import Chips
 from ci_lib.host import setup_commands
-from ci_lib.host.cancellation import Stop
+from ci_lib.host.cancellation import Cancellation
 from ci_lib.host.executors import images
 from ci_lib.host.results import DEFAULT_BASE
 from ci_lib.linux import locks
@@ -45,7 +45,7 @@ done
 
 
 @dataclass(frozen=True)
-class Berth:
+class ContainerJob:
     """What the host arranges for a job in a container."""
 
     image: Image
@@ -54,14 +54,16 @@ class Berth:
     python: str = "python3"
 
 
-def prepare(berth: Berth, spec: JobSpec, stack: contextlib.ExitStack) -> Generator[Note, None, Container]:
+def prepare(
+    contained: ContainerJob, spec: JobSpec, stack: contextlib.ExitStack
+) -> Generator[Note, None, Container]:
     """Closing `stack` removes the container, and then frees its devices."""
-    root, hosted = Path(spec.root), berth.hosted
+    root, hosted = Path(spec.root), contained.hosted
     api = stack.enter_context(engine.connect())
-    family = _family(berth, spec)
+    family = _family(contained, spec)
     _check_devices(family, spec)  # before a build of many gigabytes
     axes = spec.cell.axes if spec.cell else {}
-    image = images.wanted(root, berth.image, axes, engine.architecture(api), berth.registry)
+    image = images.wanted(root, contained.image, axes, engine.architecture(api), contained.registry)
     yield from map(Note, images.provide(api, image))
     devices = yield from _lease(family, spec.suite, stack)
     numbers = ", ".join(str(device.id) for device in devices)
@@ -72,36 +74,36 @@ def prepare(berth: Berth, spec: JobSpec, stack: contextlib.ExitStack) -> Generat
     mounts = tuple(
         replace(m, source=str((root / os.path.expanduser(m.source)).resolve())) for m in hosted.mounts
     )
-    outfit = Outfit(access, mounts, hosted.shm_size or DEFAULT_SHM)
-    inside = stack.enter_context(container.running(api, image.name, outfit))
+    options = RunOptions(access, mounts, hosted.shm_size or DEFAULT_SHM)
+    inside = stack.enter_context(container.running(api, image.name, options))
     _copy_project(inside, root.resolve(), mounts, with_git=bool(hosted.setup))
     return inside
 
 
-def set_up(inside: Container, berth: Berth, spec: JobSpec, stop: Stop) -> Iterator[Note]:
+def set_up(inside: Container, contained: ContainerJob, spec: JobSpec, stop: Cancellation) -> Iterator[Note]:
     """As root, like a GitLab job, so that it can install into any image."""
 
     def start(text: str) -> setup_commands.Command:
         # git distrusts a checkout that is another user's, unless that user is the one behind sudo.
-        env = {**variables(berth, spec), "SUDO_UID": str(os.getuid())}
+        env = {**variables(contained, spec), "SUDO_UID": str(os.getuid())}
         process = inside.start(["sh", "-ec", f"exec </dev/null 2>&1; {text}"], env, as_root=True)
         lines = (line for _, line in process.stream.lines())
         return setup_commands.Command(lines, lambda: inside.exit_code(process), process.stream.cut)
 
     try:
-        yield from setup_commands.set_up(berth.hosted, start, Path(spec.results), stop)
+        yield from setup_commands.set_up(contained.hosted, start, Path(spec.results), stop)
     finally:
-        if berth.hosted.setup and os.getuid():
-            writable = [mount.target for mount in berth.hosted.mounts if not mount.read_only]
+        if contained.hosted.setup and os.getuid():
+            writable = [mount.target for mount in contained.hosted.mounts if not mount.read_only]
             command = ["sh", "-c", _HAND_BACK, f"{os.getuid()}:{os.getgid()}", *writable]
             list(inside.start(command, {}, as_root=True).stream.frames())
 
 
-def variables(berth: Berth, spec: JobSpec) -> dict[str, str]:
+def variables(contained: ContainerJob, spec: JobSpec) -> dict[str, str]:
     user = str(os.getuid())  # torch asks for a name, and the image has none for this user
     with contextlib.suppress(KeyError, OSError):
         user = getpass.getuser()
-    passed = {name: os.environ[name] for name in berth.hosted.pass_env if name in os.environ}
+    passed = {name: os.environ[name] for name in contained.hosted.pass_env if name in os.environ}
     # The host holds the locks of these chips, so the gangs share them out through others.
     return {"USER": user, **passed, **environment.stated(spec), locks.FOLDER_VARIABLE: f"{TOP}/locks"}
 
@@ -116,9 +118,9 @@ def devices_wanted(suite: Suite, usable: int) -> int:
     return max(suite.ranks, suite.requires.devices, min(usable, max(widest, suite.ranks * (suite.jobs or 1))))
 
 
-def _family(berth: Berth, spec: JobSpec) -> Family:
+def _family(contained: ContainerJob, spec: JobSpec) -> Family:
     device = spec.cell.axes.get("device") if spec.cell else None
-    implied = names.backend_of(device) if device else "gloo" if berth.image.name == "cpu" else None
+    implied = names.backend_of(device) if device else "gloo" if contained.image.name == "cpu" else None
     return families.choose(spec.suite.backend or implied)
 
 
@@ -162,17 +164,17 @@ def _copy_project(inside: Container, root: Path, mounts: Sequence[Mount], with_g
     # Unpacking there would write to the host.
     targets = {root / os.path.relpath(mount.target, PROJECT) for mount in mounts}
     with tempfile.TemporaryFile() as file:
-        parcel = Parcel(file)
+        archive = Archive(file)
 
         def leave_out(path: Path) -> bool:
             if path in targets:
                 return True
             if path in mounted:
-                parcel.add_link(f"{PROJECT}/{path.relative_to(root)}", mounted[path])
+                archive.add_link(f"{PROJECT}/{path.relative_to(root)}", mounted[path])
                 return True
             if path.name in _NEVER_COPIED or (path.name == ".git" and not with_git):
                 return True
             return os.path.isdir(path) and any(os.path.exists(path / sign) for sign in _SIGNS)
 
-        parcel.add(PROJECT, root, leave_out)
-        inside.put(parcel)
+        archive.add(PROJECT, root, leave_out)
+        inside.put(archive)

@@ -37,7 +37,7 @@ def registry_of(pipeline: Pipeline) -> str:
 
 
 @dataclass(frozen=True)
-class Wanted:
+class CellImage:
     """An image for one cell."""
 
     name: str  # what the engine calls it
@@ -50,17 +50,17 @@ class Wanted:
         return f"{self.registry}/{self.name}"
 
 
-def wanted(root: Path, image: Image, axes: Mapping[str, str], arch: str, registry: str) -> Wanted:
+def wanted(root: Path, image: Image, axes: Mapping[str, str], arch: str, registry: str) -> CellImage:
     recipe = None if image.ready else recipe_for(root, image, axes, arch)
     if recipe and (missing := recipe.missing_axes):
         raise UsageError(
             f"The image {image.name!r} cannot be built without an exact {' and '.join(missing)}. "
             "Name that in the matrix's axes, or in the suite's `default`."
         )
-    return Wanted(recipe.tag if recipe else image.ready, axes, recipe, registry)
+    return CellImage(recipe.tag if recipe else image.ready, axes, recipe, registry)
 
 
-def provide(api: Api, image: Wanted) -> Iterator[str]:
+def provide(api: Api, image: CellImage) -> Iterator[str]:
     """Yields lines of progress, and none if the engine has the image."""
     if registries.find(api, image.name):
         return
@@ -81,7 +81,7 @@ def provide(api: Api, image: Wanted) -> Iterator[str]:
         os.close(held)
 
 
-def refresh(api: Api, image: Wanted) -> Iterator[str]:
+def refresh(api: Api, image: CellImage) -> Iterator[str]:
     """Like `provide`, but a ready image that came from a registry is pulled again: its tag may have moved."""
     if image.recipe is None and (registries.find(api, image.name) or {}).get("RepoDigests"):
         yield from registries.pull(api, image.name)
@@ -89,14 +89,14 @@ def refresh(api: Api, image: Wanted) -> Iterator[str]:
         yield from provide(api, image)
 
 
-def publish(api: Api, image: Wanted) -> Iterator[str]:
+def publish(api: Api, image: CellImage) -> Iterator[str]:
     if registries.why_absent(api, image.remote):
         yield from provide(api, image)
         registries.rename(api, image.name, image.remote)
         yield from registries.push(api, image.remote)
 
 
-def _pull_or_build(api: Api, image: Wanted, recipe: Recipe) -> Iterator[str]:
+def _pull_or_build(api: Api, image: CellImage, recipe: Recipe) -> Iterator[str]:
     if image.registry:
         why_not = registries.why_absent(api, image.remote)
         if not why_not:
@@ -112,11 +112,11 @@ def _pull_or_build(api: Api, image: Wanted, recipe: Recipe) -> Iterator[str]:
         registries.rename(api, build.image, image.name)  # only now, so that a wrong image is never found
 
 
-def _check(api: Api, built: str, image: Wanted) -> None:
+def _check(api: Api, built: str, image: CellImage) -> None:
     claimed = {axis: value for axis, value in image.axes.items() if axis in COMPONENTS}
     if not claimed:
         return
-    with container.running(api, built, container.Outfit()) as inside:
+    with container.running(api, built, container.RunOptions()) as inside:
         probe = inside.start(["timeout", "300", "python3", "-c", _PROBE], {})
         lines = list(probe.stream.lines())
         if inside.exit_code(probe):

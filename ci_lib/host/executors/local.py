@@ -11,7 +11,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 
-from ci_lib.host.cancellation import Stop
+from ci_lib.host.cancellation import Cancellation
 from ci_lib.linux import boot
 from ci_lib.model.errors import InfrastructureError, UsageError
 from ci_lib.model.events import EVENTS, Event, Note
@@ -34,7 +34,7 @@ def choose_python(named: str | None) -> str:
     return shutil.which("python3", path=path) or shutil.which("python", path=path) or sys.executable
 
 
-def run_here(python: str, spec: JobSpec, stop: Stop) -> Iterator[Event]:
+def run_here(python: str, spec: JobSpec, stop: Cancellation) -> Iterator[Event]:
     env = boot.environment(os.environ)
     if python != sys.executable:  # so that `python` and `torchrun` in a test or a command are its own
         env["PATH"] = os.pathsep.join(dict.fromkeys([os.path.dirname(python), *os.get_exec_path()]))

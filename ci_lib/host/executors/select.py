@@ -10,9 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from ci_lib.containers import engine
-from ci_lib.host.cancellation import Stop
+from ci_lib.host.cancellation import Cancellation
 from ci_lib.host.executors import local
-from ci_lib.host.job import Place
+from ci_lib.host.job import Executor
 from ci_lib.model.errors import CiLibError
 from ci_lib.model.events import Event, Note
 from ci_lib.model.pipeline import HostedSuite, Image, Pipeline
@@ -25,7 +25,7 @@ CPU_MARK = "made-by-ci-lib"
 
 def place_of(
     pipeline: Pipeline, job: Job, backend: str | None, python: str | None, here: bool, file: Sequence[str]
-) -> tuple[Job, Place]:
+) -> tuple[Job, Executor]:
     """The job, with the default cell if that applies, and its place.
 
     `backend` is the one that it will really use, and `file` the flag that names the pipeline.
@@ -41,20 +41,24 @@ def place_of(
 
         cell = ("--matrix", job.matrix, "--cell", job.cell_id) if job.matrix else ()
         shell = shlex.join(["ci-lib", "shell", job.suite, *file, *cell])
-        berth = container_setup.Berth(job.image, job.hosted, images.registry_of(pipeline), named or "python3")
-        return job, functools.partial(container.run_contained, berth, shell)
+        contained = container_setup.ContainerJob(
+            job.image, job.hosted, images.registry_of(pipeline), named or "python3"
+        )
+        return job, functools.partial(container.run_contained, contained, shell)
     hosted = job.hosted if here or is_ours else replace(job.hosted, setup=())
     return job, functools.partial(_run_here, local.choose_python(python), hosted, note)
 
 
-def place_of_tests(suite: Suite, image: str | None, python: str | None) -> Place:
+def place_of_tests(suite: Suite, image: str | None, python: str | None) -> Executor:
     """With no pipeline."""
     if not image:
         return functools.partial(local.run_here, local.choose_python(python))
     from ci_lib.host.executors import container, container_setup
 
-    berth = container_setup.Berth(Image("", ready=image), HostedSuite(suite), python=python or "python3")
-    return functools.partial(container.run_contained, berth, "")
+    contained = container_setup.ContainerJob(
+        Image("", ready=image), HostedSuite(suite), python=python or "python3"
+    )
+    return functools.partial(container.run_contained, contained, "")
 
 
 def with_default_cell(pipeline: Pipeline, job: Job, backend: str | None) -> Job | None:
@@ -72,7 +76,9 @@ def with_default_cell(pipeline: Pipeline, job: Job, backend: str | None) -> Job 
     return found if found and found.runs else None
 
 
-def _run_here(python: str, hosted: HostedSuite, note: str, spec: JobSpec, stop: Stop) -> Iterator[Event]:
+def _run_here(
+    python: str, hosted: HostedSuite, note: str, spec: JobSpec, stop: Cancellation
+) -> Iterator[Event]:
     if note:
         yield Note(note, warning=True)
     if hosted.setup:

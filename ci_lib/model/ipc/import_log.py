@@ -28,7 +28,7 @@ class Import:
 
 
 @dataclass(frozen=True)
-class Begun:
+class ProgramBegan:
     """From now on, the process runs this program."""
 
     pid: int
@@ -47,7 +47,7 @@ class Imported:
     is_cold: bool = False  # the process is a new interpreter
 
 
-Entry = Union[Begun, Imported]
+Entry = Union[ProgramBegan, Imported]
 ENTRIES: Codec[Entry] = Codec(Entry)
 
 
@@ -86,17 +86,17 @@ class ImportLog:
     def __init__(self) -> None:
         self.programs: dict[str, dict[str, str]] = {}
         self.repeats: Counter[str] = Counter()  # by module: the processes that had to import it themselves
-        self._begun: dict[int, Begun] = {}
+        self._begun: dict[int, ProgramBegan] = {}
         self._cold_seconds: dict[int, float] = {}
 
     def record(self, entry: Entry) -> None:
-        if isinstance(entry, Begun):
+        if isinstance(entry, ProgramBegan):
             self._begun[entry.pid] = entry
             self.programs.setdefault(entry.program, {})
             return
         if entry.pid not in self._begun and entry.parent in self._begun and not entry.is_cold:
             program = children_of(self._begun[entry.parent].program)
-            self._begun[entry.pid] = Begun(entry.pid, entry.parent, program)
+            self._begun[entry.pid] = ProgramBegan(entry.pid, entry.parent, program)
         if entry.seconds:
             self.repeats[entry.module] += 1
         if entry.is_cold:

@@ -186,7 +186,7 @@ class Compact:
 
 
 @dataclass(frozen=True)
-class Run:
+class RunTest:
     test: str
     following: str = ""  # pytest keeps the fixtures that this test needs
 
@@ -199,7 +199,7 @@ class RunAhead:
 
 
 @dataclass(frozen=True)
-class Keep:
+class BecomeKeeper:
     """Become a keeper, with the tests imported."""
 
 
@@ -250,7 +250,7 @@ class Ready:
 
 
 @dataclass(frozen=True)
-class Clock:
+class RestartClock:
     """The test's deadline starts again, with this limit. None: the test's usual one."""
 
     seconds: Optional[float] = None
@@ -297,16 +297,16 @@ Message = Union[
     Fork,
     Sweep,
     Compact,
-    Run,
+    RunTest,
     RunAhead,
-    Keep,
+    BecomeKeeper,
     Finish,
     Leave,
     Forked,
     Exited,
     Swept,
     Ready,
-    Clock,
+    RestartClock,
     SessionEnded,
     Collecting,
     Collection,

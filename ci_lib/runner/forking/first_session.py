@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ci_lib.model.hardware.devices import Device
-from ci_lib.model.ipc.protocol import Keep
+from ci_lib.model.ipc.protocol import BecomeKeeper
 from ci_lib.model.scheduling.batches import Batch, Style
-from ci_lib.runner.context import Job
+from ci_lib.runner.context import JobContext
 from ci_lib.runner.forking.keepers import Keepers
 from ci_lib.runner.forking.warm_parents import WarmParent
 from ci_lib.runner.gangs import session_ends
@@ -20,7 +20,7 @@ from ci_lib.runner.one_off_gangs import OneOffGang
 
 
 class FirstSession:
-    def __init__(self, job: Job, keepers: Keepers, collecting: OneOffGang) -> None:
+    def __init__(self, job: JobContext, keepers: Keepers, collecting: OneOffGang) -> None:
         self._job, self._keepers = job, keepers
         self._waiting: OneOffGang | None = collecting
         self._is_reserved = False  # for the job's only batch
@@ -62,7 +62,7 @@ class FirstSession:
             self._waiting = None
             job.folder.leave_in_place(job.folder.new_entries() - set(effects.made))
         elif has_batches and not effects.hazard:
-            worker.send(Keep())
+            worker.send(BecomeKeeper())
             keepers.first_session = WarmParent(worker, frozenset(one.module for one in effects.imports))
         job.folder.clear(Path(job.spec.results, "files", "0-collection"))
         if effects.why_cold and not job.why_cold and has_batches:

@@ -9,14 +9,14 @@ from dataclasses import dataclass, replace
 
 from ci_lib.model.errors import InfrastructureError, UsageError
 from ci_lib.model.ipc.import_log import Import
-from ci_lib.model.ipc.protocol import Cover, Keep, Swept
+from ci_lib.model.ipc.protocol import BecomeKeeper, Cover, Swept
 from ci_lib.model.scheduling import origins
 from ci_lib.model.scheduling.batches import Batch, Style
 from ci_lib.runner import environment
-from ci_lib.runner.context import Job
+from ci_lib.runner.context import JobContext
 from ci_lib.runner.forking.warm_parents import WarmParent, WarmParents
 from ci_lib.runner.gangs.gang import Gang, Lease
-from ci_lib.runner.gangs.supervision import Step
+from ci_lib.runner.gangs.supervision import Supervision
 from ci_lib.runner.gangs.workers import Worker
 
 _MAX_IDLE = 32
@@ -38,7 +38,7 @@ class Keeper:
 
 
 class Keepers:
-    def __init__(self, job: Job, parents: WarmParents, view: Lease) -> None:
+    def __init__(self, job: JobContext, parents: WarmParents, view: Lease) -> None:
         """`view` holds the devices that warm parents see while they import."""
         self._job, self.parents, self.view = job, parents, view
         self._idle: list[Keeper] = []
@@ -118,7 +118,7 @@ class Keepers:
             collection.effects, environment.late_variables(job.suite.env, True)
         )
         if collection and not hazard and origins.has_tests_of(file, job.collection, collection):
-            keeper.worker.send(Keep())
+            keeper.worker.send(BecomeKeeper())
             return keeper
         await self._retire(keeper, patience=1)
         if hazard:
@@ -175,7 +175,7 @@ class Keepers:
         if file:
             task = replace(task, session=replace(gang.session([file]), may_be_forked=True))
         gang.start(parent.worker, [task])
-        await Step.collection(gang).run()
+        await Supervision.collection(gang).run()
         return Keeper(gang, parent, cover, file)
 
     async def _retire(self, keeper: Keeper, patience: float) -> None:

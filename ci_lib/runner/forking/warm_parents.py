@@ -13,11 +13,11 @@ from ci_lib.model.errors import InfrastructureError, UsageError
 from ci_lib.model.ipc.import_log import Import
 from ci_lib.model.ipc.protocol import Compact, Task
 from ci_lib.runner import environment
-from ci_lib.runner.context import Job
+from ci_lib.runner.context import JobContext
 from ci_lib.runner.forking.root import Root
 from ci_lib.runner.gangs.gang import Gang, Lease
 from ci_lib.runner.gangs.logs import Log
-from ci_lib.runner.gangs.supervision import START_SECONDS, Step
+from ci_lib.runner.gangs.supervision import START_SECONDS, Supervision
 from ci_lib.runner.gangs.workers import Inbox, Worker
 
 _MAX_PARENTS = 24
@@ -34,7 +34,7 @@ class WarmParent:
 
 
 class WarmParents:
-    def __init__(self, job: Job, root: Root) -> None:
+    def __init__(self, job: JobContext, root: Root) -> None:
         self._job = job
         self._inbox = Inbox()
         self._log = Log(f"{job.spec.results}/logs/0-warm-parent.log")
@@ -75,7 +75,7 @@ class WarmParents:
         """Replaces the root with a new interpreter, since what the root has imported does not suit the tests."""
         gang = Gang(self._job, view, "warm-parent")
         gang.start(self.root.worker, [replace(gang.task(keeper=True), required=(), why_cold=why)])
-        await Step.collection(gang).run()
+        await Supervision.collection(gang).run()
         if gang.workers[0].ready:
             self.root = WarmParent(gang.workers[0])
 
@@ -129,7 +129,7 @@ class WarmParents:
         gang = Gang(self._job, view, "warm-parent")
         task = replace(gang.task(keeper=True), preload=tuple(imports), per_process=tuple(changed))
         gang.start(parent.worker, [task])
-        await Step.collection(gang).run()
+        await Supervision.collection(gang).run()
         ready = gang.workers[0].ready
         doubtful = {module for module in modules.difference(certain) if not kinds.is_trusted(module)}
         if (

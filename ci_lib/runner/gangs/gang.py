@@ -22,7 +22,7 @@ from ci_lib.model.ipc.protocol import Session, Task
 from ci_lib.model.results import stacks
 from ci_lib.model.results.records import RankResult
 from ci_lib.runner import environment
-from ci_lib.runner.context import Job
+from ci_lib.runner.context import JobContext
 from ci_lib.runner.gangs.logs import Log
 from ci_lib.runner.gangs.workers import Inbox, Worker
 from ci_lib.runner.gangs.workspace import name_of
@@ -39,7 +39,9 @@ class Lease:
 
 
 class Gang:
-    def __init__(self, job: Job, lease: Lease, label: str, workdir: str = "", is_plain: bool = False) -> None:
+    def __init__(
+        self, job: JobContext, lease: Lease, label: str, workdir: str = "", is_plain: bool = False
+    ) -> None:
         """`is_plain`: nothing runs beside it, so it keeps the caller's TMPDIR and its own fixed ports."""
         self.job, self.lease, self._workdir = job, lease, workdir or job.folder.path
         self.workers: list[Worker] = []

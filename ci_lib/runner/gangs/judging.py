@@ -11,12 +11,12 @@ from ci_lib.model.results.records import Fate, Outcome, RankResult, Verdict
 from ci_lib.model.results.verdicts import joint_verdict, lost_its_peer
 from ci_lib.model.scheduling.batches import Case
 from ci_lib.runner.gangs.child_ledger import Ledger
-from ci_lib.runner.gangs.supervision import Step
+from ci_lib.runner.gangs.supervision import Supervision
 
 _SHM_SIGNS = ("Error while creating shared memory segment", "unable to allocate shared memory", "</torch_")
 
 
-def judge(case: Case, step: Step, ledger: Ledger | None, family: Family) -> Verdict:
+def judge(case: Case, step: Supervision, ledger: Ledger | None, family: Family) -> Verdict:
     """With no ledger, the test is known to have had no children."""
     if ledger is None:
         return replace(

@@ -12,7 +12,6 @@ from dataclasses import replace
 from ci_lib.linux import processes
 from ci_lib.model.events import Note
 from ci_lib.model.ipc.protocol import (
-    Clock,
     Collecting,
     Collection,
     Exited,
@@ -21,6 +20,7 @@ from ci_lib.model.ipc.protocol import (
     Leave,
     Message,
     Ready,
+    RestartClock,
 )
 from ci_lib.model.results import stacks
 from ci_lib.model.results.children import Child
@@ -37,7 +37,7 @@ _TICK_SECONDS = 0.5
 _MAX_DESCENDANTS_SHOWN = 16
 
 
-class Step:
+class Supervision:
     """After `run`, `results` has every worker's fate, and those of the descendants that were stopped."""
 
     def __init__(
@@ -68,7 +68,7 @@ class Step:
         self.ahead: Finished | None = None  # if the worker has gone on to the next test
 
     @classmethod
-    def collection(cls, gang: Gang) -> Step:
+    def collection(cls, gang: Gang) -> Supervision:
         """The suite's timeout is for each file, and starts once torch has been imported."""
         step = cls(gang, max(gang.job.suite.timeout, _MIN_IMPORT_SECONDS))
         step._deadline += START_SECONDS
@@ -135,7 +135,7 @@ class Step:
         now, rank = time.monotonic(), worker.task.rank
         if isinstance(message, Collecting):
             self._deadline = now + self._timeout
-        elif isinstance(message, Clock):
+        elif isinstance(message, RestartClock):
             self._limit = message.seconds or self._timeout
             self._deadline = now + self._limit
         elif isinstance(message, (Collection, Ready)):

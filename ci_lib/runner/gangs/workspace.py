@@ -9,16 +9,18 @@ from pathlib import Path
 
 from ci_lib.model.ipc.protocol import Cover
 from ci_lib.model.slugs import slug
-from ci_lib.runner.context import Job
+from ci_lib.runner.context import JobContext
 
 
 class Workspace:
-    def __init__(self, job: Job, label: str, cover: Cover | None = None, is_shared: bool = False) -> None:
+    def __init__(
+        self, job: JobContext, label: str, cover: Cover | None = None, is_shared: bool = False
+    ) -> None:
         """`is_shared`: other gangs may be in the real folder too."""
         self._job, self._cover = job, cover
         number = next(job.numbers)
         self._kept = Path(job.spec.results, "files", f"{number}-{name_of(label)}")
-        self.visit = None if cover else job.folder.enter()
+        self.folder_use = None if cover else job.folder.enter()
         self.workdir = job.folder.path  # what `world.workdir` names: a folder that no other gang writes to
         if not job.suite.private_folder or (is_shared and not cover):
             self.workdir = f"{job.scratch}/work{number}"
@@ -33,7 +35,7 @@ class Workspace:
     def disturbance(self) -> str:
         """Says so once if gangs have been adding files side by side, and makes them take turns from then on."""
         job = self._job
-        what = self.visit.disturbance() if self.visit else ""
+        what = self.folder_use.disturbance() if self.folder_use else ""
         if what and not job.folder.is_contested:
             job.folder.is_contested = True
             job.warn(

@@ -17,7 +17,7 @@ from ci_lib.model.ipc.protocol import Task
 from ci_lib.model.slugs import digest
 from ci_lib.worker import gang_env
 from ci_lib.worker.forking import program, variables
-from ci_lib.worker.forking.program import Request
+from ci_lib.worker.forking.program import ProgramRequest
 from ci_lib.worker.forking.python_command import PythonCommand
 from ci_lib.worker.patches import imports, subprocess_env
 
@@ -97,7 +97,7 @@ def name_of(command: PythonCommand) -> str:
     return " ".join(["python", *filter(None, [os.path.basename(command.target)]), *files[:1]])
 
 
-def completed(request: Request) -> Request:
+def completed(request: ProgramRequest) -> ProgramRequest:
     command, env, knowledge = request.command, request.env, learned()
     if command.is_multiprocessing:
         path = [entry or request.folder for entry in sys.path]
@@ -151,7 +151,7 @@ def _conftests() -> list[str]:
     return [kinds.path_of(module) for name, module in list(sys.modules.items()) if name.endswith("conftest")]
 
 
-def _of_program(request: Request, path: list[str]) -> tuple[list[Import], list[Import], bool]:
+def _of_program(request: ProgramRequest, path: list[str]) -> tuple[list[Import], list[Import], bool]:
     """A launcher's children run the script or the module that its arguments name."""
     command = request.command
     own, theirs = Prediction(path, request.env), Prediction(path, request.env)

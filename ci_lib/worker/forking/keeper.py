@@ -22,10 +22,10 @@ _OUTLIVED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 def serve(channel: Channel) -> tuple[Task, Channel] | Finish | None:
     """Returns in each forked child with its task, and in the keeper when it is told to finish, or hung up on."""
-    return _Keeper(channel).serve()
+    return _KeeperLoop(channel).serve()
 
 
-class _Keeper:
+class _KeeperLoop:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._serials: dict[int, int] = {}  # of living children, by pid

@@ -22,7 +22,7 @@ from ci_lib.worker.patches import import_hook
 
 
 @dataclass(frozen=True)
-class Request:
+class ProgramRequest:
     command: PythonCommand
     env: dict[str, str]
     folder: str
@@ -59,7 +59,7 @@ def take_descriptors(numbers: Sequence[int], fds: Sequence[int]) -> None:
         os.close(fd)
 
 
-def prepare(request: Request) -> None:
+def prepare(request: ProgramRequest) -> None:
     """Sets again all that the interpreter and its modules took from their surroundings."""
     command = request.command
     processes.set_name(os.path.basename(command.executable))

@@ -21,7 +21,7 @@ from ci_lib.linux import memory, processes
 from ci_lib.model.ipc.import_log import Import
 from ci_lib.worker.forking import fast_exit, preloaded, preloading, program, variables
 from ci_lib.worker.forking.preloading import Unsafe
-from ci_lib.worker.forking.program import Request
+from ci_lib.worker.forking.program import ProgramRequest
 from ci_lib.worker.patches import import_hook
 
 MAX_FDS = 250  # what one message can carry
@@ -30,7 +30,7 @@ _MANY_REQUESTS = 12
 
 
 @dataclass(frozen=True)
-class Started:
+class ProgramStarted:
     pid: int
 
 
@@ -41,28 +41,28 @@ class Refused:
 
 
 @dataclass(frozen=True)
-class Lacks:
+class MissingModules:
     """It could serve the program after importing so many more modules."""
 
     count: int
 
 
 @dataclass(frozen=True)
-class Grown:
+class NewParent:
     """Comes with a connection to a new warm parent, which is importing these. It sends None or `Unsafe`."""
 
     modules: tuple[str, ...]
 
 
-Answer = Union[Started, Refused, Lacks, Grown, Unsafe, None]
+Answer = Union[ProgramStarted, Refused, MissingModules, NewParent, Unsafe, None]
 
 
-def send(connection: socket.socket, message: Request | Answer, fds: Sequence[int] = ()) -> None:
+def send(connection: socket.socket, message: ProgramRequest | Answer, fds: Sequence[int] = ()) -> None:
     rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
     connection.sendmsg([pickle.dumps(message)], rights, socket.MSG_NOSIGNAL)
 
 
-def receive(connection: socket.socket) -> tuple[Request | Answer, list[int]]:
+def receive(connection: socket.socket) -> tuple[ProgramRequest | Answer, list[int]]:
     """Raises EOFError when the other end has gone. Only this process's own forks hold that end."""
     data, fds, _, _ = socket.recv_fds(connection, MAX_BYTES, MAX_FDS)
     return pickle.loads(data), fds
@@ -86,18 +86,18 @@ def serve_for_ever(connection: socket.socket) -> NoReturn:
             if count == _MANY_REQUESTS:
                 memory.use_huge_pages()
             request, fds = receive(connection)
-            assert isinstance(request, Request)
+            assert isinstance(request, ProgramRequest)
             connection = _answer(connection, request, fds)
     finally:
         os._exit(0)
 
 
-def _answer(connection: socket.socket, request: Request, fds: list[int]) -> socket.socket:
+def _answer(connection: socket.socket, request: ProgramRequest, fds: list[int]) -> socket.socket:
     """Returns the connection to go on with, which in a new warm parent is its own."""
     if refusal := _refusal(request, {connection.fileno(), *fds}):
         send(connection, refusal)
     elif not request.may_grow and (lacking := preloading.lacking((*request.certain, *request.learned))):
-        send(connection, Lacks(len(lacking)))
+        send(connection, MissingModules(len(lacking)))
     elif layer := _next_layer(request):
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         if os.fork() == 0:
@@ -106,7 +106,7 @@ def _answer(connection: socket.socket, request: Request, fds: list[int]) -> sock
             _grow(theirs, request, layer)
             return theirs
         with ours, theirs:
-            send(connection, Grown(tuple(one.module for one in layer)), [ours.fileno()])
+            send(connection, NewParent(tuple(one.module for one in layer)), [ours.fileno()])
     else:
         send(connection, _start(connection, request, fds))
     for fd in fds:
@@ -114,7 +114,7 @@ def _answer(connection: socket.socket, request: Request, fds: list[int]) -> sock
     return connection
 
 
-def _refusal(request: Request, own_fds: set[int]) -> Refused | None:
+def _refusal(request: ProgramRequest, own_fds: set[int]) -> Refused | None:
     if name := variables.changed_since_start(import_hook.START_ENV, request.env):
         return Refused(f"{name} was changed, and an interpreter reads it when it starts")
     if name := preloaded.shadowed(request.path):
@@ -137,7 +137,7 @@ def _refusal(request: Request, own_fds: set[int]) -> Refused | None:
     return None
 
 
-def _with_own_settings(request: Request) -> dict[str, str]:
+def _with_own_settings(request: ProgramRequest) -> dict[str, str]:
     """The environment in which the program will import its libraries."""
     env = dict(request.env)
     for one in request.certain:
@@ -145,7 +145,7 @@ def _with_own_settings(request: Request) -> dict[str, str]:
     return env
 
 
-def _next_layer(request: Request) -> list[Import]:
+def _next_layer(request: ProgramRequest) -> list[Import]:
     """torch's own modules go first, since a parent that holds only those suits the most programs."""
     wanted = preloading.lacking(request.certain)
     wanted = wanted or sorted(
@@ -155,7 +155,7 @@ def _next_layer(request: Request) -> list[Import]:
     return wanted[:trusted] or wanted
 
 
-def _grow(connection: socket.socket, request: Request, layer: list[Import]) -> None:
+def _grow(connection: socket.socket, request: ProgramRequest, layer: list[Import]) -> None:
     os.chdir(request.folder)
     variables.replace_all(request.env)
     sys.path[:] = request.path
@@ -165,7 +165,7 @@ def _grow(connection: socket.socket, request: Request, layer: list[Import]) -> N
         os._exit(0)
 
 
-def _start(connection: socket.socket, request: Request, fds: list[int]) -> Answer:
+def _start(connection: socket.socket, request: ProgramRequest, fds: list[int]) -> Answer:
     ready, tell = os.pipe()
     middle = os.fork()
     if middle == 0:
@@ -179,10 +179,10 @@ def _start(connection: socket.socket, request: Request, fds: list[int]) -> Answe
     os.waitpid(middle, 0)
     with open(ready, "rb") as file:
         pid = file.read()
-    return Started(int(pid)) if pid else Refused("its warm parent could not fork it", is_final=True)
+    return ProgramStarted(int(pid)) if pid else Refused("its warm parent could not fork it", is_final=True)
 
 
-def _become(request: Request, fds: list[int], tell: int, middle: int) -> NoReturn:
+def _become(request: ProgramRequest, fds: list[int], tell: int, middle: int) -> NoReturn:
     from ci_lib.worker.forking import warm_start
 
     while os.getppid() == middle:  # until it is adopted

@@ -30,9 +30,9 @@ from ci_lib.worker.forking import (
     warm_parent,
 )
 from ci_lib.worker.forking.preloading import Unsafe
-from ci_lib.worker.forking.program import Request
+from ci_lib.worker.forking.program import ProgramRequest
 from ci_lib.worker.forking.python_command import PythonCommand
-from ci_lib.worker.forking.warm_parent import Answer, Grown, Lacks, Refused, Started
+from ci_lib.worker.forking.warm_parent import Answer, MissingModules, NewParent, ProgramStarted, Refused
 from ci_lib.worker.patches import child_processes, imports
 
 _INHERITED = (
@@ -109,7 +109,7 @@ def dismiss_parents() -> None:
             os.waitpid(pid, 0)
 
 
-def begin_program(request: Request) -> None:
+def begin_program(request: ProgramRequest) -> None:
     """In a new child of a warm parent."""
     if request.has_children:
         fork_parent([fd for fd in request.fds if fd > 2])
@@ -152,7 +152,7 @@ def fork_exec(cold: Callable[..., int], args: Sequence[Any]) -> int:
         request, fds = _request(command, name, env, folder, args)
         with _state.lock:
             answer = _start(request, fds)
-        if isinstance(answer, Started):
+        if isinstance(answer, ProgramStarted):
             return answer.pid
         why = answer.why
     pid = cold(*args)
@@ -193,15 +193,17 @@ def _has_own_options() -> bool:
 
 def _request(
     command: PythonCommand, name: str, env: dict[str, str], folder: str, args: Sequence[Any]
-) -> tuple[Request, list[int]]:
+) -> tuple[ProgramRequest, list[int]]:
     given = {own: fd if fd >= 0 else own for own, fd in enumerate((args[6], args[9], args[11]))}
     given.update({fd: fd for fd in args[3] if fd != args[13] and fd not in given})
     group = args[16] if sys.version_info >= (3, 11) and args[16] >= 0 else os.getpgrp()
-    request = Request(command, env, folder, tuple(given), None if args[15] else group, os.getpid(), name, ())
+    request = ProgramRequest(
+        command, env, folder, tuple(given), None if args[15] else group, os.getpid(), name, ()
+    )
     return expectations.completed(request), list(given.values())
 
 
-def _start(request: Request, fds: list[int]) -> Started | Refused:
+def _start(request: ProgramRequest, fds: list[int]) -> ProgramStarted | Refused:
     if request.command.kind == "script" and not _is_source(
         os.path.join(request.folder, request.command.target)
     ):
@@ -214,9 +216,9 @@ def _start(request: Request, fds: list[int]) -> Started | Refused:
     able: list[tuple[int, _Parent]] = []
     for parent in [parent for parent in _state.parents if parent.traits == traits]:
         answer, _ = _ask(parent, _without_unsuitable(request), fds)
-        if isinstance(answer, Lacks):
+        if isinstance(answer, MissingModules):
             able.append((answer.count, parent))
-        elif isinstance(answer, Started) or (isinstance(answer, Refused) and answer.is_final):
+        elif isinstance(answer, ProgramStarted) or (isinstance(answer, Refused) and answer.is_final):
             return answer
         elif isinstance(answer, Refused):
             refusal = answer
@@ -227,18 +229,18 @@ def _start(request: Request, fds: list[int]) -> Started | Refused:
     return _grow_and_start(_new_interpreter(request), request, fds)
 
 
-def _grow_and_start(parent: _Parent, request: Request, fds: list[int]) -> Started | Refused:
+def _grow_and_start(parent: _Parent, request: ProgramRequest, fds: list[int]) -> ProgramStarted | Refused:
     """Asks the parent, and then the ones that it forks to import more."""
     while True:
         answer, received = _ask(parent, replace(_without_unsuitable(request), may_grow=True), fds)
-        if isinstance(answer, (Started, Refused)):
+        if isinstance(answer, (ProgramStarted, Refused)):
             return answer
-        assert isinstance(answer, Grown)
+        assert isinstance(answer, NewParent)
         grown = _add(socket.socket(fileno=received[0]))
         outcome = _await_imports(grown)
         if outcome is None:
             deeper = _grow_and_start(grown, request, fds)
-            if isinstance(deeper, Started):
+            if isinstance(deeper, ProgramStarted):
                 return deeper
         _drop(grown)
         culprits = answer.modules
@@ -247,14 +249,14 @@ def _grow_and_start(parent: _Parent, request: Request, fds: list[int]) -> Starte
         _state.unsuitable.update((request.program, module) for module in culprits)
 
 
-def _without_unsuitable(request: Request) -> Request:
+def _without_unsuitable(request: ProgramRequest) -> ProgramRequest:
     def usable(wanted: Sequence[Import]) -> tuple[Import, ...]:
         return tuple(one for one in wanted if (request.program, one.module) not in _state.unsuitable)
 
     return replace(request, certain=usable(request.certain), learned=usable(request.learned))
 
 
-def _ask(parent: _Parent, request: Request, fds: list[int]) -> tuple[Answer, list[int]]:
+def _ask(parent: _Parent, request: ProgramRequest, fds: list[int]) -> tuple[Answer, list[int]]:
     try:
         if os.fstat(parent.connection.fileno()).st_ino != parent.inode:
             raise EOFError
@@ -266,7 +268,7 @@ def _ask(parent: _Parent, request: Request, fds: list[int]) -> tuple[Answer, lis
         if not isinstance(error, (OSError, EOFError)):
             raise
         return Refused("its warm parent has gone"), []
-    assert not isinstance(answer, Request)
+    assert not isinstance(answer, ProgramRequest)
     return answer, received
 
 
@@ -284,7 +286,7 @@ def _await_imports(parent: _Parent) -> Unsafe | Refused | None:
     return Refused("an import crashed or hung")
 
 
-def _new_interpreter(request: Request) -> _Parent:
+def _new_interpreter(request: ProgramRequest) -> _Parent:
     """It starts in the child's environment, and inherits this thread's traits."""
     _state.interpreters += 1
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)

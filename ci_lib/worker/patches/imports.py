@@ -132,9 +132,9 @@ def as_importlibs_own(function: Callable[..., object]) -> Callable[..., object]:
 
 
 def log_program(program: str, pid: int, parent: int = 0, why_cold: str = "") -> None:
-    from ci_lib.model.ipc.import_log import ENTRIES, Begun
+    from ci_lib.model.ipc.import_log import ENTRIES, ProgramBegan
 
-    _append(ENTRIES.encode(Begun(pid, parent, program, why_cold)))
+    _append(ENTRIES.encode(ProgramBegan(pid, parent, program, why_cold)))
 
 
 def _append(line: bytes) -> None:

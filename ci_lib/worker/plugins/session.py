@@ -19,22 +19,22 @@ from ci_lib.linux.channel import Channel
 from ci_lib.model.errors import UsageError
 from ci_lib.model.ipc.import_log import COLLECTION
 from ci_lib.model.ipc.protocol import (
+    BecomeKeeper,
     Collecting,
     Collection,
     Failing,
     Finish,
     Finished,
-    Keep,
     Leave,
     Message,
-    Run,
+    RunTest,
     Session,
     SessionEnded,
     Task,
 )
 from ci_lib.worker import in_flight, process_setup
 from ci_lib.worker.forking import expectations, fast_exit, keeper, preloaded, warm_start
-from ci_lib.worker.orders import Orders
+from ci_lib.worker.orders import OrderReader
 from ci_lib.worker.patches import child_processes, import_hook
 from ci_lib.worker.plugins import coverage, markers, session_end, shared_state, timeouts, xdist_each
 from ci_lib.worker.plugins.collector import Collector
@@ -64,7 +64,7 @@ def run_within_script(task: Task, channel: Channel, args: Sequence[str], main: A
 class _Session:
     def __init__(self, task: Task, settings: Session, channel: Channel) -> None:
         self._task, self._settings, self._channel = task, settings, channel
-        self._orders = Orders(task, channel)
+        self._orders = OrderReader(task, channel)
         self._environment = dict(os.environ)
         self._seeder = Seeder(settings.seed)
         self._membership: Any = None
@@ -151,7 +151,7 @@ class _Session:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         order = self._obey(session)
-        if isinstance(order, Keep):
+        if isinstance(order, BecomeKeeper):
             warm_start.dismiss_parents()
             process_setup.preload_for_ranks()
             order = self._keep(session)
@@ -168,7 +168,7 @@ class _Session:
         return served
 
     def _as_fork(self, session: pytest.Session, task: Task, channel: Channel) -> None:
-        self._task, self._channel, self._orders = task, channel, Orders(task, channel)
+        self._task, self._channel, self._orders = task, channel, OrderReader(task, channel)
         process_setup.take_up(task)
         if task.keeper:
             session_end.leave_the_cache_alone(session.config)
@@ -227,7 +227,7 @@ class _Session:
         """Returns the order that ends it, if there is one."""
         last, has_begun = None, False
         for message in self._orders:
-            if isinstance(message, Run):
+            if isinstance(message, RunTest):
                 if not has_begun:
                     self._begin_tests(session)
                     has_begun = True
@@ -241,7 +241,7 @@ class _Session:
             else:
                 last = message
                 break
-        self.is_over = not isinstance(last, Keep)
+        self.is_over = not isinstance(last, BecomeKeeper)
         if self._state:
             now = shared_state.plugin_state(session.config)
             self._changed_state = tuple(name for name, value in self._state.items() if now.get(name) != value)
@@ -263,7 +263,7 @@ class _Session:
         if self._task.rank:
             self._seeder.seed_rank(self._task.rank)
 
-    def _run(self, order: Run) -> None:
+    def _run(self, order: RunTest) -> None:
         items = self._collector.items
         item = items[order.test]
         expectations.begin_test(item.path, self._task)

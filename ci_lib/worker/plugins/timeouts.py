@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import pytest
 
-from ci_lib.model.ipc.protocol import Clock
+from ci_lib.model.ipc.protocol import RestartClock
 
 # Where the plugin is installed it goes first, since it can fail a test and keep its process.
 _PLUGINS_TURN = 5.0
@@ -34,17 +34,17 @@ def of_unmarked_tests(config: pytest.Config) -> float:
 class CallOnly:
     """A pytest plugin for `func_only=True`: the limit is for the test's function, and not for its fixtures."""
 
-    def __init__(self, send: Callable[[Clock], None]) -> None:
+    def __init__(self, send: Callable[[RestartClock], None]) -> None:
         self._send = send
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Iterator[None]:
         seconds, is_for_call = _setting(item.iter_markers("timeout"))
         if seconds and is_for_call:
-            self._send(Clock(seconds + _PLUGINS_TURN if _has_plugin(item.config) else seconds))
+            self._send(RestartClock(seconds + _PLUGINS_TURN if _has_plugin(item.config) else seconds))
         yield
         if seconds and is_for_call:
-            self._send(Clock())
+            self._send(RestartClock())
 
 
 def _setting(marks: Iterable[pytest.Mark]) -> tuple[float | None, bool]:

@@ -243,4 +243,4 @@ def test_cells_with_no_image_get_torch_or_a_warning(generated, capsys):
 
 
 def test_our_own_file_is_up_to_date():
-    assert run(argparse.Namespace(file=Path(__file__).parents[2] / "pipelines", output=None, check=True)) == 0
+    assert run(argparse.Namespace(file=Path(__file__).parents[3] / "pipelines", output=None, check=True)) == 0
