@@ -14,7 +14,7 @@ import nox
 
 from ci_lib import cli
 from ci_lib.host.executors.select import CPU_MARK
-from ci_lib.host.job import needs_fallback
+from ci_lib.host.placement import needs_fallback
 from ci_lib.model.errors import CiLibError
 from ci_lib.model.pipeline import HostedSuite
 from ci_lib.model.slugs import digest

@@ -37,7 +37,7 @@ def _lines(found: Diagnosis) -> Iterator[str]:
         yield (
             f"Devices ({found.backend}):"
             if found.devices
-            else "Devices: none; tests run on the CPU, over gloo"
+            else f"Devices: none; tests run on the CPU, over {found.backend}"
         )
     for device in found.devices:
         health = "healthy" if device.healthy else f"unhealthy ({device.health})"

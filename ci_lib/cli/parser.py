@@ -5,11 +5,15 @@ from __future__ import annotations
 import argparse
 import os
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from ci_lib import __version__
 from ci_lib.model.durations import parse_duration
 from ci_lib.model.errors import UsageError, suggest
-from ci_lib.model.hardware.devices import BACKENDS
+from ci_lib.model.options import Kind, Option, flag_of
+from ci_lib.model.suite import LAUNCHERS, OPTIONS, Suite
+
+DEFAULT_PIPELINE = "pipelines"
 
 _EXIT_CODES = (
     "exit codes: 0 passed; 1 tests failed; 2 bad usage or pipeline; 3 infrastructure, worth a retry;\n"
@@ -39,12 +43,10 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         )
 
     _test(command("test", "run tests with no pipeline file", "tests/ --ranks 2 -- -k all_reduce"))
-    _run(command("run", "run a suite or a workflow", "hccl-2rank --matrix nightly --cell cann=9.0.0"))
+    _run(command("run", "run a suite or a workflow", "unit --matrix nightly --cell cann=9.0.0"))
     _plan(command("plan", "show what would run, and why the rest would not", "nightly"))
     _build(command("build", "build or pull the images of a plan", "nightly --push"))
-    _shell(
-        command("shell", "open a shell in a cell's container", "hccl-2rank --cell A2-cann9.0.0-torch2.10.0")
-    )
+    _shell(command("shell", "open a shell in a cell's container", "unit --cell A2-cann9.0.0-torch2.10.0"))
     _gitlab(command("gitlab", "write .gitlab-ci.yml", "--check"))
     _report(command("report", "rebuild and merge reports from journals", "ci-results --expect nightly"))
     _doctor(command("doctor", "describe this machine", "--json"))
@@ -69,6 +71,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 def _test(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("paths", nargs="+", metavar="PATH", help="a file, a folder or a pytest node id")
     parser.add_argument("--image", metavar="IMAGE", help="run in a container of this image")
+    parser.set_defaults(file=DEFAULT_PIPELINE, here=False, only=None)
     _running(parser)
 
 
@@ -111,7 +114,13 @@ def _gitlab(parser: argparse.ArgumentParser) -> None:
 
 
 def _report(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folders", nargs="+", metavar="DIR", help="a folder that holds journals")
+    parser.add_argument(
+        "folders",
+        nargs="*",
+        default=["ci-results"],
+        metavar="DIR",
+        help="a folder of results (default: ci-results)",
+    )
     parser.add_argument("--expect", metavar="WORKFLOW", help="take its last run; a missing job is an error")
     _pipeline(parser)
     parser.add_argument("--previous", metavar="FILE", help="an earlier report.json, to compare with")
@@ -128,7 +137,7 @@ def _pipeline(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-f",
         "--file",
-        default="pipelines",
+        default=DEFAULT_PIPELINE,
         metavar="PATH",
         help="a pipeline file or folder (default: pipelines)",
     )
@@ -153,36 +162,10 @@ def _junit(parser: argparse.ArgumentParser) -> None:
 
 def _running(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--ranks", type=_number(1, 256), metavar="N", help="default world size, and devices for each file")
-    add("--backend", type=_one_of(BACKENDS), help="hccl, nccl or gloo (default: what the machine has)")
-    add(
-        "--launch",
-        type=_one_of(["torchrun", "script"]),
-        help="torchrun: every rank runs each file; script: each file runs as `python FILE`",
-    )
-    add(
-        "--span-files",
-        action="store_true",
-        default=None,
-        help="one pytest session over all files, as plain pytest has",
-    )
-    add("--jobs", type=_number(1, 1024), metavar="N", help="gangs at once (default: as many as fit)")
-    add("--timeout", type=_seconds, metavar="SECONDS", help="for each test (default: 300)")
-    add(
-        "--file-timeout", type=_seconds, metavar="SECONDS", help="for all the tests of a file (default: none)"
-    )
-    add(
-        "--grace",
-        type=_seconds,
-        metavar="SECONDS",
-        help="for a wait on a dead rank, or an exit (default: 10)",
-    )
-    add("--device-wait", type=_seconds, metavar="SECONDS", help="for busy devices (default: 600)")
-    add("--deadline", type=_seconds, metavar="SECONDS", help="for the whole command")
-    add("--retries", type=_number(0, 10), metavar="N", help="further attempts at a test that fails")
-    add("--threads", type=_number(1, 4096), metavar="N", help="OpenMP threads in each rank")
-    add("--reuse", action="store_true", default=None, help="keep ranks and their group between marked tests")
-    add("--cold", action="store_true", default=None, help="start fresh interpreters instead of forking")
+    for name, option in OPTIONS.items():
+        if option.has_flag:
+            add(flag_of(name), **_reading(option), help=_help(option, getattr(Suite, name)))
+    add("--deadline", type=_seconds, metavar="SECONDS", help="the time limit for the whole command")
     add("--preload", action="append", metavar="MODULE", help="import this once, in the warm parent")
     add("--seed", type=_number(0, 2**32 - 1), metavar="N", help="the random seed (default: a new one)")
     add("--debug-rank", type=_number(0, 255), metavar="N", help="give this rank the terminal; no deadlines")
@@ -191,6 +174,29 @@ def _running(parser: argparse.ArgumentParser) -> None:
     add("--results", metavar="DIR", help="where results go (default: ci-results)")
     _python(parser)
     _junit(parser)
+
+
+def _reading(option: Option) -> dict[str, Any]:
+    if option.kind is Kind.SWITCH:
+        return {"action": "store_true", "default": None}
+    readers = {
+        Kind.COUNT: _number(*option.limits),
+        Kind.SECONDS: _seconds,
+        Kind.BACKEND: _backend,
+        Kind.LAUNCHER: _one_of(LAUNCHERS),
+    }
+    return {"type": readers[option.kind], "metavar": option.kind.value}
+
+
+def _help(option: Option, default: float | None) -> str:
+    text = option.help[0].lower() + option.help[1:].removesuffix(".")
+    return f"{text} (default: {default:g})" if default else text
+
+
+def _backend(text: str) -> str:
+    from ci_lib.devices.families import BACKENDS
+
+    return _one_of(BACKENDS)(text)
 
 
 def _one_of(choices: Sequence[str]) -> Callable[[str], str]:

@@ -17,10 +17,10 @@ from datetime import datetime
 from pathlib import Path
 
 from ci_lib.containers import archives
-from ci_lib.containers.access import Access
 from ci_lib.containers.archives import Archive
 from ci_lib.containers.engine import Api, failing_to
 from ci_lib.containers.streams import Stream
+from ci_lib.devices.family import Access
 from ci_lib.model.errors import InfrastructureError, UsageError
 from ci_lib.model.pipeline import Mount
 

@@ -15,7 +15,6 @@ Files = Mapping[str, Path]  # by name in the archive
 
 # These differ from checkout to checkout, and the last holds the tag itself. `!.git` brings one back.
 _IGNORED = (".git", ".nox", ".venv", ".*_cache", "**/__pycache__", "ci-results", ".gitlab-ci.yml")
-_WILDCARDS = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 
 
 def taken(folder: Path, sources: Sequence[str]) -> dict[str, Path]:
@@ -99,13 +98,14 @@ def _leads_to(folder: str, source: str) -> bool:
 
 
 def _pattern(text: str) -> re.Pattern[str]:
-    """Matches the names that Docker's pattern does, and all below them."""
-    tokens = re.findall(r"\*\*/?|\[\^?[\w.-]+\]|\\?.", "/".join(_parts(text)))
-    pieces = (
-        _WILDCARDS.get(token) or (token if token[0] == "[" != token else re.escape(token[-1]))
-        for token in tokens
-    )
+    """Matches the names that Docker's pattern does, and all below them.
+
+    The SDK's `PatternMatcher` ignores case, and Docker does not, so only its translation is used.
+    """
+    from docker.utils.fnmatch import translate  # slow to import
+
+    glob = re.sub(r"\\(.)", r"[\1]", "/".join(_parts(text)).replace("[^", "[!"))
     try:
-        return re.compile("".join(pieces) + "(/|$)" if tokens else "")
+        return re.compile(translate(glob).removesuffix("$") + "(/|$)" if glob else "")
     except re.error:  # such as [z-a]
         return re.compile(re.escape(text) + "$")

@@ -1,52 +1,45 @@
-"""Device families: all that the runner knows about one vendor's hardware, behind one interface."""
+"""The device families, one for each folder here, and the choice among them."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import importlib
 from pathlib import Path
-from typing import Protocol
 
-from ci_lib.devices.ascend.error_codes import Explanation
-from ci_lib.devices.ascend.family import Ascend
-from ci_lib.devices.cpu.family import Cpu
-from ci_lib.devices.nvidia.family import Nvidia
+from ci_lib.devices.family import Family
 from ci_lib.model.errors import UsageError, suggest
-from ci_lib.model.hardware.devices import Device
 
 
-class Family(Protocol):
-    backend: str
-    device_type: str  # as in torch.device
-    modules: tuple[str, ...]  # what a warm parent imports
-    mask_variable: str  # empty if there are no devices to hide
-
-    def is_present(self) -> bool:
-        """Whether there is any sign of this hardware. Runs no tool."""
-
-    def devices(self) -> tuple[Device, ...]:
-        """The installed devices within the caller's mask, as they are now, in ascending ids.
-
-        Raises InfrastructureError if the probe is broken, and UsageError if the mask is.
-        """
-
-    def versions(self) -> dict[str, str]:
-        """The driver and the vendor's toolkit. Runs no tool: call `devices` first for what only it sees."""
-
-    def gang_env(self, devices: Sequence[int], base_port: int, logs: Path) -> dict[str, str]:
-        """Variables that confine a gang to these devices, 32 ports from `base_port` and a log folder."""
-
-    def explain(self, text: str) -> Explanation | None:
-        """Explains the first known error code in a traceback or in a rank's output."""
+def _find() -> tuple[Family, ...]:
+    folders = sorted(path.parent.name for path in Path(__file__).parent.glob("*/family.py"))
+    found = (importlib.import_module(f"{__package__}.{folder}.family").FAMILY for folder in folders)
+    return tuple(sorted(found, key=lambda family: not family.uses_devices))
 
 
-FAMILIES: tuple[Family, ...] = (Ascend(), Nvidia(), Cpu())
+FAMILIES = _find()
+CPU = FAMILIES[-1]
+BACKENDS = tuple(dict.fromkeys(family.backend for family in FAMILIES))
 
 
-def choose(backend: str | None) -> Family:
-    """The family of a backend. For None, the first that has devices, or else the CPU."""
-    by_backend = {family.backend: family for family in FAMILIES}
-    if backend is None:
-        return next((family for family in FAMILIES if family.devices()), by_backend["gloo"])
-    if backend not in by_backend:
-        raise UsageError(f"Unknown backend {backend!r}. {suggest(backend, by_backend)}")
-    return by_backend[backend]
+def named(name: str) -> Family:
+    return next(family for family in FAMILIES if family.name == name)
+
+
+def owners(device: str | None) -> list[Family]:
+    """The families that a device's name may belong to. An unknown name belongs to none."""
+    return [family for family in FAMILIES if device and family.owns(device)]
+
+
+def needs_devices(backend: str) -> bool:
+    return all(family.uses_devices for family in FAMILIES if family.backend == backend)
+
+
+def choose(backend: str | None = None, device: str | None = None) -> Family:
+    """The family for a suite's backend and a cell's device. If that leaves several, the first that has devices."""
+    candidates = [family for family in FAMILIES if backend in (None, family.backend)]
+    if not candidates:
+        raise UsageError(f"Unknown backend {backend!r}. {suggest(str(backend), BACKENDS)}")
+    candidates = [family for family in owners(device) if family in candidates] or candidates
+    if len(candidates) == 1:
+        return candidates[0]
+    without_any = CPU if CPU in candidates else candidates[0]
+    return next((family for family in candidates if family.devices()), without_any)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from ci_lib.devices import names
+from ci_lib.devices import families, names
+from ci_lib.devices.ascend.cann import KNOWN_MODULES
+from ci_lib.devices.families import BACKENDS
 from ci_lib.model.errors import UsageError, suggest
 from ci_lib.model.gates import Gate
-from ci_lib.model.hardware.devices import BACKENDS, Machine
+from ci_lib.model.hardware.devices import Machine
 from ci_lib.model.hardware.versions import (
     COMPONENTS,
     agrees,
@@ -18,14 +20,9 @@ from ci_lib.model.hardware.versions import (
     satisfies,
 )
 from ci_lib.model.scheduling.batches import Case
+from ci_lib.model.suite import Cell, Suite
 
 KEYS = ("device", "devices", "backend", *COMPONENTS, "cann_modules")
-
-_KNOWN_MODULES = (
-    "acl_extend aoe asc_devkit asc_tools ascendnpu_ir bisheng_compiler compiler dflow_executor dvpp "
-    "ge_compiler ge_executor graph_autofusion hccl hcomm hixl metadef ncs oam_tools opbase opp opp_kernel "
-    "ops_cv ops_legacy ops_math ops_nn ops_transformer pto_isa pyacl runtime tbe_tik test_ops toolkit"
-)
 
 
 class GateError(UsageError):
@@ -60,7 +57,7 @@ def refusal(gate: Gate, machine: Machine) -> str | None:
     # A lease may hand out any of the chips, so each must match.
     if gate.device and not _all_match(gate.device, machine):
         unmet.append(f"device {_either(gate.device)}, found {_devices_found(machine)}")
-    if machine.backend != "gloo" and len(machine.devices) < gate.devices:
+    if machine.uses_devices and len(machine.devices) < gate.devices:
         unmet.append(f"{_devices(gate.devices)}, found {len(machine.devices)}")
     if gate.backend and machine.backend not in gate.backend:
         unmet.append(f"backend {_either(gate.backend)}, found {machine.backend}")
@@ -81,13 +78,14 @@ def cell_refusal(gate: Gate, axes: Mapping[str, str], devices: int | None = None
     """Why the gate is shut in a cell with that many devices, or None. What is not stated leaves it open."""
     unmet = []
     device = axes.get("device")
-    backend = names.backend_of(device) if device else None
+    owners = families.owners(device)
+    backends = tuple(dict.fromkeys(family.backend for family in owners))
     if device and gate.device and not any(names.overlap(device, one) for one in gate.device):
         unmet.append(f"device {_either(gate.device)}, the cell has {device}")
-    if devices is not None and backend != "gloo" and devices < gate.devices:
+    if devices is not None and families.CPU not in owners and devices < gate.devices:
         unmet.append(f"{_devices(gate.devices)}, the cell has {devices}")
-    if backend and gate.backend and backend not in gate.backend:
-        unmet.append(f"backend {_either(gate.backend)}, the cell has {backend} ({device})")
+    if backends and gate.backend and set(backends).isdisjoint(gate.backend):
+        unmet.append(f"backend {_either(gate.backend)}, the cell has {_either(backends)} ({device})")
     for component, wanted in gate.versions.items():
         if component in axes and not satisfies(component, axes[component], wanted):
             unmet.append(f"{component} {wanted}, the cell has {axes[component]}")
@@ -102,12 +100,26 @@ def without_hardware(gate: Gate) -> Gate:
 def doubts(gate: Gate) -> list[str]:
     """Warnings about names that are probably slips, since they would shut the gate everywhere."""
     warnings = list(filter(None, map(names.doubt, gate.device)))
-    known = _KNOWN_MODULES.split()
     for component in gate.versions:
         module = component.partition(".")[2]
-        if is_cann(component) and module and module not in known:
-            warnings.append(f"No known CANN module is named {module!r}. {suggest(module, known)}")
+        if is_cann(component) and module and module not in KNOWN_MODULES:
+            warnings.append(f"No known CANN module is named {module!r}. {suggest(module, KNOWN_MODULES)}")
     return warnings
+
+
+def unfitness(suite: Suite, cell: Cell | None, machine: Machine, in_image: bool = False) -> str | None:
+    """Why this machine cannot run the suite in this cell at all. An image brings its own versions."""
+    axes = (
+        {axis: value for axis, value in cell.axes.items() if axis == "device" or not in_image} if cell else {}
+    )
+    if cell and (claims := false_claims(axes, machine)):
+        return f"this is not cell {cell.id}: {'; '.join(claims)}"
+    if machine.uses_devices and not machine.devices:
+        return f"backend {machine.backend} needs devices, and there are none here"
+    wanted = max(suite.ranks or 0, suite.requires.devices)
+    if cell and machine.uses_devices and wanted > len(machine.devices):
+        return f"cell {cell.id} needs {_devices(wanted)} for {suite.name}, found {len(machine.devices)}"
+    return None
 
 
 def false_claims(axes: Mapping[str, str], machine: Machine) -> list[str]:
@@ -145,7 +157,7 @@ def _module_ranges(value: object) -> Iterator[tuple[str, str]]:
     if not isinstance(value, Mapping):
         raise GateError(
             "cann_modules",
-            f'The cann_modules gate maps modules to ranges, like {{"hccl": ">=8.5.0"}}, not {value!r}.',
+            f'The cann_modules gate maps modules to ranges, like {{"runtime": ">=8.5.0"}}, not {value!r}.',
         )
     for name, wanted in value.items():
         component = cann_module(str(name))
@@ -167,7 +179,7 @@ def _range(key: str, component: str, value: object) -> str:
 
 
 def _device_names(machine: Machine) -> list[str]:
-    if machine.backend == "gloo":
+    if not machine.uses_devices:
         return [names.CPU]
     return sorted({device.name for device in machine.devices})
 
@@ -179,9 +191,9 @@ def _all_match(patterns: tuple[str, ...], machine: Machine) -> bool:
 
 def _devices_found(machine: Machine) -> str:
     found = _device_names(machine)
-    is_cut = any(name in names.SHORT_NAMES for name in found)
-    note = " (`npu-smi info -t board` did not give the full name)" if is_cut else ""
-    return (" and ".join(found) or "none") + note
+    remarks = (family.remark_on(name) for name in found for family in families.owners(name))
+    remark = next(filter(None, remarks), "")
+    return (" and ".join(found) or "none") + (f" ({remark})" if remark else "")
 
 
 def _version_found(component: str, machine: Machine) -> str:

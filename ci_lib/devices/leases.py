@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ci_lib.devices.families import Family
+from ci_lib.devices.family import Family
 from ci_lib.linux import locks
 from ci_lib.model.errors import InfrastructureError
 from ci_lib.model.hardware.devices import Device
@@ -55,7 +55,7 @@ class Chips:
             self.leave_queue()  # no run is in its way, so it must be in the way of none
             return None
         # One run looks at a time, or two could each hold half of what both need.
-        guard = locks.try_lock(self._folder / f"{self._family.device_type}.guard")
+        guard = locks.try_lock(self._folder / f"{self._family.name}.guard")
         lease = None
         if guard is not None:
             try:
@@ -116,9 +116,7 @@ class Chips:
         return tuple(d for d in self._installed if d.healthy and (not d.busy or d.id in leased))
 
     def _lock(self, device: Device) -> Path:
-        """By physical id, which is the same inside a container and outside."""
-        number = device.id if device.physical_id is None else device.physical_id
-        return self._folder / f"{self._family.device_type}-{number}"
+        return self._folder / f"{self._family.name}-{device.number}"
 
     def _take(self, count: int) -> ChipLease | None:
         promised = self._promised()

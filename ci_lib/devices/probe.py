@@ -6,9 +6,10 @@ import importlib.util
 import json
 import platform
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
-from ci_lib.devices.families import Family
+from ci_lib.devices.family import Family
 from ci_lib.model.hardware.devices import Machine
 
 # These files are what the packages themselves report from, however they were installed.
@@ -26,9 +27,11 @@ def main() -> None:
     print(json.dumps(python_versions()))
 
 
-def describe(family: Family) -> Machine:
+def describe(family: Family, versions: Mapping[str, str] | None = None) -> Machine:
+    """`versions` are those of the interpreter under test, if that is not this one."""
     devices = family.devices()
-    return Machine(family.backend, devices, {**python_versions(), **family.versions()})
+    versions = python_versions() if versions is None else versions
+    return Machine(family.backend, devices, {**versions, **family.versions()}, family.uses_devices)
 
 
 def python_versions() -> dict[str, str]:

@@ -9,11 +9,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ci_lib.devices import families
-from ci_lib.devices.ascend import pairings
+from ci_lib.devices.family import Family
 from ci_lib.linux import boot
 from ci_lib.model.errors import CiLibError, InfrastructureError
 from ci_lib.model.hardware.devices import Device
-from ci_lib.model.hardware.versions import agrees, is_version
 from ci_lib.model.text import clip, ending
 
 _PYTHON_SECONDS = 120
@@ -34,36 +33,37 @@ class Diagnosis:
 def examine(python: str) -> Diagnosis:
     from ci_lib.containers import engine
 
-    backend, devices, versions, faults = "", tuple[Device, ...](), {}, []
+    family, devices, versions, faults = None, tuple[Device, ...](), {}, []
     try:
-        family = families.choose(None)
-        backend, devices = family.backend, family.devices()
+        chosen = families.choose()
+        family, devices = chosen, chosen.devices()
     except CiLibError as error:
         faults.append(str(error))
+    known = family or families.CPU
     try:
         versions = python_versions(python)
         if "torch" in versions:
-            _ask(
-                [
-                    python,
-                    "-c",
-                    f"import torch{', torch_npu' * (backend == 'hccl' and 'torch_npu' in versions)}",
-                ]
-            )
+            _try_import(python, known, versions)
     except CiLibError as error:
         faults.append(str(error))
-    for one in families.FAMILIES:  # CANN can be installed where there is no chip
+    for one in families.FAMILIES:  # a toolkit can be installed where there is no device
         versions.update(one.versions())
-    problems = (*faults, *_device_problems(devices), *_version_problems(python, backend, versions))
+    problems = (*faults, *_device_problems(known, devices), *_version_problems(python, known, versions))
+    backend = family.backend if family else ""
     return Diagnosis(python, backend, devices, versions, *engine.status(), problems, bool(faults))
 
 
+def _try_import(python: str, family: Family, versions: dict[str, str]) -> None:
+    plugins = [plugin for plugin in family.plugins if plugin in versions]
+    statement = f"import {', '.join(('torch', *plugins))}"
+    _ask([python, "-c", statement], f"`{statement}` in {python}", family.import_advice if plugins else "")
+
+
 def python_versions(python: str) -> dict[str, str]:
-    return dict(json.loads(_ask(boot.command(python, "ci_lib.devices.probe")).splitlines()[-1]))
+    return dict(json.loads(_ask(boot.command(python, "ci_lib.devices.probe"), python).splitlines()[-1]))
 
 
-def _ask(command: list[str]) -> str:
-    what = f"`{command[2]}` in {command[0]}" if command[2].startswith("import torch") else command[0]
+def _ask(command: list[str], what: str, advice: str = "") -> str:
     try:
         done = subprocess.run(
             command,
@@ -77,43 +77,24 @@ def _ask(command: list[str]) -> str:
     except subprocess.TimeoutExpired:
         raise InfrastructureError(f"{what} gave no answer in {_PYTHON_SECONDS} s.") from None
     if done.returncode:
-        advice = " On Ascend, source CANN's set_env.sh first." * ("torch_npu" in done.stderr)
-        raise InfrastructureError(
-            f"{what} {ending(done.returncode)}.{advice}\n{clip(done.stderr.strip(), 800)}"
-        )
+        headline = f"{what} {ending(done.returncode)}. {advice}".rstrip()
+        raise InfrastructureError(f"{headline}\n{clip(done.stderr.strip(), 800)}")
     return done.stdout
 
 
-def _device_problems(devices: tuple[Device, ...]) -> Iterator[str]:
+def _device_problems(family: Family, devices: tuple[Device, ...]) -> Iterator[str]:
     for device in devices:
         if not device.healthy:
             yield f"Device {device.id} reports {device.health}, so it is not leased. Reset it, or have it looked at."
         elif device.busy:
             yield (
                 f"Device {device.id} is busy. If no test run is using it, find the process with "
-                "`npu-smi info` or `nvidia-smi`; until that ends, the device is not leased."
+                f"`{family.tool}`; until that ends, the device is not leased."
             )
 
 
-def _version_problems(python: str, backend: str, versions: dict[str, str]) -> Iterator[str]:
-    for package in ("torch", "pytest", *["torch_npu"] * (backend == "hccl")):
+def _version_problems(python: str, family: Family, versions: dict[str, str]) -> Iterator[str]:
+    for package in ("torch", "pytest", *family.plugins):
         if package not in versions:
             yield f"{python} has no {package}. Install it there, or name another interpreter with --python."
-    if backend != "hccl":
-        return
-    if "cann" not in versions:
-        yield "CANN was not found. Source its set_env.sh, or run the tests in an image."
-    if not all(is_version(name, versions.get(name, "")) for name in ("cann", "torch", "torch_npu")):
-        return
-    cann, torch, torch_npu = (versions[name].partition("+")[0] for name in ("cann", "torch", "torch_npu"))
-    if not agrees("torch", ".".join(torch_npu.split(".")[:2]), torch):
-        yield f"torch_npu {torch_npu} is not built for torch {torch}. Install the two at the same version."
-    elif not pairings.is_listed(cann, torch, torch_npu):
-        listed = pairings.torch_npu_for(cann, torch)
-        advice = (
-            f"install torch_npu {listed}" if listed and listed != torch_npu else "move to a listed pairing"
-        )
-        yield (
-            f"CANN {cann} with torch {torch} and torch_npu {torch_npu} is not a pairing that Huawei lists. "
-            f"It may well work; if it does not, {advice}."
-        )
+    yield from family.version_problems(versions)

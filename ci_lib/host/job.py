@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ci_lib.devices import gates
+from ci_lib.devices.families import CPU
 from ci_lib.host import results
 from ci_lib.host.cancellation import Cancellation, Cancelled
 from ci_lib.host.results import new_run_name
@@ -23,10 +24,11 @@ from ci_lib.model.results.job_record import JobRecord
 from ci_lib.model.results.records import Outcome
 from ci_lib.model.slugs import slug
 from ci_lib.model.suite import Cell, Debug, JobSpec, Shard, Suite
+from ci_lib.platforms.variables import ci_job
 from ci_lib.reports.console import open_console
 
 Executor = Callable[[JobSpec, Cancellation], Iterator[Event]]
-FALLBACK_CELL = "cpu-gloo-fallback"
+FALLBACK_CELL = f"{CPU.name}-{CPU.backend}-fallback"
 
 
 @dataclass(frozen=True)
@@ -47,24 +49,14 @@ class Run:
 @dataclass(frozen=True)
 class Request:
     suite: Suite
-    place: Executor
+    executor: Executor
     rerun: tuple[str, ...] = ()
     cell: Cell | None = None
     shard: Shard | None = None
     only: tuple[str, ...] = ()
     is_fallback: bool = False
     is_filtered: bool = False  # by the caller's arguments for pytest
-
-
-def needs_fallback(suite: Suite) -> bool:
-    """Whether a suite that names no cell finds no device here. A broken probe raises."""
-    from ci_lib.devices import families
-
-    return (
-        bool(suite.fallback)
-        and suite.backend != suite.fallback
-        and not families.choose(suite.backend).devices()
-    )
+    is_step: bool = False  # it runs the commands of a workflow's step
 
 
 def execute(request: Request, run: Run) -> JobRecord:
@@ -83,9 +75,10 @@ def execute(request: Request, run: Run) -> JobRecord:
     header = JobStarted(
         FORMAT, run.name, request.suite.name, time.time(), cell, axes, request.shard, run.seed, request.rerun
     )
-    job = _JobOutput(replace(header, only=() if request.is_filtered else request.only or None), folder, run)
+    only = () if request.is_filtered else request.only or None
+    job = _JobOutput(replace(header, only=only, is_step=request.is_step), folder, run)
     try:
-        job.follow(request.place(_spec(request, run, folder, durations), run.stop))
+        job.follow(request.executor(_spec(request, run, folder, durations), run.stop))
     finally:
         job.close()
     _remember_durations(job.record, run)
@@ -99,7 +92,7 @@ class _JobOutput:
         self._can_write = True
         self.record = JobRecord(header)
         self._console = open_console(
-            self.record, os.path.relpath(folder), is_plain=run.debug_rank is not None
+            self.record, os.path.relpath(folder), run.debug_rank is not None, ci_job(os.environ).is_gitlab
         )
 
     def follow(self, events: Iterator[Event]) -> None:
@@ -150,7 +143,7 @@ class _JobOutput:
         from ci_lib.reports import junit  # not before it is needed: the runner should start first
 
         # GitLab finds attachments from the project's folder.
-        project = os.environ.get("CI_PROJECT_DIR")
+        project = ci_job(os.environ).project_folder
         folder = os.path.relpath(self._folder, project) if project else ""
         content = junit.render(self.record, self._run.junit_strict, folder)
         for path in filter(None, (self._run.junit, self._folder / "junit.xml")):

@@ -13,6 +13,7 @@ from ci_lib.model.errors import UsageError
 from ci_lib.model.plan import Plan
 from ci_lib.model.text import counted
 from ci_lib.platforms import gitlab
+from ci_lib.platforms.variables import ci_job
 from ci_lib.reports import journals, junit, partial_reruns
 from ci_lib.reports.nightly import analysis, jobs, markdown, page, stored
 from ci_lib.reports.nightly.analysis import Report
@@ -76,7 +77,7 @@ def write(report: Report, out: Path) -> None:
 
 def _last_runs(folders: Sequence[Path], read: Sequence[Result], plan: Plan, reruns: set[str]) -> set[str]:
     """Each folder's, with its reruns. A pipeline knows its run, so there even a night that sent nothing is noticed."""
-    if pipeline := os.environ.get("CI_PIPELINE_ID"):
+    if pipeline := ci_job(os.environ).pipeline_id:
         return {pipeline}
     suites = {workflows.suite_of(one.step) for one in plan.steps}
     ours = sorted((result for result in read if result.suite in suites), key=lambda result: -result.started)
@@ -96,7 +97,7 @@ def _expected(plan: Plan, present: Collection[str]) -> Iterator[jobs.Expected]:
         if one.step.run and workflows.suite_of(one.step) in present:
             yield jobs.Expected(workflows.suite_of(one.step), None, may_fail=one.step.allow_failure)
         for job in one.jobs:
-            excuse = gitlab.excuse(job, os.environ) if "GITLAB_CI" in os.environ else None
+            excuse = gitlab.excuse(job, os.environ) if ci_job(os.environ).is_gitlab else None
             yield jobs.Expected(job.suite, job.cell, job.reason or excuse or "", one.step.allow_failure)
 
 

@@ -6,7 +6,6 @@ import contextlib
 import itertools
 import json
 import os
-import sys
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,6 +14,7 @@ from ci_lib.model.errors import InfrastructureError, UsageError
 from ci_lib.model.events import EVENTS, JOURNAL, Event
 from ci_lib.model.ipc.codec import from_plain, to_plain
 from ci_lib.model.ipc.import_log import Learned
+from ci_lib.platforms.variables import ci_job
 
 DEFAULT_BASE = "ci-results"
 DURATIONS = "durations.json"
@@ -23,14 +23,11 @@ Durations = dict[str, dict[str, float]]  # seconds, by suite and test
 
 
 def new_run_name() -> str:
-    """The jobs of one GitLab pipeline are one run."""
-    return os.environ.get("CI_PIPELINE_ID") or f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+    return ci_job(os.environ).pipeline_id or f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
 
 
 def new_job_folder(base: Path, run: str, name: str) -> Path:
     """Never one that exists: old results must not pass for new ones."""
-    if sys.getfilesystemencoding() != "utf-8":
-        name = name.encode("ascii", "backslashreplace").decode().replace("\\", "")[:200]
     try:
         if not base.exists():
             base.mkdir(parents=True, exist_ok=True)

@@ -5,81 +5,94 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from ci_lib.host import results
+from ci_lib.host import placement, results
 from ci_lib.host.cancellation import Cancellation, Cancelled
+from ci_lib.host.failed_tests import Tests
 from ci_lib.host.job import Request, Run, execute
+from ci_lib.host.placement import Invocation
 from ci_lib.host.shell_steps import run_commands
 from ci_lib.model import workflows
 from ci_lib.model.errors import InfrastructureError
 from ci_lib.model.events import Collected, Event
-from ci_lib.model.pipeline import Step
+from ci_lib.model.pipeline import Pipeline, Step
 from ci_lib.model.plan import Job, Plan
 from ci_lib.model.results.job_record import JobRecord
 from ci_lib.model.results.records import Outcome, Verdict
 from ci_lib.model.suite import JobSpec, Suite
-from ci_lib.model.workflows import Ending
+from ci_lib.model.workflows import JobStatus
 from ci_lib.reports import junit
 from ci_lib.reports.workflow_summary import Line, print_summary
 
 
 @dataclass(frozen=True)
-class Host:
-    """What the caller decides about each job."""
+class PlanRun:
+    pipeline: Pipeline
+    invocation: Invocation
+    shared: Run
+    named_cells: frozenset[str]  # these are tried even if the machine does not fit them
 
-    request: Callable[[Job], Request]
-    refusal: Callable[[Job], str]  # why this machine should not even try it
+    def run(self, plan: Plan, only: Tests) -> int:
+        """`only` narrows some jobs to the tests that failed before."""
+        run = self.shared
+        if not plan.workflow and len(plan.jobs) == 1 and plan.jobs[0].runs:
+            return execute(self._request(plan.jobs[0], only), run).exit_code_of_command()
+        if run.junit and run.junit.is_file():
+            run.junit.unlink()
+        lines, documents = [], []
+        with run.stop.handled_by(lambda _: None):  # between jobs, a request to stop is only noted
+            for step, record in replace(self, shared=replace(run, junit=None))._jobs(plan, only):
+                lines.append(Line(record.name, _status(step, record), _said(record)))
+                if run.junit:
+                    documents.append(junit.render(record, run.junit_strict))
+            code = workflows.exit_code([line.ending for line in lines])
+            print_summary(plan.workflow, lines, code, run.results / run.name)
+            if run.junit:  # only now: the first jobs alone might look like a green run
+                try:
+                    results.write_whole(run.junit, junit.merge(documents))
+                except OSError as error:
+                    raise InfrastructureError(f"cannot write {run.junit}: {error.strerror}") from None
+        return code
 
+    def _jobs(self, plan: Plan, only: Tests) -> Iterator[tuple[Step, JobRecord]]:
+        failed: dict[str, str] = {}  # by step: the step to blame, which is itself or one that held it up
+        for one in plan.steps:
+            step = one.step
+            culprit = next((failed[need] for need in step.needs if need in failed), "")
+            if culprit:
+                failed[step.name] = culprit
+            held_up = f"it waits for {culprit}, which failed" if culprit else ""
+            for job in one.jobs if step.suite else [None]:
+                record = self._run_job(plan, step, job, held_up, only)
+                if _status(step, record).is_failure:
+                    failed.setdefault(step.name, step.name)
+                yield step, record
 
-def run_plan(plan: Plan, host: Host, run: Run) -> int:
-    if not plan.workflow and len(plan.jobs) == 1 and plan.jobs[0].runs:
-        return execute(host.request(plan.jobs[0]), run).exit_code_of_command()
-    if run.junit and run.junit.is_file():
-        run.junit.unlink()
-    lines, documents = [], []
-    with run.stop.handled_by(lambda _: None):  # between jobs, a request to stop is only noted
-        for step, record in _jobs(plan, host, replace(run, junit=None)):
-            ending = Ending(record.header.suite, record.exit_code(), step.allow_failure)
-            lines.append(Line(record.name, ending, _said(record)))
-            if run.junit:
-                documents.append(junit.render(record, run.junit_strict))
-        code = workflows.exit_code([line.ending for line in lines])
-        print_summary(plan.workflow, lines, code, run.results / run.name)
-        if run.junit:  # only now: the first jobs alone might look like a green run
-            try:
-                results.write_whole(run.junit, junit.merge(documents))
-            except OSError as error:
-                raise InfrastructureError(f"cannot write {run.junit}: {error.strerror}") from None
-    return code
-
-
-def _jobs(plan: Plan, host: Host, run: Run) -> Iterator[tuple[Step, JobRecord]]:
-    failed: dict[str, str] = {}  # by step: the step to blame, which is itself or one that held it up
-    for one in plan.steps:
-        step = one.step
-        culprit = next((failed[need] for need in step.needs if need in failed), "")
-        if culprit:
-            failed[step.name] = culprit
-        for job in one.jobs if step.suite else [None]:
-            record = _run_job(step, job, f"it waits for {culprit}, which failed" * bool(culprit), host, run)
-            if Ending(record.header.suite, record.exit_code(), step.allow_failure).is_failure:
-                failed.setdefault(step.name, step.name)
-            yield step, record
-
-
-def _run_job(step: Step, job: Job | None, held_up: str, host: Host, run: Run) -> JobRecord:
-    suite, reason = Suite(workflows.suite_of(step)), job.reason if job else ""
-    with contextlib.suppress(Cancelled), run.stop.handled_by(_interrupt):
-        if not (reason := reason or held_up or (host.refusal(job) if job else "")):
-            commands = Request(suite, functools.partial(run_commands, step))
-            return execute(host.request(job) if job else commands, run)
-    # What does not run has a journal too, so that every report can say why.
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        return execute(
-            Request(suite, functools.partial(_refuse, reason), cell=job.cell if job else None), run
+    def _run_job(self, plan: Plan, step: Step, job: Job | None, held_up: str, only: Tests) -> JobRecord:
+        run, reason = self.shared, (job.reason if job else "") or held_up
+        commands = functools.partial(run_commands, step)
+        request = Request(
+            Suite(workflows.suite_of(step)), commands, cell=job.cell if job else None, is_step=not job
         )
+        with contextlib.suppress(Cancelled), run.stop.handled_by(_interrupt):
+            # Only a workflow is written for more machines than this one.
+            if not reason and job and plan.workflow and job.cell_id not in self.named_cells:
+                reason = placement.refusal(job, self.invocation)
+            if not reason:
+                return execute(self._request(job, only) if job else request, run)
+        # What does not run has a journal too, so that every report can say why.
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+            return execute(replace(request, executor=functools.partial(_refuse, reason)), run)
+
+    def _request(self, job: Job, only: Tests) -> Request:
+        request = placement.request_for(self.pipeline, job, self.invocation)
+        return replace(request, only=request.only or only.get((job.suite, job.cell_id), ()))
+
+
+def _status(step: Step, record: JobRecord) -> JobStatus:
+    return JobStatus(record.exit_code(), step.allow_failure, is_step=not step.suite)
 
 
 def _interrupt(_insist: bool) -> None:

@@ -33,12 +33,21 @@ class InfrastructureError(CiLibError):
     exit_code = Exit.INFRASTRUCTURE
 
 
+def closest(word: str, known: Iterable[str]) -> str | None:
+    """The known word of which `word` is probably a typo or the start. "cache" is not a typo of "grace"."""
+    choices = {choice.lower().lstrip("-"): choice for choice in sorted(known)}
+    word = word.lower().lstrip("-")
+    longer = [choice for choice in choices if len(word) >= 3 and choice.startswith(word)]
+    close = difflib.get_close_matches(word, choices, n=1, cutoff=0.72) or (longer if len(longer) == 1 else [])
+    return choices[close[0]] if close else None
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """The sentence that follows a complaint about an unknown `word`."""
-    choices = {choice.lower(): choice for choice in sorted(known)}
-    for close in difflib.get_close_matches(word.lower(), choices, n=1):
-        return f"Did you mean {choices[close]!r}?"
-    return f"Choose from: {', '.join(choices.values())}." if choices else "None is defined."
+    choices = sorted(known)
+    if close := closest(word, choices):
+        return f"Did you mean {close!r}?"
+    return f"Choose from: {', '.join(choices)}." if choices else "None is defined."
 
 
 def worst_exit(codes: Iterable[int]) -> int:

@@ -31,6 +31,7 @@ class JobStarted:
     world_size: int = 0
     # None: all of the suite's tests. Otherwise those within these ids, or with no id, whichever pytest chose.
     only: Optional[tuple[str, ...]] = None
+    is_step: Optional[bool] = None  # it runs the commands of a workflow's step, and no suite
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ci_lib.model.pipeline import HostedSuite, Image, Runner, Step
@@ -53,3 +54,8 @@ class Plan:
     @property
     def jobs(self) -> tuple[Job, ...]:
         return tuple(job for planned in self.steps for job in planned.jobs)
+
+    def cells_named_by(self, choices: Sequence[str]) -> frozenset[str]:
+        """The cells that `--cell` singles out: by their ids, or by axes that leave only one."""
+        cells = frozenset(job.cell_id for job in self.jobs)
+        return cells if choices and len(cells) == 1 else frozenset(choices)

@@ -8,6 +8,7 @@ from typing import Optional
 from ci_lib.model.gates import Gate
 from ci_lib.model.ipc.codec import Codec
 from ci_lib.model.ipc.import_log import Learned
+from ci_lib.model.options import Kind, option, options_of
 
 MAX_RANKS = 256
 # "torchrun": every rank runs the unmarked tests. "script": each file runs as `python FILE`.
@@ -36,27 +37,63 @@ class Suite:
     tests: tuple[str, ...] = ()  # paths or pytest node ids
     commands: tuple[str, ...] = ()  # shell commands, each run as `ranks` processes
     pytest_args: tuple[str, ...] = ()
-    ranks: Optional[int] = None
-    backend: Optional[str] = None  # None: what the machine has
+    ranks: Optional[int] = option(
+        None,
+        Kind.COUNT,
+        "The default world size, and the devices that an unmarked test gets.",
+        limits=(1, MAX_RANKS),
+        affects_tests=True,
+    )
+    backend: Optional[str] = option(
+        None, Kind.BACKEND, "By default, that of the machine's devices.", affects_tests=True
+    )
     fallback: Optional[str] = None
-    launch: Optional[str] = None  # one of LAUNCHERS
-    span_files: bool = False  # unmarked tests of all files share one pytest session
+    launch: Optional[str] = option(
+        None,
+        Kind.LAUNCHER,
+        "torchrun: every rank runs each file. script: each file runs as `python FILE`.",
+        affects_tests=True,
+    )
+    span_files: bool = option(
+        False, Kind.SWITCH, "Give all files one pytest session, as plain pytest does.", affects_tests=True
+    )
     requires: Gate = field(default_factory=Gate)
     overrides: tuple[Override, ...] = ()
     env: dict[str, str] = field(default_factory=dict)  # values may hold placeholders such as {rank}
     cwd: str = ""  # the tests' working folder, from the project's root
-    timeout: float = 300.0
-    file_timeout: Optional[float] = None
-    grace: float = 10.0  # for a parent that waits on a dead rank, and for a process that is exiting
-    device_wait: float = 600.0
-    retries: int = 0
-    jobs: Optional[int] = None
-    threads: Optional[int] = None
-    reuse: bool = False
-    cold: bool = False
+    timeout: float = option(300.0, Kind.SECONDS, "The time limit for each test.", affects_tests=True)
+    file_timeout: Optional[float] = option(
+        None, Kind.SECONDS, "The time limit for all the tests of one file."
+    )
+    grace: float = option(10.0, Kind.SECONDS, "How long a process may wait for a dead rank, or take to exit.")
+    device_wait: float = option(600.0, Kind.SECONDS, "How long to wait for free devices.")
+    retries: int = option(0, Kind.COUNT, "How many more times to try a test that fails.", limits=(0, 10))
+    jobs: Optional[int] = option(
+        None, Kind.COUNT, "How many tests may run at once. By default, as many as fit.", limits=(1, 1024)
+    )
+    threads: Optional[int] = option(
+        None, Kind.COUNT, "The OpenMP threads of each process.", limits=(1, 4096), affects_tests=True
+    )
+    reuse: bool = option(
+        False,
+        Kind.SWITCH,
+        "Keep ranks and their process group from one marked test to the next.",
+        affects_tests=True,
+    )
+    cold: bool = option(False, Kind.SWITCH, "Start new interpreters instead of forking.", affects_tests=True)
     preload: tuple[str, ...] = ()
-    private_folder: bool = True
-    private_network: bool = False
+    private_folder: bool = option(
+        True,
+        Kind.SWITCH,
+        "Move what tests add to the top of the working folder to the results.",
+        has_flag=False,
+    )
+    private_network: bool = option(
+        False, Kind.SWITCH, "Give the processes of each test a network namespace.", has_flag=False
+    )
+
+
+OPTIONS = options_of(Suite)
 
 
 @dataclass(frozen=True)

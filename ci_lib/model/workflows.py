@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from ci_lib.model.errors import Exit, worst_exit
+from ci_lib.model.events import JobStarted
 from ci_lib.model.pipeline import Step
 from ci_lib.model.results.job_record import JobRecord
 
@@ -13,12 +14,10 @@ _COMMANDS = "step "
 
 
 @dataclass(frozen=True)
-class Ending:
-    """Of one job."""
-
-    suite: str
+class JobStatus:
     exit_code: int
     may_fail: bool = False
+    is_step: bool = False  # it ran a step's commands, and no suite
 
     @property
     def counts_as(self) -> int:
@@ -36,8 +35,9 @@ def suite_of(step: Step) -> str:
     return step.suite or _COMMANDS + step.name
 
 
-def is_commands(suite: str) -> bool:
-    return suite.startswith(_COMMANDS)
+def is_step(header: JobStarted) -> bool:
+    """Journals from before `is_step` was recorded show it only by the name."""
+    return header.suite.startswith(_COMMANDS) if header.is_step is None else header.is_step
 
 
 def why_not_run(job: JobRecord) -> str:
@@ -46,10 +46,10 @@ def why_not_run(job: JobRecord) -> str:
     return job.verdicts()[0].message if is_refused else ""
 
 
-def exit_code(endings: Sequence[Ending]) -> int:
+def exit_code(endings: Sequence[JobStatus]) -> int:
     """Commands that passed do not make up for suites of which none ran."""
     code = worst_exit(ending.counts_as for ending in endings)
-    suites = {ending.exit_code for ending in endings if not is_commands(ending.suite)}
+    suites = {ending.exit_code for ending in endings if not ending.is_step}
     return int(Exit.NOTHING_RAN if code == Exit.PASSED and suites == {Exit.NOTHING_RAN} else code)
 
 

@@ -19,7 +19,6 @@ Choices = Mapping[str, Sequence[str]]  # some values for each of some axes
 
 _MAX_ID = 80
 _PLACEHOLDER = re.compile(r"(?<!\$)\{(\w+)\}")
-_CHIPS = {name.lower(): name for name in (*names.KNOWN_CHIPS, "A2", "A3", names.CPU)}
 _PREFIXES = {"device": "", "cann": "cann", "torch": "torch", "torch_npu": "npu", "python": "py"}
 
 
@@ -35,7 +34,7 @@ def check_axis(axis: str) -> None:
 
 def spell(axis: str, value: str) -> str:
     if axis == "device":
-        return _CHIPS.get(value.strip().lower(), value.strip())
+        return names.spell(value.strip())
     return versions.spell(axis, value) if axis in CLAIMED_AXES else value
 
 

@@ -21,10 +21,10 @@ from pydantic import (
 from pydantic_core import core_schema
 
 from ci_lib.devices import gates, names
+from ci_lib.devices.families import BACKENDS
 from ci_lib.model.durations import parse_duration
 from ci_lib.model.errors import UsageError, suggest
 from ci_lib.model.gates import Gate
-from ci_lib.model.hardware.devices import BACKENDS
 from ci_lib.model.hardware.versions import COMPONENTS
 from ci_lib.model.pipeline import Mount
 from ci_lib.model.suite import CLAIMED_AXES

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from ci_lib.devices import names
+from ci_lib.devices import families, names
 from ci_lib.devices.gates import cell_refusal
 from ci_lib.model.errors import UsageError, suggest
 from ci_lib.model.gates import Gate
@@ -147,7 +147,9 @@ def _job(hosted: HostedSuite, cell: Cell, matrix: str, image: Image | None, runn
     suite = hosted.suite
     count = runner.count if runner else None
     implied = Gate(devices=suite.ranks or 0, backend=(suite.backend,) if suite.backend else ())
-    if suite.backend == "gloo":  # which runs beside any device, and takes none
+    if suite.backend and not families.needs_devices(
+        suite.backend
+    ):  # it runs beside any device, and takes none
         implied = Gate()
     reason = cell_refusal(suite.requires, cell.axes, count) or cell_refusal(implied, cell.axes, count)
     if image:

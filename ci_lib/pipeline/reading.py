@@ -84,18 +84,10 @@ def _parse(text: str, file: str, problems: Problems) -> object:
     except (MarkedYAMLError, _Refused) as error:
         lines = text.split("\n")
         refusal = error if isinstance(error, _Refused) else _explain(error, lines)
-    # Where there is one bare range there are often more. Mend them all, to get at what lies beyond.
-    if not _BARE_RANGE.search(lines[refusal.line - 1]):
-        raise refusal
-    for number, line in enumerate(lines, 1):
-        for bare in _BARE_RANGE.findall(line) if number >= refusal.line else ():
-            if not re.search(r"[#\"']", line.partition(bare)[0]) or number == refusal.line:
-                problems.error(Place(file, number), f'YAML cannot read a bare {bare}. Quote it: "{bare}".')
-                lines[number - 1] = _BARE_RANGE.sub(r' "\1"', line)
-    try:
-        return _Builder("\n".join(lines), file, problems).document()
-    except MarkedYAMLError as error:
-        raise _explain(error, lines) from None
+    if bare := _BARE_RANGE.search(lines[refusal.line - 1]):
+        remedy = f'Quote it: "{bare[1]}". Do the same with every range that starts with > or !.'
+        raise _Refused(refusal.line, f"YAML cannot read a bare {bare[1]}. {remedy}")
+    raise refusal
 
 
 def _explain(error: MarkedYAMLError, lines: list[str]) -> _Refused:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Optional
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Optional
 
-from pydantic import Field
+from pydantic import Field, create_model
 from pydantic.json_schema import GenerateJsonSchema
 
+from ci_lib.devices import families
 from ci_lib.model.gates import Gate
-from ci_lib.model.hardware.devices import BACKENDS
+from ci_lib.model.options import Kind, Option
 from ci_lib.model.pipeline import DEFAULT_TRIGGERS, TRIGGERS, GitLab, HostedSuite, Image, Runner
-from ci_lib.model.suite import LAUNCHERS, MAX_RANKS, Suite
+from ci_lib.model.suite import LAUNCHERS, MAX_RANKS, OPTIONS, Suite
 from ci_lib.pipeline.fields import (
     AnyText,
     Choices,
@@ -41,11 +42,9 @@ MAX_SHARDS = 200  # GitLab's limit on `parallel`
 ANCHOR_PREFIXES = (".", "x-")  # of top-level keys that only hold anchors
 
 Arch = Annotated[str, choice("architecture", ("amd64", "arm64"), x86_64="amd64", aarch64="arm64")]
-Backend = Annotated[str, choice("backend", BACKENDS)]
 Devices = Annotated[int, count(1, MAX_RANKS)]
 ImageName = Annotated[str, reference("image")]
-Retries = Annotated[int, count(0, 10)]
-Workers = Annotated[int, count(1, 1024)]
+Retries = Annotated[int, count(*OPTIONS["retries"].limits)]
 
 
 def key(description: str, default: object = None) -> Any:
@@ -102,40 +101,43 @@ class OverrideKeys(Model):
     retries: Optional[Retries] = key("In place of the suite's.")
 
 
-class SuiteKeys(Model):
+def _type_of(option: Option) -> Any:
+    return {
+        Kind.COUNT: Annotated[int, count(*option.limits)],
+        Kind.SECONDS: Duration,
+        Kind.SWITCH: Flag,
+        Kind.BACKEND: Annotated[str, choice("backend", families.BACKENDS)],
+        Kind.LAUNCHER: Annotated[str, choice("launcher", LAUNCHERS)],
+    }[option.kind]
+
+
+if TYPE_CHECKING:
+    _OptionKeys = Model
+else:
+    _OptionKeys = create_model(
+        "_OptionKeys",
+        __base__=Model,
+        **{
+            name: (Optional[_type_of(one)], key(one.help, getattr(Suite, name)))
+            for name, one in OPTIONS.items()
+        },
+    )
+
+
+class SuiteKeys(_OptionKeys):
     forms: ClassVar = {"tests": ("pytest_args", "launch", "span_files"), "command": ()}
 
     tests: Many[ExistingPath] = key("Files, folders or pytest node ids.", ())
     command: Many[Text] = key("Shell commands. Each is one case, run as `ranks` processes.", ())
     pytest_args: Many[AnyText] = key("A list of arguments, or one text to split as a shell does.", ())
-    ranks: Optional[Devices] = key("The world size, and the devices that an unmarked test leases.")
-    backend: Optional[Backend] = key("By default, what the machine has.")
-    fallback: Optional[Annotated[str, choice("fallback", ("gloo",))]] = key(
+    fallback: Optional[Annotated[str, choice("fallback", (families.CPU.backend,))]] = key(
         "The backend when no cell is named and the machine has no device."
     )
-    launch: Optional[Annotated[str, choice("launcher", LAUNCHERS)]] = key(
-        "torchrun: every rank runs the files. script: each file runs as `python FILE`."
-    )
-    span_files: Flag = key("Unmarked tests of all files share one pytest session.", Suite.span_files)
     requires: Requires = key("Gates on devices and versions.", Gate())
     overrides: dict[Text, OverrideKeys] = key("Settings for the tests whose id matches a pattern.", {})
     env: dict[Variable, AnyText] = key("Values may hold placeholders such as {rank}.", {})
     cwd: ExistingPath = key("The working folder of the tests. By default, the project's root.", "")
-    timeout: Duration = key("For each test.", Suite.timeout)
-    file_timeout: Optional[Duration] = key("For all the tests of one file.")
-    grace: Duration = key("For a parent that waits on a dead rank, and a process at exit.", Suite.grace)
-    device_wait: Duration = key("How long to wait for free devices.", Suite.device_wait)
-    retries: Retries = key("Further attempts at a failed test.", Suite.retries)
-    jobs: Optional[Workers] = key("How many gangs run at once.")
-    threads: Optional[Workers] = key("The thread budget of each process.")
-    reuse: Flag = key("Keep ranks from one test to the next.", Suite.reuse)
-    cold: Flag = key("Start fresh interpreters instead of forking.", Suite.cold)
     preload: Many[Text] = key("Modules for the warm parent to import.", ())
-    private_folder: Flag = key(
-        "Keep what tests add to the top of the working folder apart, and with the results.",
-        Suite.private_folder,
-    )
-    private_network: Flag = key("Run each gang in a network namespace.", Suite.private_network)
 
     default: Optional[DefaultKeys] = key("The image and versions when no cell is named.")
     fallback_packages: Many[Source] = key("What pip installs to run on CPU.", HostedSuite.fallback_packages)

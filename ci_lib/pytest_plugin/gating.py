@@ -8,6 +8,7 @@ from functools import cached_property
 import pytest
 
 from ci_lib.devices import families, probe
+from ci_lib.devices.family import Family
 from ci_lib.devices.gates import doubts, refusal
 from ci_lib.model.hardware.devices import Machine
 from ci_lib.model.hardware.launchers import Launcher
@@ -19,8 +20,12 @@ class Gates:
         self._tests, self._launcher = tests, launcher
 
     @cached_property
+    def family(self) -> Family:
+        return families.choose()
+
+    @cached_property
     def machine(self) -> Machine:
-        return probe.describe(families.choose(None))
+        return probe.describe(self.family)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:

@@ -12,7 +12,6 @@ from typing import Any
 
 import pytest
 
-from ci_lib.devices import families
 from ci_lib.host import results
 from ci_lib.model.errors import Exit
 from ci_lib.model.events import FORMAT, Collected, Described, Fault, JobFinished, JobStarted, Started
@@ -29,6 +28,7 @@ _PATIENCE = timedelta(minutes=5)
 class Launched:
     def __init__(self, tests: Mapping[pytest.Item, Test], launcher: Launcher, gates: Gates) -> None:
         self._tests, self._launcher, self._machine = tests, launcher, gates.machine
+        self._family = gates.family
         self._started = time.monotonic()
         self._recorder = recorder.Recorder(on_failure=lambda _: None)
         self._membership: Any = None
@@ -81,9 +81,9 @@ class Launched:
 
         from ci_lib.worker.process_group import Membership
 
-        launcher, family = self._launcher, families.choose(self._machine.backend)
+        launcher, family = self._launcher, self._family
         task = Task("", "", "", rank=launcher.rank, world_size=launcher.size)
-        task = replace(task, backend=family.backend, device_type=family.device_type)
+        task = replace(task, backend=family.backend, device_type=family.device_type, plugins=family.plugins)
         is_ours = not dist.is_initialized()  # a group that the suite has made is not ours to end
         membership = Membership(task, dist.PrefixStore(item.nodeid, self._store), launcher.local_rank)
         self._membership = membership if is_ours else None

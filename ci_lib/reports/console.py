@@ -29,8 +29,9 @@ _MOST_RECAPPED = 30
 class Console:
     """Plain lines. Subclasses change how they are shown, never what they say."""
 
-    def __init__(self, job: JobRecord, folder: str) -> None:
-        self._job, self._folder = job, folder
+    def __init__(self, job: JobRecord, folder: str, can_fold: bool = False) -> None:
+        """`can_fold`: the log is GitLab's, which has sections that open on a click."""
+        self._job, self._folder, self._can_fold = job, folder, can_fold
 
     def show(self, event: Event) -> None:
         """`event` has been recorded in the job already."""
@@ -102,7 +103,7 @@ class Console:
         self._print(printable(text), is_error)
 
     def write_folded(self, title: str, text: str) -> None:
-        if not os.environ.get("GITLAB_CI"):
+        if not self._can_fold:
             self.write(text)
             return
         mark = f"{int(time.time())}:{title}-{time.monotonic_ns()}"
@@ -119,9 +120,9 @@ class Console:
             print(text, file=sys.stderr if is_error else sys.stdout, flush=True)
 
 
-def open_console(job: JobRecord, folder: str, is_plain: bool = False) -> Console:
+def open_console(job: JobRecord, folder: str, is_plain: bool, can_fold: bool) -> Console:
     if is_plain or not sys.stdout.isatty() or os.environ.get("TERM") == "dumb":
-        return Console(job, folder)
+        return Console(job, folder, can_fold)
     from ci_lib.reports.live import LiveConsole  # rich is slow to import, and a log has no use for it
 
     return LiveConsole(job, folder)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ci_lib.model.errors import Exit
 from ci_lib.model.text import counted
-from ci_lib.model.workflows import Ending
+from ci_lib.model.workflows import JobStatus
 from ci_lib.reports.failure_text import printable
 
 _LABELS = {"passed": "PASS", "failed": "FAIL", "failed but allowed to": "ALLOWED", "not run": "NOT RUN"}
@@ -20,7 +20,7 @@ _LABELS = {"passed": "PASS", "failed": "FAIL", "failed but allowed to": "ALLOWED
 @dataclass(frozen=True)
 class Line:
     job: str
-    ending: Ending
+    ending: JobStatus
     text: str
 
     @property

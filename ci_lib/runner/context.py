@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ci_lib.devices.families import Family
+from ci_lib.devices.family import Family
 from ci_lib.model.events import Event, Note
 from ci_lib.model.hardware.devices import Machine
 from ci_lib.model.ipc.protocol import Collection
@@ -49,7 +49,7 @@ class JobContext:
     @property
     def required(self) -> tuple[str, ...]:
         """The modules that every test process has. On the CPU, tests that need torch import it."""
-        backend = self.family.modules if self.machine.devices else ()
+        backend = ("torch", *self.family.plugins) if self.machine.devices else ()
         return () if self.suite.commands else (*backend, *self.suite.preload)
 
     @property

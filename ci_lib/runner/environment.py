@@ -8,6 +8,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from ci_lib.devices.families import FAMILIES
 from ci_lib.linux import boot
 from ci_lib.model.hardware.devices import Machine
 from ci_lib.model.hardware.ports import PortBlock
@@ -40,12 +41,9 @@ def stated(spec: JobSpec) -> dict[str, str]:
 
 
 def for_job(spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:
-    defaults = {
-        "PYTHONHASHSEED": str(spec.seed % 2**32),
-        "GLOO_SOCKET_IFNAME": "lo",
-        "TP_SOCKET_IFNAME": "lo",
-        "MASTER_ADDR": _HOST,
-    }
+    defaults = {"PYTHONHASHSEED": str(spec.seed % 2**32), "MASTER_ADDR": _HOST}
+    for family in FAMILIES:  # all of them, since a test may use the CPU's backend beside its device's
+        defaults.update(family.default_env)
     # These describe whoever started us: no agent hosts a store for our ranks, and no test is running yet.
     outer = ("TORCHELASTIC_USE_AGENT_STORE", "PYTEST_CURRENT_TEST")
     env = {**defaults, **{name: value for name, value in inherited.items() if name not in outer}}
@@ -55,8 +53,8 @@ def for_job(spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:
     if spec.suite.threads:
         env["OMP_NUM_THREADS"] = env["MKL_NUM_THREADS"] = str(spec.suite.threads)
     if spec.suite.private_network:
-        env.pop("HCCL_IF_IP", None)
-        env.update({f"{name}_SOCKET_IFNAME": "lo" for name in ("GLOO", "TP", "HCCL", "NCCL")})
+        changes = {name: value for family in FAMILIES for name, value in family.loopback_env.items()}
+        env = {name: value for name, value in {**env, **changes}.items() if value is not None}
     paths = (os.path.join(spec.root, entry) for entry in env.get("PYTHONPATH", "").split(os.pathsep) if entry)
     return boot.environment({**env, "PYTHONPATH": os.pathsep.join(paths)})
 

@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ci_lib.devices import families, gates, names, probe
+from ci_lib.devices import families, gates, probe
+from ci_lib.devices.family import Family
 from ci_lib.imports import prediction
 from ci_lib.model.errors import InfrastructureError, UsageError
 from ci_lib.model.events import Collected, Described, Event, Listed, Note
@@ -37,12 +38,12 @@ from ci_lib.runner.working_folder import WorkingFolder
 
 async def run_job(spec: JobSpec, root: Root, emit: Callable[[Event], None]) -> None:
     claimed = spec.cell.axes.get("device") if spec.cell else None
-    family = families.choose(spec.suite.backend or (claimed and names.backend_of(claimed)))
+    family = families.choose(spec.suite.backend, claimed)
     machine = probe.describe(family)
     name = machine.devices[0].name if machine.devices else ""
-    if machine.devices or machine.backend == "gloo":
+    if machine.devices or not machine.uses_devices:
         emit(Described(machine.backend, name, len(machine.devices), machine.versions, spec.stands_in_for))
-    _check(spec, machine)
+    _check(spec, family, machine)
     if reason := _refusal(spec, machine):
         emit(Collected((spec.suite.name,)))
         emit(Verdict(spec.suite.name, Outcome.SKIPPED, reason))
@@ -65,20 +66,10 @@ async def run_job(spec: JobSpec, root: Root, emit: Callable[[Event], None]) -> N
         await _run(job, scheduler, keepers, predicted)
 
 
-def _check(spec: JobSpec, machine: Machine) -> None:
-    suite = spec.suite
-    if spec.cell and (claims := gates.false_claims(spec.cell.axes, machine)):
-        raise InfrastructureError(f"this is not cell {spec.cell.id}: {'; '.join(claims)}")
-    if machine.backend != "gloo" and not machine.devices:
-        raise InfrastructureError(
-            f"backend {machine.backend} needs devices, and there are none here. `ci-lib doctor` says more."
-        )
-    wanted = max(suite.ranks or 0, suite.requires.devices)
-    if spec.cell and machine.devices and wanted > len(machine.devices):
-        raise InfrastructureError(
-            f"cell {spec.cell.id} needs {wanted} devices for {suite.name}, found {len(machine.devices)}"
-        )
-    needed = [] if suite.commands else ["torch", "pytest", *(["torch_npu"] * (machine.backend == "hccl"))]
+def _check(spec: JobSpec, family: Family, machine: Machine) -> None:
+    if why := gates.unfitness(spec.suite, spec.cell, machine):
+        raise InfrastructureError(f"{why}. `ci-lib doctor` describes this machine.")
+    needed = () if spec.suite.commands else ("torch", "pytest", *family.plugins)
     if missing := [package for package in needed if package not in machine.versions]:
         raise UsageError(
             f"{sys.executable} has no {' and no '.join(missing)}. "

@@ -107,7 +107,7 @@ def _carry_out(task: Task, channel: Channel) -> None:
     elif task.trial:
         for module in task.required:
             importlib.import_module(module)
-        importlib.import_module("ci_lib.worker.process_group").try_device(task.device_type)
+        importlib.import_module("ci_lib.worker.process_group").try_device(task)
     elif task.script:
         importlib.import_module("ci_lib.worker.script").run(task, channel)
     else:

@@ -14,19 +14,19 @@ from ci_lib.model.ipc.protocol import Task
 from ci_lib.worker.world import World
 
 
-def set_device(device_type: str, index: int) -> torch.device:
-    if device_type == "cpu":
+def set_device(task: Task, index: int) -> torch.device:
+    for plugin in task.plugins:
+        importlib.import_module(plugin)
+    if task.device_type == "cpu":
         return torch.device("cpu")
-    if device_type == "npu":
-        importlib.import_module("torch_npu")
-    getattr(torch, device_type).set_device(index)
-    return torch.device(device_type, index)
+    getattr(torch, task.device_type).set_device(index)
+    return torch.device(task.device_type, index)
 
 
-def try_device(device_type: str) -> None:
+def try_device(task: Task) -> None:
     """Raises, crashes or hangs if this process cannot use its device."""
     sent = torch.arange(4.0)
-    if not torch.equal(sent.to(set_device(device_type, 0)).cpu(), sent):
+    if not torch.equal(sent.to(set_device(task, 0)).cpu(), sent):
         raise RuntimeError("a tensor came back from the device changed")
 
 
@@ -42,7 +42,7 @@ class Membership:
     def join(self) -> World:
         """Makes the group, unless the last test left it standing."""
         task, rank = self._task, self._task.rank or 0
-        device = set_device(task.device_type, self._local_rank)
+        device = set_device(task, self._local_rank)
         if not dist.is_initialized():
             self._store = self._store or self._open_store()
             store = dist.PrefixStore(f"world{next(self._groups)}", self._store)

@@ -13,6 +13,13 @@ _ROOTS = ("/usr/local/Ascend", "~/Ascend")
 _HOMES = ("cann", "ascend-toolkit/latest", "nnae/latest")  # from 8.5 on; before; before, without a toolkit
 _INSTALL_RECORD = "/etc/ascend_install.info"
 
+_KNOWN_MODULES = (
+    "acl_extend aoe asc_devkit asc_tools ascendnpu_ir bisheng_compiler compiler dflow_executor dvpp "
+    "ge_compiler ge_executor graph_autofusion hccl hcomm hixl metadef ncs oam_tools opbase opp opp_kernel "
+    "ops_cv ops_legacy ops_math ops_nn ops_transformer pto_isa pyacl runtime tbe_tik test_ops toolkit"
+)
+KNOWN_MODULES = _KNOWN_MODULES.split()
+
 # From 8.5 on, the module names that torch_npu has always taken stand for these packages.
 _PACKAGES = {
     "compiler": "bisheng_compiler",

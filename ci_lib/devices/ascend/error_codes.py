@@ -3,14 +3,8 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
 
-
-@dataclass(frozen=True)
-class Explanation:
-    line: str  # the code, what it means and what to do
-    infrastructure: bool  # the machine is to blame, so a retry may help
-
+from ci_lib.devices.family import Explanation
 
 _RETRY = "Retry once earlier jobs have left the chip."
 _REPAIR = "Check the chip with `npu-smi info`, and take it out of service if this recurs."

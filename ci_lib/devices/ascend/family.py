@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import count, takewhile
 from pathlib import Path
+from types import MappingProxyType
 
-from ci_lib.devices.ascend import cann, error_codes, npu_smi
-from ci_lib.devices.ascend.error_codes import Explanation
+from ci_lib.devices.ascend import cann, containers, error_codes, names, npu_smi, pairings
 from ci_lib.devices.ascend.npu_smi import Chip
-from ci_lib.devices.names import SHORT_NAMES
+from ci_lib.devices.family import Access, Explanation, Family, matches
 from ci_lib.devices.vendor_tool import find_tool, run_tool
-from ci_lib.model.errors import InfrastructureError, UsageError
+from ci_lib.model.errors import InfrastructureError, UsageError, closest
 from ci_lib.model.hardware.devices import Device
 
 _TOOL_PLACES = ("/usr/local/bin", "/usr/local/sbin", "/usr/local/Ascend/driver/tools")
@@ -21,11 +21,18 @@ _USABLE = ("OK", "Warning")  # a Warning is a minor alarm, and the chip still co
 _HCCL_PORTS = 32
 
 
-class Ascend:
+class Ascend(Family):
+    name = device_type = "npu"
     backend = "hccl"
-    device_type = "npu"
-    modules: tuple[str, ...] = ("torch", "torch_npu")
+    plugins = ("torch_npu",)
     mask_variable = "ASCEND_RT_VISIBLE_DEVICES"
+    tool = "npu-smi info"
+    name_shape, known_names, groups, product_names = "ascend", names.KNOWN, names.GROUPS, ("A2", "A3")
+    cache_variables = ("ASCEND_CACHE_PATH", "ACL_OP_COMPILER_CACHE_DIR")
+    loopback_env = MappingProxyType({"HCCL_SOCKET_IFNAME": "lo", "HCCL_IF_IP": None})
+    peer_gone = (r"\bEI000[26]\b",)
+    import_advice = "Source CANN's set_env.sh first."
+    image, runtime, uses_default_cell = "ascend", containers.RUNTIME, True
 
     def __init__(self, dev: Path = Path("/dev")) -> None:
         self._dev = dev
@@ -68,9 +75,12 @@ class Ascend:
         driver = cann.driver_version() or self._driver
         return {**({"driver": driver} if driver else {}), **cann.cann_versions()}
 
+    def version_problems(self, versions: Mapping[str, str]) -> Iterable[str]:
+        return pairings.problems(versions)
+
     def gang_env(self, devices: Sequence[int], base_port: int, logs: Path) -> dict[str, str]:
         env = {
-            self.mask_variable: ",".join(map(str, sorted(devices))),
+            **super().gang_env(devices, base_port, logs),
             "HCCL_IF_BASE_PORT": str(base_port),
             "ASCEND_PROCESS_LOG_PATH": str(logs),
         }
@@ -81,6 +91,26 @@ class Ascend:
 
     def explain(self, text: str) -> Explanation | None:
         return error_codes.explain(text)
+
+    def container_access(self, numbers: Sequence[str], runtimes: Collection[str], host: Path) -> Access:
+        return containers.access(numbers, self.runtime in runtimes, host)
+
+    def guess_name(self, pattern: str) -> str | None:
+        if pattern[:1].isdigit() and pattern.lower() not in names.MEANT:
+            return closest(f"Ascend{pattern}", (*names.GROUPS, *names.KNOWN))
+        return names.MEANT.get(pattern.lower())
+
+    def remark_on(self, name: str) -> str:
+        return "`npu-smi info -t board` did not give the full name" if name in names.SHORT else ""
+
+    def image_chip(self, name: str) -> str | None:
+        if name.lower() == "ascend910b":
+            return "910b"  # Also a first-generation chip's full name, but nearly everyone means A2 by it.
+        words = {
+            next((w for group, w in names.IMAGE_CHIPS.items() if matches(group, chip, names.GROUPS)), None)
+            for chip in self.known_matches(name) or [name]
+        }
+        return words.pop() if len(words) == 1 else None
 
     def _nodes(self) -> list[int]:
         numbers = (path.name.removeprefix("davinci") for path in self._dev.glob("davinci*"))
@@ -98,7 +128,7 @@ class Ascend:
     def _name(self, tool: str, chip: Chip) -> str:
         """Asks one board for each short name: the tool is slow, and a host's chips are alike."""
         name = npu_smi.torch_name(chip.name)
-        if name in SHORT_NAMES and name not in self._full_names:
+        if name in names.SHORT and name not in self._full_names:
             self._full_names[name] = name  # family gates work with this, should the board not answer
             which = ("-i", str(chip.card)) + (() if chip.number is None else ("-c", str(chip.number)))
             with contextlib.suppress(InfrastructureError):
@@ -106,6 +136,9 @@ class Ascend:
                     npu_smi.parse_board
                 )
         return self._full_names.get(name, name)
+
+
+FAMILY = Ascend()
 
 
 def _logical_ids(tool: str, chips: Sequence[Chip]) -> list[int]:

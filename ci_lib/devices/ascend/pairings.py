@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from ci_lib.model.hardware.versions import agrees, satisfies, sort_key
+from ci_lib.model.hardware.versions import agrees, is_version, satisfies, sort_key
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,26 @@ def is_listed(cann: str, torch: str, torch_npu: str | None = None, python: str |
         and (python is None or pairing.python is None or satisfies("python", python, pairing.python))
         for pairing in _listed(cann, torch)
     )
+
+
+def problems(versions: Mapping[str, str]) -> Iterator[str]:
+    """What is wrong with the installed versions, each with its remedy."""
+    if "cann" not in versions:
+        yield "CANN was not found. Source its set_env.sh, or run the tests in an image."
+    if not all(is_version(name, versions.get(name, "")) for name in ("cann", "torch", "torch_npu")):
+        return
+    cann, torch, torch_npu = (versions[name].partition("+")[0] for name in ("cann", "torch", "torch_npu"))
+    if not agrees("torch", ".".join(torch_npu.split(".")[:2]), torch):
+        yield f"torch_npu {torch_npu} is not built for torch {torch}. Install the two at the same version."
+    elif not is_listed(cann, torch, torch_npu):
+        listed = torch_npu_for(cann, torch)
+        advice = (
+            f"install torch_npu {listed}" if listed and listed != torch_npu else "move to a listed pairing"
+        )
+        yield (
+            f"CANN {cann} with torch {torch} and torch_npu {torch_npu} is not a pairing that Huawei lists. "
+            f"It may well work; if it does not, {advice}."
+        )
 
 
 def _listed(cann: str, torch: str) -> list[Pairing]:

@@ -2,30 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from pathlib import Path
+from types import MappingProxyType
 
-from ci_lib.devices.ascend.error_codes import Explanation
-from ci_lib.model.hardware.devices import Device
+from ci_lib.devices.family import Family
 
 
-class Cpu:
+class Cpu(Family):
+    name = device_type = image = "cpu"
     backend = "gloo"
-    device_type = "cpu"
-    modules: tuple[str, ...] = ("torch",)
-    mask_variable = ""
+    uses_devices = False
+    known_names = ("cpu",)
+    # TP is TensorPipe, which torch's RPC uses.
+    default_env = MappingProxyType({"GLOO_SOCKET_IFNAME": "lo", "TP_SOCKET_IFNAME": "lo"})
+    loopback_env = default_env
+    peer_gone = (r"gloo/transport/.*(Read|Write|writev) ",)
 
-    def is_present(self) -> bool:
-        return True
 
-    def devices(self) -> tuple[Device, ...]:
-        return ()
-
-    def versions(self) -> dict[str, str]:
-        return {}
-
-    def gang_env(self, devices: Sequence[int], base_port: int, logs: Path) -> dict[str, str]:
-        return {}
-
-    def explain(self, text: str) -> Explanation | None:
-        return None
+FAMILY = Cpu()

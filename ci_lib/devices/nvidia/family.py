@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 from pathlib import Path
+from types import MappingProxyType
 
-from ci_lib.devices.ascend.error_codes import Explanation
+from ci_lib.devices.family import Access, Explanation, Family
 from ci_lib.devices.nvidia import nvidia_smi
 from ci_lib.devices.nvidia.nvidia_smi import Gpu
 from ci_lib.devices.vendor_tool import find_tool, run_tool
@@ -14,6 +16,9 @@ from ci_lib.model.errors import InfrastructureError, UsageError
 from ci_lib.model.hardware.devices import Device
 
 _TOOL_PLACES = ("/usr/bin", "/usr/local/nvidia/bin", "/usr/lib/wsl/lib")
+
+_BRANDS = r"(nvidia|tesla|quadro|grid|geforce|rtx|gtx|titan)"
+_MODEL = r"g?[abhlptv]\d{1,4}[a-z]?"  # such as A100, L40S or GH200
 
 # By the words that CUDA and NCCL print: the remedy, and whether the machine is to blame.
 _ERRORS = {
@@ -28,11 +33,15 @@ _ERRORS = {
 }
 
 
-class Nvidia:
+class Nvidia(Family):
+    name = device_type = image = "cuda"
     backend = "nccl"
-    device_type = "cuda"
-    modules: tuple[str, ...] = ("torch",)
     mask_variable = "CUDA_VISIBLE_DEVICES"
+    tool = "nvidia-smi"
+    name_shape = rf"{_BRANDS}\b|\*(.*\W)?({_BRANDS}|({_MODEL}|[2-5]0[5-9]0|\d+GB)\b)"
+    loopback_env = MappingProxyType({"NCCL_SOCKET_IFNAME": "lo"})
+    peer_gone = ("remote process exited", "ncclRemoteError")
+    runtime = "nvidia"
 
     def __init__(self, dev: Path = Path("/dev")) -> None:
         self._dev = dev
@@ -69,7 +78,15 @@ class Nvidia:
 
     def gang_env(self, devices: Sequence[int], base_port: int, logs: Path) -> dict[str, str]:
         # Left alone, CUDA counts from the fastest GPU, and nvidia-smi by bus.
-        return {self.mask_variable: ",".join(map(str, sorted(devices))), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+        return {**super().gang_env(devices, base_port, logs), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+
+    def container_access(self, numbers: Sequence[str], runtimes: Collection[str], host: Path) -> Access:
+        return Access(gpus=tuple(numbers), env={"NVIDIA_VISIBLE_DEVICES": ",".join(numbers)})
+
+    def guess_name(self, pattern: str) -> str | None:
+        if pattern.lower() in ("gpu", "cuda"):
+            return "NVIDIA*"
+        return f"*{pattern}*" if re.fullmatch(_MODEL, pattern, re.IGNORECASE) else None
 
     def explain(self, text: str) -> Explanation | None:
         words = min((words for words in _ERRORS if words in text), key=text.index, default=None)
@@ -77,6 +94,9 @@ class Nvidia:
             return None
         remedy, infrastructure = _ERRORS[words]
         return Explanation(f'NVIDIA error "{words}": {remedy}', infrastructure)
+
+
+FAMILY = Nvidia()
 
 
 def _within(mask: str, gpus: Sequence[Gpu]) -> list[Gpu]:

@@ -11,11 +11,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ci_lib.containers import container, engine
-from ci_lib.containers.access import access_to
 from ci_lib.containers.archives import Archive
 from ci_lib.containers.container import DEFAULT_SHM, PROJECT, TOP, Container, RunOptions
-from ci_lib.devices import families, gates, names
-from ci_lib.devices.families import Family
+from ci_lib.devices import families, gates, probe
+from ci_lib.devices.container_access import access_to
+from ci_lib.devices.family import Family
 from ci_lib.devices.leases import Chips
 from ci_lib.host import setup_commands
 from ci_lib.host.cancellation import Cancellation
@@ -24,10 +24,9 @@ from ci_lib.host.results import DEFAULT_BASE
 from ci_lib.linux import locks
 from ci_lib.model.errors import InfrastructureError
 from ci_lib.model.events import JOURNAL, Note
-from ci_lib.model.hardware.devices import Device, Machine
+from ci_lib.model.hardware.devices import Device
 from ci_lib.model.pipeline import HostedSuite, Image, Mount
 from ci_lib.model.suite import JobSpec, Suite
-from ci_lib.model.text import counted
 from ci_lib.runner import environment
 
 _NEVER_COPIED = frozenset((DEFAULT_BASE, ".nox", ".tox", ".cache", "__pycache__"))
@@ -70,7 +69,7 @@ def prepare(
     yield Note(f"in {image.name}" + f", with the host's devices {numbers}" * bool(devices))
 
     with engine.failing_to("list its runtimes"):
-        access = access_to(family.backend, devices, api.info().get("Runtimes") or ())
+        access = access_to(family, devices, api.info().get("Runtimes") or ())
     mounts = tuple(
         replace(m, source=str((root / os.path.expanduser(m.source)).resolve())) for m in hosted.mounts
     )
@@ -120,26 +119,13 @@ def devices_wanted(suite: Suite, usable: int) -> int:
 
 def _family(contained: ContainerJob, spec: JobSpec) -> Family:
     device = spec.cell.axes.get("device") if spec.cell else None
-    implied = names.backend_of(device) if device else "gloo" if contained.image.name == "cpu" else None
-    return families.choose(spec.suite.backend or implied)
+    is_cpu_image = not device and contained.image.name == families.CPU.image
+    return families.choose(spec.suite.backend, families.CPU.name if is_cpu_image else device)
 
 
 def _check_devices(family: Family, spec: JobSpec) -> None:
-    if family.backend == "gloo":
-        return
-    devices = family.devices()
-    if not devices:
-        raise InfrastructureError(
-            f"backend {family.backend} needs devices, and there are none here. `ci-lib doctor` says more."
-        )
-    if spec.cell and "device" in spec.cell.axes:
-        claim = {"device": spec.cell.axes["device"]}
-        for false in gates.false_claims(claim, Machine(family.backend, devices)):
-            raise InfrastructureError(f"this is not cell {spec.cell.id}: {false}")
-        if (needed := devices_wanted(spec.suite, 0)) > len(devices):
-            raise InfrastructureError(
-                f"cell {spec.cell.id} needs {counted(needed, 'device')}, found {len(devices)}"
-            )
+    if why := gates.unfitness(spec.suite, spec.cell, probe.describe(family, {}), in_image=True):
+        raise InfrastructureError(f"{why}. `ci-lib doctor` describes this machine.")
 
 
 def _lease(

@@ -123,7 +123,7 @@ def _check(api: Api, built: str, image: CellImage) -> None:
             said = b"\n".join(line for _, line in lines[-10:]).decode(errors="replace")
             raise UsageError(f"{image.name} is not kept: it needs a python3 of 3.9 or later on PATH.\n{said}")
     versions = json.loads([line for which, line in lines if which == STDOUT][-1])
-    if claims := gates.false_claims(claimed, Machine("gloo", (), versions)):
+    if claims := gates.false_claims(claimed, Machine("", (), versions)):
         raise InfrastructureError(
             f"{image.name} is not kept: {'; '.join(claims)}. See to its Dockerfile and its base image."
         )

@@ -23,10 +23,10 @@ from ci_lib.model.suite import JobSpec, Suite
 CPU_MARK = "made-by-ci-lib"
 
 
-def place_of(
+def for_job(
     pipeline: Pipeline, job: Job, backend: str | None, python: str | None, here: bool, file: Sequence[str]
 ) -> tuple[Job, Executor]:
-    """The job, with the default cell if that applies, and its place.
+    """The job, with the default cell if that applies, and its executor.
 
     `backend` is the one that it will really use, and `file` the flag that names the pipeline.
     """
@@ -49,7 +49,7 @@ def place_of(
     return job, functools.partial(_run_here, local.choose_python(python), hosted, note)
 
 
-def place_of_tests(suite: Suite, image: str | None, python: str | None) -> Executor:
+def for_tests(suite: Suite, image: str | None, python: str | None) -> Executor:
     """With no pipeline."""
     if not image:
         return functools.partial(local.run_here, local.choose_python(python))
@@ -66,10 +66,11 @@ def with_default_cell(pipeline: Pipeline, job: Job, backend: str | None) -> Job 
     from ci_lib.devices import families
     from ci_lib.pipeline import default_job
 
-    if job.hosted.default is None or backend not in (None, "hccl"):
+    if job.hosted.default is None:
         return None
+    fitting = (one for one in families.FAMILIES if one.uses_default_cell and backend in (None, one.backend))
     try:
-        devices = families.choose("hccl").devices()
+        devices = [device for family in fitting for device in family.devices()]
     except CiLibError:  # the runner will meet the same error, and make it the job's
         return None
     found = default_job(pipeline, job.suite, devices[0].name) if devices else None

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-BACKENDS = ("hccl", "nccl", "gloo")
-
 
 @dataclass(frozen=True)
 class Device:
@@ -16,11 +14,17 @@ class Device:
     physical_id: int | None = None  # the number of its device node, where that differs from `id`
     health: str = ""  # in the vendor's word
 
+    @property
+    def number(self) -> int:
+        """The same inside a container and outside."""
+        return self.id if self.physical_id is None else self.physical_id
+
 
 @dataclass(frozen=True)
 class Machine:
-    """What gates are checked against. With gloo there are no devices, and any number of ranks."""
+    """What gates are checked against."""
 
     backend: str
     devices: tuple[Device, ...] = ()
     versions: dict[str, str] = field(default_factory=dict)
+    uses_devices: bool = True  # if not, it runs any number of ranks on the CPU

@@ -76,6 +76,7 @@ class Task:
     world_size: int = 0  # if set, ranks join a process group before their tests
     backend: str = ""
     device_type: str = ""
+    plugins: tuple[str, ...] = ()  # the modules that teach torch that type
     store_port: int = 0  # filled in by the keeper, which binds it
     store_fd: int = -1
     debug: Optional[Debug] = None

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from ci_lib.devices import names
+from ci_lib.devices import families, names
 from ci_lib.model.hardware.versions import COMPONENTS
 from ci_lib.model.pipeline import Runner
 from ci_lib.model.plan import Job
+from ci_lib.platforms.variables import ci_job
 
 # For a cell's id and an architecture, the built image's name:tag within the registry.
 ImageTags = Mapping[tuple[str, str], str]
@@ -41,7 +42,9 @@ def obstacle(job: Job) -> str | None:
     device = job.axes.get("device")
     if device and device != names.CPU:
         return None if job.runner else f"`runners` has no entry for {device}"
-    wants_devices = suite.backend in ("hccl", "nccl") or (suite.requires.device and not device)
+    wants_devices = (suite.backend and families.needs_devices(suite.backend)) or (
+        suite.requires.device and not device
+    )
     if wants_devices and (job.cell or not suite.fallback):
         return "it needs devices, and no matrix names one for it"
     return None
@@ -51,8 +54,7 @@ def excuse(job: Job, environ: Mapping[str, str]) -> str | None:
     """Why the GitLab pipeline with these variables may rightly have no result for a job."""
     if job.runner and job.runner.only_if and not environ.get(job.runner.only_if):
         return f"{job.runner.only_if} is not set"
-    has_diff = environ.get("CI_PIPELINE_SOURCE") in ("push", "merge_request_event")
-    if job.hosted.changes and has_diff and not environ.get("CI_COMMIT_TAG"):
+    if job.hosted.changes and ci_job(environ).has_diff:
         return "it runs only for changes to " + ", ".join(job.hosted.changes)
     return obstacle(job)
 

@@ -12,7 +12,7 @@ from ci_lib.model import workflows
 from ci_lib.model.results.job_record import JOB_CASE
 from ci_lib.model.suite import Cell
 from ci_lib.model.text import counted
-from ci_lib.model.workflows import Ending
+from ci_lib.model.workflows import JobStatus
 from ci_lib.reports.nightly.blame import Blame, blame
 from ci_lib.reports.nightly.results import (
     ABSENT,
@@ -77,7 +77,7 @@ class Report:
 
     @property
     def exit_code(self) -> int:
-        return workflows.exit_code([Ending(job.suite, job.exit_code, job.may_fail) for job in self.jobs])
+        return workflows.exit_code([JobStatus(job.exit_code, job.may_fail, job.is_step) for job in self.jobs])
 
     @property
     def started(self) -> float:
@@ -163,7 +163,7 @@ def _fixed(job: Result, before: Result | None) -> Iterator[str]:
 def _nowhere(jobs: Sequence[Result]) -> Iterator[Finding]:
     if not any(job.marks for job in jobs):
         reasons = dict.fromkeys(job.not_run for job in jobs if job.not_run)
-        if not workflows.is_commands(jobs[0].suite):
+        if not jobs[0].is_step:
             yield Finding(jobs[0].suite, "(every test)", (), "; ".join(list(reasons)[:3]))
         return
     for test in dict.fromkeys(test for job in jobs for test in job.skips):

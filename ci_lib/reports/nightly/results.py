@@ -14,7 +14,7 @@ from ci_lib.model.results.records import Outcome, RankResult, Verdict
 from ci_lib.model.results.timings import Timing, timings_of
 from ci_lib.model.suite import Cell, Shard
 from ci_lib.model.text import clip, counted
-from ci_lib.model.workflows import why_not_run
+from ci_lib.model.workflows import is_step, why_not_run
 from ci_lib.reports.failure_text import rerun_command
 from ci_lib.reports.nightly.signatures import signature
 
@@ -63,6 +63,7 @@ class Result:
     not_run: str = ""  # the reason, if the job rightly ran nothing
     problems: tuple[str, ...] = ()  # what is wrong beyond its tests
     may_fail: bool = False
+    is_step: bool = False
     run: str = ""
     folder: str = ""
     started: float = 0.0
@@ -113,6 +114,7 @@ def summarise(job: JobRecord, folder: str, room: int) -> Result:
         header.suite,
         Cell(header.cell, header.axes),
         Exit.FAILED if code > 128 else code,  # the signal was for the job, not for us
+        is_step=is_step(header),
         run=header.run,
         folder=folder,
         started=header.started,

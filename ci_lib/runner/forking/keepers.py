@@ -54,7 +54,9 @@ class Keepers:
         is_ranked = first.style not in (Style.FILE, Style.SCRIPT)
         changed = self.changed_variables(lease, is_ranked)
         later = [
-            Import(module) for module in job.family.modules if first.style in (Style.FRESH, Style.REUSED)
+            Import(module)
+            for module in ("torch", *job.family.plugins)
+            if first.style in (Style.FRESH, Style.REUSED)
         ]
         if job.collection.coverage:  # which must see each import
             return await self.borrow(

@@ -29,7 +29,7 @@ from ci_lib.runner.gangs.workspace import name_of
 
 _OUTPUT_PER_RANK, _OUTPUT_PER_GANG, _STACK_LIMIT = 12_000, 64_000, 12_000
 # TMPDIR covers Inductor's cache and pytest's `tmp_path`, unless the caller has moved them.
-_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "ASCEND_CACHE_PATH", "ACL_OP_COMPILER_CACHE_DIR")
+_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 
 
 @dataclass(frozen=True)
@@ -62,9 +62,10 @@ class Gang:
         """A rank's surroundings. The caller adds what it is to do. `is_launched`: it gets torchrun's variables."""
         job, ports = self.job, self.lease.ports
         ids = [device.id for device in self.lease.devices]
+        caches = (*_CACHES, *job.family.cache_variables)
         env = {
             **job.family.gang_env(ids, ports.base, Path(self.scratch, "device-logs")),
-            **{name: f"{self.scratch}/cache/{name.lower()}" for name in _CACHES if name not in job.suite.env},
+            **{name: f"{self.scratch}/cache/{name.lower()}" for name in caches if name not in job.suite.env},
             "TMPDIR": self._tmpdir,
             names.GANG_VARIABLE: self.scratch,
             names.PORTS_VARIABLE: str(ports.base),
@@ -89,6 +90,7 @@ class Gang:
             rank=rank,
             backend=job.family.backend,
             device_type=job.family.device_type,
+            plugins=job.family.plugins,
         )
 
     def session(self, files: Sequence[str] = ()) -> Session:

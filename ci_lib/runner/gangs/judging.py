@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ci_lib.devices.families import Family
+from ci_lib.devices.family import Family
 from ci_lib.model.results.children import Child
 from ci_lib.model.results.records import Fate, Outcome, RankResult, Verdict
 from ci_lib.model.results.verdicts import joint_verdict, lost_its_peer

@@ -245,8 +245,8 @@ class _Session:
         if self._state:
             now = shared_state.plugin_state(session.config)
             self._changed_state = tuple(name for name, value in self._state.items() if now.get(name) != value)
-        # A forked rank's exit closes gloo's sockets sooner than gloo would.
-        if self._membership and not (self._task.backend == "gloo" and fast_exit.is_forked()):
+        # A forked rank's exit closes its sockets sooner than the CPU's backend would.
+        if self._membership and not (self._task.device_type == "cpu" and fast_exit.is_forked()):
             self._membership.close()
         return last
 

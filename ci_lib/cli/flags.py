@@ -1,0 +1,49 @@
+"""What the flags of `test` and `run` mean."""
+
+from __future__ import annotations
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+
+from ci_lib.cli.parser import DEFAULT_PIPELINE
+from ci_lib.host import results
+from ci_lib.host.job import Run
+from ci_lib.host.placement import Invocation
+from ci_lib.model.options import flag_of
+from ci_lib.model.suite import OPTIONS, Shard
+
+
+def run_of(args: argparse.Namespace, root: Path) -> Run:
+    run = Run(
+        root,
+        Path(args.results) if args.results else root / results.DEFAULT_BASE,
+        durations=Path(args.durations) if args.durations else None,
+        junit=Path(args.junit) if args.junit else None,
+        junit_strict=args.junit_strict,
+        debug_rank=0 if args.debug_rank is None and "--pdb" in args.pytest_args else args.debug_rank,
+    )
+    return run if args.seed is None else replace(run, seed=args.seed)
+
+
+def invocation_of(args: argparse.Namespace, run: Run) -> Invocation:
+    return Invocation(
+        {name: value for name in OPTIONS if (value := getattr(args, name, None)) is not None},
+        args.pytest_args,
+        tuple(args.preload or ()),
+        args.python,
+        args.here,
+        Shard(*args.shard) if args.shard else None,
+        tuple(args.only or ()),
+        ("-f", args.file) if args.file != DEFAULT_PIPELINE else (),
+        _repeated_flags(args, run),
+    )
+
+
+def _repeated_flags(args: argparse.Namespace, run: Run) -> tuple[str, ...]:
+    """Those that can change what a test does."""
+    words = ["--seed", str(run.seed)]
+    for name in (*(name for name, option in OPTIONS.items() if option.affects_tests), "python", "here"):
+        if value := getattr(args, name):
+            words += [flag_of(name)] if value is True else [flag_of(name), str(value).removesuffix(".0")]
+    return (*words, "--", *args.pytest_args) if args.pytest_args else tuple(words)

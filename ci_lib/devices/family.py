@@ -1,0 +1,116 @@
+"""What ci_lib needs to know about one vendor's hardware.
+
+To add a family, make a folder beside this file. Its `family.py` sets `FAMILY` to an instance of a
+subclass, which overrides what differs from the defaults here.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import ClassVar
+
+from ci_lib.model.hardware.devices import Device
+from ci_lib.model.pipeline import Mount
+
+
+@dataclass(frozen=True)
+class Explanation:
+    line: str  # the error, what it means and what to do
+    infrastructure: bool  # the machine is to blame, so a retry may help
+
+
+@dataclass(frozen=True)
+class Access:
+    """What a container needs from its host to use some devices."""
+
+    nodes: tuple[str, ...] = ()  # host:container
+    groups: tuple[str, ...] = ()  # that own the nodes
+    mounts: tuple[Mount, ...] = ()
+    gpus: tuple[str, ...] = ()
+    runtime: str | None = None
+    env: dict[str, str] = field(default_factory=dict)
+
+
+class Family:
+    name: ClassVar[str]  # also names the lock files of its devices, so it never changes
+    backend: ClassVar[str]  # of torch.distributed; several families may share one
+    device_type: ClassVar[str]  # as in torch.device
+    uses_devices: ClassVar[bool] = True  # if not, there is nothing to lease, and any number of ranks can run
+    plugins: ClassVar[tuple[str, ...]] = ()  # the modules that teach torch this device type
+    mask_variable: ClassVar[str] = ""  # hides the devices that it does not list
+    tool: ClassVar[str] = ""  # the command that shows who is using a device
+
+    # The names of its devices
+    name_shape: ClassVar[str] = "(?!)"  # a regular expression for the start of a name or a glob
+    known_names: ClassVar[tuple[str, ...]] = ()  # with none, every name of that shape is accepted
+    groups: ClassVar[Mapping[str, tuple[str, ...]]] = {}  # names that stand for several globs
+    product_names: ClassVar[tuple[str, ...]] = ()  # the groups that a cell spells in one way
+
+    # Its libraries
+    cache_variables: ClassVar[tuple[str, ...]] = ()  # folders that each gang must have to itself
+    default_env: ClassVar[Mapping[str, str]] = {}
+    loopback_env: ClassVar[Mapping[str, str | None]] = {}  # in a private network; None unsets a variable
+    peer_gone: ClassVar[
+        tuple[str, ...]
+    ] = ()  # regular expressions for what a rank sees when another has gone
+    import_advice: ClassVar[str] = ""  # if a plugin cannot be imported
+
+    # Containers
+    image: ClassVar[str] = ""  # the shipped image that is made for it
+    runtime: ClassVar[str] = ""  # its Docker runtime, which reads <RUNTIME>_VISIBLE_DEVICES
+    uses_default_cell: ClassVar[bool] = False  # a suite's `default` applies on its machines
+
+    def devices(self) -> tuple[Device, ...]:
+        """The installed devices within the caller's mask, as they are now, in ascending ids.
+
+        Raises InfrastructureError if the probe is broken, and UsageError if the mask is.
+        """
+        return ()
+
+    def versions(self) -> dict[str, str]:
+        """The driver and the vendor's toolkit. Runs no tool: call `devices` first for what only it sees."""
+        return {}
+
+    def version_problems(self, versions: Mapping[str, str]) -> Iterable[str]:
+        """For `doctor`: what is missing or does not fit together, each with its remedy."""
+        return ()
+
+    def gang_env(self, devices: Sequence[int], base_port: int, logs: Path) -> dict[str, str]:
+        """Variables that confine a gang to these devices, 32 ports from `base_port` and a log folder."""
+        return {self.mask_variable: ",".join(map(str, sorted(devices)))} if self.mask_variable else {}
+
+    def container_access(self, numbers: Sequence[str], runtimes: Collection[str], host: Path) -> Access:
+        """For the devices with these physical numbers, given the engine's runtimes and the host's root."""
+        return Access()
+
+    def explain(self, text: str) -> Explanation | None:
+        """Explains the first known error in a traceback or in a rank's output."""
+        return None
+
+    def owns(self, pattern: str) -> bool:
+        """Whether a name, a group or a glob is about this family's devices."""
+        return bool(re.match(self.name_shape, pattern, re.IGNORECASE) or self.known_matches(pattern))
+
+    def known_matches(self, pattern: str) -> list[str]:
+        return [name for name in self.known_names if matches(pattern, name, self.groups)]
+
+    def guess_name(self, pattern: str) -> str | None:
+        """What the user may have meant by a name that matches nothing."""
+        return None
+
+    def remark_on(self, name: str) -> str:
+        """What a user should know about a probed name, when a gate refuses it."""
+        return ""
+
+    def image_chip(self, name: str) -> str | None:
+        """The device's word in the tags of the vendor's images, if there is one image for it."""
+        return None
+
+
+def matches(pattern: str, name: str, groups: Mapping[str, tuple[str, ...]]) -> bool:
+    globs = next((globs for group, globs in groups.items() if group.lower() == pattern.lower()), (pattern,))
+    return any(fnmatchcase(name.lower(), glob.lower()) for glob in globs)

@@ -1,0 +1,113 @@
+"""Whether a planned job runs on this machine, on which backend, and where."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field, replace
+from functools import cache
+
+from ci_lib.containers import engine
+from ci_lib.devices import families, gates, probe
+from ci_lib.host import diagnosis
+from ci_lib.host.executors import local, select
+from ci_lib.host.job import Request
+from ci_lib.model.errors import InfrastructureError
+from ci_lib.model.hardware.devices import Machine
+from ci_lib.model.pipeline import Pipeline
+from ci_lib.model.plan import Job
+from ci_lib.model.suite import Shard, Suite
+
+# pytest's options that leave tests out. A short one may end a cluster, as in `-xk`.
+_FILTER = re.compile(r"-[hlqsvx]*[km]|--(deselect|ignore|lf|last-failed|sw|stepwise|co$|collect-only)")
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """What the caller asks of every job of one command."""
+
+    options: dict[str, object] = field(default_factory=dict)  # in place of the suite's own
+    pytest_args: tuple[str, ...] = ()  # these two are added to the suite's own
+    preload: tuple[str, ...] = ()
+    python: str | None = None
+    here: bool = False  # start no container
+    shard: Shard | None = None
+    only: tuple[str, ...] = ()
+    file_flag: tuple[str, ...] = ()  # names the pipeline, if that is not the default one
+    repeated_flags: tuple[str, ...] = ()  # for the command that reproduces a test
+
+    def applied_to(self, suite: Suite) -> Suite:
+        added = {
+            "pytest_args": (*suite.pytest_args, *self.pytest_args),
+            "preload": (*suite.preload, *self.preload),
+        }
+        return replace(suite, **added, **self.options)  # type: ignore[arg-type]
+
+
+def needs_fallback(suite: Suite) -> bool:
+    """Whether a suite that names no cell finds no device here. A broken probe raises."""
+    return suite.fallback not in (None, suite.backend) and not families.choose(suite.backend).devices()
+
+
+def request_for_tests(paths: tuple[str, ...], image: str | None, invocation: Invocation) -> Request:
+    """With no pipeline."""
+    suite = invocation.applied_to(Suite("test", paths))
+    rerun = ("ci-lib", "test", "{path}", *(("--image", image) if image else ()), *invocation.repeated_flags)
+    return Request(suite, select.for_tests(suite, image, invocation.python), rerun, shard=invocation.shard)
+
+
+def request_for(pipeline: Pipeline, job: Job, invocation: Invocation) -> Request:
+    written, suite = job.hosted.suite, invocation.applied_to(job.hosted.suite)
+    if job.cell:
+        is_fallback = False
+    elif (
+        "backend" in invocation.options
+    ):  # who names the fallback gets it; who names another backend does not
+        is_fallback = suite.backend == written.fallback and suite.backend != written.backend
+    else:
+        is_fallback = needs_fallback(written)
+    backend = written.fallback if is_fallback else suite.backend
+    cell = ("--matrix", job.matrix, "--cell", job.cell_id) if job.cell else ()
+    rerun = ("ci-lib", "run", job.suite, *invocation.file_flag, *cell, "--only", "{test}")
+    job, executor = select.for_job(
+        pipeline, job, backend, invocation.python, invocation.here, invocation.file_flag
+    )
+    return Request(
+        replace(suite, backend=written.backend) if is_fallback else suite,
+        executor,
+        (*rerun, *invocation.repeated_flags),
+        job.cell,
+        invocation.shard,
+        invocation.only,
+        is_fallback,
+        is_filtered=any(map(_FILTER.match, invocation.pytest_args)),
+    )
+
+
+def refusal(job: Job, invocation: Invocation) -> str:
+    """Why this machine should not even try a workflow's job, or nothing.
+
+    A broken probe is no reason: the job is tried, and says what is wrong.
+    """
+    suite, in_image = invocation.applied_to(job.hosted.suite), bool(job.image) and not invocation.here
+    if job.cell is None and suite.fallback:
+        return ""
+    try:
+        python = None if in_image else local.choose_python(invocation.python)
+        machine = _machine(suite.backend, job.axes.get("device"), python)
+    except InfrastructureError:
+        return ""
+    return gates.unfitness(suite, job.cell, machine, in_image) or (_without_docker() if in_image else "")
+
+
+@cache
+def _machine(backend: str | None, device: str | None, python: str | None) -> Machine:
+    return probe.describe(families.choose(backend, device), _python_versions(python) if python else {})
+
+
+_python_versions = cache(diagnosis.python_versions)
+
+
+@cache
+def _without_docker() -> str:
+    answers, why = engine.status()
+    return "" if answers else f"it runs in an image: {why}"

@@ -1,0 +1,40 @@
+"""The simple options of a suite. Each is declared once, on its field of `Suite`.
+
+The pipeline's schema and the command line's flags are both made from these declarations.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+
+class Kind(Enum):
+    COUNT = "N"
+    SECONDS = "SECONDS"
+    SWITCH = ""
+    BACKEND = "BACKEND"
+    LAUNCHER = "LAUNCHER"
+
+
+@dataclass(frozen=True)
+class Option:
+    kind: Kind
+    help: str
+    limits: tuple[int, int] = (0, 0)  # of a count
+    has_flag: bool = True
+    affects_tests: bool = False  # so its flag belongs in the command that reproduces a test
+
+
+def option(default: object, kind: Kind, help: str, **details: Any) -> Any:
+    return dataclasses.field(default=default, metadata={Option: Option(kind, help, **details)})
+
+
+def options_of(record: Any) -> dict[str, Option]:
+    return {field.name: field.metadata[Option] for field in dataclasses.fields(record) if field.metadata}
+
+
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
