@@ -10,7 +10,7 @@ from typing import Any
 from ci_lib import __version__
 from ci_lib.model.durations import parse_duration
 from ci_lib.model.errors import UsageError, suggest
-from ci_lib.model.options import Kind, Option, flag_of
+from ci_lib.model.options import Option, OptionKind, flag_of
 from ci_lib.model.suite import LAUNCHERS, OPTIONS, Suite
 
 DEFAULT_PIPELINE = "pipelines"
@@ -177,13 +177,13 @@ def _running(parser: argparse.ArgumentParser) -> None:
 
 
 def _reading(option: Option) -> dict[str, Any]:
-    if option.kind is Kind.SWITCH:
+    if option.kind is OptionKind.SWITCH:
         return {"action": "store_true", "default": None}
     readers = {
-        Kind.COUNT: _number(*option.limits),
-        Kind.SECONDS: _seconds,
-        Kind.BACKEND: _backend,
-        Kind.LAUNCHER: _one_of(LAUNCHERS),
+        OptionKind.COUNT: _number(*option.limits),
+        OptionKind.SECONDS: _seconds,
+        OptionKind.BACKEND: _backend,
+        OptionKind.LAUNCHER: _one_of(LAUNCHERS),
     }
     return {"type": readers[option.kind], "metavar": option.kind.value}
 

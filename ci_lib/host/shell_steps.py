@@ -10,13 +10,15 @@ import shutil
 import subprocess
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from ci_lib.host.cancellation import Cancellation
 from ci_lib.linux import guard
 from ci_lib.model.events import Collected, Event, Note, Started
 from ci_lib.model.pipeline import Step
-from ci_lib.model.results.records import Fate, Outcome, RankResult, Verdict
+from ci_lib.model.results import verdicts
+from ci_lib.model.results.records import Fate, Outcome, RankResult
 from ci_lib.model.suite import JobSpec
 from ci_lib.model.text import ending, headline
 from ci_lib.reports.failure_text import printable
@@ -40,13 +42,14 @@ def run_commands(step: Step, spec: JobSpec, stop: Cancellation) -> Iterator[Even
         for pattern, files in before.items():
             if _files(spec.root, pattern) <= files:
                 yield Note(f"nothing new is at the artifact path {pattern}", warning=True)
-        yield Verdict(step.name, Outcome.PASSED, seconds=seconds)
+        yield verdicts.passed(step.name, seconds)
     elif not stop.fault:  # which is reason enough
         fate, how = (Fate.FAILED, ending(code)) if code else (Fate.TIMED_OUT, f"timed out after {limit:g} s")
         what = headline(step.run[0]) if len(step.run) == 1 else f"the commands of {step.name}"
         result = RankResult(None, fate, how, output=log.excerpt(_EXCERPT), log=_LOG, child="the shell")
-        yield Verdict(
-            step.name, Outcome.FAILED if code else Outcome.ERROR, f"{what}: {how}", seconds, (result,)
+        outcome = Outcome.FAILED if code else Outcome.ERROR
+        yield replace(
+            verdicts.failure(step.name, outcome, [result], message=f"{what}: {how}"), seconds=seconds
         )
 
 

@@ -19,8 +19,8 @@ from ci_lib.model.errors import InfrastructureError
 from ci_lib.model.events import Collected, Event
 from ci_lib.model.pipeline import Pipeline, Step
 from ci_lib.model.plan import Job, Plan
+from ci_lib.model.results import verdicts
 from ci_lib.model.results.job_record import JobRecord
-from ci_lib.model.results.records import Outcome, Verdict
 from ci_lib.model.suite import JobSpec, Suite
 from ci_lib.model.workflows import JobStatus
 from ci_lib.reports import junit
@@ -102,7 +102,7 @@ def _interrupt(_insist: bool) -> None:
 def _refuse(reason: str, spec: JobSpec, _: Cancellation) -> Iterator[Event]:
     yield Collected((spec.suite.name,))
     if reason:  # or else the run was stopped, and this is an error
-        yield Verdict(spec.suite.name, Outcome.SKIPPED, reason)
+        yield verdicts.skipped(spec.suite.name, reason)
 
 
 def _said(record: JobRecord) -> str:

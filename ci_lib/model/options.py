@@ -11,7 +11,7 @@ from enum import Enum
 from typing import Any
 
 
-class Kind(Enum):
+class OptionKind(Enum):
     COUNT = "N"
     SECONDS = "SECONDS"
     SWITCH = ""
@@ -21,14 +21,14 @@ class Kind(Enum):
 
 @dataclass(frozen=True)
 class Option:
-    kind: Kind
+    kind: OptionKind
     help: str
     limits: tuple[int, int] = (0, 0)  # of a count
     has_flag: bool = True
     affects_tests: bool = False  # so its flag belongs in the command that reproduces a test
 
 
-def option(default: object, kind: Kind, help: str, **details: Any) -> Any:
+def option(default: object, kind: OptionKind, help: str, **details: Any) -> Any:
     return dataclasses.field(default=default, metadata={Option: Option(kind, help, **details)})
 
 

@@ -8,7 +8,7 @@ from typing import Optional
 from ci_lib.model.gates import Gate
 from ci_lib.model.ipc.codec import Codec
 from ci_lib.model.ipc.import_log import Learned
-from ci_lib.model.options import Kind, option, options_of
+from ci_lib.model.options import OptionKind, option, options_of
 
 MAX_RANKS = 256
 # "torchrun": every rank runs the unmarked tests. "script": each file runs as `python FILE`.
@@ -39,57 +39,69 @@ class Suite:
     pytest_args: tuple[str, ...] = ()
     ranks: Optional[int] = option(
         None,
-        Kind.COUNT,
+        OptionKind.COUNT,
         "The default world size, and the devices that an unmarked test gets.",
         limits=(1, MAX_RANKS),
         affects_tests=True,
     )
     backend: Optional[str] = option(
-        None, Kind.BACKEND, "By default, that of the machine's devices.", affects_tests=True
+        None, OptionKind.BACKEND, "By default, that of the machine's devices.", affects_tests=True
     )
     fallback: Optional[str] = None
     launch: Optional[str] = option(
         None,
-        Kind.LAUNCHER,
+        OptionKind.LAUNCHER,
         "torchrun: every rank runs each file. script: each file runs as `python FILE`.",
         affects_tests=True,
     )
     span_files: bool = option(
-        False, Kind.SWITCH, "Give all files one pytest session, as plain pytest does.", affects_tests=True
+        False,
+        OptionKind.SWITCH,
+        "Give all files one pytest session, as plain pytest does.",
+        affects_tests=True,
     )
     requires: Gate = field(default_factory=Gate)
     overrides: tuple[Override, ...] = ()
     env: dict[str, str] = field(default_factory=dict)  # values may hold placeholders such as {rank}
     cwd: str = ""  # the tests' working folder, from the project's root
-    timeout: float = option(300.0, Kind.SECONDS, "The time limit for each test.", affects_tests=True)
+    timeout: float = option(300.0, OptionKind.SECONDS, "The time limit for each test.", affects_tests=True)
     file_timeout: Optional[float] = option(
-        None, Kind.SECONDS, "The time limit for all the tests of one file."
+        None, OptionKind.SECONDS, "The time limit for all the tests of one file."
     )
-    grace: float = option(10.0, Kind.SECONDS, "How long a process may wait for a dead rank, or take to exit.")
-    device_wait: float = option(600.0, Kind.SECONDS, "How long to wait for free devices.")
-    retries: int = option(0, Kind.COUNT, "How many more times to try a test that fails.", limits=(0, 10))
+    grace: float = option(
+        10.0, OptionKind.SECONDS, "How long a process may wait for a dead rank, or take to exit."
+    )
+    device_wait: float = option(600.0, OptionKind.SECONDS, "How long to wait for free devices.")
+    retries: int = option(
+        0, OptionKind.COUNT, "How many more times to try a test that fails.", limits=(0, 10)
+    )
     jobs: Optional[int] = option(
-        None, Kind.COUNT, "How many tests may run at once. By default, as many as fit.", limits=(1, 1024)
+        None,
+        OptionKind.COUNT,
+        "How many tests may run at once. By default, as many as fit.",
+        limits=(1, 1024),
     )
     threads: Optional[int] = option(
-        None, Kind.COUNT, "The OpenMP threads of each process.", limits=(1, 4096), affects_tests=True
+        None, OptionKind.COUNT, "The OpenMP threads of each process.", limits=(1, 4096), affects_tests=True
     )
     reuse: bool = option(
         False,
-        Kind.SWITCH,
+        OptionKind.SWITCH,
         "Keep ranks and their process group from one marked test to the next.",
         affects_tests=True,
     )
-    cold: bool = option(False, Kind.SWITCH, "Start new interpreters instead of forking.", affects_tests=True)
+    cold: bool = option(
+        False, OptionKind.SWITCH, "Start new interpreters instead of forking.", affects_tests=True
+    )
     preload: tuple[str, ...] = ()
     private_folder: bool = option(
         True,
-        Kind.SWITCH,
+        OptionKind.SWITCH,
         "Move what tests add to the top of the working folder to the results.",
         has_flag=False,
     )
     private_network: bool = option(
-        False, Kind.SWITCH, "Give the processes of each test a network namespace.", has_flag=False
+        False, OptionKind.SWITCH, "Give the processes of each test a network namespace.", has_flag=False
     )
 
 

@@ -10,7 +10,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from ci_lib.devices import families
 from ci_lib.model.gates import Gate
-from ci_lib.model.options import Kind, Option
+from ci_lib.model.options import Option, OptionKind
 from ci_lib.model.pipeline import DEFAULT_TRIGGERS, TRIGGERS, GitLab, HostedSuite, Image, Runner
 from ci_lib.model.suite import LAUNCHERS, MAX_RANKS, OPTIONS, Suite
 from ci_lib.pipeline.fields import (
@@ -103,11 +103,11 @@ class OverrideKeys(Model):
 
 def _type_of(option: Option) -> Any:
     return {
-        Kind.COUNT: Annotated[int, count(*option.limits)],
-        Kind.SECONDS: Duration,
-        Kind.SWITCH: Flag,
-        Kind.BACKEND: Annotated[str, choice("backend", families.BACKENDS)],
-        Kind.LAUNCHER: Annotated[str, choice("launcher", LAUNCHERS)],
+        OptionKind.COUNT: Annotated[int, count(*option.limits)],
+        OptionKind.SECONDS: Duration,
+        OptionKind.SWITCH: Flag,
+        OptionKind.BACKEND: Annotated[str, choice("backend", families.BACKENDS)],
+        OptionKind.LAUNCHER: Annotated[str, choice("launcher", LAUNCHERS)],
     }[option.kind]
 
 

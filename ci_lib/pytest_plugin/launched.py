@@ -12,12 +12,12 @@ from typing import Any
 
 import pytest
 
+from ci_lib.decisions.joint_verdict import joint_verdict
 from ci_lib.host import results
 from ci_lib.model.errors import Exit
 from ci_lib.model.events import FORMAT, Collected, Described, Fault, JobFinished, JobStarted, Started
 from ci_lib.model.hardware.launchers import Launcher
 from ci_lib.model.ipc.protocol import Task, Test
-from ci_lib.model.results.verdicts import joint_verdict
 from ci_lib.model.text import clip
 from ci_lib.pytest_plugin.gating import Gates
 from ci_lib.worker.plugins import markers, recorder

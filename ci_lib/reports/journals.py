@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from ci_lib.decisions.joint_verdict import joint_verdict
 from ci_lib.model.errors import Exit, UsageError
 from ci_lib.model.events import EVENTS, FORMAT, JOURNAL, Collected, Fault, JobStarted
 from ci_lib.model.results.job_record import JobRecord
 from ci_lib.model.results.records import Fate, RankResult
-from ci_lib.model.results.verdicts import joint_verdict
 
 
 def find(folders: Iterable[Path]) -> list[Path]:

@@ -10,12 +10,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from ci_lib.decisions import interference, reuse
+from ci_lib.decisions.joint_verdict import joint_verdict
 from ci_lib.devices import gates
 from ci_lib.model.events import Collected, Started
 from ci_lib.model.ipc.protocol import Collection, RunAhead, RunTest, Task
-from ci_lib.model.results import interference
-from ci_lib.model.results.records import Fate, Outcome, RankResult, Verdict
-from ci_lib.model.results.verdicts import joint_verdict
+from ci_lib.model.results import verdicts
+from ci_lib.model.results.records import Fate, Outcome, Phase, RankResult, Verdict
 from ci_lib.model.scheduling.batches import (
     Batch,
     Case,
@@ -90,11 +91,11 @@ class BatchRun:
             if case.is_repeat:
                 continue
             if job.why_stopped:
-                job.emit(Verdict(case.id, Outcome.SKIPPED, f"not run, because of {job.why_stopped}"))
+                job.emit(verdicts.skipped(case.id, f"not run, because of {job.why_stopped}"))
             else:
                 limit = f"{job.suite.file_timeout:g} s"
                 job.give(
-                    Verdict(case.id, Outcome.ERROR, f"not run: its file had used up its limit of {limit}")
+                    verdicts.without_result(case.id, f"not run: its file had used up its limit of {limit}")
                 )
         return not self._pending
 
@@ -121,7 +122,7 @@ class BatchRun:
             self._judge_late_deaths()
             swept = await self._keepers.sweep(keeper)
             if swept.leaks and may_exit:
-                job.warn(f"leak: {self._label} left running, and the runner ended: {', '.join(swept.leaks)}")
+                job.warn(f"leak: {self._label} left running, and ci-lib ended: {', '.join(swept.leaks)}")
             for port in gang.shared_ports():
                 job.warn(
                     f"tests that ran side by side use port {port}. It was moved for the Python processes of "
@@ -196,7 +197,7 @@ class BatchRun:
         verdict = explained(joint_verdict("", step.with_output()), job.family)
         while self._pending:  # a new gang would fare no better
             case = self._pending[0]
-            self._settle(case, replace(verdict, test=case.id, message=f"on import: {verdict.message}"))
+            self._settle(case, verdicts.in_phase(Phase.IMPORT, verdict, case.id))
             if self._pending and self._pending[0] is case:
                 break  # except on a retry
         return False
@@ -231,8 +232,9 @@ class BatchRun:
                 continue
             if self._put_off or (verdict.outcome.is_bad and self._ledger.stragglers()):
                 return False  # they may hold the ports and the devices that the next test needs
-            if not _can_go_on(case, step, verdict) or self._attempt > 1:
-                return _can_exit_in_order(case, step)
+            after, blames_child = step.aftermath(), any(result.child for result in verdict.ranks[:1])
+            if not reuse.can_run_another(case.style, after, blames_child) or self._attempt > 1:
+                return reuse.can_exit_in_order(case.style, after)
             for log in gang.logs.values():
                 log.mark()
         return True
@@ -260,7 +262,7 @@ class BatchRun:
                 job.adopted.add(case.id)
                 job.emit(Collected((case.id,)))
                 if reason := gates.skip_reason(case, job.machine):
-                    job.give(Verdict(case.id, Outcome.SKIPPED, reason))
+                    job.give(verdicts.skipped(case.id, reason))
                 else:
                     self._pending.append(case)
 
@@ -372,22 +374,3 @@ class BatchRun:
                 if late is not verdict:
                     self._has_failed = True
                     self._job.give(late)
-
-
-def _can_go_on(case: Case, step: Supervision, verdict: Verdict) -> bool:
-    if not step.is_complete or step.left or case.style is Style.FRESH:
-        return False
-    if case.style in (Style.FILE, Style.SCRIPT):  # a dead child may have been a fixture's, or a harness's
-        return not any(result.child for result in verdict.ranks[:1])
-    if len(step.operations) > 1:  # one rank may have begun a collective that the next test would answer
-        return False
-    # Ranks that did not all pass, or all skip at one place, may be in different collectives now.
-    results = step.results()
-    return len({(r.fate, r.message) for r in results}) == 1 and results[0].fate in (Fate.PASSED, Fate.SKIPPED)
-
-
-def _can_exit_in_order(case: Case, step: Supervision) -> bool:
-    is_fine = all(result.fate in (Fate.PASSED, Fate.SKIPPED) for result in step.results())
-    if case.style is Style.TORCHRUN:  # its session's teardown needs every rank, and in step
-        return is_fine and not step.left
-    return is_fine or step.is_complete

@@ -12,6 +12,7 @@ from ci_lib.devices.family import Family
 from ci_lib.model.events import Event, Note
 from ci_lib.model.hardware.devices import Machine
 from ci_lib.model.ipc.protocol import Collection
+from ci_lib.model.results import verdicts
 from ci_lib.model.results.records import Verdict
 from ci_lib.model.suite import JobSpec, Suite
 from ci_lib.runner.forking.learning import Learning
@@ -66,7 +67,7 @@ class JobContext:
         return self.scratch / "coverage"
 
     def give(self, verdict: Verdict) -> None:
-        self.verdicts[verdict.test] = Verdict(verdict.test, verdict.outcome, verdict.message, verdict.seconds)
+        self.verdicts[verdict.test] = verdicts.brief(verdict)
         self.emit(verdict)
 
     def warn(self, text: str) -> None:

@@ -6,11 +6,12 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from ci_lib.decisions.joint_verdict import joint_verdict
 from ci_lib.model.errors import UsageError
 from ci_lib.model.ipc.import_log import Import
 from ci_lib.model.ipc.protocol import Collection, Test
-from ci_lib.model.results.records import Fate, Outcome, RankResult, Verdict
-from ci_lib.model.results.verdicts import joint_verdict
+from ci_lib.model.results import verdicts
+from ci_lib.model.results.records import Fate, Outcome, Phase, RankResult, Verdict
 from ci_lib.runner import one_off_gangs
 from ci_lib.runner.context import JobContext
 from ci_lib.runner.forking.keepers import Keepers
@@ -91,9 +92,7 @@ class _Finder:
             if not where.file or where.file in found.uncollected:
                 found.uncollected[COLLECTION_CASE] = _session_failure(verdict, culprit)
                 return found
-            found.uncollected[where.file] = replace(
-                verdict, test=where.id, message=f"on import: {verdict.message}"
-            )
+            found.uncollected[where.file] = verdicts.in_phase(Phase.IMPORT, verdict, where.id)
             if not is_first:
                 return found
             job.ignored += (where.file,)
@@ -165,8 +164,8 @@ def _difference(test: tuple[str, str], rank: int, first: Collection, other: Coll
         *(f"only rank {rank} collected {name}" for name in sorted(theirs - zero)[:20]),
     ]
     message = f"rank 0 and rank {rank} collected different tests"
-    result = RankResult(rank, Fate.ERROR, message, "\n".join(lines))
-    return Verdict(test[1].partition("::")[0], Outcome.ERROR, message, ranks=(result,))
+    result = RankResult(rank, Fate.ERROR, message, "\n".join(lines), phase=Phase.IMPORT)
+    return verdicts.failure(test[1].partition("::")[0], Outcome.ERROR, [result], message=message)
 
 
 def _session_failure(verdict: Verdict, worker: Worker) -> Verdict:
@@ -176,8 +175,6 @@ def _session_failure(verdict: Verdict, worker: Worker) -> Verdict:
     if worker.exit and worker.exit.code == _PYTEST_USAGE_ERROR:
         if "while loading conftest" not in output:
             raise UsageError(f"pytest refused its arguments or its configuration:\n{output}")
-        return replace(verdict, message=last_line.removeprefix("E").strip())
-    return replace(
-        verdict,
-        message=f"before any test ran: {last_line if worker.ending and last_line else verdict.message}",
-    )
+        return replace(verdict, message=last_line.removeprefix("E").strip(), phase=Phase.START)
+    message = last_line if worker.ending and last_line else verdict.message
+    return verdicts.in_phase(Phase.START, replace(verdict, message=message))

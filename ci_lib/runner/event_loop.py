@@ -58,4 +58,4 @@ async def _run(spec: JobSpec, root: Root) -> None:
     except CiLibError as error:
         _emit(Fault(str(error), error.exit_code))
     except OSError as error:
-        _emit(Fault(f"the runner could not go on: {error}", Exit.INFRASTRUCTURE))
+        _emit(Fault(f"ci-lib could not go on: {error}", Exit.INFRASTRUCTURE))

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
+from ci_lib.decisions.joint_verdict import joint_verdict
 from ci_lib.model.events import Collected, Note
 from ci_lib.model.ipc.protocol import Task
 from ci_lib.model.results.records import Verdict
-from ci_lib.model.results.verdicts import joint_verdict
 from ci_lib.runner.context import JobContext
 from ci_lib.runner.forking.keepers import Keeper, Keepers
 from ci_lib.runner.forking.warm_parents import WarmParent

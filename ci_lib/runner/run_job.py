@@ -18,7 +18,7 @@ from ci_lib.model.gates import Gate
 from ci_lib.model.hardware.devices import Machine
 from ci_lib.model.ipc.import_log import Import
 from ci_lib.model.ipc.protocol import Collection, ImportEffects, Test
-from ci_lib.model.results.records import Outcome, Verdict
+from ci_lib.model.results import verdicts
 from ci_lib.model.scheduling import batches
 from ci_lib.model.scheduling.batches import DEFAULT_RANKS, Case, Estimates, is_within
 from ci_lib.model.suite import JobSpec, Suite
@@ -46,7 +46,7 @@ async def run_job(spec: JobSpec, root: Root, emit: Callable[[Event], None]) -> N
     _check(spec, family, machine)
     if reason := _refusal(spec, machine):
         emit(Collected((spec.suite.name,)))
-        emit(Verdict(spec.suite.name, Outcome.SKIPPED, reason))
+        emit(verdicts.skipped(spec.suite.name, reason))
         return
 
     Path(spec.results, "logs").mkdir(parents=True, exist_ok=True)
@@ -173,7 +173,7 @@ def _announce(job: JobContext, found: Discovery) -> list[Case]:
         if reason := gates.skip_reason(case, job.machine):
             if are_files:
                 job.emit(Collected((case.id,)))
-            job.give(Verdict(case.id, Outcome.SKIPPED, reason))
+            job.give(verdicts.skipped(case.id, reason))
         else:
             runnable.append(case)
     return runnable

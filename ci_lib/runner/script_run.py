@@ -9,12 +9,13 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ci_lib.decisions.joint_verdict import joint_verdict
 from ci_lib.devices import gates
 from ci_lib.imports import prediction
 from ci_lib.model.events import Collected
 from ci_lib.model.ipc.protocol import Collection, Exited, Script, Task, Test
-from ci_lib.model.results.records import Fate, Outcome, Verdict
-from ci_lib.model.results.verdicts import joint_verdict
+from ci_lib.model.results import verdicts
+from ci_lib.model.results.records import Fate, Verdict
 from ci_lib.model.scheduling.batches import Batch, is_within, settle
 from ci_lib.model.suite import JobSpec
 from ci_lib.runner.batch_run import BatchRun
@@ -55,9 +56,7 @@ class ScriptRun(BatchRun):
         job = self._job
         self._is_called_off()
         if job.why_stopped and not self._has_begun:
-            self._give_for_file(
-                Verdict(self._label, Outcome.SKIPPED, f"not run, because of {job.why_stopped}")
-            )
+            self._give_for_file(verdicts.skipped(self._label, f"not run, because of {job.why_stopped}"))
         return bool(self._has_ended or self._put_off or job.why_stopped or self._time_left(self._first) <= 0)
 
     async def _borrow_keeper(self) -> Keeper:
@@ -119,12 +118,12 @@ class ScriptRun(BatchRun):
             )
             if test.ranks is not None:
                 job.give(
-                    Verdict(
-                        case.id, Outcome.ERROR, "a marked test gets its ranks only without --launch script"
+                    verdicts.without_result(
+                        case.id, "a marked test gets its ranks only without --launch script"
                     )
                 )
             elif reason := gates.skip_reason(case, job.machine):
-                job.give(Verdict(case.id, Outcome.SKIPPED, reason))
+                job.give(verdicts.skipped(case.id, reason))
             else:
                 self._pending.append(case)
 
@@ -147,11 +146,11 @@ class ScriptRun(BatchRun):
             self._has_failed = True
             self._give_for_file(verdict)
         elif not has_tests and "__main__" not in source and re.search(r"^\s*def test", source, re.MULTILINE):
-            self._give_for_file(Verdict(self._label, Outcome.ERROR, _NO_MAIN_BLOCK))
+            self._give_for_file(verdicts.without_result(self._label, _NO_MAIN_BLOCK))
         elif not has_tests:
             self._give_for_file(verdict)
         while self._pending:
-            missing = Verdict(self._pending[0].id, Outcome.ERROR, "the file did not start this test again")
+            missing = verdicts.without_result(self._pending[0].id, "the file did not start this test again")
             self._settle(self._pending[0], missing, may_retry=False)
 
     def _give_for_file(self, verdict: Verdict) -> None:

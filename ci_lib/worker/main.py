@@ -10,11 +10,10 @@ import sys
 
 from ci_lib.linux import processes, scratch
 from ci_lib.linux.channel import Channel
-from ci_lib.model.ipc import import_log
+from ci_lib.model.ipc import child_entries, import_log
 from ci_lib.model.ipc.gang_files import GANG_VARIABLE
 from ci_lib.model.ipc.import_log import Import
 from ci_lib.model.ipc.protocol import MESSAGES, Message, Ready, Task
-from ci_lib.model.results import children
 from ci_lib.worker import process_setup
 from ci_lib.worker.forking import (
     expectations,
@@ -68,7 +67,7 @@ def _preload_pytest() -> None:
     preloading.preload([Import("ci_lib.worker.plugins.session")])
     plugins = getattr(preloaded.loaded("_pytest.config"), "default_plugins", ())
     preloading.preload([Import(f"_pytest.{name}") for name in plugins])
-    for codec in (MESSAGES, children.ENTRIES, import_log.ENTRIES, import_log.LEARNED):
+    for codec in (MESSAGES, child_entries.ENTRIES, import_log.ENTRIES, import_log.LEARNED):
         codec.prepare()
     gc.enable()
 

@@ -1,9 +1,9 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ci_lib.decisions.scheduling import Demand, next_to_start, priority
 from ci_lib.model.hardware.ports import blocks_outside
 from ci_lib.model.scheduling.batches import Estimates, share_of
-from ci_lib.model.scheduling.packing import Demand, next_to_start, priority
 from ci_lib.model.suite import Shard
 
 ROOM = 8

@@ -3,11 +3,11 @@ from dataclasses import replace
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ci_lib.decisions.joint_verdict import joint_verdict
 from ci_lib.model.errors import Exit
 from ci_lib.model.events import EVENTS, FORMAT, Collected, Fault, JobFinished, JobStarted, Started
 from ci_lib.model.results.job_record import JobRecord
 from ci_lib.model.results.records import Fate, Outcome, RankResult, Verdict
-from ci_lib.model.results.verdicts import joint_verdict
 
 PEER_GONE = "RuntimeError: Connection closed by peer"
 REPORTED = [fate for fate in Fate if fate is not Fate.LOST_PEER]

@@ -26,7 +26,7 @@ from ci_lib.model.text import clip, ending
 
 _OUT_OF_MEMORY = (
     "the container ran out of memory, and the kernel killed a process in it\n"
-    "Run fewer gangs at once, with the suite's `jobs`, or give the engine more memory."
+    "Run fewer tests at once, with the suite's `jobs`, or give the engine more memory."
 )
 
 
@@ -44,7 +44,7 @@ def run_contained(contained: ContainerJob, shell: str, spec: JobSpec, stop: Canc
             for event in _run(inside, contained, spec, inner, stop):
                 if isinstance(event, Verdict) and event.outcome.is_bad:
                     has_failed = True
-                    if "SIGKILL" in event.message and inside.ran_out_of_memory():
+                    if event.signal == signal.SIGKILL and inside.ran_out_of_memory():
                         hints = (*event.hints, "The container ran out of memory.")
                         event = replace(event, hints=hints, infrastructure=True)
                 yield event
@@ -101,13 +101,13 @@ def _run(
         said = clip(b"\n".join(complaints).decode(errors="replace"), 4000)
         if code < 128 and not has_spoken:
             raise UsageError(
-                f"the image's {contained.python} could not start the runner, which needs Python 3.9 or later. "
+                f"the image's {contained.python} could not start ci-lib, which needs Python 3.9 or later. "
                 f"--python names another.\n{said}"
             )
         how = f"was {ending(128 - code)}" if code > 128 else ending(code)
         if code == 128 + signal.SIGKILL:
             how += ": it was stopped from outside ci-lib, or the host ran out of memory"
-        raise InfrastructureError(f"the runner in the container {how}\n{said}".strip())
+        raise InfrastructureError(f"ci-lib in the container {how}\n{said}".strip())
 
 
 def _with_our_paths(line: bytes, spec: JobSpec) -> bytes:

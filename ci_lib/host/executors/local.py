@@ -73,10 +73,9 @@ def run_here(python: str, spec: JobSpec, stop: Cancellation) -> Iterator[Event]:
             complaints.seek(0)
             said = clip(complaints.read(100_000).decode(errors="replace"), 4000)
             if code > 0 and not has_spoken:
-                raise UsageError(
-                    f"{python} could not start the runner, which needs Python 3.9 or later:\n{said}"
-                )
-            raise InfrastructureError(f"the runner {'was ' * (code < 0)}{ending(code)}\n{said}".strip())
+                raise UsageError(f"{python} could not start ci-lib, which needs Python 3.9 or later:\n{said}")
+            how = f"was {ending(code)}" if code < 0 else ending(code)
+            raise InfrastructureError(f"ci-lib's supervisor {how}\n{said}".strip())
 
 
 def decode(line: bytes) -> Event:

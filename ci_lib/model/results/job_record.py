@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ci_lib.model.errors import Exit, worst_exit
 from ci_lib.model.events import (
@@ -18,6 +18,7 @@ from ci_lib.model.events import (
     Started,
 )
 from ci_lib.model.results.records import Outcome, Verdict
+from ci_lib.model.results.verdicts import without_result
 from ci_lib.model.text import counted, headline
 
 # The case that stands for the job itself, when it goes wrong as a whole.
@@ -83,18 +84,18 @@ class JobRecord:
     def verdicts(self) -> list[Verdict]:
         """The last word on every test. A missing result is an error, and so is a fault of the job."""
         faults = self.all_faults()
-        why = headline(faults[0].message) if faults else "the runner gave no result for it"
+        why = headline(faults[0].message) if faults else "ci-lib got no result for it"
         verdicts, missing = [], False
         for test, attempts in self.attempts.items():
             if attempts:
                 verdicts.append(attempts[-1])
                 continue
             what, missing = "did not finish" if test in self.running else "did not run", True
-            verdicts.append(Verdict(test, Outcome.ERROR, f"{what}: {why}", infrastructure=bool(faults)))
+            verdicts.append(without_result(test, f"{what}: {why}", infrastructure=bool(faults)))
         for fault in faults[:1]:
             if not missing or "\n" in fault.message:
                 rest = tuple(fault.message.splitlines()[1:])
-                verdicts.append(Verdict(JOB_CASE, Outcome.ERROR, why, hints=rest, infrastructure=True))
+                verdicts.append(replace(without_result(JOB_CASE, why, infrastructure=True), hints=rest))
         return verdicts
 
     def is_flaky(self, test: str) -> bool:

@@ -15,7 +15,7 @@ class Fate(Enum):
     DIED = "died"  # the process ended before it gave a result
     TIMED_OUT = "timed out"
     LOST_PEER = "lost its peer"
-    STOPPED = "stopped"  # by the runner
+    STOPPED = "stopped"  # by ci-lib
 
 
 class Outcome(Enum):
@@ -28,6 +28,33 @@ class Outcome(Enum):
     @property
     def is_bad(self) -> bool:
         return self in (Outcome.FAILED, Outcome.ERROR)
+
+
+class FailureKind(Enum):
+    RAISED = "raised"  # or, for a command, exited with an error
+    DIED = "died"
+    TIMED_OUT = "timed out"
+    LOST_PEER = "lost peer"  # every process that failed only saw another go
+    LEFT_PEERS = "left peers"  # a rank finished while others waited for it
+    STRICT_XFAIL = "strict xfail"
+    INTERRUPTED = "interrupted"
+    NO_RESULT = "no result"
+
+
+class Phase(Enum):
+    START = "before any test ran"
+    IMPORT = "on import"
+    SETUP = "setup"
+    TEST = "test"
+    TEARDOWN = "teardown"
+    AFTER_TEST = "after the test had returned"
+    SESSION_END = "at the end of the session"
+    EXIT = "after its tests"
+
+    @property
+    def prefix(self) -> str:
+        """For a message. Within a test, the traceback shows the phase."""
+        return "" if self in (Phase.SETUP, Phase.TEST, Phase.TEARDOWN) else f"{self.value}: "
 
 
 @dataclass(frozen=True)
@@ -44,6 +71,8 @@ class RankResult:
     at: float = 0.0  # when, on the clock that the ranks share
     xfail: Optional[str] = None  # the reason of an xfail that covers this fate
     strict: bool = False  # that xfail forbids a pass
+    phase: Phase = Phase.TEST
+    signal: int = 0  # that killed it
 
     @property
     def raised(self) -> str:
@@ -71,3 +100,16 @@ class Verdict:
     attempt: int = 1
     properties: dict[str, str] = field(default_factory=dict)  # from pytest's record_property
     warnings: tuple[str, ...] = ()  # as pytest would show them
+    # Of a failure. Journals from before these four were recorded have the defaults.
+    kind: Optional[FailureKind] = None
+    phase: Phase = Phase.TEST
+    rank: Optional[int] = None  # that is to blame
+    signal: int = 0
+
+    @property
+    def cause(self) -> str:
+        """The message without the rank, so that one fault reads alike on whichever rank it strikes."""
+        first = self.ranks[0] if self.ranks else None
+        if first and first.rank is not None and first.message and self.kind is not FailureKind.LEFT_PEERS:
+            return self.phase.prefix + first.message
+        return self.message

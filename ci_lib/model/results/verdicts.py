@@ -1,88 +1,64 @@
-"""The one rule that turns the results of a test's processes into its verdict."""
+"""The only place where verdicts are made, so that a verdict's message and its fields always agree."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
-from ci_lib.model.results import stacks
-from ci_lib.model.results.records import Fate, Outcome, RankResult, Verdict
+from ci_lib.model.results.records import FailureKind, Fate, Outcome, Phase, RankResult, Verdict
 
-_BAD = (Fate.FAILED, Fate.ERROR, Fate.DIED, Fate.TIMED_OUT)
-_PEER_GONE = re.compile(
-    r"Connection (closed|reset) by (peer|remote)|Connection was likely closed|Broken ?[pP]ipe|"
-    r"[Ff]ailed to recv, got 0 bytes|DistNetworkError|gloo/transport/.*(Read|Write|writev) |"
-    r"remote process exited|ncclRemoteError|\bEI000[26]\b"
-)
+_KINDS = {
+    Fate.DIED: FailureKind.DIED,
+    Fate.TIMED_OUT: FailureKind.TIMED_OUT,
+    Fate.STOPPED: FailureKind.INTERRUPTED,
+}
 
 
-def lost_its_peer(result: RankResult) -> bool:
-    """Whether this failure is what a process sees when another has gone."""
-    last_words = "" if result.detail and result.fate is not Fate.DIED else result.output[-1000:]
-    return result.fate in _BAD and bool(_PEER_GONE.search(f"{result.raised}\n{last_words}"))
+def passed(test: str, seconds: float = 0.0) -> Verdict:
+    return Verdict(test, Outcome.PASSED, seconds=seconds)
 
 
-def joint_verdict(test: str, results: Sequence[RankResult], left: Collection[int] = ()) -> Verdict:
-    """`left` are the ranks that closed their connections while others were still at work."""
-    bad = [result for result in results if result.fate in _BAD]
-    if not bad:
-        return _without_failure(test, results)
-
-    causes = [result for result in bad if not lost_its_peer(result)]
-    stranded = all(r.fate is Fate.TIMED_OUT and stacks.in_collective(r.detail) for r in causes)
-    is_own_socket = any(r.message.startswith(("ConnectionResetError", "BrokenPipeError")) for r in bad)
-    deserter = _deserter(results, left) if stranded and not is_own_socket else None
-    if deserter is not None:
-        waiting = ", ".join(result.who for result in bad)
-        did = f"skipped ({deserter.message})" if deserter.fate is Fate.SKIPPED else "finished"
-        message = f"{deserter.who} {did} and left {waiting} waiting in a collective"
-        return Verdict(test, Outcome.FAILED, message, ranks=_led_by(deserter, results, causes))
-
-    # A rank stuck in a collective is waiting for the one that is stuck somewhere else.
-    first = min(causes or bad, key=lambda r: (r.at, stacks.in_collective(r.detail)))
-    causes = causes or [first]
-    ranks = _led_by(first, results, causes)
-    uncovered = [result for result in causes if result.xfail is None]
-    if not uncovered:
-        return Verdict(test, Outcome.XFAILED, f"expected failure: {first.xfail}".rstrip(": "), ranks=ranks)
-    if first.xfail is not None:
-        first = min(uncovered, key=lambda result: result.at)
-        ranks = _led_by(first, results, causes)
-    outcome = Outcome.FAILED if all(r.fate is Fate.FAILED for r in uncovered) else Outcome.ERROR
-    message = first.message if first.rank is None and not first.child else f"{first.who}: {first.message}"
-    return Verdict(test, outcome, message, ranks=ranks)
+def skipped(test: str, reason: str) -> Verdict:
+    return Verdict(test, Outcome.SKIPPED, reason)
 
 
-def _without_failure(test: str, results: Sequence[RankResult]) -> Verdict:
-    if not results or any(result.fate not in (Fate.PASSED, Fate.SKIPPED) for result in results):
-        stopped_first = tuple(sorted(results, key=lambda result: result.fate is not Fate.STOPPED))
-        return Verdict(test, Outcome.ERROR, "interrupted before it finished", ranks=stopped_first)
-    skipped = [result for result in results if result.fate is Fate.SKIPPED]
-    if skipped:
-        # A harness that learns of a skip from an exit code knows less than the child did.
-        first = next((result for result in skipped if result.child), skipped[0])
-        everywhere = len(skipped) == len(results)
-        return Verdict(
-            test, Outcome.SKIPPED, first.message if everywhere else f"{first.who}: {first.message}"
-        )
-    for result in results:
-        if result.strict:
-            return Verdict(test, Outcome.FAILED, f"passed, against its strict xfail: {result.xfail}")
-    return Verdict(test, Outcome.PASSED)
+def expected_failure(test: str, ranks: Sequence[RankResult]) -> Verdict:
+    message = f"expected failure: {ranks[0].xfail}".rstrip(": ")
+    return Verdict(test, Outcome.XFAILED, message, ranks=tuple(ranks))
 
 
-def _deserter(results: Sequence[RankResult], left: Collection[int]) -> RankResult | None:
-    gone = [r for r in results if (r.rank in left or r.child) and r.fate in (Fate.SKIPPED, Fate.PASSED)]
-    return min(gone, key=lambda result: (result.fate is Fate.PASSED, result.at), default=None)
+def without_result(test: str, why: str, infrastructure: bool = False) -> Verdict:
+    """A test that should have run, and gave no result."""
+    return Verdict(test, Outcome.ERROR, why, infrastructure=infrastructure, kind=FailureKind.NO_RESULT)
 
 
-def _led_by(
-    first: RankResult, results: Sequence[RankResult], causes: Sequence[RankResult]
-) -> tuple[RankResult, ...]:
-    others = [
-        replace(result, fate=Fate.LOST_PEER) if result.fate in _BAD and result not in causes else result
-        for result in results
-        if result is not first
-    ]
-    return (first, *others)
+def failure(
+    test: str,
+    outcome: Outcome,
+    ranks: Sequence[RankResult],
+    kind: FailureKind | None = None,
+    message: str = "",
+) -> Verdict:
+    """`ranks` leads with the cause, which gives the kind and the message unless they are named."""
+    first = ranks[0]
+    is_only_process = first.rank is None and not first.child
+    return Verdict(
+        test,
+        outcome,
+        message or (first.message if is_only_process else f"{first.who}: {first.message}"),
+        ranks=tuple(ranks),
+        kind=kind or _KINDS.get(first.fate, FailureKind.RAISED),
+        phase=first.phase,
+        rank=first.rank,
+        signal=first.signal,
+    )
+
+
+def in_phase(phase: Phase, verdict: Verdict, test: str | None = None) -> Verdict:
+    """A failure that happened outside the test itself, perhaps given to another test."""
+    return replace(verdict, test=test or verdict.test, phase=phase, message=phase.prefix + verdict.message)
+
+
+def brief(verdict: Verdict) -> Verdict:
+    """Without the texts that take up memory."""
+    return replace(verdict, ranks=(), hints=(), properties={}, warnings=())

@@ -26,7 +26,6 @@ from ci_lib.reports.nightly.results import (
     SKIPPED,
     Result,
 )
-from ci_lib.reports.nightly.signatures import without_rank
 
 Suites = Mapping[str, Sequence[Result]]
 
@@ -188,7 +187,7 @@ def _causes(suites: Suites, new: Sequence[Finding]) -> tuple[Cause, ...]:
         findings = tuple(Finding(*key, tuple(job.cell.id for job in jobs)) for key, jobs in tests.items())
         (_, test), (job, *_) = next(iter(tests.items()))
         is_new = all(new_in.get((one.suite, one.test), set()).issuperset(one.cells) for one in findings)
-        message = without_rank(job.failures[test].message)
+        message = job.failures[test].cause
         causes.append(Cause(signature, message, _blame(findings, suites), findings, is_new))
     return tuple(sorted(causes, key=lambda cause: (not cause.is_new, -cause.failures)))
 

@@ -45,6 +45,7 @@ _MOST_PER_TEXT = 20_000
 @dataclass(frozen=True)
 class Failure:
     message: str
+    cause: str  # the message without its rank
     signature: str
     hints: tuple[str, ...] = ()
     ranks: tuple[RankResult, ...] = ()
@@ -153,12 +154,12 @@ def _failures(verdicts: Sequence[Verdict], job: JobRecord, folder: str, room: in
     seen: Counter[str] = Counter()
     turns = []
     for verdict in verdicts:
-        cause = sys.intern(signature(verdict.test, verdict.message))
+        cause = sys.intern(signature(verdict.test, verdict.cause))
         seen[cause] += 1
         turns.append((seen[cause], cause, verdict))
     failures = {}
     for _, cause, verdict in sorted(turns, key=lambda turn: turn[0]):
-        failure = Failure(verdict.message, cause, folder=folder, is_cut=True)
+        failure = Failure(verdict.message, verdict.cause, cause, folder=folder, is_cut=True)
         if room > 0:
             limit = max(1000, min(_MOST_PER_TEXT, room // (2 * len(verdict.ranks) or 1)))
             ranks = tuple(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 
-_WHO = re.compile(r"^((?:on import: |after its tests: )?)rank \d+: ")
 _TEMPORARY = re.compile(r"/tmp/[^\s'\"]+")
 # Addresses, ranks, ports, sizes and times differ from one failure to the next. An error code does not.
 _NUMBER = re.compile(
@@ -13,11 +12,7 @@ _NUMBER = re.compile(
 _ASSERTION = re.compile(r"assert\b|AssertionError\b|Failed\b")
 
 
-def without_rank(message: str) -> str:
-    return _WHO.sub(r"\1", message)
-
-
-def signature(test: str, message: str) -> str:
-    said = _NUMBER.sub(lambda found: found[1] or "#", _TEMPORARY.sub("#", without_rank(message)))
+def signature(test: str, cause: str) -> str:
+    said = _NUMBER.sub(lambda found: found[1] or "#", _TEMPORARY.sub("#", cause))
     # Unrelated assertions fail in the same words, so they are one cause only within one function.
     return f"{test.partition('[')[0]} {said}" if _ASSERTION.match(said) else said

@@ -6,21 +6,20 @@ import contextlib
 import time
 from dataclasses import replace
 
+from ci_lib.decisions import stacks, waits
+from ci_lib.decisions.children import Child, Children
 from ci_lib.linux import processes
+from ci_lib.model.ipc.child_entries import ENTRIES, Ended, Waiting
 from ci_lib.model.ipc.gang_files import WAIT_SIGNAL, ledger_file
-from ci_lib.model.results import stacks
-from ci_lib.model.results.children import ENTRIES, Child, Children, Ended, Waiting
 from ci_lib.model.results.records import Fate, RankResult
 from ci_lib.runner.gangs.gang import Gang
-
-_NO_ANSWER = -1  # the parent is inside native code
 
 
 class Ledger:
     def __init__(self, gang: Gang) -> None:
         self._gang = gang
         self._read_to = 0
-        self._waits: dict[int, tuple[int, float]] = {}  # by parent: its untimed call, and since when
+        self._waits: waits.Waits = {}
         self.children = Children()
         self.test = ""
 
@@ -62,18 +61,11 @@ class Ledger:
         # A fork server's child vanishes without a trace, until its parent is made to look.
         vanished = [child for child in self.children.living() if not processes.is_alive(child.pid)]
         parents = {child.born.parent for child in dead + vanished if child.born}
-        now, earlier, self._waits = time.monotonic(), self._waits, {}
-        for parent in parents:
-            wait = self.children.waits.pop(parent, Waiting(parent, _NO_ANSWER))
-            call = wait.call
-            if not processes.ask(parent, WAIT_SIGNAL) or not call:
-                continue
-            since = earlier[parent][1] if earlier.get(parent, (0,))[0] == call else now
-            theirs = [c for c in dead if c.born and c.born.parent == parent and c.may_hold_up(wait)]
-            if now - since < grace or not theirs:
-                self._waits[parent] = call, since
-                continue
-            await self._gang.ask_for_stacks([parent], patience=1)
-            if call != _NO_ANSWER or stacks.in_collective(self._gang.stack_of(parent)):
-                return theirs
+        answers = [self.children.waits.pop(parent, Waiting(parent, waits.NO_ANSWER)) for parent in parents]
+        answers = [answer for answer in answers if processes.ask(answer.pid, WAIT_SIGNAL)]  # for next time
+        self._waits, stuck = waits.follow(self._waits, answers, dead, grace, time.monotonic())
+        for one in stuck:
+            await self._gang.ask_for_stacks([one.parent], patience=1)
+            if one.is_certain or stacks.in_collective(self._gang.stack_of(one.parent)):
+                return list(one.children)
         return []

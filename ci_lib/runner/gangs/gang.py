@@ -14,12 +14,12 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ci_lib.decisions import stacks
 from ci_lib.linux import processes, scratch
 from ci_lib.model.hardware.devices import Device
 from ci_lib.model.hardware.ports import PortBlock
 from ci_lib.model.ipc import gang_files as names
 from ci_lib.model.ipc.protocol import Session, Task
-from ci_lib.model.results import stacks
 from ci_lib.model.results.records import RankResult
 from ci_lib.runner import environment
 from ci_lib.runner.context import JobContext

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import json
+import signal
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ci_lib.decisions.children import Child
+from ci_lib.decisions.joint_verdict import joint_verdict, lost_its_peer
 from ci_lib.devices.family import Family
-from ci_lib.model.results.children import Child
-from ci_lib.model.results.records import Fate, Outcome, RankResult, Verdict
-from ci_lib.model.results.verdicts import joint_verdict, lost_its_peer
+from ci_lib.model.results import verdicts
+from ci_lib.model.results.records import Fate, Outcome, Phase, RankResult, Verdict
 from ci_lib.model.scheduling.batches import Case
 from ci_lib.runner.gangs.child_ledger import Ledger
 from ci_lib.runner.gangs.supervision import Supervision
 
+_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT)
+_UNNOTICED = "The test did not check how this process ended."
 _SHM_SIGNS = ("Error while creating shared memory segment", "unable to allocate shared memory", "</torch_")
 
 
@@ -53,9 +58,14 @@ def judge_late(verdict: Verdict, children: Sequence[Child], ledger: Ledger, fami
     late = joint_verdict(verdict.test, [RankResult(None, Fate.PASSED), *deaths])
     if not late.outcome.is_bad:
         return verdict
-    message = f"{late.message} (after the test had returned)"
-    late = replace(verdict, outcome=late.outcome, message=message, ranks=late.ranks)
-    return explained(late, family, blames_child=True)
+    late = replace(
+        late,
+        seconds=verdict.seconds,
+        attempt=verdict.attempt,
+        properties=verdict.properties,
+        warnings=verdict.warnings,
+    )
+    return explained(verdicts.in_phase(Phase.AFTER_TEST, late), family, blames_child=True)
 
 
 def explained(verdict: Verdict, family: Family, blames_child: bool = False) -> Verdict:
@@ -72,9 +82,11 @@ def explained(verdict: Verdict, family: Family, blames_child: bool = False) -> V
     if any(sign in first.raised or sign in first.output for sign in _SHM_SIGNS):
         hints.append("Shared memory may have run out. In a container, raise the suite's `shm_size`.")
     if blames_child and first.child and first.fate in (Fate.FAILED, Fate.DIED):
-        hints.append(
-            "The test did not notice this death. If it is meant to happen, say so in the suite: "
-            f'overrides: {{"{verdict.test}": {{expect_deaths: true}}}}'
-        )
+        hints.append(_UNNOTICED)
+        if (
+            first.fate is Fate.DIED and first.signal not in _CRASHES
+        ):  # an exception or a crash is a bug to fix
+            override = json.dumps({verdict.test: {"expect_deaths": True}}, ensure_ascii=False)
+            hints.append(f"If the process is meant to end like this, add to the suite: overrides: {override}")
     infrastructure = bool(explanation and explanation.infrastructure and is_cause)
     return replace(verdict, hints=tuple(hints), infrastructure=infrastructure)

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ci_lib.decisions import stacks
+from ci_lib.decisions.joint_verdict import joint_verdict
+from ci_lib.decisions.supervision import death
 from ci_lib.model.events import Collected, Note
 from ci_lib.model.ipc.protocol import Finish, SessionEnded
-from ci_lib.model.results import stacks
-from ci_lib.model.results.records import Fate, RankResult, Verdict
-from ci_lib.model.results.verdicts import joint_verdict
-from ci_lib.model.text import ending, headline
+from ci_lib.model.results.records import Fate, Phase, RankResult, Verdict
+from ci_lib.model.results.verdicts import in_phase
+from ci_lib.model.text import headline
 from ci_lib.runner.gangs.gang import Gang
 from ci_lib.runner.gangs.judging import explained
 from ci_lib.runner.gangs.workers import Worker
@@ -43,7 +45,7 @@ async def finish(gang: Gang, label: str, verdicts: Sequence[Verdict] = (), is_wh
     if results:
         verdict = joint_verdict("(session)" if is_whole or not label else f"{label} (session)", results)
         is_split = not is_whole and not job.suite.span_files and len(job.collection.files) > 1
-        _add_case(gang, replace(verdict, message=f"at the end of the session: {verdict.message}"), is_split)
+        _add_case(gang, in_phase(Phase.SESSION_END, verdict), is_split)
     return not results
 
 
@@ -77,13 +79,10 @@ async def see_out(gang: Gang, label: str, has_failed: bool = False) -> None:
     if crashed and not has_failed:
         # The tests' verdicts stand, but under plain pytest this would not have been a green run.
         results = [
-            gang.with_output(
-                w, RankResult(w.task.rank, Fate.DIED, ending(e.code), gang.stack_of(w.pid), at=e.at)
-            )
-            for w, e in crashed
+            gang.with_output(w, death(w.task.rank, e.code, e.at, gang.stack_of(w.pid))) for w, e in crashed
         ]
         verdict = joint_verdict(f"{label} (exit)".lstrip(), results)
-        _add_case(gang, replace(verdict, message=f"after its tests: {verdict.message}"))
+        _add_case(gang, in_phase(Phase.EXIT, verdict))
 
 
 def _add_case(gang: Gang, verdict: Verdict, is_split: bool = False) -> None:

@@ -19,8 +19,8 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from ci_lib.linux import processes
+from ci_lib.model.ipc.child_entries import ENTRIES, Born, Conflict, Ended, Entry, Noticed, Signalled, Waiting
 from ci_lib.model.ipc.gang_files import WAIT_SIGNAL, ledger_file
-from ci_lib.model.results.children import ENTRIES, Born, Conflict, Ended, Entry, Noticed, Signalled, Waiting
 from ci_lib.model.text import clip, headline
 from ci_lib.worker import gang_env
 from ci_lib.worker.patches import import_hook, queued_tensors

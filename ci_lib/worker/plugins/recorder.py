@@ -11,11 +11,12 @@ from typing import Any
 
 import pytest
 
-from ci_lib.model.results.records import Fate, RankResult
+from ci_lib.model.results.records import Fate, Phase, RankResult
 from ci_lib.model.text import clip, headline
 
 _DETAIL_LIMIT, _WARNING_LIMIT, _MOST_WARNINGS = 16_000, 4000, 20
 _BAD = (Fate.FAILED, Fate.ERROR)
+_PHASES = {"collect": Phase.IMPORT, "setup": Phase.SETUP, "teardown": Phase.TEARDOWN}
 
 
 def from_report(report: Any, rank: int | None, at: float = 0.0) -> RankResult:
@@ -36,8 +37,9 @@ def from_report(report: Any, rank: int | None, at: float = 0.0) -> RankResult:
     message = headline(crash.message if crash else errors[0] if errors else detail)
     logged = "".join(f"\n--- {title} ---\n{text}" for title, text in report.sections if " log " in title)
     fate = Fate.FAILED if report.when == "call" else Fate.ERROR
+    detail = clip(detail, _DETAIL_LIMIT) + clip(logged, 4000)
     return RankResult(
-        rank, fate, message, clip(detail, _DETAIL_LIMIT) + clip(logged, 4000), at=at, xfail=xfail
+        rank, fate, message, detail, at=at, xfail=xfail, phase=_PHASES.get(report.when, Phase.TEST)
     )
 
 

@@ -7,72 +7,14 @@ from __future__ import annotations
 
 import signal
 from dataclasses import dataclass, field
-from typing import Union
 
-from ci_lib.model.ipc.codec import Codec
+from ci_lib.decisions.joint_verdict import lost_its_peer
+from ci_lib.model.ipc.child_entries import Born, Conflict, Ended, Entry, Noticed, Signalled, Waiting
 from ci_lib.model.results.records import Fate, RankResult
-from ci_lib.model.results.verdicts import lost_its_peer
 from ci_lib.model.text import ending
 
 # torch's and torch_npu's test harnesses exit with these to say "skipped".
 SKIP_CODES = range(72, 90)
-
-
-@dataclass(frozen=True)
-class Born:
-    pid: int
-    parent: int
-    name: str
-    managed: bool  # by a pool, an executor or a DataLoader, which reports failures itself
-    by_fixture: bool  # one that several tests share
-
-
-@dataclass(frozen=True)
-class Ended:
-    """The child's own word, or its exit status as its parent or /proc gave it."""
-
-    pid: int
-    code: int
-    at: float
-    message: str = ""
-    detail: str = ""
-    skipped: bool = False
-
-
-@dataclass(frozen=True)
-class Noticed:
-    """The test read the exit code, was told by an exception, or declared the death beforehand."""
-
-    pid: int
-
-
-@dataclass(frozen=True)
-class Signalled:
-    """Another process of the gang sent a signal to a living child."""
-
-    pid: int
-    number: int
-
-
-@dataclass(frozen=True)
-class Waiting:
-    """A parent's answer when asked. `call` stays the same for as long as one untimed wait lasts."""
-
-    pid: int
-    call: int = 0  # 0: not in an untimed wait
-    module: str = ""  # of the function that the test called
-
-
-@dataclass(frozen=True)
-class Conflict:
-    """A warm start of this process has turned out not to mean what a cold one would."""
-
-    pid: int
-    why: str
-
-
-Entry = Union[Born, Ended, Noticed, Signalled, Waiting, Conflict]
-ENTRIES: Codec[Entry] = Codec(Entry)
 
 
 @dataclass
@@ -138,8 +80,9 @@ class Child:
         name = f"{self.born.name} (pid {self.pid})"
         if not ended.code:
             return RankResult(None, Fate.PASSED, child=name, at=ended.at)
+        message = ended.message or ending(ended.code)
         return RankResult(
-            None, fate, ended.message or ending(ended.code), ended.detail, child=name, at=ended.at
+            None, fate, message, ended.detail, child=name, at=ended.at, signal=max(0, -ended.code)
         )
 
 

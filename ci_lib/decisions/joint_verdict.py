@@ -1,0 +1,95 @@
+"""The one rule that turns the results of a test's processes into its verdict."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from ci_lib.decisions import stacks
+from ci_lib.devices.families import FAMILIES
+from ci_lib.model.results import verdicts
+from ci_lib.model.results.records import FailureKind, Fate, Outcome, RankResult, Verdict
+
+_INTERRUPTED = "interrupted before it finished"
+_BAD = (Fate.FAILED, Fate.ERROR, Fate.DIED, Fate.TIMED_OUT)
+_SOCKET_CLOSED = (
+    "Connection (closed|reset) by (peer|remote)",
+    "Connection was likely closed",
+    "Broken ?[pP]ipe",
+    "[Ff]ailed to recv, got 0 bytes",
+    "DistNetworkError",
+)
+_PEER_GONE = re.compile("|".join((*_SOCKET_CLOSED, *(sign for one in FAMILIES for sign in one.peer_gone))))
+
+
+def lost_its_peer(result: RankResult) -> bool:
+    """Whether this failure is what a process sees when another has gone."""
+    last_words = "" if result.detail and result.fate is not Fate.DIED else result.output[-1000:]
+    return result.fate in _BAD and bool(_PEER_GONE.search(f"{result.raised}\n{last_words}"))
+
+
+def joint_verdict(test: str, results: Sequence[RankResult], left: Collection[int] = ()) -> Verdict:
+    """`left` are the ranks that closed their connections while others were still at work."""
+    bad = [result for result in results if result.fate in _BAD]
+    if not bad:
+        return _without_failure(test, results)
+
+    causes = [result for result in bad if not lost_its_peer(result)]
+    stranded = all(r.fate is Fate.TIMED_OUT and stacks.in_collective(r.detail) for r in causes)
+    is_own_socket = any(r.message.startswith(("ConnectionResetError", "BrokenPipeError")) for r in bad)
+    deserter = _deserter(results, left) if stranded and not is_own_socket else None
+    if deserter is not None:
+        waiting = ", ".join(result.who for result in bad)
+        did = f"skipped ({deserter.message})" if deserter.fate is Fate.SKIPPED else "finished"
+        message = f"{deserter.who} {did} and left {waiting} waiting in a collective"
+        return verdicts.failure(
+            test, Outcome.FAILED, _led_by(deserter, results, causes), FailureKind.LEFT_PEERS, message
+        )
+
+    # A rank stuck in a collective is waiting for the one that is stuck somewhere else.
+    first = min(causes or bad, key=lambda r: (r.at, stacks.in_collective(r.detail)))
+    kind = None if causes else FailureKind.LOST_PEER
+    causes = causes or [first]
+    uncovered = [result for result in causes if result.xfail is None]
+    if not uncovered:
+        return verdicts.expected_failure(test, _led_by(first, results, causes))
+    if first.xfail is not None:
+        first = min(uncovered, key=lambda result: result.at)
+    outcome = Outcome.FAILED if all(r.fate is Fate.FAILED for r in uncovered) else Outcome.ERROR
+    return verdicts.failure(test, outcome, _led_by(first, results, causes), kind)
+
+
+def _without_failure(test: str, results: Sequence[RankResult]) -> Verdict:
+    if not results:
+        return verdicts.without_result(test, _INTERRUPTED)
+    if any(result.fate not in (Fate.PASSED, Fate.SKIPPED) for result in results):
+        stopped_first = sorted(results, key=lambda result: result.fate is not Fate.STOPPED)
+        return verdicts.failure(test, Outcome.ERROR, stopped_first, FailureKind.INTERRUPTED, _INTERRUPTED)
+    skipped = [result for result in results if result.fate is Fate.SKIPPED]
+    if skipped:
+        # A harness that learns of a skip from an exit code knows less than the child did.
+        first = next((result for result in skipped if result.child), skipped[0])
+        everywhere = len(skipped) == len(results)
+        return verdicts.skipped(test, first.message if everywhere else f"{first.who}: {first.message}")
+    for result in results:
+        if result.strict:
+            message = f"passed, against its strict xfail: {result.xfail}"
+            return verdicts.failure(test, Outcome.FAILED, [result], FailureKind.STRICT_XFAIL, message)
+    return verdicts.passed(test)
+
+
+def _deserter(results: Sequence[RankResult], left: Collection[int]) -> RankResult | None:
+    gone = [r for r in results if (r.rank in left or r.child) and r.fate in (Fate.SKIPPED, Fate.PASSED)]
+    return min(gone, key=lambda result: (result.fate is Fate.PASSED, result.at), default=None)
+
+
+def _led_by(
+    first: RankResult, results: Sequence[RankResult], causes: Sequence[RankResult]
+) -> tuple[RankResult, ...]:
+    others = [
+        replace(result, fate=Fate.LOST_PEER) if result.fate in _BAD and result not in causes else result
+        for result in results
+        if result is not first
+    ]
+    return (first, *others)

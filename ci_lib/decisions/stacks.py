@@ -1,0 +1,54 @@
+"""Reading the stacks that `faulthandler` writes: each thread, innermost frame first."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+
+from ci_lib.imports.kinds import is_project
+
+_FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+) in (?P<function>.*)(?=(?:\n    (?P<code>.*))?)')
+_COLLECTIVE_FILES = ("/torch/distributed/", "/torch/nn/parallel/", "/torch/autograd/")  # the last for DDP
+_HARNESS = re.compile(r'\s*File "(.*/(pluggy|unittest)/[^/]*|.*/(_pytest|ci_lib/worker)/.*|<string>)"')
+_EMPTY_THREAD = re.compile(r"^Thread .*first\):\n\n", re.MULTILINE)
+_C_STACK = "Current thread's C stack trace"  # from Python 3.14, after the Python stacks
+
+
+def tidy(dump: str, source: Callable[[str, int], str]) -> str:
+    """Without the frames of pytest and our own, or the list of extension modules; with the lines that matter."""
+    lines = dump.partition("\nExtension modules:")[0].splitlines()
+    text = "\n".join(line for line in lines if not _HARNESS.match(line))
+    text = _EMPTY_THREAD.sub("", text).strip()
+    frames = _frames(text)
+    for frame in sorted({*frames[:1], *_own(frames)[:1]}, key=lambda frame: -frame.end()):
+        if code := source(frame["file"], int(frame["line"])).strip()[:200]:
+            text = f"{text[: frame.end()]}\n    {code}{text[frame.end() :]}"
+    return text
+
+
+def place(stack: str) -> str:
+    """The user's own line, as " in test_sum (test_a.py:12), calling all_reduce", or nothing."""
+    frames = _frames(stack)
+    if not frames:
+        return ""
+    frame = (_own(frames) or frames)[0]
+    call = "" if frame is frames[0] else f", calling {frames[0]['function']}"
+    return f" in {frame['function']} ({frame['file'].rpartition('/')[2]}:{frame['line']}){call}"
+
+
+def in_collective(stack: str) -> bool:
+    # A `wait` that has no frame of its own is native: that of a `Work`, or of its future.
+    return any(
+        any(part in frame["file"] for part in _COLLECTIVE_FILES) or ".wait()" in (frame["code"] or "")
+        for frame in _frames(stack)[:1]
+    )
+
+
+def _frames(stack: str) -> list[re.Match[str]]:
+    """Of the main thread, which comes last."""
+    python = stack.partition(_C_STACK)[0]
+    return list(_FRAME.finditer(python, max(0, python.rfind("(most recent call first):"))))
+
+
+def _own(frames: list[re.Match[str]]) -> list[re.Match[str]]:
+    return [frame for frame in frames if is_project(frame["file"]) and "/ci_lib/kit/" not in frame["file"]]

@@ -1,0 +1,65 @@
+"""The lines of a gang's ledger, to which every Python process in the gang appends."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Union
+
+from ci_lib.model.ipc.codec import Codec
+
+
+@dataclass(frozen=True)
+class Born:
+    pid: int
+    parent: int
+    name: str
+    managed: bool  # by a pool, an executor or a DataLoader, which reports failures itself
+    by_fixture: bool  # one that several tests share
+
+
+@dataclass(frozen=True)
+class Ended:
+    """The child's own word, or its exit status as its parent or /proc gave it."""
+
+    pid: int
+    code: int
+    at: float
+    message: str = ""
+    detail: str = ""
+    skipped: bool = False
+
+
+@dataclass(frozen=True)
+class Noticed:
+    """The test read the exit code, was told by an exception, or declared the death beforehand."""
+
+    pid: int
+
+
+@dataclass(frozen=True)
+class Signalled:
+    """Another process of the gang sent a signal to a living child."""
+
+    pid: int
+    number: int
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """A parent's answer when asked. `call` stays the same for as long as one untimed wait lasts."""
+
+    pid: int
+    call: int = 0  # 0: not in an untimed wait
+    module: str = ""  # of the function that the test called
+
+
+@dataclass(frozen=True)
+class Conflict:
+    """A warm start of this process has turned out not to mean what a cold one would."""
+
+    pid: int
+    why: str
+
+
+Entry = Union[Born, Ended, Noticed, Signalled, Waiting, Conflict]
+ENTRIES: Codec[Entry] = Codec(Entry)
