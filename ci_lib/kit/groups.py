@@ -57,6 +57,9 @@ class Groups:
             self._notes.exchange(call)
             group = dist.new_group(list(members))
             self._made.append(group)
+            self._notes.exchange(
+                call
+            )  # a rank that went on, and ended, would cut off one that is still connecting
             if not new:
                 self._shared[members] = group
         else:
@@ -77,6 +80,7 @@ class Groups:
             grid = torch.arange(self._notes.size, device="cpu").reshape(*shape.values())
             self._meshes[call] = _mesh_class()(self._device.type, grid, mesh_dim_names=tuple(shape))
             self._made += [group for group in _living() if group not in before]
+            self._notes.exchange(call)  # as for a new group
         return self._meshes[call]
 
     def destroy(self) -> None:

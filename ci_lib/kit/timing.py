@@ -16,11 +16,10 @@ import torch.distributed as dist
 
 from ci_lib.kit import baselines
 from ci_lib.kit.rank_exchange import RankExchange
-from ci_lib.model.ipc.gang_files import CELL_VARIABLE
+from ci_lib.model.ipc.gang_files import CELL_VARIABLE, RECORD_VARIABLE
 from ci_lib.model.results.timings import as_property
 
 FILE_VARIABLE = "CI_LIB_BASELINES"
-RECORD_VARIABLE = "CI_LIB_RECORD_BASELINES"
 
 
 def figure_of(rounds_by_rank: Iterable[Sequence[float]]) -> float:

@@ -183,6 +183,7 @@ class BatchRun:
         job, step, started = self._job, Supervision.collection(gang), time.monotonic()
         await step.run()
         job.seconds_by_file[self._pending[0].file] += time.monotonic() - started
+        job.collection_seconds.append(time.monotonic() - started)
         names = [case.id for case in self._pending]
         is_same = step.is_complete and all(
             has_same_tests(names, job.collection, worker.collection or Collection())
@@ -219,6 +220,9 @@ class BatchRun:
                 and case.style is not Style.COMMAND
                 and (missing := self._send_orders(case, gang, keeper))
             ):
+                self._ledger.update()
+                if self._is_put_off(case, missing, gang):
+                    return False
                 self._settle(case, missing, may_retry=False)
                 continue
             step, verdict = await self._run_test(case, gang)
@@ -320,28 +324,33 @@ class BatchRun:
 
     def _is_put_off(self, case: Case, verdict: Verdict, gang: Gang) -> bool:
         """A result that our own changes may have caused does not count. The test runs again without them."""
-        job, folder_use, conflicts = self._job, self._workspace.folder_use, self._ledger.children.conflicts
-        if conflicts and not case.why_cold:
+        job, conflicts = self._job, self._ledger.children.conflicts
+        changes: dict[str, Any] = {"is_plain": True, "alone": True}
+        if refused := next((one for one in conflicts if one.needs_real_folder), None):
+            job.warn(f"{case.id} runs again alone, since {refused.why}")
+        elif conflicts and not case.why_cold:
             why = conflicts[0].why
             job.learning.start_cold(gang.scratch, conflicts[0].pid, why)
             job.warn(f"{case.id} runs again, cold, since a warm start may have changed its result: {why}")
-            changes: dict[str, Any] = {"why_cold": why}
-        else:
-            if case.is_plain or not verdict.outcome.is_bad:
-                return False
-            had_company = self._is_side_by_side or bool(folder_use and folder_use.had_company)
-            shared = self._workspace.disturbance(), gang.shared_ports()
-            why = interference.suspicion(
-                verdict, interference.Circumstances(self._is_covered, had_company, *shared)
-            )
-            if not why:
-                return False
+            changes = {"why_cold": why}
+        elif not case.is_plain and (why := self._suspicion(verdict, gang)):
             job.warn(f"{case.id} failed ({verdict.message}), and runs again alone, since {why}")
-            changes = {"is_plain": True, "alone": True}
+        else:
+            return False
         repeats = (replace(earlier, is_repeat=True) for earlier, _ in self._passed.values())
         self._put_off = tuple(replace(one, **changes) for one in (*repeats, *(self._pending or [case])))
         self._pending.clear()
         return True
+
+    def _suspicion(self, verdict: Verdict, gang: Gang) -> str:
+        if not verdict.outcome.is_bad:
+            return ""
+        folder_use = self._workspace.folder_use
+        had_company = self._is_side_by_side or bool(folder_use and folder_use.had_company)
+        shared = self._workspace.disturbance(), gang.shared_ports()
+        return interference.suspicion(
+            verdict, interference.Circumstances(self._is_covered, had_company, *shared)
+        )
 
     def _settle(self, case: Case, verdict: Verdict, may_retry: bool = True) -> None:
         verdict = replace(verdict, attempt=self._attempt)

@@ -39,6 +39,8 @@ class JobContext:
     failures: int = 0
     stop: str = ""  # why no further test is to start
     seconds_by_file: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    collection_seconds: list[float] = field(default_factory=list)  # of each session but the first
+    worker_outputs: list[str] = field(default_factory=list)  # of xdist's workers, as JSON
     changed_state: set[str] = field(default_factory=set)  # of the project's plugins
     numbers: Iterator[int] = field(default_factory=lambda: itertools.count(1))
     _warned: set[str] = field(default_factory=set)

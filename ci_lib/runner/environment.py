@@ -12,7 +12,7 @@ from ci_lib.devices.families import FAMILIES
 from ci_lib.linux import boot
 from ci_lib.model.hardware.devices import Machine
 from ci_lib.model.hardware.ports import PortBlock
-from ci_lib.model.ipc.gang_files import CELL_VARIABLE, SEED_VARIABLE, WORKDIR_VARIABLE
+from ci_lib.model.ipc.gang_files import CELL_VARIABLE, COVER_VARIABLE, SEED_VARIABLE, WORKDIR_VARIABLE
 from ci_lib.model.suite import CLAIMED_AXES, JobSpec
 
 _HOST = "127.0.0.1"
@@ -45,7 +45,7 @@ def for_job(spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:
     for family in FAMILIES:  # all of them, since a test may use the CPU's backend beside its device's
         defaults.update(family.default_env)
     # These describe whoever started us: no agent hosts a store for our ranks, and no test is running yet.
-    outer = ("TORCHELASTIC_USE_AGENT_STORE", "PYTEST_CURRENT_TEST")
+    outer = ("TORCHELASTIC_USE_AGENT_STORE", "PYTEST_CURRENT_TEST", COVER_VARIABLE)
     env = {**defaults, **{name: value for name, value in inherited.items() if name not in outer}}
     env.update({"PYTHONUNBUFFERED": "1", SEED_VARIABLE: str(spec.seed)})
     if not env["PYTHONHASHSEED"].isdecimal():

@@ -14,6 +14,7 @@ from ci_lib.model.scheduling.batches import Batch, Style
 from ci_lib.runner.context import JobContext
 
 _MOST_NAMED = 5
+_SLOW_SECONDS = 5
 _GUARD = re.compile(r"^if\b.*__name__.*__main__|^if\b.*__main__.*__name__", re.MULTILINE)
 _STARTS_TESTS = re.compile(r"main|run_tests?|test\w*")
 _PASSES_ON = ("exit", "SystemExit")
@@ -41,6 +42,13 @@ def after_tests(job: JobContext, batches: Sequence[Batch]) -> None:
                 f"each file ran in a process of its own, so {_some(split)} saw one file at a time. "
                 "--span-files runs them all in one session, as plain pytest does."
             )
+    if sum(job.collection_seconds) > _SLOW_SECONDS and (why := _why_own_sessions(job)):
+        job.emit(
+            Note(
+                f"{len(job.collection_seconds)} sessions spent {sum(job.collection_seconds):.0f} s collecting "
+                f"again, because {why}. --span-files runs all files in one session."
+            )
+        )
     if moved := list(dict.fromkeys(job.folder.moved)):
         job.emit(Note(f"new in the project's folder, and moved to files/ in the results: {_some(moved)}"))
     starts = job.learning.cold_starts
@@ -48,6 +56,15 @@ def after_tests(job: JobContext, batches: Sequence[Batch]) -> None:
         starts = [ColdStart(why, start.seconds) for start in starts]
     if not job.suite.commands and (summary := cold_summary(starts)):
         job.emit(Note(summary))
+
+
+def _why_own_sessions(job: JobContext) -> str:
+    effects = job.collection.effects
+    if job.suite.span_files or job.why_cold:
+        return ""
+    if job.collection.coverage:
+        return "coverage must see each file's imports"
+    return f"importing the tests {effects.hazard}" if effects.hazard else effects.needs_own_process
 
 
 def main_block_does_more(source: str) -> bool:

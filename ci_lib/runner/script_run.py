@@ -15,7 +15,7 @@ from ci_lib.imports import prediction
 from ci_lib.model.events import Collected
 from ci_lib.model.ipc.protocol import Collection, Exited, Script, Task, Test
 from ci_lib.model.results import verdicts
-from ci_lib.model.results.records import Fate, Verdict
+from ci_lib.model.results.records import Fate, Outcome, Verdict
 from ci_lib.model.scheduling.batches import Batch, is_within, settle
 from ci_lib.model.suite import JobSpec
 from ci_lib.runner.batch_run import BatchRun
@@ -141,7 +141,10 @@ class ScriptRun(BatchRun):
     def _judge_file(self, verdict: Verdict, exit: Exited | None, has_tests: bool) -> None:
         self._has_ended = True
         code, source = exit.code if exit else -1, prediction.read(self._first.file)
-        is_told_already = has_tests and (code == _NO_TESTS or (code > 0 and self._has_failed))
+        has_passed = any(one.outcome is Outcome.PASSED for _, one in self._passed.values())
+        is_told_already = has_tests and (
+            (code == _NO_TESTS and not has_passed) or (code > 0 and self._has_failed)
+        )
         if verdict.outcome.is_bad and (not is_told_already or verdict.ranks[0].child):
             self._has_failed = True
             self._give_for_file(verdict)

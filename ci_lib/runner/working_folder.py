@@ -17,6 +17,7 @@ from pathlib import Path
 
 from ci_lib.linux import locks, namespaces
 from ci_lib.model.errors import InfrastructureError
+from ci_lib.model.ipc.gang_files import RECORD_VARIABLE
 from ci_lib.model.ipc.protocol import Cover
 from ci_lib.model.slugs import digest
 from ci_lib.model.suite import JobSpec
@@ -34,7 +35,9 @@ _LEFT_OUT = frozenset((".torchair_cache", "kernel_meta", "torch_compile_debug", 
 class WorkingFolder:
     def __init__(self, spec: JobSpec, scratch: Path, has_devices: bool) -> None:
         self.path = os.path.realpath(os.path.join(spec.root, spec.suite.cwd))
-        self._is_watched, self._has_devices = spec.suite.private_folder, has_devices
+        # Recorded baselines are meant for the project, and may be new at its top.
+        self._is_watched = spec.suite.private_folder and os.environ.get(RECORD_VARIABLE, "0") in ("", "0")
+        self._has_devices = has_devices
         self._places = (scratch, Path(spec.results))
         self._fd = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
         self._own = set(os.listdir(self.path))  # the project's entries
@@ -104,6 +107,7 @@ class WorkingFolder:
     def clear(self, kept: Path) -> None:
         if not self._users and self._is_watched and (new := self.new_entries()):
             if self._lock(fcntl.LOCK_EX):
+                new = {name for name in new if not _holds_source(Path(self.path, name))}
                 _move(self.path, new, kept)
                 self.moved += sorted(name for name in new if not name.startswith(_HARMLESS))
             self._lock(fcntl.LOCK_SH)
@@ -177,6 +181,10 @@ class FolderUse:
 def _may_be_a_tests(name: str) -> bool:
     """In the real folder, nothing shows who has made an entry. These are more likely the work of a person."""
     return not (name.startswith((*_CACHES, *_OF_TOOLS)) or name.endswith(_OF_EDITORS))
+
+
+def _holds_source(entry: Path) -> bool:
+    return entry.name not in _LEFT_OUT and entry.is_dir() and any(entry.glob("*.py"))
 
 
 def _move(folder: str, names: Iterable[str], kept: Path) -> None:

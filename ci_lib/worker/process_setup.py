@@ -6,26 +6,28 @@ import os
 import signal
 import sys
 import tempfile
+from collections.abc import Collection
 from dataclasses import replace
 from typing import NoReturn
 
 from ci_lib.linux import boot, namespaces
 from ci_lib.linux.channel import Channel
 from ci_lib.model.errors import UsageError
-from ci_lib.model.ipc.gang_files import KEEPER_VARIABLE
+from ci_lib.model.ipc.gang_files import COVER_VARIABLE, KEEPER_VARIABLE
 from ci_lib.model.ipc.import_log import Import
 from ci_lib.model.ipc.protocol import MESSAGES, Ready, Task
 from ci_lib.worker import gang_env
 from ci_lib.worker.forking import preloaded, preloading, warm_start
-from ci_lib.worker.patches import import_hook
+from ci_lib.worker.patches import covered_entries, import_hook
 
 
-def take_up(task: Task) -> None:
+def take_up(task: Task, kept: Collection[str] = ()) -> None:
+    """`kept` are the variables that the tests' own imports have set."""
     log = os.open(task.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
     os.dup2(log, 1)
     os.dup2(log, 2)
     os.close(log)
-    os.environ.update({**task.env, **task.suite_env})
+    os.environ.update({k: v for k, v in {**task.env, **task.suite_env}.items() if k not in kept})
     if not task.is_root:
         preloaded.accepted.update(task.env)
     os.chdir(task.cwd)
@@ -48,6 +50,8 @@ def prepare_keeper(task: Task) -> Ready:
         return Ready(misuse=str(error))
     if task.cover:
         namespaces.cover_folder(task.cwd, task.cover.path, task.cover.names)
+        os.environ[COVER_VARIABLE] = task.cwd
+        covered_entries.watch()
     os.environ[KEEPER_VARIABLE] = str(os.getpid())
     patches, wanted = len(preloaded.patches), preloading.lacking(task.preload)
     if unsafe := wanted and preloading.preload(wanted, task.per_process):

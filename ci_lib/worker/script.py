@@ -59,9 +59,12 @@ class _Frameworks:
         run_suite = unittest.TestSuite.run
 
         def run(suite: unittest.TestSuite, result: Any, debug: bool = False) -> Any:
-            if not self._is_outermost():
+            # With a bare `TestResult`, the script judges the tests itself, and may want them to fail.
+            if type(result) is unittest.TestResult or not self._is_outermost():
                 return run_suite(suite, result, debug)
             try:
+                if _has_own_suites(suite):  # then the file is one case, which its exit code decides
+                    return run_suite(suite, result, debug)
                 directed = _DirectedSuite(self._task, self._channel, suite, result)
                 run_suite(directed, result, debug)
                 directed.end()
@@ -182,6 +185,12 @@ class _DirectedSuite(unittest.TestSuite):
 def _cases(suite: Any) -> Iterator[unittest.TestCase]:
     for member in suite:
         yield from _cases(member) if isinstance(member, unittest.BaseTestSuite) else [member]
+
+
+def _has_own_suites(suite: Any) -> bool:
+    """A subclass with its own `run` sets things up for its tests, and would be passed by."""
+    inner = [member for member in suite if isinstance(member, unittest.BaseTestSuite)]
+    return any(type(member).run is not unittest.TestSuite.run or _has_own_suites(member) for member in inner)
 
 
 def _name_of(case: Any, task: Task) -> str:

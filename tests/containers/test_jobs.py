@@ -10,7 +10,8 @@ import sys
 import pytest
 
 from ci_lib.containers import container
-from ci_lib.containers.access import access_to
+from ci_lib.devices import families
+from ci_lib.devices.container_access import access_to
 from ci_lib.model.hardware.devices import Device
 from tests.containers.lab import OLD_STACK, Relay, said, write_pipeline
 from tests.support import missing, wait_until
@@ -149,7 +150,7 @@ def test_an_image_without_the_interpreter_is_a_usage_error(project, lab):
     write_pipeline(project, lab.base, command="true")
     ran = project.run(*RUN, "--python", "python2")
     assert ran.code == 2
-    assert "python2 could not start the runner" in ran.output
+    assert "python2 could not start ci-lib" in ran.output
 
 
 def test_setup_can_be_interrupted(project, lab):
@@ -226,7 +227,7 @@ def test_plain_nodes_give_exactly_the_leased_chips_and_the_driver(lab, tmp_path)
         os.chown(tmp_path / "dev" / name, 0, 4321)
     (tmp_path / "usr/local/Ascend/driver/lib64").mkdir(parents=True)
     leased = [Device(1, "Ascend910B3", physical_id=5), Device(2, "Ascend910B3", physical_id=6)]
-    options = container.RunOptions(access_to("hccl", leased, ["runc"], host=tmp_path))
+    options = container.RunOptions(access_to(families.choose("hccl"), leased, ["runc"], host=tmp_path))
     with container.running(lab.api, lab.base, options) as box:
         script = "echo /dev/davinci* /dev/hisi*; id -G; echo ${LD_LIBRARY_PATH%%:*}; touch ${LD_LIBRARY_PATH%%:*}/x"
         lines = [line.decode() for _, line in box.start(["sh", "-c", f"({script}) 2>&1"], {}).stream.lines()]

@@ -13,9 +13,10 @@ import zipfile
 import pytest
 
 from ci_lib.containers import dockerfiles, engine
-from ci_lib.containers.access import access_to
 from ci_lib.containers.mirrors import mirrors_for
 from ci_lib.containers.recipes import recipe_for
+from ci_lib.devices import families
+from ci_lib.devices.container_access import access_to
 from ci_lib.host.executors.container_setup import devices_wanted
 from ci_lib.host.executors.select import CPU_MARK
 from ci_lib.model.gates import Gate
@@ -78,6 +79,7 @@ def test_one_byte_changes_the_tag_and_nothing_else_does(project, tmp_path, monke
         ("COPY . /", "", "A.txt a.txt d/b.txt d/c.py"),
         ("COPY . /", "a.txt\nd\n!d/*.py", "A.txt d/c.py"),
         ("COPY . /", "# all text\n**/*.txt", "d/c.py"),
+        ("COPY . /", "[^a].txt\nd/\\b.txt", "a.txt d/c.py"),
         ("COPY . /", "*.txt", "d/b.txt d/c.py"),
         ('copy --chown=1 ["./[a-c].txt", \\\n # why\n "*/c.p?", "/"]', "", "a.txt d/c.py"),
         ("COPY --from=other a.txt /", "", ""),
@@ -117,10 +119,10 @@ def test_a_proxy_reaches_every_build_and_its_password_no_log():
 
 def test_a_runtime_is_told_physical_ids_and_the_other_one_none(tmp_path):
     devices, both = [Device(0, "a", physical_id=4), Device(1, "a", physical_id=5)], ["ascend", "nvidia"]
-    npus = access_to("hccl", devices, both, tmp_path)
+    npus = access_to(families.choose("hccl"), devices, both, tmp_path)
     assert (npus.runtime, npus.nodes) == ("ascend", ())
     assert npus.env == {"ASCEND_VISIBLE_DEVICES": "4,5", "NVIDIA_VISIBLE_DEVICES": "void"}
-    assert access_to("nccl", [Device(2, "a"), Device(3, "a")], both).gpus == ("2", "3")
+    assert access_to(families.choose("nccl"), [Device(2, "a"), Device(3, "a")], both).gpus == ("2", "3")
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 import pytest
 
-from ci_lib.devices.names import KNOWN_CHIPS, backend_of, doubt, image_chip, matches
+from ci_lib.devices.families import owners
+from ci_lib.devices.names import KNOWN, doubt, image_chip, matches
 
 
 @pytest.mark.parametrize(
@@ -26,7 +27,7 @@ def test_nvidia_names_match_by_glob():
 
 
 def test_good_names_raise_no_doubt():
-    names = (*KNOWN_CHIPS, "A2", "A3", "Ascend910P", "Ascend*", "*910B*", "cpu", "*H100*", "NVIDIA H200")
+    names = (*KNOWN, "A2", "A3", "Ascend910P", "Ascend*", "*910B*", "cpu", "*H100*", "NVIDIA H200")
     assert not any(map(doubt, names))
 
 
@@ -62,4 +63,8 @@ def test_a_doubt_comes_with_a_suggestion(pattern, meant):
     ],
 )
 def test_image_and_backend(name, chip, backend):
-    assert (image_chip(name), backend_of(name)) == (chip, backend)
+    assert (image_chip(name), [family.backend for family in owners(name)]) == (chip, [backend])
+
+
+def test_an_unknown_name_belongs_to_no_family():
+    assert owners("MLU590") == owners("*MLU*") == []

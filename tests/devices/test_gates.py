@@ -13,7 +13,7 @@ from ci_lib.model.gates import Gate
 from ci_lib.model.hardware.devices import Device, Machine
 from ci_lib.model.ipc.codec import Codec
 
-CPU = Machine("gloo", versions={"python": "3.11.7", "torch": "2.10.0+cpu"})
+CPU = Machine("gloo", versions={"python": "3.11.7", "torch": "2.10.0+cpu"}, uses_devices=False)
 A2 = Machine(
     "hccl",
     (Device(0, "Ascend910B3", busy=True), Device(1, "Ascend910B3", healthy=False)),

@@ -79,6 +79,9 @@ def ran(request, tmp_path_factory):
     cases = result.cases
     assert result.code == int(any(case.outcome in ("failure", "error") for case in cases.values()))
     assert all(name.startswith("test_") for name in cases)
+    assert "runs again" not in result.output or request.param.endswith(
+        "meaning"
+    )  # that would hide a slow start
     return result.output, cases
 
 

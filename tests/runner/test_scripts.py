@@ -109,3 +109,19 @@ def test_retries_and_shards(project):
     shards = [run(project, ".", "--retries", "1", "--shard", f"{index}/2").outcomes for index in (1, 2)]
     assert shards == [{f"test_{name}_flaky": "passed", f"test_{name}_steady": "passed"} for name in "ab"]
     assert project.run("report", "ci-results").code == 0
+
+
+def test_a_script_that_drives_unittest_itself_keeps_its_meaning(project):
+    case = "import sys, unittest\nclass T(unittest.TestCase):\n def test(self): assert T.ready\nT.ready = False\n"
+    own_suite = (
+        "class S(unittest.TestSuite):\n def run(self, result): T.ready = True; return super().run(result)\n"
+    )
+    run = "sys.exit(not unittest.TextTestRunner().run(unittest.TestSuite([S([T('test')])])).wasSuccessful())"
+    project.write("test_suite.py", case + own_suite + run + " # __main__")
+    project.write(
+        "test_judge.py",
+        case + "assert unittest.TestSuite([T('test')]).run(unittest.TestResult()).failures # __main__",
+    )
+    assert project.run("test", ".", "--launch", "script").code == 0
+    project.write("test_five.py", case + "T.ready = True; unittest.main(exit=False); sys.exit(5)")
+    assert project.run("test", "test_five.py", "--launch", "script").code == 1

@@ -304,3 +304,83 @@ def test_many_quick_tests_keep_their_own_output_and_children(project):
         f"<{name[7:10]}>" in case.text and f"<{int(name[7:10]) - 1}>" not in case.text
         for name, case in bad.items()
     )
+
+
+PLUGINS_THAT_FAIL = {
+    "shouldfail": "def pytest_collection_finish(session): session.shouldfail = 'x'",
+    "counter": "def pytest_collection_modifyitems(session): session.testsfailed += 1",
+    "loop": "@pytest.hookimpl(hookwrapper=True)\ndef pytest_runtestloop(session):\n yield; raise session.Failed('x')",
+}
+
+
+@pytest.mark.parametrize("flags", [[], ["--span-files"]], ids=["apart", "together"])
+@pytest.mark.parametrize("hook", PLUGINS_THAT_FAIL)
+def test_a_plugin_can_fail_a_session_whose_tests_pass(project, hook, flags):
+    project.write("conftest.py", f"import pytest\n{PLUGINS_THAT_FAIL[hook]}")
+    two_files(project)
+    assert project.run("test", ".", *flags).code == 1
+
+
+def test_a_loop_that_cannot_be_honoured_is_named(project):
+    project.write("conftest.py", "def pytest_runtestloop(session): return True")
+    two_files(project)
+    assert "conftest.py is not called" in project.run("test", ".", "--", "-p", "no:capture").output
+
+
+def test_a_failing_teardown_does_not_excuse_a_strict_xfail(project):
+    project.write(
+        "test_a.py",
+        """
+        import pytest
+        @pytest.fixture
+        def bad(): yield; assert 0
+        @pytest.mark.xfail(strict=True)
+        def test_a(bad): pass
+        """,
+    )
+    assert project.run("test", ".").outcomes == {"test_a": "failure"}
+
+
+def test_a_conftests_working_folder_holds(project):
+    project.write("cases/1.txt", "")
+    project.write("conftest.py", "import os; os.chdir(os.path.dirname(__file__) + '/cases')")
+    two_files(project, *["assert os.listdir() == ['1.txt']"] * 2, head="import os")
+    assert project.run("test", ".").code == 0
+
+
+def test_a_conftests_variables_and_open_files_hold(project):
+    project.write(
+        "conftest.py",
+        """
+        import os, tempfile
+        os.environ["MASTER_PORT"] = "29611"
+        tempfile.tempdir = os.environ["SCRATCH"]
+        LOG = open(os.environ["SCRATCH"] + "/log", "w")
+        LOG.write("header ")
+        def pytest_runtest_call(item): LOG.write(item.name + " ")
+        """,
+    )
+    body = "assert (os.environ['MASTER_PORT'], tempfile.gettempdir()) == ('29611', os.environ['SCRATCH'])"
+    two_files(project, body, body, head="import os, tempfile")
+    assert project.run("test", ".").code == 0
+    assert sorted((project.scratch / "log").read_text().split()) == ["header", "test_a", "test_b"]
+
+
+def test_xdists_controller_hears_from_its_workers(project):
+    project.write(
+        "conftest.py",
+        """
+        heard = []
+        def pytest_testnodedown(node): heard.append(node.workeroutput["leak"])
+        def pytest_sessionfinish(session):
+            if hasattr(session.config, "workerinput"):
+                session.config.workeroutput["leak"] = session.config.workerinput["workerid"]
+            elif sorted(heard) == ["gw0", "gw1"]:
+                session.exitstatus = 1
+        """,
+    )
+    project.write("test_a.py", "def test_a(): pass")
+    assert project.run("test", ".", "--", "-n2", "--dist=each").outcomes == {
+        "test_a": "passed",
+        "(session)": "error",
+    }

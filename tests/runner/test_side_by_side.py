@@ -174,3 +174,46 @@ def test_a_socket_that_only_just_fits(project):
         """,
     )
     assert project.run("test", ".", env={"TMPDIR": "/tmp"}).code == 0
+
+
+@pytest.mark.parametrize(
+    "move",
+    [
+        "shutil.move(a, b)",
+        "subprocess.run(['mv', a, b], check=True)",
+        "subprocess.run(f'{sys.executable} -c \"import shutil; shutil.move(*%r)\"' % [a, b], shell=True, check=True)",
+    ],
+    ids=["python", "mv", "child"],
+)
+def test_a_folder_of_the_project_can_be_moved_away_and_back(project, namespaces, move):
+    project.write("data/precious", "kept")
+    project.write("test_b.py", "def test_b(): pass")
+    project.write(
+        "test_a.py",
+        f"""
+        import os, shutil, subprocess, sys
+        def move(a, b): {move}
+        def test_a(tmp_path):
+            move("data", f"{{tmp_path}}/data")
+            assert not os.path.exists("data")
+            move(f"{{tmp_path}}/data", "data")
+        """,
+    )
+    assert project.run("test", ".", "--jobs", "2").code == 0
+    assert (project.folder / "data/precious").read_text() == "kept"
+
+
+def test_a_removal_whose_error_is_ignored_still_happens(project, namespaces):
+    project.write("result.txt", "stale")
+    project.write("test_b.py", "def test_b(): pass")
+    project.write(
+        "test_a.py",
+        """
+        import contextlib, pathlib
+        def test_a():
+            with contextlib.suppress(Exception):
+                pathlib.Path("result.txt").unlink()
+            assert pathlib.Path("result.txt").exists()
+        """,
+    )
+    assert project.run("test", ".", "--jobs", "2").outcomes == {"test_a": "failure", "test_b": "passed"}

@@ -85,7 +85,7 @@ def test_killed_runner_is_a_fault_of_the_infrastructure(project):
     os.kill(runner_of(project), signal.SIGKILL)
     ran = project.finish(process)
     assert ran.code == 3
-    assert ran.cases["test_stuck"].message == "did not finish: the runner was killed by SIGKILL"
+    assert ran.cases["test_stuck"].message == "did not finish: ci-lib's supervisor was killed by SIGKILL"
     assert_nothing_is_left(project)
 
 

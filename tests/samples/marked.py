@@ -74,7 +74,7 @@ def test_slow_rank_is_waited_for(world):
 
 
 def test_raises_while_its_peer_waits(world):
-    """failure | rank 1: ValueError: no | rank 0: stopped by the runner"""
+    """failure | rank 1: ValueError: no | rank 0: stopped by ci-lib"""
     if world.rank == 1:
         raise ValueError("no")
     dist.barrier()

@@ -1,6 +1,7 @@
 """What a Python program that `subprocess` starts can see of how it was started. A warm start must keep it all."""
 
 import asyncio
+import gzip
 import multiprocessing
 import os
 import signal
@@ -178,3 +179,21 @@ def test_fork_servers_children_are_its_own_and_warm():
     with multiprocessing.get_context("forkserver").Pool(2, maxtasksperchild=1) as pool:
         (server, is_warm, one), (_, _, other) = pool.map(look, range(2), chunksize=1)
     assert (server != os.getpid(), is_warm, one != other) == (True, IS_WARM, True)
+
+
+def test_streams_can_be_wrapped_again(run):
+    """passed"""
+    body = "sys.stdout.reconfigure(encoding='utf-8'); print(sys.stdout.seekable(), sys.stdin.name, sys.stderr.name)"
+    assert run(body).stdout == "False <stdin> <stderr>\n"
+
+
+def test_a_compressed_file_that_is_left_open_is_finished(run, tmp_path):
+    """passed"""
+    run("import gzip; file = gzip.open('out.gz', 'wt'); file.write('hello')")
+    assert gzip.decompress((tmp_path / "out.gz").read_bytes()) == b"hello"
+
+
+def test_logging_that_is_set_up_before_an_import_spares_its_loggers(run):
+    """passed"""
+    head = "import logging.config; logging.config.dictConfig({'version': 1})\nimport torch\n"
+    assert run("print(logging.getLogger('torch').disabled)", head=head).stdout == "False\n"

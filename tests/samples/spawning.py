@@ -39,7 +39,7 @@ def serves(rank):
 @pytest.mark.parametrize("method", ["spawn", "fork", "forkserver"])
 class TestUnnoticed:
     def test_exception(self, method):
-        """failure | rank 1 (pid | the second gave up | in second_raises | expect_deaths"""
+        """failure | rank 1 (pid | the second gave up | in second_raises | did not check how"""
         launch_and_join(second_raises, method=method)
 
     def test_crash(self, method):

@@ -55,10 +55,11 @@ class Waiting:
 
 @dataclass(frozen=True)
 class Conflict:
-    """A warm start of this process has turned out not to mean what a cold one would."""
+    """A warm start, or a private folder, has turned out to change what this process does."""
 
     pid: int
     why: str
+    needs_real_folder: bool = False
 
 
 Entry = Union[Born, Ended, Noticed, Signalled, Waiting, Conflict]

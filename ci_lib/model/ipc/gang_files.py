@@ -6,6 +6,8 @@ KEEPER_VARIABLE = "CI_LIB_KEEPER"  # the pid at the root of its process tree
 SEED_VARIABLE = "CI_LIB_SEED"
 CELL_VARIABLE = "CI_LIB_CELL"  # its id; with none named, the backend and the device
 WORKDIR_VARIABLE = "CI_LIB_WORKDIR"
+COVER_VARIABLE = "CI_LIB_COVER"  # the working folder, if it is a private one
+RECORD_VARIABLE = "CI_LIB_RECORD_BASELINES"
 
 # Real-time signals, which tests do not use.
 STACK_SIGNAL = 47  # write the Python stack to the stack file

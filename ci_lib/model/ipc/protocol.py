@@ -117,8 +117,11 @@ class ImportEffects:
     hazard: str = ""  # to any fork
     variables: tuple[str, ...] = ()  # that it read
     is_seeded: bool = False
-    needs_own_process: bool = False  # it noted the process's id, or the project acts when a session ends
+    needs_own_process: str = ""  # why a fork would not do for a file's session
     sets_variables: tuple[str, ...] = ()  # files that set one which torch had read already
+    moves_files: tuple[
+        str, ...
+    ] = ()  # files whose tests seem to run `mv`, which a private folder cannot follow
     starts_processes: tuple[str, ...] = ()  # files whose tests seem to
     imports: tuple[Import, ...] = ()
     path: tuple[str, ...] = ()  # what it added to `sys.path`
@@ -151,6 +154,7 @@ class Collection:
     maxfail: int = 0
     timeout: float = 0.0  # pytest-timeout's, for tests without its marker
     coverage: bool = False
+    measures_libraries: bool = False  # coverage is asked for more than the project's folders
 
     @property
     def pinned_args(self) -> tuple[str, ...]:
@@ -209,6 +213,7 @@ class Finish:
     """End the session. `verdicts` are those of its tests that other processes ran."""
 
     verdicts: tuple[Verdict, ...] = ()
+    worker_outputs: tuple[str, ...] = ()  # of xdist's workers, as JSON
 
 
 @dataclass(frozen=True)
@@ -264,6 +269,7 @@ class SessionEnded:
     warnings: tuple[str, ...] = ()
     changed_state: tuple[str, ...] = ()  # of the project's plugins
     is_listing: bool = False  # pytest was asked to show something instead of running tests
+    worker_output: str = ""  # as JSON, if the session stood for one of xdist's workers
 
 
 @dataclass(frozen=True)

@@ -61,4 +61,4 @@ def in_phase(phase: Phase, verdict: Verdict, test: str | None = None) -> Verdict
 
 def brief(verdict: Verdict) -> Verdict:
     """Without the texts that take up memory."""
-    return replace(verdict, ranks=(), hints=(), properties={}, warnings=())
+    return replace(verdict, ranks=(), hints=(), warnings=())

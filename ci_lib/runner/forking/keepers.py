@@ -7,6 +7,7 @@ import os
 import shutil
 from dataclasses import dataclass, replace
 
+from ci_lib.imports import kinds
 from ci_lib.model.errors import InfrastructureError, UsageError
 from ci_lib.model.ipc.import_log import Import
 from ci_lib.model.ipc.protocol import BecomeKeeper, Cover, Swept
@@ -58,7 +59,15 @@ class Keepers:
             for module in ("torch", *job.family.plugins)
             if first.style in (Style.FRESH, Style.REUSED)
         ]
-        if job.collection.coverage:  # which must see each import
+        if job.collection.coverage:  # which must see the import of whatever it measures
+            later += (
+                one
+                for one in (
+                    *job.collection.effects.imports,
+                    *job.learning.for_tests(first.file, is_repeated=False),
+                )
+                if not one.folder and (kinds.is_trusted(one.module) or not job.collection.measures_libraries)
+            )
             return await self.borrow(
                 await self.parents.holding(self.parents.root, later, changed, self.view), lease, is_covered
             )

@@ -29,7 +29,7 @@ async def finish(gang: Gang, label: str, verdicts: Sequence[Verdict] = (), is_wh
     seconds = max(job.suite.timeout, job.suite.grace)
     for worker in gang.workers:
         worker.ending = None
-        worker.send(Finish(tuple(verdicts)))
+        worker.send(Finish(tuple(verdicts), tuple(job.worker_outputs) if is_whole else ()))
     late = await gang.wait_for(lambda worker: bool(worker.ending or worker.exit), seconds)
     await gang.ask_for_stacks([worker.pid for worker in late], patience=1)
     results = []
@@ -52,6 +52,7 @@ async def finish(gang: Gang, label: str, verdicts: Sequence[Verdict] = (), is_wh
 def _hear(gang: Gang, worker: Worker, ended: SessionEnded, is_whole: bool) -> list[RankResult]:
     job = gang.job
     job.changed_state.update(ended.changed_state)
+    job.worker_outputs += filter(None, [ended.worker_output])
     for warning in ended.warnings:
         job.warn(warning)
     if ended.status not in (0, _NOTHING_COLLECTED):

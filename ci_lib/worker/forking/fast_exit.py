@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import ctypes
 import gc
 import io
@@ -20,6 +19,7 @@ from ci_lib.linux.processes import libc
 
 _STARTED_AS = os.getpid()
 _FAILED_TO_FLUSH = 120
+_open_files: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def is_forked() -> bool:
@@ -31,6 +31,13 @@ def forget_inherited_handlers() -> None:
     atexit._clear()
     cancel_finalizers()
     weakref.finalize._registered_with_atexit = False  # type: ignore[attr-defined]
+
+
+def note_open_files() -> None:
+    """Flushes them, and again at every exit. Call it before a fork freezes them out of the collector's sight."""
+    _open_files.update(filter(_is_file, gc.get_objects()))
+    for file in list(_open_files):
+        _flush(file)
 
 
 def finalizers() -> set[Any]:
@@ -56,10 +63,7 @@ def run_then_exit(body: Callable[[], object], is_program: bool = False) -> NoRet
         code = _status_of(body)
         threading._shutdown()  # type: ignore[attr-defined]
         atexit._run_exitfuncs()
-        # What the warm parent made is frozen, so these are only this process's own objects.
-        for file in filter(_is_file, gc.get_objects()):
-            with contextlib.suppress(Exception):
-                file.flush()
+        note_open_files()
         if is_program:
             _destroy_modules(inherited - {"__main__", "__mp_main__"})
         if not _flush(sys.stdout) & _flush(sys.stderr):

@@ -102,6 +102,7 @@ def reveal(name: str) -> bool:
             package, _, attribute = other.rpartition(".")
             with contextlib.suppress(KeyError, AttributeError):
                 setattr(sys.modules[package], attribute, sys.modules[other])
+    side_effects.renew_loggers(names & top_level)
     effects = (effect for other in names & noteworthy for effect in traces[other].effects)
     for effect in sorted(effects, key=lambda effect: effect.order):
         if effect.kind == "state" or not is_preloading:

@@ -388,7 +388,7 @@ def _is_in(module: str, file: str) -> bool:
 def _set_variable(name: str, value: str | None) -> None:
     if value is not None:
         os.environ[name] = value
-    elif name in os.environ:
+    elif os.fsencode(name) in os.environ._data:  # type: ignore[attr-defined]  # `in` would count as a read
         del os.environ[name]
 
 

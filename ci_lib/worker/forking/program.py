@@ -9,10 +9,12 @@ import os
 import runpy
 import sys
 import tempfile
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.machinery import BuiltinImporter, SourceFileLoader
 from types import ModuleType
+from typing import Any
 
 from ci_lib.linux import boot, processes
 from ci_lib.model.ipc.import_log import Import
@@ -74,16 +76,24 @@ def prepare(request: ProgramRequest) -> None:
     for entry in ("", *sys.path):
         if entry not in import_hook.INSTALLED:
             sys.path_importer_cache.pop(entry, None)
-    assert isinstance(sys.stdin, io.TextIOWrapper)
-    sys.stdin = sys.__stdin__ = open(  # type: ignore[misc]  # noqa: SIM115
-        0, encoding=sys.stdin.encoding, errors=sys.stdin.errors, newline="\n", closefd=False
-    )
+    for fd, stream in enumerate((sys.stdin, sys.stdout, sys.stderr)):
+        _reopen(stream, fd)
+    threading.main_thread()._set_native_id()  # type: ignore[attr-defined]
     import_hook.record_stacks(on_crash=False)
     tempfile.tempdir = None
     if process := sys.modules.get("multiprocessing.process"):
         vars(process).update(ORIGINAL_DIR=request.folder)
         process.current_process().authkey = os.urandom(32)
     reseed()
+
+
+def _reopen(stream: Any, fd: int) -> None:
+    """In place, since preloaded modules hold the stream. It remembers things about its old file, such as a position."""
+    is_buffered = not isinstance(stream.buffer, io.FileIO)
+    buffer: Any = open(fd, "wb" if fd else "rb", buffering=-1 if is_buffered else 0, closefd=False)  # noqa: SIM115
+    getattr(buffer, "raw", buffer).name = ("<stdin>", "<stdout>", "<stderr>")[fd]
+    is_by_line = is_buffered and (fd == 2 or buffer.isatty())
+    stream.__init__(buffer, stream.encoding, stream.errors, "\n", is_by_line, stream.write_through)
 
 
 def reseed() -> None:

@@ -100,6 +100,19 @@ def _module_of(value: Any) -> str:
     return str((value if issubclass(type(value), (type, BuiltinFunctionType)) else type(value)).__module__)
 
 
+def renew_loggers(packages: Container[str]) -> None:
+    """Cold, these packages would make their loggers only now: enabled, and writing to the present `sys.stderr`."""
+    logging: Any = sys.modules.get("logging")
+    if not packages or not logging or ("logging.config" not in sys.modules and sys.stderr is sys.__stderr__):
+        return
+    for name, logger in list(logging.root.manager.loggerDict.items()):
+        if name.partition(".")[0] in packages and isinstance(logger, logging.Logger):
+            logger.disabled = False
+            for handler in logger.handlers:
+                if vars(handler).get("stream") is sys.__stderr__:
+                    handler.stream = sys.stderr
+
+
 def change_to_torch(preloaded: Container[str]) -> str:
     """What the project's code has changed in torch that an import may depend on, or nothing."""
     torch = sys.modules.get("torch")

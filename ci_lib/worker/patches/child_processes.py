@@ -1,6 +1,6 @@
 """Writes the life and death of `multiprocessing` children to the gang's ledger.
 
-It changes nothing that a test can see; `model.children` decides what the entries mean.
+It changes nothing that a test can see; `decisions.children` decides what the entries mean.
 """
 
 from __future__ import annotations
@@ -50,9 +50,8 @@ def notice(pid: int) -> None:
     _write(Noticed(pid))
 
 
-def report_conflict(why: str) -> None:
-    """This process has been given a preloaded module that may differ from the one that it would import."""
-    _write(Conflict(os.getpid(), why))
+def report_conflict(why: str, needs_real_folder: bool = False) -> None:
+    _write(Conflict(os.getpid(), why, needs_real_folder))
 
 
 def answer_about_waits() -> None:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from ci_lib.model.ipc.gang_files import STACK_SIGNAL, stack_file
+from ci_lib.model.ipc.gang_files import COVER_VARIABLE, STACK_SIGNAL, stack_file
 from ci_lib.worker import gang_env
 from ci_lib.worker.patches import imports
 
@@ -44,6 +44,8 @@ def install() -> None:
     imported = [sys.modules[name] for name in _PATCHES if name in sys.modules]
     sys.meta_path.insert(0, _PatchingFinder())
     imports.install()
+    if COVER_VARIABLE in os.environ:
+        importlib.import_module("ci_lib.worker.patches.covered_entries").watch()
     for module in imported:
         _patch(module)
 

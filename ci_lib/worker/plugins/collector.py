@@ -92,6 +92,7 @@ class Collector:
             misuse="\n".join(dict.fromkeys(misuses)),
             timeout=timeouts.of_unmarked_tests(config),
             coverage=coverage.is_measuring(config),
+            measures_libraries=coverage.measures_libraries(config),
         )
 
     def _describe_dropped(self, item: pytest.Item) -> Test:

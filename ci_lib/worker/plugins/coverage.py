@@ -9,11 +9,23 @@ from typing import Any
 
 import pytest
 
+from ci_lib.imports import kinds
 from ci_lib.worker.plugins import markers
 
 
 def is_measuring(config: pytest.Config) -> bool:
     return _controller(config) is not None
+
+
+def measures_libraries(config: pytest.Config) -> bool:
+    """Whether a source is named that may be an installed package."""
+    if not is_measuring(config):
+        return False
+    settings = _controller(config).cov.config
+    sources = (*(settings.source or ()), *(settings.source_pkgs or ()), *(settings.run_include or ()))
+    return any(
+        not os.path.isdir(source) or kinds.is_library(os.path.abspath(source) + "/") for source in sources
+    )
 
 
 def only_measure(config: pytest.Config) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -25,7 +26,7 @@ class ImportWatch:
     def __init__(self) -> None:
         self._env, self._path, self._first_import = dict(os.environ), list(sys.path), len(imports.logged)
         self._resources = fork_safety.Resources()
-        self._place = os.getcwd(), set(os.listdir())
+        self._folder, self._entries = os.getcwd(), set(os.listdir())
         self._read: set[str] = set()
         self._has_read_pid = False
         self._sets_variables: list[str] = []
@@ -59,7 +60,7 @@ class ImportWatch:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self) -> None:
-        self._place = os.getcwd(), set(os.listdir())
+        self._entries = set(os.listdir(self._folder))
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Iterator[None]:
@@ -74,17 +75,24 @@ class ImportWatch:
     def effects(self, session: pytest.Session) -> ImportEffects:
         """Ends the watch."""
         self._watching.close()
-        folder, entries = self._place
+        folder, entries = self._folder, self._entries
         made = set(os.listdir(folder)) - entries - shared_state.CACHES
         hazard = self._resources.hazard()
         if made or os.getcwd() != folder:
             hazard = hazard or "changed the work folder"
+        own_process = "an import reads the process's id" if self._has_read_pid else ""
+        if hook := shared_state.end_hook(session.config):
+            own_process = f"{hook} must run at the end of each"
+        sources = _sources_by_file(session.items)
         return ImportEffects(
             hazard,
             tuple(self._read | preloaded.variables_read()),
-            needs_own_process=self._has_read_pid or shared_state.acts_at_the_end(session.config),
+            needs_own_process=own_process,
+            moves_files=tuple(file for file, files in sources.items() if any(map(_runs_mv, files))),
             sets_variables=tuple(self._sets_variables),
-            starts_processes=_files_that_start_processes(session.items),
+            starts_processes=tuple(
+                file for file, files in sources.items() if any(map(_mentions_processes, files))
+            ),
             imports=tuple(self._imports()),
             path=tuple(entry for entry in dict.fromkeys(sys.path) if entry not in self._path),
             made=tuple(made),
@@ -99,8 +107,8 @@ class ImportWatch:
             )
 
 
-def _files_that_start_processes(items: Sequence[pytest.Item]) -> tuple[str, ...]:
-    """By the words in each file, and in the files of what it uses directly."""
+def _sources_by_file(items: Sequence[pytest.Item]) -> dict[str, set[str]]:
+    """Each test file, with the files of what it uses directly."""
     sources: dict[str, set[str]] = {}
     seen: set[object] = set()
     for item in items:
@@ -114,7 +122,7 @@ def _files_that_start_processes(items: Sequence[pytest.Item]) -> tuple[str, ...]
             used += getattr(getattr(item, "cls", None), "__mro__", ())
             files.update(filter(None, map(_source_of, used)))
         seen.update((item.parent, (item.parent, id(info))))
-    return tuple(file for file, files in sources.items() if any(map(_mentions_processes, files)))
+    return sources
 
 
 def _source_of(thing: Any) -> str:
@@ -132,3 +140,10 @@ def _source_of(thing: Any) -> str:
 @functools.cache
 def _mentions_processes(file: str) -> bool:
     return prediction.may_start_processes(prediction.read(file))
+
+
+@functools.cache
+def _runs_mv(file: str) -> bool:
+    return kinds.is_project(file) and bool(
+        re.search(r"""(["']|[;&] ?)(git )?mv["' ]""", prediction.read(file))
+    )

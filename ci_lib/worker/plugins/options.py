@@ -40,6 +40,12 @@ class Options:
         self.maxfail = 0
         self.xdist_specs: list[str] = []
 
+    def pytest_addoption(self, parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
+        """`-p no:capture` takes away an option that we pass."""
+        for plugin, flag in (("capture", "--capture"), ("terminal", "--color")):
+            if pluginmanager.is_blocked(plugin):
+                parser.addoption(flag)
+
     def pytest_load_initial_conftests(self, args: list[str]) -> None:
         """`args` also holds `addopts`."""
         for word in args[: -len(OUR_ARGS)]:
@@ -69,6 +75,7 @@ class Options:
                 config.pluginmanager.register(plugin)
         if session and not session.is_first:
             vars(option).update(dict.fromkeys(_CHOICES_BY_HISTORY, False))
+            option.log_file_mode = "a"  # the first session has emptied the file of --log-file
         if session and session.worker_input:
             xdist_each.become_worker(config, json.loads(session.worker_input))
         if self._task.has_terminal:

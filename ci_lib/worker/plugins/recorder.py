@@ -45,6 +45,8 @@ def from_report(report: Any, rank: int | None, at: float = 0.0) -> RankResult:
 
 def combine(earlier: RankResult | None, later: RankResult) -> RankResult:
     """The first failure leads, unless it was expected and the next is not."""
+    if earlier and earlier.strict and later.xfail is not None:  # its xfail covers the teardown, not the pass
+        return earlier
     if earlier is None or earlier.fate is Fate.PASSED:
         return later if later.fate is not Fate.PASSED or earlier is None or earlier.xfail is None else earlier
     if later.fate not in _BAD:

@@ -8,6 +8,7 @@ import functools
 import importlib
 import os
 import sys
+import tempfile
 import traceback
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
@@ -15,6 +16,7 @@ from typing import Any
 
 import pytest
 
+from ci_lib.imports import kinds
 from ci_lib.linux.channel import Channel
 from ci_lib.model.errors import UsageError
 from ci_lib.model.ipc.import_log import COLLECTION
@@ -33,7 +35,7 @@ from ci_lib.model.ipc.protocol import (
     Task,
 )
 from ci_lib.worker import in_flight, process_setup
-from ci_lib.worker.forking import expectations, fast_exit, keeper, preloaded, warm_start
+from ci_lib.worker.forking import expectations, fast_exit, keeper, preloaded, variables, warm_start
 from ci_lib.worker.orders import OrderReader
 from ci_lib.worker.patches import child_processes, import_hook
 from ci_lib.worker.plugins import coverage, markers, session_end, shared_state, timeouts, xdist_each
@@ -76,6 +78,8 @@ class _Session:
         self._options = Options(task, [self._collector, self, self._recorder, self._end, call_only])
         self._state: dict[str, object] = {}
         self._changed_state: tuple[str, ...] = ()
+        self._own_variables: set[str] = set()
+        self._config: pytest.Config | None = None
         self.is_over = False
 
     def main(self, main: Any) -> int:
@@ -100,6 +104,7 @@ class _Session:
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         import_hook.record_stacks()  # pytest has just pointed the fault handler elsewhere
         coverage.only_measure(session.config)
+        self._config = session.config
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> Generator[None, Any, None]:
@@ -135,7 +140,7 @@ class _Session:
             return replace(collection, misuse=str(misuse))
         return replace(
             collection,
-            notices=tuple(options.notices),
+            notices=(*options.notices, *_unused_loops(config)),
             warnings=warnings,
             shared_state=shared_state.between_files(config, session.items),
             xdist_workers=workers,
@@ -152,13 +157,20 @@ class _Session:
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         order = self._obey(session)
         if isinstance(order, BecomeKeeper):
+            self._own_variables = set(variables.changed(self._environment, dict(os.environ)))
+            fast_exit.note_open_files()
             warm_start.dismiss_parents()
             process_setup.preload_for_ranks()
             order = self._keep(session)
         self.is_over = True
         if isinstance(order, Finish):
             session_end.replay(order.verdicts, self._collector.items)
+            xdist_each.hear_from_workers(session.config, order.worker_outputs)
         session_end.raise_late_warnings(session.config)
+        if session.shouldfail:
+            raise session.Failed(session.shouldfail)
+        if session.shouldstop:
+            raise session.Interrupted(session.shouldstop)
         return True
 
     def _keep(self, session: pytest.Session) -> Finish | None:
@@ -169,7 +181,9 @@ class _Session:
 
     def _as_fork(self, session: pytest.Session, task: Task, channel: Channel) -> None:
         self._task, self._channel, self._orders = task, channel, OrderReader(task, channel)
-        process_setup.take_up(task)
+        own_tempdir = tempfile.tempdir if tempfile.tempdir != os.environ.get("TMPDIR") else None
+        process_setup.take_up(task, self._own_variables)
+        tempfile.tempdir = own_tempdir
         if task.keeper:
             session_end.leave_the_cache_alone(session.config)
             session.config._tmp_path_factory._basetemp = None  # type: ignore[attr-defined]
@@ -186,7 +200,8 @@ class _Session:
 
     def _finish_fork(self, session: pytest.Session) -> None:
         """The session that it was forked from is still in use, so this one is not unconfigured."""
-        session.exitstatus = status = pytest.ExitCode(bool(session.testsfailed))
+        has_failed = session.testsfailed or session.shouldfail or session.shouldstop
+        session.exitstatus = status = pytest.ExitCode(bool(has_failed))
         try:
             session_end.raise_late_warnings(session.config)
             os.chdir(session.startpath)
@@ -197,11 +212,16 @@ class _Session:
             self._report_end(session.exitstatus, "")
 
     def _report_end(self, status: int, error: str) -> None:
-        is_news = status != self._end.status_of_tests or not self.is_over
+        is_news = not self._end.is_explained(status) or not self.is_over
         said = "\n".join(filter(None, (self._end.said, error)))
         warnings = self._recorder.take_warnings()
         ended = SessionEnded(
-            int(status) if is_news else 0, said, warnings, self._changed_state, self._options.is_listing
+            int(status) if is_news else 0,
+            said,
+            warnings,
+            self._changed_state,
+            self._options.is_listing,
+            xdist_each.output(self._config),
         )
         self._orders.send(ended)
 
@@ -287,6 +307,14 @@ class _Conftests:
     def pytest_load_initial_conftests(self) -> None:
         if not self._task.script:
             expectations.begin(COLLECTION, why_cold=self._task.why_cold)
+
+
+def _unused_loops(config: pytest.Config) -> Iterator[str]:
+    for hook in config.hook.pytest_runtestloop.get_hookimpls():
+        is_wrapper = hook.hookwrapper or getattr(hook, "wrapper", False)
+        if not is_wrapper and not kinds.is_trusted(getattr(hook.function, "__module__", "")):
+            file = shared_state.file_of(hook.function)
+            yield f"`pytest_runtestloop` in {file} is not called: ci-lib runs each collected test once, itself."
 
 
 def _operations() -> int:

@@ -25,7 +25,18 @@ class SessionEnd:
     def __init__(self, has_terminal: bool) -> None:
         self._has_terminal = has_terminal
         self._said = io.StringIO()
-        self.status_of_tests: int | None = None
+        self._status_of_tests: int | None = None
+        self._has_seen_failure = False
+
+    def is_explained(self, status: int) -> bool:
+        """Whether the verdicts already tell all that this exit status does."""
+        return status == self._status_of_tests and (self._has_seen_failure or status == pytest.ExitCode.OK)
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._has_seen_failure |= report.failed
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        self._has_seen_failure |= report.failed
 
     @property
     def said(self) -> str:
@@ -46,7 +57,9 @@ class SessionEnd:
 
     @pytest.hookimpl(hookwrapper=True, trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> Iterator[None]:
-        self.status_of_tests = int(exitstatus)
+        self._status_of_tests = int(exitstatus)
+        if exitstatus and (why := session.shouldfail or session.shouldstop) and not self._has_seen_failure:
+            print(why, file=self._said)
         with self._listening(session.config):
             yield
 
@@ -93,6 +106,7 @@ def replay(verdicts: Iterable[Verdict], items: Mapping[str, pytest.Item]) -> Non
     """Tells the session's plugins of tests that ran elsewhere, as xdist tells its controller's."""
     for verdict in (verdict for verdict in verdicts if verdict.test in items):
         item = items[verdict.test]
+        item.user_properties[:] = {**dict(item.user_properties), **verdict.properties}.items()
         for phase in ("setup", "call", "teardown"):
             call = pytest.CallInfo.from_call(lambda: None, phase)
             report: Any = pytest.TestReport.from_item_and_call(item, call)

@@ -19,9 +19,9 @@ def file_of(function: object) -> str:
     return str(getattr(getattr(inspect.unwrap(function), "__code__", None), "co_filename", ""))  # type: ignore[arg-type]
 
 
-def acts_at_the_end(config: pytest.Config) -> bool:
+def end_hook(config: pytest.Config) -> str:
     """Such a hook may remove what the start of the session has made, so it cannot run once for each fork."""
-    return bool(_project_hooks(config, _END_HOOKS))
+    return next(iter(_project_hooks(config, _END_HOOKS)), "")
 
 
 def between_files(config: pytest.Config, items: Sequence[pytest.Item]) -> dict[str, tuple[str, ...]]:

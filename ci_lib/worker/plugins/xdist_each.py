@@ -5,6 +5,7 @@ The runner starts the workers as one gang. Each gets what xdist would tell it ab
 
 from __future__ import annotations
 
+import inspect
 import json
 import os
 import sys
@@ -15,6 +16,7 @@ from typing import Any
 
 import pytest
 
+from ci_lib.imports import kinds
 from ci_lib.model.errors import UsageError
 from ci_lib.model.ipc.protocol import XdistWorker
 from ci_lib.model.suite import MAX_RANKS
@@ -56,6 +58,32 @@ def become_worker(config: Any, told: dict[str, object]) -> None:
     config.workerinput, config.workeroutput = told, {}
     if coverage := config.pluginmanager.get_plugin("_cov"):  # it saves a part, as in any other session
         coverage._is_worker = lambda session: False
+
+
+def output(config: Any) -> str:
+    """What this worker has to tell the controller, or nothing if it is none."""
+    if not hasattr(config, "workeroutput"):
+        return ""
+    return json.dumps([config.workerinput, config.workeroutput], default=str, skipkeys=True)
+
+
+def hear_from_workers(config: pytest.Config, outputs: Sequence[str]) -> None:
+    """Each worker has one output for each file that it ran. Libraries expect more of a node than we have."""
+    others = (
+        [plugin for plugin in config.pluginmanager.get_plugins() if not _is_projects(plugin)]
+        if outputs
+        else []
+    )
+    for told, said in map(json.loads, outputs):
+        gateway = SimpleNamespace(id=told["workerid"])
+        node = SimpleNamespace(workerinput=told, workeroutput=said, config=config, gateway=gateway)
+        config.pluginmanager.subset_hook_caller("pytest_testnodedown", others)(node=node, error=None)
+
+
+def _is_projects(plugin: object) -> bool:
+    return kinds.is_project(
+        kinds.path_of(inspect.getmodule(plugin if inspect.ismodule(plugin) else type(plugin)))
+    )
 
 
 def _settings(spec: str) -> tuple[str, dict[str, str]]:
