@@ -9,10 +9,12 @@
 #     "ruamel.yaml>=0.18",
 # ]
 # ///
-"""A session for each suite and workflow in pipelines/, and two for working on ci_lib itself."""
+"""A session for each suite and workflow in pipelines/, and three for working on ci_lib itself."""
 
 import os
+import shutil
 import sys
+from pathlib import Path
 
 import nox
 
@@ -25,6 +27,12 @@ nox.options.default_venv_backend = "virtualenv"  # its pip finds a CPU build of 
 nox.options.reuse_venv = "yes"
 
 add_sessions()
+
+# Python, the Debian release that has its tests, and conda-forge's packages.
+STACKS = {
+    "oldest": ("3.9", "bullseye", ["pytorch-cpu=2.1", "pytest=7.0", "numpy<2"]),
+    "newest": ("3.14", "sid", ["pytorch-cpu", "pytest", "numpy"]),
+}
 
 
 @nox.session
@@ -45,3 +53,38 @@ def tests(session: nox.Session) -> None:
     session.run(
         "pytest", "--numprocesses", "auto", "--maxprocesses", "8", "--dist", "loadgroup", *session.posargs
     )
+
+
+@nox.session(default=False)
+@nox.parametrize("stack", list(STACKS), ids=list(STACKS))
+def compat(session: nox.Session, stack: str) -> None:
+    """Run the verdict samples and CPython's own tests on another stack. It needs micromamba and mmdebstrap."""
+    session.install("-e", ".", "hypothesis", "pytest", "pytest-xdist")
+    python = _install_stack(session, stack)
+    files = ("tests/runner/test_samples.py", "tests/runner/test_transparency.py")
+    options = ("-m", "compat", "--numprocesses", "2", "--dist", "loadgroup")
+    env = {"CI_LIB_TEST_PYTHON": str(python), "CI_LIB_COMPLETE": "1"}
+    session.run("pytest", *files, *options, *session.posargs, env=env)
+
+
+def _install_stack(session: nox.Session, stack: str) -> Path:
+    version, debian, packages = STACKS[stack]
+    folder = Path(session.virtualenv.location, "stack").absolute()
+    python, tests = folder / "bin/python", folder / f"lib/python{version}/test"
+    if not (tests / "test_subprocess.py").exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        create = ("micromamba", "create", "-qy", "-c", "conda-forge", "-p", folder)
+        session.run(*create, f"python={version}", "pip", *packages, external=True)
+        session.run(python, "-m", "pip", "install", "-q", "expecttest", external=True)
+        # conda-forge leaves CPython's tests out. A mirror's copy of sid may be old, but it must be signed.
+        extract = (
+            "mmdebstrap",
+            "--quiet",
+            "--variant=extract",
+            '--aptopt=Acquire::Check-Valid-Until "false"',
+        )
+        session.run(
+            *extract, f"--include=libpython{version}-testsuite", debian, folder / "debian", external=True
+        )
+        shutil.copytree(folder / f"debian/usr/lib/python{version}/test", tests, dirs_exist_ok=True)
+    return python

@@ -14,6 +14,7 @@ import pytest
 
 REPOSITORY = Path(__file__).resolve().parent.parent
 PATIENCE = 600  # seconds; reached only when something is wrong
+PYTHON = os.environ.get("CI_LIB_TEST_PYTHON", sys.executable)  # under test, for `nox -s compat`
 
 
 def missing(reason):

@@ -57,7 +57,7 @@ def test_readme_shows_a_real_failure(project):
     output = project.run("test", "test_sum.py", "--seed", "668604").output
     [shown] = blocks(REPOSITORY / "README.md", "")
     # The time varies, and on a busy machine so does where rank 0 had got to.
-    for line in re.sub(r"FAIL .*s  | in all_reduce.*|\.\.\.", "", shown).splitlines():
+    for line in re.sub(r"FAIL .*s  | in test_sum .*|\.\.\.", "", shown).splitlines():
         assert line in output
 
 

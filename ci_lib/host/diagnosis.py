@@ -39,16 +39,23 @@ def examine(python: str) -> Diagnosis:
         family, devices = chosen, chosen.devices()
     except CiLibError as error:
         faults.append(str(error))
-    known = family or families.CPU
+    known, patches = family or families.CPU, []
     try:
         versions = python_versions(python)
         if "torch" in versions:
             _try_import(python, known, versions)
+        complaints = _ask(boot.command(python, "ci_lib.imports.patch_table"), python).splitlines()[-1]
+        patches = [f"{text}." for text, _ in json.loads(complaints)]
     except CiLibError as error:
         faults.append(str(error))
     for one in families.FAMILIES:  # a toolkit can be installed where there is no device
         versions.update(one.versions())
-    problems = (*faults, *_device_problems(known, devices), *_version_problems(python, known, versions))
+    problems = (
+        *faults,
+        *patches,
+        *_device_problems(known, devices),
+        *_version_problems(python, known, versions),
+    )
     backend = family.backend if family else ""
     return Diagnosis(python, backend, devices, versions, *engine.status(), problems, bool(faults))
 

@@ -71,12 +71,13 @@ class PlanRun:
                 yield step, record
 
     def _run_job(self, plan: Plan, step: Step, job: Job | None, held_up: str, only: Tests) -> JobRecord:
-        run, reason = self.shared, (job.reason if job else "") or held_up
+        run, reason = self.shared, job.reason if job else ""
         commands = functools.partial(run_commands, step)
         request = Request(
             Suite(workflows.suite_of(step)), commands, cell=job.cell if job else None, is_step=not job
         )
         with contextlib.suppress(Cancelled), run.stop.handled_by(_interrupt):
+            reason = reason or held_up  # only here, since after a signal the job is an error instead
             # Only a workflow is written for more machines than this one.
             if not reason and job and plan.workflow and job.cell_id not in self.named_cells:
                 reason = placement.refusal(job, self.invocation)

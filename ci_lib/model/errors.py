@@ -38,7 +38,7 @@ def closest(word: str, known: Iterable[str]) -> str | None:
     choices = {choice.lower().lstrip("-"): choice for choice in sorted(known)}
     word = word.lower().lstrip("-")
     longer = [choice for choice in choices if len(word) >= 3 and choice.startswith(word)]
-    close = difflib.get_close_matches(word, choices, n=1, cutoff=0.72) or (longer if len(longer) == 1 else [])
+    close = difflib.get_close_matches(word, choices, n=1, cutoff=0.7) or (longer if len(longer) == 1 else [])
     return choices[close[0]] if close else None
 
 

@@ -62,7 +62,9 @@ class BatchRun:
         while not self._is_done():
             is_whole = self._is_whole
             keeper = first_session.keeper if first_session else await self._borrow_keeper()
-            workspace = Workspace(job, self._label, keeper.cover, self._is_side_by_side)
+            workspace = Workspace(
+                job, self._label, keeper.cover, self._is_side_by_side or job.folder.has_other_runs
+            )
             try:
                 while True:
                     await self._run_gang(keeper, workspace, first_session.gang if first_session else None)

@@ -22,7 +22,7 @@ from ci_lib.model.results import verdicts
 from ci_lib.model.scheduling import batches
 from ci_lib.model.scheduling.batches import DEFAULT_RANKS, Case, Estimates, is_within
 from ci_lib.model.suite import JobSpec, Suite
-from ci_lib.runner import notices, one_off_gangs
+from ci_lib.runner import notices, one_off_gangs, patch_check
 from ci_lib.runner.context import JobContext
 from ci_lib.runner.discovery import COLLECTION_CASE, Discovery, discover
 from ci_lib.runner.forking.first_session import FirstSession
@@ -61,6 +61,7 @@ async def run_job(spec: JobSpec, root: Root, emit: Callable[[Event], None]) -> N
         parents = stack.enter_context(contextlib.closing(WarmParents(job, root)))
         # Meanwhile the root is starting.
         predicted = prediction.of_suite(spec.files or spec.suite.tests, spec.root, root.env)
+        patch_check.of_python(job)
         scheduler = Scheduler(job)
         keepers = Keepers(job, parents, stack.enter_context(scheduler.view()))
         await _run(job, scheduler, keepers, predicted)
@@ -92,6 +93,7 @@ async def _run(job: JobContext, scheduler: Scheduler, keepers: Keepers, predicte
             await one_off_gangs.try_fork(job, keepers, lease)
 
     found = await _find_tests(job, scheduler, keepers, predicted)
+    patch_check.of_workers(job)
     if found.output or found.is_listing:
         job.emit(Note(found.output.strip()))
         if found.is_listing:
@@ -112,6 +114,7 @@ async def _run(job: JobContext, scheduler: Scheduler, keepers: Keepers, predicte
         await one_off_gangs.report_coverage(job, keepers)
     await keepers.retire_idle()
     notices.after_tests(job, runnable)
+    patch_check.of_workers(job)
     if not job.why_children_start_cold and not suite.commands:
         job.emit(job.learning.to_remember())
 

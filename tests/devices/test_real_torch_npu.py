@@ -11,7 +11,7 @@ import pytest
 
 from ci_lib.devices.ascend.error_codes import explain
 from ci_lib.devices.ascend.family import Ascend
-from ci_lib.devices.names import KNOWN_CHIPS, matches
+from ci_lib.devices.names import KNOWN, matches
 
 # torch_npu keeps the first name that it sees, so each chip gets a process.
 ASK_SUPPORTED_DEVICES = """
@@ -53,10 +53,10 @@ def exercise(standin, tmp_path, ranks, **options):
 def test_device_gates_agree_with_supported_devices(standin):
     models = "910A 910B 910P 910_93 950 310P 310B 910C 910_ 910_95 950P 950D"
     patterns = ["Ascend" + model for model in models.split()]
-    done = python(standin.environment(), "-c", ASK_SUPPORTED_DEVICES, json.dumps([KNOWN_CHIPS, patterns]))
+    done = python(standin.environment(), "-c", ASK_SUPPORTED_DEVICES, json.dumps([KNOWN, patterns]))
     assert done.returncode == 0, done.stderr
     theirs = {chip: passed for chip, passed in json.loads(done.stdout).items() if passed is not None}
-    assert set(KNOWN_CHIPS) - set(theirs) <= {"Ascend910_9361", "Ascend910_9363"}
+    assert set(KNOWN) - set(theirs) <= {"Ascend910_9361", "Ascend910_9363"}
     assert theirs == {chip: [pattern for pattern in patterns if matches(pattern, chip)] for chip in theirs}
 
 

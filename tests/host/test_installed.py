@@ -29,6 +29,7 @@ def from_git(folder):
 
 
 @pytest.mark.parametrize("make_source", [from_wheel, from_git])
+@pytest.mark.slow
 def test_install_init_and_run(project, tmp_path, make_source):
     source, home = make_source(tmp_path / "source"), tmp_path / "environment"
     env = {**project.env, **offline(), "PATH": os.pathsep.join([str(home / "bin"), os.defpath])}

@@ -143,7 +143,7 @@ def test_a_failure_in_one_shard_is_rerun_after_another_shard_has_passed(project)
     assert project.run("report", "ci-results").code == 0
 
 
-def test_a_chinese_name_runs_from_a_subfolder_in_a_locale_that_cannot_spell_it(project):
+def test_a_chinese_name_runs_from_a_subfolder(project):
     project.write(".git/HEAD", "")
     project.write(
         "pipelines/ci.yml",
@@ -151,6 +151,8 @@ def test_a_chinese_name_runs_from_a_subfolder_in_a_locale_that_cannot_spell_it(p
     )
     env = {"LC_ALL": "POSIX", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     ran = project.run("run", "w", env=env, under=["env", "--chdir=pipelines"])
+    assert (ran.code, "Set PYTHONUTF8=1" in ran.output) == (2, True)
+    ran = project.run("run", "w", env={"LC_ALL": "POSIX"}, under=["env", "--chdir=pipelines"])
     assert (ran.code, ran.outcomes) == (0, {"true": "passed"})
 
 

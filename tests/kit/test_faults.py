@@ -29,7 +29,9 @@ FAULTS = {
 }
 
 
-@pytest.fixture(scope="module", params=["gloo", "hccl", "old"])
+@pytest.fixture(
+    scope="module", params=["gloo", *(pytest.param(name, marks=pytest.mark.slow) for name in ("hccl", "old"))]
+)
 def cases(request, tmp_path_factory):
     env = request.getfixturevalue("standin").environment() if request.param == "hccl" else {}
     python = ["--python", request.getfixturevalue("old_python")] if request.param == "old" else []

@@ -92,6 +92,7 @@ def test_latency_is_recorded_on_request_and_then_judged(copy):
     assert not (folder / "baselines.json").exists()
 
 
+@pytest.mark.slow
 def test_on_the_stand_in(copy, standin):
     """The silent check, groups and RPC pass. A copy that forbids the sender's check shows that it runs."""
     silent = copy.folder / "tests/suites/silent_check/test_silent_check.py"
@@ -108,6 +109,7 @@ def test_on_the_stand_in(copy, standin):
     assert list(ran.outcomes.values()) == ["passed"] * 4
 
 
+@pytest.mark.slow
 def test_the_torchair_calls_fit_the_real_wheel(standin, tmp_path):
     subprocess.run(
         [sys.executable, "-B", "-c", CALL_TORCHAIR, tmp_path.resolve()],

@@ -88,8 +88,8 @@ def test_all_errors_come_at_once_in_order(errors):
             tests: nowhere
             rnks: 2
             requires:
-              cann: >=8.5.0
-              torch: >=2.9
+              cann: latest
+              torch: nine
               python: three
             backend: mpi
             backend: gloo

@@ -83,11 +83,11 @@ def test_the_grid_orders_versions_and_drops_an_axis_that_follows():
 @pytest.mark.parametrize(
     ("one", "other", "is_same"),
     [
-        ("rank 0: OSError: port 29500 at 0x7f01", "rank 3: OSError: port 29512 at 0x7fa8", True),
+        ("OSError: port 29500 at 0x7f01", "OSError: port 29512 at 0x7fa8", True),
         ("OSError: no /tmp/ci-lib-ab/x", "OSError: no /tmp/ci-lib-cd/x", True),
         ("RuntimeError: error code is 507015", "RuntimeError: error code is 507035", False),
         ("RuntimeError: EI0002", "RuntimeError: EI0006", False),
-        ("rank 1: assert 1 == 2", "rank 1: assert 1 == 2", False),
+        ("assert 1 == 2", "assert 1 == 2", False),
     ],
 )
 def test_one_cause_in_two_tests(one, other, is_same):

@@ -10,6 +10,8 @@ import pytest
 
 from tests.support import REPOSITORY, wait_until
 
+pytestmark = pytest.mark.slow
+
 HOLDER = """
     import os, pathlib, time, pytest
     @pytest.mark.ranks
@@ -48,9 +50,9 @@ def release(project, name):
 
 
 def run_collectives(project, *args):
-    process = project.start(
-        "run", "hccl-2rank", "-f", REPOSITORY / "pipelines", "--here", "--results", "out", *args
-    )
+    for folder in ("pipelines", "tests/suites"):
+        shutil.copytree(REPOSITORY / folder, project.folder / folder)
+    process = project.start("run", "hccl-2rank", "--here", "--results", "out", *args)
     return project.finish(process, patience=1200)  # cold, every rank of every test imports torch_npu
 
 

@@ -5,11 +5,12 @@ import contextlib
 import os
 import shutil
 import socket
-import sys
+import xml.etree.ElementTree as ET
 
 import pytest
 
-from tests.support import REPOSITORY, Project, missing
+from ci_lib.model.hardware.versions import satisfies
+from tests.support import PYTHON, REPOSITORY, Project, missing
 
 SAMPLES = REPOSITORY / "tests" / "samples"
 RUNS = {
@@ -36,27 +37,27 @@ RUNS = {
     "torch-harness": ["torch_harness.py"],
     "every-rank": ["every_rank.py", "--launch", "torchrun", "--grace", "2"],
 }
-# What a run cannot promise: reused ranks are not fresh, and pytest sees subtests only from version 9.
-EXEMPT = {
-    "marked-reused": {"test_fresh_processes_and_folder"},
-    "marked-old": {
-        "test_subtest_fails",
-        "test_unittest_teardown_hides_nothing",
-        "test_finally_does_not_hide_the_failure",
-    },
+# What a run cannot promise.
+EXEMPT = {"marked-reused": {"test_fresh_processes_and_folder"}}
+# Samples that need at least this version of a component.
+NEEDS = {
+    "test_subtest_fails": ("pytest", "9"),
+    "test_unittest_teardown_hides_nothing": ("python", "3.11"),
+    "test_finally_does_not_hide_the_failure": ("python", "3.10"),
 }
-EXHAUSTIVE = {
-    "marked-cold",
-    "spawning-cold",
-    "fixed-ports-cold",
-    "spawn-meaning-cold",
-    "program-meaning-cold",
-}
+SLOW = {"marked-reused", "marked-old"}
 
 
 def expectations():
     for run, (file, *_) in RUNS.items():
-        marks = [pytest.mark.xdist_group(run), *[pytest.mark.exhaustive] * (run in EXHAUSTIVE)]
+        marks = [
+            pytest.mark.xdist_group(run),
+            pytest.mark.exhaustive
+            if run.endswith("-cold")
+            else pytest.mark.slow
+            if run in SLOW
+            else pytest.mark.compat,
+        ]
         for node in ast.walk(ast.parse((SAMPLES / file).read_text())):
             name = getattr(node, "name", "")
             if name.startswith("test_") and name not in EXEMPT.get(run, ()):
@@ -74,7 +75,9 @@ def ran(request, tmp_path_factory):
         project.env.update(
             {"TAKEN_PORT": str(taken.getsockname()[1]), **({"COLD": ""} if "--cold" in args else {})}
         )
-        result = project.finish(project.start("test", *args, "--timeout", "120"), patience=900)
+        result = project.finish(
+            project.start("test", "--python", PYTHON, *args, "--timeout", "120"), patience=900
+        )
         assert not project.processes()
     cases = result.cases
     assert result.code == int(any(case.outcome in ("failure", "error") for case in cases.values()))
@@ -82,14 +85,19 @@ def ran(request, tmp_path_factory):
     assert "runs again" not in result.output or request.param.endswith(
         "meaning"
     )  # that would hide a slow start
-    return result.output, cases
+    return (
+        result.output,
+        cases,
+        {one.get("name"): one.get("value") for one in ET.parse(result.junit).iter("property")},
+    )
 
 
 @pytest.mark.parametrize(("ran", "name", "expected"), list(expectations()), indirect=["ran"], scope="module")
 def test_verdict(ran, name, expected):
-    output, cases = ran
-    if name == "test_unittest_teardown_hides_nothing" and sys.version_info < (3, 11):
-        expected = "skipped"
+    output, cases, versions = ran
+    component, least = NEEDS.get(name, ("python", "3"))
+    if not satisfies(component, versions[component], f">={least}"):
+        pytest.skip(f"needs {component} {least}")
     outcome, *phrases = expected.split(" | ")
     found = {full: case for full, case in cases.items() if full.partition("[")[0] == name}
     assert found

@@ -118,10 +118,9 @@ def test_a_script_that_drives_unittest_itself_keeps_its_meaning(project):
     )
     run = "sys.exit(not unittest.TextTestRunner().run(unittest.TestSuite([S([T('test')])])).wasSuccessful())"
     project.write("test_suite.py", case + own_suite + run + " # __main__")
-    project.write(
-        "test_judge.py",
-        case + "assert unittest.TestSuite([T('test')]).run(unittest.TestResult()).failures # __main__",
-    )
+
+    judge = "assert unittest.TestSuite([T('test')]).run(unittest.TestResult()).failures"
+    project.write("test_judge.py", case + judge + " # __main__")
     assert project.run("test", ".", "--launch", "script").code == 0
     project.write("test_five.py", case + "T.ready = True; unittest.main(exit=False); sys.exit(5)")
     assert project.run("test", "test_five.py", "--launch", "script").code == 1

@@ -156,7 +156,7 @@ def spin_in_here():
 
 @pytest.mark.timeout(3)
 def test_hangs(world):
-    """error | rank 1: timed out after 3 s in spin_in_here | rank 0: timed out after 3 s in barrier"""
+    """error | rank 1: timed out after 3 s in spin_in_here | 3 s in test_hangs | calling barrier"""
     if world.rank == 1:
         spin_in_here()
     dist.barrier()

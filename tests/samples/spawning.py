@@ -120,7 +120,7 @@ def dies_later(rank):
 
 
 def test_child_dies_after_its_test():
-    """failure | rank 0 (pid | too late | after the test had returned"""
+    """failure | after the test had returned: rank 0 (pid | too late"""
     mark("late").write_text(str(launch(dies_later, count=1)[0].pid))
 
 
@@ -176,7 +176,7 @@ def dies_much_later(rank):
 
 
 def test_child_of_its_own_fixture_dies_after_it(own_child):
-    """failure | rank 0 (pid | too late"""
+    """failure | after the test had returned: rank 0 (pid | too late"""
 
 
 def test_nor_is_this_one_blamed():

@@ -4,10 +4,14 @@ import unittest
 
 import pytest
 from helpers import die
-from torch.testing._internal.common_distributed import (
-    TEST_SKIPS,
-    MultiProcContinuousTest,
-    MultiProcessTestCase,
+from torch.testing._internal import common_distributed
+from torch.testing._internal.common_distributed import TEST_SKIPS, MultiProcessTestCase
+
+# torch 2.8 has it under the second name, and older releases have nothing like it.
+NAMES = ("MultiProcContinuousTest", "MultiProcContinousTest")
+CONTINUOUS = next(
+    (getattr(common_distributed, name) for name in NAMES if hasattr(common_distributed, name)),
+    unittest.TestCase,
 )
 
 
@@ -43,7 +47,7 @@ class Harness(MultiProcessTestCase):
         os._exit(3)
 
 
-class Continuous(MultiProcContinuousTest):
+class Continuous(CONTINUOUS):
     world_size = 2
 
     @classmethod

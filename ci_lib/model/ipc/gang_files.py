@@ -48,3 +48,9 @@ def claimed_ports_file(gang: str) -> str:
 def alone_file(gang: str) -> str:
     """Exists if no other gang of the job is running."""
     return f"{gang}/alone"
+
+
+def complaints_file(gang: str) -> str:
+    """Patches that could not be made. It is one for the whole job, whose folder holds the numbered gangs."""
+    job, _, name = gang.rpartition("/")
+    return f"{job if name.isdecimal() else gang}/complaints"

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Union
 
 from ci_lib.model.ipc.codec import Codec
@@ -101,12 +101,9 @@ class ImportLog:
             self.repeats[entry.module] += 1
         if entry.is_cold:
             parent = self._begun.get(entry.parent)
-            if (
-                entry.pid not in self._begun and parent and parent.why_cold
-            ):  # so it has no warm parent to offer
-                self._begun[entry.pid] = replace(
-                    parent, pid=entry.pid, parent=entry.parent, program=children_of(parent.program)
-                )
+            if entry.pid not in self._begun and parent and parent.why_cold:  # it had no warm parent to offer
+                program = children_of(parent.program)
+                self._begun[entry.pid] = ProgramBegan(entry.pid, entry.parent, program, parent.why_cold)
             self._cold_seconds[entry.pid] = self._cold_seconds.get(entry.pid, 0.0) + entry.seconds
         pid, seen = entry.pid, set()
         while pid in self._begun and pid not in seen:

@@ -145,7 +145,11 @@ def watch_torch_harness(module: ModuleType) -> None:
         return join(self, fn)
 
     module.MultiProcessTestCase._join_processes = watched_join
-    if continuous := getattr(module, "MultiProcContinuousTest", None):
+    # torch 2.8 spells it the second way. Before that, a class of that name left its ranks to the caller.
+    continuous = getattr(module, "MultiProcContinuousTest", None) or getattr(
+        module, "MultiProcContinousTest", None
+    )
+    if continuous and not hasattr(continuous, "run_rank"):
         _watch_continuous_ranks(continuous)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import faulthandler
 import importlib
 import os
@@ -11,23 +12,12 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from ci_lib.model.ipc.gang_files import COVER_VARIABLE, STACK_SIGNAL, stack_file
+from ci_lib.imports import patch_table
+from ci_lib.model.ipc.gang_files import COVER_VARIABLE, STACK_SIGNAL, complaints_file, stack_file
 from ci_lib.worker import gang_env
 from ci_lib.worker.patches import imports
 
-# After the module on the left is imported, the function on the right patches it.
-_PATCHES = {
-    "multiprocessing.process": ("child_processes", "watch_processes"),
-    "multiprocessing.popen_fork": ("child_processes", "watch_exits"),
-    "multiprocessing.popen_forkserver": ("child_processes", "watch_exits"),
-    "multiprocessing.util": ("subprocess_env", "follow_spawns"),
-    "multiprocessing.reduction": ("subprocess_env", "keep_last_pickle"),
-    "subprocess": ("subprocess_env", "follow_subprocesses"),
-    "torch.multiprocessing.spawn": ("child_processes", "watch_torch_spawn"),
-    "torch.testing._internal.common_distributed": ("child_processes", "watch_torch_harness"),
-    "torch.distributed": ("tcpstore_ports", "map_store_ports"),
-    "socket": ("socket_ports", "map_socket_ports"),
-}
+_PATCHES = {one.module: one for one in patch_table.TABLE if one.patch}
 
 # The interpreter as it started.
 START_ENV = dict(os.environ)
@@ -43,7 +33,8 @@ def install() -> None:
     record_stacks(on_crash=False)
     imported = [sys.modules[name] for name in _PATCHES if name in sys.modules]
     sys.meta_path.insert(0, _PatchingFinder())
-    imports.install()
+    with contextlib.suppress(AttributeError):  # the runner has checked it, and says so
+        imports.install()
     if COVER_VARIABLE in os.environ:
         importlib.import_module("ci_lib.worker.patches.covered_entries").watch()
     for module in imported:
@@ -72,9 +63,26 @@ def stop_recording_stacks() -> None:
         _stack_file = -1
 
 
+def complain(text: str, is_vital: bool) -> None:
+    import json
+
+    with contextlib.suppress(OSError):
+        gang_env.append(complaints_file(gang_env.gang()), json.dumps([text, is_vital]).encode() + b"\n")
+
+
 def _patch(module: ModuleType) -> None:
-    ours, function = _PATCHES[module.__name__]
-    getattr(importlib.import_module(f"ci_lib.worker.patches.{ours}"), function)(module)
+    """Whatever goes wrong here, the user's import must go on."""
+    dependency = _PATCHES[module.__name__]
+    file, function = dependency.patch.split(".")
+    if not getattr(module, "is_available", lambda: True)():  # a torch without distributed support
+        return
+    try:
+        if missing := dependency.missing_from(module):
+            complain(dependency.complaint(f"{', '.join(missing)} is missing"), dependency.is_vital)
+        else:
+            getattr(importlib.import_module(f"ci_lib.worker.patches.{file}"), function)(module)
+    except Exception as error:
+        complain(dependency.complaint(repr(error)), dependency.is_vital)
 
 
 class _PatchingFinder:

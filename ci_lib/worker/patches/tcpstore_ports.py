@@ -23,9 +23,7 @@ _LOOPBACK = ("127.0.0.1", "localhost")
 
 
 def map_store_ports(module: ModuleType) -> None:
-    store = getattr(module, "TCPStore", None)
-    if store is None:  # a torch without distributed support
-        return
+    store = module.TCPStore
     init, port_of = store.__init__, store.port
     asked_for: dict[int, int] = {}
 

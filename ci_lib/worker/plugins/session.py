@@ -16,7 +16,7 @@ from typing import Any
 
 import pytest
 
-from ci_lib.imports import kinds
+from ci_lib.imports import kinds, patch_table
 from ci_lib.linux.channel import Channel
 from ci_lib.model.errors import UsageError
 from ci_lib.model.ipc.import_log import COLLECTION
@@ -103,6 +103,8 @@ class _Session:
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         import_hook.record_stacks()  # pytest has just pointed the fault handler elsewhere
+        for complaint in patch_table.check_imported() if self._settings.is_first else ():
+            import_hook.complain(*complaint)
         coverage.only_measure(session.config)
         self._config = session.config
 

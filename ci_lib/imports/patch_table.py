@@ -1,0 +1,161 @@
+"""Every patch of CPython, torch and pytest, and every private name of theirs that we rely on.
+
+Each watched process imports this file, so it imports next to nothing.
+"""
+
+from __future__ import annotations
+
+import importlib
+import sys
+
+
+class Dependency:
+    def __init__(self, module: str, names: str, lost: str, is_vital: bool = False, patch: str = "") -> None:
+        self.module, self.names = module, names.split()  # a | in a name parts two spellings
+        self.lost = lost  # what does not work without them
+        self.is_vital = is_vital  # so no verdict can be trusted without them
+        self.patch = patch  # the function in worker.patches that gets the module once it is imported
+
+    @property
+    def is_standard(self) -> bool:
+        return not self.module.startswith(("torch", "_pytest", "pytest"))
+
+    def missing_from(self, module: object) -> list[str]:
+        return [
+            name for name in self.names if not any(_has(module, one.split(".")) for one in name.split("|"))
+        ]
+
+    def complaint(self, what: str) -> str:
+        return f"ci-lib cannot work with this version of {self.module} ({what}), so it loses {self.lost}"
+
+
+_DEATHS = "the watch on processes that tests start"
+_WARM = "warm starts"
+_EXIT = "the orderly exit of forked processes"
+_SESSIONS = "pytest sessions in forked processes"
+TABLE = (
+    Dependency(
+        "multiprocessing.process",
+        "BaseProcess.start BaseProcess._bootstrap BaseProcess.exitcode BaseProcess._popen BaseProcess._target",
+        _DEATHS,
+        True,
+        "child_processes.watch_processes",
+    ),
+    Dependency("multiprocessing.popen_fork", "Popen.poll", _DEATHS, True, "child_processes.watch_exits"),
+    Dependency(
+        "multiprocessing.popen_forkserver", "Popen.poll", _DEATHS, True, "child_processes.watch_exits"
+    ),
+    Dependency(
+        "multiprocessing.util",
+        "spawnv_passfds _exit_function",
+        _DEATHS,
+        True,
+        "subprocess_env.follow_spawns",
+    ),
+    Dependency(
+        "subprocess",
+        "Popen._execute_child Popen._handle_exitstatus",
+        _DEATHS,
+        True,
+        "subprocess_env.follow_subprocesses",
+    ),
+    Dependency("_posixsubprocess", "fork_exec", _WARM, True),
+    Dependency(
+        "multiprocessing.reduction",
+        "dump",
+        "the guess at a child's imports",
+        patch="subprocess_env.keep_last_pickle",
+    ),
+    Dependency("multiprocessing.context", "_default_context._actual_context", _WARM, True),
+    Dependency(
+        "multiprocessing.resource_sharer",
+        "_resource_sharer._address _resource_sharer._cache",
+        "the delivery of tensors that a child has queued",
+        True,
+    ),
+    Dependency(
+        "socket",
+        "socket.bind socket.connect",
+        "private ports for Python servers",
+        patch="socket_ports.map_socket_ports",
+    ),
+    Dependency("os", "kill killpg waitpid", _DEATHS, True),
+    Dependency("os", "waitid environ._data getpid urandom", _WARM, True),
+    Dependency("os", "rename replace remove unlink rmdir", "the guard on private folders", True),
+    Dependency("shutil", "rmtree", "the guard on private folders", True),
+    Dependency("importlib._bootstrap", "_find_and_load", _WARM, True),
+    Dependency("builtins", "__import__ open", _WARM, True),
+    Dependency("warnings", "_add_filter", _WARM, True),
+    Dependency("runpy", "_run_module_as_main", _WARM, True),
+    Dependency("sys", "_getframe", _DEATHS, True),
+    Dependency("atexit", "register _clear _run_exitfuncs", _EXIT, True),
+    Dependency("threading", "_shutdown Thread._set_native_id", _EXIT, True),
+    Dependency("weakref", "finalize._registry finalize._registered_with_atexit", _EXIT, True),
+    Dependency("unittest", "TestSuite.run", "a case for each test under `--launch script`", True),
+    Dependency(
+        "torch.distributed",
+        "TCPStore.port distributed_c10d._get_default_store distributed_c10d._world",
+        "marked tests, and private ports for torch's stores",
+        True,
+        "tcpstore_ports.map_store_ports",
+    ),
+    Dependency(
+        "torch.multiprocessing.spawn",
+        "ProcessContext.join ProcessException",
+        "the knowledge of which deaths `mp.spawn` has reported",
+        True,
+        "child_processes.watch_torch_spawn",
+    ),
+    Dependency(
+        "torch.testing._internal.common_distributed",
+        "MultiProcessTestCase._join_processes TEST_SKIPS",
+        "the reading of torch's test harnesses",
+        True,
+        "child_processes.watch_torch_harness",
+    ),
+    Dependency("_pytest.config", "create_terminal_writer", _SESSIONS, True),
+    Dependency("_pytest.config", "default_plugins", "the preloading of pytest's own plugins"),
+    Dependency("_pytest.terminal", "TerminalReporter._tw", _SESSIONS, True),
+    Dependency("_pytest.tmpdir", "TempPathFactory._basetemp", _SESSIONS, True),
+    Dependency("_pytest.python", "Function._fixtureinfo", "the `ranks` marker", True),
+    Dependency("_pytest.nodes", "Node._nodeid|Node._id Item._report_sections", "the `ranks` marker", True),
+    Dependency(
+        "pytest_cov.plugin",
+        "CovPlugin._should_report CovPlugin._is_worker",
+        "one coverage report over all files",
+    ),
+)
+
+
+def check(dependencies: list[Dependency]) -> list[tuple[str, bool]]:
+    """A complaint about each that has changed, and whether it is vital. This imports their modules."""
+    found = []
+    for one in dependencies:
+        try:
+            missing = one.missing_from(importlib.import_module(one.module))
+        except ImportError:  # then no test can use it either
+            missing = ["the module"] if one.is_standard else []
+        if missing:
+            found.append((one.complaint(f"{', '.join(missing)} is missing"), one.is_vital))
+    return found
+
+
+def check_imported() -> list[tuple[str, bool]]:
+    """For those of pytest, which has imported them by the time that a session starts."""
+    return check([one for one in TABLE if "pytest" in one.module and one.module in sys.modules])
+
+
+def main() -> None:
+    """For `doctor`, which asks from another interpreter."""
+    import json
+
+    print(json.dumps(check(list(TABLE))))
+
+
+def _has(owner: object, path: list[str]) -> bool:
+    """An attribute of instances counts if the class declares it, or its `__init__` names it."""
+    name, *rest = path
+    if hasattr(owner, name):
+        return not rest or _has(getattr(owner, name), rest)
+    code = getattr(getattr(owner, "__init__", None), "__code__", None)
+    return name in (*getattr(owner, "__annotations__", ()), *getattr(code, "co_names", ()))
