@@ -1187,6 +1187,16 @@ nightly/latency/A3-cann9.1.0-torch2.12.0-py3.11:
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.12.0-npu2.12.0-py3.11-arm64-170a3643d887', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.12.0-py3.11}
 
+nightly/compat:
+  extends: .nightly
+  stage: nightly/test
+  needs: []
+  image: condaforge/miniforge3
+  script:
+    - conda install -qy micromamba nox
+    - apt-get update -qq && apt-get install -qqy debian-archive-keyring mmdebstrap
+    - nox -s compat
+
 nightly/report:
   extends: [.ci-lib, .nightly]
   stage: ci-lib/report

@@ -19,6 +19,7 @@ _SOCKET_CLOSED = (
     "Broken ?[pP]ipe",
     "[Ff]ailed to recv, got 0 bytes",
     "DistNetworkError",
+    "Socket Timeout",  # torch 2.1 says this to a rank that waits in a store, once any signal wakes it
 )
 _PEER_GONE = re.compile("|".join((*_SOCKET_CLOSED, *(sign for one in FAMILIES for sign in one.peer_gone))))
 

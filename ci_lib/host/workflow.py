@@ -108,5 +108,5 @@ def _refuse(reason: str, spec: JobSpec, _: Cancellation) -> Iterator[Event]:
 
 def _said(record: JobRecord) -> str:
     faults = record.all_faults()
-    said = workflows.why_not_run(record) or (record.verdicts()[-1].message if faults else record.summary())
+    said = workflows.why_not_run(record) or (record.verdicts()[-1].message if faults else record.tally())
     return f"{said} ({record.platform})" if record.machine and record.machine.stands_in_for else said

@@ -48,7 +48,9 @@ class Console:
         elif isinstance(event, Verdict):
             self.show_verdict(event)
         elif isinstance(event, Note):
-            self.write(f"warning: {event.text}" if event.warning else event.text, "yellow" * event.warning)
+            self.write(
+                f"warning: {event.text}" if event.warning else event.text, "yellow" if event.warning else ""
+            )
         elif isinstance(event, Fault):
             self.write(f"error: {event.message}", "bold red", is_error=True)
         elif isinstance(event, JobFinished):
@@ -81,7 +83,7 @@ class Console:
         where = f" ({job.platform})" if job.platform else ""
         code = job.exit_code_of_command()
         nothing = "; nothing ran" if code == 5 else ""
-        self.write(f"{job.name}: {job.summary()}{took}{where}{nothing}", "bold red" if code else "bold green")
+        self.write(f"{job.name}: {job.tally()}{took}{where}{nothing}", "bold red" if code else "bold green")
         self.write(f"results: {self._folder}")
 
     def _show_warnings(self) -> None:

@@ -11,6 +11,10 @@ from ci_lib.model.results.records import Fate, RankResult, Verdict
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+_PLACE = re.compile(
+    r'File "[^"\n]*", line \d+|^\S+\.py:\d+:', re.MULTILINE
+)  # as Python writes it, and as pytest does
+_TRACEBACK = re.compile(r"^Traceback \(most recent call last\):\n(?: .*\n)+\S.*", re.MULTILINE)
 _OUR_SUFFIX = re.compile(r" \((exit|session|copy \d+)\)$")
 
 
@@ -26,16 +30,41 @@ def account(verdict: Verdict, job: JobRecord) -> str:
     if len(verdict.ranks) > 1:
         in_order = sorted(verdict.ranks, key=lambda result: (bool(result.child), result.rank or 0))
         parts.append("\n".join(f"{result.who}: {fate(result)}" for result in in_order))
-    shown = {verdict.ranks[0].detail: verdict.ranks[0].who} if verdict.ranks else {}
+    shown = {_identity(result): result.who for result in verdict.ranks[:1]}
     for result in verdict.ranks[1:]:
         # The place in its fate says all that the traceback of a mere victim would.
-        if result.detail and result.fate is not Fate.LOST_PEER:
-            twin = shown.setdefault(result.detail, result.who)
+        if (
+            result.detail
+            and result.fate is not Fate.LOST_PEER
+            and not _is_quoted(result, verdict.ranks[0].detail)
+        ):
+            twin = shown.setdefault(_identity(result), result.who)
             text = result.detail if twin == result.who else f"(the same as {twin})"
             parts.append(f"--- {result.who} ---\n{text}")
     if command := rerun_command(verdict.test, job):
         parts.append(f"To reproduce: {command}")
     return "\n\n".join(part.strip("\n") for part in parts if part)
+
+
+def _identity(result: RankResult) -> tuple[str, ...]:
+    """Two ranks' tracebacks are one if they raised the same at the same lines, whatever their arguments were."""
+    return (result.raised, *_PLACE.findall(result.detail))
+
+
+def _is_quoted(result: RankResult, text: str) -> bool:
+    """Whether the text holds this child's traceback, as `mp.spawn`'s exception and the child's output do."""
+    places = _PLACE.findall(result.detail)
+    return bool(result.child and places) and places[-1] in text and result.message in text
+
+
+def _without_shown_tracebacks(output: str, verdict: Verdict) -> str:
+    shown = [result for result in verdict.ranks if result.fate is not Fate.LOST_PEER]
+    return _TRACEBACK.sub(
+        lambda found: (
+            "(the traceback above)" if any(_is_quoted(one, found[0]) for one in shown) else found[0]
+        ),
+        output,
+    )
 
 
 def fate(result: RankResult) -> str:
@@ -47,7 +76,8 @@ def fate(result: RankResult) -> str:
 def outputs(verdict: Verdict, folder: str = "") -> str:
     """What each process printed. `folder` is the job's, which the names of the logs start from."""
     return "\n".join(
-        f"--- output of {result.who} ({os.path.join(folder, result.log)}) ---\n{result.output.rstrip()}"
+        f"--- output of {result.who} ({os.path.join(folder, result.log)}) ---\n"
+        + _without_shown_tracebacks(result.output, verdict).rstrip()
         for result in verdict.ranks
         if result.output
     )

@@ -1,9 +1,13 @@
+from dataclasses import replace
+
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ci_lib.decisions.scheduling import Demand, next_to_start, priority
+from ci_lib.decisions import scheduling
+from ci_lib.decisions.scheduling import Capacity, Demand, next_to_start, priority
 from ci_lib.model.hardware.ports import blocks_outside
-from ci_lib.model.scheduling.batches import Estimates, share_of
+from ci_lib.model.scheduling.batches import Case, Estimates, Style, share_of
 from ci_lib.model.suite import Shard
 
 ROOM = 8
@@ -69,3 +73,52 @@ def test_port_blocks_are_apart_and_outside_the_ephemeral_range(low, high):
     ports = [port for block in blocks_outside(range(low, high + 1)) for port in block.everything]
     assert len(ports) == len(set(ports)) > 0
     assert all(1024 < port < 65536 and not low <= port <= high for port in ports)
+
+
+CPU, NPUS = Capacity(cores=4), Capacity(cores=4, installed=8, usable=6)
+
+
+def entry(capacity, ranks=2, seconds=1.0, threads=1, starts_ranks=False, **changes):
+    case = replace(Case("t", "f", Style.FRESH, ranks, ranks, (), 60, 0), **changes)
+    return scheduling.queued((case,), seconds, capacity, threads, starts_ranks)
+
+
+@pytest.mark.parametrize(
+    ("capacity", "options", "devices", "width"),
+    [
+        (NPUS, {}, 2, 2),
+        (NPUS, {"style": Style.FILE, "devices": None}, 6, 6),
+        (NPUS, {"alone": True}, 2, 6),
+        (CPU, {"ranks": 16}, 0, 4),
+        (CPU, {"ranks": 1, "threads": 3}, 0, 3),
+        (CPU, {"style": Style.FILE, "devices": None}, 0, 1),
+        (CPU, {"style": Style.FILE, "devices": None, "starts_ranks": True}, 0, 2),
+        (replace(CPU, jobs=3), {"ranks": 16}, 0, 1),
+    ],
+)
+def test_what_a_batch_takes(capacity, options, devices, width):
+    queued = entry(capacity, **options)
+    assert (queued.devices, queued.demand.width) == (devices, width)
+
+
+def test_what_starts_next():
+    two, eight, alone = entry(NPUS), entry(NPUS, 8), entry(NPUS, alone=True)
+    assert scheduling.choose([eight, two], [], NPUS, 0) == 1
+    assert scheduling.choose([eight], [], NPUS, 0) is None
+    assert scheduling.choose([two], [(two, 0)], NPUS, 0) == 0
+    assert scheduling.choose([two], [(two, 0)], replace(NPUS, jobs=1), 0) is None
+    assert scheduling.choose([alone], [(two, 0)], NPUS, 0) is None
+    assert scheduling.choose([two], [(alone, 0)], replace(NPUS, usable=8), 0) is None
+
+
+def test_a_gap_shrinks_as_time_passes():
+    queue, running = [entry(NPUS, 6), entry(NPUS, seconds=5)], [(entry(NPUS, 4, seconds=10), 0)]
+    assert [scheduling.choose(queue, running, NPUS, now) for now in (4, 6)] == [1, None]
+
+
+def test_a_wait_for_devices_is_told_once_and_ends():
+    wait, steps = None, []
+    for now in (100, 100.5, 102, 103, 111):
+        wait, step = scheduling.keep_waiting(wait, 10, now)
+        steps.append("gives up" if step.gives_up else "tells" if step.tells else "")
+    assert steps == ["", "", "tells", "", "gives up"]

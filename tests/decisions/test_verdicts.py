@@ -7,7 +7,7 @@ from ci_lib.decisions.joint_verdict import joint_verdict
 from ci_lib.model.errors import Exit
 from ci_lib.model.events import EVENTS, FORMAT, Collected, Fault, JobFinished, JobStarted, Started
 from ci_lib.model.results.job_record import JobRecord
-from ci_lib.model.results.records import Fate, Outcome, RankResult, Verdict
+from ci_lib.model.results.records import FailureKind, Fate, Outcome, RankResult, Verdict
 
 PEER_GONE = "RuntimeError: Connection closed by peer"
 REPORTED = [fate for fate in Fate if fate is not Fate.LOST_PEER]
@@ -50,6 +50,22 @@ def test_xfail_covers_no_crash_and_no_timeout(results):
     marked = [replace(r, xfail="why", message="own") if r.fate is Fate.FAILED else r for r in results]
     if any(r.fate in (Fate.DIED, Fate.TIMED_OUT) and r.message == "own" for r in marked):
         assert joint_verdict("t", marked).outcome is Outcome.ERROR
+
+
+@given(gangs())
+def test_a_failures_fields_describe_its_cause(results):
+    results = [replace(r, signal=9) if r.fate is Fate.DIED else r for r in results]
+    verdict = joint_verdict("t", results)
+    assert (verdict.kind is not None) == verdict.outcome.is_bad
+    if verdict.outcome.is_bad:
+        assert (verdict.rank, verdict.signal) == (verdict.ranks[0].rank, verdict.ranks[0].signal)
+
+
+def test_a_rank_that_leaves_is_blamed_for_the_peer_that_it_cuts_off():
+    results = [RankResult(0, Fate.FAILED, PEER_GONE), RankResult(1, Fate.PASSED)]
+    verdict = joint_verdict("t", results, left=[1])
+    assert (verdict.kind, verdict.rank) == (FailureKind.LEFT_PEERS, 1)
+    assert joint_verdict("t", results).kind is FailureKind.LOST_PEER
 
 
 def test_no_result_is_no_pass():

@@ -167,3 +167,8 @@ def test_doubts_are_warnings(loaded):
 def test_a_mistyped_list_on_an_own_axis_draws_a_warning(loaded, values, warns):
     warnings = loaded(f"{HEAD}matrices:\n  m:\n    axes:\n      MODE: {values}").warnings
     assert ["ci.yml:8" in text and "is one value" in text for text in warnings] == [True] * warns
+
+
+def test_a_suggestion_is_made_only_when_it_is_close(errors):
+    far, near = errors("version: 1\nsuites: {s: {command: 'true',\n cache: 1,\n grase: 1}}")
+    assert ("Did you mean" in far, "Did you mean 'grace'?" in near) == (False, True)

@@ -44,20 +44,17 @@ NEEDS = {
     "test_subtest_fails": ("pytest", "9"),
     "test_unittest_teardown_hides_nothing": ("python", "3.11"),
     "test_finally_does_not_hide_the_failure": ("python", "3.10"),
+    "test_second_exits_with_a_skip_code": ("torch", "2.8"),
+    "test_a_skip_hides_no_failure": ("torch", "2.8"),
+    "test_b_fails": ("torch", "2.8"),
 }
 SLOW = {"marked-reused", "marked-old"}
 
 
 def expectations():
     for run, (file, *_) in RUNS.items():
-        marks = [
-            pytest.mark.xdist_group(run),
-            pytest.mark.exhaustive
-            if run.endswith("-cold")
-            else pytest.mark.slow
-            if run in SLOW
-            else pytest.mark.compat,
-        ]
+        kind = "exhaustive" if run.endswith("-cold") else "slow" if run in SLOW else "compat"
+        marks = [pytest.mark.xdist_group(run), getattr(pytest.mark, kind)]
         for node in ast.walk(ast.parse((SAMPLES / file).read_text())):
             name = getattr(node, "name", "")
             if name.startswith("test_") and name not in EXEMPT.get(run, ()):

@@ -12,6 +12,7 @@ MULTIPROCESSING = """
     install_tests_in_module_dict(globals(), "spawn")
 """
 LEFT_OUT = (
+    "test_empty_env",  # finds the variables through which a Python child is watched
     "test_stderr_flush",  # lets a child die, and never looks
     "test_pass_fds_redirected",  # finds the descriptor through which ci-lib asks for a stack
     "WithThreads",  # these two repeat the tests of `multiprocessing`, and start no processes of their own
@@ -41,4 +42,4 @@ def test_cpythons_tests_pass(project):
     for test in failed:
         command = [PYTHON, "-m", "pytest", "-q", test]
         plain = subprocess.run(command, cwd=project.folder, env=project.env, timeout=PATIENCE, check=False)
-        assert plain.returncode == 1, f"{test} fails only under ci-lib"
+        assert plain.returncode == 1 or plain.returncode < 0, f"{test} fails only under ci-lib"

@@ -254,7 +254,7 @@ class Unit(unittest.TestCase):
         assert dist.get_rank() == 0
 
     def test_subtest_fails(self):
-        """failure | rank 1: assert (1, 1) != (1, 1)"""
+        """failure | rank 1: | assert (1, 1) != (1, 1)"""
         for number in range(3):
             with self.subTest(number=number):
                 assert (dist.get_rank(), number) != (1, 1)

@@ -150,13 +150,13 @@ def test_asyncio_can_wait_for_it():
     assert asyncio.run(status()) == 4
 
 
-def test_torchrun_and_its_ranks_are_warm(run):
+def test_torchrun_and_its_ranks_are_warm(run, tmp_path):
     """passed"""
     body = """
         torch.distributed.init_process_group("gloo")
         total = torch.tensor(int(warm))
         torch.distributed.all_reduce(total)
-        os.write(1, f"{os.environ['RANK']}:{total.item()} ".encode())
+        open(f"rank{os.environ['RANK']}", "w").write(str(total.item()))
         torch.distributed.destroy_process_group()
     """
     launcher = (
@@ -166,8 +166,8 @@ def test_torchrun_and_its_ranks_are_warm(run):
         "--nproc-per-node=2",
         "--master-addr=127.0.0.1",
     )
-    done = run(body, head=PROBE, python=launcher)
-    assert (done.returncode, sorted(done.stdout.split())) == (0, [f"{rank}:{2 * IS_WARM}" for rank in (0, 1)])
+    assert run(body, head=PROBE, python=launcher).returncode == 0
+    assert [(tmp_path / f"rank{rank}").read_text() for rank in (0, 1)] == [str(2 * IS_WARM)] * 2
 
 
 def look(_):

@@ -144,7 +144,8 @@ def test_xfail_covers_no_crash():
 
 def test_spawn_that_is_never_joined():
     """failure | rank 1 (pid | the second gave up"""
-    for child in mp.spawn(second_raises, nprocs=2, join=False).processes:
+    context = mp.spawn(second_raises, nprocs=2, join=False)
+    for child in context.processes:
         child.join()
 
 

@@ -7,12 +7,9 @@ from helpers import die
 from torch.testing._internal import common_distributed
 from torch.testing._internal.common_distributed import TEST_SKIPS, MultiProcessTestCase
 
-# torch 2.8 has it under the second name, and older releases have nothing like it.
-NAMES = ("MultiProcContinuousTest", "MultiProcContinousTest")
-CONTINUOUS = next(
-    (getattr(common_distributed, name) for name in NAMES if hasattr(common_distributed, name)),
-    unittest.TestCase,
-)
+# torch 2.8 has it under the first name, and older releases have nothing like it.
+CONTINUOUS = getattr(common_distributed, "MultiProcContinousTest", unittest.TestCase)
+CONTINUOUS = getattr(common_distributed, "MultiProcContinuousTest", CONTINUOUS)
 
 
 class Harness(MultiProcessTestCase):

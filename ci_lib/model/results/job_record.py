@@ -17,7 +17,7 @@ from ci_lib.model.events import (
     Note,
     Started,
 )
-from ci_lib.model.results.records import Outcome, Verdict
+from ci_lib.model.results.records import Outcome, Phase, Verdict
 from ci_lib.model.results.verdicts import without_result
 from ci_lib.model.text import counted, headline
 
@@ -117,15 +117,28 @@ class JobRecord:
         return int(Exit.PASSED) if self.is_listing and code == Exit.NOTHING_RAN else code
 
     def summary(self) -> str:
-        counts = Counter(verdict.outcome for verdict in self.verdicts())
-        parts = [
-            counted(counts[outcome], "error")
-            if outcome is Outcome.ERROR
-            else f"{counts[outcome]} {outcome.value}"
-            for outcome in Outcome
-            if counts[outcome]
-        ]
+        """By last outcome, in which a flaky test counts as passed too."""
         flaky = sum(map(self.is_flaky, self.attempts))
-        return ", ".join(parts + ([f"{flaky} flaky"] if flaky else [])) or (
-            "listed, and not run" if self.is_listing else "no tests"
-        )
+        return ", ".join([*_counts(self.verdicts()), *([f"{flaky} flaky"] if flaky else [])])
+
+    def tally(self) -> str:
+        """Its numbers add up to the tests that were collected. What went wrong outside them follows."""
+        verdicts = self.verdicts()
+        outside = [v for v in verdicts if v.test == JOB_CASE or v.phase in (Phase.SESSION_END, Phase.EXIT)]
+        if not outside and not any(map(self.is_flaky, self.attempts)):
+            return self.summary() or ("listed, and not run" if self.is_listing else "no tests")
+        flaky = sum(map(self.is_flaky, self.attempts))
+        tests = _counts([v for v in verdicts if v not in outside and not self.is_flaky(v.test)])
+        text = ", ".join([*tests, *([f"{flaky} flaky"] if flaky else [])]) or "no tests"
+        return f"{text}; {counted(len(outside), 'error')} outside the tests" if outside else text
+
+
+def _counts(verdicts: list[Verdict]) -> list[str]:
+    counts = Counter(verdict.outcome for verdict in verdicts)
+    return [
+        counted(counts[outcome], "error")
+        if outcome is Outcome.ERROR
+        else f"{counts[outcome]} {outcome.value}"
+        for outcome in Outcome
+        if counts[outcome]
+    ]

@@ -26,6 +26,7 @@ from ci_lib.model.slugs import digest
 from ci_lib.model.suite import JobSpec
 
 _MAX_PROGRAMS, _MAX_SCRIPTS = 10_000, 300
+_EARLIER = " (found by an earlier run; delete imports.json in the results to try again)"
 
 
 class Learning:
@@ -38,6 +39,9 @@ class Learning:
         self.learned = replace(
             copy.deepcopy(spec.learned), programs=self._with_folders(spec.learned.programs, True)
         )
+
+        for name, why in spec.learned.cold.items():
+            self.learned.cold[name] = why.removesuffix(_EARLIER) + _EARLIER
         self.cold_starts: list[ColdStart] = []
         self._this_run = Learned()
         self._repeats: Counter[str] = Counter()  # by module: the gangs that had to import it

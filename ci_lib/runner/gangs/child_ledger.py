@@ -39,7 +39,10 @@ class Ledger:
 
     def result(self, child: Child) -> RankResult:
         result = child.result()
-        return replace(result, detail=self._gang.stack_of(child.pid)) if result.fate is Fate.DIED else result
+        if result.fate is not Fate.DIED:
+            return result
+        stack = self._gang.stack_of(child.pid)
+        return replace(result, message=result.message + stacks.place(stack), detail=stack)
 
     def unnoticed(self) -> list[Child]:
         return [child for child in self.children.unnoticed() if child.born and not child.born.managed]

@@ -29,7 +29,7 @@ class PythonCommand:
 
     @property
     def is_fork_server(self) -> bool:
-        return self.is_multiprocessing and not self.arguments
+        return self.is_multiprocessing and "multiprocessing.forkserver" in self.target
 
     def first_path_entry(self, folder: str) -> str:
         if self.kind == "script":

@@ -1,0 +1,88 @@
+"""Which deaths count against a test, and when a parent is waiting for a dead child."""
+
+import signal
+
+import pytest
+
+from ci_lib.decisions import waits
+from ci_lib.decisions.children import Children
+from ci_lib.model.ipc.child_entries import Born, Ended, Noticed, Signalled, Waiting
+
+TEST = 1
+
+
+def born(pid, parent=TEST, managed=False):
+    return Born(pid, parent, f"child {pid}", managed, by_fixture=False)
+
+
+def ended(pid, code, message=""):
+    return Ended(pid, code, 0.0, message)
+
+
+def ledger(*entries):
+    children = Children()
+    for entry in entries:
+        children.record(entry, "test")
+    return children
+
+
+KILL, LOST = signal.SIGKILL, "RuntimeError: Connection closed by peer"
+CASES = {
+    "a clean exit": ([born(2), ended(2, 0)], []),
+    "an exit code that nobody reads": ([born(2), ended(2, 1)], [2]),
+    "an exit code that the test reads": ([born(2), ended(2, 1), Noticed(2)], []),
+    "a kill by the test": ([born(2), Signalled(2, KILL), ended(2, -KILL)], []),
+    "a kill that comes after a crash": ([born(2), ended(2, -11), Signalled(2, 11)], [2]),
+    "a crash despite a kill": ([born(2), Signalled(2, KILL), ended(2, -11)], [2]),
+    "one of torch's skip codes": ([born(2), ended(2, 75)], []),
+    "a death inside a child whose failure is known": ([born(2), born(3, 2), ended(3, 1), Noticed(2)], []),
+    "a peer of a killed child": (
+        [born(2), born(3), Signalled(2, KILL), ended(2, -KILL), ended(3, 1, LOST)],
+        [],
+    ),
+    "a peer with a fault of its own": (
+        [born(2), born(3), ended(2, 1), Noticed(2), ended(3, 1, "KeyError")],
+        [3],
+    ),
+    "a later child with the code that was read": (
+        [born(2), ended(2, 1), Noticed(2), born(3), ended(3, 1)],
+        [3],
+    ),
+    "a pid that has come round again": ([born(2), ended(2, 1), Noticed(2), born(2), ended(2, 1)], [2]),
+}
+
+
+@pytest.mark.parametrize(("entries", "blamed"), CASES.values(), ids=CASES)
+def test_unnoticed_deaths(entries, blamed):
+    assert [child.pid for child in ledger(*entries).unnoticed()] == blamed
+
+
+def first_stuck(calls, module="multiprocessing.queues", managed=False, code=1):
+    """The parent answers once a second. Returns the second at which it is found stuck, and how surely."""
+    dead, state = ledger(born(2, managed=managed), ended(2, code)).deaths(), {}
+    for now, call in enumerate(calls):
+        state, stuck = waits.follow(state, [Waiting(TEST, call, module)], dead, 3, now)
+        if stuck:
+            return now, stuck[0].is_certain
+    return None
+
+
+@pytest.mark.parametrize(
+    ("calls", "options", "found"),
+    [
+        pytest.param([7] * 9, {}, (3, True), id="one long wait"),
+        pytest.param(range(1, 10), {}, None, id="many short waits"),
+        pytest.param([0] * 9, {}, None, id="at work"),
+        pytest.param([7, 7, 0, 7, 7, 7, 7], {}, (6, True), id="work starts the grace again"),
+        pytest.param([waits.NO_ANSWER] * 9, {}, (3, False), id="in native code"),
+        pytest.param([7] * 9, {"managed": True}, None, id="an executor reports it itself"),
+        pytest.param(
+            [7] * 9, {"managed": True, "module": "multiprocessing.pool"}, (3, True), id="a pool does not"
+        ),
+        pytest.param(
+            [7] * 9, {"code": 75, "module": "multiprocessing.process"}, None, id="a join after a skip"
+        ),
+    ],
+)
+def test_a_parent_that_waits(calls, options, found):
+    assert first_stuck(calls, **options) == found

@@ -1,0 +1,59 @@
+"""The other tests of this folder must notice a wrong rule, and must need nothing but pytest and Hypothesis."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import PATIENCE, REPOSITORY
+
+FAULTS = [
+    ("supervision", "failed_at, earlier = min(failed_at, now)", "failed_at, earlier = now"),
+    ("supervision", "len(state.results) == terms.size", "len(state.results) > 0"),
+    ("supervision", "was_idle and sample.in_collective", "was_idle"),
+    ("supervision", "seen.result.rank in state.left", "seen.result.rank in state.done"),
+    ("waits", "known and known.call == answer.call", "known"),
+    ("children", "-self.ended.code in self.signals", "bool(self.signals)"),
+    ("joint_verdict", "if not lost_its_peer(result)]", "]"),
+    (
+        "joint_verdict",
+        "all(r.fate is Fate.FAILED for r in uncovered)",
+        "any(r.fate is Fate.FAILED for r in uncovered)",
+    ),
+    ("scheduling", "demand.seconds <= wait or demand.width <= spare", "True"),
+    ("scheduling", " or any(one.is_alone for one, _ in running)", ""),
+    ("reuse", "after.is_in_step and is_alike", "is_alike"),
+]
+
+
+def run_decision_tests(folder, fault=None):
+    for part in ("ci_lib", "tests/decisions"):
+        shutil.copytree(
+            REPOSITORY / part, folder / part, ignore=shutil.ignore_patterns("__pycache__", "*_faults.py")
+        )
+    (folder / "torch.py").write_text("raise ImportError")
+    profile = (
+        "from hypothesis import settings as s; s.register_profile('p', derandomize=True); s.load_profile('p')"
+    )
+    (folder / "conftest.py").write_text(profile)
+    if fault:
+        module, right, wrong = fault
+        path = folder / f"ci_lib/decisions/{module}.py"
+        assert path.read_text().count(right) == 1
+        path.write_text(path.read_text().replace(right, wrong))
+    env = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    command = [sys.executable, "-m", "pytest", "-xq"]
+    return subprocess.run(command, cwd=folder, env=env, timeout=PATIENCE, check=False).returncode
+
+
+@pytest.mark.slow
+def test_they_pass_without_torch(tmp_path):
+    assert run_decision_tests(tmp_path) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault[0])
+def test_a_fault_is_caught(tmp_path, fault):
+    assert run_decision_tests(tmp_path, fault) == 1
