@@ -14,6 +14,8 @@ from ci_lib.devices.ascend.family import Ascend
 from ci_lib.devices.names import KNOWN, matches
 
 # torch_npu keeps the first name that it sees, so each chip gets a process.
+pytestmark = pytest.mark.slow
+
 ASK_SUPPORTED_DEVICES = """
 import json, multiprocessing, os, sys, unittest
 from torch_npu.testing.common_utils import SupportedDevices

@@ -98,6 +98,7 @@ def test_only_the_failed_tests_of_a_job_are_rerun(project):
     assert project.run("run", "unit", "--failed").outcomes == {"test_bad": "failure"}
 
 
+@pytest.mark.slow
 def test_a_part_of_a_job_amends_its_result_and_hides_no_failure(project):
     def reported(*flags):
         ran = project.run("report", "ci-results", "--junit", ran_all, *flags)
@@ -133,6 +134,7 @@ def test_a_part_of_a_job_amends_its_result_and_hides_no_failure(project):
     assert project.run("run", "w", "--failed").code == 5
 
 
+@pytest.mark.slow
 def test_a_failure_in_one_shard_is_rerun_after_another_shard_has_passed(project):
     project.write(
         "pipelines/ci.yml", "version: 1\nsuites: {unit: {command: [test -e $SCRATCH/mended, 'true']}}"

@@ -63,6 +63,7 @@ def edit(path, old, new):
     ("suite", "passes", "skips"),
     [("model-parallel", 16, 0), ("silent-check", 1, 2), ("compile-cache", 1, 2), ("parity", 46, 2)],
 )
+@pytest.mark.slow
 def test_a_suite_passes_on_cpu(copy, suite, passes, skips):
     ran = run(copy, suite)
     assert ran.code == 0
@@ -70,6 +71,7 @@ def test_a_suite_passes_on_cpu(copy, suite, passes, skips):
     assert all(NOT_HERE in case.message for case in ran.cases.values() if case.outcome == "skipped")
 
 
+@pytest.mark.slow
 def test_latency_is_recorded_on_request_and_then_judged(copy):
     folder = copy.folder / "tests/suites/latency"
     baselines = copy.folder / "lab" / "times.json"

@@ -79,12 +79,14 @@ def test_plain_pytest_runs_real_ranks(project):
     assert "rank 1: AssertionError: wrong here" in cases["test_second_fails"].text
 
 
+@pytest.mark.slow
 def test_an_editor_can_run_one_size_of_one_test(project):
     project.write("test_a.py", SUITE)
     assert start(project, *PYTEST, "test_a.py::test_sizes[ranks3]", "--junitxml=out.xml").wait(PATIENCE) == 0
     assert list(read_junit(project.folder / "out.xml")) == ["test_sizes[ranks3]"]
 
 
+@pytest.mark.slow
 def test_an_options_value_may_be_a_path_too(project):
     project.write("unit/conftest.py", "def pytest_addoption(parser): parser.addoption('--size')")
     project.write("unit/test_a.py", "import pytest\n@pytest.mark.ranks(2)\ndef test_unit(): pass")
@@ -105,6 +107,7 @@ def test_under_torchrun(project):
     assert cases["test_innocent"].message == "rank 1: left no journal and gave no result"
 
 
+@pytest.mark.slow
 def test_under_open_mpi(project):
     if not shutil.which("mpirun"):
         missing("Open MPI is not installed")
@@ -145,6 +148,7 @@ def two_hosts():
             subprocess.run(["ip", "netns", "delete", name], check=False)
 
 
+@pytest.mark.slow
 def test_under_torchrun_across_two_hosts(project, two_hosts):
     project.write("test_a.py", SUITE)
     launcher = [*TORCHRUN, "--nnodes=2", "--master-addr=192.0.2.1", "--master-port=29500"]

@@ -21,6 +21,7 @@ HAZARDS = {
 }
 
 
+@pytest.mark.slow
 def test_imports_that_make_forking_unsafe_still_work(project):
     for name, (line, check, _) in HAZARDS.items():
         early = "os.environ['PYTORCH_JIT'] = '0'" if name == "variable" else ""

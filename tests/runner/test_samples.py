@@ -55,6 +55,8 @@ def expectations():
     for run, (file, *_) in RUNS.items():
         kind = "exhaustive" if run.endswith("-cold") else "slow" if run in SLOW else "compat"
         marks = [pytest.mark.xdist_group(run), getattr(pytest.mark, kind)]
+        if run in ("spawn-meaning", "torch-harness", "every-rank"):
+            marks.append(pytest.mark.slow)
         for node in ast.walk(ast.parse((SAMPLES / file).read_text())):
             name = getattr(node, "name", "")
             if name.startswith("test_") and name not in EXEMPT.get(run, ()):

@@ -16,6 +16,7 @@ def run_suite(project, keys, *args, **options):
     return project.run("run", "s", *args, **options)
 
 
+@pytest.mark.slow
 def test_fallback_says_that_it_is_one(project):
     ran = project.run(
         "run", "hccl-2rank", "-f", REPOSITORY / "pipelines", "--results", "out", "--backend", "gloo"

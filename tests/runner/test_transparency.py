@@ -12,6 +12,7 @@ MULTIPROCESSING = """
     install_tests_in_module_dict(globals(), "spawn")
 """
 LEFT_OUT = (
+    "ScandirThreadingTest",  # a race that can crash CPython 3.14 under plain pytest too
     "test_empty_env",  # finds the variables through which a Python child is watched
     "test_stderr_flush",  # lets a child die, and never looks
     "test_pass_fds_redirected",  # finds the descriptor through which ci-lib asks for a stack

@@ -20,6 +20,7 @@ from ci_lib.host.setup_commands import SetupError
 from ci_lib.linux import boot
 from ci_lib.model.errors import InfrastructureError, UsageError
 from ci_lib.model.events import Event, Note
+from ci_lib.model.ipc.gang_files import RECORD_VARIABLE
 from ci_lib.model.results.records import Verdict
 from ci_lib.model.suite import SPECS, JobSpec
 from ci_lib.model.text import clip, ending
@@ -36,6 +37,10 @@ def run_contained(contained: ContainerJob, shell: str, spec: JobSpec, stop: Canc
         raise UsageError(
             f"a container's rank cannot have the terminal. Debug in `{shell or 'docker run -it'}` instead."
         )
+    is_recording = container_setup.variables(contained, spec).get(RECORD_VARIABLE) == "1"
+    if is_recording and all(mount.read_only for mount in contained.hosted.mounts):
+        remedy = "Add the folder of the baselines to the suite's `mounts`, or run with --here."
+        yield Note(f"baselines that are recorded in a container are lost with it. {remedy}", warning=True)
     inner, has_failed = _as_seen_inside(spec), False
     with contextlib.ExitStack() as stack:
         inside = yield from container_setup.prepare(contained, spec, stack)

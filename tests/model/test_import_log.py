@@ -1,0 +1,24 @@
+from ci_lib.model.ipc.import_log import ColdStart, Imported, ImportLog, ProgramBegan, cold_summary
+
+
+def read(*entries):
+    log = ImportLog()
+    for entry in entries:
+        log.record(entry)
+    return log
+
+
+def test_an_import_counts_for_its_program_and_those_that_started_it():
+    log = read(ProgramBegan(1, 0, "test_a.py"), ProgramBegan(2, 1, "python x.py"), Imported(2, 1, "torch"))
+    assert log.programs == {"test_a.py": {"torch": ""}, "python x.py": {"torch": ""}}
+    assert log.cold_starts() == []
+
+
+def test_a_cold_child_has_its_cold_parents_reason_or_else_came_from_a_shell():
+    child = Imported(2, 1, "torch", seconds=1.5, is_cold=True)
+    assert read(ProgramBegan(1, 0, "test_a.py", "a reason"), child).cold_starts() == [
+        ColdStart("a reason", 1.5)
+    ]
+    assert "1 (1.5 s): started by a shell" in cold_summary(
+        read(ProgramBegan(1, 0, "test_a.py"), child).cold_starts()
+    )
