@@ -50,9 +50,8 @@ def lint(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Run the framework's own tests. What follows `--` goes to pytest."""
     session.install("-e", ".[test]")
-    session.run(
-        "pytest", "--numprocesses", "auto", "--maxprocesses", "8", "--dist", "loadgroup", *session.posargs
-    )
+    workers = min((os.cpu_count() or 1) + 1, 8)  # one more than the cores, since many tests wait
+    session.run("pytest", "--numprocesses", str(workers), "--dist", "loadgroup", *session.posargs)
 
 
 @nox.session(default=False)
