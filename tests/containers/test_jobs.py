@@ -58,7 +58,7 @@ def test_test_runs_in_any_image_and_leaves_the_tree_alone(project, lab):
     with Relay(lab) as relay:  # as with Docker-in-Docker
         ran = project.run("test", path, "--image", OLD_STACK, env=relay.env)
     assert (ran.code, ran.outcomes) == (1, {"test_old": "passed", "test_litter": "failure"})
-    assert f"{path}:" in ran.cases["test_litter"].text
+    assert "\ntest_a.py:11: AssertionError" in ran.cases["test_litter"].text  # as pytest names it on the host
     assert f"--image {OLD_STACK}" in ran.output
     assert {entry.name for entry in project.folder.iterdir()} == {"helper.py", "test_a.py", "ci-results"}
     assert (project.folder / "helper.py").read_text() == "VALUE = 1"

@@ -167,6 +167,28 @@ def test_a_variable_that_a_conftest_sets_gives_one_warm_parent(project, library)
     assert (project.run("test", ".").code, imports_of(project, "tuned")) == (0, 2)
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        "os.environ['FOLDER'] = FOLDER",  # as Inductor does with its cache's folder
+        "os.environ['FOLDER'] = 'for a while'; os.environ['FOLDER'] = FOLDER",
+    ],
+)
+def test_an_import_that_writes_back_what_it_read_does_not_undo_a_childs_value(project, library, use):
+    library("caching", f"FOLDER = os.environ['FOLDER']\n{use}")
+    body = """
+        import os
+        def child():
+            os.environ["FOLDER"] = "its own"
+            caching = __import__("cach" + "ing")
+            return caching.FOLDER, os.environ["FOLDER"]
+        @pytest.mark.parametrize("turn", range(3))
+        def test_a(turn): assert in_child(child) == ("its own", "its own")
+    """
+    write_tests(project, body)
+    assert project.run("test", ".", env={"FOLDER": "the caller's"}).code == 0
+
+
 def test_a_variable_that_a_test_sets_gives_one_warm_parent(project, library):
     library("tuned", "MODE = os.environ.get('MODE')")
     body = """

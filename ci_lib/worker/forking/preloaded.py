@@ -31,9 +31,16 @@ class Effect:
 
 
 @dataclass(frozen=True)
+class Read:
+    order: int
+    value: str | None
+
+
+@dataclass(frozen=True)
 class NativeCode:
     """The environment in which a package's native code was loaded."""
 
+    order: int
     env: Mapping[str, str]
     libraries: list[str]
 
@@ -43,8 +50,8 @@ class Trace:
     """What one module's import depended on, and what it did."""
 
     needs: set[str] = field(default_factory=set)
-    reads: dict[str, str | None] = field(default_factory=dict)
-    writes: dict[str, str | None] = field(default_factory=dict)
+    reads: dict[str, Read] = field(default_factory=dict)
+    writes: dict[str, list[tuple[int, str | None]]] = field(default_factory=dict)  # order and value
     effects: list[Effect] = field(default_factory=list)
     native: NativeCode | None = None
     origin: str | None = None  # None: the module was looked for, and not found
@@ -144,25 +151,26 @@ def variables_read() -> set[str]:
 def changed_variable(names: Collection[str], env: Mapping[str, str]) -> str:
     """Why importing these modules in `env` may give something else than the warm parent got, or nothing."""
     modules = sorted(noteworthy.intersection(names))
-    written = {pair for name in modules for pair in traces[name].writes.items()}
     now = dict(env)
 
-    def differs(variable: str, then: str | None) -> bool:
+    def differs(variable: str, read: Read) -> bool:
         value = now.get(variable)
-        is_own_doing = (variable, value) in written or (variable, then) in written
-        return value != then and not is_own_doing and not (value and accepted.get(variable) == value)
+        if value == read.value or (value and accepted.get(variable) == value):
+            return False
+        # Either the imports would set this value themselves, or they read only what they had set before.
+        writes = (write for name in modules for write in traces[name].writes.get(variable, ()))
+        return not any(text == value or (text == read.value and order < read.order) for order, text in writes)
 
     for name in modules:
         trace, package = traces[name], name.partition(".")[0]
-        for variable, then in trace.reads.items():
-            if differs(variable, then):
+        for variable, read in trace.reads.items():
+            if differs(variable, read):
                 return f"{variable} was changed, and importing {package} reads it"
-        for variable in variables.changed(trace.native.env, now) if trace.native else ():
-            assert trace.native
-            if differs(variable, trace.native.env.get(variable)) and variables.may_be_read_natively(
-                variable, package, trace.native.libraries
-            ):
-                return f"{variable} was changed, and importing {package} may read it"
+        if native := trace.native:
+            for variable in variables.changed(native.env, now):
+                is_changed = differs(variable, Read(native.order, native.env.get(variable)))
+                if is_changed and variables.may_be_read_natively(variable, package, native.libraries):
+                    return f"{variable} was changed, and importing {package} may read it"
     return ""
 
 

@@ -25,7 +25,7 @@ from ci_lib.imports import kinds
 from ci_lib.model.ipc.import_log import Import
 from ci_lib.worker import gang_env
 from ci_lib.worker.forking import fast_exit, fork_safety, preloaded, side_effects, variables
-from ci_lib.worker.forking.preloaded import Effect, NativeCode, Trace
+from ci_lib.worker.forking.preloaded import Effect, NativeCode, Read, Trace
 from ci_lib.worker.forking.side_effects import Patch
 from ci_lib.worker.patches import imports
 
@@ -199,7 +199,7 @@ class _Tracer(imports.Observer):
             self._add(name, trace)
             _spans[name] = range(begun, next(_order))
             if kinds.path_of(module).endswith(".so") and package not in self._native:
-                trace.native = self._native[package] = NativeCode(dict(os.environ), [])
+                trace.native = self._native[package] = NativeCode(next(_order), dict(os.environ), [])
             if self._bindings and module is not None:
                 self._bindings.note(name, module)
 
@@ -233,14 +233,19 @@ class _Tracer(imports.Observer):
     def _note_read(self, name: str) -> None:
         if name not in self._trace.writes:
             value = os.environb.get(os.fsencode(name))
-            self._trace.reads.setdefault(name, None if value is None else os.fsdecode(value))
+            self._trace.reads.setdefault(
+                name, Read(next(_order), None if value is None else os.fsdecode(value))
+            )
 
     def _noting_write(self, write: Callable[..., None]) -> Callable[..., None]:
         def noted_write(environ: Any, name: Any, *value: Any) -> None:
             write(environ, name, *value)
-            if sys._getframe(1).f_code is not _set_variable.__code__:
-                name, text = os.fsdecode(name), os.fsdecode(value[0]) if value else None
-                self._trace.writes[name] = text
+            name, text = os.fsdecode(name), os.fsdecode(value[0]) if value else None
+            read = self._trace.reads.get(name)
+            # Inductor writes back the folder that it has read. Done again, that would undo a fork's own value.
+            is_written_back = read and read.value == text and name not in self._trace.writes
+            if not is_written_back and sys._getframe(1).f_code is not _set_variable.__code__:
+                self._trace.writes.setdefault(name, []).append((next(_order), text))
                 self._effect("state", _set_variable, name, text)
 
         return noted_write
