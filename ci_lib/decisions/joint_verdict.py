@@ -6,7 +6,6 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from ci_lib.decisions import stacks
 from ci_lib.devices.families import FAMILIES
 from ci_lib.model.results import verdicts
 from ci_lib.model.results.records import FailureKind, Fate, Outcome, RankResult, Verdict
@@ -37,7 +36,7 @@ def joint_verdict(test: str, results: Sequence[RankResult], left: Collection[int
         return _without_failure(test, results)
 
     causes = [result for result in bad if not lost_its_peer(result)]
-    stranded = all(r.fate is Fate.TIMED_OUT and stacks.in_collective(r.detail) for r in causes)
+    stranded = all(r.fate is Fate.TIMED_OUT and r.is_waiting for r in causes)
     is_own_socket = any(r.message.startswith(("ConnectionResetError", "BrokenPipeError")) for r in bad)
     deserter = _deserter(results, left) if stranded and not is_own_socket else None
     if deserter is not None:
@@ -49,7 +48,7 @@ def joint_verdict(test: str, results: Sequence[RankResult], left: Collection[int
         )
 
     # A rank stuck in a collective is waiting for the one that is stuck somewhere else.
-    first = min(causes or bad, key=lambda r: (r.at, stacks.in_collective(r.detail)))
+    first = min(causes or bad, key=lambda r: (r.at, r.is_waiting))
     kind = None if causes else FailureKind.LOST_PEER
     causes = causes or [first]
     uncovered = [result for result in causes if result.xfail is None]

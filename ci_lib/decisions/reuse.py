@@ -16,7 +16,7 @@ class Aftermath:
     results: Sequence[RankResult]
     is_complete: bool = True  # every rank got through, well or badly, and is alive
     has_left: bool = False  # a rank has closed its connections
-    is_in_step: bool = True  # the ranks have issued equally many operations on the default group
+    is_in_step: bool = True  # the ranks agree on their collectives so far
 
 
 def can_run_another(style: Style, after: Aftermath, blames_child: bool) -> bool:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
-from ci_lib.imports.kinds import is_project
+from ci_lib.imports.kinds import is_users
 
-_FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+) in (?P<function>.*)(?=(?:\n    (?P<code>.*))?)')
-_COLLECTIVE_FILES = ("/torch/distributed/", "/torch/nn/parallel/", "/torch/autograd/")  # the last for DDP
+_FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+) in (?P<function>.*)')
+_TORCH = re.compile(r"/torch(_\w+)?/")
+_RENDEZVOUS = re.compile(r"/torch/distributed/(distributed_c10d|rendezvous)\.py$")
 _HARNESS = re.compile(r'\s*File "(.*/(pluggy|unittest)/[^/]*|.*/(_pytest|ci_lib/worker)/.*|<string>)"')
 _EMPTY_THREAD = re.compile(r"^Thread .*first\):\n\n", re.MULTILINE)
 _C_STACK = "Current thread's C stack trace"  # from Python 3.14, after the Python stacks
@@ -36,12 +37,23 @@ def place(stack: str) -> str:
     return f" in {frame['function']} ({frame['file'].rpartition('/')[2]}:{frame['line']}){call}"
 
 
-def in_collective(stack: str) -> bool:
-    # A `wait` that has no frame of its own is native: that of a `Work`, or of its future.
-    return any(
-        any(part in frame["file"] for part in _COLLECTIVE_FILES) or ".wait()" in (frame["code"] or "")
-        for frame in _frames(stack)[:1]
-    )
+def users_lines(stack: str) -> list[tuple[str, int]]:
+    return [(frame["file"], int(frame["line"])) for frame in _own(_frames(stack))]
+
+
+def is_in_torch(stack: str) -> bool:
+    """So it is not in a `sleep`, nor in one of Python's own waits."""
+    return any(_TORCH.search(frame["file"]) and not is_users(frame["file"]) for frame in _frames(stack)[:1])
+
+
+def is_in_rendezvous(stack: str) -> bool:
+    """Ranks also wait for each other where no record can tell: to make a group, or with recording off."""
+    return any(_RENDEZVOUS.search(frame["file"]) for frame in _frames(stack)[:1])
+
+
+def has_other_threads(stack: str) -> bool:
+    """In the user's code."""
+    return len(_own(list(_FRAME.finditer(stack)))) > len(_own(_frames(stack)))
 
 
 def _frames(stack: str) -> list[re.Match[str]]:
@@ -51,4 +63,4 @@ def _frames(stack: str) -> list[re.Match[str]]:
 
 
 def _own(frames: list[re.Match[str]]) -> list[re.Match[str]]:
-    return [frame for frame in frames if is_project(frame["file"]) and "/ci_lib/kit/" not in frame["file"]]
+    return [frame for frame in frames if is_users(frame["file"])]

@@ -74,6 +74,7 @@ class Sample:
 
     cpu_ticks: int
     in_collective: bool = False  # all of them
+    awaits_timeout: bool = False  # one of them does, and its test may catch that
 
 
 @dataclass(frozen=True)
@@ -152,10 +153,10 @@ def death(rank: int | None, code: int, at: float, stack: str, when: str = "") ->
 
 
 def stopped_result(
-    rank: int | None, earlier: RankResult | None, stop: Stop, stack: str, now: float
+    rank: int | None, earlier: RankResult | None, stop: Stop, stack: str, now: float, is_waiting: bool = False
 ) -> RankResult:
     """`earlier` is what the rank said before it hung, in its teardown or in a `finally`."""
-    result = RankResult(rank, stop.fate, stop.why + stacks.place(stack), stack, at=now)
+    result = RankResult(rank, stop.fate, stop.why + stacks.place(stack), stack, at=now, is_waiting=is_waiting)
     if earlier is None:
         return result
     return _followed_by(earlier, result) if stop.fate is Fate.TIMED_OUT else earlier
@@ -184,7 +185,7 @@ def _followed_by(earlier: RankResult, later: RankResult) -> RankResult:
 
 
 def _after_sample(state: Progress, sample: Sample, now: float) -> tuple[Progress, list[Action]]:
-    was_idle, grace = is_idle(state, sample.cpu_ticks), state.terms.grace
+    was_idle, grace = is_idle(state, sample.cpu_ticks) and not sample.awaits_timeout, state.terms.grace
     busy_at = state.busy_at if was_idle else now
     outside_at = state.outside_at if was_idle and sample.in_collective else now
     idle, in_collective = now - busy_at, now - outside_at

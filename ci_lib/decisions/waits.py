@@ -24,7 +24,7 @@ Waits = Mapping[int, Wait]  # by parent
 class Stuck:
     parent: int
     children: tuple[Child, ...]
-    is_certain: bool  # if not, it counts only where the parent's stack shows a collective
+    is_certain: bool  # if not, it counts only where the parent waits for its peers
 
 
 def follow(

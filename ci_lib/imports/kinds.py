@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 _STANDARD = os.path.dirname(os.__file__) + "/"
+_OURS = os.path.dirname(os.path.dirname(__file__)) + "/"
 _TRUSTED = ("torch", "torch_npu", "numpy", "typing_extensions", "pytest", "_pytest", "pluggy", "ci_lib")
 # Importing these changes how torch behaves.
 _INTRUSIVE = ("torch.testing._internal.common_utils", "torch_npu.contrib", "torch_npu.testing")
@@ -21,6 +22,11 @@ def is_standard(path: str) -> bool:
 
 def is_project(path: str) -> bool:
     return path.startswith("/") and not is_library(path) and not is_standard(path)
+
+
+def is_users(path: str) -> bool:
+    """Whether a report should point at a line of this file. ci-lib itself may be installed from a checkout."""
+    return is_project(path) and not path.startswith(_OURS)
 
 
 def is_trusted(module: str) -> bool:

@@ -32,6 +32,7 @@ class Dependency:
 _DEATHS = "the watch on processes that tests start"
 _WARM = "warm starts"
 _EXIT = "the orderly exit of forked processes"
+_COLLECTIVES = "the check of collectives"
 _SESSIONS = "pytest sessions in forked processes"
 TABLE = (
     Dependency(
@@ -98,6 +99,17 @@ TABLE = (
         "marked tests, and private ports for torch's stores",
         True,
         "tcpstore_ports.map_store_ports",
+    ),
+    Dependency(
+        "torch.distributed.distributed_c10d",
+        "_World.default_pg _World.pg_map _World.pg_group_ranks Work.wait ProcessGroup._get_backend",
+        _COLLECTIVES,
+    ),
+    Dependency(
+        "torch",
+        "_C._dispatch_library _C._dispatch_find_schema_or_throw _C._dispatch_keyset_full_after _C.DisableTorchFunction",
+        _COLLECTIVES,
+        patch="collectives.record_collectives",
     ),
     Dependency(
         "torch.multiprocessing.spawn",

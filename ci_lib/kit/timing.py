@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import statistics
+import sys
 import time
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -58,7 +60,10 @@ class Stopwatch:
         # Rank 0's reading counts, so that the ranks agree while another job rewrites the file.
         call = f"stopwatch({name!r}, warmup={warmup}, rounds={rounds})"
         baseline = self._notes.exchange(call, baselines.look_up(self._file, key))[0]
-        times = [self._time(block) for _ in range(warmup + rounds)][warmup:]
+        # Recording would add to the figures. Under plain pytest there is none.
+        recording = sys.modules.get("ci_lib.worker.patches.collectives")
+        with recording.paused() if recording else contextlib.nullcontext():
+            times = [self._time(block) for _ in range(warmup + rounds)][warmup:]
         seconds = figure_of(self._notes.exchange(call, times).values())
         self._item.user_properties.append(as_property(name, seconds, baseline))
 

@@ -27,6 +27,7 @@ class Override:
     disabled: Optional[str] = None  # the reason
     expect_deaths: bool = False
     retries: Optional[int] = None
+    ignore_collectives: bool = False
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,12 @@ class Suite:
     )
     cold: bool = option(
         False, OptionKind.SWITCH, "Start new interpreters instead of forking.", affects_tests=True
+    )
+    ignore_collectives: bool = option(
+        False,
+        OptionKind.SWITCH,
+        "Do not record collectives, or check that the ranks agree.",
+        affects_tests=True,
     )
     preload: tuple[str, ...] = ()
     private_folder: bool = option(

@@ -99,6 +99,7 @@ class OverrideKeys(Model):
     disabled: Optional[Reason] = key("Skip these tests, for this reason.")
     expect_deaths: Flag = key("A child process that dies is no failure.", False)
     retries: Optional[Retries] = key("In place of the suite's.")
+    ignore_collectives: Flag = key("Do not record or check these tests' collectives.", False)
 
 
 def _type_of(option: Option) -> Any:

@@ -26,7 +26,12 @@ def printable(text: str) -> str:
 
 def account(verdict: Verdict, job: JobRecord) -> str:
     """The cause and its traceback, then every process's fate, then the others' tracebacks and stacks."""
-    parts = [verdict.message, verdict.ranks[0].detail if verdict.ranks else "", "\n".join(verdict.hints)]
+    parts = [
+        verdict.message,
+        verdict.calls,
+        verdict.ranks[0].detail if verdict.ranks else "",
+        "\n".join(verdict.hints),
+    ]
     if len(verdict.ranks) > 1:
         in_order = sorted(verdict.ranks, key=lambda result: (bool(result.child), result.rank or 0))
         parts.append("\n".join(f"{result.who}: {fate(result)}" for result in in_order))

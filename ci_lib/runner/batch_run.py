@@ -111,6 +111,8 @@ class BatchRun:
         gang = started or Gang(job, self._lease, self._label, workspace.workdir, self._first.is_plain)
         self._passed, self._has_failed, self._workspace = {}, False, workspace
         self._ledger = Ledger(gang)
+        if self._first.ignore_collectives:
+            gang.ignore_collectives()
         try:
             if (
                 not job.why_children_start_cold
@@ -197,7 +199,7 @@ class BatchRun:
             return False
         if step.is_complete:
             return True
-        verdict = explained(joint_verdict("", step.with_output()), job.family)
+        verdict = explained(step.with_collectives(joint_verdict("", step.with_output())), job.family)
         while self._pending:  # a new gang would fare no better
             case = self._pending[0]
             self._settle(case, verdicts.in_phase(Phase.IMPORT, verdict, case.id))
@@ -298,9 +300,7 @@ class BatchRun:
             job.emit(Started(case.id))
         ledger.test = case.id
         timeout = min(case.timeout, round(self._time_left(case), 1) or 0.1)
-        step = Supervision(
-            gang, timeout, None if case.expect_deaths else ledger, is_last=case.style is Style.FRESH
-        )
+        step = Supervision(gang, timeout, ledger, case.expect_deaths, is_last=case.style is Style.FRESH)
         try:
             await step.run()
         except asyncio.CancelledError:

@@ -91,7 +91,7 @@ class ScriptRun(BatchRun):
         job, case, started = self._job, self._first, time.monotonic()
         self._ledger.test = case.id
         timeout = min(case.timeout, max(round(self._time_left(case), 1), job.suite.grace))
-        step = Supervision(gang, timeout, None if case.expect_deaths else self._ledger, by_exit_code=True)
+        step = Supervision(gang, timeout, self._ledger, case.expect_deaths, by_exit_code=True)
         await step.run()
         seconds = round(time.monotonic() - started, 3)
         job.seconds_by_file[case.file] += seconds

@@ -3,6 +3,7 @@ import pytest
 from ci_lib.decisions import stacks
 
 C10D = '  File "/env/site-packages/torch/distributed/distributed_c10d.py", line 3252 in all_reduce\n'
+AUTOGRAD = '  File "/env/site-packages/torch/autograd/graph.py", line 9 in _engine_run_backward\n'
 OWN = '  File "/project/test_a.py", line 6 in test_sum\n'
 PYTEST = '  File "/env/site-packages/_pytest/python.py", line 1 in pytest_pyfunc_call\n'
 MAIN = "Current thread 0x1 (most recent call first):\n"
@@ -13,16 +14,31 @@ NATIVE = (
 
 
 @pytest.mark.parametrize(
-    ("dump", "place", "in_collective"),
+    ("dump", "place"),
     [
-        (MAIN + OWN + PYTEST, " in test_sum (test_a.py:6)", False),
-        (OTHER + MAIN + C10D + OWN, " in test_sum (test_a.py:6), calling all_reduce", True),
-        (MAIN + C10D, " in all_reduce (distributed_c10d.py:3252)", True),
-        (MAIN + OWN + NATIVE, " in test_sum (test_a.py:6)", False),
-        ("", "", False),
+        (MAIN + OWN + PYTEST, " in test_sum (test_a.py:6)"),
+        (OTHER + MAIN + C10D + OWN, " in test_sum (test_a.py:6), calling all_reduce"),
+        (MAIN + C10D, " in all_reduce (distributed_c10d.py:3252)"),
+        (MAIN + OWN + NATIVE, " in test_sum (test_a.py:6)"),
+        ("", ""),
     ],
 )
-def test_place(dump, place, in_collective):
+def test_place(dump, place):
     stack = stacks.tidy(dump, lambda file, line: "code()")
-    assert (stacks.place(stack), stacks.in_collective(stack)) == (place, in_collective)
+    assert stacks.place(stack) == place
     assert "_pytest" not in stack
+
+
+@pytest.mark.parametrize(
+    ("stack", "in_torch", "in_rendezvous", "has_other_threads"),
+    [
+        (MAIN + OWN, False, False, False),
+        (OTHER + MAIN + C10D + OWN, True, True, True),
+        (MAIN + AUTOGRAD + OWN, True, False, False),
+        (MAIN + OWN + AUTOGRAD + OWN, False, False, False),
+    ],
+)
+def test_where_it_is(stack, in_torch, in_rendezvous, has_other_threads):
+    assert stacks.is_in_torch(stack) == in_torch
+    assert stacks.is_in_rendezvous(stack) == in_rendezvous
+    assert stacks.has_other_threads(stack) == has_other_threads

@@ -35,6 +35,9 @@ RUNS = {
     "program-meaning": ["program_meaning.py"],
     "program-meaning-cold": ["program_meaning.py", "--cold"],
     "torch-harness": ["torch_harness.py"],
+    "disagreeing": ["disagreeing.py"],
+    "hanging": ["hanging.py"],
+    "agreeing": ["agreeing.py", "--grace", "2"],
     "every-rank": ["every_rank.py", "--launch", "torchrun", "--grace", "2"],
 }
 # What a run cannot promise.
@@ -55,10 +58,10 @@ def expectations():
     for run, (file, *_) in RUNS.items():
         kind = "exhaustive" if run.endswith("-cold") else "slow" if run in SLOW else "compat"
         marks = [pytest.mark.xdist_group(run), getattr(pytest.mark, kind)]
-        if run in ("spawn-meaning", "torch-harness", "every-rank"):
+        if run in ("spawn-meaning", "torch-harness", "every-rank", "hanging", "agreeing"):
             marks.append(pytest.mark.slow)
         for node in ast.walk(ast.parse((SAMPLES / file).read_text())):
-            name = getattr(node, "name", "")
+            name = node.name if isinstance(node, ast.FunctionDef) else ""
             if name.startswith("test_") and name not in EXEMPT.get(run, ()):
                 yield pytest.param(run, name, ast.get_docstring(node), id=f"{run}-{name}", marks=marks)
 

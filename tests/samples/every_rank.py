@@ -71,7 +71,7 @@ def test_one_returns_while_the_other_waits_for_its_work():
 
 
 def test_one_leaves_a_collective_unanswered():
-    """passed"""
+    """failure | rank 1 finished and never answered all_reduce"""
     if RANK == 0:
         dist.all_reduce(torch.tensor([5]), async_op=True)
 

@@ -22,6 +22,16 @@ def ledger_file(gang: str) -> str:
     return f"{gang}/ledger"
 
 
+def worlds_file(gang: str) -> str:
+    """Lists the rings in which its ranks record their collectives."""
+    return f"{gang}/worlds"
+
+
+def ignore_collectives_file(gang: str) -> str:
+    """If it exists, they record none."""
+    return f"{gang}/ignore-collectives"
+
+
 def in_flight_files(gang: str, pid: int) -> tuple[str, str]:
     """Opening the first, a FIFO, asks a rank what exception it is handling. The second is the answer."""
     return f"{gang}/question.{pid}", f"{gang}/answer.{pid}"

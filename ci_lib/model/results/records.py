@@ -36,9 +36,20 @@ class FailureKind(Enum):
     TIMED_OUT = "timed out"
     LOST_PEER = "lost peer"  # every process that failed only saw another go
     LEFT_PEERS = "left peers"  # a rank finished while others waited for it
+    MISMATCH = "mismatch"  # ranks disagree about a collective
+    DEADLOCK = "deadlock"
+    NEVER_ANSWERED = "never answered"  # a rank finished without making a call that others made
     STRICT_XFAIL = "strict xfail"
     INTERRUPTED = "interrupted"
     NO_RESULT = "no result"
+
+
+_BETWEEN_RANKS = (
+    FailureKind.LEFT_PEERS,
+    FailureKind.MISMATCH,
+    FailureKind.DEADLOCK,
+    FailureKind.NEVER_ANSWERED,
+)
 
 
 class Phase(Enum):
@@ -73,6 +84,7 @@ class RankResult:
     strict: bool = False  # that xfail forbids a pass
     phase: Phase = Phase.TEST
     signal: int = 0  # that killed it
+    is_waiting: bool = False  # for its peers, when it was stopped
 
     @property
     def raised(self) -> str:
@@ -105,11 +117,12 @@ class Verdict:
     phase: Phase = Phase.TEST
     rank: Optional[int] = None  # that is to blame
     signal: int = 0
+    calls: str = ""  # the ranks' last collectives, side by side
 
     @property
     def cause(self) -> str:
         """The message without the rank, so that one fault reads alike on whichever rank it strikes."""
         first = self.ranks[0] if self.ranks else None
-        if first and first.rank is not None and first.message and self.kind is not FailureKind.LEFT_PEERS:
+        if first and first.rank is not None and first.message and self.kind not in _BETWEEN_RANKS:
             return self.phase.prefix + first.message
         return self.message

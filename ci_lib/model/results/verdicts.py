@@ -38,6 +38,7 @@ def failure(
     ranks: Sequence[RankResult],
     kind: FailureKind | None = None,
     message: str = "",
+    calls: str = "",
 ) -> Verdict:
     """`ranks` leads with the cause, which gives the kind and the message unless they are named."""
     first = ranks[0]
@@ -51,6 +52,7 @@ def failure(
         phase=first.phase,
         rank=first.rank,
         signal=first.signal,
+        calls=calls,
     )
 
 
@@ -61,4 +63,4 @@ def in_phase(phase: Phase, verdict: Verdict, test: str | None = None) -> Verdict
 
 def brief(verdict: Verdict) -> Verdict:
     """Without the texts that take up memory."""
-    return replace(verdict, ranks=(), hints=(), warnings=())
+    return replace(verdict, ranks=(), hints=(), warnings=(), calls="")

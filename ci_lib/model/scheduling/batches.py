@@ -41,6 +41,7 @@ class Case:
     alone: bool = False
     disabled: str | None = None
     expect_deaths: bool = False
+    ignore_collectives: bool = False
     is_plain: bool = False  # it runs again, alone, in the project's own folder and the caller's TMPDIR
     why_cold: str = ""
     is_repeat: bool = False  # it has its verdict, and runs again only for what it leaves to later tests
@@ -94,6 +95,7 @@ def _overridden(case: Case, override: Override) -> Case:
         alone=case.alone or override.alone,
         disabled=case.disabled if override.disabled is None else override.disabled,
         expect_deaths=case.expect_deaths or override.expect_deaths,
+        ignore_collectives=case.ignore_collectives or override.ignore_collectives,
     )
 
 
@@ -133,7 +135,8 @@ def group(cases: Iterable[Case], span_files: bool) -> list[Batch]:
     for case in cases:
         own = case.id if case.style in (Style.FRESH, Style.SCRIPT, Style.COMMAND) else ""
         file = "" if span_files else case.file
-        batches.setdefault((own, file, case.style, case.processes, case.devices, case.alone), []).append(case)
+        surroundings = (case.style, case.processes, case.devices, case.alone, case.ignore_collectives)
+        batches.setdefault((own, file, surroundings), []).append(case)
     return [tuple(batch) for batch in batches.values()]
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 
 _TEMPORARY = re.compile(r"/tmp/[^\s'\"]+")
-# Addresses, ranks, ports, sizes and times differ from one failure to the next. An error code does not.
+# Addresses, ranks, ports, sizes and times differ from one failure to the next. An error code, or a line, does not.
 _NUMBER = re.compile(
-    r"(code\W{0,3}(?:is )?-?\d+)|\b(?:0x[0-9a-f]+|\d+(?:\.\d+)?(?:e[-+]?\d+)?)", re.IGNORECASE
+    r"(code\W{0,3}(?:is )?-?\d+|\.py:\d+)|\b(?:0x[0-9a-f]+|\d+(?:\.\d+)?(?:e[-+]?\d+)?)", re.IGNORECASE
 )
 _ASSERTION = re.compile(r"assert\b|AssertionError\b|Failed\b")
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 from ci_lib.decisions import stacks, waits
@@ -54,7 +55,9 @@ class Ledger:
         )
         return [child for child in own if processes.is_alive(child.pid)]
 
-    async def waited_on_in_vain(self, grace: float) -> list[Child]:
+    async def waited_on_in_vain(
+        self, grace: float, is_waiting: Callable[[int], Awaitable[bool]]
+    ) -> list[Child]:
         """The dead children of a parent that has sat in one untimed wait for `grace` seconds since."""
         dead = [
             child
@@ -68,7 +71,6 @@ class Ledger:
         answers = [answer for answer in answers if processes.ask(answer.pid, WAIT_SIGNAL)]  # for next time
         self._waits, stuck = waits.follow(self._waits, answers, dead, grace, time.monotonic())
         for one in stuck:
-            await self._gang.ask_for_stacks([one.parent], patience=1)
-            if one.is_certain or stacks.in_collective(self._gang.stack_of(one.parent)):
+            if one.is_certain or await is_waiting(one.parent):
                 return list(one.children)
         return []

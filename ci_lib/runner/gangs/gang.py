@@ -23,6 +23,7 @@ from ci_lib.model.ipc.protocol import Session, Task
 from ci_lib.model.results.records import RankResult
 from ci_lib.runner import environment
 from ci_lib.runner.context import JobContext
+from ci_lib.runner.gangs.call_logs import CallLogs
 from ci_lib.runner.gangs.logs import Log
 from ci_lib.runner.gangs.workers import Inbox, Worker
 from ci_lib.runner.gangs.workspace import name_of
@@ -53,8 +54,14 @@ class Gang:
         self._stem = f"{job.spec.results}/logs/{number}-{name_of(label)}"
         os.mkdir(self.scratch)
         self._tmpdir = tempfile.gettempdir() if is_plain else scratch.make_tmpdir(self.scratch)
+        self.call_logs = CallLogs(self.scratch)
         if is_plain:
             Path(names.alone_file(self.scratch)).touch()
+        if job.suite.ignore_collectives:
+            self.ignore_collectives()
+
+    def ignore_collectives(self) -> None:
+        Path(names.ignore_collectives_file(self.scratch)).touch()
 
     def task(
         self, rank: int | None = None, size: int = 1, keeper: bool = False, is_launched: bool = True

@@ -45,7 +45,9 @@ def judge(case: Case, step: Supervision, ledger: Ledger | None, family: Family) 
         verdict = joint_verdict(case.id, [*step.with_output(), *deaths], step.left)
         noticed = [c for c in ledger.children.deaths() if c.test == case.id and c not in blamed]
         verdict = replace(verdict, ranks=(*verdict.ranks, *map(ledger.result, noticed[:16])))
-        verdict = explained(verdict, family, blames_child=bool(deaths))
+    verdict = step.with_collectives(verdict)
+    if verdict.outcome.is_bad:
+        verdict = explained(verdict, family, blames_child=bool(deaths) and not verdict.calls)
     elif verdict.outcome is Outcome.XFAILED:
         verdict = replace(verdict, ranks=())
     ledger.children.forget(case.id)
@@ -88,5 +90,6 @@ def explained(verdict: Verdict, family: Family, blames_child: bool = False) -> V
         ):  # an exception or a crash is a bug to fix
             override = json.dumps({verdict.test: {"expect_deaths": True}}, ensure_ascii=False)
             hints.append(f"If the process is meant to end like this, add to the suite: overrides: {override}")
-    infrastructure = bool(explanation and explanation.infrastructure and is_cause)
+    is_ranks_fault = bool(verdict.calls) and verdict.outcome is Outcome.FAILED  # whatever the device says
+    infrastructure = bool(explanation and explanation.infrastructure and is_cause) and not is_ranks_fault
     return replace(verdict, hints=tuple(hints), infrastructure=infrastructure)

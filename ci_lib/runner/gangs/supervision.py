@@ -12,6 +12,7 @@ from dataclasses import replace
 from ci_lib.decisions import stacks
 from ci_lib.decisions import supervision as rules
 from ci_lib.decisions.children import Child
+from ci_lib.decisions.collectives.verdict import revised
 from ci_lib.decisions.reuse import Aftermath
 from ci_lib.decisions.supervision import (
     NewLimit,
@@ -36,8 +37,9 @@ from ci_lib.model.ipc.protocol import (
     Ready,
     RestartClock,
 )
-from ci_lib.model.results.records import Fate, RankResult
+from ci_lib.model.results.records import Fate, RankResult, Verdict
 from ci_lib.runner.gangs.child_ledger import Ledger
+from ci_lib.runner.gangs.collective_watch import CollectiveWatch
 from ci_lib.runner.gangs.gang import Gang
 from ci_lib.runner.gangs.workers import Worker
 
@@ -55,16 +57,19 @@ class Supervision:
         gang: Gang,
         timeout: float,
         ledger: Ledger | None = None,
+        expect_deaths: bool = False,
         is_last: bool = False,
         by_exit_code: bool = False,
     ) -> None:
         self._gang, self._ledger, self._by_exit_code = gang, ledger, by_exit_code
+        self._expect_deaths, self._collectives = expect_deaths, CollectiveWatch(gang)
+        self._has_collective_fault = False
         self._debug = gang.job.spec.debug
         debugged_rank = self._debug.rank if self._debug else None
         terms = rules.Terms(len(gang.workers), timeout, gang.job.suite.grace, is_last, debugged_rank)
         self._state = rules.begin(terms, time.monotonic())
         self._stopped: dict[int, RankResult] = {}
-        self._descendants: list[RankResult] = []
+        self._descendants: dict[int, RankResult] = {}  # by pid
         self._operations: set[int] = set()  # the ranks' counts
         self.waited_on: list[Child] = []
         self.properties: dict[str, str] = {}
@@ -89,14 +94,29 @@ class Supervision:
         return self._state.left
 
     def aftermath(self) -> Aftermath:
-        return Aftermath(self.results(), self.is_complete, bool(self.left), len(self._operations) <= 1)
+        is_in_step = len(self._operations) <= 1 and not self._has_collective_fault
+        return Aftermath(self.results(), self.is_complete, bool(self.left), is_in_step)
 
     def results(self) -> list[RankResult]:
         known = {**self._state.results, **self._stopped}
-        return [*(known[rank] for rank in range(len(self._gang.workers))), *self._descendants]
+        return [*(known[rank] for rank in range(len(self._gang.workers))), *self._descendants.values()]
 
     def with_output(self) -> list[RankResult]:
-        return [*map(self._gang.with_output, self._gang.workers, self.results()), *self._descendants]
+        return [*map(self._gang.with_output, self._gang.workers, self.results()), *self._descendants.values()]
+
+    def with_collectives(self, verdict: Verdict) -> Verdict:
+        """The verdict, once the ranks' records have had their say. Call it once."""
+        if not self._stopped:  # or else they were read when the ranks were stopped
+            self._update_collectives()
+        if not self._gang.call_logs.worlds and not self._descendants:
+            return verdict
+        pids = [*(worker.pid for worker in self._gang.workers), *self._descendants]
+        evidence = self._collectives.evidence(dict(zip(pids, self.results())))
+        revision = revised(verdict, evidence)
+        if revision is not verdict:  # only now are the logs worth reading
+            revision = revised(verdict, replace(evidence, results=dict(zip(pids, self.with_output()))))
+            self._has_collective_fault = True
+        return revision
 
     async def run(self) -> None:
         try:
@@ -116,7 +136,9 @@ class Supervision:
                 continue
             tick = time.monotonic() + _TICK_SECONDS
             self._show_output()
-            if stop := self._observe(Silence()) or await self._check_children() or await self._sample():
+            self._update_collectives()
+            stop = self._observe(Silence()) or await self._check_children() or await self._check_collectives()
+            if stop := stop or await self._sample():
                 return stop
         return None
 
@@ -159,17 +181,31 @@ class Supervision:
         pids = [gang.workers[rank].pid for rank in self._state.unfinished]
         sample = Sample(sum(process.cpu_ticks for process in map(processes.look_up, pids) if process))
         if rules.is_idle(self._state, sample.cpu_ticks):  # reading the stack of a running thread can crash it
-            await gang.ask_for_stacks(pids, patience=0.3)
-            sample = replace(
-                sample, in_collective=all(stacks.in_collective(gang.stack_of(pid)) for pid in pids)
-            )
+            watch, deadline = self._collectives, self._state.deadline
+            await watch.look_at(pids)
+            awaits_timeout = any(watch.times_out_by_design(pid, deadline) for pid in pids)
+            sample = Sample(sample.cpu_ticks, all(map(watch.is_waiting, pids)), awaits_timeout)
         return self._observe(sample)
 
+    def _update_collectives(self) -> None:
+        if self._ledger:
+            self._ledger.update()
+        done = {self._gang.workers[rank].pid: self._state.results[rank] for rank in self._state.done}
+        self._collectives.update(done, self._ledger.children.by_pid if self._ledger else {})
+
+    async def _check_collectives(self) -> Stop | None:
+        if not self._debug and await self._collectives.finds_a_fault(self._state.deadline):
+            return Stop(Fate.STOPPED, rules.STOPPED)
+        return None
+
+    async def _is_waiting(self, pid: int) -> bool:
+        await self._collectives.look_at([pid])
+        return self._collectives.is_waiting(pid)
+
     async def _check_children(self) -> Stop | None:
-        if self._ledger is None or self._debug:
+        if self._ledger is None or self._expect_deaths or self._debug:
             return None
-        self._ledger.update()
-        self.waited_on = await self._ledger.waited_on_in_vain(self._gang.job.suite.grace)
+        self.waited_on = await self._ledger.waited_on_in_vain(self._gang.job.suite.grace, self._is_waiting)
         return Stop(Fate.STOPPED, "still waiting for a dead process") if self.waited_on else None
 
     async def _stop(self, stop: Stop) -> None:
@@ -180,18 +216,27 @@ class Supervision:
         below = [process for process in below if not processes.is_helper(process)][:_MAX_DESCENDANTS_SHOWN]
         pids = [*(worker.pid for worker in unfinished.values()), *(process.pid for process in below)]
         await gang.ask_for_stacks(pids, patience=3.0 if is_timeout else 0.3)
+        watch = self._collectives
+        self._update_collectives()
+        watch.read_stacks(pids)
         for rank, worker in unfinished.items():
             stack, earlier = gang.stack_of(worker.pid), self._state.results.get(rank)
-            if is_timeout and not earlier and (raised := await gang.in_flight(worker)):
+            if (is_timeout or watch.stopped_for) and not earlier and (raised := await gang.in_flight(worker)):
                 message, _, detail = raised.partition("\n")
                 earlier = RankResult(worker.task.rank, Fate.FAILED, message, detail, at=now - 1e-3)
-            self._stopped[rank] = rules.stopped_result(worker.task.rank, earlier, stop, stack, now)
+            is_waiting = watch.is_waiting(worker.pid)
+            self._stopped[rank] = rules.stopped_result(
+                worker.task.rank, earlier, stop, stack, now, is_waiting
+            )
         for process in below:
             child = self._ledger.children.by_pid.get(process.pid) if self._ledger else None
             name = f"{child.born.name if child and child.born else process.name} (pid {process.pid})"
             stack = gang.stack_of(process.pid)
             message = rules.STOPPED + stacks.place(stack)
-            self._descendants.append(RankResult(None, Fate.STOPPED, message, stack, child=name, at=now))
+            is_waiting = watch.is_waiting(process.pid)
+            self._descendants[process.pid] = RankResult(
+                None, Fate.STOPPED, message, stack, child=name, at=now, is_waiting=is_waiting
+            )
 
     def _show_output(self) -> None:
         if self._debug:

@@ -1,0 +1,104 @@
+"""Whether a finding, or what the ranks themselves reported, leads a test's verdict."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from ci_lib.decisions import stacks
+from ci_lib.decisions.collectives import findings, wording
+from ci_lib.decisions.collectives.findings import Finding, IsCaught, View
+from ci_lib.decisions.joint_verdict import lost_its_peer
+from ci_lib.model.results import verdicts
+from ci_lib.model.results.records import FailureKind, Fate, Outcome, RankResult, Verdict
+
+_OWN_FAULTS = (Fate.FAILED, Fate.ERROR, Fate.DIED)
+
+
+@dataclass(frozen=True)
+class Evidence:
+    views: Sequence[View]
+    results: Mapping[int, RankResult]  # by pid
+    now: float
+    is_caught: IsCaught
+    stopped_for: Finding | None = None
+
+
+def revised(verdict: Verdict, evidence: Evidence) -> Verdict:
+    """`verdict` is what the results alone give."""
+    if verdict.outcome is Outcome.XFAILED:
+        return verdict
+    results = verdict.ranks if len(verdict.ranks) > 1 else tuple(evidence.results.values())
+    if evidence.stopped_for and verdict.kind is FailureKind.INTERRUPTED:
+        return _verdict(verdict, evidence.stopped_for, results, evidence)
+    if verdict.outcome.is_bad:
+        found = [one for view in evidence.views for one in findings.of_a_failure(view)]
+        found = [one for one in found if _explains(one, verdict, results)]
+    else:
+        found = [
+            one
+            for view in evidence.views
+            if (one := findings.of_a_pass(view, evidence.now, evidence.is_caught))
+        ]
+    for finding in found:
+        if finding.kind is FailureKind.TIMED_OUT:
+            return _led_by_awaited(verdict, evidence.results.get(_pid(finding)), finding)
+        if finding.kind is not FailureKind.MISMATCH or not _follows_from_a_failure(finding, results):
+            return _verdict(verdict, finding, results, evidence)
+    if verdict.kind is FailureKind.TIMED_OUT and any(one.child and one.is_waiting for one in results):
+        # They wait where nothing is recorded, as for a group to be made.
+        late = (one for one in results if one.child.startswith("rank") and not one.is_waiting)
+        return _led_by_awaited(verdict, next(late, None), None)
+    return verdict
+
+
+def _explains(finding: Finding, verdict: Verdict, results: Sequence[RankResult]) -> bool:
+    def has_its_error(result: RankResult) -> bool:
+        text = result.raised if result.detail else result.output
+        return any(error in text for error in finding.errors)
+
+    faults = [result for result in results if result.fate in _OWN_FAULTS]
+    if finding.kind is FailureKind.TIMED_OUT:
+        return verdict.kind is FailureKind.TIMED_OUT
+    if finding.kind is FailureKind.MISMATCH:  # an error that the test has caught explains no later failure
+        has_unknown_fault = any(one.is_noticed for one in finding.view.processes.values())
+        return not finding.has_error or has_unknown_fault or any(map(has_its_error, results)) or not faults
+    return all(has_its_error(result) or lost_its_peer(result) for result in faults)
+
+
+def _follows_from_a_failure(finding: Finding, results: Sequence[RankResult]) -> bool:
+    """A rank that has failed or skipped goes on to its teardown, whose collectives meet the test's."""
+    if any(result.fate in (*_OWN_FAULTS, Fate.SKIPPED) and 0 < result.at < finding.at for result in results):
+        return True
+    handled = [issued.call.handling for issued in finding.calls.values() if issued.call.handling]
+    return any(error.partition(":")[0] in result.raised for error in handled for result in results)
+
+
+def _pid(finding: Finding) -> int:
+    process = finding.view.processes.get([*finding.culprits, *finding.calls][0])
+    return process.pid if process else 0
+
+
+def _verdict(
+    verdict: Verdict, finding: Finding, results: Sequence[RankResult], evidence: Evidence
+) -> Verdict:
+    own = evidence.results.get(_pid(finding))
+    results = sorted(results, key=lambda result: not (own and result.who == own.who))
+    if expected := [result for result in results if result.xfail is not None]:
+        return verdicts.expected_failure(verdict.test, expected)
+    did = f"skipped ({own.message})" if own and own.fate is Fate.SKIPPED else "finished"
+    message, calls = wording.headline(finding, did), wording.table(finding)
+    return verdicts.failure(verdict.test, Outcome.FAILED, results, finding.kind, message, calls)
+
+
+def _led_by_awaited(verdict: Verdict, awaited: RankResult | None, finding: Finding | None) -> Verdict:
+    calls = wording.table(finding) if finding else ""
+    if awaited is None or awaited.fate not in (Fate.TIMED_OUT, Fate.STOPPED):
+        return replace(verdict, calls=calls)
+    others = [result for result in verdict.ranks if result.who != awaited.who]
+    if awaited.child:  # it was only stopped, with the test that had run out of time
+        name = f"rank {finding.culprits[0]} (pid {_pid(finding)})" if finding else awaited.child
+        message = f"timed out{stacks.place(awaited.detail)}"
+        awaited = replace(awaited, fate=Fate.TIMED_OUT, message=message, child=name)
+    message = f"{awaited.who}: {awaited.message}" + (f"; {wording.headline(finding)}" if finding else "")
+    return verdicts.failure(verdict.test, verdict.outcome, [awaited, *others], None, message, calls)

@@ -1,0 +1,119 @@
+"""A finding as a headline, and as a table of the ranks' last calls."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+
+from ci_lib.decisions.collectives.comparison import POINT_TO_POINT, OddOneOut, UnpairedSplit, peer_of
+from ci_lib.decisions.collectives.findings import Finding
+from ci_lib.decisions.collectives.matching import Channel, Issued
+from ci_lib.model.ipc.call_log import NOBODY, Call
+from ci_lib.model.results.records import FailureKind
+from ci_lib.model.text import counted
+
+_MOST_COLUMNS, _MOST_CLAUSES, _MOST_LISTED = 3, 4, 8
+
+
+def headline(finding: Finding, did: str = "finished") -> str:
+    """`did` is how the ranks ended that others were left waiting for."""
+    calls, culprits = finding.calls, ranks(finding.culprits)
+    if isinstance(finding.difference, OddOneOut):
+        text = _odd_one_out(finding, finding.difference)
+    elif isinstance(split := finding.difference, UnpairedSplit):
+        text = (
+            f"the sizes in {_where(calls[split.taker])} do not pair up: rank {split.giver} sends "
+            f"{counted(split.given, 'element')} to rank {split.taker}, which expects {split.taken}"
+        )
+    elif finding.kind is FailureKind.DEADLOCK:
+        waits = {rank: f"in {_where(issued)} for {ranks(issued.missing)}" for rank, issued in calls.items()}
+        text = f"deadlock: {_clauses(waits, 'waits', 'wait')}"
+    elif finding.kind is FailureKind.LEFT_PEERS:
+        text = f"{culprits} {did} and left {ranks(calls)} waiting in {_where(_first(finding))}"
+    elif finding.kind is FailureKind.NEVER_ANSWERED:
+        text = f"{culprits} {did} and never answered {_where(_first(finding))} of {ranks(calls)}"
+    else:
+        text = f"{ranks(calls)} {'waits' if len(calls) == 1 else 'wait'} for it in {_where(_first(finding))}"
+    handling = next((issued for issued in calls.values() if issued.call.handling), None)
+    return f"{text}; rank {handling.rank} was handling {handling.call.handling}" if handling else text
+
+
+def table(finding: Finding) -> str:
+    """One column for each rank that shows something new. The last row is the one in question."""
+    columns: dict[tuple[str, ...], list[int]] = {}
+    for rank in dict.fromkeys((*finding.culprits, *finding.calls)):
+        columns.setdefault(_column(finding, rank), []).append(rank)
+    shown = sorted(itertools.islice(columns.items(), _MOST_COLUMNS), key=lambda column: min(column[1]))
+    height = max(len(cells) for cells, _ in shown)
+    texts = [(ranks(sorted(owners)), *[""] * (height - len(cells)), *cells) for cells, owners in shown]
+    widths = [max(map(len, column)) for column in texts]
+    rows = [" | ".join(map(str.ljust, row, widths)).rstrip() for row in zip(*texts)]
+    return "\n".join(["The last calls:", *(f"  {row}" for row in rows[:-1]), f"> {rows[-1]}"])
+
+
+def ranks(numbers: Iterable[int]) -> str:
+    names = [str(number) for number in numbers]
+    if len(names) > _MOST_LISTED:
+        names[_MOST_LISTED - 1 :] = [f"{len(names) - _MOST_LISTED + 1} more"]
+    return f"ranks {', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else f"rank {''.join(names)}"
+
+
+def _first(finding: Finding) -> Issued:
+    return next(iter(finding.calls.values()))
+
+
+def _odd_one_out(finding: Finding, difference: OddOneOut) -> str:
+    calls, odd = finding.calls, finding.culprits
+    order = sorted(calls, key=lambda rank: (rank not in odd, rank))
+    who = f"{ranks(odd)} {'differs' if len(odd) == 1 else 'differ'}" if odd else "the ranks differ"
+    if difference.aspect == "kind":
+        return f"{who} in the collective: {_clauses({rank: _where(calls[rank]) for rank in order}, 'calls', 'call')}"
+    values = _clauses({rank: difference.values[rank] for rank in order}, "has", "have")
+    return f"{who} in the {difference.aspect} of {_where(calls[order[0]])}: {values}"
+
+
+def _clauses(texts: Mapping[int, str], singular: str, plural: str) -> str:
+    alike: dict[str, list[int]] = {}
+    for rank, text in texts.items():
+        alike.setdefault(text, []).append(rank)
+    clauses = [f"{ranks(who)} {singular if len(who) == 1 else plural} {text}" for text, who in alike.items()]
+    return "; ".join(clauses[:_MOST_CLAUSES]) + "; ..." * (len(clauses) > _MOST_CLAUSES)
+
+
+def _where(issued: Issued) -> str:
+    place = _place(issued.call)
+    return f"{issued.call.kind}{_group(issued.channel)}" + (f" ({place})" if place else "")
+
+
+def _place(call: Call) -> str:
+    return f"{call.file.rpartition('/')[2]}:{call.line}" if call.file else ""
+
+
+def _group(channel: Channel) -> str:
+    return "" if channel.name == "0" else f" on group {channel.name[:8]}"  # torch names the default one "0"
+
+
+def _column(finding: Finding, rank: int) -> tuple[str, ...]:
+    if issued := finding.calls.get(rank):
+        return tuple(itertools.starmap(_cell, (*issued.earlier[-4:], (issued.call, issued.channel))))
+    earlier = list(finding.view.world.ranks[rank].recent)[-4:]
+    return (*itertools.starmap(_cell, earlier), "(no further call)")
+
+
+def _cell(call: Call, channel: Channel) -> str:
+    peer = peer_of(call, channel.members)
+    words = [call.kind]
+    if call.dtype:
+        is_alike = call.gives == call.takes or not (call.gives and call.takes)
+        sizes = _counts(call.gives or call.takes) + ("" if is_alike else f" -> {_counts(call.takes)}")
+        words += [call.dtype + sizes, call.op]
+    if call.kind in POINT_TO_POINT:
+        words.append(f"{'to' if call.kind == 'send' else 'from'} {'any' if peer == NOBODY else peer}")
+        words.append(f"tag {call.tag}" if call.tag else "")
+    elif peer != NOBODY:
+        words.append(f"root {peer}")
+    return f"{' '.join(filter(None, words))}{_group(channel)}  {_place(call)}".rstrip()
+
+
+def _counts(counts: Sequence[int]) -> str:
+    return f"[{', '.join(map(str, counts[:_MOST_LISTED]))}{', ...' * (len(counts) > _MOST_LISTED)}]"

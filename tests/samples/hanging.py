@@ -1,0 +1,198 @@
+"""Faults in collectives, wherever the ranks come from and wherever they wait."""
+
+import subprocess
+import sys
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.multiprocessing as mp
+from helpers import forever, launch_and_join, meet, total
+from torch.distributed import _functional_collectives as functional
+
+two, three = pytest.mark.ranks(2), pytest.mark.ranks(3)
+
+
+@two
+def test_a_long_test_is_stopped(world):
+    """failure | the ranks differ in the dtype"""
+    dist.all_reduce(torch.ones(1, dtype=[torch.float32, torch.int32][world.rank]))
+    forever()
+
+
+@three
+def test_before_the_last_rank_has_come(world):
+    """failure | the ranks differ in the collective"""
+    [lambda: total(1), dist.barrier, forever][world.rank]()
+
+
+@three
+def test_a_ring_of_receives(world):
+    """failure | deadlock: rank 0 waits in recv | rank 2 waits in recv (hanging.py: | for rank 0"""
+    dist.irecv(torch.ones(1), (world.rank + 1) % 3).wait()
+
+
+@two
+def test_tags(world):
+    """failure | deadlock: rank 0 waits in send | to 1 tag 1 | from 0 tag 2"""
+    dist.recv(torch.ones(1), 0, tag=2) if world.rank else dist.send(torch.ones(1), 1, tag=1)
+
+
+@three
+def test_a_group_of_some_ranks(world):
+    """failure | the ranks differ in the root of broadcast on group 1 | rank 1 has 2; rank 2 has 1"""
+    group = dist.new_group([1, 2])
+    if world.rank:
+        dist.broadcast(torch.ones(1), 3 - world.rank, group)
+
+
+@two
+def test_a_guard_on_the_group_is_not_waited_for(world):
+    """failure | deadlock | stopped by ci-lib"""
+    dist.recv(torch.ones(1), 1 - world.rank, dist.new_group(timeout=timedelta(seconds=100)))
+
+
+@two
+def test_a_timeout_that_nobody_catches(world):
+    """failure | deadlock | Timed out"""
+    dist.recv(torch.ones(1), 1 - world.rank, dist.new_group(timeout=timedelta(seconds=3)))
+
+
+@two
+def test_ddp_waits_in_native_code(world):
+    """failure | deadlock | waits in all_reduce on group 1 | waits in barrier"""
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2), process_group=dist.new_group())
+    loss = model(torch.ones(2)).sum()
+    dist.barrier() if world.rank else loss.backward()
+
+
+@two
+def test_functional(world):
+    """failure | the ranks differ in the reduce op"""
+    functional.all_reduce(torch.ones(1), ["sum", "max"][world.rank], dist.group.WORLD).wait()
+
+
+@two
+def test_an_exception_comes_before_the_mismatch_in_its_cleanup(world):
+    """failure | rank 1: ValueError: the cause"""
+    try:
+        if world.rank:
+            raise ValueError("the cause")
+        total(1)
+    finally:
+        dist.barrier()
+
+
+@two
+def test_a_caught_error_explains_no_later_failure(world):
+    """failure | rank | assert 1 == 2"""
+    group = dist.new_group(timeout=timedelta(seconds=3))
+    with pytest.raises(RuntimeError):
+        dist.barrier(group) if world.rank else total(1, group=group)
+    assert len("a") == 2
+
+
+@two
+@pytest.mark.xfail(strict=True)
+def test_xfail_covers_a_mismatch(world):
+    """skipped | expected failure"""
+    total(1, op=[dist.ReduceOp.SUM, dist.ReduceOp.MAX][world.rank])
+
+
+@three
+@pytest.mark.timeout(4)
+def test_a_timeout_leads_with_the_awaited_rank(world):
+    """error | rank 2: timed out after 4 s in forever | rank 1 waits for it in recv (hanging.py:"""
+    dist.recv(torch.ones(1), 2) if world.rank == 1 else forever()
+
+
+def disagrees(rank):
+    meet(rank)
+    total(1, op=[dist.ReduceOp.SUM, dist.ReduceOp.MAX][rank])
+
+
+def agrees(rank):
+    meet(rank)
+    total(1)
+
+
+def deadlocks(rank):
+    meet(rank)
+    dist.recv(torch.ones(1), 1 - rank)
+
+
+def aborts(rank):
+    meet(rank)
+    dist.all_reduce(torch.ones(4 + 400 * rank))
+
+
+def returns_early(rank):
+    meet(rank)
+    total(1)
+    if rank == 0:
+        total(1)
+
+
+def dawdles(rank):
+    meet(rank)
+    forever() if rank else total(1)
+
+
+def never_comes(rank):
+    forever() if rank else meet(rank)
+
+
+def test_spawned_ranks_in_their_second_world():
+    """failure | the ranks differ in the reduce op of all_reduce (helpers.py:"""
+    mp.spawn(agrees, nprocs=2)
+    mp.spawn(disagrees, nprocs=2)
+
+
+def test_innocent_after_that():
+    """passed"""
+    mp.spawn(agrees, nprocs=2)
+
+
+def test_a_pool():
+    """failure | the ranks differ in the reduce op"""
+    with mp.get_context("forkserver").Pool(2) as pool:
+        pool.map(disagrees, range(2), chunksize=1)
+
+
+def test_spawned_ranks_in_a_deadlock():
+    """failure | deadlock: rank 0 waits in recv"""
+    launch_and_join(deadlocks)
+
+
+def test_the_record_survives_an_abort():
+    """failure | the ranks differ in the element count"""
+    mp.spawn(aborts, nprocs=2)
+
+
+def test_a_spawned_rank_returns_early():
+    """failure | rank 1 finished and left rank 0 waiting in all_reduce"""
+    mp.spawn(returns_early, nprocs=2)
+
+
+@pytest.mark.timeout(10)
+def test_a_timeout_leads_with_the_awaited_child():
+    """error | rank 1 (pid | timed out in forever | rank 0 waits for it in all_reduce"""
+    mp.spawn(dawdles, nprocs=2)
+
+
+@pytest.mark.timeout(10)
+def test_a_timeout_leads_with_the_child_that_never_came():
+    """error | rank 1 (pid | timed out in forever"""
+    mp.spawn(never_comes, nprocs=2)
+
+
+def test_torchrun():
+    """failure | the ranks differ in the collective: rank 0 calls all_reduce"""
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", __file__]
+    subprocess.run(command, check=True, timeout=100)
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    dist.barrier() if dist.get_rank() else total(1)
