@@ -24,6 +24,9 @@ FAULTS = [
     ),
     ("scheduling", "demand.seconds <= wait or demand.width <= spare", "True"),
     ("scheduling", " or any(one.is_alone for one, _ in running)", ""),
+    ("collectives/findings", "if not needs[rank] <= stuck | gone", "if False"),
+    ("collectives/matching", "source, destination, call.tag", "source, destination, 0"),
+    ("collectives/comparison", "calls[taker].takes, giver_index", "calls[taker].takes, taker_index"),
     ("reuse", "after.is_in_step and is_alike", "is_alike"),
 ]
 

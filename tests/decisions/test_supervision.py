@@ -79,6 +79,11 @@ CASES = {
     "a reused rank that passed stays": ([PASSES, *samples(1, 13)], {}, [(13, STRANDED)]),
     "a reused rank that skipped leaves": ([SKIPS, *samples(1, 4)], {}, [(3, Release(0))]),
     "a peer that sleeps is not stranded": ([PASSES, *samples(1, 50, in_collective=False)], {}, []),
+    "nor is one that awaits a timeout": (
+        [PASSES, *((now, Sample(0, True, awaits_timeout=True)) for now in range(50))],
+        {"is_last": True},
+        [],
+    ),
     "a peer that computes is not stranded": ([PASSES, *samples(1, 50, 100)], {"is_last": True}, []),
 }
 

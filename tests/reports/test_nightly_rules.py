@@ -87,6 +87,8 @@ def test_the_grid_orders_versions_and_drops_an_axis_that_follows():
         ("OSError: no /tmp/ci-lib-ab/x", "OSError: no /tmp/ci-lib-cd/x", True),
         ("RuntimeError: error code is 507015", "RuntimeError: error code is 507035", False),
         ("RuntimeError: EI0002", "RuntimeError: EI0006", False),
+        ("timed out after 5 s in step (a.py:7)", "timed out after 9 s in step (a.py:7)", True),
+        ("timed out after 5 s in step (a.py:7)", "timed out after 5 s in step (a.py:8)", False),
         ("assert 1 == 2", "assert 1 == 2", False),
     ],
 )

@@ -5,6 +5,7 @@ import contextlib
 import os
 import shutil
 import socket
+import subprocess
 import xml.etree.ElementTree as ET
 
 import pytest
@@ -50,8 +51,25 @@ NEEDS = {
     "test_second_exits_with_a_skip_code": ("torch", "2.8"),
     "test_a_skip_hides_no_failure": ("torch", "2.8"),
     "test_b_fails": ("torch", "2.8"),
+    "test_one_leaves_a_collective_unanswered": ("torch", "2.4"),
+    "test_one_returns_while_the_other_waits_for_its_work": ("torch", "2.4"),
 }
+COLLECTIVES = ("disagreeing", "hanging", "agreeing")
 SLOW = {"marked-reused", "marked-old"}
+
+
+def torch_version():
+    code = "import importlib.metadata as metadata; print(metadata.version('torch'))"
+    return subprocess.check_output([PYTHON, "-c", code], text=True).strip()
+
+
+def docstrings(file):
+    functions = (
+        node
+        for node in ast.walk(ast.parse((SAMPLES / file).read_text()))
+        if isinstance(node, ast.FunctionDef)
+    )
+    return {node.name: ast.get_docstring(node) for node in functions if node.name.startswith("test_")}
 
 
 def expectations():
@@ -60,10 +78,9 @@ def expectations():
         marks = [pytest.mark.xdist_group(run), getattr(pytest.mark, kind)]
         if run in ("spawn-meaning", "torch-harness", "every-rank", "hanging", "agreeing"):
             marks.append(pytest.mark.slow)
-        for node in ast.walk(ast.parse((SAMPLES / file).read_text())):
-            name = node.name if isinstance(node, ast.FunctionDef) else ""
-            if name.startswith("test_") and name not in EXEMPT.get(run, ()):
-                yield pytest.param(run, name, ast.get_docstring(node), id=f"{run}-{name}", marks=marks)
+        for name, expected in docstrings(file).items():
+            if name not in EXEMPT.get(run, ()):
+                yield pytest.param(run, name, expected, id=f"{run}-{name}", marks=marks)
 
 
 @pytest.fixture(scope="module")
@@ -71,6 +88,8 @@ def ran(request, tmp_path_factory):
     args = RUNS[request.param]
     if not all(args):
         missing("CI_LIB_OLD_PYTHON names no Python 3.9 with torch 2.3.1")
+    if request.param in COLLECTIVES and not satisfies("torch", torch_version(), ">=2.8"):
+        pytest.skip("needs torch 2.8")
     project = Project(tmp_path_factory.mktemp(request.param))
     with contextlib.closing(project), socket.create_server(("127.0.0.1", 0)) as taken:
         shutil.copytree(SAMPLES, project.folder, dirs_exist_ok=True)

@@ -12,7 +12,7 @@ from ci_lib.model.ipc.call_log import NOBODY, Call
 from ci_lib.model.results.records import FailureKind
 from ci_lib.model.text import counted
 
-_MOST_COLUMNS, _MOST_CLAUSES, _MOST_LISTED = 3, 4, 8
+_USUAL_COLUMNS, _MOST_CLAUSES, _MOST_LISTED = 3, 4, 8
 
 
 def headline(finding: Finding, did: str = "finished") -> str:
@@ -43,7 +43,10 @@ def table(finding: Finding) -> str:
     columns: dict[tuple[str, ...], list[int]] = {}
     for rank in dict.fromkeys((*finding.culprits, *finding.calls)):
         columns.setdefault(_column(finding, rank), []).append(rank)
-    shown = sorted(itertools.islice(columns.items(), _MOST_COLUMNS), key=lambda column: min(column[1]))
+    by_last_call = {cells[-1]: cells for cells in reversed(columns)}
+    chosen = [cells for cells in columns if by_last_call[cells[-1]] == cells][:_MOST_CLAUSES]
+    chosen += [cells for cells in columns if cells not in chosen][: max(0, _USUAL_COLUMNS - len(chosen))]
+    shown = sorted(((cells, columns[cells]) for cells in chosen), key=lambda column: min(column[1]))
     height = max(len(cells) for cells, _ in shown)
     texts = [(ranks(sorted(owners)), *[""] * (height - len(cells)), *cells) for cells, owners in shown]
     widths = [max(map(len, column)) for column in texts]
