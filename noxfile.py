@@ -31,6 +31,7 @@ add_sessions()
 # Python, the Debian release that has its tests, and conda-forge's packages.
 STACKS = {
     "oldest": ("3.9", "bullseye", ["pytorch-cpu=2.1", "pytest=7.0", "numpy<2"]),
+    "middle": ("3.11", "bookworm", ["pytorch-cpu=2.7.1", "pytest=8", "numpy"]),  # as many Ascend labs have
     "newest": ("3.14", "sid", ["pytorch-cpu", "pytest", "numpy"]),
 }
 

@@ -91,7 +91,7 @@ class CallRecorder:
                 _dtype(tensor.dtype) if gives or takes else "",
                 gives,
                 takes,
-                _reduce_op(args[op_at]) if op_at < count else "",
+                self._reduce_op(args[op_at]) if op_at < count else "",
                 args[peer_at] if peer_at < count else NOBODY,
                 args[tag_at] if tag_at < count and not is_on_device else 0,  # devices have no tags
                 is_on_device,
@@ -137,9 +137,7 @@ class CallRecorder:
         self._ring.write((call_log.GAP, monotonic(), why))
 
     def _describe(self, group: Any, tensor: Any) -> _Backend:
-        ranks = self._c10d["_world"].pg_group_ranks.get(group)
-        if ranks is None:  # it was made by hand
-            return _Backend()
+        ranks = self._c10d["_world"].pg_group_ranks.get(group, {})  # a group made by hand is not among these
         backend, known = group._get_backend(tensor.device), _Backend()
         if len(ranks) > 1 and backend.name() != _NO_COMMUNICATION:
             options = getattr(backend, "options", None)
@@ -150,8 +148,18 @@ class CallRecorder:
             )
         key = id(group), not tensor.is_cpu
         self._backends[key] = known
-        weakref.finalize(group, self._backends.pop, key, None).atexit = False
+        # The backend is let go just after its group. Gloo's threads need the interpreter's lock to free a tensor
+        # that our hook has seen. A group would hold that lock while it waits for them; a backend does not.
+        weakref.finalize(group, self._backends.pop, key, backend).atexit = False
         return known
+
+    def _reduce_op(self, boxed: Any) -> str:
+        try:
+            return _REDUCE_OPS.get(boxed.op(), "")
+        except AttributeError:  # an older torch shows it only in the Python function that made the call
+            caller = sys._getframe(2).f_back
+            options = caller.f_locals.get("opts") if caller and caller.f_globals is self._c10d else None
+            return _REDUCE_OPS.get(int(options.reduceOp.op), "") if options else ""
 
     def _frame_elsewhere(self) -> FrameType | None:
         """A device's autograd thread runs none of the user's code. It works for the main thread."""
@@ -168,13 +176,6 @@ def _users_line(frame: FrameType | None) -> tuple[str, int]:
             return file, frame.f_lineno or 0
         frame = frame.f_back
     return "", 0
-
-
-def _reduce_op(boxed: Any) -> str:
-    try:
-        return _REDUCE_OPS.get(boxed.op(), "")
-    except AttributeError:  # an older torch does not tell
-        return ""
 
 
 @functools.cache

@@ -14,6 +14,8 @@ import pytest
 
 from tests.support import PATIENCE, missing
 
+pytestmark = pytest.mark.slow
+
 PASSING = "import pytest\n@pytest.mark.ranks(2)\ndef test_a(): pass"
 
 

@@ -189,6 +189,19 @@ def test_an_import_that_writes_back_what_it_read_does_not_undo_a_childs_value(pr
     assert project.run("test", ".", env={"FOLDER": "the caller's"}).code == 0
 
 
+def test_a_library_may_import_from_a_folder_that_it_adds_to_the_path(project, library):
+    (project.scratch / "generated.py").write_text("")
+    library("generating", "import sys; sys.path.append(os.environ['SCRATCH']); import generated")
+    body = """
+        import generating
+        def child(): return generating.generated.__name__
+        def test_a(): assert in_child(child) == in_child(child) == "generated"
+    """
+    write_tests(project, body)
+    ran = project.run("test", ".")
+    assert (ran.code, imports_of(project, "generating"), "cold" in ran.output) == (0, 1, False)
+
+
 def test_a_variable_that_a_test_sets_gives_one_warm_parent(project, library):
     library("tuned", "MODE = os.environ.get('MODE')")
     body = """

@@ -51,6 +51,8 @@ NEEDS = {
     "test_second_exits_with_a_skip_code": ("torch", "2.8"),
     "test_a_skip_hides_no_failure": ("torch", "2.8"),
     "test_b_fails": ("torch", "2.8"),
+    "test_functional": ("torch", "2.10"),
+    "test_fsdp_and_dtensor": ("torch", "2.7"),
     "test_one_leaves_a_collective_unanswered": ("torch", "2.4"),
     "test_one_returns_while_the_other_waits_for_its_work": ("torch", "2.4"),
 }
@@ -76,7 +78,7 @@ def expectations():
     for run, (file, *_) in RUNS.items():
         kind = "exhaustive" if run.endswith("-cold") else "slow" if run in SLOW else "compat"
         marks = [pytest.mark.xdist_group(run), getattr(pytest.mark, kind)]
-        if run in ("spawn-meaning", "torch-harness", "every-rank", "hanging", "agreeing"):
+        if run in ("spawn-meaning", "program-meaning", "torch-harness", "every-rank", "hanging", "agreeing"):
             marks.append(pytest.mark.slow)
         for name, expected in docstrings(file).items():
             if name not in EXEMPT.get(run, ()):
@@ -88,8 +90,8 @@ def ran(request, tmp_path_factory):
     args = RUNS[request.param]
     if not all(args):
         missing("CI_LIB_OLD_PYTHON names no Python 3.9 with torch 2.3.1")
-    if request.param in COLLECTIVES and not satisfies("torch", torch_version(), ">=2.8"):
-        pytest.skip("needs torch 2.8")
+    if request.param in COLLECTIVES and not satisfies("torch", torch_version(), ">=2.4"):
+        pytest.skip("needs torch 2.4")
     project = Project(tmp_path_factory.mktemp(request.param))
     with contextlib.closing(project), socket.create_server(("127.0.0.1", 0)) as taken:
         shutil.copytree(SAMPLES, project.folder, dirs_exist_ok=True)

@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 def two_files(project, first="pass", second="pass", head=""):
     project.write("test_a.py", f"{head}\ndef test_a(request): {first}")

@@ -7,6 +7,8 @@ import pytest
 
 from tests.support import missing
 
+pytestmark = pytest.mark.slow
+
 MEET = """
 import os, pathlib, time
 def meet(me, other):

@@ -247,6 +247,7 @@ def renews_its_world(rank):
     for turn in range(3):
         meet(rank, 29500 + turn)
         dist.all_reduce(torch.ones(1 + turn))
+        DistributedDataParallel(torch.nn.Linear(2, 2))  # gloo's threads free its tensors while the group goes
         dist.destroy_process_group()
 
 

@@ -203,7 +203,7 @@ def second_leaves(rank, error):
 
 @pytest.mark.parametrize("error", [None, unittest.SkipTest("not me")], ids=["return", "skip"])
 def test_child_strands_its_peer(error):
-    """failure | rank 1 (pid | and left rank 0 (pid"""
+    """failure | rank 1 | and left rank 0"""
     launch_and_join(second_leaves, error)
 
 
@@ -214,7 +214,7 @@ def test_script_with_its_own_pythonpath_is_watched():
 
 
 def test_stopping_other_children_excuses_no_stranded_rank():
-    """failure | rank 1 (pid | and left rank 0 (pid"""
+    """failure | rank 1 | and left rank 0"""
     with pytest.raises(mp.ProcessRaisedException):
         mp.spawn(second_raises, nprocs=2)
     with SPAWN.Pool(1):

@@ -43,7 +43,7 @@ def compare(calls: Mapping[int, Call], members: Sequence[int]) -> Difference | N
     if all(map(is_even, calls.values())):
         aspects["element count"] = lambda call: call.gives[0] if call.gives else 0
     for aspect, value_of in aspects.items():
-        values = {rank: str(value_of(call)) for rank, call in sorted(calls.items())}
+        values = {rank: str(value_of(call)) for rank, call in sorted(calls.items()) if value_of(call) != ""}
         if len(set(values.values())) > 1:
             return OddOneOut(aspect, values)
     return _unpaired_split(calls, members)

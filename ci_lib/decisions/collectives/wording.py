@@ -67,7 +67,7 @@ def _first(finding: Finding) -> Issued:
 
 def _odd_one_out(finding: Finding, difference: OddOneOut) -> str:
     calls, odd = finding.calls, finding.culprits
-    order = sorted(calls, key=lambda rank: (rank not in odd, rank))
+    order = sorted(difference.values, key=lambda rank: (rank not in odd, rank))
     who = f"{ranks(odd)} {'differs' if len(odd) == 1 else 'differ'}" if odd else "the ranks differ"
     if difference.aspect == "kind":
         return f"{who} in the collective: {_clauses({rank: _where(calls[rank]) for rank in order}, 'calls', 'call')}"

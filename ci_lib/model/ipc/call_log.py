@@ -44,7 +44,7 @@ class Call(NamedTuple):
     # Element counts, for each member. One number stands for all of them, and none for "unknown".
     gives: tuple[int, ...]
     takes: tuple[int, ...]
-    op: str
+    op: str  # empty if there is none, or it is unknown
     peer: int  # the root, source or destination, as a rank of the group
     tag: int
     is_on_device: bool  # then it is only queued, and returning from it proves nothing

@@ -53,6 +53,7 @@ class Trace:
     reads: dict[str, Read] = field(default_factory=dict)
     writes: dict[str, list[tuple[int, str | None]]] = field(default_factory=dict)  # order and value
     effects: list[Effect] = field(default_factory=list)
+    folders: set[str] = field(default_factory=set)  # that it adds to `sys.path`
     native: NativeCode | None = None
     origin: str | None = None  # None: the module was looked for, and not found
 
@@ -208,8 +209,11 @@ def _moved(names: set[str], everything: frozenset[str]) -> str:
     # Asking the finders is slow, so they are asked only where the answer may have changed.
     is_usual = set(INSTALLED) <= set(sys.path) and all(map(_is_usual_finder, sys.meta_path))
     local = _local_names(sys.path)
+    added = {folder for name in names & noteworthy for folder in traces[name].folders}
     for name in packages - sys.modules.keys():
         origin = traces[name].origin
+        if name not in local and os.path.dirname(origin or "") in added:  # torch generates such a module
+            continue
         if not is_usual or name in local or kinds.is_project(origin or ""):
             try:
                 found = _where(importlib.util.find_spec(name))

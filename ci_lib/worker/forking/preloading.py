@@ -320,6 +320,7 @@ class _Tracer(imports.Observer):
             self._noted_filters = set(self._filters)
         if sys.path != self._path:
             for entry in (entry for entry in sys.path if entry not in self._path):
+                self._trace.folders.add(entry)
                 self._effect("state", _add_to_path, entry, entry == sys.path[0])
             for entry in (entry for entry in self._path if entry not in sys.path):
                 self._effect("state", _remove_from_path, entry)

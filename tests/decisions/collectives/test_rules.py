@@ -89,6 +89,12 @@ def test_what_stops_a_test(events, processes, kind):
 
 PASSING = {
     "a mismatch": ([[SUM], [MAX]], both(FINISHED), False, MISMATCH),
+    "an op that one rank's torch does not show": (
+        [[SUM._replace(op="")], [MAX]],
+        both(FINISHED),
+        False,
+        None,
+    ),
     "one that raised nothing, under `try`": ([[SUM], [MAX]], both(FINISHED), True, MISMATCH),
     "one in a pool that the test ended": ([[SUM], [MAX]], both(FINISHED, has_failed=True), False, MISMATCH),
     "one that aborted": ([[SUM], [MAX]], both(FINISHED, is_inside=True, has_failed=True), False, None),
