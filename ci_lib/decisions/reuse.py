@@ -23,7 +23,8 @@ def can_run_another(style: Style, after: Aftermath, blames_child: bool) -> bool:
     if not after.is_complete or after.has_left or style is Style.FRESH:
         return False
     if style in (Style.FILE, Style.SCRIPT):
-        return not blames_child  # a dead child may have been a fixture's, or a harness's
+        # A dead child, or ranks that are out of step, may have been a fixture's, or a harness's.
+        return not blames_child and after.is_in_step
     # Ranks that did not all pass, or all skip at one place, may be in different collectives now.
     is_alike = len({(result.fate, result.message) for result in after.results}) == 1
     return after.is_in_step and is_alike and after.results[0].fate in _FINE

@@ -107,7 +107,8 @@ TABLE = (
     ),
     Dependency(
         "torch",
-        "_C._dispatch_library _C._dispatch_find_schema_or_throw _C._dispatch_keyset_full_after _C.DisableTorchFunction",
+        "_C._dispatch_library _C._dispatch_find_schema_or_throw _C._dispatch_keyset_full_after _C.DisableTorchFunction "
+        "_C.Future.wait",
         _COLLECTIVES,
         patch="collectives.record_collectives",
     ),

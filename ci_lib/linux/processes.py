@@ -107,6 +107,14 @@ def ask(pid: int, number: int) -> bool:
     return True
 
 
+def ignored_signals() -> frozenset[int]:
+    """Those that a Python program which this process starts would inherit. Python ignores two others by itself."""
+    with open("/proc/self/status", "rb") as file:
+        mask = int(file.read().partition(b"SigIgn:")[2].split()[0], 16)
+    ignored = {number for number in signal.valid_signals() if mask >> (number - 1) & 1}
+    return frozenset(map(int, ignored - {signal.SIGPIPE, signal.SIGXFSZ}))
+
+
 def _reap() -> bool:
     try:
         while os.waitpid(-1, os.WNOHANG)[0]:

@@ -202,6 +202,22 @@ def test_a_library_may_import_from_a_folder_that_it_adds_to_the_path(project, li
     assert (ran.code, imports_of(project, "generating"), "cold" in ran.output) == (0, 1, False)
 
 
+def test_ignored_signals_are_passed_on_and_cost_no_import(project, library):
+    """Under `nohup`, torchrun's own handlers change what its ranks inherit."""
+    library("heavy")
+    body = """
+        import heavy, signal
+        def test_a():
+            code = "import heavy, signal as s; print(s.getsignal(1) == s.SIG_IGN, s.getsignal(2) == s.SIG_IGN)"
+            assert in_program(code).stdout.split()[0] == "True"
+            signal.signal(signal.SIGHUP, print)
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            assert in_program(code).stdout == "False True\\n"
+    """
+    write_tests(project, body)
+    assert (project.run("test", ".", under=["nohup"]).code, imports_of(project, "heavy")) == (0, 1)
+
+
 def test_a_variable_that_a_test_sets_gives_one_warm_parent(project, library):
     library("tuned", "MODE = os.environ.get('MODE')")
     body = """

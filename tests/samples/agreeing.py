@@ -136,6 +136,20 @@ def test_a_provoked_timeout_in_native_code(world):
 
 
 @two
+def test_an_error_from_a_future(world):
+    """passed"""
+    group = dist.new_group(timeout=timedelta(seconds=100))
+    if world.rank:
+        future = dist.all_reduce(torch.ones(1), group=group, async_op=True).get_future()
+        dist.barrier()
+        with pytest.raises(RuntimeError):
+            future.wait()
+    else:
+        dist.barrier()
+        dist.destroy_process_group(group)
+
+
+@two
 def test_a_monitored_barrier_names_the_absent_rank(world):
     """passed"""
     group = dist.new_group()

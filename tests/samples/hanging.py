@@ -160,6 +160,29 @@ def test_a_pool():
         pool.map(disagrees, range(2), chunksize=1)
 
 
+@pytest.fixture(scope="module")
+def pool():
+    with mp.get_context("spawn").Pool(2) as pool:
+        pool.starmap(meet, [(0, 29600), (1, 29600)], chunksize=1)
+        yield pool
+
+
+def disagrees_in_place(_):
+    total(1, op=[dist.ReduceOp.SUM, dist.ReduceOp.MAX][dist.get_rank()])
+
+
+@pytest.mark.xfail
+def test_a_shared_pool_disagrees(pool):
+    """skipped | expected failure"""
+    pool.map(disagrees_in_place, range(2), chunksize=1)
+    raise AssertionError
+
+
+def test_the_next_test_on_that_pool_is_innocent(pool):
+    """passed"""
+    assert pool.map(total, [1, 1], chunksize=1) == [2, 2]
+
+
 def test_spawned_ranks_in_a_deadlock():
     """failure | deadlock: rank 0 waits in recv"""
     launch_and_join(deadlocks)

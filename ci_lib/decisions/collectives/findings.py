@@ -117,7 +117,7 @@ def of_a_failure(view: View) -> list[Finding]:
 
 def is_waiting(view: View, rank: int) -> bool:
     """For its peers."""
-    return view.processes[rank].is_inside or rank in _blocked(view)
+    return rank in _blocked(view)
 
 
 def times_out_by_design(view: View, rank: int, deadline: float) -> bool:
@@ -170,15 +170,8 @@ def _blocked(view: View) -> dict[int, tuple[Issued, ...]]:
     blocked = {}
     for number, process in view.processes.items():
         rank = view.world.ranks[number]
-        calls = (
-            (rank.held_by,)
-            if rank.held_by
-            else rank.awaited
-            if process.is_inside
-            else tuple(rank.open)
-            if process.is_idle_in_torch
-            else ()
-        )
+        calls = rank.awaited if process.is_inside else tuple(rank.open) if process.is_idle_in_torch else ()
+        calls = (rank.held_by,) if rank.held_by else calls
         if calls and not process.has_finished and not view.world.gap:
             blocked[number] = calls
     return blocked

@@ -133,6 +133,12 @@ class World:
             held[0].held_by = None
             self._advance(held[0])
 
+    def forget_findings(self) -> None:
+        """Ranks may serve many tests, as a fixture's pool does. One test's fault is not the next one's."""
+        self._disagreements.clear()
+        for rank in self.ranks.values():
+            rank.error, rank.failed = "", ()
+
     def _issue(self, number: int, call: Call) -> None:
         rank = self.ranks[number]
         issued = Issued(number, call, rank.channels[call.group], tuple(rank.recent), call.is_sync)

@@ -57,7 +57,7 @@ class Call(NamedTuple):
 
 
 class Wait(NamedTuple):
-    """The main thread calls `Work.wait`."""
+    """The main thread waits for a work, or for a future."""
 
     at: float
     is_for_last_call: bool = True  # torch's own wait, in a synchronous call

@@ -52,6 +52,7 @@ function rank([who, ...numbers], failure, isOpen) {
 function account(failure) {
   if (!failure.ranks) return [make("p", "quiet", "There was no room for this traceback. It is in the job's junit.xml.")];
   return [
+    ...block("Collectives", texts[failure.calls]),
     ...failure.hints.map((hint) => make("p", "notice", texts[hint])),
     ...failure.ranks.map((one, index) => rank(one, failure, index === 0)),
     ...block("To reproduce", texts[failure.rerun]),

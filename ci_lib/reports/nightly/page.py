@@ -64,7 +64,7 @@ def _data(report: Report) -> dict[str, object]:
             [rank.who, *map(text, (fate(rank), rank.detail, rank.output, rank.log))] for rank in one.ranks
         ]
         rest = {"hints": list(map(text, one.hints)), "rerun": text(one.rerun), "folder": text(one.folder)}
-        return {**brief, **rest, "ranks": ranks}
+        return {**brief, **rest, "ranks": ranks, "calls": text(one.calls)}
 
     def suite(name: str, jobs: Sequence[Result]) -> dict[str, object]:
         table = stored.table(jobs)

@@ -52,6 +52,7 @@ class Failure:
     rerun: str = ""
     folder: str = ""  # the job's, where the logs are
     is_cut: bool = False  # there was no room for the rest
+    calls: str = ""
 
 
 @dataclass(frozen=True)
@@ -167,7 +168,13 @@ def _failures(verdicts: Sequence[Verdict], job: JobRecord, folder: str, room: in
                 for rank in verdict.ranks
             )
             rerun = rerun_command(verdict.test, job)
-            failure = replace(failure, hints=verdict.hints, ranks=ranks, rerun=rerun, is_cut=False)
-            room -= len(rerun) + sum(100 + len(r.message) + len(r.detail) + len(r.output) for r in ranks)
+            failure = replace(
+                failure, hints=verdict.hints, ranks=ranks, rerun=rerun, is_cut=False, calls=verdict.calls
+            )
+            room -= (
+                len(rerun)
+                + len(verdict.calls)
+                + sum(100 + len(r.message) + len(r.detail) + len(r.output) for r in ranks)
+            )
         failures[verdict.test] = failure
     return failures

@@ -83,7 +83,9 @@ class CallLogs:
                     if index < len(some):
                         log.world.record(rank, some[index])
 
-    def forget_ended(self) -> None:
+    def end_test(self) -> None:
+        for log in self.worlds:
+            log.world.forget_findings()
         self.worlds = [log for log in self.worlds if not all(ring.has_ended for ring in log.rings.values())]
 
     def _world_for(self, joined: Joined) -> WorldLog:

@@ -42,37 +42,38 @@ class CollectiveWatch:
                 self._gang.job.warn(f"some collectives were not checked, since {log.world.gap}")
 
     async def finds_a_fault(self, deadline: float) -> bool:
-        """Stacks are read only where they could matter, and from idle processes: one that runs may crash."""
+        """Stacks are read only where they could matter, and not from a rank at work, which that can crash."""
         self._note_idleness()
-        self._stacks = {pid: Process(pid, is_idle_in_torch=True) for pid in self._idle}
         for log in self._logs.worlds:
+            self._stacks = {pid: Process(pid, is_idle_in_torch=True) for pid in self._idle}
             suspect = findings.while_running(self._view(log), time.monotonic(), deadline, _is_caught)
             if suspect is None:
                 continue
-            pids = {suspect.view.processes[rank].pid for rank in suspect.calls}
-            waiting = {process.pid for process in suspect.view.processes.values() if process.is_inside}
-            if (
-                not (pids & waiting) - self._idle
-                or suspect.at + 2 * findings.SETTLE_SECONDS < time.monotonic()
+            ranks = {rank: suspect.view.processes[rank] for rank in suspect.calls}
+            if not await self.look_at(
+                [one.pid for one in ranks.values() if one.is_inside or one.pid in self._idle]
             ):
-                await self.look_at(pids & self._idle)
-                self.stopped_for = findings.while_running(
-                    self._view(log), time.monotonic(), deadline, _is_caught
-                )
-                if self.stopped_for:
-                    return True
+                continue
+            for rank, one in ranks.items():  # a wait for a device may spin
+                call = suspect.calls[rank].call
+                self._stacks.setdefault(one.pid, Process(one.pid, catching=_catching(call.file, call.line)))
+            self.stopped_for = findings.while_running(self._view(log), time.monotonic(), deadline, _is_caught)
+            if self.stopped_for:
+                return True
         self._stacks = {}
         return False
 
-    async def look_at(self, pids: Collection[int]) -> None:
-        """They must be idle. A test may catch what its children raise, so those that started them count too."""
+    async def look_at(self, pids: Collection[int]) -> bool:
+        """Says whether all have answered. A test may catch what its children raise, so their parents count too."""
         lines = {pid: list(self._ancestors(pid)) for pid in pids}
-        await self._gang.ask_for_stacks(list({*pids, *(one for line in lines.values() for one in line)}), 0.3)
+        everyone = list({*pids, *(one for line in lines.values() for one in line)})
+        have_answered = await self._gang.ask_for_stacks(everyone, patience=0.3)
         self.read_stacks(pids)
         for pid, line in lines.items():
             frames = (frame for one in (pid, *line) for frame in stacks.users_lines(self._gang.stack_of(one)))
             found = max((_catching(*frame) for frame in frames), default=Catching.NO)
             self._stacks[pid] = replace(self._stacks[pid], catching=found)
+        return have_answered
 
     def read_stacks(self, pids: Iterable[int]) -> None:
         """As they last wrote them."""
@@ -99,7 +100,6 @@ class CollectiveWatch:
         for view in views:
             if all(process.has_finished for process in view.processes.values()):
                 view.world.drain()
-        self._logs.forget_ended()
         return Evidence(views, results, time.monotonic(), _is_caught, self.stopped_for)
 
     def _places(self, pid: int) -> list[tuple[View, int]]:

@@ -140,7 +140,8 @@ class Gang:
         """What the process last wrote: on a crash, or when asked."""
         return stacks.tidy(Log(names.stack_file(self.scratch, pid)).excerpt(_STACK_LIMIT), linecache.getline)
 
-    async def ask_for_stacks(self, pids: Sequence[int], patience: float) -> None:
+    async def ask_for_stacks(self, pids: Sequence[int], patience: float) -> bool:
+        """Says whether all that could be asked have answered."""
         logs = []
         for pid in filter(None, pids):
             with contextlib.suppress(OSError):
@@ -152,7 +153,8 @@ class Gang:
             await asyncio.sleep(0.02)
             earlier, sizes = sizes, [log.size() for log in logs]
             if all(sizes) and sizes == earlier:
-                return
+                return True
+        return not logs
 
     async def in_flight(self, worker: Worker) -> str:
         """The exception that a stuck rank is handling, if any: a headline, and then the traceback."""

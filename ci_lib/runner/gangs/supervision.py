@@ -116,6 +116,7 @@ class Supervision:
         if revision is not verdict:  # only now are the logs worth reading
             revision = revised(verdict, replace(evidence, results=dict(zip(pids, self.with_output()))))
             self._has_collective_fault = True
+        self._gang.call_logs.end_test()
         return revision
 
     async def run(self) -> None:
@@ -182,7 +183,8 @@ class Supervision:
         sample = Sample(sum(process.cpu_ticks for process in map(processes.look_up, pids) if process))
         if rules.is_idle(self._state, sample.cpu_ticks):  # reading the stack of a running thread can crash it
             watch, deadline = self._collectives, self._state.deadline
-            await watch.look_at(pids)
+            if not await watch.look_at(pids):
+                return None
             awaits_timeout = any(watch.times_out_by_design(pid, deadline) for pid in pids)
             sample = Sample(sample.cpu_ticks, all(map(watch.is_waiting, pids)), awaits_timeout)
         return self._observe(sample)

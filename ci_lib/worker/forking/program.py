@@ -7,6 +7,7 @@ import fcntl
 import io
 import os
 import runpy
+import signal
 import sys
 import tempfile
 import threading
@@ -40,6 +41,7 @@ class ProgramRequest:
     )  # variables in which it, or its children, differ from their peers
     may_grow: bool = False
     has_children: bool = False
+    ignored_signals: frozenset[int] = frozenset()
 
 
 def start_path(command: PythonCommand, env: dict[str, str], folder: str) -> list[str]:
@@ -59,6 +61,14 @@ def take_descriptors(numbers: Sequence[int], fds: Sequence[int]) -> None:
     for fd, number in zip(out_of_the_way, numbers):
         os.dup2(fd, number)
         os.close(fd)
+
+
+def take_signals(ignored: frozenset[int], inherited: frozenset[int]) -> None:
+    """`inherited` are those that the warm parent began by ignoring. A library's own handler stays."""
+    for number in ignored ^ inherited:
+        usual = signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
+        if signal.getsignal(number) in (usual, signal.SIG_DFL, signal.SIG_IGN):
+            signal.signal(number, signal.SIG_IGN if number in ignored else usual)
 
 
 def prepare(request: ProgramRequest) -> None:

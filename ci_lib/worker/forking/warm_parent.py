@@ -27,6 +27,7 @@ from ci_lib.worker.patches import import_hook
 MAX_FDS = 250  # what one message can carry
 MAX_BYTES = 150_000
 _MANY_REQUESTS = 12
+_ignored_signals: frozenset[int] = frozenset()  # before any import of its own
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,8 @@ def main() -> None:
 
 def serve_for_ever(connection: socket.socket) -> NoReturn:
     """Until the connection ends."""
+    global _ignored_signals
+    _ignored_signals = processes.ignored_signals()
     processes.set_name(processes.WARM_PARENT_NAME)
     os.setpgid(0, 0)  # out of the way of a test that signals its own group
     import_hook.stop_recording_stacks()
@@ -194,6 +197,7 @@ def _become(request: ProgramRequest, fds: list[int], tell: int, middle: int) -> 
     os.write(tell, str(os.getpid()).encode())
     os.close(tell)
     program.take_descriptors(request.fds, fds)
+    program.take_signals(request.ignored_signals, _ignored_signals)
     warm_start.begin_program(request)
     program.prepare(request)
     fast_exit.run_then_exit(lambda: program.run(request.command), is_program=True)

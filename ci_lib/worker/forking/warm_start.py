@@ -41,7 +41,6 @@ _INHERITED = (
     "Gid",
     "Groups",
     "SigBlk",
-    "SigIgn",
     "Cpus_allowed:",
     "NoNewPrivs",
     "Seccomp",
@@ -200,6 +199,7 @@ def _request(
     request = ProgramRequest(
         command, env, folder, tuple(given), None if args[15] else group, os.getpid(), name, ()
     )
+    request = replace(request, ignored_signals=processes.ignored_signals())
     return expectations.completed(request), list(given.values())
 
 

@@ -1,4 +1,4 @@
-"""Hooks torch's dispatcher and `Work.wait`, so that every collective reaches the recorder.
+"""Hooks torch's dispatcher, and the waits of works and futures, so that every collective reaches the recorder.
 
 The hook sits below autograd, dispatch modes and the compiler, at the key `BackendSelect`. So it sees the calls
 that C++ makes, as for DDP, and is in no traced graph.
@@ -29,23 +29,28 @@ _hook: _Hook | None = None
 
 class _Hook:
     def __init__(self, c10d: Any) -> None:
-        self._native, self._work = sys.modules["torch"]._C, c10d.Work
-        self._wait = vars(self._work)["wait"]
+        self._native = sys.modules["torch"]._C
+        self._waits = {owner: vars(owner)["wait"] for owner in (c10d.Work, self._native.Future)}
+        self._watched_waits = {owner: _watched(wait) for owner, wait in self._waits.items()}
         self._kernels = {name: self._kernel(name) for name in OPERATORS}
         self._library: Any = None
-        self._watched_wait = _watched(self._wait)
-        for function in (self._watched_wait, *self._kernels.values()):
-            _hide_from_dynamo(self._native._dynamo.eval_frame, function.__code__)
+        for code in {
+            function.__code__ for function in (*self._watched_waits.values(), *self._kernels.values())
+        }:
+            _hide_from_dynamo(self._native._dynamo.eval_frame, code)
 
     def switch(self, is_on: bool) -> None:
-        if is_on and self._library is None:
+        if is_on == (self._library is not None):
+            return
+        if is_on:
             self._library = self._native._dispatch_library("IMPL", "c10d", "")
             for name, kernel in self._kernels.items():
                 self._library.impl(name, "BackendSelect", kernel, True)
-            self._work.wait = self._watched_wait
-        elif not is_on and self._library is not None:
+        else:
             self._library.reset()
-            self._library, self._work.wait = None, self._wait
+            self._library = None
+        for owner, wait in (self._watched_waits if is_on else self._waits).items():
+            owner.wait = wait
 
     def _kernel(self, name: str) -> Callable[..., Any]:
         native = self._native

@@ -62,6 +62,7 @@ RUNNING = {
     "a rank that failed": ([[SUM], []], [INSIDE, replace(FINISHED, has_failed=True)], None),
     "a rank that is not recorded": ([[SUM], []], [INSIDE], None),
     "a cycle": (RECEIVES, both(), DEADLOCK),
+    "tags that differ": ([[SUM._replace(kind="send", peer=1, tag=1)], RECEIVES[1]], both(), DEADLOCK),
     "a cycle that is too fresh": (with_each(RECEIVES, at=9.0), both(), None),
     "a cycle of calls that nobody waits for": (with_each(RECEIVES, is_sync=False), both(OUTSIDE), None),
     "a cycle in native waits": (
