@@ -171,10 +171,7 @@ def _failures(verdicts: Sequence[Verdict], job: JobRecord, folder: str, room: in
             failure = replace(
                 failure, hints=verdict.hints, ranks=ranks, rerun=rerun, is_cut=False, calls=verdict.calls
             )
-            room -= (
-                len(rerun)
-                + len(verdict.calls)
-                + sum(100 + len(r.message) + len(r.detail) + len(r.output) for r in ranks)
-            )
+            room -= len(rerun) + len(verdict.calls)
+            room -= sum(100 + len(r.message) + len(r.detail) + len(r.output) for r in ranks)
         failures[verdict.test] = failure
     return failures
