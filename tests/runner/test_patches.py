@@ -1,8 +1,14 @@
 """When Python, torch or pytest lacks something that we patch or rely on."""
 
 import json
+import os
+from types import SimpleNamespace
 
 from ci_lib.imports import patch_table
+from ci_lib.model.ipc.child_entries import ENTRIES, Waiting
+from ci_lib.model.ipc.gang_files import GANG_VARIABLE
+from ci_lib.worker import gang_env
+from ci_lib.worker.patches import child_processes
 from tests.support import REPOSITORY
 
 
@@ -46,3 +52,11 @@ def test_another_missing_name_is_a_warning(project):
         0,
         True,
     )
+
+
+def test_a_question_about_waits_may_come_between_two_lines(tmp_path, monkeypatch):
+    """Python gives some instructions no line, such as the jump at the end of a loop."""
+    monkeypatch.setitem(gang_env.variables, GANG_VARIABLE, str(tmp_path))
+    frame = SimpleNamespace(f_globals={}, f_code=remove_at_start.__code__, f_lineno=None, f_back=None)
+    child_processes._tell_wait(0, frame)
+    assert ENTRIES.decode((tmp_path / "ledger").read_bytes()) == Waiting(os.getpid())

@@ -273,7 +273,10 @@ def _tell_wait(_number: int, frame: FrameType | None) -> None:
         polling = polling or _module_of(frame).startswith("multiprocessing.popen_")
         waits.append(frame)
         frame = frame.f_back
-    if frame and not waits and ".acquire()" in linecache.getline(frame.f_code.co_filename, frame.f_lineno):
+    line = (
+        linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0) if frame else ""
+    )  # it may have none
+    if frame and not waits and ".acquire()" in line:
         waits.append(frame)  # a semaphore's or a lock's, which has no frame of its own
     if not polling:  # or we would take an exit status from under the interrupted call
         poll_children()
