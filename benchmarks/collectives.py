@@ -84,8 +84,10 @@ def supervisor():
 def test_memory(world):
     'The last call differs, to show that the whole record was followed.'
     sizes, calls = [], int(os.environ["SIZE"])
-    for number in range(1, calls + 1):
-        dist.all_reduce(torch.zeros(1 + number % 1000))
+    for number in range(100, calls + 1, 100):
+        tensors = [torch.zeros(1 + (number + one) % 997) for one in range(100)]
+        for work in [dist.all_reduce(tensor, async_op=True) for tensor in tensors]:
+            work.wait()
         if number in (calls // 10, calls):
             sizes.append([resident(os.getpid()), resident(supervisor())])
     report(world, memory=sizes)
@@ -134,7 +136,7 @@ def main():
             print(f"a DDP step of {off * 1e3:.0f} ms: recording adds {on / off - 1:.1%} (target 3%)")
         if "stopwatch" in args.parts:
             pairs = [
-                [run(folder, "stopwatch", *flag) for flag in (["--ignore-collectives"], [])] for _ in range(7)
+                [run(folder, "stopwatch", *flag) for flag in (["--ignore-collectives"], [])] for _ in range(5)
             ]
             off, on = (statistics.median(some) * 1e6 for some in zip(*pairs))
             print(f"a stopwatch figure: {off:.0f} us with --ignore-collectives, {on:.0f} us without")
