@@ -14,6 +14,7 @@ from ci_lib.model.errors import CiLibError, Exit
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    _open_closed_streams()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
@@ -37,3 +38,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OSError as error:
         print(f"error: {error}", file=sys.stderr)
         return Exit.INFRASTRUCTURE
+
+
+def _open_closed_streams() -> None:
+    """Otherwise the next file to be opened, such as the journal, would take a stream's number."""
+    closed = [name for name in ("stdin", "stdout", "stderr") if getattr(sys, name) is None]
+    for name in closed:
+        fd = os.open(os.devnull, os.O_RDWR)
+        os.set_inheritable(fd, True)
+        setattr(sys, name, os.fdopen(fd, "r" if name == "stdin" else "w"))
+    if "stdout" in closed:
+        print("warning: standard output is closed, so nothing is shown.", file=sys.stderr)

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from ci_lib.containers import archives
 from ci_lib.containers.archives import Archive
-from ci_lib.containers.engine import Api, failing_to
+from ci_lib.containers.engine import Api, confirm_alive, failing_to, in_time, patiently
 from ci_lib.containers.streams import Stream
 from ci_lib.devices.family import Access
 from ci_lib.model.errors import InfrastructureError, UsageError
@@ -59,7 +59,7 @@ class Container:
     def fetch(self, path: str, folder: Path) -> None:
         with tempfile.TemporaryFile() as file:
             with failing_to("copy the logs out of the container"):
-                file.writelines(self._api.get_archive(self._name, path)[0])
+                file.writelines(patiently(self._api.get_archive(self._name, path)[0], self._api.timeout))
             file.seek(0)
             archives.unpack(file, folder)
 
@@ -77,7 +77,7 @@ class Container:
                 workdir=PROJECT,
                 user="0:0" if as_root else f"{os.getuid()}:{os.getgid()}",
             )["Id"]
-            stream = Stream(self._api.exec_start(process, tty=terminal, socket=True), self._ping)
+            stream = Stream(self._api.exec_start(process, tty=terminal, socket=True), self.confirm_alive)
         stream.send(b"\n")
         return Exec(process, stream)
 
@@ -105,11 +105,11 @@ class Container:
         with failing_to("say how the job ended"):
             now = self._api.info()["SystemTime"]
             wanted = {"container": self._name, "event": "oom"}
-            return any(self._api.events(since=1, until=_seconds(now), filters=wanted, decode=True))
+            return in_time(self._api, lambda: any(self._api.events(1, _seconds(now), wanted, decode=True)))
 
-    def _ping(self) -> None:
-        with failing_to("confirm that it is alive"):
-            self._api.ping()
+    def confirm_alive(self) -> None:
+        """That is, the engine."""
+        confirm_alive(self._api)
 
 
 @contextlib.contextmanager
@@ -122,7 +122,8 @@ def running(api: Api, image: str, options: RunOptions) -> Iterator[Container]:
     try:
         _create(api, name, image, options)
         with failing_to(f"start a container of {image}"):
-            lifeline = Stream(api.attach_socket(name, {"stdin": 1, "stdout": 1, "stream": 1}), api.ping)
+            attached = in_time(api, lambda: api.attach_socket(name, {"stdin": 1, "stdout": 1, "stream": 1}))
+            lifeline = Stream(attached, api.ping)
             api.start(name)
         threading.Thread(target=_beat, args=(lifeline, done), daemon=True).start()
         with tempfile.TemporaryFile() as file:

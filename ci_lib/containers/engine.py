@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import queue
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
+from ci_lib.linux.liveness import answer_seconds
 from ci_lib.model.errors import InfrastructureError
 
 # The SDK's APIClient. Its stubs leave out most of what is used here.
@@ -75,6 +76,24 @@ def cause(error: BaseException) -> str:
     while inner := error.__cause__ or error.__context__:
         error = inner
     return getattr(error, "strerror", None) or str(error) or type(error).__name__
+
+
+def in_time(api: Api, request: Callable[[], _Item]) -> _Item:
+    """For a request that the SDK makes with no deadline."""
+    return next(patiently((call() for call in [request]), api.timeout))
+
+
+def confirm_alive(api: Api) -> None:
+    """After a failure, the requests that clean up get next to no time."""
+    usual, api.timeout = api.timeout, answer_seconds()
+    try:
+        with failing_to("confirm that it is alive"):
+            api.ping()
+    except InfrastructureError:
+        usual = 1
+        raise
+    finally:
+        api.timeout = usual
 
 
 def patiently(stream: Iterable[_Item], silence: float = _SILENCE_SECONDS) -> Iterator[_Item]:

@@ -8,8 +8,9 @@ import struct
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ci_lib.linux.liveness import answer_seconds
+
 STDOUT = 1
-_QUIET_SECONDS = 30
 
 
 class Stream:
@@ -17,8 +18,8 @@ class Stream:
         """`when_quiet` should raise if the engine has gone, which a silent connection does not show."""
         self._connection = connection  # which closes the socket when it is dropped
         self._socket = getattr(connection, "_sock", connection)
-        self._socket.settimeout(_QUIET_SECONDS)
-        self._when_quiet = when_quiet
+        self._socket.settimeout(answer_seconds())
+        self.when_quiet = when_quiet
 
     def send(self, data: bytes) -> None:
         """A process that has ended says so through its output, not here."""
@@ -41,7 +42,7 @@ class Stream:
             try:
                 chunk = self._socket.recv(1 << 16)
             except TimeoutError:
-                self._when_quiet()
+                self.when_quiet()
                 continue
             except OSError:
                 return

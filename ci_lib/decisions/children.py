@@ -6,10 +6,23 @@ Every Python process in a gang appends to one ledger; `Children` reads it back.
 from __future__ import annotations
 
 import signal
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
 
 from ci_lib.decisions.joint_verdict import lost_its_peer
-from ci_lib.model.ipc.child_entries import Born, Conflict, Ended, Entry, Noticed, Signalled, Waiting
+from ci_lib.model.ipc.child_entries import (
+    Born,
+    Conflict,
+    Ended,
+    Entry,
+    Noticed,
+    OutputRead,
+    Ranked,
+    Signalled,
+    TaskFailed,
+    Waiting,
+)
 from ci_lib.model.results.records import Fate, RankResult
 from ci_lib.model.text import ending
 
@@ -25,6 +38,12 @@ class Child:
     ended: Ended | None = None
     ended_in: str = ""
     signals: set[int] = field(default_factory=set)
+    ranked: Ranked | None = None
+    is_started_unseen: bool = False  # as by a shell, so `born` is our own guess
+    is_launcher: bool = False  # a rank descends from it
+    is_output_read: bool = False
+    failed_task: TaskFailed | None = None
+    task_failed_in: str = ""
     # Places in the ledger, which give the order of things.
     born_at: int = 0
     signalled_at: int = 0
@@ -34,6 +53,27 @@ class Child:
     @property
     def noticed(self) -> bool:
         return self.noticed_at > 0
+
+    @property
+    def name(self) -> str:
+        assert self.born
+        return (
+            f"rank {self.ranked.rank}"
+            if self.ranked and not self.born.name.startswith("rank")
+            else self.born.name
+        )
+
+    @property
+    def is_program(self) -> bool:
+        return self.born is not None and self.born.is_program
+
+    @property
+    def is_watched(self) -> bool:
+        return self.born is not None and (not self.is_program or self.ranked is not None)
+
+    @property
+    def has_failed(self) -> bool:
+        return self.ended is not None and self.ended.code != 0
 
     @property
     def caused(self) -> bool:
@@ -72,13 +112,18 @@ class Child:
         is_skip = self.ended.skipped or self.ended.code in SKIP_CODES
         return not (is_skip and wait.module == "multiprocessing.process")  # `join`, on one that is at work
 
+    def as_ended_by_task(self) -> Child:
+        assert self.failed_task
+        task = self.failed_task
+        return replace(self, ended=Ended(self.pid, 1, task.at, task.message, task.detail))
+
     def result(self) -> RankResult:
         assert self.born
         assert self.ended
         ended = self.ended
         fate = Fate.SKIPPED if ended.skipped else Fate.FAILED if ended.message else Fate.DIED
-        name = f"{self.born.name} (pid {self.pid})"
-        if not ended.code:
+        name = f"{self.name} (pid {self.pid})"
+        if not ended.code and not ended.skipped:
             return RankResult(None, Fate.PASSED, child=name, at=ended.at)
         message = ended.message or ending(ended.code)
         return RankResult(
@@ -103,9 +148,20 @@ class Children:
         self._place += 1
         child = self.by_pid.setdefault(entry.pid, Child(entry.pid))
         if isinstance(entry, Born):
-            if child.born is not None:  # the pid has come round again
+            if child.born is not None and not child.is_started_unseen:  # the pid has come round again
                 child = self.by_pid[entry.pid] = Child(entry.pid)
-            child.born, child.born_in, child.born_at = entry, test, self._place
+            child.born, child.born_in, child.born_at, child.is_started_unseen = (
+                entry,
+                test,
+                self._place,
+                False,
+            )
+        elif isinstance(entry, Ranked):
+            self._record_rank(child, entry, test)
+        elif isinstance(entry, TaskFailed):
+            child.failed_task, child.task_failed_in = entry, test
+        elif isinstance(entry, OutputRead):
+            child.is_output_read = True
         elif isinstance(entry, Noticed):
             child.noticed_at = child.noticed_at or self._place
         elif child.ended is not None:
@@ -116,19 +172,51 @@ class Children:
         else:
             child.ended, child.ended_in, child.ended_at = entry, test, self._place
 
+    def _record_rank(self, child: Child, entry: Ranked, test: str) -> None:
+        child.ranked = entry if entry.has_joined else child.ranked or entry
+        for ancestor in filter(None, map(self.by_pid.get, entry.ancestors)):
+            ancestor.is_launcher = True
+        if child.born is None:
+            child.born = Born(entry.pid, entry.ancestors[0], "program", False, False, is_program=True)
+            child.born_in, child.born_at, child.is_started_unseen = test, self._place, True
+
     def living(self) -> list[Child]:
-        return [child for child in self.by_pid.values() if child.born and not child.ended]
+        return [c for c in self.by_pid.values() if c.born and (c.is_watched or c.is_launcher) and not c.ended]
 
     def deaths(self) -> list[Child]:
-        """Children that ended badly, and not because the test ended them."""
-        return [c for c in self.by_pid.values() if c.born and c.ended and c.ended.code and not c.caused]
+        """Children that ended badly or skipped, and not because the test ended them."""
+        ended = (
+            c for c in self.by_pid.values() if c.is_watched and c.ended and (c.ended.code or c.ended.skipped)
+        )
+        return [child for child in ended if not child.caused]
+
+    def failed_tasks(self, test: str) -> list[Child]:
+        """Of pools' workers, the earliest first."""
+        failed = (
+            c.as_ended_by_task()
+            for c in self.by_pid.values()
+            if c.born and c.failed_task and c.task_failed_in == test
+        )
+        return sorted(failed, key=lambda child: child.result().at)
 
     def is_noticed(self, child: Child) -> bool:
         """A test that knows of a process's failure need not know of those inside it."""
+        if child.is_program:
+            return self._is_reported(child)
         line: list[Child] = [child]
         while line[-1].born and (parent := self.by_pid.get(line[-1].born.parent)) and parent not in line:
             line.append(parent)
-        return any(one.noticed for one in line)
+        return any(one.noticed or (one.has_failed and one.is_output_read) for one in line)
+
+    def _is_reported(self, program: Child) -> bool:
+        """A launcher passes its rank's failure on by failing too. What a shell has looked at is not known."""
+        assert program.ranked
+        known = (self.by_pid.get(pid) for pid in (program.pid, *program.ranked.ancestors))
+        line = [one for one in known if one and one.born and not one.is_started_unseen]
+        failed = list(takewhile(lambda one: one.has_failed, line))
+        if not failed or not program.ranked.has_joined:
+            return True
+        return any(one.noticed or one.caused or one.is_output_read for one in line[len(failed) - 1 :])
 
     def unnoticed(self) -> list[Child]:
         """The deaths that nothing excuses."""
@@ -141,5 +229,21 @@ class Children:
         ]
 
     def forget(self, test: str) -> None:
-        """Drops the ended children of a test that has been judged."""
-        self.by_pid = {pid: c for pid, c in self.by_pid.items() if not (c.ended and c.test == test)}
+        """Drops the ended children of a test that has been judged. A launcher's ranks may outlive it."""
+        needed = {pid for child in self.living() if child.ranked for pid in child.ranked.ancestors}
+        self.by_pid = {
+            pid: c for pid, c in self.by_pid.items() if pid in needed or not (c.ended and c.test == test)
+        }
+
+
+def behind(failure: RankResult, known: Sequence[Child]) -> RankResult | None:
+    """The child's failure of which the test's own failure only tells. `known` are those that it has noticed."""
+    is_about_exit = failure.message.startswith("torch.multiprocessing.spawn.ProcessExitedException")
+    results = [(child, child.result()) for child in known]
+    causes = [
+        result
+        for child, result in results
+        if result.fate is not Fate.SKIPPED
+        and (child.is_program or is_about_exit or (result.detail and result.message in failure.raised))
+    ]
+    return min(causes, key=lambda result: (lost_its_peer(result), result.at), default=None)

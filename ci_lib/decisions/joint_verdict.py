@@ -29,6 +29,13 @@ def lost_its_peer(result: RankResult) -> bool:
     return result.fate in _BAD and bool(_PEER_GONE.search(f"{result.raised}\n{last_words}"))
 
 
+def follows_from_another(result: RankResult) -> bool:
+    """Whether another rank's expected failure can excuse this result. A rank that was stopped has not passed."""
+    if result.fate in (Fate.STOPPED, Fate.TIMED_OUT) and result.is_waiting:
+        return True
+    return result.fate in (Fate.PASSED, Fate.SKIPPED, Fate.LOST_PEER) or lost_its_peer(result)
+
+
 def joint_verdict(test: str, results: Sequence[RankResult], left: Collection[int] = ()) -> Verdict:
     """`left` are the ranks that closed their connections while others were still at work."""
     bad = [result for result in results if result.fate in _BAD]
@@ -52,10 +59,13 @@ def joint_verdict(test: str, results: Sequence[RankResult], left: Collection[int
     kind = None if causes else FailureKind.LOST_PEER
     causes = causes or [first]
     uncovered = [result for result in causes if result.xfail is None]
-    if not uncovered:
-        return verdicts.expected_failure(test, _led_by(first, results, causes))
-    if first.xfail is not None:
-        first = min(uncovered, key=lambda result: result.at)
+    if len(uncovered) < len(causes):
+        uncovered = [r for r in results if r.xfail is None and not follows_from_another(r)]
+        if not uncovered:
+            first = min((result for result in causes if result.xfail is not None), key=lambda r: r.at)
+            return verdicts.expected_failure(test, _led_by(first, results, causes))
+        first = min(uncovered, key=lambda result: (result.fate is Fate.STOPPED, result.at))
+        uncovered = [result for result in uncovered if result in bad] or uncovered
     outcome = Outcome.FAILED if all(r.fate is Fate.FAILED for r in uncovered) else Outcome.ERROR
     return verdicts.failure(test, outcome, _led_by(first, results, causes), kind)
 

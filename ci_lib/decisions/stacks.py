@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import takewhile
 
 from ci_lib.imports.kinds import is_users
 
 _FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+) in (?P<function>.*)')
 _TORCH = re.compile(r"/torch(_\w+)?/")
 _RENDEZVOUS = re.compile(r"/torch/distributed/(distributed_c10d|rendezvous)\.py$")
+_POOL = re.compile(r"/python[\d.]+t?/(multiprocessing/|concurrent/|threading\.py|selectors\.py)")
 _HARNESS = re.compile(r'\s*File "(.*/(pluggy|unittest)/[^/]*|.*/(_pytest|ci_lib/worker)/.*|<string>)"')
 _EMPTY_THREAD = re.compile(r"^Thread .*first\):\n\n", re.MULTILINE)
 _C_STACK = "Current thread's C stack trace"  # from Python 3.14, after the Python stacks
@@ -49,6 +51,19 @@ def is_in_torch(stack: str) -> bool:
 def is_in_rendezvous(stack: str) -> bool:
     """Ranks also wait for each other where no record can tell: to make a group, or with recording off."""
     return any(_RENDEZVOUS.search(frame["file"]) for frame in _frames(stack)[:1])
+
+
+def is_between_tasks(stack: str) -> bool:
+    """Of a pool's worker."""
+    return any(frame["function"] in ("worker", "_process_worker") for frame in _in_pool_code(stack))
+
+
+def awaits_pool(stack: str) -> bool:
+    return any(re.search(r"/(pool\.py$|concurrent/)", frame["file"]) for frame in _in_pool_code(stack))
+
+
+def _in_pool_code(stack: str) -> Iterator[re.Match[str]]:
+    return takewhile(lambda frame: _POOL.search(frame["file"]), _frames(stack))
 
 
 def has_other_threads(stack: str) -> bool:

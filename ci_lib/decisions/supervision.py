@@ -35,6 +35,7 @@ class Progress:
     limit: float  # the seconds that `deadline` stands for
     deadline: float
     results: Mapping[int, RankResult] = field(default_factory=dict)
+    raised: Mapping[int, Raised] = field(default_factory=dict)  # with no report so far
     done: frozenset[int] = frozenset()
     left: frozenset[int] = frozenset()  # they closed their connections while others were still at work
     failed_at: float = math.inf
@@ -46,11 +47,25 @@ class Progress:
     def unfinished(self) -> list[int]:
         return [rank for rank in range(self.terms.size) if rank not in self.done]
 
+    def last_word(self, rank: int) -> RankResult | None:
+        """A failure in the teardown outranks an expected one in the test."""
+        reported, raised = self.results.get(rank), self.raised.get(rank)
+        return raised.result if raised and (reported is None or reported.is_expected_failure) else reported
+
 
 @dataclass(frozen=True)
 class Reported:
     result: RankResult
     is_done: bool = True  # if not, its teardown is still to come
+
+
+@dataclass(frozen=True)
+class Raised:
+    """An exception on which pytest has not reported yet. With no result, it has not become a failure."""
+
+    rank: int
+    result: RankResult | None
+    may_be_expected: bool = False
 
 
 @dataclass(frozen=True)
@@ -92,7 +107,7 @@ class Stop:
     why: str
 
 
-Observation = Union[Reported, ProcessEnded, NewLimit, Silence, Sample]
+Observation = Union[Reported, Raised, ProcessEnded, NewLimit, Silence, Sample]
 Action = Union[Release, Stop]
 
 
@@ -103,6 +118,9 @@ def begin(terms: Terms, now: float) -> Progress:
 def decide(state: Progress, seen: Observation, now: float) -> tuple[Progress, list[Action]]:
     if isinstance(seen, Reported):
         return _with_result(state, seen.result, seen.is_done, now), []
+    if isinstance(seen, Raised):
+        others = {rank: one for rank, one in state.raised.items() if rank != seen.rank}
+        return replace(state, raised={**others, seen.rank: seen} if seen.result else others), []
     if isinstance(seen, ProcessEnded):
         was_told_to = seen.result.rank in state.left
         return state if was_told_to else _with_result(state, seen.result, True, now), []
@@ -127,12 +145,16 @@ def stop_at(state: Progress) -> float:
         return _deadline(state)
     # With every rank in its teardown, nobody is waiting for a failed one.
     patience = terms.grace if len(state.results) == terms.size else PEER_SECONDS
-    return min(_deadline(state), state.failed_at + patience)
+    unreported = (one.result.at for one in state.raised.values() if one.result and not one.may_be_expected)
+    return min(_deadline(state), state.failed_at + patience, min(unreported, default=math.inf) + terms.grace)
 
 
 def wants_sample(state: Progress) -> bool:
-    """Whether the unfinished ranks may be waiting for one that has finished well."""
-    return bool(state.done) and state.terms.debugged_rank is None and state.failed_at == math.inf
+    """Whether the unfinished ranks may be waiting for one that has finished well, or has failed as expected."""
+    has_one = bool(state.done) or any(result.is_expected_failure for result in state.results.values())
+    return (
+        has_one and state.terms.size > 1 and state.terms.debugged_rank is None and state.failed_at == math.inf
+    )
 
 
 def is_idle(state: Progress, cpu_ticks: int) -> bool:
@@ -159,6 +181,8 @@ def stopped_result(
     result = RankResult(rank, stop.fate, stop.why + stacks.place(stack), stack, at=now, is_waiting=is_waiting)
     if earlier is None:
         return result
+    if earlier.is_expected_failure:  # its teardown may wait for peers that are still in the test
+        return earlier if is_waiting else _followed_by(earlier, result)
     return _followed_by(earlier, result) if stop.fate is Fate.TIMED_OUT else earlier
 
 
@@ -169,13 +193,17 @@ def _deadline(state: Progress) -> float:
 def _with_result(state: Progress, result: RankResult, is_done: bool, now: float) -> Progress:
     rank, failed_at = result.rank or 0, state.failed_at
     if result.fate not in _FINE:
-        failed_at, earlier = min(failed_at, now), state.results.get(rank)
+        earlier = state.last_word(rank) if result.fate is Fate.DIED else state.results.get(rank)
+        failed_at = failed_at if result.is_expected_failure else min(failed_at, now)
         if earlier and earlier.fate in (Fate.FAILED, Fate.ERROR):
             result = (
                 _followed_by(earlier, result) if result.fate is Fate.DIED else replace(result, at=earlier.at)
             )
     done = state.done | {rank} if is_done else state.done
-    return replace(state, results={**state.results, rank: result}, done=done, failed_at=failed_at)
+    raised = {other: one for other, one in state.raised.items() if other != rank}
+    return replace(
+        state, results={**state.results, rank: result}, raised=raised, done=done, failed_at=failed_at
+    )
 
 
 def _followed_by(earlier: RankResult, later: RankResult) -> RankResult:
@@ -189,11 +217,11 @@ def _after_sample(state: Progress, sample: Sample, now: float) -> tuple[Progress
     busy_at = state.busy_at if was_idle else now
     outside_at = state.outside_at if was_idle and sample.in_collective else now
     idle, in_collective = now - busy_at, now - outside_at
-    # Closing connections costs a fresh gang nothing. Any other gang ends with it, so there only a skipper leaves.
+    # Closing connections costs a fresh gang nothing. Any other gang ends with it, so there a pass stays.
     if state.terms.is_last and idle > PEER_SECONDS / 2:
         leaving = set(state.done)
     elif in_collective > PEER_SECONDS or idle > grace:
-        leaving = {rank for rank in state.done if state.results[rank].fate is Fate.SKIPPED}
+        leaving = {rank for rank in state.done if state.results[rank].fate is not Fate.PASSED}
     else:
         leaving = set()
     actions: list[Action] = [Release(rank) for rank in sorted(leaving - state.left)]

@@ -41,3 +41,19 @@ def follow(
         else:
             waits[answer.pid] = wait
     return waits, stuck
+
+
+@dataclass(frozen=True)
+class PoolSample:
+    """Of a pool whose workers are idle, after one of its tasks has failed."""
+
+    waiting: int  # workers that wait for their peers, and expect no timeout
+    in_other_code: int  # workers that are neither waiting so, nor between tasks
+    is_awaited: bool  # by its parent
+
+
+def pool_stuck_since(earlier: float | None, sample: PoolSample | None, now: float) -> float | None:
+    """Nobody is left to make the call that some workers wait for, and the parent waits for those workers."""
+    if sample is None or not (sample.waiting and sample.is_awaited) or sample.in_other_code:
+        return None
+    return now if earlier is None else earlier

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ci_lib.host.job import FALLBACK_CELL
@@ -11,12 +11,20 @@ from ci_lib.model import workflows
 from ci_lib.model.errors import UsageError
 from ci_lib.model.plan import Job, Plan
 from ci_lib.model.results.job_record import JobRecord
-from ci_lib.model.suite import Shard
-from ci_lib.reports import journals, partial_reruns
+from ci_lib.model.results.records import Verdict
+from ci_lib.reports import journals, reruns
 from ci_lib.reports.failure_text import selector
+from ci_lib.reports.reruns import Reruns
 
-Tests = dict[tuple[str, str], tuple[str, ...]]  # by suite and cell; none means all of them
-_Journals = dict[tuple[str, str], dict[Path, list[Path]]]  # by suite and cell, each with its amendments
+
+@dataclass(frozen=True)
+class Failed:
+    only: tuple[str, ...] = ()  # none means all the tests
+    verdicts: tuple[Verdict, ...] = ()
+
+
+Tests = dict[tuple[str, str], Failed]  # by suite and cell
+_Journals = dict[tuple[str, str], dict[Path, Reruns]]
 
 
 def failures(plan: Plan, base: Path) -> tuple[Plan, Tests]:
@@ -30,14 +38,14 @@ def failures(plan: Plan, base: Path) -> tuple[Plan, Tests]:
         for job in one.jobs if one.step.suite else [None]:
             key = (workflows.suite_of(one.step), job.cell_id if job else "")
             records = [
-                partial_reruns.apply(journals.read(path), path.parent, later)
-                for path, later in _journals_of(key, job, plan, last).items()
+                reruns.apply(journals.read(path), path.parent, related)
+                for path, related in _journals_of(key, job, plan, last).items()
             ]
             has_results = has_results or bool(records)
             if (failed := _failed(records)) is not None or (
                 was_held_up and all(map(workflows.why_not_run, records))
             ):
-                tests[key] = failed or ()
+                tests[key] = failed or Failed()
                 chosen.add(one.step.name)
     if not has_results:
         raise UsageError(f"{base} holds no earlier result of these jobs. Run them without --failed.")
@@ -50,33 +58,26 @@ def failures(plan: Plan, base: Path) -> tuple[Plan, Tests]:
     return replace(plan, steps=steps), tests
 
 
-def _failed(records: Sequence[JobRecord]) -> tuple[str, ...] | None:
+def _failed(records: Sequence[JobRecord]) -> Failed | None:
     """None if nothing failed. After a fault, the job may not even have known all of its tests."""
-    bad = [selector(v.test) for record in records for v in record.verdicts() if v.outcome.is_bad]
-    if not bad:
-        return None
-    return tuple(dict.fromkeys(bad)) if all(bad) and not any(r.all_faults() for r in records) else ()
+    bad = tuple(verdict for record in records for verdict in record.verdicts() if verdict.outcome.is_bad)
+    names = tuple(dict.fromkeys(selector(verdict.test) for verdict in bad))
+    is_known = all(names) and not any(record.all_faults() for record in records)
+    return Failed(names if is_known else (), bad) if bad else None
 
 
 def _last_journals(base: Path) -> _Journals:
     """For each suite and cell, the last journal of each shard. The newest come first."""
-    headers = {path: journals.read_header(path) for path in (journals.find([base]) if base.exists() else ())}
     last: _Journals = {}
-    for path, later in reversed(partial_reruns.find(headers).items()):
-        header = headers[path]
+    for path, related in reversed(reruns.find(journals.find([base]) if base.exists() else ()).items()):
+        header = related.header
         newer = last.setdefault((header.suite, header.cell), {})
-        if all(_are_siblings(header.shard, headers[other].shard) for other in newer):
-            newer[path] = later
-    return last
+        if all(reruns.are_siblings(header.shard, other.header.shard) for other in newer.values()):
+            newer[path] = related
+    return dict(sorted(last.items(), key=lambda job: -max(one.header.started for one in job[1].values())))
 
 
-def _are_siblings(one: Shard | None, other: Shard | None) -> bool:
-    return bool(one and other and one.count == other.count and one.index != other.index)
-
-
-def _journals_of(
-    key: tuple[str, str], job: Job | None, plan: Plan, last: _Journals
-) -> dict[Path, list[Path]]:
+def _journals_of(key: tuple[str, str], job: Job | None, plan: Plan, last: _Journals) -> dict[Path, Reruns]:
     if job is None or job.cell:
         return last.get(key, {})
     # With no cell named it ran on its fallback, in its default image, or as the machine was.

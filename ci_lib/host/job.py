@@ -20,12 +20,14 @@ from ci_lib.host.results import new_run_name
 from ci_lib.model.errors import CiLibError, Exit, UsageError
 from ci_lib.model.events import FORMAT, Described, Event, Fault, JobFinished, JobStarted
 from ci_lib.model.ipc.import_log import Learned
+from ci_lib.model.results import verdicts
 from ci_lib.model.results.job_record import JobRecord
-from ci_lib.model.results.records import Outcome
+from ci_lib.model.results.records import Outcome, Verdict
 from ci_lib.model.slugs import slug
 from ci_lib.model.suite import Cell, Debug, JobSpec, Shard, Suite
 from ci_lib.platforms.variables import ci_job
 from ci_lib.reports.console import open_console
+from ci_lib.reports.failure_text import selector
 
 Executor = Callable[[JobSpec, Cancellation], Iterator[Event]]
 FALLBACK_CELL = f"{CPU.name}-{CPU.backend}-fallback"
@@ -54,6 +56,8 @@ class Request:
     cell: Cell | None = None
     shard: Shard | None = None
     only: tuple[str, ...] = ()
+    paths: tuple[str, ...] = ()  # that the command named in place of a suite
+    failures: tuple[Verdict, ...] = ()  # of the last run, which this one is to replace
     is_fallback: bool = False
     is_filtered: bool = False  # by the caller's arguments for pytest
     is_step: bool = False  # it runs the commands of a workflow's step
@@ -76,13 +80,30 @@ def execute(request: Request, run: Run) -> JobRecord:
         FORMAT, run.name, request.suite.name, time.time(), cell, axes, request.shard, run.seed, request.rerun
     )
     only = () if request.is_filtered else request.only or None
-    job = _JobOutput(replace(header, only=only, is_step=request.is_step), folder, run)
+    paths = tuple(_from_root(path, run.root) for path in request.paths)
+    job = _JobOutput(replace(header, only=only, is_step=request.is_step, paths=paths), folder, run)
     try:
-        job.follow(request.executor(_spec(request, run, folder, durations), run.stop))
+        events = request.executor(_spec(request, run, folder, durations), run.stop)
+        job.follow(_after_failures(events, request.failures))
     finally:
         job.close()
     _remember_durations(job.record, run)
     return job.record
+
+
+def _from_root(name: str, root: Path) -> str:
+    path, colons, rest = name.partition("::")
+    return os.path.relpath(root / path, root) + colons + rest
+
+
+def _after_failures(events: Iterator[Event], failures: tuple[Verdict, ...]) -> Iterator[Event]:
+    """A file that skips itself has not mended its tests either."""
+    by_test = {name: one for one in failures for name in (one.test.partition("::")[0], selector(one.test))}
+    for event in events:
+        if isinstance(event, Verdict) and (earlier := by_test.get(event.test)):
+            ranks = tuple(replace(rank, log="", output="") for rank in earlier.ranks)  # another job has those
+            event = verdicts.after(replace(earlier, test=event.test, ranks=ranks), event)
+        yield event
 
 
 class _JobOutput:

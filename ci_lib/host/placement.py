@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -52,7 +53,8 @@ def request_for_tests(paths: tuple[str, ...], image: str | None, invocation: Inv
     """With no pipeline."""
     suite = invocation.applied_to(Suite("test", paths))
     rerun = ("ci-lib", "test", "{path}", *(("--image", image) if image else ()), *invocation.repeated_flags)
-    return Request(suite, select.for_tests(suite, image, invocation.python), rerun, shard=invocation.shard)
+    executor = select.for_tests(suite, image, invocation.python)
+    return Request(suite, executor, rerun, shard=invocation.shard, paths=paths)
 
 
 def request_for(pipeline: Pipeline, job: Job, invocation: Invocation) -> Request:
@@ -68,6 +70,7 @@ def request_for(pipeline: Pipeline, job: Job, invocation: Invocation) -> Request
     backend = written.fallback if is_fallback else suite.backend
     cell = ("--matrix", job.matrix, "--cell", job.cell_id) if job.cell else ()
     rerun = ("ci-lib", "run", job.suite, *invocation.file_flag, *cell, "--only", "{test}")
+    added = "" if "PYTEST_ADDOPTS" in suite.env else os.environ.get("PYTEST_ADDOPTS", "")
     job, executor = select.for_job(
         pipeline, job, backend, invocation.python, invocation.here, invocation.file_flag
     )
@@ -78,8 +81,8 @@ def request_for(pipeline: Pipeline, job: Job, invocation: Invocation) -> Request
         job.cell,
         invocation.shard,
         invocation.only,
-        is_fallback,
-        is_filtered=any(map(_FILTER.match, invocation.pytest_args)),
+        is_fallback=is_fallback,
+        is_filtered=any(map(_FILTER.match, (*invocation.pytest_args, *added.split()))),
     )
 
 

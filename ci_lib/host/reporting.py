@@ -14,7 +14,7 @@ from ci_lib.model.plan import Plan
 from ci_lib.model.text import counted
 from ci_lib.platforms import gitlab
 from ci_lib.platforms.variables import ci_job
-from ci_lib.reports import journals, junit, partial_reruns
+from ci_lib.reports import journals, junit, reruns
 from ci_lib.reports.nightly import analysis, jobs, markdown, page, stored
 from ci_lib.reports.nightly.analysis import Report
 from ci_lib.reports.nightly.results import Result, summarise
@@ -26,24 +26,32 @@ _ROOM = 20_000_000  # characters of tracebacks and output on one page
 def gather(
     folders: Sequence[Path], plan: Plan | None, previous: Path | None, strict: bool
 ) -> tuple[Report, Iterator[bytes]]:
-    """Rebuilds every junit.xml on the way. Returns the report, and the JUnit of the results in it."""
+    """Rebuilds every junit.xml that can be written. Returns the report, and the JUnit of the results in it."""
     paths = list({path.resolve(): path for path in journals.find(folders)}.values())
     if not paths and plan is None:
         raise UsageError(f"there is no journal in {', '.join(map(str, folders))}. Name a folder of results.")
+    # A pipeline knows its run, so there even a night that sent nothing is noticed.
+    pipeline = ci_job(os.environ).pipeline_id if plan else None
     headers = {path: journals.read_header(path) for path in paths}
-    later = {path.parent: parts for path, parts in partial_reruns.find(headers).items()}
-    absorbed = {part.parent for parts in later.values() for part in parts}
-    read, amended = [], {}
+    counted_paths = (path for path in paths if not pipeline or headers[path].run == pipeline)
+    related = {path.parent: ones for path, ones in reruns.find(counted_paths).items()}
+    absorbed = {part.parent for ones in related.values() for part in ones.later}
+    read, documents, unwritten = [], {}, []
     for folder, job in journals.read_jobs(paths):
-        results.write_whole(folder / "junit.xml", junit.render(job, strict))
-        if later.get(folder):
-            job = partial_reruns.apply(job, folder, later[folder])
-            amended[os.path.relpath(folder)] = junit.render(job, strict)
+        name, document = os.path.relpath(folder), junit.render(job, strict)
+        try:
+            results.write_whole(folder / "junit.xml", document)
+        except OSError as error:
+            unwritten.append(f"{folder / 'junit.xml'}: {error.strerror}")
+            documents[name] = document
+        if (ones := related.get(folder)) and (ones.earlier or ones.later):
+            job = reruns.apply(job, folder, ones)
+            documents[name] = junit.render(job, strict)
         if folder not in absorbed:
-            read.append(summarise(job, os.path.relpath(folder), _ROOM // len(paths)))
+            read.append(summarise(job, name, _ROOM // len(paths)))
 
-    reruns = {header.run for path, header in headers.items() if path.parent in absorbed}
-    wanted = _last_runs(folders, read, plan, reruns) if plan else None
+    amending_runs = {header.run for path, header in headers.items() if path.parent in absorbed}
+    wanted = {pipeline} if pipeline else _last_runs(folders, read, plan, amending_runs) if plan else None
     newest = jobs.newest(result for result in read if wanted is None or result.run in wanted)
     merged = list(map(jobs.joined, newest))
     runs, notices = {shard.run for shards in newest for shard in shards}, []
@@ -53,14 +61,21 @@ def gather(
     if len(runs) > 1:
         notices.append(f"These results come from {len(runs)} runs: the newest one of each job.")
     counting = [shard.folder for shards in newest for shard in shards]
-    if not amended.keys().isdisjoint(counting):
-        notices.append("Tests that were run again by themselves have their later results.")
+    if any(ones.later and os.path.relpath(folder) in counting for folder, ones in related.items()):
+        notices.append("Some tests ran again without the others. Each test has its last result.")
+    if filtered := [job for job in merged if job.left_out and not job.is_partial]:
+        tests = counted(sum(job.left_out for job in filtered), "test")
+        notices.append(f"Filters or plugins left out {tests}, in {counted(len(filtered), 'job')}.")
+    if unwritten:
+        notices.append(
+            f"{counted(len(unwritten), 'JUnit file')} could not be rebuilt, such as {unwritten[0]}."
+        )
     notices += [f"Only some of the tests of {job.name} were run." for job in merged if job.is_partial]
     if plan:
         merged = jobs.against_plan(merged, list(_expected(plan, {job.suite for job in merged})))
     before = _read_previous(previous, notices) if previous else None
     report = analysis.analyse(merged, before, plan.workflow if plan else "", notices)
-    return report, (amended.get(folder) or Path(folder, "junit.xml").read_bytes() for folder in counting)
+    return report, (documents.get(folder) or Path(folder, "junit.xml").read_bytes() for folder in counting)
 
 
 def write(report: Report, out: Path) -> None:
@@ -75,10 +90,8 @@ def write(report: Report, out: Path) -> None:
     results.write_durations(out / results.DURATIONS, durations)
 
 
-def _last_runs(folders: Sequence[Path], read: Sequence[Result], plan: Plan, reruns: set[str]) -> set[str]:
-    """Each folder's, with its reruns. A pipeline knows its run, so there even a night that sent nothing is noticed."""
-    if pipeline := ci_job(os.environ).pipeline_id:
-        return {pipeline}
+def _last_runs(folders: Sequence[Path], read: Sequence[Result], plan: Plan, amending: set[str]) -> set[str]:
+    """Each folder's, with its reruns."""
     suites = {workflows.suite_of(one.step) for one in plan.steps}
     ours = sorted((result for result in read if result.suite in suites), key=lambda result: -result.started)
     runs = set()
@@ -86,7 +99,7 @@ def _last_runs(folders: Sequence[Path], read: Sequence[Result], plan: Plan, reru
         base = folder.parent if folder.is_file() else folder
         for run in (one.run for one in ours if Path(one.folder).resolve().is_relative_to(base)):
             runs.add(run)
-            if run not in reruns:
+            if run not in amending:
                 break
     return runs
 

@@ -19,6 +19,7 @@ from ci_lib.platforms.variables import ci_job
 DEFAULT_BASE = "ci-results"
 DURATIONS = "durations.json"
 IMPORTS = "imports.json"
+_MOST_SECONDS = 1e9
 Durations = dict[str, dict[str, float]]  # seconds, by suite and test
 
 
@@ -79,11 +80,17 @@ def read_durations(path: Path) -> Durations:
     """A file that is not there is no record yet."""
     try:
         suites = json.loads(path.read_bytes())["suites"]
-        return {suite: {test: float(s) for test, s in tests.items()} for suite, tests in suites.items()}
+        return {suite: {test: _seconds(s) for test, s in tests.items()} for suite, tests in suites.items()}
     except FileNotFoundError:
         return {}
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise UsageError(f"{path} is not a file of durations ({error}). Delete it to start afresh.") from None
+
+
+def _seconds(value: str | float) -> float:
+    if not 0 <= (seconds := float(str(value))) < _MOST_SECONDS:
+        raise ValueError(f"{str(value)[:20]} is not a number of seconds")
+    return seconds
 
 
 def write_durations(path: Path, durations: Mapping[str, Mapping[str, float]]) -> None:

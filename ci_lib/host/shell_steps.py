@@ -6,7 +6,6 @@ import contextlib
 import glob
 import os
 import shlex
-import shutil
 import subprocess
 import time
 from collections.abc import Iterator
@@ -15,6 +14,7 @@ from pathlib import Path
 
 from ci_lib.host.cancellation import Cancellation
 from ci_lib.linux import guard
+from ci_lib.linux.shell import strict_shell
 from ci_lib.model.events import Collected, Event, Note, Started
 from ci_lib.model.pipeline import Step
 from ci_lib.model.results import verdicts
@@ -57,10 +57,9 @@ def _run(step: Step, root: str, log: Log, limit: float, stop: Cancellation) -> i
     """The exit code, or None if the time ran out."""
     # As on GitLab, the commands share a shell. With `eval`, the failure of `a && b` ends it too.
     lines = [f"printf '$ %s\\n' {line}; eval {line}" for line in map(shlex.quote, step.run)]
-    shell = ["bash", "-eo", "pipefail"] if shutil.which("bash") else ["sh", "-e"]
     with open(log.path, "ab") as output:
         process = subprocess.Popen(
-            guard.command([*shell, "-c", "\n".join(lines)]),
+            guard.command(strict_shell("\n".join(lines))),
             cwd=root,
             stdin=subprocess.PIPE,
             stdout=output,

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from ci_lib.host import placement, results
 from ci_lib.host.cancellation import Cancellation, Cancelled
-from ci_lib.host.failed_tests import Tests
+from ci_lib.host.failed_tests import Failed, Tests
 from ci_lib.host.job import Request, Run, execute
 from ci_lib.host.placement import Invocation
 from ci_lib.host.shell_steps import run_commands
@@ -89,7 +89,8 @@ class PlanRun:
 
     def _request(self, job: Job, only: Tests) -> Request:
         request = placement.request_for(self.pipeline, job, self.invocation)
-        return replace(request, only=request.only or only.get((job.suite, job.cell_id), ()))
+        failed = only.get((job.suite, job.cell_id), Failed())
+        return replace(request, only=request.only or failed.only, failures=failed.verdicts)
 
 
 def _status(step: Step, record: JobRecord) -> JobStatus:

@@ -33,6 +33,8 @@ _DEATHS = "the watch on processes that tests start"
 _WARM = "warm starts"
 _EXIT = "the orderly exit of forked processes"
 _COLLECTIVES = "the check of collectives"
+_POOLS = "the exception of a pool's worker whose peers wait for it"
+_SKIPS = "a skip that a child's harness catches"
 _SESSIONS = "pytest sessions in forked processes"
 TABLE = (
     Dependency(
@@ -55,11 +57,16 @@ TABLE = (
     ),
     Dependency(
         "subprocess",
-        "Popen._execute_child Popen._handle_exitstatus",
+        "Popen._execute_child Popen._handle_exitstatus Popen._child_created",
         _DEATHS,
         True,
         "subprocess_env.follow_subprocesses",
     ),
+    Dependency("multiprocessing.pool", "ExceptionWithTraceback", _POOLS, patch="child_processes.watch_pools"),
+    Dependency(
+        "concurrent.futures.process", "_ExceptionWithTraceback", _POOLS, patch="child_processes.watch_pools"
+    ),
+    Dependency("unittest.case", "SkipTest", _SKIPS, patch="caught_skips.watch_skips"),
     Dependency("_posixsubprocess", "fork_exec", _WARM, True),
     Dependency(
         "multiprocessing.reduction",
@@ -80,7 +87,7 @@ TABLE = (
         "private ports for Python servers",
         patch="socket_ports.map_socket_ports",
     ),
-    Dependency("os", "kill killpg waitpid", _DEATHS, True),
+    Dependency("os", "kill killpg waitpid _exit", _DEATHS, True),
     Dependency("os", "waitid environ._data getpid urandom", _WARM, True),
     Dependency("os", "rename replace remove unlink rmdir", "the guard on private folders", True),
     Dependency("shutil", "rmtree", "the guard on private folders", True),
@@ -88,7 +95,7 @@ TABLE = (
     Dependency("builtins", "__import__ open", _WARM, True),
     Dependency("warnings", "_add_filter", _WARM, True),
     Dependency("runpy", "_run_module_as_main", _WARM, True),
-    Dependency("sys", "_getframe", _DEATHS, True),
+    Dependency("sys", "_getframe excepthook", _DEATHS, True),
     Dependency("atexit", "register _clear _run_exitfuncs", _EXIT, True),
     Dependency("threading", "_shutdown Thread._set_native_id", _EXIT, True),
     Dependency("weakref", "finalize._registry finalize._registered_with_atexit", _EXIT, True),
@@ -126,6 +133,13 @@ TABLE = (
         True,
         "child_processes.watch_torch_harness",
     ),
+    Dependency(
+        "torch.utils.file_baton",
+        "FileBaton.try_acquire FileBaton.release",
+        "the removal of an extension's build lock after a kill",
+        patch="build_locks.watch_batons",
+    ),
+    Dependency("_pytest.outcomes", "Skipped", _SKIPS, patch="caught_skips.watch_skips"),
     Dependency("_pytest.config", "create_terminal_writer", _SESSIONS, True),
     Dependency("_pytest.config", "default_plugins", "the preloading of pytest's own plugins"),
     Dependency("_pytest.terminal", "TerminalReporter._tw", _SESSIONS, True),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import socket
+import struct
 from collections import deque
 from collections.abc import Sequence
 
@@ -28,6 +29,10 @@ class Channel:
 
     def fileno(self) -> int:
         return self._socket.fileno()
+
+    def limit_sending(self, seconds: float) -> None:
+        """After that, `send` gives up on a process that does not read."""
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", int(seconds), 0))
 
     def send(self, message: Message, fds: Sequence[int] = ()) -> None:
         """Sending to a process that has gone is no error: its exit is reported in another way."""

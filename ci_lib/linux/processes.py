@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER, _PR_GET_CHILD_SUBREAPER = 1, 15, 36, 37
 _PR_SET_MM, _PR_SET_MM_MAP = 35, 14
-_POLITE_SECONDS, _CLEANER_SECONDS, _KILL_SECONDS = 0.5, 1.5, 30.0
+_POLITE_SECONDS, _CLEANER_SECONDS, KILL_SECONDS = 0.5, 1.5, 30.0
 # These remove shared memory and semaphores once their clients have gone, and then exit.
 _CLEANERS = ("multiprocessing.resource_tracker", "torch_shm_manager")
 WARM_PARENT_NAME = "ci-lib-warm"
@@ -133,7 +133,7 @@ def end_descendants(reap: Callable[[], bool] = _reap, spare: Collection[int] = (
     while reap():
         # A scan of /proc can miss a process that is being born, so `reap` has the last word.
         left, waited = descendants(os.getpid(), spare), time.monotonic() - started
-        if waited > _KILL_SECONDS or (spare and not left):
+        if waited > KILL_SECONDS or (spare and not left):
             return left
         for process in left:
             is_cleaner = any(name in command_line(process.pid) for name in _CLEANERS)

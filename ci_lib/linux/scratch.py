@@ -8,7 +8,7 @@ import os
 import shutil
 import tempfile
 
-from ci_lib.linux import port_claims
+from ci_lib.linux import build_locks, port_claims
 
 
 def make_tmpdir(gang: str) -> str:
@@ -29,6 +29,7 @@ def remove(job: str) -> None:
 
 def remove_gang(gang: str) -> None:
     port_claims.release_all(gang)
+    build_locks.remove_abandoned(gang)
     with contextlib.suppress(OSError):
         shutil.rmtree(os.readlink(f"{gang}/tmp"), ignore_errors=True)
     shutil.rmtree(gang, ignore_errors=True)

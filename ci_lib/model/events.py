@@ -32,6 +32,7 @@ class JobStarted:
     # None: all of the suite's tests. Otherwise those within these ids, or with no id, whichever pytest chose.
     only: Optional[tuple[str, ...]] = None
     is_step: Optional[bool] = None  # it runs the commands of a workflow's step, and no suite
+    paths: tuple[str, ...] = ()  # that the command named in place of a suite, from the folder that it ran in
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,8 @@ class Collected:
     tests: tuple[str, ...]
     elsewhere: tuple[str, ...] = ()
     base: str = ""  # the folder that the ids start from, if it is not the one that the run started in
+    # Tests, classes, files and folders that exist, and that the job does not run. None: not known.
+    left_out: Optional[tuple[str, ...]] = None
 
 
 @dataclass(frozen=True)

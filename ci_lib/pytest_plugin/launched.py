@@ -30,7 +30,7 @@ class Launched:
         self._tests, self._launcher, self._machine = tests, launcher, gates.machine
         self._family = gates.family
         self._started = time.monotonic()
-        self._recorder = recorder.Recorder(on_failure=lambda _: None)
+        self._recorder = recorder.Recorder(tell=lambda _: None)
         self._membership: Any = None
         self._store = _meet(launcher)
         if launcher.rank == 0:

@@ -43,7 +43,7 @@ class Console:
                 f"{name} {event.versions[name]}" for name in _SHOWN_VERSIONS if name in event.versions
             )
             self.write(f"{job.platform}; {', '.join(versions)}", "yellow" if event.stands_in_for else "")
-        elif isinstance(event, Collected) and len(job.attempts) == len(event.tests):
+        elif isinstance(event, Collected) and 0 < len(job.attempts) == len(event.tests):
             self.write(f"{counted(len(event.tests), 'test')} collected")
         elif isinstance(event, Verdict):
             self.show_verdict(event)

@@ -46,7 +46,7 @@ def account(verdict: Verdict, job: JobRecord) -> str:
             twin = shown.setdefault(_identity(result), result.who)
             text = result.detail if twin == result.who else f"(the same as {twin})"
             parts.append(f"--- {result.who} ---\n{text}")
-    if command := rerun_command(verdict.test, job):
+    if command := rerun_command(verdict, job):
         parts.append(f"To reproduce: {command}")
     return "\n\n".join(part.strip("\n") for part in parts if part)
 
@@ -93,8 +93,16 @@ def selector(test: str) -> str:
     return "" if test.startswith("(") else _OUR_SUFFIX.sub("", test)
 
 
-def rerun_command(test: str, job: JobRecord) -> str:
-    if not (test := selector(test)):
+def rerun_command(verdict: Verdict, job: JobRecord) -> str:
+    test, earlier = selector(verdict.test), verdict.earlier_tests
+    words: list[str] = []
+    if not test:
         return ""
-    words = {"{test}": test, "{path}": os.path.join(job.base, test)}
-    return shlex.join(words.get(word, word) for word in job.header.rerun)
+    tests = earlier if test.partition("::")[0] in earlier else (*map(selector, earlier), test)
+    for word in job.header.rerun:
+        if word == "{test}":  # its flag is repeated with it
+            flag = words.pop()
+            words += (one for name in tests for one in (flag, name))
+        else:
+            words += (os.path.join(job.base, name) for name in tests) if word == "{path}" else [word]
+    return shlex.join(words)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -43,6 +44,16 @@ def read(path: Path) -> JobRecord:
 def read_header(path: Path) -> JobStarted:
     with path.open("rb") as file:
         return _header(path, file.readline())
+
+
+def read_collection(path: Path) -> JobRecord:
+    """Only which tests the job had, which is much quicker than all of it."""
+    with path.open("rb") as file:
+        job = JobRecord(_header(path, file.readline()))
+        for line in (line for line in file if b'"Collected"' in line[:24]):
+            with contextlib.suppress(ValueError):  # `read` reports it
+                job.record(EVENTS.decode(line))
+    return job
 
 
 def read_jobs(paths: Iterable[Path]) -> Iterator[tuple[Path, JobRecord]]:

@@ -13,6 +13,7 @@ from typing import Any
 from ci_lib.decisions import interference, reuse
 from ci_lib.decisions.joint_verdict import joint_verdict
 from ci_lib.devices import gates
+from ci_lib.model.errors import InfrastructureError
 from ci_lib.model.events import Collected, Started
 from ci_lib.model.ipc.protocol import Collection, RunAhead, RunTest, Task
 from ci_lib.model.results import verdicts
@@ -32,7 +33,7 @@ from ci_lib.runner.forking.keepers import Keeper, Keepers
 from ci_lib.runner.gangs import session_ends
 from ci_lib.runner.gangs.child_ledger import Ledger
 from ci_lib.runner.gangs.gang import Gang, Lease
-from ci_lib.runner.gangs.judging import explained, judge, judge_late
+from ci_lib.runner.gangs.judging import explained, judge, judge_late, lost_evidence
 from ci_lib.runner.gangs.supervision import Supervision
 from ci_lib.runner.gangs.workers import Worker
 from ci_lib.runner.gangs.workspace import Workspace
@@ -50,7 +51,7 @@ class BatchRun:
         self._is_covered = not batch[0].is_plain and job.folder.wants_covers(self._is_side_by_side)
         self._label = batch[0].id if len(batch) == 1 else batch[0].id.partition("::")[0]
         self._pending = deque(batch)
-        self._attempt = 1
+        self._is_retry = False  # the next test has failed, and needs a new gang
         self._passed: dict[str, tuple[Case, Verdict]] = {}  # on the present gang
         self._has_failed = False
         self._is_whole = False  # its session collects all the files
@@ -70,7 +71,7 @@ class BatchRun:
                     await self._run_gang(keeper, workspace, first_session.gang if first_session else None)
                     first_session = None
                     # A retry must not stumble on what the failure left.
-                    needs_new_place = self._attempt > 1 or self._is_whole != is_whole
+                    needs_new_place = self._is_retry or self._is_whole != is_whole
                     if needs_new_place or not keeper.worker.is_connected or self._is_done():
                         break
             finally:
@@ -93,7 +94,7 @@ class BatchRun:
             if case.is_repeat:
                 continue
             if job.why_stopped:
-                job.emit(verdicts.skipped(case.id, f"not run, because of {job.why_stopped}"))
+                job.call_off(case.id)
             else:
                 limit = f"{job.suite.file_timeout:g} s"
                 job.give(
@@ -145,8 +146,32 @@ class BatchRun:
             return False
         if (has_session or self._first.style is Style.FILE) and not self._put_off:
             await self._finish(gang, is_first_session)
-        await session_ends.see_out(gang, self._label, self._has_failed)
+        if crash := await session_ends.see_out(gang, self._label):
+            self._settle_crash(crash)
         return True
+
+    def _settle_crash(self, crash: Verdict) -> None:
+        """Any of the gang's tests may have caused it, so a retry runs them all. The last one stands for them."""
+        job = self._job
+        passed = [(c, v) for c, v in self._passed.values() if v.outcome is Outcome.PASSED and not c.is_repeat]
+        if self._has_failed and not (self._is_retry and passed):  # it follows from that failure
+            return
+        self._has_failed = True
+        if (
+            not passed
+            or self._put_off
+            or job.stop
+            or job.retries_used[passed[-1][0].id] >= passed[-1][0].retries
+        ):
+            job.add_case(crash)
+            return
+        case, verdict = passed[-1]
+        job.takes_retry(job.give(replace(crash, test=case.id, seconds=verdict.seconds)), case.retries)
+        self._repeat_passed()
+
+    def _repeat_passed(self) -> None:
+        self._pending.extendleft(reversed([case for case, _ in self._passed.values()]))
+        self._is_retry = True
 
     async def _finish(self, gang: Gang, is_first_session: bool = False) -> None:
         folder, folder_use = self._job.folder, self._workspace.folder_use
@@ -199,10 +224,10 @@ class BatchRun:
             return False
         if step.is_complete:
             return True
-        verdict = explained(step.with_collectives(joint_verdict("", step.with_output())), job.family)
+        verdict = explained(step.with_collectives(joint_verdict("", step.with_output())), job)
         while self._pending:  # a new gang would fare no better
             case = self._pending[0]
-            self._settle(case, verdicts.in_phase(Phase.IMPORT, verdict, case.id))
+            self._settle(case, verdicts.in_phase(Phase.IMPORT, verdict, case.id), case.retries)
             if self._pending and self._pending[0] is case:
                 break  # except on a retry
         return False
@@ -227,7 +252,7 @@ class BatchRun:
                 self._ledger.update()
                 if self._is_put_off(case, missing, gang):
                     return False
-                self._settle(case, missing, may_retry=False)
+                self._settle(case, missing, retries=0)
                 continue
             step, verdict = await self._run_test(case, gang)
             if is_ahead := bool(step.ahead):
@@ -241,7 +266,7 @@ class BatchRun:
             if self._put_off or (verdict.outcome.is_bad and self._ledger.stragglers()):
                 return False  # they may hold the ports and the devices that the next test needs
             after, blames_child = step.aftermath(), any(result.child for result in verdict.ranks[:1])
-            if not reuse.can_run_another(case.style, after, blames_child) or self._attempt > 1:
+            if not reuse.can_run_another(case.style, after, blames_child) or self._is_retry:
                 return reuse.can_exit_in_order(case.style, after)
             for log in gang.logs.values():
                 log.mark()
@@ -307,22 +332,27 @@ class BatchRun:
             verdict = joint_verdict(case.id, step.with_output())
             if verdict.outcome.is_bad and not case.is_repeat:
                 seconds, is_blameless = time.monotonic() - started, verdict.ranks[0].fate is Fate.STOPPED
-                job.emit(
-                    replace(verdict, seconds=seconds, attempt=self._attempt, infrastructure=is_blameless)
-                )
+                job.give(replace(verdict, seconds=seconds, infrastructure=is_blameless))
             raise
         seconds = step.ahead.seconds if step.ahead else round(time.monotonic() - started, 3)
         job.seconds_by_file[case.file] += seconds
         if step.ahead:  # so it had no children, and whatever the ledger shows by now is a later test's
             self._ledger = Ledger(gang)
-        verdict = replace(judge(case, step, None if step.ahead else ledger, job.family), seconds=seconds)
+        verdict = replace(judge(case, step, None if step.ahead else ledger, job), seconds=seconds)
         if timeout < case.timeout and any(result.fate is Fate.TIMED_OUT for result in verdict.ranks):
             hint = f"That was what was left of its file's limit, {job.suite.file_timeout:g} s."
             verdict = replace(verdict, hints=(*verdict.hints, hint))
         if step.ahead or not self._is_put_off(case, verdict, gang):
             job.stop = job.stop or step.stop
-            self._settle(case, verdict)
+            for result in () if case.is_repeat else step.discarded:
+                job.retrying[case.id] = job.give(joint_verdict(case.id, [result]))
+            self._settle(case, self._with_earlier_tests(case, verdict), case.retries + step.reruns)
         return step, verdict
+
+    def _with_earlier_tests(self, case: Case, verdict: Verdict) -> Verdict:
+        if case.style not in (Style.REUSED, Style.TORCHRUN) or not verdict.outcome.is_bad:
+            return verdict
+        return verdicts.on_reused_ranks(verdict, tuple(self._passed))
 
     def _is_put_off(self, case: Case, verdict: Verdict, gang: Gang) -> bool:
         """A result that our own changes may have caused does not count. The test runs again without them."""
@@ -354,24 +384,21 @@ class BatchRun:
             verdict, interference.Circumstances(self._is_covered, had_company, *shared)
         )
 
-    def _settle(self, case: Case, verdict: Verdict, may_retry: bool = True) -> None:
-        verdict = replace(verdict, attempt=self._attempt)
-        if not case.is_repeat:
-            self._job.give(verdict)
+    def _settle(self, case: Case, verdict: Verdict, retries: int) -> None:
+        job, self._is_retry = self._job, False
+        verdict = verdict if case.is_repeat else job.give(verdict)
         if not verdict.outcome.is_bad:
             self._passed[case.id] = case, verdict
         elif not case.is_repeat:
-            self._has_failed = True
-            if may_retry and self._attempt <= case.retries and not self._job.stop:
-                self._attempt += 1
-                return
-            self._job.failures += 1
-        self._pending.popleft()
-        self._attempt = 1
+            self._has_failed, self._is_retry = True, job.takes_retry(verdict, retries)
+        if not self._is_retry:
+            self._pending.popleft()
 
     def _judge_late_deaths(self) -> None:
         ledger = self._ledger
         ledger.update()
+        if ledger.has_lost_evidence():
+            raise InfrastructureError(lost_evidence(self._job))
         unnoticed = ledger.unnoticed()
         for test in dict.fromkeys(child.test for child in unnoticed):
             case, verdict = self._passed.get(test, (None, None))
@@ -379,9 +406,9 @@ class BatchRun:
                 case
                 and verdict
                 and verdict.outcome is Outcome.PASSED
-                and not (case.expect_deaths or case.is_repeat)
+                and not (case.expect_deaths or case.is_repeat or case in self._pending)
             ):
-                late = judge_late(verdict, [c for c in unnoticed if c.test == test], ledger, self._job.family)
+                late = judge_late(verdict, [c for c in unnoticed if c.test == test], ledger, self._job)
                 if late is not verdict:
                     self._has_failed = True
                     self._job.give(late)

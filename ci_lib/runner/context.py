@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ci_lib.devices.family import Family
-from ci_lib.model.events import Event, Note
+from ci_lib.model.events import Collected, Event, Note
 from ci_lib.model.hardware.devices import Machine
 from ci_lib.model.ipc.protocol import Collection
 from ci_lib.model.results import verdicts
@@ -36,6 +36,8 @@ class JobContext:
     clashing: set[str] = field(default_factory=set)  # files that can be imported only without the others
     adopted: set[str] = field(default_factory=set)  # tests that only their own gang collected
     verdicts: dict[str, Verdict] = field(default_factory=dict)  # the last one on each test
+    retrying: dict[str, Verdict] = field(default_factory=dict)  # failures that may yet be replaced
+    retries_used: Counter[str] = field(default_factory=Counter)
     failures: int = 0
     stop: str = ""  # why no further test is to start
     seconds_by_file: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
@@ -68,9 +70,34 @@ class JobContext:
     def coverage_parts(self) -> Path:
         return self.scratch / "coverage"
 
-    def give(self, verdict: Verdict) -> None:
+    def give(self, verdict: Verdict) -> Verdict:
+        """It follows a failure as the next attempt, and corrects any other verdict. Returns what counts."""
+        last = self.verdicts.get(verdict.test)
+        if last:
+            verdict = replace(verdict, attempt=last.attempt + last.outcome.is_bad)
+            verdict = verdicts.after(self.retrying.pop(verdict.test, None), verdict)
         self.verdicts[verdict.test] = verdicts.brief(verdict)
         self.emit(verdict)
+        return verdict
+
+    def takes_retry(self, failure: Verdict, allowed: int) -> bool:
+        """For a failure that has just been given. If it is not to be retried, it counts for `--maxfail`."""
+        if self.stop or self.retries_used[failure.test] >= allowed:
+            self.failures += 1
+            return False
+        self.retries_used[failure.test] += 1
+        self.retrying[failure.test] = failure
+        return True
+
+    def add_case(self, verdict: Verdict) -> None:
+        """For what went wrong outside the tests."""
+        self.emit(Collected((verdict.test,)))
+        self.emit(verdict)
+
+    def call_off(self, test: str) -> None:
+        if test not in self.verdicts:  # or else only its retry is called off
+            self.emit(Collected((test,), left_out=(test,)))
+            self.emit(verdicts.skipped(test, f"not run, because of {self.why_stopped}"))
 
     def warn(self, text: str) -> None:
         if text not in self._warned:

@@ -7,6 +7,7 @@ import contextlib
 import os
 import signal
 
+from ci_lib.linux import limits, liveness
 from ci_lib.model.errors import CiLibError, Exit
 from ci_lib.model.events import EVENTS, Event, Fault
 from ci_lib.model.suite import JobSpec
@@ -32,7 +33,7 @@ def _emit(event: Event) -> None:
 
 
 def _write() -> None:
-    with contextlib.suppress(BrokenPipeError):
+    with liveness.writing, contextlib.suppress(BrokenPipeError):
         while _unwritten:
             del _unwritten[: os.write(1, _unwritten)]
     _unwritten.clear()
@@ -58,4 +59,4 @@ async def _run(spec: JobSpec, root: Root) -> None:
     except CiLibError as error:
         _emit(Fault(str(error), error.exit_code))
     except OSError as error:
-        _emit(Fault(f"ci-lib could not go on: {error}", Exit.INFRASTRUCTURE))
+        _emit(Fault(f"ci-lib could not go on: {limits.explain(error)}", Exit.INFRASTRUCTURE))

@@ -9,7 +9,7 @@ import importlib
 import os
 import sys
 
-from ci_lib.linux import processes
+from ci_lib.linux import liveness, processes
 from ci_lib.model.suite import SPECS
 from ci_lib.runner import environment
 from ci_lib.runner.forking import root
@@ -17,6 +17,7 @@ from ci_lib.runner.forking import root
 
 def main() -> None:
     spec = SPECS.decode(sys.stdin.buffer.readline())
+    liveness.start_beating()
     os.chdir(spec.root)
     os.environ.update(environment.stated(spec))
     processes.adopt_orphans()

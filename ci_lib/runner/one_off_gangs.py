@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from ci_lib.decisions.joint_verdict import joint_verdict
-from ci_lib.model.events import Collected, Note
+from ci_lib.model.events import Note
 from ci_lib.model.ipc.protocol import Task
 from ci_lib.model.results.records import Verdict
 from ci_lib.runner.context import JobContext
@@ -78,7 +78,6 @@ async def report_coverage(job: JobContext, keepers: Keepers) -> None:
     )
     await report.end(keepers)
     if report.verdict.outcome.is_bad:
-        job.emit(Collected((COVERAGE_CASE,)))
-        job.emit(report.verdict)
+        job.add_case(report.verdict)
     else:
         job.emit(Note(report.verdict.ranks[0].output.strip()))

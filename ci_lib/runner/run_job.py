@@ -22,7 +22,7 @@ from ci_lib.model.results import verdicts
 from ci_lib.model.scheduling import batches
 from ci_lib.model.scheduling.batches import DEFAULT_RANKS, Case, Estimates, is_within
 from ci_lib.model.suite import JobSpec, Suite
-from ci_lib.runner import notices, one_off_gangs, patch_check
+from ci_lib.runner import last_failed, notices, one_off_gangs, patch_check
 from ci_lib.runner.context import JobContext
 from ci_lib.runner.discovery import COLLECTION_CASE, Discovery, discover
 from ci_lib.runner.forking.first_session import FirstSession
@@ -64,6 +64,7 @@ async def run_job(spec: JobSpec, root: Root, emit: Callable[[Event], None]) -> N
         patch_check.of_python(job)
         scheduler = Scheduler(job)
         keepers = Keepers(job, parents, stack.enter_context(scheduler.view()))
+        stack.callback(lambda: last_failed.update(job.collection.last_failed_file, job.verdicts.values()))
         await _run(job, scheduler, keepers, predicted)
 
 
@@ -163,8 +164,14 @@ def _announce(job: JobContext, found: Discovery) -> list[Case]:
     elsewhere = tuple(test for test in everything if test not in mine) if spec.shard else ()
     base = os.path.relpath(job.collection.rootdir or spec.root, spec.root)
     base = "" if base == "." else base
-    if not are_files:
-        job.emit(Collected(tuple(test for test in everything if test in mine), elsewhere, base))
+    left_out = [name for name in job.collection.left_out if name not in mine]
+    left_out += (test for test in everything if spec.only and test not in mine)
+    if are_files:  # a script's arguments may choose among its tests
+        job.emit(Collected((), left_out=tuple(everything if suite.pytest_args else left_out)))
+    else:
+        job.emit(
+            Collected(tuple(test for test in everything if test in mine), elsewhere, base, tuple(left_out))
+        )
 
     for doubt in (doubt for case in cases for gate in case.gates for doubt in gates.doubts(gate)):
         job.warn(doubt)

@@ -56,7 +56,8 @@ class ScriptRun(BatchRun):
         job = self._job
         self._is_called_off()
         if job.why_stopped and not self._has_begun:
-            self._give_for_file(verdicts.skipped(self._label, f"not run, because of {job.why_stopped}"))
+            self._has_begun = True
+            job.call_off(self._label)
         return bool(self._has_ended or self._put_off or job.why_stopped or self._time_left(self._first) <= 0)
 
     async def _borrow_keeper(self) -> Keeper:
@@ -95,7 +96,7 @@ class ScriptRun(BatchRun):
         await step.run()
         seconds = round(time.monotonic() - started, 3)
         job.seconds_by_file[case.file] += seconds
-        return replace(judge(case, step, self._ledger, job.family), seconds=seconds)
+        return replace(judge(case, step, self._ledger, job), seconds=seconds)
 
     def _adopt(self, local: Collection) -> None:
         """`_take_on` has done it."""
@@ -107,7 +108,8 @@ class ScriptRun(BatchRun):
         problems = [problem for problem in collection.uncollected if problem.id not in job.adopted]
         names = (*(problem.id for problem in problems), *(test.id for test in tests))
         job.adopted.update(names)
-        job.emit(Collected(names))
+        unnamed = (test.id for test in collection.tests if not self._is_named(test.id))
+        job.emit(Collected(names, left_out=(*collection.left_out, *unnamed)))
         for problem in problems:
             job.give(joint_verdict(problem.id, [problem.result]))
             self._has_failed |= problem.result.fate is not Fate.SKIPPED
@@ -147,17 +149,22 @@ class ScriptRun(BatchRun):
         )
         if verdict.outcome.is_bad and (not is_told_already or verdict.ranks[0].child):
             self._has_failed = True
-            self._give_for_file(verdict)
+            if self._job.takes_retry(self._give_for_file(verdict), self._first.retries):
+                self._has_ended = False
+                self._repeat_passed()
+                return
         elif not has_tests and "__main__" not in source and re.search(r"^\s*def test", source, re.MULTILINE):
-            self._give_for_file(verdicts.without_result(self._label, _NO_MAIN_BLOCK))
+            self._job.takes_retry(
+                self._give_for_file(verdicts.without_result(self._label, _NO_MAIN_BLOCK)), 0
+            )
         elif not has_tests:
             self._give_for_file(verdict)
+        elif self._label in self._job.retrying:
+            self._give_for_file(verdicts.passed(self._label))
         while self._pending:
             missing = verdicts.without_result(self._pending[0].id, "the file did not start this test again")
-            self._settle(self._pending[0], missing, may_retry=False)
+            self._settle(self._pending[0], missing, retries=0)
 
-    def _give_for_file(self, verdict: Verdict) -> None:
-        self._has_begun = True
+    def _give_for_file(self, verdict: Verdict) -> Verdict:
         self._job.emit(Collected((verdict.test,)))
-        self._job.give(verdict)
-        self._job.failures += verdict.outcome.is_bad
+        return self._job.give(verdict)

@@ -2,17 +2,37 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import posix  # its functions are those of `os`, which tests patch
 
-from ci_lib.model.ipc.gang_files import GANG_VARIABLE, KEEPER_VARIABLE, PORTS_VARIABLE
+from ci_lib.model.ipc.gang_files import GANG_VARIABLE, KEEPER_VARIABLE, PORTS_VARIABLE, intact_file
 
 variables: dict[str, str] = {}
+worker_pid = 0  # of the process that the runner has started
+_outputs: list[object] = []
 
 
 def note() -> None:
     names = (GANG_VARIABLE, KEEPER_VARIABLE, PORTS_VARIABLE)
     variables.update({name: os.environ[name] for name in names if name in os.environ})
+    note_outputs()
+
+
+def note_outputs() -> None:
+    _outputs[:] = _output_files()
+
+
+def has_redirected_output() -> bool:
+    """As pytest's `capfd` does."""
+    return _output_files() != _outputs
+
+
+def _output_files() -> list[object]:
+    try:
+        return [posix.fstat(fd).st_ino for fd in (1, 2)]
+    except OSError:
+        return []
 
 
 def gang() -> str:
@@ -24,6 +44,20 @@ def append(path: str, line: bytes) -> None:
     """Adds to a file that all the gang's processes write."""
     file = posix.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     try:
-        posix.write(file, line)
+        while line:
+            line = line[posix.write(file, line) :]
     finally:
         posix.close(file)
+
+
+def append_evidence(path: str, line: bytes) -> None:
+    """For what a verdict may depend on."""
+    try:
+        append(path, line)
+    except OSError:
+        report_lost_evidence()
+
+
+def report_lost_evidence() -> None:
+    with contextlib.suppress(OSError):
+        posix.unlink(intact_file(gang()))

@@ -9,7 +9,7 @@ from os import access, getpid, stat  # by name: tests patch the modules
 from time import monotonic
 
 from ci_lib.linux.channel import Channel
-from ci_lib.model.ipc.gang_files import ledger_file, worlds_file
+from ci_lib.model.ipc.gang_files import intact_file, ledger_file, worlds_file
 from ci_lib.model.ipc.protocol import Finished, Message, RunAhead, RunTest, Task
 from ci_lib.model.results.records import Fate
 from ci_lib.worker import gang_env
@@ -67,6 +67,5 @@ class OrderReader:
             return False
         self._channel.read(wait=False)
         has_children = any(access(file(gang_env.gang()), os.F_OK) for file in (ledger_file, worlds_file))
-        return not (has_children or self._channel.messages or self._channel.ended) and access(
-            self._log, os.F_OK
-        )
+        is_intact = all(access(file, os.F_OK) for file in (self._log, intact_file(gang_env.gang())))
+        return is_intact and not (has_children or self._channel.messages or self._channel.ended)

@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from ci_lib.linux import boot, namespaces
 from ci_lib.linux.channel import Channel
+from ci_lib.linux.shell import strict_shell
 from ci_lib.model.errors import UsageError
 from ci_lib.model.ipc.gang_files import COVER_VARIABLE, KEEPER_VARIABLE
 from ci_lib.model.ipc.import_log import Import
@@ -33,6 +34,7 @@ def take_up(task: Task, kept: Collection[str] = ()) -> None:
     os.chdir(task.cwd)
     tempfile.tempdir = None
     gang_env.note()
+    gang_env.worker_pid = os.getpid()
     import_hook.stop_recording_stacks()
     import_hook.record_stacks()
     if task.debug and task.has_terminal:
@@ -86,4 +88,5 @@ def start_afresh(task: Task, channel: Channel, env: dict[str, str], why: str) ->
 def run_command(command: str) -> NoReturn:
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
-    os.execv("/bin/sh", ["/bin/sh", "-c", command])
+    words = strict_shell(command)
+    os.execv(words[0], words)

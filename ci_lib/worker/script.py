@@ -25,7 +25,7 @@ from ci_lib.model.ipc.protocol import (
 )
 from ci_lib.model.results.records import Fate, RankResult
 from ci_lib.model.text import clip, headline
-from ci_lib.worker import process_setup
+from ci_lib.worker import ledger, process_setup
 from ci_lib.worker.forking import expectations, preloaded, program
 from ci_lib.worker.forking.python_command import PythonCommand
 from ci_lib.worker.orders import OrderReader, unique_name
@@ -106,7 +106,7 @@ class _Frameworks:
         ):
             return False
         self._is_running = True
-        preloaded.on_conflict = child_processes.report_conflict
+        preloaded.on_conflict = ledger.report_conflict
         return True
 
 

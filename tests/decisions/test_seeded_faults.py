@@ -10,7 +10,9 @@ import pytest
 from tests.support import PATIENCE, REPOSITORY
 
 FAULTS = [
-    ("supervision", "failed_at, earlier = min(failed_at, now)", "failed_at, earlier = now"),
+    ("supervision", "else min(failed_at, now)", "else now"),
+    ("supervision", "failed_at if result.is_expected_failure else min", "min"),
+    ("joint_verdict", "and result.is_waiting", ""),
     ("supervision", "len(state.results) == terms.size", "len(state.results) > 0"),
     ("supervision", "was_idle and sample.in_collective", "was_idle"),
     ("supervision", "seen.result.rank in state.left", "seen.result.rank in state.done"),

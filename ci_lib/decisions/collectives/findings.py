@@ -60,6 +60,10 @@ class Finding:
     def has_error(self) -> bool:
         return self.error_at != float("inf")
 
+    def involves(self, pid: int) -> bool:
+        ranks = (self.view.processes.get(rank) for rank in (*self.calls, *self.culprits))
+        return any(process and process.pid == pid for process in ranks)
+
 
 IsCaught = Callable[[Call], bool]  # whether the call's own line is ready for an error
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from ci_lib.decisions import stacks
 from ci_lib.decisions.collectives import findings, wording
 from ci_lib.decisions.collectives.findings import Finding, IsCaught, View
-from ci_lib.decisions.joint_verdict import lost_its_peer
+from ci_lib.decisions.joint_verdict import follows_from_another, lost_its_peer
 from ci_lib.model.results import verdicts
 from ci_lib.model.results.records import FailureKind, Fate, Outcome, RankResult, Verdict
 
@@ -26,10 +26,8 @@ class Evidence:
 
 def revised(verdict: Verdict, evidence: Evidence) -> Verdict:
     """`verdict` is what the results alone give."""
-    if verdict.outcome is Outcome.XFAILED:
-        return verdict
     results = verdict.ranks if len(verdict.ranks) > 1 else tuple(evidence.results.values())
-    if evidence.stopped_for and verdict.kind is FailureKind.INTERRUPTED:
+    if evidence.stopped_for and (verdict.kind is FailureKind.INTERRUPTED or not verdict.outcome.is_bad):
         return _verdict(verdict, evidence.stopped_for, results, evidence)
     if verdict.outcome.is_bad:
         found = [one for view in evidence.views for one in findings.of_a_failure(view)]
@@ -84,8 +82,17 @@ def _verdict(
 ) -> Verdict:
     own = evidence.results.get(_pid(finding))
     results = sorted(results, key=lambda result: not (own and result.who == own.who))
-    if expected := [result for result in results if result.xfail is not None]:
-        return verdicts.expected_failure(verdict.test, expected)
+    # A rank's xfail covers what that rank takes part in, and all that the test's own children do.
+    involved = [
+        one for pid, one in evidence.results.items() if one.rank is not None and finding.involves(pid)
+    ]
+    expected = [one for one in involved or results if one.xfail is not None]
+    if expected and all(one.xfail is not None or follows_from_another(one) for one in results):
+        return (
+            verdict
+            if verdict.outcome is Outcome.XFAILED
+            else verdicts.expected_failure(verdict.test, expected)
+        )
     did = f"skipped ({own.message})" if own and own.fate is Fate.SKIPPED else "finished"
     message, calls = wording.headline(finding, did), wording.table(finding)
     return verdicts.failure(verdict.test, Outcome.FAILED, results, finding.kind, message, calls)

@@ -95,12 +95,17 @@ def _run(
     def hang_up(insist: bool) -> None:
         (runner.stream.cut if insist else runner.stream.end_input)()
 
+    def when_quiet() -> None:
+        inside.confirm_alive()
+        raise local.frozen()
+
+    runner.stream.when_quiet = when_quiet
     with stop.handled_by(hang_up):
         for which, line in runner.stream.lines():
-            if which == STDOUT:
+            if which == STDOUT and line:  # an empty one only shows that it is alive
                 has_spoken = has_spoken or line.startswith(b'{"type"')
                 yield local.decode(_with_our_paths(line, spec))
-            else:
+            elif line:
                 complaints.append(line)
     if not stop.fault and (code := inside.exit_code(runner)):
         said = clip(b"\n".join(complaints).decode(errors="replace"), 4000)

@@ -6,13 +6,15 @@ import contextlib
 import importlib.util
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
 
 from ci_lib.host.cancellation import Cancellation
-from ci_lib.linux import boot
+from ci_lib.linux import boot, liveness
+from ci_lib.linux.processes import KILL_SECONDS
 from ci_lib.model.errors import InfrastructureError, UsageError
 from ci_lib.model.events import EVENTS, Event, Note
 from ci_lib.model.suite import SPECS, JobSpec
@@ -62,13 +64,16 @@ def run_here(python: str, spec: JobSpec, stop: Cancellation) -> Iterator[Event]:
                 lifeline.write(SPECS.encode(spec))
                 lifeline.flush()
             with stop.handled_by(hang_up):
-                for line in runner.stdout:
+                for line in liveness.lines_of(runner.stdout.fileno()):
                     has_spoken = has_spoken or line.startswith(b'{"type"')
                     yield decode(line)
+        except TimeoutError:
+            runner.kill()  # its keepers then end the tests
+            raise frozen() from None
         finally:
             hang_up()
             runner.stdout.close()
-            code = runner.wait()
+            code = _wait_for(runner)
         if code and not stop.fault:
             complaints.seek(0)
             said = clip(complaints.read(100_000).decode(errors="replace"), 4000)
@@ -76,6 +81,21 @@ def run_here(python: str, spec: JobSpec, stop: Cancellation) -> Iterator[Event]:
                 raise UsageError(f"{python} could not start ci-lib, which needs Python 3.9 or later:\n{said}")
             how = f"was {ending(code)}" if code < 0 else ending(code)
             raise InfrastructureError(f"ci-lib's supervisor {how}\n{said}".strip())
+
+
+def _wait_for(runner: subprocess.Popen[bytes]) -> int:
+    """It may have tests to end first. Stuck in the kernel, it would outlast even SIGKILL."""
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        return runner.wait(liveness.answer_seconds() + KILL_SECONDS)
+    runner.kill()
+    return -signal.SIGKILL
+
+
+def frozen() -> InfrastructureError:
+    return InfrastructureError(
+        f"ci-lib's supervisor gave no sign of life for {liveness.answer_seconds()} s, and was ended. "
+        "Something has stopped it, or the machine is overloaded."
+    )
 
 
 def decode(line: bytes) -> Event:

@@ -15,6 +15,17 @@ class Born:
     name: str
     managed: bool  # by a pool, an executor or a DataLoader, which reports failures itself
     by_fixture: bool  # one that several tests share
+    is_program: bool = False  # started by `subprocess`, so it counts only if it turns out to be a rank
+
+
+@dataclass(frozen=True)
+class Ranked:
+    """The child's own word that it is a rank."""
+
+    pid: int
+    rank: int
+    ancestors: tuple[int, ...]  # its parent first
+    has_joined: bool  # a group, so that more than a variable shows it
 
 
 @dataclass(frozen=True)
@@ -27,6 +38,23 @@ class Ended:
     message: str = ""
     detail: str = ""
     skipped: bool = False
+
+
+@dataclass(frozen=True)
+class TaskFailed:
+    """A pool's worker has caught its task's exception, and lives on."""
+
+    pid: int
+    at: float
+    message: str
+    detail: str
+
+
+@dataclass(frozen=True)
+class OutputRead:
+    """The test has read a program's output, or has sent it where it may."""
+
+    pid: int
 
 
 @dataclass(frozen=True)
@@ -62,5 +90,5 @@ class Conflict:
     needs_real_folder: bool = False
 
 
-Entry = Union[Born, Ended, Noticed, Signalled, Waiting, Conflict]
+Entry = Union[Born, Ranked, Ended, TaskFailed, OutputRead, Noticed, Signalled, Waiting, Conflict]
 ENTRIES: Codec[Entry] = Codec(Entry)

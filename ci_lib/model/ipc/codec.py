@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import math
 import typing
 from enum import Enum
 from functools import cache
@@ -37,7 +38,7 @@ class Codec(Generic[T]):
         try:
             plain = json.loads(line)
             return typing.cast(T, from_plain(self._classes[plain["type"]], plain))
-        except (AttributeError, KeyError, TypeError) as error:
+        except (AttributeError, KeyError, TypeError, RecursionError, OverflowError) as error:
             raise ValueError(f"not a record: {line[:80]!r}") from error
 
 
@@ -87,4 +88,10 @@ def _reader(hint: Any) -> Callable[[Any], Any]:
     if isinstance(hint, type) and dataclasses.is_dataclass(hint):
         fields = {name: _reader(field) for name, field in typing.get_type_hints(hint).items()}
         return lambda plain: hint(**{key: fields[key](item) for key, item in plain.items() if key in fields})
-    return typing.cast(Callable[[Any], Any], hint)
+    return _number if hint is float else typing.cast(Callable[[Any], Any], hint)
+
+
+def _number(plain: Any) -> float:
+    if math.isnan(number := float(plain)):
+        raise ValueError("NaN is no time")
+    return number

@@ -22,6 +22,21 @@ def ledger_file(gang: str) -> str:
     return f"{gang}/ledger"
 
 
+def programs_file(gang: str) -> str:
+    """The ledger's entries about subprocesses that have done nothing to be judged."""
+    return f"{gang}/programs"
+
+
+def intact_file(gang: str) -> str:
+    """A process that cannot write its evidence removes this, which needs no room and no descriptor."""
+    return f"{gang}/intact"
+
+
+def build_locks_file(gang: str) -> str:
+    """Lists the locks that its processes have taken to build torch extensions."""
+    return f"{gang}/build-locks"
+
+
 def worlds_file(gang: str) -> str:
     """Lists the rings in which its ranks record their collectives."""
     return f"{gang}/worlds"

@@ -140,6 +140,8 @@ class Collection:
     tests: tuple[Test, ...] = ()
     deselected: tuple[Test, ...] = ()  # a hook may choose differently among one file's tests than among all
     uncollected: tuple[Uncollected, ...] = ()
+    left_out: tuple[str, ...] = ()  # tests, classes, files and folders
+    last_failed_file: str = ""  # in pytest's cache
     files: tuple[str, ...] = ()  # all that were imported, with or without tests
     rootdir: str = ""
     inifile: str = ""
@@ -183,6 +185,11 @@ class Sweep:
     """End every descendant, or only those whose worker has died and left them to this keeper."""
 
     only_orphans: bool = False
+
+
+@dataclass(frozen=True)
+class Ping:
+    """A keeper answers with an empty `Swept`."""
 
 
 @dataclass(frozen=True)
@@ -235,6 +242,7 @@ class Exited:
     serial: int
     code: int
     at: float
+    fork_error: str = ""  # if set, the process never began
 
 
 @dataclass(frozen=True)
@@ -281,6 +289,21 @@ class Collecting:
 
 
 @dataclass(frozen=True)
+class Raising:
+    """Sent before pytest formats a traceback, which can take minutes. A plugin may yet change the outcome."""
+
+    result: Optional[RankResult] = None  # None: it has not become a failure
+    may_be_expected: bool = False
+
+
+@dataclass(frozen=True)
+class Discarded:
+    """A plugin runs the test again, in the same process."""
+
+    result: RankResult
+
+
+@dataclass(frozen=True)
 class Failing:
     """Sent at once, since the teardown that comes before `Finished` may hang."""
 
@@ -297,12 +320,14 @@ class Finished:
     is_ahead: bool = False  # the next test has begun, so the runner cannot measure the following
     seconds: float = 0.0
     log_size: int = 0
+    reruns: int = 0  # a plugin wants to run the test again, up to this often
 
 
 Message = Union[
     Task,
     Fork,
     Sweep,
+    Ping,
     Compact,
     RunTest,
     RunAhead,
@@ -317,6 +342,8 @@ Message = Union[
     SessionEnded,
     Collecting,
     Collection,
+    Raising,
+    Discarded,
     Failing,
     Finished,
 ]

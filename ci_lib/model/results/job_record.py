@@ -18,7 +18,7 @@ from ci_lib.model.events import (
     Started,
 )
 from ci_lib.model.results.records import Outcome, Phase, Verdict
-from ci_lib.model.results.verdicts import without_result
+from ci_lib.model.results.verdicts import after, without_result
 from ci_lib.model.text import counted, headline
 
 # The case that stands for the job itself, when it goes wrong as a whole.
@@ -32,6 +32,7 @@ class JobRecord:
     machine: Described | None = None
     attempts: dict[str, list[Verdict]] = field(default_factory=dict)  # by test, in the order of collection
     elsewhere: list[str] = field(default_factory=list)  # left to other shards
+    left_out: set[str] | None = None
     base: str = ""
     running: set[str] = field(default_factory=set)
     notes: list[Note] = field(default_factory=list)
@@ -43,7 +44,7 @@ class JobRecord:
         if isinstance(event, Verdict):
             # A second verdict on one attempt corrects the first, as when a child dies after its test.
             earlier = [v for v in self.attempts.get(event.test, ()) if v.attempt < event.attempt]
-            self.attempts[event.test] = [*earlier, event]
+            self.attempts[event.test] = [*earlier, after(earlier[-1] if earlier else None, event)]
             self.running.discard(event.test)
         elif isinstance(event, Started):
             self.running.add(event.test)
@@ -51,6 +52,9 @@ class JobRecord:
             self.attempts.update({test: [] for test in event.tests if test not in self.attempts})
             self.elsewhere.extend(event.elsewhere)
             self.base = self.base or event.base
+            if event.left_out is not None:
+                self.left_out = self.left_out or set()
+                self.left_out.update(event.left_out)
         elif isinstance(event, Described):
             self.machine = event
         elif isinstance(event, Note):
@@ -67,6 +71,11 @@ class JobRecord:
         header = self.header
         shard = f" {header.shard.index}/{header.shard.count}" if header.shard else ""
         return header.suite + (f" [{header.cell}]" if header.cell else "") + shard
+
+    @property
+    def is_partial(self) -> bool:
+        """Its caller asked for only some of the suite's tests, and others may exist."""
+        return self.header.only is not None and self.left_out != set()
 
     @property
     def platform(self) -> str:

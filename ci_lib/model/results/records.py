@@ -94,6 +94,10 @@ class RankResult:
         return "\n".join([self.message, *(marked or (line for line in lines if not line.startswith(" ")))])
 
     @property
+    def is_expected_failure(self) -> bool:
+        return self.fate in (Fate.FAILED, Fate.ERROR) and self.xfail is not None
+
+    @property
     def who(self) -> str:
         return self.child or ("the test process" if self.rank is None else f"rank {self.rank}")
 
@@ -118,6 +122,12 @@ class Verdict:
     rank: Optional[int] = None  # that is to blame
     signal: int = 0
     calls: str = ""  # the ranks' last collectives, side by side
+    earlier_tests: tuple[str, ...] = ()  # that had run on the same ranks
+
+    @property
+    def is_own_failure(self) -> bool:
+        """The test ran and failed, and the machine is not to blame."""
+        return self.outcome.is_bad and not self.infrastructure and self.kind is not FailureKind.NO_RESULT
 
     @property
     def cause(self) -> str:

@@ -41,7 +41,13 @@ def timings_of(verdict: Verdict) -> Iterator[Timing]:
             try:
                 figure = json.loads(text)
                 seconds, baseline = float(figure["seconds"]), float(figure.get("baseline") or 0)
-            except (ValueError, TypeError, KeyError):  # a test's own property that only looks like ours
+            except (
+                ValueError,
+                TypeError,
+                KeyError,
+                RecursionError,
+                OverflowError,
+            ):  # it only looks like ours
                 continue
             if math.isfinite(baseline + 100 * seconds / (baseline or 1)):
                 yield Timing(verdict.test, name.removeprefix(_TIMING), seconds, baseline or None)

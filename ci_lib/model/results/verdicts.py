@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ci_lib.model.results.records import FailureKind, Fate, Outcome, Phase, RankResult, Verdict
+from ci_lib.model.text import counted, headline
 
+_MOST_NAMED = 20
 _KINDS = {
     Fate.DIED: FailureKind.DIED,
     Fate.TIMED_OUT: FailureKind.TIMED_OUT,
@@ -61,6 +63,37 @@ def in_phase(phase: Phase, verdict: Verdict, test: str | None = None) -> Verdict
     return replace(verdict, test=test or verdict.test, phase=phase, message=phase.prefix + verdict.message)
 
 
+def due_to(child: RankResult, verdict: Verdict) -> Verdict:
+    """A failure that tells of a child's, in words of its own that follow unless they only repeat it."""
+    own = verdict.ranks[0]
+    is_echo = child.message in own.raised or "ProcessExitedException" in own.message
+    message = f"{child.who}: {child.message}" + ("" if is_echo else f"; then {verdict.message}")
+    return replace(verdict, message=headline(message, 600), signal=child.signal)
+
+
+def on_reused_ranks(verdict: Verdict, earlier: Sequence[str]) -> Verdict:
+    """What `earlier` tests have left in the processes may be the cause. Very many are recorded as their files."""
+    if not earlier:
+        return verdict
+    unnamed = max(0, len(earlier) - _MOST_NAMED)
+    names = (f"{counted(unnamed, 'test')}, then " if unnamed else "") + ", ".join(earlier[unnamed:])
+    files = dict.fromkeys(test.partition("::")[0] for test in earlier)
+    hints = (*verdict.hints, f"Before this test, the same ranks ran {names}.")
+    return replace(verdict, hints=hints, earlier_tests=tuple(files if unnamed else earlier))
+
+
+def after(earlier: Verdict | None, later: Verdict) -> Verdict:
+    """What counts when a test has run again. Only a pass replaces a failure."""
+    if (
+        earlier is None
+        or not earlier.is_own_failure
+        or later.outcome not in (Outcome.SKIPPED, Outcome.XFAILED)
+    ):
+        return later
+    hint = f"It ran again and gave a skip ({later.message}). Only a pass replaces a failure."
+    return replace(earlier, attempt=later.attempt, hints=tuple(dict.fromkeys((*earlier.hints, hint))))
+
+
 def brief(verdict: Verdict) -> Verdict:
     """Without the texts that take up memory."""
-    return replace(verdict, ranks=(), hints=(), warnings=(), calls="")
+    return replace(verdict, ranks=(), hints=(), warnings=(), calls="", earlier_tests=())

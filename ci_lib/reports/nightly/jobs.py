@@ -10,7 +10,7 @@ from ci_lib.model.errors import Exit, worst_exit
 from ci_lib.model.suite import Cell
 from ci_lib.model.text import counted
 from ci_lib.reports.failure_text import selector
-from ci_lib.reports.nightly.results import BEST_TO_WORST, ERROR, FAILED, FLAKY, PASSED, Result
+from ci_lib.reports.nightly.results import BEST_TO_WORST, Result
 
 _MOST_NAMED = 5
 
@@ -26,17 +26,17 @@ class Expected:
 
 
 def newest(results: Iterable[Result]) -> list[list[Result]]:
-    """For each job, the last result of each of its shards. An older one can only make a test flaky."""
+    """For each job, the last result of each of its shards."""
     jobs: dict[tuple[str, str], dict[int, Result]] = {}
     for result in sorted(results, key=lambda result: result.started):
         shards = jobs.setdefault((result.suite, result.cell.id), {})
-        if result.not_run and any(shard.marks and shard.run != result.run for shard in shards.values()):
+        index = result.shard.index if result.shard else 1
+        served = [one for at, one in shards.items() if one.marks and (at == index or one.run != result.run)]
+        if result.not_run and served:
             continue  # one machine could not serve the cell that another did
         if shards and _count(next(iter(shards.values()))) != _count(result):
             shards.clear()  # it was split in another way then
-        index = result.shard.index if result.shard else 1
-        earlier = shards.get(index)
-        shards[index] = _retried(earlier, result) if earlier and earlier.run == result.run else result
+        shards[index] = result
     return [[shards[index] for index in sorted(shards)] for shards in jobs.values()]
 
 
@@ -89,16 +89,6 @@ def against_plan(results: Sequence[Result], plan: Sequence[Expected]) -> list[Re
 
 def _count(result: Result) -> int:
     return result.shard.count if result.shard else 1
-
-
-def _retried(earlier: Result, later: Result) -> Result:
-    flaky = {
-        test: failure
-        for test, failure in earlier.failures.items()
-        if earlier.marks[test] in (FAILED, ERROR, FLAKY) and later.marks.get(test) == PASSED
-    }
-    marks = {**later.marks, **dict.fromkeys(flaky, FLAKY)}
-    return replace(later, marks=marks, failures={**later.failures, **flaky})
 
 
 def _shard_problems(shards: Sequence[Result]) -> Iterator[str]:

@@ -73,6 +73,7 @@ class Result:
     platform: str = ""
     stands_in: bool = False
     is_partial: bool = False
+    left_out: int = 0  # tests that exist and have no result
     shard: Shard | None = None
     elsewhere: tuple[str, ...] = ()
     marks: dict[str, str] = field(default_factory=dict)  # these four are by test
@@ -123,7 +124,8 @@ def summarise(job: JobRecord, folder: str, room: int) -> Result:
         seconds=job.seconds or 0.0,
         platform=job.platform,
         stands_in=bool(job.machine and job.machine.stands_in_for),
-        is_partial=header.only is not None,
+        is_partial=job.is_partial,
+        left_out=sum("::" in name and name not in job.attempts for name in job.left_out or ()),
         shard=header.shard,
     )
     if reason := why_not_run(job):
@@ -167,7 +169,7 @@ def _failures(verdicts: Sequence[Verdict], job: JobRecord, folder: str, room: in
                 replace(rank, detail=clip(rank.detail, limit), output=clip(rank.output, limit))
                 for rank in verdict.ranks
             )
-            rerun = rerun_command(verdict.test, job)
+            rerun = rerun_command(verdict, job)
             failure = replace(
                 failure, hints=verdict.hints, ranks=ranks, rerun=rerun, is_cut=False, calls=verdict.calls
             )

@@ -49,7 +49,7 @@ def parse(content: bytes) -> list[Result]:
             for suite in document["suites"]
             for index, job in enumerate(suite["jobs"])
         ]
-    except (LookupError, TypeError, AttributeError):
+    except (LookupError, TypeError, AttributeError, RecursionError):
         raise ValueError("it is not a report.json") from None
 
 

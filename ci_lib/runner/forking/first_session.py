@@ -72,6 +72,9 @@ class FirstSession:
         if self._waiting:
             gang = self._waiting.gang
             if gang.workers[0].is_connected:
+                if self._keepers.first_session:
+                    await gang.workers[0].ping()
                 await session_ends.finish(gang, "", tuple(self._job.verdicts.values()), is_whole=True)
-                await session_ends.see_out(gang, "")
+                if crash := await session_ends.see_out(gang, ""):
+                    self._job.add_case(crash)
             await self._waiting.end(self._keepers, is_first_session=True)

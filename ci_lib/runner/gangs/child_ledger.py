@@ -6,12 +6,13 @@ import contextlib
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from pathlib import Path
 
 from ci_lib.decisions import stacks, waits
 from ci_lib.decisions.children import Child, Children
 from ci_lib.linux import processes
 from ci_lib.model.ipc.child_entries import ENTRIES, Ended, Waiting
-from ci_lib.model.ipc.gang_files import WAIT_SIGNAL, ledger_file
+from ci_lib.model.ipc.gang_files import WAIT_SIGNAL, intact_file, ledger_file, programs_file
 from ci_lib.model.results.records import Fate, RankResult
 from ci_lib.runner.gangs.gang import Gang
 
@@ -19,7 +20,8 @@ from ci_lib.runner.gangs.gang import Gang
 class Ledger:
     def __init__(self, gang: Gang) -> None:
         self._gang = gang
-        self._read_to = 0
+        self._read_to = {programs_file(gang.scratch): 0, ledger_file(gang.scratch): 0}
+        self._is_torn = False
         self._waits: waits.Waits = {}
         self.children = Children()
         self.test = ""
@@ -27,16 +29,26 @@ class Ledger:
     def update(self) -> None:
         # Looked at first: what a child says of its own end is in the ledger by the time it is a zombie.
         zombies = [processes.look_up(child.pid) for child in self.children.living()]
-        with contextlib.suppress(FileNotFoundError), open(ledger_file(self._gang.scratch), "rb") as file:
-            file.seek(self._read_to)
-            for line in file:
-                if line.endswith(b"\n"):
-                    self._read_to += len(line)
-                    with contextlib.suppress(ValueError):
+        for path in self._read_to:
+            with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
+                file.seek(self._read_to[path])
+                for line in (line for line in file if line.endswith(b"\n")):
+                    self._read_to[path] += len(line)
+                    try:
                         self.children.record(ENTRIES.decode(line), self.test)
+                    except ValueError:
+                        self._is_torn = True
         for zombie in zombies:
             if zombie and zombie.exit_code:
                 self.children.record(Ended(zombie.pid, zombie.exit_code, time.monotonic()), self.test)
+
+    def has_lost_evidence(self) -> bool:
+        """Since it was last asked."""
+        mark, was_torn, self._is_torn = Path(intact_file(self._gang.scratch)), self._is_torn, False
+        if mark.exists():
+            return was_torn
+        mark.touch()
+        return True
 
     def result(self, child: Child) -> RankResult:
         result = child.result()
@@ -62,10 +74,10 @@ class Ledger:
         dead = [
             child
             for child in self.children.deaths()
-            if not self.children.is_noticed(child) and child.ended_in == self.test
+            if not child.is_program and not self.children.is_noticed(child) and child.ended_in == self.test
         ]
         # A fork server's child vanishes without a trace, until its parent is made to look.
-        vanished = [child for child in self.children.living() if not processes.is_alive(child.pid)]
+        vanished = [c for c in self.children.living() if not c.is_program and not processes.is_alive(c.pid)]
         parents = {child.born.parent for child in dead + vanished if child.born}
         answers = [self.children.waits.pop(parent, Waiting(parent, waits.NO_ANSWER)) for parent in parents]
         answers = [answer for answer in answers if processes.ask(answer.pid, WAIT_SIGNAL)]  # for next time

@@ -41,13 +41,16 @@ class CollectiveWatch:
             if log.world.gap:
                 self._gang.job.warn(f"some collectives were not checked, since {log.world.gap}")
 
-    async def finds_a_fault(self, deadline: float) -> bool:
-        """Stacks are read only where they could matter, and not from a rank at work, which that can crash."""
+    async def finds_a_fault(self, deadline: float, excused: Collection[int]) -> bool:
+        """`excused` have failed as expected, so the calls of their teardown may meet anything.
+
+        Stacks are read only where they could matter, and not from a rank at work, which that can crash.
+        """
         self._note_idleness()
         for log in self._logs.worlds:
             self._stacks = {pid: Process(pid, is_idle_in_torch=True) for pid in self._idle}
             suspect = findings.while_running(self._view(log), time.monotonic(), deadline, _is_caught)
-            if suspect is None:
+            if suspect is None or any(map(suspect.involves, excused)):
                 continue
             ranks = {rank: suspect.view.processes[rank] for rank in suspect.calls}
             if not await self.look_at(

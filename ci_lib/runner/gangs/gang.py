@@ -46,6 +46,7 @@ class Gang:
         """`is_plain`: nothing runs beside it, so it keeps the caller's TMPDIR and its own fixed ports."""
         self.job, self.lease, self._workdir = job, lease, workdir or job.folder.path
         self.workers: list[Worker] = []
+        self.keeper: Worker  # once it has started
         self.logs: dict[Worker, Log] = {}
         self.inbox = Inbox()
         self.has_warm_children = False
@@ -55,6 +56,7 @@ class Gang:
         os.mkdir(self.scratch)
         self._tmpdir = tempfile.gettempdir() if is_plain else scratch.make_tmpdir(self.scratch)
         self.call_logs = CallLogs(self.scratch)
+        Path(names.intact_file(self.scratch)).touch()
         if is_plain:
             Path(names.alone_file(self.scratch)).touch()
         if job.suite.ignore_collectives:
@@ -122,6 +124,7 @@ class Gang:
         return tuple(dict.fromkeys(Log(names.shared_ports_file(self.scratch)).excerpt(4000).split()))
 
     def start(self, keeper: Worker, tasks: Iterable[Task]) -> None:
+        self.keeper = keeper
         for task in tasks:
             self.adopt(keeper.fork(task, self.inbox))
 

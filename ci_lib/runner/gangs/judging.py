@@ -7,29 +7,37 @@ import signal
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ci_lib.decisions import children
 from ci_lib.decisions.children import Child
 from ci_lib.decisions.joint_verdict import joint_verdict, lost_its_peer
-from ci_lib.devices.family import Family
+from ci_lib.linux import limits
 from ci_lib.model.results import verdicts
-from ci_lib.model.results.records import Fate, Outcome, Phase, RankResult, Verdict
+from ci_lib.model.results.records import FailureKind, Fate, Outcome, Phase, RankResult, Verdict
 from ci_lib.model.scheduling.batches import Case
+from ci_lib.runner.context import JobContext
 from ci_lib.runner.gangs.child_ledger import Ledger
 from ci_lib.runner.gangs.supervision import Supervision
 
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT)
 _UNNOTICED = "The test did not check how this process ended."
-_SHM_SIGNS = ("Error while creating shared memory segment", "unable to allocate shared memory", "</torch_")
+_SHM_SIGNS = (
+    "Error while creating shared memory segment",
+    "unable to allocate shared memory",
+    "</torch_",
+    "Bus error",
+    "SIGBUS",
+)
 
 
-def judge(case: Case, step: Supervision, ledger: Ledger | None, family: Family) -> Verdict:
+def judge(case: Case, step: Supervision, ledger: Ledger | None, job: JobContext) -> Verdict:
     """With no ledger, the test is known to have had no children."""
-    if ledger is None:
-        return replace(
-            joint_verdict(case.id, step.results()), properties=step.properties, warnings=step.warnings
-        )
+    verdict = _with_children(case, step, ledger, job) if ledger else joint_verdict(case.id, step.results())
+    return replace(verdict, properties=step.properties, warnings=step.warnings)
+
+
+def _with_children(case: Case, step: Supervision, ledger: Ledger, job: JobContext) -> Verdict:
     ledger.update()
-    unnoticed = [] if case.expect_deaths else [c for c in ledger.unnoticed() if c.test == case.id]
-    blamed = [*step.waited_on, *(child for child in unnoticed if child not in step.waited_on)]
+    blamed = _blamed(case, step, ledger)
     deaths = [ledger.result(child) for child in blamed]
     if step.waited_on:  # even a skip is a death to the parent that it leaves waiting
         deaths = [replace(d, fate=Fate.DIED) if d.fate is Fate.SKIPPED else d for d in deaths]
@@ -37,24 +45,50 @@ def judge(case: Case, step: Supervision, ledger: Ledger | None, family: Family) 
     deaths = [replace(death, xfail=xfail) if death.fate is Fate.FAILED else death for death in deaths]
 
     if deaths and all(map(lost_its_peer, deaths)):  # then the cause is one that left without a fault
-        gone = (c for c in ledger.children.by_pid.values() if c.ended and not c.ended.code and not c.noticed)
+        ended = (c for c in ledger.children.by_pid.values() if c.is_watched and c.ended and c not in blamed)
+        gone = (child for child in ended if not child.has_failed and not child.noticed)
         deaths += [ledger.result(child) for child in gone if any(map(child.may_be_peer_of, blamed))]
 
-    verdict = joint_verdict(case.id, [*step.results(), *deaths], step.left)
+    verdict, known = joint_verdict(case.id, [*step.results(), *deaths], step.left), []
     if verdict.outcome.is_bad:  # only now are the logs worth reading
         verdict = joint_verdict(case.id, [*step.with_output(), *deaths], step.left)
-        noticed = [c for c in ledger.children.deaths() if c.test == case.id and c not in blamed]
-        verdict = replace(verdict, ranks=(*verdict.ranks, *map(ledger.result, noticed[:16])))
+        known = [child for child in ledger.children.deaths() if child.test == case.id]
+        known += (child for child in ledger.children.failed_tasks(case.id) if child.ranked)
+        known = [child for child in known if child.pid not in (one.pid for one in blamed)]
+        verdict = replace(verdict, ranks=(*verdict.ranks, *map(ledger.result, known[:16])))
     verdict = step.with_collectives(verdict)
+    if ledger.has_lost_evidence() and not verdict.outcome.is_bad:
+        verdict = verdicts.without_result(case.id, lost_evidence(job), infrastructure=True)
     if verdict.outcome.is_bad:
-        verdict = explained(verdict, family, blames_child=bool(deaths) and not verdict.calls)
+        is_unseen = not verdict.calls and not any(child.noticed or child.failed_task for child in blamed)
+        verdict = explained(verdict, job, blames_child=bool(deaths) and is_unseen)
+        if verdict.kind is FailureKind.RAISED and not verdict.ranks[0].child:
+            cause = children.behind(verdict.ranks[0], known)
+            verdict = verdicts.due_to(cause, verdict) if cause else verdict
     elif verdict.outcome is Outcome.XFAILED:
         verdict = replace(verdict, ranks=())
     ledger.children.forget(case.id)
-    return replace(verdict, properties=step.properties, warnings=step.warnings)
+    return verdict
 
 
-def judge_late(verdict: Verdict, children: Sequence[Child], ledger: Ledger, family: Family) -> Verdict:
+def _blamed(case: Case, step: Supervision, ledger: Ledger) -> list[Child]:
+    """The children whose ends count against the test."""
+    own = [] if case.expect_deaths else [c for c in ledger.unnoticed() if c.test == case.id]
+    if not case.expect_deaths and any(result.fate is Fate.SKIPPED for result in step.results()):
+        # Some harnesses call every exit status that they do not know a skip.
+        own += (c for c in ledger.children.deaths() if c.test == case.id and c.result().signal)
+    return list({child.pid: child for child in (*step.waited_on, *own)}.values())
+
+
+def lost_evidence(job: JobContext) -> str:
+    why = (
+        limits.full_folder([str(job.scratch.parent)])
+        or "The disk may have been full, or too many files open."
+    )
+    return f"ci-lib could not record what the test's processes did, so it may have missed a failure. {why}"
+
+
+def judge_late(verdict: Verdict, children: Sequence[Child], ledger: Ledger, job: JobContext) -> Verdict:
     """The verdict on a test that had passed before its children died."""
     deaths = [ledger.result(child) for child in children]
     late = joint_verdict(verdict.test, [RankResult(None, Fate.PASSED), *deaths])
@@ -63,26 +97,32 @@ def judge_late(verdict: Verdict, children: Sequence[Child], ledger: Ledger, fami
     late = replace(
         late,
         seconds=verdict.seconds,
-        attempt=verdict.attempt,
         properties=verdict.properties,
         warnings=verdict.warnings,
     )
-    return explained(verdicts.in_phase(Phase.AFTER_TEST, late), family, blames_child=True)
+    return explained(verdicts.in_phase(Phase.AFTER_TEST, late), job, blames_child=True)
 
 
-def explained(verdict: Verdict, family: Family, blames_child: bool = False) -> Verdict:
+def explained(verdict: Verdict, job: JobContext, blames_child: bool = False) -> Verdict:
     """Only the first process to fail is asked: the others' errors follow from its error."""
     if not verdict.ranks:
         return verdict
-    first, hints = verdict.ranks[0], []
+    first, family, hints = verdict.ranks[0], job.family, []
     explanation = family.explain(first.raised)
     # What a rank merely printed may be an error that it survived, unless it went without a word.
     is_cause = explanation is not None or not first.detail or first.fate is Fate.DIED
     explanation = explanation or family.explain(first.output)
     if explanation:
         hints.append(explanation.line)
-    if any(sign in first.raised or sign in first.output for sign in _SHM_SIGNS):
-        hints.append("Shared memory may have run out. In a container, raise the suite's `shm_size`.")
+    said = f"{first.raised}\n{first.output}"
+    if any(sign in said for sign in _SHM_SIGNS) or any(one.signal == signal.SIGBUS for one in verdict.ranks):
+        hints.append(
+            f"Shared memory may have run out: /dev/shm holds {limits.shared_memory_size()}. "
+            "In a container, raise the suite's `shm_size`."
+        )
+    shortage = limits.full_folder([job.spec.results, str(job.scratch.parent)])
+    shortage = shortage or limits.low_limit(f"{said}\n{' '.join(one.raised for one in verdict.ranks[1:])}")
+    hints += filter(None, [shortage])
     if blames_child and first.child and first.fate in (Fate.FAILED, Fate.DIED):
         hints.append(_UNNOTICED)
         if (
@@ -92,4 +132,4 @@ def explained(verdict: Verdict, family: Family, blames_child: bool = False) -> V
             hints.append(f"If the process is meant to end like this, add to the suite: overrides: {override}")
     is_ranks_fault = bool(verdict.calls) and verdict.outcome is Outcome.FAILED  # whatever the device says
     infrastructure = bool(explanation and explanation.infrastructure and is_cause) and not is_ranks_fault
-    return replace(verdict, hints=tuple(hints), infrastructure=infrastructure)
+    return replace(verdict, hints=tuple(hints), infrastructure=infrastructure or bool(shortage))

@@ -8,7 +8,7 @@ from dataclasses import replace
 from ci_lib.decisions import stacks
 from ci_lib.decisions.joint_verdict import joint_verdict
 from ci_lib.decisions.supervision import death
-from ci_lib.model.events import Collected, Note
+from ci_lib.model.events import Note
 from ci_lib.model.ipc.protocol import Finish, SessionEnded
 from ci_lib.model.results.records import Fate, Phase, RankResult, Verdict
 from ci_lib.model.results.verdicts import in_phase
@@ -45,7 +45,8 @@ async def finish(gang: Gang, label: str, verdicts: Sequence[Verdict] = (), is_wh
     if results:
         verdict = joint_verdict("(session)" if is_whole or not label else f"{label} (session)", results)
         is_split = not is_whole and not job.suite.span_files and len(job.collection.files) > 1
-        _add_case(gang, in_phase(Phase.SESSION_END, verdict), is_split)
+        verdict = explained(in_phase(Phase.SESSION_END, verdict), job)
+        job.add_case(replace(verdict, hints=(*verdict.hints, _SPAN_HINT)) if is_split else verdict)
     return not results
 
 
@@ -66,9 +67,11 @@ def _hear(gang: Gang, worker: Worker, ended: SessionEnded, is_whole: bool) -> li
     return []
 
 
-async def see_out(gang: Gang, label: str, has_failed: bool = False) -> None:
+async def see_out(gang: Gang, label: str) -> Verdict | None:
+    """Returns a verdict if a process crashes. Under plain pytest that would not be a green run."""
     job, grace = gang.job, gang.job.suite.grace
-    staying = await gang.dismiss(grace)
+    if staying := await gang.dismiss(grace):
+        await gang.keeper.ping()
     await gang.ask_for_stacks([worker.pid for worker in staying], patience=1)
     for worker in staying:
         who = RankResult(worker.task.rank, Fate.STOPPED).who
@@ -77,16 +80,11 @@ async def see_out(gang: Gang, label: str, has_failed: bool = False) -> None:
             f"leak: {who} of {label or 'the collection'} was still exiting after {grace:g} s{where}, and was killed"
         )
     crashed = [(w, w.exit) for w in gang.workers if w.exit and w.exit.code]
-    if crashed and not has_failed:
-        # The tests' verdicts stand, but under plain pytest this would not have been a green run.
-        results = [
-            gang.with_output(w, death(w.task.rank, e.code, e.at, gang.stack_of(w.pid))) for w, e in crashed
-        ]
-        verdict = joint_verdict(f"{label} (exit)".lstrip(), results)
-        _add_case(gang, in_phase(Phase.EXIT, verdict))
-
-
-def _add_case(gang: Gang, verdict: Verdict, is_split: bool = False) -> None:
-    verdict = explained(verdict, gang.job.family)
-    gang.job.emit(Collected((verdict.test,)))
-    gang.job.emit(replace(verdict, hints=(*verdict.hints, _SPAN_HINT)) if is_split else verdict)
+    results = [
+        gang.with_output(w, death(w.task.rank, e.code, e.at, gang.stack_of(w.pid))) for w, e in crashed
+    ]
+    return (
+        explained(in_phase(Phase.EXIT, joint_verdict(f"{label} (exit)".lstrip(), results)), job)
+        if crashed
+        else None
+    )

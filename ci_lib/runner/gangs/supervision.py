@@ -18,6 +18,7 @@ from ci_lib.decisions.supervision import (
     NewLimit,
     Observation,
     ProcessEnded,
+    Raised,
     Release,
     Reported,
     Sample,
@@ -25,15 +26,18 @@ from ci_lib.decisions.supervision import (
     Stop,
 )
 from ci_lib.linux import processes
+from ci_lib.model.errors import InfrastructureError
 from ci_lib.model.events import Note
 from ci_lib.model.ipc.protocol import (
     Collecting,
     Collection,
+    Discarded,
     Exited,
     Failing,
     Finished,
     Leave,
     Message,
+    Raising,
     Ready,
     RestartClock,
 )
@@ -41,11 +45,12 @@ from ci_lib.model.results.records import Fate, RankResult, Verdict
 from ci_lib.runner.gangs.child_ledger import Ledger
 from ci_lib.runner.gangs.collective_watch import CollectiveWatch
 from ci_lib.runner.gangs.gang import Gang
+from ci_lib.runner.gangs.pool_watch import PoolWatch
 from ci_lib.runner.gangs.workers import Worker
 
 START_SECONDS = 300.0  # to import torch, perhaps from a cold network disk
 _MIN_IMPORT_SECONDS = 20.0
-_TICK_SECONDS = 0.5
+_TICK_SECONDS, _TICKS_PER_PING = 0.5, 10
 _MAX_DESCENDANTS_SHOWN = 16
 
 
@@ -72,6 +77,9 @@ class Supervision:
         self._descendants: dict[int, RankResult] = {}  # by pid
         self._operations: set[int] = set()  # the ranks' counts
         self.waited_on: list[Child] = []
+        self._pools = PoolWatch(gang, self._collectives)
+        self.discarded: list[RankResult] = []  # by a plugin that has run the test again
+        self.reruns = 0  # that a plugin wants for the whole gang
         self.properties: dict[str, str] = {}
         self.warnings: tuple[str, ...] = ()
         self.stop = ""  # why pytest would run no further test
@@ -130,11 +138,16 @@ class Supervision:
             self._show_output()
 
     async def _wait(self) -> Stop | None:
-        tick = time.monotonic() + _TICK_SECONDS
+        tick, ticks = time.monotonic() + _TICK_SECONDS, 0
         while self._state.unfinished:
             if letter := await self._gang.inbox.get(min(tick, rules.stop_at(self._state))):
                 self._read(*letter)
                 continue
+            ticks += 1
+            if ticks % _TICKS_PER_PING == 0 or time.monotonic() >= self._state.deadline:
+                await self._gang.keeper.ping()  # a frozen one must not pass for a test that hangs
+                if self._gang.inbox:
+                    continue
             tick = time.monotonic() + _TICK_SECONDS
             self._show_output()
             self._update_collectives()
@@ -159,6 +172,11 @@ class Supervision:
             self._observe(NewLimit(message.seconds))
         elif isinstance(message, (Collection, Ready)):
             self._observe(Reported(self._state.results.get(rank or 0) or RankResult(rank, Fate.PASSED)))
+        elif isinstance(message, Raising):
+            self._observe(Raised(rank or 0, message.result, message.may_be_expected))
+        elif isinstance(message, Discarded):
+            self._observe(Raised(rank or 0, None))
+            self.discarded.append(message.result)
         elif isinstance(message, Failing):
             self._observe(Reported(message.result, is_done=False))
         elif isinstance(message, Finished):
@@ -167,7 +185,10 @@ class Supervision:
             self._operations.add(message.operations)
             self.warnings = tuple(dict.fromkeys((*self.warnings, *message.warnings)))
             self.stop = self.stop or message.stop
+            self.reruns = max(self.reruns, message.reruns)
             self.ahead = message if message.is_ahead else None
+        elif isinstance(message, Exited) and message.fork_error:
+            raise InfrastructureError(f"ci-lib cannot start a process: {message.fork_error}")
         elif isinstance(message, Exited):
             by_exit_code = self._by_exit_code or worker.task.reports_by_exit_code
             stack = self._gang.stack_of(worker.pid)
@@ -196,7 +217,9 @@ class Supervision:
         self._collectives.update(done, self._ledger.children.by_pid if self._ledger else {})
 
     async def _check_collectives(self) -> Stop | None:
-        if not self._debug and await self._collectives.finds_a_fault(self._state.deadline):
+        results = self._state.results.items()
+        excused = [self._gang.workers[rank].pid for rank, result in results if result.is_expected_failure]
+        if not self._debug and await self._collectives.finds_a_fault(self._state.deadline, excused):
             return Stop(Fate.STOPPED, rules.STOPPED)
         return None
 
@@ -208,7 +231,10 @@ class Supervision:
         if self._ledger is None or self._expect_deaths or self._debug:
             return None
         self.waited_on = await self._ledger.waited_on_in_vain(self._gang.job.suite.grace, self._is_waiting)
-        return Stop(Fate.STOPPED, "still waiting for a dead process") if self.waited_on else None
+        if self.waited_on:
+            return Stop(Fate.STOPPED, "still waiting for a dead process")
+        self.waited_on = await self._pools.held_up_by(self._ledger, self._state.deadline)
+        return Stop(Fate.STOPPED, "still waiting for a pool") if self.waited_on else None
 
     async def _stop(self, stop: Stop) -> None:
         """Records where everyone is. The sweep that follows is what ends them."""
@@ -222,7 +248,7 @@ class Supervision:
         self._update_collectives()
         watch.read_stacks(pids)
         for rank, worker in unfinished.items():
-            stack, earlier = gang.stack_of(worker.pid), self._state.results.get(rank)
+            stack, earlier = gang.stack_of(worker.pid), self._state.last_word(rank)
             if (is_timeout or watch.stopped_for) and not earlier and (raised := await gang.in_flight(worker)):
                 message, _, detail = raised.partition("\n")
                 earlier = RankResult(worker.task.rank, Fate.FAILED, message, detail, at=now - 1e-3)
@@ -232,7 +258,7 @@ class Supervision:
             )
         for process in below:
             child = self._ledger.children.by_pid.get(process.pid) if self._ledger else None
-            name = f"{child.born.name if child and child.born else process.name} (pid {process.pid})"
+            name = f"{child.name if child and child.is_watched else process.name} (pid {process.pid})"
             stack = gang.stack_of(process.pid)
             message = rules.STOPPED + stacks.place(stack)
             is_waiting = watch.is_waiting(process.pid)

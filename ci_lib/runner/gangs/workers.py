@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+import math
 import os
 import signal
 import time
 from collections import deque
 
 from ci_lib.linux.channel import Channel
+from ci_lib.linux.liveness import answer_seconds
+from ci_lib.linux.processes import KILL_SECONDS
+from ci_lib.model.errors import InfrastructureError
 from ci_lib.model.ipc.protocol import (
     Collecting,
     Collection,
@@ -17,6 +21,7 @@ from ci_lib.model.ipc.protocol import (
     Fork,
     Forked,
     Message,
+    Ping,
     Ready,
     SessionEnded,
     Sweep,
@@ -37,6 +42,9 @@ class Inbox:
     def put(self, worker: Worker, message: Message) -> None:
         self._letters.append((worker, message))
         self._arrival.set()
+
+    def __bool__(self) -> bool:
+        return bool(self._letters)
 
     async def get(self, deadline: float) -> tuple[Worker, Message] | None:
         """None if nothing comes by `deadline`, which is on the monotonic clock."""
@@ -63,6 +71,7 @@ class Worker:
         self._children: dict[int, Worker] = {}
         self._sweeps: deque[asyncio.Future[Swept]] = deque()
         self._is_open = True
+        channel.limit_sending(answer_seconds())
         asyncio.get_running_loop().add_reader(channel.fileno(), self._read)
 
     @property
@@ -85,11 +94,25 @@ class Worker:
         return child
 
     async def sweep(self, only_orphans: bool = False) -> Swept:
+        return await self._ask(Sweep(only_orphans), answer_seconds() + KILL_SECONDS)
+
+    async def ping(self) -> None:
+        """For a keeper. Raises if it is frozen."""
+        await self._ask(Ping(), answer_seconds() + KILL_SECONDS * bool(self._sweeps))
+
+    async def _ask(self, question: Message, seconds: float) -> Swept:
         if not self._is_open:
             return Swept()
-        self._sweeps.append(asyncio.get_running_loop().create_future())
-        self.send(Sweep(only_orphans))
-        return await asyncio.shield(self._sweeps[-1])
+        answer: asyncio.Future[Swept] = asyncio.get_running_loop().create_future()
+        self._sweeps.append(answer)
+        self.send(question)
+        for _ in range(math.ceil(seconds)):  # so that a pause of the whole machine counts as one second
+            if (await asyncio.wait([answer], timeout=1))[0]:
+                return answer.result()
+        raise InfrastructureError(
+            f"ci-lib's process that starts and ends the tests (pid {self.pid or 'unknown'}) gave no answer for "
+            f"{seconds:g} s. Something has stopped it, or the machine is overloaded."
+        )
 
     def rest(self, seconds: float) -> None:
         """Lets its messages pile up. Waking this process for each would cost the worker more than a quick test."""

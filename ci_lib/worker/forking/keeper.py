@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import gc
 import os
 import select
@@ -12,9 +13,9 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ci_lib.linux import memory, processes
+from ci_lib.linux import limits, memory, processes
 from ci_lib.linux.channel import Channel
-from ci_lib.model.ipc.protocol import Compact, Exited, Finish, Fork, Forked, Sweep, Swept, Task
+from ci_lib.model.ipc.protocol import Compact, Exited, Finish, Fork, Forked, Ping, Sweep, Swept, Task
 
 # Cancelling a CI job signals every process in it. A keeper stays to sweep.
 _OUTLIVED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -47,6 +48,8 @@ class _KeeperLoop:
                 message = self._channel.messages.popleft()
                 if isinstance(message, Sweep):
                     self._channel.send(self._sweep(tuple(self._serials) if message.only_orphans else ()))
+                elif isinstance(message, Ping):
+                    self._channel.send(Swept())
                 elif isinstance(message, Compact):
                     memory.use_huge_pages()
                 elif isinstance(message, Fork) and (child := self._fork(message)):
@@ -58,9 +61,15 @@ class _KeeperLoop:
         return None
 
     def _fork(self, order: Fork) -> tuple[Task, Channel] | None:
-        task, fd = self._with_store(order.task), self._channel.fds.popleft()
         keeper = os.getpid()
-        pid = os.fork()
+        try:
+            if not self._channel.fds:  # the kernel drops what it cannot hand over
+                raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+            fd, task = self._channel.fds.popleft(), self._with_store(order.task)
+            pid = os.fork()
+        except OSError as error:  # the job ends with this
+            self._channel.send(Exited(order.serial, 1, time.monotonic(), limits.explain(error)))
+            return None
         if pid == 0:
             processes.die_with_parent()
             if os.getppid() != keeper:

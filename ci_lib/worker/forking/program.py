@@ -19,6 +19,7 @@ from typing import Any
 
 from ci_lib.linux import boot, processes
 from ci_lib.model.ipc.import_log import Import
+from ci_lib.worker import gang_env
 from ci_lib.worker.forking import preloaded, variables
 from ci_lib.worker.forking.python_command import PythonCommand
 from ci_lib.worker.patches import import_hook
@@ -90,6 +91,8 @@ def prepare(request: ProgramRequest) -> None:
         _reopen(stream, fd)
     threading.main_thread()._set_native_id()  # type: ignore[attr-defined]
     import_hook.record_stacks(on_crash=False)
+    import_hook.watch_if_ranked()
+    gang_env.note_outputs()
     tempfile.tempdir = None
     if process := sys.modules.get("multiprocessing.process"):
         vars(process).update(ORIGINAL_DIR=request.folder)

@@ -20,6 +20,7 @@ from typing import Any
 from ci_lib.imports import kinds
 from ci_lib.linux import boot, processes
 from ci_lib.model.ipc.import_log import Import
+from ci_lib.worker import ledger
 from ci_lib.worker.forking import (
     expectations,
     preloaded,
@@ -33,7 +34,7 @@ from ci_lib.worker.forking.preloading import Unsafe
 from ci_lib.worker.forking.program import ProgramRequest
 from ci_lib.worker.forking.python_command import PythonCommand
 from ci_lib.worker.forking.warm_parent import Answer, MissingModules, NewParent, ProgramStarted, Refused
-from ci_lib.worker.patches import child_processes, imports
+from ci_lib.worker.patches import imports
 
 _INHERITED = (
     "Umask",
@@ -113,7 +114,7 @@ def begin_program(request: ProgramRequest) -> None:
     if request.has_children:
         fork_parent([fd for fd in request.fds if fd > 2])
     expectations.begin(request.program, request.parent)
-    preloaded.on_conflict = child_processes.report_conflict
+    preloaded.on_conflict = ledger.report_conflict
     preloaded.is_a_guess = request.command.is_multiprocessing
     if request.command.is_fork_server:
         os.register_at_fork(before=preload_for_fork, after_in_child=_reseed_unless_imported)

@@ -12,46 +12,31 @@ import linecache
 import os
 import signal
 import sys
-import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from time import monotonic  # by name: tests patch the module
 from types import FrameType, ModuleType
 from typing import Any
 
 from ci_lib.linux import processes
-from ci_lib.model.ipc.child_entries import ENTRIES, Born, Conflict, Ended, Entry, Noticed, Signalled, Waiting
-from ci_lib.model.ipc.gang_files import WAIT_SIGNAL, ledger_file
-from ci_lib.model.text import clip, headline
-from ci_lib.worker import gang_env
-from ci_lib.worker.patches import import_hook, queued_tensors
+from ci_lib.model.ipc.child_entries import (
+    Born,
+    Ended,
+    Signalled,
+    TaskFailed,
+    Waiting,
+)
+from ci_lib.model.ipc.gang_files import WAIT_SIGNAL
+from ci_lib.worker import ledger
+from ci_lib.worker.patches import caught_skips, import_hook, queued_tensors
 
 _MANAGERS = ("multiprocessing.pool", "multiprocessing.managers", "concurrent.futures.", "torch.utils.data.")
 _NOT_THE_TEST = ("multiprocessing", "concurrent", "torch", "ci_lib")
 _WAITERS = ("multiprocessing", "concurrent", "threading", "queue", "selectors", "socket", "ci_lib")
-_SKIPS = ("SkipTest", "Skipped")
 
-_shared_fixtures = 0  # how many are being set up
+_is_watching_signals = False
+_MOST_TASK_FAILURES = 100
 _calls = itertools.count(1)
 _last_wait: tuple[FrameType | None, int] = (None, 0)
-
-
-@contextlib.contextmanager
-def shared_fixture() -> Iterator[None]:
-    """What starts meanwhile will serve later tests too."""
-    global _shared_fixtures
-    _shared_fixtures += 1
-    try:
-        yield
-    finally:
-        _shared_fixtures -= 1
-
-
-def notice(pid: int) -> None:
-    _write(Noticed(pid))
-
-
-def report_conflict(why: str, needs_real_folder: bool = False) -> None:
-    _write(Conflict(os.getpid(), why, needs_real_folder))
 
 
 def answer_about_waits() -> None:
@@ -87,7 +72,7 @@ def watch_processes(module: ModuleType) -> None:
             if method in ("fork", None):
                 warm_start.preload_for_fork()
         start(self)
-        _write(Born(self._popen.pid, os.getpid(), name, managed, _shared_fixtures > 0))
+        ledger.write(Born(self._popen.pid, os.getpid(), name, managed, ledger.is_in_shared_fixture()))
 
     @functools.wraps(bootstrap)
     def watched_bootstrap(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -102,8 +87,31 @@ def watch_processes(module: ModuleType) -> None:
         return code
 
     base.start, base._bootstrap, base.exitcode = watched_start, watched_bootstrap, property(watched_exitcode)
-    os.kill, os.killpg = _watched_kill(os.kill, 1), _watched_kill(os.killpg, -1)
-    os.waitpid = _watched_waitpid(os.waitpid)
+    watch_signals()
+
+
+def watch_signals() -> None:
+    global _is_watching_signals
+    if not _is_watching_signals:
+        _is_watching_signals = True
+        os.kill, os.killpg = _watched_kill(os.kill, 1), _watched_kill(os.killpg, -1)
+        os.waitpid = _watched_waitpid(os.waitpid)
+
+
+def watch_pools(module: ModuleType) -> None:
+    """A worker wraps its task's exception in this class, to send it to the parent."""
+    wrapper = getattr(module, "ExceptionWithTraceback", None) or module._ExceptionWithTraceback
+    init, count = wrapper.__init__, itertools.count()
+
+    @functools.wraps(init)
+    def watched_init(self: Any, error: BaseException, *args: Any) -> None:
+        if "torch.distributed" in sys.modules and next(count) < _MOST_TASK_FAILURES:
+            with contextlib.suppress(Exception):
+                end = ledger.ended_by(error)
+                ledger.write(TaskFailed(end.pid, end.at, end.message, end.detail))
+        init(self, error, *args)
+
+    wrapper.__init__ = watched_init
 
 
 def watch_exits(module: ModuleType) -> None:
@@ -114,7 +122,7 @@ def watch_exits(module: ModuleType) -> None:
         known = self.returncode is not None
         code = poll(self, *args, **kwargs)
         if code is not None and not known:
-            _write(Ended(self.pid, code, monotonic()))
+            ledger.write(Ended(self.pid, code, monotonic()))
         return code
 
     module.Popen.poll = watched_poll
@@ -167,16 +175,11 @@ def _watch_continuous_ranks(harness: Any) -> None:
     harness._run_test_given_id = classmethod(watched_run)
 
 
-def _write(entry: Entry) -> None:
-    with contextlib.suppress(OSError):
-        gang_env.append(ledger_file(gang_env.gang()), ENTRIES.encode(entry))
-
-
 def _notice(children: Iterable[Any]) -> None:
     for child in children:
         if child._popen is not None and not hasattr(child._popen, "_ci_lib_noticed"):
             child._popen._ci_lib_noticed = True
-            notice(child._popen.pid)
+            ledger.notice(child._popen.pid)
 
 
 def _module_of(frame: FrameType) -> str:
@@ -199,12 +202,16 @@ def _describe(process: Any) -> str:
 def _watched_run(run: Any, managed: bool) -> None:
     if not managed:
         queued_tensors.until_tensors_are_fetched()
+        caught_skips.listen()
+    os._exit = _watched_exit(os._exit)
     try:
         run()
+        _write_end(0, None)
     except SystemExit as leaving:
-        if leaving.code not in (None, 0):
-            # Harnesses turn an exception into an exit code, and the exception is the news.
-            _write_end(leaving.code if isinstance(leaving.code, int) else 1, leaving.__context__)
+        # Harnesses turn an exception into an exit code, and the exception is the news.
+        _write_end(
+            leaving.code if isinstance(leaving.code, int) else int(bool(leaving.code)), leaving.__context__
+        )
         raise
     except BaseException as error:
         _write_end(1, error)
@@ -214,20 +221,28 @@ def _watched_run(run: Any, managed: bool) -> None:
             preloaded.check_patches()
 
 
+def _watched_exit(exit: Any) -> Any:
+    @functools.wraps(exit)
+    def watched_exit(status: int) -> None:
+        with contextlib.suppress(Exception):
+            if error := sys.exc_info()[1]:
+                _write_end(status, error)
+        exit(status)
+
+    watched_exit.__module__ = "os"
+    return watched_exit
+
+
 def _write_end(code: int, error: BaseException | None) -> None:
-    message, detail, skipped = "", "", False
     harness = sys.modules.get("torch.testing._internal.common_distributed")
     reasons = {skip.exit_code: skip.message for skip in getattr(harness, "TEST_SKIPS", {}).values()}
-    if error is None and code in reasons:  # the harness itself heeds only rank 0's
-        message, skipped = reasons[code], True
+    if not code:
+        if skip := error if ledger.is_skip(error) else caught_skips.that_ended_the_run():
+            ledger.write(ledger.ended_by(skip, 0))
     elif error is not None:
-        skipped = any(cls.__name__ in _SKIPS for cls in type(error).__mro__)
-        message = headline(str(error) if skipped else f"{type(error).__name__}: {error}")
-        frames = error.__traceback__
-        if frames and frames.tb_frame.f_code is _watched_run.__code__:
-            frames = frames.tb_next
-        detail = clip("".join(traceback.format_exception(type(error), error, frames)), 16_000)
-    _write(Ended(os.getpid(), code, monotonic(), message, detail, skipped))
+        ledger.write(ledger.ended_by(error, code))
+    else:  # the harness itself heeds only rank 0's skip code
+        ledger.write(Ended(os.getpid(), code, monotonic(), reasons.get(code, ""), skipped=code in reasons))
 
 
 def _watched_kill(kill: Any, sign: int) -> Any:
@@ -236,7 +251,7 @@ def _watched_kill(kill: Any, sign: int) -> Any:
         # Written first: once the signal is out, the victim's own entry may come at any moment.
         for pid in _recipients(sign * target) if number else ():
             if pid != os.getpid() and processes.is_alive(pid):
-                _write(Signalled(pid, int(number)))
+                ledger.write(Signalled(pid, int(number)))
         kill(target, number)
 
     watched_kill.__module__ = "os"  # where pickle must find it
@@ -251,7 +266,7 @@ def _watched_waitpid(waitpid: Any) -> Any:
         while caller.f_back and _module_of(caller).startswith("ci_lib.worker.forking.warm_start"):
             caller = caller.f_back
         if status and _module_of(caller).partition(".")[0] not in (*_NOT_THE_TEST, "subprocess"):
-            notice(pid)
+            ledger.notice(pid)
         return pid, status
 
     watched_waitpid.__module__ = "os"
@@ -286,11 +301,11 @@ def _tell_wait(_number: int, frame: FrameType | None) -> None:
         or _has_timeout(waits[-1])
         or (frame and _module_of(frame).startswith(("subprocess", "asyncio")))
     ):
-        _write(Waiting(os.getpid()))
+        ledger.write(Waiting(os.getpid()))
         return
     if _last_wait[0] is not waits[-1]:
         _last_wait = (waits[-1], next(_calls))
-    _write(Waiting(os.getpid(), _last_wait[1], _module_of(waits[-1])))
+    ledger.write(Waiting(os.getpid(), _last_wait[1], _module_of(waits[-1])))
 
 
 def _has_timeout(call: FrameType) -> bool:

@@ -127,6 +127,8 @@ def record_collectives(torch: ModuleType) -> None:
         default.fset(self, world)
         try:
             _change_world(c10d, world)
+        except OSError:
+            gang_env.report_lost_evidence()
         except Exception as error:
             import_hook.complain(f"collectives are not checked, since recording them raised {error!r}", False)
 
@@ -156,6 +158,10 @@ def _change_world(c10d: Any, world: Any) -> None:
         _recorder = None
     if not isinstance(world, c10d.ProcessGroup):
         return
+    if os.getpid() != gang_env.worker_pid:
+        from ci_lib.worker.patches import programs
+
+        programs.report_joining(world.rank())
     is_wanted = world.size() > 1 and world in c10d._world.pg_map and not _is_ignored()
     if _hook:
         _recorder = CallRecorder(c10d, world) if is_wanted else None

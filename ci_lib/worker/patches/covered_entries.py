@@ -62,7 +62,7 @@ class _Guarded:
                 return
         except Exception:  # the real call says what is wrong, or a test has mocked what we use
             return
-        from ci_lib.worker.patches.child_processes import report_conflict
+        from ci_lib.worker.ledger import report_conflict
 
         why = f"it moves or removes {name}, which a private folder does not allow"
         report_conflict(why, needs_real_folder=True)

@@ -17,6 +17,10 @@ from ci_lib.model.ipc.gang_files import COVER_VARIABLE, STACK_SIGNAL, complaints
 from ci_lib.worker import gang_env
 from ci_lib.worker.patches import imports
 
+TYPE_CHECKING = False  # `typing` is slow to import
+if TYPE_CHECKING:
+    from typing import Any
+
 _PATCHES = {one.module: one for one in patch_table.TABLE if one.patch}
 
 # The interpreter as it started.
@@ -31,6 +35,7 @@ _stack_file = -1
 def install() -> None:
     gang_env.note()
     record_stacks(on_crash=False)
+    watch_if_ranked()
     imported = [sys.modules[name] for name in _PATCHES if name in sys.modules]
     sys.meta_path.insert(0, _PatchingFinder())
     with contextlib.suppress(AttributeError):  # the runner has checked it, and says so
@@ -39,6 +44,19 @@ def install() -> None:
         importlib.import_module("ci_lib.worker.patches.covered_entries").watch()
     for module in imported:
         _patch(module)
+
+
+def watch_if_ranked() -> None:
+    """A launcher's rank may fail before it has joined its group."""
+    rank, show = os.environ.get("RANK", ""), sys.excepthook
+
+    def report_and_show(kind: Any, error: BaseException, frames: Any) -> None:
+        with contextlib.suppress(Exception):
+            importlib.import_module("ci_lib.worker.patches.programs").report_exception(error, int(rank))
+        show(kind, error, frames)
+
+    if rank.isdecimal() and "WORLD_SIZE" in os.environ:
+        sys.excepthook = report_and_show
 
 
 def record_stacks(on_crash: bool = True) -> None:
@@ -66,8 +84,7 @@ def stop_recording_stacks() -> None:
 def complain(text: str, is_vital: bool) -> None:
     import json
 
-    with contextlib.suppress(OSError):
-        gang_env.append(complaints_file(gang_env.gang()), json.dumps([text, is_vital]).encode() + b"\n")
+    gang_env.append_evidence(complaints_file(gang_env.gang()), json.dumps([text, is_vital]).encode() + b"\n")
 
 
 def _patch(module: ModuleType) -> None:

@@ -6,6 +6,7 @@ import _posixsubprocess
 import contextlib
 import functools
 import os
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any
@@ -20,6 +21,8 @@ _last_pickle: list[bytes] = []
 def follow_subprocesses(module: ModuleType) -> None:
     execute, handle_exit = module.Popen._execute_child, module.Popen._handle_exitstatus
     at = execute.__code__.co_varnames.index("env") - 1  # less `self`
+    for name in ("returncode", "stdout", "stderr"):
+        setattr(module.Popen, name, _Watched(name))
 
     @functools.wraps(execute)
     def followed_execute(self: Any, *args: Any) -> None:
@@ -29,21 +32,58 @@ def follow_subprocesses(module: ModuleType) -> None:
         if (GANG_VARIABLE in env or _is_python(args[0])) and (lacking := _lacking(env)):
             args = (*args[:at], {**env, **lacking}, *args[at + 1 :])
         execute(self, *args)
+        asked = sys._getframe(1).f_locals  # of `Popen.__init__`
+        with contextlib.suppress(Exception):
+            _programs().report_start(self, asked.get("stdout"), asked.get("stderr"))
 
     @functools.wraps(handle_exit)
     def followed_exit(self: Any, *args: Any, **kwargs: Any) -> None:
         handle_exit(self, *args, **kwargs)
-        if self.returncode:  # its caller knows that it failed, and so need not hear of deaths inside it
-            with contextlib.suppress(Exception):  # this also runs while the interpreter shuts down
-                from ci_lib.worker.patches import child_processes
-
-                child_processes.notice(self.pid)
+        with contextlib.suppress(Exception):
+            _programs().report_end(self.pid, vars(self)["returncode"])
 
     module.Popen._execute_child, module.Popen._handle_exitstatus = followed_execute, followed_exit
     module._USE_POSIX_SPAWN = False  # type: ignore[attr-defined]
     _start_warm()
     if hasattr(module, "_fork_exec"):  # from Python 3.11
         vars(module)["_fork_exec"] = _posixsubprocess.fork_exec
+
+
+class _Watched:
+    """An attribute of `Popen`. A look at a failure's status, or at the output, goes into the ledger."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._mark = name, f"_ci_lib_has_read_{name}"
+
+    def __get__(self, popen: Any, owner: type) -> Any:
+        if popen is None or self._name not in popen.__dict__:
+            raise AttributeError(f"{owner.__name__!r} object has no attribute {self._name!r}")
+        self._report(popen)
+        return popen.__dict__[self._name]
+
+    def __set__(self, popen: Any, value: Any) -> None:
+        popen.__dict__[self._name] = value
+        if self._name == "returncode" and value:  # asyncio waits by itself, and passes the status on
+            self._report(popen)
+
+    def __delete__(self, popen: Any) -> None:
+        del popen.__dict__[self._name]
+
+    def _report(self, popen: Any) -> None:
+        state = popen.__dict__
+        try:
+            if state.get("_child_created") and state[self._name] and self._mark not in state:
+                if _programs().report_look(popen.pid, self._name, sys._getframe(2)):
+                    state[self._mark] = True
+        except Exception:  # this also runs while the interpreter shuts down
+            return
+
+
+def _programs() -> Any:
+    """Not imported before it is needed, since most processes start no program."""
+    from ci_lib.worker.patches import programs
+
+    return programs
 
 
 def _start_warm() -> None:

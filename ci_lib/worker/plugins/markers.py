@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import functools
 import re
 from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any
@@ -21,6 +22,11 @@ if TYPE_CHECKING:
 
 WORLD: pytest.StashKey[World] = pytest.StashKey()
 _SIZE: pytest.StashKey[int] = pytest.StashKey()
+_ORIGINAL: pytest.StashKey[pytest.Item] = pytest.StashKey()
+_KNOWN_SIZES: pytest.StashKey[tuple[int, ...]] = (
+    pytest.StashKey()
+)  # when the item was made; none if it was named
+_TOO_LATE = "Mark the test itself, or add the marker in `pytest_collection_modifyitems`."
 _METHOD: pytest.StashKey[str] = pytest.StashKey()
 _OUR_LINES = (
     "ranks(*sizes, reuse=None): run on fresh ranks, once per world size",
@@ -56,9 +62,10 @@ def stopwatch(request: pytest.FixtureRequest, world: object) -> Stopwatch:
 def describe(item: pytest.Item) -> Test:
     """Raises UsageError for a malformed marker."""
     marks = list(item.iter_markers())
-    mark = next((mark for mark in marks if mark.name == "ranks"), None)
     try:
-        sizes = _sizes(item, mark)
+        sizes = _sizes(item)
+        if not _has_its_size(item, sizes):
+            raise UsageError(f"{item.name} cannot run on the world sizes of its `ranks` markers. {_TOO_LATE}")
         ours = (one for one in marks if one.name == "requires" and _is_gate(one, item.config, bool(sizes)))
         gates = tuple(parse_gate(one.kwargs) for one in ours)
     except UsageError as error:
@@ -68,7 +75,7 @@ def describe(item: pytest.Item) -> Test:
         str(item.path),
         item.stash.get(_SIZE, sizes[0]) if sizes else None,
         gates,
-        mark.kwargs.get("reuse") if mark else None,
+        next((mark.kwargs["reuse"] for mark in _ranks_marks(item) if "reuse" in mark.kwargs), None),
         timeouts.of_whole_test(item, marks, is_marked=bool(sizes)),
         " ".join(sorted({one.name for one in marks})),
     )
@@ -79,6 +86,14 @@ def pytest_make_collect_report() -> Generator[None, Any, None]:
     """One item per world size. Parametrizing would not do: it does not reach `unittest` classes."""
     report = (yield).get_result()
     report.result[:] = [sized for node in report.result for sized in _per_size(node)]
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> Iterator[None]:
+    """The same for sizes that a project's hook has added."""
+    yield
+    taken = {item.nodeid for item in items}
+    items[:] = [one for item in items for one in _with_later_sizes(item, taken)]
 
 
 @pytest.hookimpl(hookwrapper=True)
@@ -107,10 +122,21 @@ def _is_gate(mark: pytest.Mark, config: pytest.Config, has_ranks: bool) -> bool:
     )
 
 
-def _sizes(item: pytest.Item, mark: pytest.Mark | None) -> tuple[int, ...]:
-    """Empty for an unmarked test. Size 0 stands for the suite's `ranks`."""
-    if mark is None:
+def _ranks_marks(item: pytest.Item) -> list[pytest.Mark]:
+    """Those of the closest node that has any. So a function's replace its module's."""
+    found = list(item.iter_markers_with_node("ranks"))
+    return [mark for node, mark in found if node is found[0][0]]
+
+
+def _sizes(item: pytest.Item) -> tuple[int, ...]:
+    """Empty for an unmarked test. Size 0 stands for the suite's `ranks`, where no marker names a size."""
+    if not (marks := _ranks_marks(item)):
         return (0,) if _uses_our_world(item) else ()
+    sizes = tuple(dict.fromkeys(size for mark in marks for size in _sizes_of(mark, item)))
+    return tuple(filter(None, sizes)) or sizes
+
+
+def _sizes_of(mark: pytest.Mark, item: pytest.Item) -> tuple[int, ...]:
     keywords = sorted(mark.kwargs.keys() - {"reuse"})
     wrong = [size for size in mark.args if type(size) is not int or not 1 <= size <= MAX_RANKS]
     if (keywords or wrong) and _is_declared_by_project("ranks", item.config):
@@ -121,7 +147,7 @@ def _sizes(item: pytest.Item, mark: pytest.Mark | None) -> tuple[int, ...]:
         raise UsageError(
             f"`ranks` takes world sizes from 1 to {MAX_RANKS}, as in ranks(2, 4), not {wrong[0]!r}."
         )
-    return tuple(dict.fromkeys(mark.args)) or (0,)
+    return mark.args or (0,)
 
 
 def _uses_our_world(item: pytest.Item) -> bool:
@@ -130,17 +156,60 @@ def _uses_our_world(item: pytest.Item) -> bool:
     return bool(definitions) and definitions[-1].func.__module__ == __name__  # type: ignore[index]
 
 
+def _has_its_size(item: pytest.Item, sizes: tuple[int, ...]) -> bool:
+    if _SIZE not in item.stash:
+        return len(sizes) < 2
+    return item.stash[_SIZE] in (*sizes, *item.stash[_KNOWN_SIZES])
+
+
+def _valid_sizes(item: pytest.Item) -> tuple[int, ...]:
+    try:
+        return _sizes(item) if isinstance(item, pytest.Function) else ()
+    except UsageError:  # `describe` reports it, with the place
+        return ()
+
+
 def _per_size(node: pytest.Item | pytest.Collector) -> list[pytest.Item | pytest.Collector]:
     if not isinstance(node, pytest.Function) or _SIZE in node.stash:
         return [node]
-    try:
-        sizes = _sizes(node, node.get_closest_marker("ranks"))
-    except UsageError:  # `describe` reports it, with the place
-        sizes = ()
-    return [_sized(node, size) for size in sizes] if len(sizes) > 1 else [node]
+    sizes = _valid_sizes(node)
+    made: list[pytest.Item] = [_sized(node, size, sizes) for size in sizes] if len(sizes) > 1 else [node]
+    # pytest looks for the ids on its command line before any hook has added a size.
+    for size, name in _named_sizes(tuple(node.config.args)):
+        if name == _name_with(node.name, size) and name not in (one.name for one in made):
+            made.append(_sized(node, size, ()))
+    return [*made]
 
 
-def _sized(item: Any, size: int) -> pytest.Item:
+@functools.lru_cache(maxsize=1)
+def _named_sizes(arguments: tuple[str, ...]) -> list[tuple[int, str]]:
+    found = (re.search(r"::(\w+\[ranks(\d+).*)", argument) for argument in arguments)
+    return [(int(one[2]), one[1]) for one in found if one]
+
+
+def _with_later_sizes(item: pytest.Item, taken: set[str]) -> list[pytest.Item]:
+    sizes = _valid_sizes(item)
+    if _SIZE not in item.stash:
+        kept, later = ([], sizes) if len(sizes) > 1 else ([item], ())
+    else:
+        known = item.stash[_KNOWN_SIZES]
+        kept, later = [item], tuple(size for size in sizes if known and size not in known)
+    for copy in (_sized(item.stash.get(_ORIGINAL, item), size, sizes) for size in later):
+        if copy.nodeid not in taken:
+            taken.add(copy.nodeid)
+            for mark in item.own_markers[len(copy.own_markers) :]:
+                copy.keywords[mark.name] = mark
+            copy.own_markers[:], copy.user_properties[:] = item.own_markers, item.user_properties
+            kept.append(copy)
+    return kept
+
+
+def _name_with(name: str, size: int) -> str:
+    base, _, parameters = name.partition("[")
+    return f"{base}[ranks{size}-{parameters}" if parameters else f"{base}[ranks{size}]"
+
+
+def _sized(item: Any, size: int, known: tuple[int, ...]) -> pytest.Item:
     copy = type(item).from_parent(
         item.parent,
         name=item.name,
@@ -148,14 +217,13 @@ def _sized(item: Any, size: int) -> pytest.Item:
         callspec=getattr(item, "callspec", None),
         fixtureinfo=item._fixtureinfo,
     )
-    base, _, parameters = item.name.partition("[")
-    copy.name = f"{base}[ranks{size}-{parameters}" if parameters else f"{base}[ranks{size}]"
+    copy.name = _name_with(item.name, size)
     nodeid = item.nodeid.removesuffix(item.name) + copy.name
     if hasattr(copy, "_id"):  # pytest 9.2 and later
         copy._id = copy._id.parse(nodeid)
     else:
         copy._nodeid = nodeid
-    copy.stash[_SIZE] = size
+    copy.stash[_SIZE], copy.stash[_KNOWN_SIZES], copy.stash[_ORIGINAL] = size, known, item
     if hasattr(copy, "addFailure"):
         copy.stash[_METHOD] = item.name
     return copy  # type: ignore[no-any-return]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import traceback
+import unittest
 import warnings
 from collections.abc import Callable, Generator
 from dataclasses import replace
@@ -11,10 +13,13 @@ from typing import Any
 
 import pytest
 
+from ci_lib.model.ipc.protocol import Discarded, Failing, Message, Raising
 from ci_lib.model.results.records import Fate, Phase, RankResult
 from ci_lib.model.text import clip, headline
 
 _DETAIL_LIMIT, _WARNING_LIMIT, _MOST_WARNINGS = 16_000, 4000, 20
+_FRAMEWORK = ("_pytest", "pluggy", "unittest", "ci_lib.worker")
+_NO_FAILURES = (pytest.skip.Exception, pytest.xfail.Exception, unittest.SkipTest)
 _BAD = (Fate.FAILED, Fate.ERROR)
 _PHASES = {"collect": Phase.IMPORT, "setup": Phase.SETUP, "teardown": Phase.TEARDOWN}
 
@@ -56,11 +61,43 @@ def combine(earlier: RankResult | None, later: RankResult) -> RankResult:
     return replace(earlier, detail=clip(f"{earlier.detail}\n\nand then:\n{later.detail}", 2 * _DETAIL_LIMIT))
 
 
-class Recorder:
-    """A pytest plugin. `on_failure` hears of a failure before the teardown, which may hang."""
+def _from_exception(error: BaseException, rank: int | None, when: str) -> RankResult:
+    """Quick, since it shows no value."""
+    frames = error.__traceback__
+    while frames and frames.tb_next and str(frames.tb_frame.f_globals.get("__name__")).startswith(_FRAMEWORK):
+        frames = frames.tb_next
+    at, message, lines = monotonic(), type(error).__name__, []
+    with contextlib.suppress(Exception):  # its `__str__` may raise, and the test may have mocked anything
+        message = headline(f"{message}: {error}")
+        lines = traceback.format_exception(type(error), error, frames)
+    fate = Fate.FAILED if when == "call" else Fate.ERROR
+    return RankResult(
+        rank, fate, message, clip("".join(lines), _DETAIL_LIMIT), at=at, phase=_PHASES.get(when, Phase.TEST)
+    )
 
-    def __init__(self, on_failure: Callable[[RankResult], None]) -> None:
-        self._on_failure = on_failure
+
+def _reruns_of(item: pytest.Item) -> int:
+    """As the usual plugins spell it. Any other gets one."""
+    mark, option = item.get_closest_marker("flaky"), vars(item.config.option)
+    marked = {**dict(zip(["reruns"], mark.args)), **mark.kwargs} if mark else {}
+    counts = [source.get(name) for source in (marked, option) for name in ("reruns", "retries")]
+    with contextlib.suppress(ValueError):  # no plugin has that key
+        counts.append(item.config.getini("reruns"))
+    return next((int(str(count)) for count in counts if str(count).isdecimal() and int(str(count))), 1)
+
+
+class _Rerun(pytest.exit.Exception):  # type: ignore[misc,name-defined]
+    """Stops a plugin from running a test again on one rank alone. pytest lets only this kind through."""
+
+
+class Recorder:
+    """A pytest plugin. `tell` hears of a failure before the teardown, which may hang."""
+
+    def __init__(self, tell: Callable[[Message], None]) -> None:
+        self._tell = tell
+        self._unlogged: RankResult | None = None  # a failure that no report has made final
+        self._has_gang = False
+        self.reruns = 0  # that a plugin wants for the whole gang
         self._rank: int | None = None
         self._result: RankResult | None = None
         self._ran = False
@@ -70,8 +107,11 @@ class Recorder:
 
     def run(self, item: pytest.Item, following: pytest.Item | None, rank: int | None) -> RankResult:
         self.begin(item, rank)
+        self._has_gang = rank is not None
         try:
             item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
+        except _Rerun:
+            self.reruns = _reruns_of(item)
         except (pytest.exit.Exception, KeyboardInterrupt) as error:
             if rank is not None and getattr(error, "returncode", None) == 0:
                 raise  # one rank cannot declare the run a success, so this is an early exit like any other
@@ -98,7 +138,7 @@ class Recorder:
             self._warnings[clip(text.strip(), _WARNING_LIMIT)] = None
 
     def begin(self, item: pytest.Item, rank: int | None) -> None:
-        self._rank, self._result, self._ran = rank, None, False
+        self._rank, self._result, self._ran, self._unlogged, self.reruns = rank, None, False, None, 0
         if hasattr(item, "addFailure") and not item.get_closest_marker("xfail"):
             self._listen_to_unittest(item)
 
@@ -108,31 +148,57 @@ class Recorder:
         return self._result
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(self) -> Generator[None, Any, None]:
+    def pytest_runtest_makereport(self, item: pytest.Item, call: Any) -> Generator[None, Any, None]:
         self._at = monotonic()  # formatting a traceback takes long enough to change who was first
-        yield
+        earlier, error = self._unlogged, call.excinfo.value if call.excinfo else None
+        has_raised = error is not None and not isinstance(error, _NO_FAILURES) and not earlier
+        if error is not None and has_raised:
+            self._unlogged = _from_exception(error, self._rank, call.when)
+            self._tell(Raising(self._unlogged, bool(item.get_closest_marker("xfail"))))
+        outcome = yield
+        if not earlier and not outcome.excinfo:
+            report = outcome.get_result()
+            self._unlogged = from_report(report, self._rank, self._at) if report.failed else None
+            if has_raised and not report.failed:
+                self._tell(Raising())
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self) -> None:
+        self._discard()  # some plugins run a test again without a word
 
     def pytest_runtest_logreport(self, report: Any) -> None:
-        if report.outcome == "rerun":  # a plugin is about to try again
-            self._result = None
+        if report.outcome == "rerun":
+            self._unlogged = self._unlogged or from_report(report, self._rank, self._at)
+            self._discard()
             return
         if hasattr(report, "context") and not report.failed:  # a subtest, which can only spoil its test
             return
         self._ran = self._ran or report.when == "call"
         result = from_report(report, self._rank, self._at or monotonic())
         self._result = combine(self._result, result)
+        if self._unlogged and self._unlogged.phase is _PHASES.get(report.when, Phase.TEST):
+            self._unlogged = None
+            if result.fate not in _BAD:
+                self._tell(Raising())
         if result.fate in _BAD:
-            self._on_failure(self._result)
+            self._tell(Failing(self._result))
+
+    def _discard(self) -> None:
+        failure, self._unlogged = self._unlogged, None
+        if failure is None or failure.fate not in _BAD:
+            return
+        self._result = failure if self._has_gang else None
+        if self._has_gang:
+            raise _Rerun("the whole gang runs the test again")
+        self._tell(Discarded(failure))
 
     def _listen_to_unittest(self, item: Any) -> None:
         """There, `tearDown` runs before pytest reports anything."""
 
         def listening(add: Any) -> Any:
             def listen(case: object, error: Any) -> None:
-                if not isinstance(error[1], (pytest.skip.Exception, pytest.xfail.Exception)):
-                    message = headline(f"{error[0].__name__}: {error[1]}")
-                    detail = clip("".join(traceback.format_exception(*error)), _DETAIL_LIMIT)
-                    self._on_failure(RankResult(self._rank, Fate.FAILED, message, detail, at=monotonic()))
+                if not isinstance(error[1], _NO_FAILURES):
+                    self._tell(Failing(_from_exception(error[1], self._rank, "call")))
                 add(case, error)
 
             return listen

@@ -24,7 +24,6 @@ from ci_lib.model.ipc.protocol import (
     BecomeKeeper,
     Collecting,
     Collection,
-    Failing,
     Finish,
     Finished,
     Leave,
@@ -34,13 +33,14 @@ from ci_lib.model.ipc.protocol import (
     SessionEnded,
     Task,
 )
-from ci_lib.worker import in_flight, process_setup
+from ci_lib.worker import in_flight, ledger, process_setup
 from ci_lib.worker.forking import expectations, fast_exit, keeper, preloaded, variables, warm_start
 from ci_lib.worker.orders import OrderReader
 from ci_lib.worker.patches import child_processes, import_hook
 from ci_lib.worker.plugins import coverage, markers, session_end, shared_state, timeouts, xdist_each
 from ci_lib.worker.plugins.collector import Collector
 from ci_lib.worker.plugins.import_watch import ImportWatch
+from ci_lib.worker.plugins.left_out import LeftOut
 from ci_lib.worker.plugins.options import OUR_ARGS, Options
 from ci_lib.worker.plugins.recorder import Recorder
 from ci_lib.worker.seeding import Seeder
@@ -72,10 +72,12 @@ class _Session:
         self._membership: Any = None
         self._watch = ImportWatch() if settings.may_be_forked else None
         self._collector = Collector(settings, task.rank, channel)
-        self._recorder = Recorder(lambda result: self._orders.send(Failing(result)))
+        self._recorder = Recorder(lambda message: self._orders.send(message))
         self._end = session_end.SessionEnd(task.has_terminal)
         call_only = timeouts.CallOnly(lambda clock: self._orders.send(clock))
-        self._options = Options(task, [self._collector, self, self._recorder, self._end, call_only])
+        self._left_out = LeftOut()
+        plugins = [self._collector, self, self._recorder, self._end, call_only]
+        self._options = Options(task, [*plugins, self._left_out] if settings.is_first else plugins)
         self._state: dict[str, object] = {}
         self._changed_state: tuple[str, ...] = ()
         self._own_variables: set[str] = set()
@@ -116,7 +118,7 @@ class _Session:
             return
         if self._settings.is_first and not self._task.script:
             preloaded.check_patches()
-        preloaded.on_conflict = child_processes.report_conflict
+        preloaded.on_conflict = ledger.report_conflict
         for module in self._task.required:
             importlib.import_module(module)
         self._seeder.spare_what_the_tests_seeded()
@@ -144,6 +146,8 @@ class _Session:
             collection,
             notices=(*options.notices, *_unused_loops(config)),
             warnings=warnings,
+            left_out=self._left_out.names(session),
+            last_failed_file=session_end.last_failed_file(config),
             shared_state=shared_state.between_files(config, session.items),
             xdist_workers=workers,
             maxfail=options.maxfail,
@@ -237,7 +241,7 @@ class _Session:
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_fixture_setup(self, fixturedef: Any) -> Iterator[None]:
-        with contextlib.nullcontext() if fixturedef.scope == "function" else child_processes.shared_fixture():
+        with contextlib.nullcontext() if fixturedef.scope == "function" else ledger.shared_fixture():
             yield
 
     @pytest.hookimpl(trylast=True)
@@ -296,7 +300,9 @@ class _Session:
         properties = {str(name): str(value) for name, value in item.user_properties}
         operations = _operations() if order.following and self._task.rank is not None else 0
         finished = Finished(result, properties, operations, self._warnings(item.config), self._recorder.stop)
-        self._orders.finish(finished)
+        self._orders.finish(
+            replace(finished, reruns=self._recorder.reruns) if self._recorder.reruns else finished
+        )
 
 
 class _Conftests:

@@ -89,6 +89,15 @@ def leave_the_cache_alone(config: pytest.Config) -> None:
             config.pluginmanager.unregister(name=name)
 
 
+def last_failed_file(config: pytest.Config) -> str:
+    if not hasattr(config, "cache"):
+        return ""
+    folder = config.rootpath / os.path.expandvars(os.path.expanduser(config.getini("cache_dir")))
+    if not folder.exists():
+        config.cache.set("cache/nodeids", [])  # pytest makes the folder, with its .gitignore
+    return str(folder / "v/cache/lastfailed")
+
+
 def raise_late_warnings(config: pytest.Config) -> None:
     """An object in a cycle is destroyed only now, and pytest would print its destructor's exception itself."""
     gc.collect()

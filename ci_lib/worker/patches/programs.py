@@ -1,0 +1,100 @@
+"""Writes to the ledger which subprocesses are ranks, how they end, and whether their caller gets to know."""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import os
+import subprocess
+import sys
+import traceback
+from collections.abc import Iterator
+from time import monotonic  # by name: tests patch the module
+from types import FrameType
+from typing import Any
+
+from ci_lib.linux import processes
+from ci_lib.model.ipc.child_entries import Born, Ended, OutputRead, Ranked
+from ci_lib.model.ipc.gang_files import KEEPER_VARIABLE, ledger_file, programs_file
+from ci_lib.worker import gang_env, ledger
+from ci_lib.worker.patches import child_processes
+
+_MOST_ANCESTORS = 16
+# The functions of `subprocess` that raise for a bad status, and those that return what they have learned.
+_RAISING = ("check_call", "check_output")
+_RETURNING = ("call", "run", "wait", "poll", "communicate", "getoutput", "getstatusoutput")
+_NOT_KEPT = (None, subprocess.PIPE, subprocess.STDOUT, subprocess.DEVNULL)
+_joined: tuple[int, int] | None = None  # the pid, and its rank
+
+
+# In the program
+
+
+def report_joining(rank: int) -> None:
+    global _joined
+    if _joined is None:
+        show = sys.excepthook
+
+        def report_and_show(kind: Any, error: BaseException, frames: Any) -> None:
+            with contextlib.suppress(Exception):
+                report_exception(error, rank)
+            show(kind, error, frames)
+
+        sys.excepthook = report_and_show
+    if _joined != (os.getpid(), rank):
+        _joined = os.getpid(), rank
+        ledger.write(Ranked(os.getpid(), rank, tuple(_ancestors()), has_joined=True))
+
+
+def report_exception(error: BaseException, rank: int) -> None:
+    """A program may also call `sys.excepthook` only to show an exception that it has caught."""
+    if os.getpid() == gang_env.worker_pid or error.__traceback__ is None:
+        return
+    if error.__traceback__.tb_frame not in (frame for frame, _ in traceback.walk_stack(sys._getframe())):
+        ledger.write(Ranked(os.getpid(), rank, tuple(_ancestors()), has_joined=False))
+        ledger.write(ledger.ended_by(error))
+
+
+def _ancestors() -> Iterator[int]:
+    pid, keeper = os.getppid(), gang_env.variables.get(KEEPER_VARIABLE)
+    for _ in range(_MOST_ANCESTORS):
+        yield pid
+        process = processes.look_up(pid)
+        if process is None or str(pid) == keeper:
+            return
+        pid = process.parent
+
+
+# In its caller
+
+
+def report_start(popen: Any, stdout: object, stderr: object) -> None:
+    child_processes.watch_signals()
+    born = Born(popen.pid, os.getpid(), "program", False, ledger.is_in_shared_fixture(), is_program=True)
+    ledger.write(born, programs_file)
+    if stdout not in _NOT_KEPT or stderr not in _NOT_KEPT or gang_env.has_redirected_output():
+        ledger.write(OutputRead(popen.pid), programs_file)
+
+
+def report_end(pid: int, code: int) -> None:
+    ledger.write(Ended(pid, code, monotonic()), ledger_file if code else programs_file)
+
+
+def report_look(pid: int, attribute: str, reader: FrameType) -> bool:
+    """Says whether the value has reached code outside `subprocess`."""
+    if not _is_passed_on(reader):
+        return False
+    ledger.notice(pid) if attribute == "returncode" else ledger.write(OutputRead(pid), programs_file)
+    return True
+
+
+def _is_passed_on(frame: FrameType) -> bool:
+    call = None  # the outermost one within `subprocess`
+    while frame.f_back and frame.f_globals.get("__name__") in ("subprocess", f"{__package__}.subprocess_env"):
+        if frame.f_code.co_name == "__del__":
+            return False
+        call, frame = frame, frame.f_back
+    if call is None or call.f_code.co_name in _RAISING or call.f_locals.get("check"):
+        return True
+    following = (one for one in dis.get_instructions(frame.f_code) if one.offset > frame.f_lasti)
+    return call.f_code.co_name in _RETURNING and next(following).opname != "POP_TOP"
