@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -60,7 +61,8 @@ class Build:
                     self._api.remove_image(layer)
 
     def _with_sdk(self, context: IO[bytes]) -> Iterator[str]:
-        messages = self._api.build(
+        build = functools.partial(
+            self._api.build,
             fileobj=context,
             custom_context=True,
             dockerfile=DOCKERFILE,
@@ -72,7 +74,7 @@ class Build:
             decode=True,
         )
         unfinished, last_stage = "", ""
-        for message in patiently(messages):
+        for message in patiently(self._api, build):
             error = registries.error_in(message)
             last_stage = message.get("aux", {}).get("ID", last_stage)
             if progress := registries.progress_in(message):
@@ -111,9 +113,9 @@ class Build:
                 env={**os.environ, **self._mirrors.arguments, "DOCKER_BUILDKIT": "1"},
                 errors="replace",
             )
-            assert process.stdout
+            output = process.stdout or ()
             try:
-                yield from filter(None, map(str.rstrip, patiently(process.stdout)))
+                yield from filter(None, map(str.rstrip, patiently(self._api, lambda: output)))
                 if process.wait():
                     raise self._failed(f"`docker build` exited with code {process.returncode}")
             finally:

@@ -59,7 +59,8 @@ class Container:
     def fetch(self, path: str, folder: Path) -> None:
         with tempfile.TemporaryFile() as file:
             with failing_to("copy the logs out of the container"):
-                file.writelines(patiently(self._api.get_archive(self._name, path)[0], self._api.timeout))
+                api = self._api
+                file.writelines(patiently(api, lambda: api.get_archive(self._name, path)[0], api.timeout))
             file.seek(0)
             archives.unpack(file, folder)
 

@@ -50,7 +50,7 @@ def read(text: str) -> Dockerfile:
 
 
 def _words(text: str) -> list[str]:
-    with contextlib.suppress(ValueError):
+    with contextlib.suppress(ValueError, RecursionError):
         if text.startswith("["):
             return [str(word) for word in json.loads(text)]
     with contextlib.suppress(ValueError):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import queue
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -80,7 +81,7 @@ def cause(error: BaseException) -> str:
 
 def in_time(api: Api, request: Callable[[], _Item]) -> _Item:
     """For a request that the SDK makes with no deadline."""
-    return next(patiently((call() for call in [request]), api.timeout))
+    return next(patiently(api, lambda: [request()], api.timeout))
 
 
 def confirm_alive(api: Api) -> None:
@@ -96,24 +97,31 @@ def confirm_alive(api: Api) -> None:
         api.timeout = usual
 
 
-def patiently(stream: Iterable[_Item], silence: float = _SILENCE_SECONDS) -> Iterator[_Item]:
-    """The SDK's streams have no deadline."""
+def patiently(
+    api: Api, request: Callable[[], Iterable[_Item]], silence: float = _SILENCE_SECONDS
+) -> Iterator[_Item]:
+    """The SDK's streams have no deadline. While one is silent, the engine must still answer."""
     items: queue.SimpleQueue[list[_Item] | Exception] = queue.SimpleQueue()
 
     def read() -> None:
         try:
-            for item in stream:
+            for item in request():
                 items.put([item])
             items.put([])
         except Exception as error:
             items.put(error)
 
     threading.Thread(target=read, daemon=True).start()
+    deadline = time.monotonic() + silence
     while True:
         try:
-            found = items.get(timeout=silence)
+            found = items.get(timeout=min(silence, answer_seconds()))
         except queue.Empty:
-            raise TimeoutError(f"nothing came for {silence:g} s") from None
+            if time.monotonic() >= deadline:
+                raise TimeoutError(f"nothing came for {silence:g} s") from None
+            confirm_alive(api)
+            continue
+        deadline = time.monotonic() + silence
         if isinstance(found, Exception):
             raise found
         if not found:

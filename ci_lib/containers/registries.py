@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ci_lib.containers.engine import Api, failing_to, patiently
@@ -42,13 +42,15 @@ def rename(api: Api, image: str, name: str) -> None:
 def pull(api: Api, name: str, platform: str | None = None) -> Iterator[str]:
     yield f"pulling {name}"
     with failing_to(f"pull {name}"):
-        yield from _progress(api.pull(name, stream=True, decode=True, platform=platform), f"pull {name}")
+        yield from _progress(
+            api, lambda: api.pull(name, stream=True, decode=True, platform=platform), f"pull {name}"
+        )
 
 
 def push(api: Api, name: str) -> Iterator[str]:
     yield f"pushing {name}"
     with failing_to(f"push {name}"):
-        yield from _progress(api.push(name, stream=True, decode=True), f"push {name}")
+        yield from _progress(api, lambda: api.push(name, stream=True, decode=True), f"push {name}")
 
 
 def error_in(message: dict[str, Any]) -> str:
@@ -60,8 +62,8 @@ def progress_in(message: dict[str, Any]) -> str:
     return f"layer {message.get('id')}: {message['status']}" if message.get("status") in _MILESTONES else ""
 
 
-def _progress(messages: Iterable[dict[str, Any]], action: str) -> Iterator[str]:
-    for message in patiently(messages):
+def _progress(api: Api, request: Callable[[], Iterable[dict[str, Any]]], action: str) -> Iterator[str]:
+    for message in patiently(api, request):
         if error := error_in(message):
             raise InfrastructureError(f"Docker could not {action}: {error}")
         if line := progress_in(message):

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Union
 
 from ci_lib.decisions import stacks
+from ci_lib.decisions.joint_verdict import lost_its_peer
 from ci_lib.model.results.records import Fate, RankResult
 from ci_lib.model.text import ending
 
@@ -194,7 +195,9 @@ def _with_result(state: Progress, result: RankResult, is_done: bool, now: float)
     rank, failed_at = result.rank or 0, state.failed_at
     if result.fate not in _FINE:
         earlier = state.last_word(rank) if result.fate is Fate.DIED else state.results.get(rank)
-        failed_at = failed_at if result.is_expected_failure else min(failed_at, now)
+        was_expected = any(one.is_expected_failure for one in state.results.values())
+        is_excused = result.is_expected_failure or (was_expected and lost_its_peer(result))
+        failed_at = failed_at if is_excused else min(failed_at, now)
         if earlier and earlier.fate in (Fate.FAILED, Fate.ERROR):
             result = (
                 _followed_by(earlier, result) if result.fate is Fate.DIED else replace(result, at=earlier.at)

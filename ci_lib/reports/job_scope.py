@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import os
-import re
 
 from ci_lib.model.results.job_record import JobRecord
+from ci_lib.model.scheduling.batches import containers
 from ci_lib.reports.failure_text import selector
-
-_EVERYTHING = "."
 
 
 class JobScope:
@@ -18,7 +16,7 @@ class JobScope:
         self.tests = {from_root(test, job.base) for test in (*job.attempts, *job.elsewhere)}
         self._left_out = {from_root(name, job.base) for name in job.left_out or ()}
         self._partly_left_out = {outer for name in self._left_out for outer in containers(name)}
-        self._searched = set(job.header.paths or [_EVERYTHING])
+        self._searched = set(job.header.paths or ["."])
         self.has_collected = bool(self.tests) or job.left_out is not None
         if not self.has_collected:
             self._searched = set()
@@ -35,11 +33,6 @@ class JobScope:
             return test not in self._left_out
         is_left_out = name in self._partly_left_out or not self._left_out.isdisjoint(containers(name))
         return self.has_searched(name) and not is_left_out
-
-
-def containers(name: str) -> list[str]:
-    """The name itself, and those of the function, class, file and folders that hold it."""
-    return [name, *(name[: found.start()] for found in re.finditer(r"::|/|\[", name)), _EVERYTHING]
 
 
 def from_root(test: str, base: str) -> str:

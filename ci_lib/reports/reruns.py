@@ -15,10 +15,11 @@ from ci_lib.model.events import JobStarted
 from ci_lib.model.results import verdicts
 from ci_lib.model.results.job_record import JobRecord
 from ci_lib.model.results.records import Outcome, Verdict
+from ci_lib.model.scheduling.batches import containers
 from ci_lib.model.suite import Shard
 from ci_lib.reports import journals
 from ci_lib.reports.failure_text import selector
-from ci_lib.reports.job_scope import JobScope, containers, from_root
+from ci_lib.reports.job_scope import JobScope, from_root
 
 
 @dataclass(frozen=True)

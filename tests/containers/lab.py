@@ -84,7 +84,12 @@ class Relay:
         self._engine, self._answers, self._swallow = lab.socket, answers or {}, swallow
         self._sockets = [socket.create_server(("127.0.0.1", 0))]
         self.env = {"DOCKER_HOST": f"tcp://127.0.0.1:{self._sockets[0].getsockname()[1]}"}
+        self._is_frozen = False
         self._spawn(self._accept)
+
+    def freeze(self):
+        """As a stopped engine does, it keeps its connections and says nothing."""
+        self._is_frozen = True
 
     def close(self):
         for one in self._sockets:
@@ -128,5 +133,7 @@ class Relay:
 
     def _replies(self, client, engine, is_lost):
         while (data := engine.recv(1 << 16)) and not is_lost.is_set():
+            if self._is_frozen:
+                return
             client.sendall(data)
         client.shutdown(socket.SHUT_RDWR)

@@ -200,6 +200,21 @@ def test_an_engine_that_goes_away_keeps_the_finished_results(project, lab):
     assert "the Docker engine stopped answering" in ran.cases[FOR_EVER].message
 
 
+def test_a_frozen_engine_is_a_fault(project, lab):
+    with Relay(lab) as relay:
+        run, _ = started(project, lab, env={**relay.env, "CI_LIB_ANSWER_TIMEOUT": "8"})
+        relay.freeze()
+        ran = project.finish(run)
+    assert (ran.code, "the Docker engine stopped answering" in ran.output) == (3, True)
+
+
+def test_a_paused_container_is_a_fault(project, lab):
+    run, name = started(project, lab, env={"CI_LIB_ANSWER_TIMEOUT": "8"})
+    lab.api.pause(name)
+    ran = project.finish(run)
+    assert (ran.code, "no sign of life" in ran.output, name in lab.containers()) == (3, True, False)
+
+
 def test_a_container_that_someone_removes_is_a_fault(project, lab):
     run, name = started(project, lab)
     lab.api.kill(name)

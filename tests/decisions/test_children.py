@@ -6,7 +6,7 @@ import pytest
 
 from ci_lib.decisions import waits
 from ci_lib.decisions.children import Children
-from ci_lib.model.ipc.child_entries import Born, Ended, Noticed, Signalled, Waiting
+from ci_lib.model.ipc.child_entries import Born, Ended, Noticed, OutputRead, Ranked, Signalled, Waiting
 
 TEST = 1
 
@@ -86,3 +86,26 @@ def first_stuck(calls, module="multiprocessing.queues", managed=False, code=1):
 )
 def test_a_parent_that_waits(calls, options, found):
     assert first_stuck(calls, **options) == found
+
+
+def program(pid, parent=TEST):
+    return Born(pid, parent, "program", False, False, is_program=True)
+
+
+FAILS = (Ranked(3, 1, (2, TEST), has_joined=True), ended(3, 1, "ValueError"))
+LAUNCHED = (program(2), program(3, parent=2), *FAILS, Noticed(3))
+PROGRAMS = {
+    "its launcher fails, and nobody looks": ((*LAUNCHED, ended(2, 1)), True),
+    "the launcher's status is read": ((*LAUNCHED, ended(2, 1), Noticed(2)), False),
+    "the launcher's output is read": ((*LAUNCHED, ended(2, 1), OutputRead(2)), False),
+    "the launcher starts it again, and succeeds": ((*LAUNCHED, ended(2, 0)), False),
+    "the launcher does not look": ((program(2), program(3, parent=2), *FAILS, ended(2, 0)), True),
+    "a shell may have looked": ((program(2), *FAILS, ended(2, 0)), False),
+    "a shell fails with it, and nobody looks": ((program(2), *FAILS, ended(2, 1)), True),
+    "it has joined no group": ((program(3), Ranked(3, 1, (TEST,), has_joined=False), FAILS[1]), False),
+}
+
+
+@pytest.mark.parametrize(("entries", "counts"), PROGRAMS.values(), ids=PROGRAMS)
+def test_a_rank_that_is_a_program(entries, counts):
+    assert [child.name for child in ledger(*entries).unnoticed()] == ["rank 1"] * counts

@@ -11,7 +11,7 @@ from tests.support import PATIENCE, REPOSITORY
 
 FAULTS = [
     ("supervision", "else min(failed_at, now)", "else now"),
-    ("supervision", "failed_at if result.is_expected_failure else min", "min"),
+    ("supervision", "failed_at if is_excused else min", "min"),
     ("joint_verdict", "and result.is_waiting", ""),
     ("supervision", "len(state.results) == terms.size", "len(state.results) > 0"),
     ("supervision", "was_idle and sample.in_collective", "was_idle"),

@@ -8,6 +8,7 @@ from ci_lib.decisions import supervision as rules
 from ci_lib.decisions.supervision import (
     NewLimit,
     ProcessEnded,
+    Raised,
     Release,
     Reported,
     Sample,
@@ -45,6 +46,7 @@ def samples(first, last, ticks_a_second=0, in_collective=True):
 
 PASSES, SKIPS, FAILS = ((0, says(0, fate)) for fate in (Fate.PASSED, Fate.SKIPPED, Fate.FAILED))
 TEARING_DOWN = [(0, says(rank, Fate.FAILED, is_done=False)) for rank in (0, 1)]
+RAISES = (0, Raised(0, RankResult(0, Fate.FAILED)))
 CASES = {
     "the deadline": (silence(59.9, 60), {}, [(60, TIMED_OUT)]),
     "a new limit counts from its own time": (
@@ -64,6 +66,8 @@ CASES = {
         {"size": 1},
         [(60, TIMED_OUT)],
     ),
+    "a traceback gets the grace to be formatted": ([RAISES, *silence(9, 10)], {}, [(10, STOPPED)]),
+    "but not one that a plugin has excused": ([RAISES, (1, Raised(0, None)), *silence(59)], {}, []),
     "a skip hurries nobody": ([SKIPS, *silence(59)], {}, []),
     "nothing stops the debugged rank": ([FAILS, *silence(1e6)], {"debugged_rank": 1}, []),
     "its peers are stopped once it has failed": (

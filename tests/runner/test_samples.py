@@ -39,6 +39,10 @@ RUNS = {
     "disagreeing": ["disagreeing.py"],
     "hanging": ["hanging.py"],
     "agreeing": ["agreeing.py", "--grace", "2"],
+    "hidden-ranks": ["hidden_ranks.py", "--grace", "2"],
+    "hidden-ranks-cold": ["hidden_ranks.py", "--grace", "2", "--cold"],
+    "expected-failures": ["expected_failures.py", "--grace", "2"],
+    "expected-failures-reused": ["expected_failures.py", "--grace", "2", "--reuse"],
     "every-rank": ["every_rank.py", "--launch", "torchrun", "--grace", "2"],
 }
 # What a run cannot promise.
@@ -51,13 +55,15 @@ NEEDS = {
     "test_second_exits_with_a_skip_code": ("torch", "2.8"),
     "test_a_skip_hides_no_failure": ("torch", "2.8"),
     "test_b_fails": ("torch", "2.8"),
+    "test_the_peers_wait_for_each_other": ("torch", "2.4"),
     "test_functional": ("torch", "2.10"),
     "test_fsdp_and_dtensor": ("torch", "2.7"),
     "test_one_leaves_a_collective_unanswered": ("torch", "2.4"),
     "test_one_returns_while_the_other_waits_for_its_work": ("torch", "2.4"),
 }
 COLLECTIVES = ("disagreeing", "hanging", "agreeing")
-SLOW = {"marked-reused", "marked-old"}
+SLOW = {"marked-reused", "marked-old", "expected-failures-reused"}
+EVERYDAY = {"marked", "spawning", "fixed-ports", "disagreeing"}
 
 
 def torch_version():
@@ -78,7 +84,7 @@ def expectations():
     for run, (file, *_) in RUNS.items():
         kind = "exhaustive" if run.endswith("-cold") else "slow" if run in SLOW else "compat"
         marks = [pytest.mark.xdist_group(run), getattr(pytest.mark, kind)]
-        if run in ("spawn-meaning", "program-meaning", "torch-harness", "every-rank", "hanging", "agreeing"):
+        if kind == "compat" and run not in EVERYDAY:
             marks.append(pytest.mark.slow)
         for name, expected in docstrings(file).items():
             if name not in EXEMPT.get(run, ()):

@@ -19,7 +19,7 @@ def test_imports():
 
 
 def test_no_added_field_of_a_journal_is_lost():
-    for line in (SAMPLES / "journal.jsonl").read_bytes().splitlines():
+    for line in b"".join(map(Path.read_bytes, SAMPLES.glob("*.jsonl"))).splitlines():
         assert json.loads(EVENTS.encode(EVENTS.decode(line))) == json.loads(line)
 
 

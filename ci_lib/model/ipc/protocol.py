@@ -140,9 +140,9 @@ class Collection:
     tests: tuple[Test, ...] = ()
     deselected: tuple[Test, ...] = ()  # a hook may choose differently among one file's tests than among all
     uncollected: tuple[Uncollected, ...] = ()
+    files: tuple[str, ...] = ()  # all that were imported, with or without tests
     left_out: tuple[str, ...] = ()  # tests, classes, files and folders
     last_failed_file: str = ""  # in pytest's cache
-    files: tuple[str, ...] = ()  # all that were imported, with or without tests
     rootdir: str = ""
     inifile: str = ""
     misuse: str = ""  # of a marker or of pytest's command line

@@ -5,6 +5,7 @@ from __future__ import annotations
 import fnmatch
 import heapq
 import math
+import re
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -61,6 +62,11 @@ def is_within(test: str, name: str) -> bool:
     return test == name or test.startswith((f"{name}[", f"{name}::", f"{name}/"))
 
 
+def containers(name: str) -> list[str]:
+    """The name itself, and those of the function, class, file and folders that hold it. "." holds all."""
+    return [name, *(name[: found.start()] for found in re.finditer(r"::|/|\[", name)), "."]
+
+
 def settle(test: Test, suite: Suite, xdist_workers: int = 0) -> Case:
     ranks = suite.ranks or DEFAULT_RANKS
     if suite.commands:
@@ -115,9 +121,10 @@ def extra_tests(whole: Collection, local: Collection) -> list[Test]:
     """Those of `local` that stand for no test of `whole`."""
     if local.by_id.keys() <= whole.by_id.keys():
         return []
-    files = {test.file for test in local.tests}
+    files, left_out = {test.file for test in local.tests}, set(whole.left_out)
     known = {local_name(test.id, whole, local) for test in whole.tests if test.file in files}
-    return [test for test in local.tests if test.id not in whole.by_id and test.id not in known]
+    new = (test for test in local.tests if test.id not in whole.by_id and test.id not in known)
+    return [test for test in new if left_out.isdisjoint(containers(test.id))]
 
 
 def has_same_tests(names: Iterable[str], whole: Collection, local: Collection) -> bool:

@@ -60,7 +60,9 @@ def _with_children(case: Case, step: Supervision, ledger: Ledger, job: JobContex
     if ledger.has_lost_evidence() and not verdict.outcome.is_bad:
         verdict = verdicts.without_result(case.id, lost_evidence(job), infrastructure=True)
     if verdict.outcome.is_bad:
-        is_unseen = not verdict.calls and not any(child.noticed or child.failed_task for child in blamed)
+        is_unseen = not verdict.calls and not any(
+            ledger.children.is_noticed(c) or c.failed_task for c in blamed
+        )
         verdict = explained(verdict, job, blames_child=bool(deaths) and is_unseen)
         if verdict.kind is FailureKind.RAISED and not verdict.ranks[0].child:
             cause = children.behind(verdict.ranks[0], known)

@@ -26,7 +26,8 @@ class PoolWatch:
             return []
         parent = failed[-1].born.parent
         workers = [c.pid for c in ledger.children.living() if c.born and c.born.parent == parent]
-        sample, now = await self._sample(parent, workers, deadline), time.monotonic()
+        sample = await self._sample(parent, list(filter(processes.is_alive, workers)), deadline)
+        now = time.monotonic()
         self._since = waits.pool_stuck_since(self._since, sample, now)
         return (
             failed if self._since is not None and now - self._since >= self._gang.job.suite.grace / 2 else []
