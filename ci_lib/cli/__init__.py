@@ -10,7 +10,7 @@ import sys
 from collections.abc import Sequence
 
 from ci_lib.cli.parser import parse
-from ci_lib.model.errors import CiLibError, Exit
+from ci_lib.model.errors import CiLibError, Exit, explain
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -36,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
         return Exit.USAGE
     except OSError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {explain(error)}", file=sys.stderr)
         return Exit.INFRASTRUCTURE
 
 

@@ -17,7 +17,7 @@ from ci_lib.devices.families import CPU
 from ci_lib.host import results
 from ci_lib.host.cancellation import Cancellation, Cancelled
 from ci_lib.host.results import new_run_name
-from ci_lib.model.errors import CiLibError, Exit, UsageError
+from ci_lib.model.errors import CiLibError, Exit, UsageError, explain
 from ci_lib.model.events import FORMAT, Described, Event, Fault, JobFinished, JobStarted
 from ci_lib.model.ipc.import_log import Learned
 from ci_lib.model.results import verdicts
@@ -127,7 +127,7 @@ class _JobOutput:
         except CiLibError as error:
             self._take(Fault(str(error), error.exit_code))
         except OSError as error:
-            self._take(Fault(str(error), Exit.INFRASTRUCTURE))
+            self._take(Fault(explain(error), Exit.INFRASTRUCTURE))
         except Cancelled:
             pass
         with stop.handled_by(lambda _: None):  # the report is what stopping gently is for

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import os
 import resource
 from collections.abc import Iterable
 
 _LEAST_BYTES, _LEAST_INODES = 1 << 16, 4
 # Below the usual defaults. A test that reaches one of those is likely to leak.
-_LOW_FILES, _LOW_PROCESSES = 1024, 1024
+_LOW_FILES, _LOW_PROCESSES, _VERY_LOW_PROCESSES = 1024, 1024, 128
 _NO_FILES = ("Too many open files", "too many open files", "Error 24")
 _NO_PROCESSES = (
     "Resource temporarily unavailable",
@@ -37,19 +36,11 @@ def low_limit(text: str) -> str:
     files, processes = resource.getrlimit(resource.RLIMIT_NOFILE)[0], _process_limit()
     if 0 <= files < _LOW_FILES and any(sign in text for sign in _NO_FILES):
         return f"The limit on open files is only {files}. Raise it with `ulimit -n`."
-    if processes < _LOW_PROCESSES and any(sign in text for sign in _NO_PROCESSES):
+    # C++ aborts with these words when it cannot start a thread, but also for many a real bug.
+    signs = (*_NO_PROCESSES, "terminate called") if processes < _VERY_LOW_PROCESSES else _NO_PROCESSES
+    if processes < _LOW_PROCESSES and any(sign in text for sign in signs):
         return f"The limit on processes and threads is only {processes}. Raise `ulimit -u`, or the container's limit."
     return ""
-
-
-def explain(error: OSError) -> str:
-    """For an error in ci-lib's own work."""
-    remedies = {
-        errno.EMFILE: "Raise the limit on open files, with `ulimit -n`.",
-        errno.EAGAIN: "Raise the limit on processes, with `ulimit -u` or in the container.",
-        errno.ENOSPC: "Make room there, or name other folders with TMPDIR and --results.",
-    }
-    return f"{error}. {remedies.get(error.errno or 0, '')}".strip()
 
 
 def shared_memory_size() -> str:

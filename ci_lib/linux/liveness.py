@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import select
 import threading
@@ -29,7 +30,10 @@ def start_beating() -> None:
                 with writing:
                     os.write(1, b"\n")
 
-    threading.Thread(target=beat, daemon=True).start()
+    try:
+        threading.Thread(target=beat, daemon=True).start()
+    except RuntimeError as error:
+        raise OSError(errno.EAGAIN, str(error)) from None
 
 
 def lines_of(pipe: int) -> Iterator[bytes]:

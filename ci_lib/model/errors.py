@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import errno
 from collections.abc import Iterable
 from enum import IntEnum
 
@@ -31,6 +32,16 @@ class InfrastructureError(CiLibError):
     """The machine failed, not the tests, so a retry may help."""
 
     exit_code = Exit.INFRASTRUCTURE
+
+
+def explain(error: OSError) -> str:
+    """For an error in ci-lib's own work."""
+    remedies = {
+        errno.EMFILE: "Raise the limit on open files, with `ulimit -n`.",
+        errno.EAGAIN: "Raise the limit on processes, with `ulimit -u` or in the container.",
+        errno.ENOSPC: "Make room there, or name other folders with TMPDIR and --results.",
+    }
+    return f"{error}. {remedies[error.errno]}" if error.errno in remedies else str(error)
 
 
 def closest(word: str, known: Iterable[str]) -> str | None:

@@ -17,6 +17,7 @@ from ci_lib.runner.context import JobContext
 from ci_lib.runner.forking.keepers import Keepers
 from ci_lib.runner.forking.warm_parents import WarmParent
 from ci_lib.runner.gangs.gang import Gang, Lease
+from ci_lib.runner.gangs.judging import explained
 from ci_lib.runner.gangs.workers import Worker
 from ci_lib.runner.one_off_gangs import OneOffGang
 
@@ -141,8 +142,8 @@ class _Finder:
         for name in dict.fromkeys(problem.id for problem in problems):
             same = [problem for problem in problems if problem.id == name]
             # A class that cannot be collected leaves the rest of its file standing.
-            found.uncollected[name if "::" in name else same[0].file] = joint_verdict(
-                name, [p.result for p in same]
+            found.uncollected[name if "::" in name else same[0].file] = explained(
+                joint_verdict(name, [p.result for p in same]), self._job
             )
         for rank, collection in enumerate(collections[1:], 1):
             for test in set(collection_ids(first)) ^ set(collection_ids(collection)):

@@ -7,8 +7,8 @@ import contextlib
 import os
 import signal
 
-from ci_lib.linux import limits, liveness
-from ci_lib.model.errors import CiLibError, Exit
+from ci_lib.linux import liveness
+from ci_lib.model.errors import CiLibError
 from ci_lib.model.events import EVENTS, Event, Fault
 from ci_lib.model.suite import JobSpec
 from ci_lib.model.text import signal_name
@@ -58,5 +58,3 @@ async def _run(spec: JobSpec, root: Root) -> None:
         return
     except CiLibError as error:
         _emit(Fault(str(error), error.exit_code))
-    except OSError as error:
-        _emit(Fault(f"ci-lib could not go on: {limits.explain(error)}", Exit.INFRASTRUCTURE))

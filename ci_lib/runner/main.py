@@ -17,9 +17,18 @@ from ci_lib.runner.forking import root
 
 def main() -> None:
     spec = SPECS.decode(sys.stdin.buffer.readline())
-    liveness.start_beating()
     os.chdir(spec.root)
     os.environ.update(environment.stated(spec))
     processes.adopt_orphans()
-    with root.started(spec) as started:
-        importlib.import_module("ci_lib.runner.event_loop").run(spec, started)
+    try:
+        liveness.start_beating()
+        with root.started(spec) as started:
+            importlib.import_module("ci_lib.runner.event_loop").run(spec, started)
+    except OSError as error:
+        from ci_lib.model.errors import Exit, explain
+        from ci_lib.model.events import EVENTS, Fault
+
+        with liveness.writing:
+            os.write(
+                1, EVENTS.encode(Fault(f"ci-lib could not go on: {explain(error)}", Exit.INFRASTRUCTURE))
+            )

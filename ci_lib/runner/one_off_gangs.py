@@ -13,6 +13,7 @@ from ci_lib.runner.context import JobContext
 from ci_lib.runner.forking.keepers import Keeper, Keepers
 from ci_lib.runner.forking.warm_parents import WarmParent
 from ci_lib.runner.gangs.gang import Gang, Lease
+from ci_lib.runner.gangs.judging import explained
 from ci_lib.runner.gangs.supervision import Supervision
 
 _TRIAL_SECONDS = 60.0
@@ -49,7 +50,7 @@ async def start(
     waiting = step(gang)
     await waiting.run()
     results = waiting.with_output()
-    verdict = joint_verdict(name, results)
+    verdict = explained(joint_verdict(name, results), gang.job)
     return OneOffGang(
         keeper, gang, replace(verdict, ranks=verdict.ranks or tuple(results)), waiting.is_complete
     )

@@ -123,7 +123,7 @@ def explained(verdict: Verdict, job: JobContext, blames_child: bool = False) -> 
             "In a container, raise the suite's `shm_size`."
         )
     shortage = limits.full_folder([job.spec.results, str(job.scratch.parent)])
-    shortage = shortage or limits.low_limit(f"{said}\n{' '.join(one.raised for one in verdict.ranks[1:])}")
+    shortage = shortage or limits.low_limit("\n".join(one.raised + one.output for one in verdict.ranks))
     hints += filter(None, [shortage])
     if blames_child and first.child and first.fate in (Fate.FAILED, Fate.DIED):
         hints.append(_UNNOTICED)

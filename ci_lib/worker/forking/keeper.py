@@ -13,8 +13,9 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ci_lib.linux import limits, memory, processes
+from ci_lib.linux import memory, processes
 from ci_lib.linux.channel import Channel
+from ci_lib.model.errors import explain
 from ci_lib.model.ipc.protocol import Compact, Exited, Finish, Fork, Forked, Ping, Sweep, Swept, Task
 
 # Cancelling a CI job signals every process in it. A keeper stays to sweep.
@@ -68,7 +69,7 @@ class _KeeperLoop:
             fd, task = self._channel.fds.popleft(), self._with_store(order.task)
             pid = os.fork()
         except OSError as error:  # the job ends with this
-            self._channel.send(Exited(order.serial, 1, time.monotonic(), limits.explain(error)))
+            self._channel.send(Exited(order.serial, 1, time.monotonic(), explain(error)))
             return None
         if pid == 0:
             processes.die_with_parent()
