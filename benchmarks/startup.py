@@ -40,6 +40,8 @@ WAYS = {
     "mp.spawn": [*PYTEST, "spawned.py"],
     "MultiProcessTestCase": [*PYTEST, "torch_fresh.py"],
 }
+RECORDING = ("fresh", "reuse", "unchanged")
+WAYS |= {f"{way}-unrecorded": [*WAYS[way], "--ignore-collectives"] for way in RECORDING}
 # Ours, the peer, and how many times faster ours should be.
 TARGETS = [
     ("fresh", "mp.spawn", 30),
@@ -48,6 +50,7 @@ TARGETS = [
     ("reuse", "torchrun", 1.25),
     ("reuse", "MultiProcContinuousTest", 2),
     ("unchanged", "mp.spawn", 12),
+    *((way, f"{way}-unrecorded", 1 / 1.1) for way in RECORDING),
 ]
 TAKE_MINUTES = ("mp.spawn", "MultiProcessTestCase")  # so they run once
 
@@ -90,7 +93,7 @@ def main():
             figure = (
                 f"{ratio:.2f}x faster (target {target})"
                 if target > 1
-                else f"{1 / ratio:.2f}x its time (target 1.4)"
+                else f"{1 / ratio:.2f}x its time (target {1 / target:.1f})"
             )
             print(f"{ours:10} against {peer:24} {figure}{'' if ratio >= target else '  MISSED'}")
 
