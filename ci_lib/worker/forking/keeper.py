@@ -117,7 +117,8 @@ class _KeeperLoop:
         if not self._reap():
             return Swept()
         found = processes.descendants(os.getpid(), spare)
-        leaks = [_name(p) for p in found if p.pid not in self._serials and not processes.is_helper(p)]
+        others = (p for p in found if p.pid not in self._serials and not processes.is_helper(p))
+        leaks = [_name(p) for p in others if processes.command_line(p.pid)]  # one that is exiting has none
         survivors = processes.end_descendants(self._reap, spare)
         return Swept(tuple(leaks), tuple(map(_name, survivors)))
 

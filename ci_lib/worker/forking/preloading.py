@@ -83,6 +83,7 @@ class _Tracer(imports.Observer):
         self._new: list[str] = []
         self._native: dict[str, NativeCode] = {}
         self._hazard = self._conflict = ""
+        self._written_to: set[str] = set()  # folders
         # What a required import prints must reach the log, in case it crashes.
         self._output = {} if is_required else {fd: _nameless_file() for fd in (1, 2)}
         self._resources: fork_safety.Resources
@@ -121,6 +122,8 @@ class _Tracer(imports.Observer):
                 return Unsafe(one.module, f"read {variable}, which differs from process to process")
         if one.folder and any(draws.get(name, state) != state for name, state in self._draws().items()):
             self._hazard = "drew random numbers"
+        if any(map(os.path.exists, self._written_to)):  # a probe of the compiler, say, removes its folder
+            self._hazard = "wrote a file"
         if self._conflict:
             return Unsafe(one.module, f"came too late: {self._conflict}")
         self._note_copies_of_output(one.module)
@@ -276,7 +279,7 @@ class _Tracer(imports.Observer):
             return
         path = os.path.abspath(os.fsdecode(file))
         if set(mode) & set("wax+"):
-            self._hazard = "wrote a file" if kinds.is_project(source) else self._hazard
+            self._written_to.update([os.path.dirname(path)] * kinds.is_project(source))
         elif kinds.is_project(source) and not path.startswith(("/proc/", "/sys/")):
             preloaded.files[path] = preloaded.modified(path)
 
