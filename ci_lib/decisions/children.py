@@ -68,6 +68,10 @@ class Child:
         return self.born is not None and self.born.is_program
 
     @property
+    def is_pooled(self) -> bool:
+        return self.born is not None and self.born.managed
+
+    @property
     def is_watched(self) -> bool:
         return self.born is not None and (not self.is_program or self.ranked is not None)
 
@@ -120,7 +124,9 @@ class Child:
     def result(self) -> RankResult:
         assert self.born
         assert self.ended
-        ended = self.ended
+        ended, caught = self.ended, self.failed_task
+        if caught and self.is_program and ended.code > 0 and not ended.message:
+            ended = replace(ended, at=caught.at, message=caught.message, detail=caught.detail)
         fate = Fate.SKIPPED if ended.skipped else Fate.FAILED if ended.message else Fate.DIED
         name = f"{self.name} (pid {self.pid})"
         if not ended.code and not ended.skipped:
@@ -195,7 +201,7 @@ class Children:
         failed = (
             c.as_ended_by_task()
             for c in self.by_pid.values()
-            if c.born and c.failed_task and c.task_failed_in == test
+            if c.is_pooled and c.task_failed_in == test and c.failed_task
         )
         return sorted(failed, key=lambda child: child.result().at)
 
@@ -219,14 +225,21 @@ class Children:
         return any(one.noticed or one.caused or one.is_output_read for one in line[len(failed) - 1 :])
 
     def unnoticed(self) -> list[Child]:
-        """The deaths that nothing excuses."""
+        """The deaths that nothing excuses. That a launcher knows of its rank's end does not count."""
+        others = [c for c in self.by_pid.values() if not c.is_program or (c.ranked and self.is_noticed(c))]
         return [
             child
             for child in self.deaths()
             if not self.is_noticed(child)
             and not (child.ended and child.ended.code in SKIP_CODES and not child.ended.skipped)
-            and not any(other.excuses(child) for other in self.by_pid.values())
+            and not any(other.excuses(child) for other in others)
         ]
+
+    def forget_attempt(self, test: str, ended_at: float) -> None:
+        """A plugin has discarded it, and has run the test again."""
+        for child in list(self.by_pid.values()):
+            if child.test == test and child.ended and child.ended.at < ended_at:
+                del self.by_pid[child.pid]
 
     def forget(self, test: str) -> None:
         """Drops the ended children of a test that has been judged. A launcher's ranks may outlive it."""
@@ -239,11 +252,22 @@ class Children:
 def behind(failure: RankResult, known: Sequence[Child]) -> RankResult | None:
     """The child's failure of which the test's own failure only tells. `known` are those that it has noticed."""
     is_about_exit = failure.message.startswith("torch.multiprocessing.spawn.ProcessExitedException")
-    results = [(child, child.result()) for child in known]
+    is_hang = failure.fate is Fate.TIMED_OUT
+
+    def may_be_behind(child: Child, result: RankResult) -> bool:
+        if child.is_program:  # any program that a rank starts inherits its `RANK`
+            has_joined = bool(child.ranked and child.ranked.has_joined)
+            return has_joined or failure.rank is None or child.is_started_unseen
+        return (
+            is_about_exit
+            or (is_hang and child.is_pooled)
+            or bool(result.detail and result.message in failure.raised)
+        )
+
+    results = ((child, child.result()) for child in known)
     causes = [
         result
         for child, result in results
-        if result.fate is not Fate.SKIPPED
-        and (child.is_program or is_about_exit or (result.detail and result.message in failure.raised))
+        if result.fate is not Fate.SKIPPED and may_be_behind(child, result)
     ]
     return min(causes, key=lambda result: (lost_its_peer(result), result.at), default=None)

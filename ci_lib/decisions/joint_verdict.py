@@ -33,7 +33,14 @@ def follows_from_another(result: RankResult) -> bool:
     """Whether another rank's expected failure can excuse this result. A rank that was stopped has not passed."""
     if result.fate in (Fate.STOPPED, Fate.TIMED_OUT) and result.is_waiting:
         return True
+    if _is_own_socket(result):
+        return False
     return result.fate in (Fate.PASSED, Fate.SKIPPED, Fate.LOST_PEER) or lost_its_peer(result)
+
+
+def _is_own_socket(result: RankResult) -> bool:
+    """Python's own errors are about a socket of the test's, and torch's are about its peers."""
+    return result.message.startswith(("ConnectionResetError", "BrokenPipeError"))
 
 
 def joint_verdict(test: str, results: Sequence[RankResult], left: Collection[int] = ()) -> Verdict:
@@ -44,8 +51,7 @@ def joint_verdict(test: str, results: Sequence[RankResult], left: Collection[int
 
     causes = [result for result in bad if not lost_its_peer(result)]
     stranded = all(r.fate is Fate.TIMED_OUT and r.is_waiting for r in causes)
-    is_own_socket = any(r.message.startswith(("ConnectionResetError", "BrokenPipeError")) for r in bad)
-    deserter = _deserter(results, left) if stranded and not is_own_socket else None
+    deserter = _deserter(results, left) if stranded and not any(map(_is_own_socket, bad)) else None
     if deserter is not None:
         waiting = ", ".join(result.who for result in bad)
         did = f"skipped ({deserter.message})" if deserter.fate is Fate.SKIPPED else "finished"

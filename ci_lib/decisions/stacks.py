@@ -11,7 +11,7 @@ from ci_lib.imports.kinds import is_users
 _FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+) in (?P<function>.*)')
 _TORCH = re.compile(r"/torch(_\w+)?/")
 _RENDEZVOUS = re.compile(r"/torch/distributed/(distributed_c10d|rendezvous)\.py$")
-_POOL = re.compile(r"/python[\d.]+t?/(multiprocessing/|concurrent/|threading\.py|selectors\.py)")
+_POOL = re.compile(r"/python[\d.]+t?/(multiprocessing/|concurrent/|asyncio/|threading\.py|selectors\.py)")
 _HARNESS = re.compile(r'\s*File "(.*/(pluggy|unittest)/[^/]*|.*/(_pytest|ci_lib/worker)/.*|<string>)"')
 _EMPTY_THREAD = re.compile(r"^Thread .*first\):\n\n", re.MULTILINE)
 _C_STACK = "Current thread's C stack trace"  # from Python 3.14, after the Python stacks
@@ -59,7 +59,9 @@ def is_between_tasks(stack: str) -> bool:
 
 
 def awaits_pool(stack: str) -> bool:
-    return any(re.search(r"/(pool\.py$|concurrent/)", frame["file"]) for frame in _in_pool_code(stack))
+    return any(
+        re.search(r"/(pool\.py$|concurrent/|asyncio/)", frame["file"]) for frame in _in_pool_code(stack)
+    )
 
 
 def _in_pool_code(stack: str) -> Iterator[re.Match[str]]:

@@ -8,6 +8,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 from ci_lib.decisions import interference, reuse
@@ -167,6 +168,7 @@ class BatchRun:
             return
         case, verdict = passed[-1]
         job.takes_retry(job.give(replace(crash, test=case.id, seconds=verdict.seconds)), case.retries)
+        job.retrying.update({other.id: replace(crash, test=other.id) for other, _ in passed})  # none may skip
         self._repeat_passed()
 
     def _repeat_passed(self) -> None:
@@ -274,7 +276,9 @@ class BatchRun:
 
     def _allow_running_ahead(self, gang: Gang, keeper: Keeper) -> None:
         job, known = self._job, self._collection_of(gang.workers[0], keeper).by_id
-        names = tuple(case.id for case in self._pending)
+        # A skip of a test that has failed needs judging, so only the tests after the last such one may.
+        ids = (case.id for case in reversed(self._pending))
+        names = tuple(takewhile(lambda name: name not in job.retrying, ids))[::-1]
         is_plain_run = (
             not job.spec.debug and not job.suite.file_timeout and all(name in known for name in names)
         )
@@ -346,7 +350,8 @@ class BatchRun:
             job.stop = job.stop or step.stop
             for result in () if case.is_repeat else step.discarded:
                 job.retrying[case.id] = job.give(joint_verdict(case.id, [result]))
-            self._settle(case, self._with_earlier_tests(case, verdict), case.retries + step.reruns)
+            retries = 0 if step.ahead else case.retries + step.reruns()  # its process is in the next test
+            self._settle(case, self._with_earlier_tests(case, verdict), retries)
         return step, verdict
 
     def _with_earlier_tests(self, case: Case, verdict: Verdict) -> Verdict:

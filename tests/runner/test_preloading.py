@@ -2,8 +2,11 @@
 
 import json
 import textwrap
+import types
 
 import pytest
+
+from ci_lib.worker.forking.side_effects import Bindings
 
 SLOW = "import time\nend = time.process_time() + 0.12\nwhile time.process_time() < end: pass\n"
 # An import is no side effect when it is counted through `os.open`, which nothing watches.
@@ -84,8 +87,11 @@ def test_files_that_start_no_process_are_imported_once(project):
     assert (project.run("test", ".").code, imports_of(project, "files")) == (0, 3)
 
 
+PROBE = "import tempfile\nwith tempfile.TemporaryDirectory() as folder: open(folder + '/a.c', 'w').close()\n"
+
+
 def test_only_a_slow_module_of_the_project_is_preloaded(project):
-    project.write("slow.py", SLOW + COUNTED.format("slow"))
+    project.write("slow.py", SLOW + PROBE + COUNTED.format("slow"))
     project.write("quick.py", COUNTED.format("quick"))
     body = """
         import slow, quick
@@ -329,3 +335,12 @@ def test_a_damaged_record_costs_only_time(project, content):
     project.write("test_a.py", "def test_a(): pass")
     project.write("ci-results/imports.json", content)
     assert project.run("test", ".").code == 0
+
+
+@pytest.mark.parametrize(("by", "counts"), [("setuptools.monkey", False), ("other", True)])
+def test_setuptools_may_change_the_distutils_that_it_ships(by, counts):
+    module, bindings = types.ModuleType("distutils.core"), Bindings()
+    module.Command = type("Command", (), {})
+    bindings.note(module.__name__, module)
+    module.Command = type("Command", (), {"__module__": by})
+    assert bool(list(bindings.replaced({by}, default=""))) == counts

@@ -22,10 +22,12 @@ def earlier_attempts(case):
 
 def test_a_retry_that_skips_leaves_the_failure(project):
     project.write(
-        "test_a.py", FIRST_TIME + "\n    def test_a(): 1 / 0 if is_first() else pytest.skip('later')"
+        "test_a.py",
+        FIRST_TIME
+        + "\n    def test_a(): 1 / 0 if is_first() else pytest.skip('later')\n    def test_b(): pass",
     )
-    ran = project.run("test", ".", "--retries", "1")
-    assert (ran.code, ran.outcomes) == (1, {"test_a": "failure"})
+    ran = project.run("test", ".", "--retries", "2")
+    assert (ran.code, ran.outcomes) == (1, {"test_a": "failure", "test_b": "passed"})
     assert "gave a skip (later)" in ran.cases["test_a"].text
 
 
@@ -44,6 +46,7 @@ def test_a_rerun_of_failures_that_skips_is_red(project):
     [
         ({"PYTEST_ADDOPTS": "-k good"}, ""),
         ({"PYTEST_ADDOPTS": "--ignore tests/test_b.py"}, ""),
+        ({"PYTEST_ADDOPTS": "-o python_files=test_a.py"}, ""),
         ({}, "def pytest_collection_modifyitems(items): del items[1:]"),
     ],
 )
@@ -93,6 +96,15 @@ def test_a_crash_at_exit_is_retried_with_all_its_tests(project, flags):
     assert project.run("test", ".", "--retries", "1", *flags, env={"ALWAYS": ""}).code == 1
 
 
+def test_a_skip_replaces_no_crash_at_exit(project):
+    tests = """
+    def test_a(): atexit.register(os.abort) if is_first() else pytest.skip("later")
+    def test_b(): pass
+    """
+    project.write("test_a.py", FIRST_TIME + tests)
+    assert project.run("test", ".", "--retries", "1").outcomes["test_a"] == "error"
+
+
 def test_a_plugins_rerun_keeps_the_first_attempt_and_takes_the_whole_gang(project):
     tests = """
     def test_plain(): assert not is_first("plain"), "at first"
@@ -103,6 +115,29 @@ def test_a_plugins_rerun_keeps_the_first_attempt_and_takes_the_whole_gang(projec
         assert world.rank == 0 or not (is_first("1") or is_first("2")), "at first"
         dist.barrier()
 
+    def test_child():
+        import multiprocessing
+        child = multiprocessing.get_context("fork").Process(target=os.abort if (first := is_first("c")) else int)
+        child.start(); child.join()
+        assert not first, "at first"
+
+    @pytest.fixture
+    def meeting():
+        yield
+        import torch.distributed as dist
+        dist.barrier()
+
+    def test_stuck(world, meeting):
+        import torch, torch.distributed as dist
+        assert world.rank == 0 or not is_first("s"), "at first"
+        dist.broadcast(torch.ones(1), 1)
+
+    @pytest.mark.flaky(reruns=2, only_rerun="KeyError")
+    def test_filtered(world):
+        import torch.distributed as dist
+        dist.barrier()
+        if is_first(f"f{world.rank}"): raise [KeyError, ValueError][world.rank]
+
     def test_never(world): assert world.rank == 0, "always"
     """
     project.write("test_a.py", FIRST_TIME + tests)
@@ -110,6 +145,9 @@ def test_a_plugins_rerun_keeps_the_first_attempt_and_takes_the_whole_gang(projec
     assert {name: (case.outcome, earlier_attempts(case)) for name, case in cases.items()} == {
         "test_plain": ("passed", ["AssertionError: at first"]),
         "test_gang": ("passed", ["rank 1: AssertionError: at first"] * 2),
+        "test_child": ("passed", ["AssertionError: at first"]),
+        "test_stuck": ("passed", ["rank 1: AssertionError: at first"]),
+        "test_filtered": ("failure", []),
         "test_never": ("failure", ["rank 1: AssertionError: always"] * 2),
     }
 

@@ -43,8 +43,32 @@ def test_torchrun_is_not_checked():
 
 def test_the_statuses_are_dropped():
     """failure | rank 1 (pid | weights differ"""
-    for rank in ranks("raises", stdout=subprocess.PIPE):
-        rank.wait()
+    both = ranks("raises", stdout=subprocess.PIPE)
+    [rank.wait() for rank in both[:1]]
+    while both[1].poll() is None:
+        time.sleep(0.01)
+    both[1].stdout.close()
+
+
+def launch():
+    return subprocess.run([*TORCHRUN, "train.py", "exits"], capture_output=True)
+
+
+def test_a_result_is_never_read():
+    """failure | rank 1 (pid | ValueError: caught"""
+    result = launch()
+    assert result.args
+
+
+def test_a_result_is_read():
+    """passed"""
+    assert launch().returncode == 1
+
+
+@pytest.mark.timeout(8)
+def test_a_rank_waits_for_one_that_failed_early():
+    """error | rank 1 (pid | no such shard'; then timed out"""
+    ranks("early")[0].wait()
 
 
 def test_nobody_waits_for_a_crash():
@@ -175,13 +199,13 @@ def test_a_skip_becomes_exit_code_0(skip, leave):
 
 
 def probes(rank):
-    with contextlib.suppress(unittest.SkipTest):
-        raise unittest.SkipTest("an optional part")
     try:
-        pytest.importorskip("made_up")
-    except pytest.skip.Exception:
-        rank += 1
-    assert rank
+        with contextlib.suppress(unittest.SkipTest):
+            raise unittest.SkipTest("an optional part")
+        harness(rank, "pytest", "return")
+        assert rank in (0, 1)
+    finally:
+        print("done")
 
 
 def test_a_rank_goes_on_after_a_skip():

@@ -17,6 +17,11 @@ if fault == "waits":
 dist.destroy_process_group()
 if rank == 1 and fault == "raises":
     raise ValueError("weights " + "differ")
+if rank == 1 and fault == "exits":
+    try:
+        raise ValueError("caught")
+    except ValueError:
+        sys.exit(1)
 if rank == 1 and fault == "crashes":
     ctypes.string_at(0)
 if rank == 1 and fault == "shows":

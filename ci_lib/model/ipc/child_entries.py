@@ -42,7 +42,7 @@ class Ended:
 
 @dataclass(frozen=True)
 class TaskFailed:
-    """A pool's worker has caught its task's exception, and lives on."""
+    """A child has caught an exception. A pool's worker lives on, and any other child means to exit."""
 
     pid: int
     at: float

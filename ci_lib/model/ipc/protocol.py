@@ -294,6 +294,7 @@ class Raising:
 
     result: Optional[RankResult] = None  # None: it has not become a failure
     may_be_expected: bool = False
+    reruns: int = 0  # that a plugin is sure to want, should the rank be stopped before it can say so
 
 
 @dataclass(frozen=True)
@@ -301,6 +302,7 @@ class Discarded:
     """A plugin runs the test again, in the same process."""
 
     result: RankResult
+    at: float
 
 
 @dataclass(frozen=True)

@@ -86,9 +86,11 @@ def after(earlier: Verdict | None, later: Verdict) -> Verdict:
     """What counts when a test has run again. Only a pass replaces a failure."""
     if (
         earlier is None
-        or not earlier.is_own_failure
+        or not earlier.outcome.is_bad
         or later.outcome not in (Outcome.SKIPPED, Outcome.XFAILED)
     ):
+        return later
+    if earlier.kind in (FailureKind.NO_RESULT, FailureKind.INTERRUPTED):  # it never got to fail
         return later
     hint = f"It ran again and gave a skip ({later.message}). Only a pass replaces a failure."
     return replace(earlier, attempt=later.attempt, hints=tuple(dict.fromkeys((*earlier.hints, hint))))

@@ -37,6 +37,7 @@ def judge(case: Case, step: Supervision, ledger: Ledger | None, job: JobContext)
 
 def _with_children(case: Case, step: Supervision, ledger: Ledger, job: JobContext) -> Verdict:
     ledger.update()
+    ledger.children.forget_attempt(case.id, step.discarded_at)
     blamed = _blamed(case, step, ledger)
     deaths = [ledger.result(child) for child in blamed]
     if step.waited_on:  # even a skip is a death to the parent that it leaves waiting
@@ -61,10 +62,12 @@ def _with_children(case: Case, step: Supervision, ledger: Ledger, job: JobContex
         verdict = verdicts.without_result(case.id, lost_evidence(job), infrastructure=True)
     if verdict.outcome.is_bad:
         is_unseen = not verdict.calls and not any(
-            ledger.children.is_noticed(c) or c.failed_task for c in blamed
+            ledger.children.is_noticed(c) or c.is_pooled for c in blamed
         )
         verdict = explained(verdict, job, blames_child=bool(deaths) and is_unseen)
-        if verdict.kind is FailureKind.RAISED and not verdict.ranks[0].child:
+        if verdict.kind is FailureKind.TIMED_OUT or (
+            verdict.kind is FailureKind.RAISED and not verdict.ranks[0].child
+        ):
             cause = children.behind(verdict.ranks[0], known)
             verdict = verdicts.due_to(cause, verdict) if cause else verdict
     elif verdict.outcome is Outcome.XFAILED:

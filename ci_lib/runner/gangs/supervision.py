@@ -13,6 +13,7 @@ from ci_lib.decisions import stacks
 from ci_lib.decisions import supervision as rules
 from ci_lib.decisions.children import Child
 from ci_lib.decisions.collectives.verdict import revised
+from ci_lib.decisions.joint_verdict import lost_its_peer
 from ci_lib.decisions.reuse import Aftermath
 from ci_lib.decisions.supervision import (
     NewLimit,
@@ -79,7 +80,8 @@ class Supervision:
         self.waited_on: list[Child] = []
         self._pools = PoolWatch(gang, self._collectives)
         self.discarded: list[RankResult] = []  # by a plugin that has run the test again
-        self.reruns = 0  # that a plugin wants for the whole gang
+        self.discarded_at = 0.0
+        self._reruns: dict[int | None, int] = {}  # that a plugin wants, by rank
         self.properties: dict[str, str] = {}
         self.warnings: tuple[str, ...] = ()
         self.stop = ""  # why pytest would run no further test
@@ -100,6 +102,12 @@ class Supervision:
     @property
     def left(self) -> frozenset[int]:
         return self._state.left
+
+    def reruns(self) -> int:
+        """Of the whole gang. A plugin may rerun only some errors, and one rank's must not excuse another's."""
+        failed = [one for one in self.results() if one.fate in (Fate.FAILED, Fate.ERROR, Fate.DIED)]
+        causes = [one for one in failed if not lost_its_peer(one) and one.xfail is None] or failed
+        return min((self._reruns.get(one.rank, 0) for one in causes), default=0)
 
     def aftermath(self) -> Aftermath:
         is_in_step = len(self._operations) <= 1 and not self._has_collective_fault
@@ -174,9 +182,11 @@ class Supervision:
             self._observe(Reported(self._state.results.get(rank or 0) or RankResult(rank, Fate.PASSED)))
         elif isinstance(message, Raising):
             self._observe(Raised(rank or 0, message.result, message.may_be_expected))
+            self._reruns[rank] = message.reruns
         elif isinstance(message, Discarded):
             self._observe(Raised(rank or 0, None))
             self.discarded.append(message.result)
+            self.discarded_at = message.at
         elif isinstance(message, Failing):
             self._observe(Reported(message.result, is_done=False))
         elif isinstance(message, Finished):
@@ -185,7 +195,7 @@ class Supervision:
             self._operations.add(message.operations)
             self.warnings = tuple(dict.fromkeys((*self.warnings, *message.warnings)))
             self.stop = self.stop or message.stop
-            self.reruns = max(self.reruns, message.reruns)
+            self._reruns[rank] = message.reruns
             self.ahead = message if message.is_ahead else None
         elif isinstance(message, Exited) and message.fork_error:
             raise InfrastructureError(f"ci-lib cannot start a process: {message.fork_error}")

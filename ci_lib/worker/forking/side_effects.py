@@ -85,8 +85,14 @@ class Bindings:
                 if new is not old and issubclass(type(old), _CODE):
                     by = _module_of(new)
                     by = by if by in suspects or kinds.is_trusted(by) else default
-                    if not kinds.is_trusted(by) and by.partition(".")[0] != target.partition(".")[0]:
+                    if not kinds.is_trusted(by) and _package_of(by) != _package_of(target):
                         yield Patch(by, target, f"{title}.{key}")
+
+
+def _package_of(module: str) -> str:
+    """setuptools ships the `distutils` that it changes."""
+    package = module.partition(".")[0]
+    return "setuptools" if package == "distutils" else package
 
 
 def _module_of(value: Any) -> str:

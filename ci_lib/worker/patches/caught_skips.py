@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import functools
 import linecache
+import sys
 import traceback
-from types import ModuleType
+from itertools import dropwhile, takewhile
+from types import FrameType, ModuleType
 from typing import Any
 
 from ci_lib.imports import kinds
 
 _is_listening = False
-_last: list[BaseException] = []
+_last: list[tuple[BaseException, list[tuple[FrameType, int]]]] = []  # with the stack that made it
 
 
 def listen() -> None:
@@ -28,36 +30,26 @@ def watch_skips(module: ModuleType) -> None:
     def watched_init(self: BaseException, *args: Any, **kwargs: Any) -> None:
         init(self, *args, **kwargs)
         if _is_listening:
-            _last[:] = [self]
+            _last[:] = [(self, list(traceback.walk_stack(sys._getframe(1))))]
 
     skip.__init__ = watched_init
 
 
 def that_ended_the_run() -> BaseException | None:
-    """The last skip, if the child's own function has caught it, and has ended within that handler."""
-    caught = _last[0].__traceback__ if _last else None
-    if caught is None:
+    """The last skip, if it was caught and nothing of a test has followed."""
+    if not _last or (caught := _last[0][0].__traceback__) is None:
         return None
-    frame = caught.tb_frame
-    for caller, _ in traceback.walk_stack(frame.f_back) if frame.f_back else ():
-        if caller.f_code.co_name == "_watched_run":
-            break
-        if kinds.is_users(caller.f_code.co_filename):
-            return None
-    source = "".join(linecache.getlines(frame.f_code.co_filename))
-    return _last[0] if _has_ended_in_handler(source, caught.tb_lineno, frame.f_lineno) else None
-
-
-def _has_ended_in_handler(source: str, raised_at: int, ended_at: int) -> bool:
     import ast
 
-    def holds(parts: list[Any], line: int) -> bool:
-        return any(part.lineno <= line <= part.end_lineno for part in parts)
+    from ci_lib.decisions import skips
 
+    skip, stack = _last[0]
+    outer = dropwhile(lambda place: place[0] is not caught.tb_frame, stack)
+    inside = takewhile(lambda place: place[0].f_code.co_name != "_watched_run", outer)
+    files = ((frame.f_code.co_filename, line) for frame, line in inside)
+    places = [(file, line) for at, (file, line) in enumerate(files) if not at or kinds.is_users(file)]
     try:
-        blocks = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Try)]
+        trees = [(ast.parse("".join(linecache.getlines(file))), line) for file, line in places]
     except SyntaxError:
-        return False
-    return any(
-        holds(one.body, raised_at) and holds([*one.handlers, *one.finalbody], ended_at) for one in blocks
-    )
+        return None
+    return skip if trees and skips.ends_the_process(trees) else None

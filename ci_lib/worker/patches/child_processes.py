@@ -210,7 +210,8 @@ def _watched_run(run: Any, managed: bool) -> None:
     except SystemExit as leaving:
         # Harnesses turn an exception into an exit code, and the exception is the news.
         _write_end(
-            leaving.code if isinstance(leaving.code, int) else int(bool(leaving.code)), leaving.__context__
+            leaving.code if isinstance(leaving.code, int) else int(leaving.code is not None),
+            leaving.__context__,
         )
         raise
     except BaseException as error:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dis
+import functools
 import os
 import subprocess
 import sys
@@ -14,15 +15,16 @@ from types import FrameType
 from typing import Any
 
 from ci_lib.linux import processes
-from ci_lib.model.ipc.child_entries import Born, Ended, OutputRead, Ranked
+from ci_lib.model.ipc.child_entries import Born, Ended, OutputRead, Ranked, TaskFailed
 from ci_lib.model.ipc.gang_files import KEEPER_VARIABLE, ledger_file, programs_file
 from ci_lib.worker import gang_env, ledger
 from ci_lib.worker.patches import child_processes
 
 _MOST_ANCESTORS = 16
 # The functions of `subprocess` that raise for a bad status, and those that return what they have learned.
-_RAISING = ("check_call", "check_output")
-_RETURNING = ("call", "run", "wait", "poll", "communicate", "getoutput", "getstatusoutput")
+# `run` is neither: its result is watched in turn.
+_RAISING = ("check_call", "check_output", "check_returncode")
+_RETURNING = ("call", "wait", "poll", "communicate", "getoutput", "getstatusoutput", "__repr__")
 _NOT_KEPT = (None, subprocess.PIPE, subprocess.STDOUT, subprocess.DEVNULL)
 _joined: tuple[int, int] | None = None  # the pid, and its rank
 
@@ -40,10 +42,23 @@ def report_joining(rank: int) -> None:
                 report_exception(error, rank)
             show(kind, error, frames)
 
-        sys.excepthook = report_and_show
+        sys.excepthook, sys.exit = report_and_show, _with_last_words(sys.exit)
     if _joined != (os.getpid(), rank):
         _joined = os.getpid(), rank
         ledger.write(Ranked(os.getpid(), rank, tuple(_ancestors()), has_joined=True))
+
+
+def _with_last_words(exit: Any) -> Any:
+    """A script often catches its exception, prints it and exits."""
+
+    @functools.wraps(exit)
+    def exit_after_report(*status: Any) -> None:
+        if (error := sys.exc_info()[1]) and status not in ((), (0,), (None,)):
+            end = ledger.ended_by(error)
+            ledger.write(TaskFailed(end.pid, end.at, end.message, end.detail))
+        exit(*status)
+
+    return exit_after_report
 
 
 def report_exception(error: BaseException, rank: int) -> None:
@@ -72,7 +87,7 @@ def report_start(popen: Any, stdout: object, stderr: object) -> None:
     child_processes.watch_signals()
     born = Born(popen.pid, os.getpid(), "program", False, ledger.is_in_shared_fixture(), is_program=True)
     ledger.write(born, programs_file)
-    if stdout not in _NOT_KEPT or stderr not in _NOT_KEPT or gang_env.has_redirected_output():
+    if _is_kept(stdout) or _is_kept(stderr) or gang_env.has_redirected_output():
         ledger.write(OutputRead(popen.pid), programs_file)
 
 
@@ -81,20 +96,36 @@ def report_end(pid: int, code: int) -> None:
 
 
 def report_look(pid: int, attribute: str, reader: FrameType) -> bool:
-    """Says whether the value has reached code outside `subprocess`."""
-    if not _is_passed_on(reader):
+    """Says whether the value has reached code outside `subprocess`, which has made use of it."""
+    call = None  # the outermost one within `subprocess`
+    while reader.f_back and reader.f_globals.get("__name__") in (
+        "subprocess",
+        f"{__package__}.subprocess_env",
+    ):
+        if reader.f_code.co_name == "__del__":
+            return False
+        call, reader = reader, reader.f_back
+    name = call.f_code.co_name if call else ""
+    is_raised = name in _RAISING or bool(call and call.f_locals.get("check"))
+    if not (is_raised or ((not call or name in _RETURNING) and _uses_result(reader))):
         return False
     ledger.notice(pid) if attribute == "returncode" else ledger.write(OutputRead(pid), programs_file)
     return True
 
 
-def _is_passed_on(frame: FrameType) -> bool:
-    call = None  # the outermost one within `subprocess`
-    while frame.f_back and frame.f_globals.get("__name__") in ("subprocess", f"{__package__}.subprocess_env"):
-        if frame.f_code.co_name == "__del__":
-            return False
-        call, frame = frame, frame.f_back
-    if call is None or call.f_code.co_name in _RAISING or call.f_locals.get("check"):
-        return True
-    following = (one for one in dis.get_instructions(frame.f_code) if one.offset > frame.f_lasti)
-    return call.f_code.co_name in _RETURNING and next(following).opname != "POP_TOP"
+def _is_kept(stream: Any) -> bool:
+    return stream not in _NOT_KEPT and getattr(stream, "name", "") != os.devnull
+
+
+def _uses_result(frame: FrameType) -> bool:
+    """Of the call or the lookup that it is in. To drop it, close it or compare it with None is no use."""
+    code = frame.f_code
+    following = (one for one in dis.get_instructions(code) if one.offset > frame.f_lasti)
+    first = next(following)
+    if frame.f_back and first.opname in ("RETURN_VALUE", "LIST_APPEND" * (code.co_name == "<listcomp>")):
+        return _uses_result(frame.f_back)
+    is_none_test = first.opname.endswith("_NONE") or (
+        first.argrepr == "None" and next(following).opname == "IS_OP"
+    )
+    is_closing = first.opname in ("LOAD_METHOD", "LOAD_ATTR") and first.argval == "close"
+    return not (first.opname == "POP_TOP" or is_none_test or is_closing)

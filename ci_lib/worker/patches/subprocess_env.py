@@ -22,7 +22,8 @@ def follow_subprocesses(module: ModuleType) -> None:
     execute, handle_exit = module.Popen._execute_child, module.Popen._handle_exitstatus
     at = execute.__code__.co_varnames.index("env") - 1  # less `self`
     for name in ("returncode", "stdout", "stderr"):
-        setattr(module.Popen, name, _Watched(name))
+        for owner in (module.Popen, module.CompletedProcess):
+            setattr(owner, name, _Watched(name))
 
     @functools.wraps(execute)
     def followed_execute(self: Any, *args: Any) -> None:
@@ -50,7 +51,7 @@ def follow_subprocesses(module: ModuleType) -> None:
 
 
 class _Watched:
-    """An attribute of `Popen`. A look at a failure's status, or at the output, goes into the ledger."""
+    """Of `Popen`, or of `run`'s result. A look at a bad status, or at the output, goes into the ledger."""
 
     def __init__(self, name: str) -> None:
         self._name, self._mark = name, f"_ci_lib_has_read_{name}"
@@ -63,7 +64,12 @@ class _Watched:
 
     def __set__(self, popen: Any, value: Any) -> None:
         popen.__dict__[self._name] = value
-        if self._name == "returncode" and value:  # asyncio waits by itself, and passes the status on
+        if self._name != "returncode":
+            return
+        maker = sys._getframe(1).f_back
+        if maker and maker.f_code.co_name == "run" and maker.f_globals.get("__name__") == "subprocess":
+            popen.__dict__.setdefault("_ci_lib_pid", getattr(maker.f_locals.get("process"), "pid", 0))
+        elif sys._getframe(1).f_globals.get("__name__") != "subprocess":  # asyncio waits by itself
             self._report(popen)
 
     def __delete__(self, popen: Any) -> None:
@@ -71,9 +77,10 @@ class _Watched:
 
     def _report(self, popen: Any) -> None:
         state = popen.__dict__
+        pid = state.get("pid") if state.get("_child_created") else state.get("_ci_lib_pid")
         try:
-            if state.get("_child_created") and state[self._name] and self._mark not in state:
-                if _programs().report_look(popen.pid, self._name, sys._getframe(2)):
+            if type(pid) is int and state[self._name] and self._mark not in state:
+                if _programs().report_look(pid, self._name, sys._getframe(2)):
                     state[self._mark] = True
         except Exception:  # this also runs while the interpreter shuts down
             return

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Generator
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,15 @@ class LeftOut:
         outcome, name = (yield), collection_path.name
         if not outcome.excinfo and outcome.get_result() and not name.startswith((".", "__", "ci-results")):
             self._offered[os.path.relpath(collection_path, config.rootpath)] = None
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> Generator[None, Any, None]:
+        """Another `python_files` may pass it over."""
+        outcome = yield
+        if not (outcome.excinfo or outcome.get_result()) and re.fullmatch(
+            r"test_.*\.py|.*_test\.py", file_path.name
+        ):
+            self._offered[os.path.relpath(file_path, parent.config.rootpath)] = None
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, None]:

@@ -86,6 +86,15 @@ def _reruns_of(item: pytest.Item) -> int:
     return next((int(str(count)) for count in counts if str(count).isdecimal() and int(str(count))), 1)
 
 
+def _reruns_any_error(item: pytest.Item) -> bool:
+    """With pytest-rerunfailures."""
+    mark, option = item.get_closest_marker("flaky"), vars(item.config.option)
+    settings = {**option, **(mark.kwargs if mark else {})}
+    is_filtered = any(map(settings.get, ("only_rerun", "rerun_except"))) or "condition" in settings
+    is_wanted = settings.get("reruns") or (mark and "reruns" not in mark.kwargs and mark.args != (0,))
+    return "reruns" in option and bool(is_wanted) and not is_filtered
+
+
 class _Rerun(pytest.exit.Exception):  # type: ignore[misc,name-defined]
     """Stops a plugin from running a test again on one rank alone. pytest lets only this kind through."""
 
@@ -154,7 +163,8 @@ class Recorder:
         has_raised = error is not None and not isinstance(error, _NO_FAILURES) and not earlier
         if error is not None and has_raised:
             self._unlogged = _from_exception(error, self._rank, call.when)
-            self._tell(Raising(self._unlogged, bool(item.get_closest_marker("xfail"))))
+            reruns = _reruns_of(item) if self._has_gang and _reruns_any_error(item) else 0
+            self._tell(Raising(self._unlogged, bool(item.get_closest_marker("xfail")), reruns))
         outcome = yield
         if not earlier and not outcome.excinfo:
             report = outcome.get_result()
@@ -190,7 +200,7 @@ class Recorder:
         self._result = failure if self._has_gang else None
         if self._has_gang:
             raise _Rerun("the whole gang runs the test again")
-        self._tell(Discarded(failure))
+        self._tell(Discarded(failure, monotonic()))
 
     def _listen_to_unittest(self, item: Any) -> None:
         """There, `tearDown` runs before pytest reports anything."""
