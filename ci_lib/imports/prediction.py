@@ -29,7 +29,7 @@ _STATEMENT = re.compile(
 )
 # What torch imports only when it is first used, and takes a second or more.
 _ON_USE = {
-    "torch._dynamo": re.compile(r"\boptim\.(?:SGD|Ada\w+|RMSprop)\b|\btorch\.compile\("),
+    "torch._dynamo": re.compile(r"\boptim(?:\.| import )(?:SGD|Ada\w+|RMSprop)\b|\btorch\.compile\("),
     "torch.distributed.tensor": re.compile(r"(?<!kit\.)\bassert_close\("),
 }
 _STARTS_PROCESSES = re.compile(r"(?i)multiprocess|subprocess|spawn|torchrun|launch|ProcessPool")

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
+import itertools
 import os
 import re
 import sys
+from collections.abc import Iterator
 from dataclasses import replace
+from types import FunctionType
 
 from ci_lib.imports import kinds, prediction
 from ci_lib.imports.prediction import Prediction
@@ -22,6 +26,7 @@ from ci_lib.worker.forking.python_command import PythonCommand
 from ci_lib.worker.patches import imports, subprocess_env
 
 _LAUNCHERS = ("torch.distributed.run", "torch.distributed.launch")
+_MOST_ARGUMENTS = 20
 _POOLS = frozenset(("multiprocessing.pool", "concurrent.futures.process"))
 _PICKLED_NAME = re.compile(rb"(?:\x8c.|X.\0\0\0|c)([A-Za-z_][\w.]*)", re.DOTALL)
 
@@ -74,8 +79,27 @@ def learned() -> Learned:
     return _knowledge.learned
 
 
-def of_forks() -> list[Import]:
-    return [*learned().imports_of(children_of(_program)), *_on_use(test_file)]
+def of_forks(process: object) -> list[Import]:
+    files = {test_file, *filter(kinds.is_users, _files_of_functions(process))}
+    return [
+        *learned().imports_of(children_of(_program)),
+        *(one for file in sorted(files) for one in _on_use(file)),
+    ]
+
+
+def _files_of_functions(process: object) -> Iterator[str]:
+    """Of its target, and of those that its arguments hold, as a launcher's do."""
+    found = [getattr(process, "_target", None), getattr(process, "_args", ())]
+    for thing in itertools.islice(found, _MOST_ARGUMENTS):
+        if type(thing) is FunctionType:
+            yield thing.__code__.co_filename
+        elif type(thing) is tuple:
+            found += thing[:_MOST_ARGUMENTS]
+        elif callable(thing) and not issubclass(
+            type(thing), type
+        ):  # by the collector, so that no code of the test's runs
+            held = gc.get_referents(thing)
+            found += (*held, *(value for one in held if type(one) is dict for value in one.values()))
 
 
 @functools.cache

@@ -26,7 +26,7 @@ from ci_lib.worker.patches import import_hook
 
 MAX_FDS = 250  # what one message can carry
 MAX_BYTES = 150_000
-_MANY_REQUESTS = 12
+_MANY_REQUESTS = 40
 _ignored_signals: frozenset[int] = frozenset()  # before any import of its own
 
 
@@ -130,9 +130,9 @@ def _refusal(request: ProgramRequest, own_fds: set[int]) -> Refused | None:
         return Refused(f"a library reads {name} on import, which differs from rank to rank")
     if file := preloaded.changed_file():
         return Refused(f"{file} has changed")
-    certain = frozenset().union(*(preloaded.closure(one.module) for one in request.certain))
-    likely = certain.union(*(preloaded.closure(one.module) for one in request.learned))
     for patch in preloaded.patches:
+        certain = preloaded.closure(*(one.module for one in request.certain))
+        likely = preloaded.closure(*(one.module for one in (*request.certain, *request.learned)))
         if patch.by not in certain and (patch.target in likely or patch.target not in preloaded.traces):
             return Refused(f"importing {patch.by} changes {patch.what}, and the program may not import it")
     if any(fd > 2 and fd not in own_fds and os.path.lexists(f"/proc/self/fd/{fd}") for fd in request.fds):

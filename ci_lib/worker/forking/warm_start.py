@@ -15,6 +15,7 @@ import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from time import monotonic  # by name: tests patch the module
 from typing import Any
 
 from ci_lib.imports import kinds
@@ -48,7 +49,7 @@ _INHERITED = (
     "Cap",
 )
 _MAX_PARENTS, _MAX_INTERPRETERS = 16, 4
-_IMPORT_SECONDS = 120.0
+_IMPORT_SECONDS, _QUICK_SECONDS = 120.0, 0.5
 _POPEN = subprocess.Popen  # tests patch the module
 
 
@@ -70,10 +71,12 @@ class _State:
         self.own_children: list[int] = []
         self.interpreters = 0
         self.unsuitable: set[tuple[str, str]] = set()  # by program and module
+        self.grown: set[tuple[str, str]] = set()
         self.lock = threading.RLock()
 
 
 _state = _State()
+plugins_threads: set[threading.Thread] = set()  # they run no code of the tests, and so import nothing
 
 
 def _forget_parents() -> None:
@@ -127,10 +130,13 @@ def _reseed_unless_imported() -> None:
         program.reseed()
 
 
-def preload_for_fork() -> None:
-    """What earlier `fork` children each imported is imported here once, unseen, for the next ones."""
-    wanted = preloading.lacking([one for one in expectations.of_forks() if kinds.is_trusted(one.module)])
-    if wanted and threading.active_count() == 1 and not side_effects.change_to_torch(preloaded.traces):
+def preload_for_fork(process: object = None) -> None:
+    """What `fork` children are expected to import is imported here once, unseen."""
+    wanted = preloading.lacking(
+        [one for one in expectations.of_forks(process) if kinds.is_trusted(one.module)]
+    )
+    is_alone = set(threading.enumerate()) <= {threading.current_thread(), *plugins_threads}
+    if wanted and is_alone and not side_effects.change_to_torch(preloaded.traces):
         preloading.preload(wanted)
 
 
@@ -238,10 +244,17 @@ def _grow_and_start(parent: _Parent, request: ProgramRequest, fds: list[int]) ->
             return answer
         assert isinstance(answer, NewParent)
         grown = _add(socket.socket(fileno=received[0]))
-        outcome = _await_imports(grown)
+        started, outcome = monotonic(), _await_imports(grown)
         if outcome is None:
+            modules, is_quick = (
+                {(request.program, one) for one in answer.modules},
+                monotonic() - started < _QUICK_SECONDS,
+            )
             deeper = _grow_and_start(grown, request, fds)
             if isinstance(deeper, ProgramStarted):
+                # They read a variable that each test changes, and a new parent costs more than their import.
+                _state.unsuitable |= modules if is_quick and modules <= _state.grown else set()
+                _state.grown |= modules
                 return deeper
         _drop(grown)
         culprits = answer.modules

@@ -70,7 +70,7 @@ def watch_processes(module: ModuleType) -> None:
                 allow_none=True
             )
             if method in ("fork", None):
-                warm_start.preload_for_fork()
+                warm_start.preload_for_fork(self)
         start(self)
         ledger.write(Born(self._popen.pid, os.getpid(), name, managed, ledger.is_in_shared_fixture()))
 

@@ -9,6 +9,7 @@ import importlib
 import os
 import sys
 import tempfile
+import threading
 import traceback
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
@@ -108,6 +109,7 @@ class _Session:
         for complaint in patch_table.check_imported() if self._settings.is_first else ():
             import_hook.complain(*complaint)
         coverage.only_measure(session.config)
+        warm_start.plugins_threads.update(set(threading.enumerate()) - {threading.main_thread()})
         self._config = session.config
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
