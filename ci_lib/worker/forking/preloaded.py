@@ -80,9 +80,9 @@ def loaded(name: str) -> Any:
 
 
 @functools.cache
-def closure(*names: str) -> frozenset[str]:
-    """All that importing the modules imports. Clear this cache when a trace is added."""
-    found, pending = set(names), list(names)
+def closure(name: str) -> frozenset[str]:
+    """All that importing the module imports. Clear this cache when a trace is added."""
+    found, pending = {name}, [name]
     while pending:
         if trace := traces.get(pending.pop()):
             pending += (new := trace.needs - found)

@@ -131,13 +131,19 @@ def _refusal(request: ProgramRequest, own_fds: set[int]) -> Refused | None:
     if file := preloaded.changed_file():
         return Refused(f"{file} has changed")
     for patch in preloaded.patches:
-        certain = preloaded.closure(*(one.module for one in request.certain))
-        likely = preloaded.closure(*(one.module for one in (*request.certain, *request.learned)))
-        if patch.by not in certain and (patch.target in likely or patch.target not in preloaded.traces):
+        if not _is_among(patch.by, request.certain) and (
+            patch.target not in preloaded.traces
+            or _is_among(patch.target, (*request.certain, *request.learned))
+        ):
             return Refused(f"importing {patch.by} changes {patch.what}, and the program may not import it")
     if any(fd > 2 and fd not in own_fds and os.path.lexists(f"/proc/self/fd/{fd}") for fd in request.fds):
         return Refused("it is given a descriptor whose number a library has taken")
     return None
+
+
+def _is_among(module: str, imports: Sequence[Import]) -> bool:
+    """The first closures are usually known already, and enough."""
+    return any(module in preloaded.closure(one.module) for one in imports)
 
 
 def _with_own_settings(request: ProgramRequest) -> dict[str, str]:
