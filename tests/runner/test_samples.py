@@ -54,6 +54,7 @@ NEEDS = {
     "test_finally_does_not_hide_the_failure": ("python", "3.10"),
     "test_second_exits_with_a_skip_code": ("torch", "2.8"),
     "test_a_skip_hides_no_failure": ("torch", "2.8"),
+    "test_c_still_runs": ("torch", "2.8"),
     "test_b_fails": ("torch", "2.8"),
     "test_the_peers_wait_for_each_other": ("torch", "2.4"),
     "test_functional": ("torch", "2.10"),

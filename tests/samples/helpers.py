@@ -34,8 +34,13 @@ def is_running(pid):
     return False
 
 
+# Old torch can hang in `destroy_process_group` if one of gloo's threads is the last to hold a tensor.
+_TENSORS = []
+
+
 def total(value, **options):
     tensor = torch.tensor([value])
+    _TENSORS.append(tensor)
     dist.all_reduce(tensor, **options)
     return tensor.item()
 

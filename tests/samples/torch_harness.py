@@ -1,5 +1,6 @@
 import os
 import sys
+import time
 import unittest
 
 import pytest
@@ -55,6 +56,7 @@ class Continuous(CONTINUOUS):
         """failure | rank 1 (pid | behind a skip"""
         if self.rank == 0:
             sys.exit(TEST_SKIPS["multi-gpu-2"].exit_code)
+        time.sleep(0.5)  # the harness has the skip by now
         raise ValueError("behind a skip")
 
     def test_b_fails(self):

@@ -32,6 +32,11 @@ def intact_file(gang: str) -> str:
     return f"{gang}/intact"
 
 
+def finished_tests_file(gang: str, pid: int) -> str:
+    """Of a rank of torch's continuous harness."""
+    return f"{gang}/finished.{pid}"
+
+
 def build_locks_file(gang: str) -> str:
     """Lists the locks that its processes have taken to build torch extensions."""
     return f"{gang}/build-locks"

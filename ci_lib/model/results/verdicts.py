@@ -25,7 +25,8 @@ def skipped(test: str, reason: str) -> Verdict:
 
 
 def expected_failure(test: str, ranks: Sequence[RankResult]) -> Verdict:
-    message = f"expected failure: {ranks[0].xfail}".rstrip(": ")
+    reason = str(ranks[0].xfail).removeprefix("reason: ")  # as pytest 7 puts it
+    message = f"expected failure: {reason}".rstrip(": ")
     return Verdict(test, Outcome.XFAILED, message, ranks=tuple(ranks))
 
 

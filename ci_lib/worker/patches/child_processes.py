@@ -13,8 +13,8 @@ import os
 import signal
 import sys
 from collections.abc import Iterable
-from time import monotonic  # by name: tests patch the module
-from types import FrameType, ModuleType
+from time import monotonic, sleep  # by name: tests patch the module
+from types import FrameType, MethodType, ModuleType
 from typing import Any
 
 from ci_lib.linux import processes
@@ -25,8 +25,8 @@ from ci_lib.model.ipc.child_entries import (
     TaskFailed,
     Waiting,
 )
-from ci_lib.model.ipc.gang_files import WAIT_SIGNAL
-from ci_lib.worker import ledger
+from ci_lib.model.ipc.gang_files import WAIT_SIGNAL, finished_tests_file
+from ci_lib.worker import gang_env, ledger
 from ci_lib.worker.patches import caught_skips, import_hook, queued_tensors
 
 _MANAGERS = ("multiprocessing.pool", "multiprocessing.managers", "concurrent.futures.", "torch.utils.data.")
@@ -35,6 +35,7 @@ _WAITERS = ("multiprocessing", "concurrent", "threading", "queue", "selectors", 
 
 _is_watching_signals = False
 _MOST_TASK_FAILURES = 100
+_SKIP_SECONDS = 10.0
 _calls = itertools.count(1)
 _last_wait: tuple[FrameType | None, int] = (None, 0)
 
@@ -164,15 +165,49 @@ def watch_torch_harness(module: ModuleType) -> None:
 def _watch_continuous_ranks(harness: Any) -> None:
     """It reports only the first rank that did not pass, so a skip there hides a failure further on."""
     run = harness._run_test_given_id.__func__
+    join: Any = getattr(harness, "_worker_run_main_wait", None)
 
-    def watched_run(cls: Any, *args: Any, **kwargs: Any) -> None:
+    def watched_run(cls: Any, test: str, /, **kwargs: Any) -> None:
         try:
-            run(cls, *args, **kwargs)
+            run(cls, test, **kwargs)
         except Exception as error:
             _write_end(1, error)  # the rank lives on, but the harness will run no further test on it
             raise
+        finally:
+            gang_env.append_evidence(finished_tests_file(gang_env.gang(), os.getpid()), f"{test}\n".encode())
 
-    harness._run_test_given_id = classmethod(watched_run)
+    def watched_join(self: Any, function: Any) -> Any:
+        wait = join(self, function)
+
+        @functools.wraps(wait.__func__)
+        def wait_for_all(self: Any) -> None:
+            try:
+                wait()
+            except Exception as error:
+                if ledger.is_skip(error) and self.rank == self.MAIN_PROCESS_RANK:
+                    _await_ranks([process.pid for process in self.processes], self.id())
+                raise
+
+        return MethodType(wait_for_all, self)
+
+    harness._run_test_given_id, harness._worker_run_main_wait = classmethod(watched_run), watched_join
+
+
+def _await_ranks(pids: list[int], test: str) -> None:
+    """Or else a slower rank's failure would go to the next test."""
+
+    def is_at_work(pid: int) -> bool:
+        with (
+            contextlib.suppress(OSError),
+            open(finished_tests_file(gang_env.gang(), pid), encoding="utf-8") as file,
+        ):
+            if f"{test}\n" in file:
+                return False
+        return processes.is_alive(pid)
+
+    deadline = monotonic() + _SKIP_SECONDS
+    while any(map(is_at_work, pids)) and monotonic() < deadline:
+        sleep(0.01)
 
 
 def _notice(children: Iterable[Any]) -> None:
