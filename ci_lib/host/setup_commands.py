@@ -70,9 +70,11 @@ def _at_most(seconds: float, command: Command, stop: Cancellation) -> Iterator[t
         command.abandon()
 
     timer = threading.Timer(seconds, give_up)
-    timer.start()
+    timer.daemon = True
     try:
+        # First, since a signal would otherwise raise inside `start`, and leave the timer running.
         with stop.handled_by(lambda _: command.abandon()):
+            timer.start()
             yield is_late
     finally:
         timer.cancel()
