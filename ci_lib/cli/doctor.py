@@ -6,10 +6,12 @@ import argparse
 import json
 from collections.abc import Iterator
 
+from ci_lib.devices.holders import Holder
 from ci_lib.host import diagnosis
 from ci_lib.host.diagnosis import Diagnosis
 from ci_lib.host.executors import local
 from ci_lib.model.errors import Exit
+from ci_lib.reports.failure_text import printable
 
 
 def run(args: argparse.Namespace) -> int:
@@ -19,14 +21,27 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _plain(found: Diagnosis) -> dict[str, object]:
-    devices = [{"id": d.id, "name": d.name, "healthy": d.healthy, "busy": d.busy} for d in found.devices]
+    leases, queue = (found.chips.leases(), found.chips.queue()) if found.chips else ([], [])
+    leased = {number for ids, _ in leases for number in ids}
+    devices = [
+        {"id": d.id, "name": d.name, "healthy": d.healthy, "busy": d.busy or d.id in leased}
+        for d in found.devices
+    ]
     return {
         # A probe that failed has not found "no devices".
         "devices": devices if found.backend else None,
+        "leases": [{"devices": ids, **_holder(holder)} for ids, holder in leases],
+        "queue": list(map(_holder, queue)),
         "backend": found.backend or None,
         "versions": {**dict.fromkeys(("cann", "torch", "torch_npu")), **found.versions},
         "docker": found.has_docker,
         "problems": list(found.problems),
+    }
+
+
+def _holder(holder: Holder | None) -> dict[str, object]:
+    return {
+        name: getattr(holder, name, None) for name in ("user", "pid", "suite", "test", "count", "seconds")
     }
 
 
@@ -39,9 +54,12 @@ def _lines(found: Diagnosis) -> Iterator[str]:
             if found.devices
             else f"Devices: none; tests run on the CPU, over {found.backend}"
         )
+    leased = found.chips.leased() if found.chips else set()
     for device in found.devices:
         health = "healthy" if device.healthy else f"unhealthy ({device.health})"
-        yield f"  {device.id:2}  {device.name}  {health}  {'busy' if device.busy else 'free'}"
+        use = "leased" if device.id in leased else "busy" if device.busy else "free"
+        yield f"  {device.id:2}  {device.name}  {health}  {use}"
+    yield from map(printable, found.chips.describe_holders() if found.chips else ())
     yield f"Versions ({found.python}):"
     width = max(map(len, found.versions), default=0)
     for name, version in found.versions.items():

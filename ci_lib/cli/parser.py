@@ -50,6 +50,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     _gitlab(command("gitlab", "write .gitlab-ci.yml", "--check"))
     _report(command("report", "rebuild and merge reports from journals", "ci-results --expect nightly"))
     _doctor(command("doctor", "describe this machine", "--json"))
+    _clean(command("clean", "remove old results and unused images, after showing them", "--days 30"))
     _pipeline(command("init", "set up this repository, overwriting nothing", ""))
 
     if ours and not ours[0].startswith("-") and ours[0] not in commands.choices:
@@ -131,6 +132,14 @@ def _report(parser: argparse.ArgumentParser) -> None:
 def _doctor(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
     _python(parser)
+
+
+def _clean(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--days", type=_number(0, 36500), default=14, metavar="N", help="keep what is newer (default: 14)")
+    add("--yes", action="store_true", help="remove without asking")
+    add("--results", metavar="DIR", help="where results are (default: ci-results)")
+    _pipeline(parser)
 
 
 def _pipeline(parser: argparse.ArgumentParser) -> None:

@@ -71,12 +71,12 @@ def _the_job(pipeline: Pipeline, args: argparse.Namespace) -> Job:
     return job
 
 
-def _telling(steps: Generator[Note, None, Container]) -> Container:
+def _telling(steps: Generator[Note, None, tuple[Container, object]]) -> Container:
     while True:
         try:
             print(next(steps).text, file=sys.stderr)
         except StopIteration as end:
-            inside: Container = end.value
+            inside: Container = end.value[0]
             return inside
 
 

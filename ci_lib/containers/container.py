@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import tempfile
 import threading
 import time
@@ -30,8 +31,19 @@ PROJECT, RESULTS, HOME = f"{TOP}/project", f"{TOP}/results", f"{TOP}/home"
 DEFAULT_SHM = 16 << 30  # a limit, not a reservation
 
 _PACKAGE = Path(__file__).resolve().parent.parent
-# Silence ends it too: a dead engine or a cut network closes nothing.
-_LISTEN = 'while [ -n "$(timeout 120 head -n 1)" ]; do :; done'
+# Silence ends it too: a dead engine or a cut network closes nothing. The shell alone cannot tell the time.
+_LISTEN = """
+"$0" -c 'import os, select
+while select.select([0], [], [], 120)[0] and os.read(0, 99): pass' 2>/dev/null || while read -r _; do :; done
+"""
+_ADD_LINE = """
+add() {
+    while IFS=: read -r _ _ id _; do [ "$id" = "$2" ] && return; done <"$1"
+    echo "$3" >>"$1"
+}
+add /etc/passwd "$1" "$0:x:$1:$2::$3:/bin/sh"
+add /etc/group "$2" "$0:x:$2:"
+"""
 _BEAT_SECONDS = 10
 
 
@@ -40,6 +52,7 @@ class RunOptions:
     access: Access = field(default_factory=Access)
     mounts: tuple[Mount, ...] = ()
     shm_size: int = DEFAULT_SHM
+    python: str = "python3"
 
 
 @dataclass(frozen=True)
@@ -81,6 +94,12 @@ class Container:
             stream = Stream(self._api.exec_start(process, tty=terminal, socket=True), self.confirm_alive)
         stream.send(b"\n")
         return Exec(process, stream)
+
+    def add_user(self, name: str) -> None:
+        """CANN's logs and torch both look the user up."""
+        if os.getuid():
+            entry = (re.sub(r"[^\w.-]", "_", name), str(os.getuid()), str(os.getgid()), HOME)
+            list(self.start(["sh", "-c", _ADD_LINE, *entry], {}, as_root=True).stream.frames())
 
     def resize(self, process: Exec, columns: int, lines: int) -> None:
         with contextlib.suppress(InfrastructureError), failing_to("resize the terminal"):
@@ -169,7 +188,7 @@ def _create(api: Api, name: str, image: str, options: RunOptions) -> None:
             api.create_container(
                 image,
                 name=name,
-                entrypoint=["sh", "-c", _LISTEN],
+                entrypoint=["sh", "-c", _LISTEN, options.python],
                 stdin_open=True,  # and, since we attach, closed when we go
                 user="0:0",  # or a later process of root's would lack root's rights
                 working_dir="/",

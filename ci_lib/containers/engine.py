@@ -44,7 +44,17 @@ def status() -> tuple[bool, str]:
             about = api.version()
     except InfrastructureError as error:
         return False, str(error)
-    return True, f"Docker {about.get('Version')} on {about.get('Arch')}"
+    return True, f"{_product(about)} {about.get('Version')} on {about.get('Arch')}"
+
+
+def is_podman(api: Api) -> bool:
+    with failing_to("ask for its version"):
+        return _product(api.version()) == "Podman"
+
+
+def _product(about: Any) -> str:
+    parts = (part.get("Name", "") for part in about.get("Components") or ())
+    return "Podman" if any(name.startswith("Podman") for name in parts) else "Docker"
 
 
 def architecture(api: Api) -> str:

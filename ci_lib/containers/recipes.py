@@ -11,11 +11,13 @@ from pathlib import Path
 from ci_lib.containers import contexts, dockerfiles
 from ci_lib.containers.dockerfiles import Dockerfile
 from ci_lib.devices import names
+from ci_lib.devices.ascend import pairings
 from ci_lib.model.errors import UsageError
 from ci_lib.model.pipeline import Image
 from ci_lib.model.suite import CLAIMED_AXES
 
 DOCKERFILE = ".ci-lib/Dockerfile"  # its name in the archive, wherever it came from
+TAG_SHAPE = r"ci-lib[a-z0-9-]*:([\w.-]+-)?[a-z0-9]+-[0-9a-f]{12}"
 
 # The arguments that a cell gives: the axis that each comes from, and its prefix in a tag.
 _FROM_AXES = {
@@ -24,6 +26,7 @@ _FROM_AXES = {
     "CANN": ("cann", "cann"),
     "CANN_TAG": ("cann", "cann"),
     "TORCH": ("torch", "torch"),
+    "TORCH_BUILD": ("torch", ""),
     "TORCH_NPU": ("torch_npu", "npu"),
     "PYTHON": ("python", "py"),
 }
@@ -63,19 +66,24 @@ def recipe_for(root: Path, image: Image, axes: Mapping[str, str], arch: str) -> 
             "See to its `context` and `dockerfile`, or list the file in .dockerignore."
         ) from None
     # Only what the Dockerfile declares counts, so cells that differ in other ways share the image.
-    of_cell = {name: value for name, value in _offered(axes).items() if name in dockerfile.arguments}
+    of_cell = {name: value for name, value in _offered(axes, arch).items() if name in dockerfile.arguments}
     arguments = {**of_cell, **image.args}
     digest = hashlib.sha256(repr((fingerprint, sorted(arguments.items()), arch)).encode()).hexdigest()
-    words = (_FROM_AXES.get(name, ("", f"{name}."))[1] + arguments[name] for name in of_cell)
+    words = (
+        _FROM_AXES.get(name, ("", f"{name}."))[1] + arguments[name]
+        for name in of_cell
+        if name != "TORCH_BUILD"
+    )
     readable = re.sub(r"[^A-Za-z0-9_.-]+", "_", "-".join(dict.fromkeys(words)))[:100].strip(".-")
     name = "-".join(["ci-lib", *re.findall(r"[a-z0-9]+", image.name.lower()[:60])])
     tag = "-".join(filter(None, (readable, arch, digest[:12])))
     return Recipe(f"{name}:{tag}", arch, dockerfile, arguments, files, is_shipped=not image.context)
 
 
-def _offered(axes: Mapping[str, str]) -> dict[str, str]:
+def _offered(axes: Mapping[str, str], arch: str) -> dict[str, str]:
     offered = {name: axes.get(axis, "") for name, (axis, _) in _FROM_AXES.items()}
     offered["CHIP"] = (offered["CHIP"] and names.image_chip(offered["CHIP"])) or ""
     offered["CANN_TAG"] = offered["CANN_TAG"].lower()
+    build = {"TORCH_BUILD": pairings.torch_build(axes["torch"], arch)} if "torch" in axes else {}
     own = {axis: value for axis, value in sorted(axes.items()) if axis not in CLAIMED_AXES}
-    return {**{name: value for name, value in offered.items() if value}, **own}
+    return {**{name: value for name, value in offered.items() if value}, **build, **own}

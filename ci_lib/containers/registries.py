@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from ci_lib.containers.engine import Api, failing_to, patiently
+from ci_lib.containers.engine import Api, confirm_alive, failing_to, is_podman, patiently
 from ci_lib.model.errors import InfrastructureError
 
 _MILESTONES = ("Pull complete", "Pushed")
@@ -22,10 +22,17 @@ def find(api: Api, name: str) -> dict[str, Any] | None:
             return None
 
 
-def why_absent(api: Api, name: str) -> str:
-    """Empty if the registry has the image. Nothing is downloaded."""
+def why_absent(api: Api, name: str, platform: str | None) -> str:
+    """Empty if the registry has the image. Docker downloads nothing for this, but Podman can only pull."""
     from docker.errors import APIError
 
+    if is_podman(api):
+        try:
+            list(pull(api, name, platform))
+        except InfrastructureError as error:
+            confirm_alive(api)
+            return " ".join(str(error).split())
+        return ""
     with failing_to(f"look for {name}"):
         try:
             api.inspect_distribution(name)

@@ -12,6 +12,7 @@ from itertools import takewhile
 
 from ci_lib.decisions.joint_verdict import lost_its_peer
 from ci_lib.model.ipc.child_entries import (
+    BeyondLease,
     Born,
     Conflict,
     Ended,
@@ -142,6 +143,8 @@ class Children:
         self.by_pid: dict[int, Child] = {}
         self.waits: dict[int, Waiting] = {}
         self.conflicts: list[Conflict] = []
+        self.has_killed = False  # a signal has ended a child, which may have held a device
+        self._mask: BeyondLease | None = None
         self._place = 0
 
     def record(self, entry: Entry, test: str) -> None:
@@ -151,6 +154,10 @@ class Children:
         if isinstance(entry, Conflict):
             self.conflicts.append(entry)
             return
+        if isinstance(entry, BeyondLease):
+            self._mask = self._mask or entry
+            return
+        self.has_killed |= isinstance(entry, Signalled) or (isinstance(entry, Ended) and entry.code < 0)
         self._place += 1
         child = self.by_pid.setdefault(entry.pid, Child(entry.pid))
         if isinstance(entry, Born):
@@ -185,6 +192,10 @@ class Children:
         if child.born is None:
             child.born = Born(entry.pid, entry.ancestors[0], "program", False, False, is_program=True)
             child.born_in, child.born_at, child.is_started_unseen = test, self._place, True
+
+    def take_mask(self) -> BeyondLease | None:
+        mask, self._mask = self._mask, None
+        return mask
 
     def living(self) -> list[Child]:
         return [c for c in self.by_pid.values() if c.born and (c.is_watched or c.is_launcher) and not c.ended]

@@ -26,6 +26,7 @@ class Capacity:
     jobs: int | None = None  # the most batches at once
     installed: int = 0  # devices
     usable: int = 0  # of those: healthy, and not busy outside ci-lib
+    widest: int = 0  # the most of those that one process group can have, if that is not all
 
     @property
     def room(self) -> int:
@@ -60,7 +61,7 @@ def queued(batch: Batch, seconds: float, capacity: Capacity, threads: int, start
     first, devices = batch[0], 0
     if capacity.installed:
         wanted = (gate.devices for case in batch for gate in case.gates)
-        width = devices = first.devices or max(1, capacity.room, *wanted)
+        width = devices = first.devices or max(1, capacity.widest or capacity.room, *wanted)
     elif capacity.jobs:
         width = 1
     elif first.style in (Style.FILE, Style.SCRIPT):
@@ -107,6 +108,12 @@ def keep_waiting(wait: DeviceWait | None, patience: float, now: float) -> tuple[
     wait = wait or DeviceWait(now)
     tells = not wait.has_told and now - wait.since > _QUIET_SECONDS
     return replace(wait, has_told=wait.has_told or tells), WaitStep(now - wait.since > patience, tells)
+
+
+def pauses(patience: float) -> list[float]:
+    """Between looks at a device that its last process has not freed yet. Huawei's advice is to wait 10 s."""
+    doubling = [0.25 * 2**turn for turn in range(7)]
+    return [pause for pause, total in zip(doubling, itertools.accumulate(doubling)) if total <= patience]
 
 
 def priority(demand: Demand, room: int) -> tuple[bool, float, int]:

@@ -21,6 +21,7 @@ from ci_lib.model.pipeline import Mount
 class Explanation:
     line: str  # the error, what it means and what to do
     infrastructure: bool  # the machine is to blame, so a retry may help
+    is_still_taken: bool = False  # by a process that has ended, so the device will work in a while
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,9 @@ class Family:
     # Its libraries
     cache_variables: ClassVar[tuple[str, ...]] = ()  # folders that each gang must have to itself
     default_env: ClassVar[Mapping[str, str]] = {}
+    plugin_env: ClassVar[Mapping[str, str]] = {}  # defaults wherever its plugins are installed
+    log_variable: ClassVar[str] = ""  # names the folder of the device's logs
+    log_line: ClassVar[str] = "(?!)"  # a regular expression for a line's start, with `level` and `pid`
     loopback_env: ClassVar[Mapping[str, str | None]] = {}  # in a private network; None unsets a variable
     peer_gone: ClassVar[
         tuple[str, ...]
@@ -81,7 +85,16 @@ class Family:
 
     def gang_env(self, devices: Sequence[int], base_port: int, logs: Path) -> dict[str, str]:
         """Variables that confine a gang to these devices, 32 ports from `base_port` and a log folder."""
-        return {self.mask_variable: ",".join(map(str, sorted(devices)))} if self.mask_variable else {}
+        env = {self.mask_variable: ",".join(map(str, sorted(devices))), self.log_variable: str(logs)}
+        return {name: value for name, value in env.items() if name}
+
+    def linked(self, devices: Sequence[Device], count: int) -> list[Sequence[Device]]:
+        """The sets of devices within one of which a lease of `count` must stay."""
+        return [devices]
+
+    def can_join(self, device: Device, count: int) -> bool:
+        """Whether so many such devices can form one process group."""
+        return True
 
     def container_access(self, numbers: Sequence[str], runtimes: Collection[str], host: Path) -> Access:
         """For the devices with these physical numbers, given the engine's runtimes and the host's root."""

@@ -47,6 +47,18 @@ def python_versions() -> dict[str, str]:
     return versions
 
 
+def torch_accelerator() -> str:
+    """The kind of device that torch was built for, such as "cuda". Empty for a CPU build."""
+    folder = _folder("torch")
+    text = (
+        (folder / "version.py").read_text(encoding="utf-8")
+        if folder and (folder / "version.py").exists()
+        else ""
+    )
+    found = re.search(r"""^(cuda|hip|xpu)\b.*= *['"]""", text, re.MULTILINE)
+    return found[1] if found else ""
+
+
 def _folder(package: str) -> Path | None:
     try:
         spec = importlib.util.find_spec(package)

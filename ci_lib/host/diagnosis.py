@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from ci_lib.devices import families
 from ci_lib.devices.family import Family
+from ci_lib.devices.leases import Chips
 from ci_lib.linux import boot
 from ci_lib.model.errors import CiLibError, InfrastructureError
 from ci_lib.model.hardware.devices import Device
@@ -28,6 +29,7 @@ class Diagnosis:
     docker: str
     problems: tuple[str, ...]
     is_broken: bool  # a probe failed, so the rest cannot be trusted
+    chips: Chips | None = None
 
 
 def examine(python: str) -> Diagnosis:
@@ -50,14 +52,16 @@ def examine(python: str) -> Diagnosis:
         faults.append(str(error))
     for one in families.FAMILIES:  # a toolkit can be installed where there is no device
         versions.update(one.versions())
+    chips = Chips(known, devices) if devices else None
+    leased = chips.leased() if chips else set()
     problems = (
         *faults,
         *patches,
-        *_device_problems(known, devices),
+        *_device_problems(known, devices, leased),
         *_version_problems(python, known, versions),
     )
     backend = family.backend if family else ""
-    return Diagnosis(python, backend, devices, versions, *engine.status(), problems, bool(faults))
+    return Diagnosis(python, backend, devices, versions, *engine.status(), problems, bool(faults), chips)
 
 
 def _try_import(python: str, family: Family, versions: dict[str, str]) -> None:
@@ -89,14 +93,14 @@ def _ask(command: list[str], what: str, advice: str = "") -> str:
     return done.stdout
 
 
-def _device_problems(family: Family, devices: tuple[Device, ...]) -> Iterator[str]:
+def _device_problems(family: Family, devices: tuple[Device, ...], leased: set[int]) -> Iterator[str]:
     for device in devices:
         if not device.healthy:
             yield f"Device {device.id} reports {device.health}, so it is not leased. Reset it, or have it looked at."
-        elif device.busy:
+        elif device.busy and device.id not in leased:
             yield (
-                f"Device {device.id} is busy. If no test run is using it, find the process with "
-                f"`{family.tool}`; until that ends, the device is not leased."
+                f"Device {device.id} is busy outside ci-lib: it runs a process, or its memory is in use. "
+                f"`{family.tool}` shows that. Until it is free, it is not leased."
             )
 
 

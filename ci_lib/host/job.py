@@ -14,7 +14,7 @@ from pathlib import Path
 
 from ci_lib.devices import gates
 from ci_lib.devices.families import CPU
-from ci_lib.host import results
+from ci_lib.host import provenance, results
 from ci_lib.host.cancellation import Cancellation, Cancelled
 from ci_lib.host.results import new_run_name
 from ci_lib.model.errors import CiLibError, Exit, UsageError, explain
@@ -81,6 +81,7 @@ def execute(request: Request, run: Run) -> JobRecord:
     )
     only = () if request.is_filtered else request.only or None
     paths = tuple(_from_root(path, run.root) for path in request.paths)
+    header = provenance.added_to(header, run.root)
     job = _JobOutput(replace(header, only=only, is_step=request.is_step, paths=paths), folder, run)
     try:
         events = request.executor(_spec(request, run, folder, durations), run.stop)

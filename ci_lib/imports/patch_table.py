@@ -90,6 +90,7 @@ TABLE = (
     Dependency("os", "kill killpg waitpid _exit", _DEATHS, True),
     Dependency("os", "waitid environ._data getpid urandom", _WARM, True),
     Dependency("os", "rename replace remove unlink rmdir", "the guard on private folders", True),
+    Dependency("os", "putenv unsetenv system", "the mapping of a test's device mask into its lease", True),
     Dependency("shutil", "rmtree", "the guard on private folders", True),
     Dependency("importlib._bootstrap", "_find_and_load", _WARM, True),
     Dependency("builtins", "__import__ open", _WARM, True),
@@ -138,6 +139,9 @@ TABLE = (
         "FileBaton.try_acquire FileBaton.release",
         "the removal of an extension's build lock after a kill",
         patch="build_locks.watch_batons",
+    ),
+    Dependency(
+        "torch_npu", "_C._npu_getDeviceCount", "the check that a forked process obeys its device mask"
     ),
     Dependency("_pytest.outcomes", "Skipped", _SKIPS, patch="caught_skips.watch_skips"),
     Dependency("_pytest.config", "create_terminal_writer", _SESSIONS, True),

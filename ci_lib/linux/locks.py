@@ -39,6 +39,19 @@ def is_locked(path: Path) -> bool:
     return fd is None
 
 
+def publish(path: Path, content: bytes) -> None:
+    """For a note beside the locks. It replaces another user's, and nobody reads half of it."""
+    draft = path.with_name(f"draft-{os.urandom(6).hex()}")
+    with contextlib.suppress(OSError):
+        try:
+            with draft.open("xb") as file:
+                os.fchmod(file.fileno(), 0o644)
+                file.write(content)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
 def _open(path: Path) -> int:
     """Read-only, which is enough to lock a file that another user made."""
     try:

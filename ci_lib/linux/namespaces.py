@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import errno
 import fcntl
 import os
 import socket
@@ -25,6 +26,11 @@ def enter_private_network() -> None:
         with _unshared(_CLONE_NEWNET), socket.socket() as control:
             fcntl.ioctl(control, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
     except OSError as error:
+        if error.errno == errno.EINVAL and len(os.listdir("/proc/self/task")) > 1:
+            raise UsageError(
+                "a library has started a thread in a forked process, so that cannot make a network namespace. "
+                "CANN does, unless ASCEND_COREDUMP_SIGNAL is `none`. Or remove `private_network` from the suite."
+            ) from None
         raise UsageError(
             f"the kernel refuses a network namespace ({error.strerror}), as it does in a default Docker "
             "container. Remove `private_network` from the suite: torch's store ports are isolated without it."

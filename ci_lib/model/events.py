@@ -33,6 +33,8 @@ class JobStarted:
     only: Optional[tuple[str, ...]] = None
     is_step: Optional[bool] = None  # it runs the commands of a workflow's step, and no suite
     paths: tuple[str, ...] = ()  # that the command named in place of a suite, from the folder that it ran in
+    host: str = ""
+    commit: str = ""  # that was checked out
 
 
 @dataclass(frozen=True)

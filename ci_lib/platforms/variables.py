@@ -14,6 +14,8 @@ class CiJob:
     pipeline_id: str  # the jobs of one pipeline are one run
     project_folder: str  # from which the service finds attachments
     has_diff: bool  # jobs that run only for certain changes may be left out
+    commit: str
+    runner: str  # its name
 
 
 def ci_job(environ: Mapping[str, str]) -> CiJob:
@@ -23,4 +25,6 @@ def ci_job(environ: Mapping[str, str]) -> CiJob:
         pipeline_id=environ.get("CI_PIPELINE_ID", ""),
         project_folder=environ.get("CI_PROJECT_DIR", ""),
         has_diff=is_change and not environ.get("CI_COMMIT_TAG"),
+        commit=environ.get("CI_COMMIT_SHA", ""),
+        runner=environ.get("CI_RUNNER_DESCRIPTION", ""),
     )

@@ -13,7 +13,7 @@ from typing import Any
 import pytest
 
 from ci_lib.decisions.joint_verdict import joint_verdict
-from ci_lib.host import results
+from ci_lib.host import provenance, results
 from ci_lib.model.errors import Exit
 from ci_lib.model.events import FORMAT, Collected, Described, Fault, JobFinished, JobStarted, Started
 from ci_lib.model.hardware.launchers import Launcher
@@ -45,9 +45,10 @@ class Launched:
         self._journal = results.Journal(
             results.new_job_folder(base, self._run, f"pytest/rank{launcher.rank}")
         )
-        self._journal.append(
-            JobStarted(FORMAT, self._run, "pytest", time.time(), rank=launcher.rank, world_size=launcher.size)
+        header = JobStarted(
+            FORMAT, self._run, "pytest", time.time(), rank=launcher.rank, world_size=launcher.size
         )
+        self._journal.append(provenance.added_to(header, config.invocation_params.dir))
         device = machine.devices[0].name if machine.devices else ""
         self._journal.append(Described(machine.backend, device, len(machine.devices), machine.versions))
         self._journal.append(Collected(tuple(item.nodeid for item in self._tests)))

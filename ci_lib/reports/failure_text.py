@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shlex
+from collections.abc import Sequence
 
 from ci_lib.model.results.job_record import JobRecord
 from ci_lib.model.results.records import Fate, RankResult, Verdict
@@ -46,9 +47,16 @@ def account(verdict: Verdict, job: JobRecord) -> str:
             twin = shown.setdefault(_identity(result), result.who)
             text = result.detail if twin == result.who else f"(the same as {twin})"
             parts.append(f"--- {result.who} ---\n{text}")
+    if verdict.chips:
+        parts.append(f"It ran on {where(verdict.chips, job.header.host, job.header.commit)}.")
     if command := rerun_command(verdict, job):
         parts.append(f"To reproduce: {command}")
     return "\n\n".join(part.strip("\n") for part in parts if part)
+
+
+def where(chips: Sequence[int], host: str, commit: str) -> str:
+    devices = f"chip{'s' * (len(chips) > 1)} {', '.join(map(str, chips))}" if chips else ""
+    return " of ".join(filter(None, (devices, host))) + f", at commit {commit[:12]}" * bool(commit)
 
 
 def _identity(result: RankResult) -> tuple[str, ...]:

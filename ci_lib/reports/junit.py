@@ -52,9 +52,10 @@ def render(job: JobRecord, strict: bool = False, folder: str = "") -> bytes:
         _add_earlier_attempts(element, verdict, job, limit)
         if strict:
             element.attrib.pop("file", None)
-        elif verdict.properties:
+        elif verdict.properties or verdict.chips:
             properties = ET.SubElement(element, "properties")
-            for name, value in verdict.properties.items():
+            chips = {"chips": ",".join(map(str, verdict.chips))} if verdict.chips else {}
+            for name, value in {**chips, **verdict.properties}.items():
                 ET.SubElement(
                     properties, "property", name=printable(name), value=printable(clip(value, 1000))
                 )
@@ -119,7 +120,13 @@ def _add_earlier_attempts(element: ET.Element, last: Verdict, job: JobRecord, li
 
 def _properties(job: JobRecord) -> dict[str, str]:
     header, machine = job.header, job.machine
-    properties = {"cell": header.cell, "seed": str(header.seed), **header.axes}
+    properties = {
+        "cell": header.cell,
+        "seed": str(header.seed),
+        "host": header.host,
+        "commit": header.commit,
+        **header.axes,
+    }
     if machine:
         properties.update(machine.versions, backend=machine.backend, device=machine.device or "cpu")
         properties["stands_in_for"] = machine.stands_in_for

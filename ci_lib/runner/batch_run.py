@@ -30,11 +30,12 @@ from ci_lib.model.scheduling.batches import (
     settle,
 )
 from ci_lib.runner.context import JobContext
+from ci_lib.runner.device_pool import HeldDevices
 from ci_lib.runner.forking.keepers import Keeper, Keepers
 from ci_lib.runner.gangs import session_ends
 from ci_lib.runner.gangs.child_ledger import Ledger
 from ci_lib.runner.gangs.gang import Gang, Lease
-from ci_lib.runner.gangs.judging import explained, judge, judge_late, lost_evidence
+from ci_lib.runner.gangs.judging import explained, judge, judge_late, lost_evidence, why_still_taken
 from ci_lib.runner.gangs.supervision import Supervision
 from ci_lib.runner.gangs.workers import Worker
 from ci_lib.runner.gangs.workspace import Workspace
@@ -45,8 +46,15 @@ _MANY_TESTS, _REST_SECONDS = 100, 0.03
 
 class BatchRun:
     def __init__(
-        self, job: JobContext, keepers: Keepers, lease: Lease, batch: Batch, is_side_by_side: bool
+        self,
+        job: JobContext,
+        keepers: Keepers,
+        lease: Lease,
+        held: HeldDevices,
+        batch: Batch,
+        is_side_by_side: bool,
     ) -> None:
+        self._held = held
         self._job, self._keepers, self._lease, self._first = job, keepers, lease, batch[0]
         self._is_side_by_side = is_side_by_side and not batch[0].alone
         self._is_covered = not batch[0].is_plain and job.folder.wants_covers(self._is_side_by_side)
@@ -71,6 +79,9 @@ class BatchRun:
                 while True:
                     await self._run_gang(keeper, workspace, first_session.gang if first_session else None)
                     first_session = None
+                    if not self._is_done() and not await self._held.until_free():
+                        self._put_off = tuple(self._pending) or (self._first,)
+                        self._pending.clear()
                     # A retry must not stumble on what the failure left.
                     needs_new_place = self._is_retry or self._is_whole != is_whole
                     if needs_new_place or not keeper.worker.is_connected or self._is_done():
@@ -125,8 +136,15 @@ class BatchRun:
             if not started:
                 gang.start(keeper.worker, self._tasks(gang, keeper))
             may_exit = await self._work(gang, keeper, is_first_session=bool(started))
-            self._judge_late_deaths()
+            self._judge_late_deaths(gang)
             swept = await self._keepers.sweep(keeper)
+            has_killed = swept.leaks or self._ledger.children.has_killed
+            if (
+                has_killed
+                or not all(worker.exit and not worker.exit.code for worker in gang.workers)
+                or not may_exit
+            ):
+                self._held.is_abandoned = True
             if swept.leaks and may_exit:
                 job.warn(f"leak: {self._label} left running, and ci-lib ended: {', '.join(swept.leaks)}")
             for port in gang.shared_ports():
@@ -136,7 +154,7 @@ class BatchRun:
                     "keeps all programs apart, and so does --jobs 1."
                 )
         finally:
-            gang.clean_up(self._has_failed, is_first_session=bool(started))
+            gang.clean_up(is_first_session=bool(started))
 
     async def _work(self, gang: Gang, keeper: Keeper, is_first_session: bool) -> bool:
         """Says whether the gang has exited in order."""
@@ -226,7 +244,9 @@ class BatchRun:
             return False
         if step.is_complete:
             return True
-        verdict = explained(step.with_collectives(joint_verdict("", step.with_output())), job)
+        verdict = explained(step.with_collectives(joint_verdict("", step.with_output())), gang)
+        if self._starts_again(verdict, gang):
+            return False
         while self._pending:  # a new gang would fare no better
             case = self._pending[0]
             self._settle(case, verdicts.in_phase(Phase.IMPORT, verdict, case.id), case.retries)
@@ -270,8 +290,7 @@ class BatchRun:
             after, blames_child = step.aftermath(), any(result.child for result in verdict.ranks[:1])
             if not reuse.can_run_another(case.style, after, blames_child) or self._is_retry:
                 return reuse.can_exit_in_order(case.style, after)
-            for log in gang.logs.values():
-                log.mark()
+            gang.mark_logs()
         return True
 
     def _allow_running_ahead(self, gang: Gang, keeper: Keeper) -> None:
@@ -328,6 +347,7 @@ class BatchRun:
         if not case.is_repeat:
             job.emit(Started(case.id))
         ledger.test = case.id
+        self._held.show(case.id)
         timeout = min(case.timeout, round(self._time_left(case), 1) or 0.1)
         step = Supervision(gang, timeout, ledger, case.expect_deaths, is_last=case.style is Style.FRESH)
         try:
@@ -336,23 +356,36 @@ class BatchRun:
             verdict = joint_verdict(case.id, step.with_output())
             if verdict.outcome.is_bad and not case.is_repeat:
                 seconds, is_blameless = time.monotonic() - started, verdict.ranks[0].fate is Fate.STOPPED
-                job.give(replace(verdict, seconds=seconds, infrastructure=is_blameless))
+                job.give(replace(verdict, seconds=seconds, infrastructure=is_blameless, chips=gang.chips))
             raise
         seconds = step.ahead.seconds if step.ahead else round(time.monotonic() - started, 3)
         job.seconds_by_file[case.file] += seconds
         if step.ahead:  # so it had no children, and whatever the ledger shows by now is a later test's
             self._ledger = Ledger(gang)
-        verdict = replace(judge(case, step, None if step.ahead else ledger, job), seconds=seconds)
+        verdict = replace(
+            judge(case, step, None if step.ahead else ledger, gang), seconds=seconds, chips=gang.chips
+        )
         if timeout < case.timeout and any(result.fate is Fate.TIMED_OUT for result in verdict.ranks):
             hint = f"That was what was left of its file's limit, {job.suite.file_timeout:g} s."
             verdict = replace(verdict, hints=(*verdict.hints, hint))
-        if step.ahead or not self._is_put_off(case, verdict, gang):
+        if step.ahead or not (self._starts_again(verdict, gang) or self._is_put_off(case, verdict, gang)):
             job.stop = job.stop or step.stop
             for result in () if case.is_repeat else step.discarded:
                 job.retrying[case.id] = job.give(joint_verdict(case.id, [result]))
             retries = 0 if step.ahead else case.retries + step.reruns()  # its process is in the next test
             self._settle(case, self._with_earlier_tests(case, verdict), retries)
         return step, verdict
+
+    def _starts_again(self, verdict: Verdict, gang: Gang) -> bool:
+        """A device that is still taken says nothing about the test."""
+        if not (why := why_still_taken(verdict, gang)):
+            self._held.have_worked()
+            return False
+        waited = (
+            verdict.seconds if verdict.phase is Phase.SETUP else 0
+        )  # a marked test's ranks do that themselves
+        self._is_retry = self._held.may_start_again(verdict.test or self._label, why, waited)
+        return self._is_retry
 
     def _with_earlier_tests(self, case: Case, verdict: Verdict) -> Verdict:
         if case.style not in (Style.REUSED, Style.TORCHRUN) or not verdict.outcome.is_bad:
@@ -399,7 +432,7 @@ class BatchRun:
         if not self._is_retry:
             self._pending.popleft()
 
-    def _judge_late_deaths(self) -> None:
+    def _judge_late_deaths(self, gang: Gang) -> None:
         ledger = self._ledger
         ledger.update()
         if ledger.has_lost_evidence():
@@ -413,7 +446,7 @@ class BatchRun:
                 and verdict.outcome is Outcome.PASSED
                 and not (case.expect_deaths or case.is_repeat or case in self._pending)
             ):
-                late = judge_late(verdict, [c for c in unnoticed if c.test == test], ledger, self._job)
+                late = judge_late(verdict, [c for c in unnoticed if c.test == test], ledger, gang)
                 if late is not verdict:
                     self._has_failed = True
                     self._job.give(late)

@@ -75,7 +75,7 @@ class _Finder:
             workers = collecting.gang.workers
             collections = [worker.collection for worker in workers if worker.collection]
             if len(collections) == len(workers):
-                self._take_in(collections, found, is_first)
+                self._take_in(collections, found, collecting.gang, is_first)
                 if is_first and not self._ranks:
                     found.session = collecting
                 else:
@@ -132,7 +132,9 @@ class _Finder:
             gang.allow_warm_children(test for test in job.suite.tests if os.path.isfile(test))
         return await one_off_gangs.start(self._keepers, self._parent, gang, COLLECTION_CASE, tasks)
 
-    def _take_in(self, collections: Sequence[Collection], found: Discovery, is_first: bool) -> None:
+    def _take_in(
+        self, collections: Sequence[Collection], found: Discovery, gang: Gang, is_first: bool
+    ) -> None:
         first = collections[0]
         if first.misuse:
             raise UsageError(first.misuse)
@@ -143,7 +145,7 @@ class _Finder:
             same = [problem for problem in problems if problem.id == name]
             # A class that cannot be collected leaves the rest of its file standing.
             found.uncollected[name if "::" in name else same[0].file] = explained(
-                joint_verdict(name, [p.result for p in same]), self._job
+                joint_verdict(name, [p.result for p in same]), gang
             )
         for rank, collection in enumerate(collections[1:], 1):
             for test in set(collection_ids(first)) ^ set(collection_ids(collection)):

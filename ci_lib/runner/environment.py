@@ -12,7 +12,13 @@ from ci_lib.devices.families import FAMILIES
 from ci_lib.linux import boot
 from ci_lib.model.hardware.devices import Machine
 from ci_lib.model.hardware.ports import PortBlock
-from ci_lib.model.ipc.gang_files import CELL_VARIABLE, COVER_VARIABLE, SEED_VARIABLE, WORKDIR_VARIABLE
+from ci_lib.model.ipc.gang_files import (
+    CELL_VARIABLE,
+    COVER_VARIABLE,
+    LEASE_VARIABLE,
+    SEED_VARIABLE,
+    WORKDIR_VARIABLE,
+)
 from ci_lib.model.suite import CLAIMED_AXES, JobSpec
 
 _HOST = "127.0.0.1"
@@ -45,7 +51,7 @@ def for_job(spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:
     for family in FAMILIES:  # all of them, since a test may use the CPU's backend beside its device's
         defaults.update(family.default_env)
     # These describe whoever started us: no agent hosts a store for our ranks, and no test is running yet.
-    outer = ("TORCHELASTIC_USE_AGENT_STORE", "PYTEST_CURRENT_TEST", COVER_VARIABLE)
+    outer = ("TORCHELASTIC_USE_AGENT_STORE", "PYTEST_CURRENT_TEST", COVER_VARIABLE, LEASE_VARIABLE)
     env = {**defaults, **{name: value for name, value in inherited.items() if name not in outer}}
     env.update({"PYTHONUNBUFFERED": "1", SEED_VARIABLE: str(spec.seed)})
     if not env["PYTHONHASHSEED"].isdecimal():
@@ -65,7 +71,9 @@ def for_machine(spec: JobSpec, env: Mapping[str, str], machine: Machine) -> dict
     unnamed_cell = f"{machine.backend}-{machine.devices[0].name if devices else 'cpu'}"
     # Without devices the scheduler starts as many ranks as there are cores.
     threads = max(1, min(usable_cores() // devices, _MAX_THREADS)) if devices else 1
+    installed = (one for one in FAMILIES if any(plugin in machine.versions for plugin in one.plugins))
     return {
+        **{name: env.get(name, value) for one in installed for name, value in one.plugin_env.items()},
         "OMP_NUM_THREADS": env.get("OMP_NUM_THREADS", str(threads)),
         CELL_VARIABLE: spec.cell.id if spec.cell else unnamed_cell,
     }

@@ -10,6 +10,7 @@ from ci_lib.model.events import Note
 from ci_lib.model.ipc.protocol import Task
 from ci_lib.model.results.records import Verdict
 from ci_lib.runner.context import JobContext
+from ci_lib.runner.device_pool import HeldDevices
 from ci_lib.runner.forking.keepers import Keeper, Keepers
 from ci_lib.runner.forking.warm_parents import WarmParent
 from ci_lib.runner.gangs.gang import Gang, Lease
@@ -17,7 +18,7 @@ from ci_lib.runner.gangs.judging import explained
 from ci_lib.runner.gangs.supervision import Supervision
 
 _TRIAL_SECONDS = 60.0
-COVERAGE_CASE = "(coverage)"
+TRIAL, COVERAGE_CASE = "trial-fork", "(coverage)"
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class OneOffGang:
             await self.gang.dismiss(self.gang.job.suite.grace)
         await keepers.sweep(self.keeper)
         await keepers.take_back(self.keeper)
-        self.gang.clean_up(self.verdict.outcome.is_bad, is_first_session)
+        self.gang.clean_up(is_first_session)
 
 
 async def start(
@@ -50,20 +51,24 @@ async def start(
     waiting = step(gang)
     await waiting.run()
     results = waiting.with_output()
-    verdict = explained(joint_verdict(name, results), gang.job)
+    verdict = explained(joint_verdict(name, results), gang)
     return OneOffGang(
         keeper, gang, replace(verdict, ranks=verdict.ranks or tuple(results)), waiting.is_complete
     )
 
 
-async def try_fork(job: JobContext, keepers: Keepers, lease: Lease) -> None:
+async def try_fork(job: JobContext, keepers: Keepers, lease: Lease, held: HeldDevices) -> None:
     """Whether a driver survives a fork is not documented, so each run finds out."""
-    gang, seconds = Gang(job, lease, "trial-fork"), min(_TRIAL_SECONDS, max(job.suite.timeout, 20))
+    gang, seconds = (
+        Gang(job, lease, TRIAL),
+        min(_TRIAL_SECONDS, max(job.suite.timeout, 20)) + sum(lease.pauses),
+    )
     tasks = [replace(gang.task(), trial=True)]
     trial = await start(
-        keepers, keepers.parents.root, gang, "trial-fork", tasks, lambda gang: Supervision(gang, seconds)
+        keepers, keepers.parents.root, gang, TRIAL, tasks, lambda gang: Supervision(gang, seconds)
     )
     await trial.end(keepers)
+    held.is_abandoned = trial.verdict.outcome.is_bad
     if trial.verdict.outcome.is_bad:
         job.why_cold = "a forked process could not use its device"
         last_words = trial.verdict.ranks[0].output.strip().rpartition("\n")[2]

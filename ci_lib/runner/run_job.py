@@ -24,6 +24,7 @@ from ci_lib.model.scheduling.batches import DEFAULT_RANKS, Case, Estimates, is_w
 from ci_lib.model.suite import JobSpec, Suite
 from ci_lib.runner import last_failed, notices, one_off_gangs, patch_check
 from ci_lib.runner.context import JobContext
+from ci_lib.runner.device_pool import DevicePool
 from ci_lib.runner.discovery import COLLECTION_CASE, Discovery, discover
 from ci_lib.runner.forking.first_session import FirstSession
 from ci_lib.runner.forking.keepers import Keepers
@@ -62,7 +63,9 @@ async def run_job(spec: JobSpec, root: Root, emit: Callable[[Event], None]) -> N
         # Meanwhile the root is starting.
         predicted = prediction.of_suite(spec.files or spec.suite.tests, spec.root, root.env)
         patch_check.of_python(job)
-        scheduler = Scheduler(job)
+        pool = DevicePool(family, machine.devices, spec.suite, emit)
+        await pool.settle()
+        scheduler = Scheduler(job, pool)
         keepers = Keepers(job, parents, stack.enter_context(scheduler.view()))
         stack.callback(lambda: last_failed.update(job.collection.last_failed_file, job.verdicts.values()))
         await _run(job, scheduler, keepers, predicted)
@@ -90,8 +93,8 @@ async def _run(job: JobContext, scheduler: Scheduler, keepers: Keepers, predicte
     suite = job.suite
     await keepers.parents.wait_for_root()
     if job.machine.devices and not job.why_cold and not suite.commands:
-        async with scheduler.lease(1) as lease:
-            await one_off_gangs.try_fork(job, keepers, lease)
+        async with scheduler.lease(1, one_off_gangs.TRIAL) as (lease, held):
+            await one_off_gangs.try_fork(job, keepers, lease, held)
 
     found = await _find_tests(job, scheduler, keepers, predicted)
     patch_check.of_workers(job)
@@ -130,7 +133,7 @@ async def _find_tests(
         job.collection = Collection(effects=ImportEffects(imports=tuple(predicted)))
         return Discovery(find_scripts(job.spec))
     if suite.launch == "torchrun":
-        async with scheduler.lease(suite.ranks or DEFAULT_RANKS) as lease:
+        async with scheduler.lease(suite.ranks or DEFAULT_RANKS, COLLECTION_CASE) as (lease, _):
             found = await discover(job, keepers, lease, suite.ranks or DEFAULT_RANKS, predicted)
     else:
         found = await discover(job, keepers, keepers.view, None, predicted)

@@ -20,6 +20,7 @@ from ci_lib.model.scheduling.batches import Batch, is_within, settle
 from ci_lib.model.suite import JobSpec
 from ci_lib.runner.batch_run import BatchRun
 from ci_lib.runner.context import JobContext
+from ci_lib.runner.device_pool import HeldDevices
 from ci_lib.runner.forking.keepers import Keeper, Keepers
 from ci_lib.runner.gangs.gang import Gang, Lease
 from ci_lib.runner.gangs.judging import judge
@@ -43,9 +44,15 @@ class ScriptRun(BatchRun):
     """The batch begins as one case that stands for the file. That gets a verdict if it fails or starts no test."""
 
     def __init__(
-        self, job: JobContext, keepers: Keepers, lease: Lease, batch: Batch, is_side_by_side: bool
+        self,
+        job: JobContext,
+        keepers: Keepers,
+        lease: Lease,
+        held: HeldDevices,
+        batch: Batch,
+        is_side_by_side: bool,
     ) -> None:
-        super().__init__(job, keepers, lease, batch, is_side_by_side)
+        super().__init__(job, keepers, lease, held, batch, is_side_by_side)
         self._label = os.path.relpath(batch[0].file, job.spec.root)
         self._pending = deque(case for case in batch if case.id != self._label)
         self._first = replace(batch[0], id=self._label, is_repeat=False)
@@ -78,7 +85,7 @@ class ScriptRun(BatchRun):
             worker.collection = None
             verdict = await self._run_own_code(gang)
             if worker.collection is None or verdict.outcome.is_bad:
-                if not self._is_put_off(self._first, verdict, gang):
+                if not (self._starts_again(verdict, gang) or self._is_put_off(self._first, verdict, gang)):
                     self._judge_file(verdict, worker.exit, has_tests)
                 return worker.exit is not None
             has_tests = True
@@ -96,7 +103,7 @@ class ScriptRun(BatchRun):
         await step.run()
         seconds = round(time.monotonic() - started, 3)
         job.seconds_by_file[case.file] += seconds
-        return replace(judge(case, step, self._ledger, job), seconds=seconds)
+        return replace(judge(case, step, self._ledger, gang), seconds=seconds, chips=gang.chips)
 
     def _adopt(self, local: Collection) -> None:
         """`_take_on` has done it."""

@@ -6,7 +6,13 @@ import contextlib
 import os
 import posix  # its functions are those of `os`, which tests patch
 
-from ci_lib.model.ipc.gang_files import GANG_VARIABLE, KEEPER_VARIABLE, PORTS_VARIABLE, intact_file
+from ci_lib.model.ipc.gang_files import (
+    GANG_VARIABLE,
+    KEEPER_VARIABLE,
+    LEASE_VARIABLE,
+    PORTS_VARIABLE,
+    intact_file,
+)
 
 variables: dict[str, str] = {}
 worker_pid = 0  # of the process that the runner has started
@@ -14,7 +20,7 @@ _outputs: list[object] = []
 
 
 def note() -> None:
-    names = (GANG_VARIABLE, KEEPER_VARIABLE, PORTS_VARIABLE)
+    names = (GANG_VARIABLE, KEEPER_VARIABLE, PORTS_VARIABLE, LEASE_VARIABLE)
     variables.update({name: os.environ[name] for name in names if name in os.environ})
     note_outputs()
 
@@ -33,6 +39,10 @@ def _output_files() -> list[object]:
         return [posix.fstat(fd).st_ino for fd in (1, 2)]
     except OSError:
         return []
+
+
+def has_devices() -> bool:
+    return LEASE_VARIABLE in variables
 
 
 def gang() -> str:

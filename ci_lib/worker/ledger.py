@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from os import getpid  # by name: tests patch the modules
 from time import monotonic
 
-from ci_lib.model.ipc.child_entries import ENTRIES, Conflict, Ended, Entry, Noticed
+from ci_lib.model.ipc.child_entries import ENTRIES, BeyondLease, Conflict, Ended, Entry, Noticed
 from ci_lib.model.ipc.gang_files import ledger_file
 from ci_lib.model.text import clip, headline
 from ci_lib.worker import gang_env
@@ -42,6 +42,10 @@ def notice(pid: int) -> None:
 
 def report_conflict(why: str, needs_real_folder: bool = False) -> None:
     write(Conflict(getpid(), why, needs_real_folder))
+
+
+def report_mask(setting: str, needed: int) -> None:
+    write(BeyondLease(setting, needed))
 
 
 def is_skip(error: BaseException | None) -> bool:

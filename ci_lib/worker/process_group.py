@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import importlib
 import itertools
+import sys
+from time import sleep  # by name: tests patch the module
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ import torch.distributed as dist
 
 from ci_lib.linux.resolver import without_name_servers
 from ci_lib.model.ipc.protocol import Task
+from ci_lib.worker.forking import fork_safety
 from ci_lib.worker.world import World
 
 
@@ -19,12 +22,33 @@ def set_device(task: Task, index: int) -> torch.device:
         importlib.import_module(plugin)
     if task.device_type == "cpu":
         return torch.device("cpu")
-    getattr(torch, task.device_type).set_device(index)
-    return torch.device(task.device_type, index)
+    # Trying again here spares the peers, whose devices would in turn stay taken if they were stopped.
+    pauses = list(task.pauses)
+    while True:
+        try:
+            getattr(torch, task.device_type).set_device(index)
+        except RuntimeError as error:
+            if not pauses or not _is_still_taken(task, error):
+                raise
+            print(f"ci-lib: device {index} is still taken; trying again in {pauses[0]:g} s", file=sys.stderr)
+            sleep(pauses.pop(0))
+        else:
+            return torch.device(task.device_type, index)
+
+
+def _is_still_taken(task: Task, error: Exception) -> bool:
+    from ci_lib.devices.families import FAMILIES
+
+    explanations = (one.explain(str(error)) for one in FAMILIES if one.backend == task.backend)
+    return any(one and one.is_still_taken for one in explanations)
 
 
 def try_device(task: Task) -> None:
     """Raises, crashes or hangs if this process cannot use its device."""
+    if (count := fork_safety.visible_devices(task)) not in (None, 1):
+        raise RuntimeError(
+            f"its mask names one device, and it sees {count}: an import has called the runtime"
+        )
     sent = torch.arange(4.0)
     if not torch.equal(sent.to(set_device(task, 0)).cpu(), sent):
         raise RuntimeError("a tensor came back from the device changed")

@@ -14,12 +14,12 @@ from ci_lib.linux import boot, namespaces
 from ci_lib.linux.channel import Channel
 from ci_lib.linux.shell import strict_shell
 from ci_lib.model.errors import UsageError
-from ci_lib.model.ipc.gang_files import COVER_VARIABLE, KEEPER_VARIABLE
+from ci_lib.model.ipc.gang_files import COVER_VARIABLE, GANG_VARIABLE, KEEPER_VARIABLE, LEASE_VARIABLE
 from ci_lib.model.ipc.import_log import Import
 from ci_lib.model.ipc.protocol import MESSAGES, Ready, Task
 from ci_lib.worker import gang_env
-from ci_lib.worker.forking import preloaded, preloading, warm_start
-from ci_lib.worker.patches import covered_entries, import_hook
+from ci_lib.worker.forking import fork_safety, preloaded, preloading, warm_start
+from ci_lib.worker.patches import covered_entries, device_masks, import_hook
 
 
 def take_up(task: Task, kept: Collection[str] = ()) -> None:
@@ -28,12 +28,16 @@ def take_up(task: Task, kept: Collection[str] = ()) -> None:
     os.dup2(log, 1)
     os.dup2(log, 2)
     os.close(log)
+    if LEASE_VARIABLE in task.env:
+        gang_env.variables[GANG_VARIABLE] = task.env[GANG_VARIABLE]
+        device_masks.take_lease(task.env)
     os.environ.update({k: v for k, v in {**task.env, **task.suite_env}.items() if k not in kept})
     if not task.is_root:
         preloaded.accepted.update(task.env)
     os.chdir(task.cwd)
     tempfile.tempdir = None
     gang_env.note()
+    device_masks.apply_again()
     gang_env.worker_pid = os.getpid()
     import_hook.stop_recording_stacks()
     import_hook.record_stacks()
@@ -60,7 +64,10 @@ def prepare_keeper(task: Task) -> Ready:
         return Ready(unsafe.why, unsafe.module, unsafe.is_lasting)
     if wanted:
         preload_for_ranks()
-    return Ready(variables=tuple(preloaded.variables_read()), has_patches=len(preloaded.patches) > patches)
+    read = preloaded.variables_read()
+    if wanted and gang_env.has_devices() and preloaded.loaded("torch"):
+        read |= fork_safety.fixed_mask(task)
+    return Ready(variables=tuple(read), has_patches=len(preloaded.patches) > patches)
 
 
 def preload_for_ranks() -> None:
@@ -88,5 +95,5 @@ def start_afresh(task: Task, channel: Channel, env: dict[str, str], why: str) ->
 def run_command(command: str) -> NoReturn:
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
-    words = strict_shell(command)
+    words = strict_shell(device_masks.in_command(command, is_shell_line=True))
     os.execv(words[0], words)

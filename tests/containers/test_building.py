@@ -110,12 +110,77 @@ def test_an_error_inside_a_pull_fails_although_the_old_image_is_there(project, l
     write_pipeline(project, "old:1", command="true")
     answers = {
         "/images/old:1/json": {"RepoDigests": ["old@sha256:0"]},
+        "/distribution/old:1/json": {"Descriptor": {}},
         "/images/create": {"errorDetail": {"message": "no space"}},
     }
     with Relay(lab, answers) as relay:
         ran = project.run(*BUILD, env=relay.env)
     assert ran.code == 3
     assert "could not pull old:1: no space" in ran.output
+
+
+def test_an_image_that_was_loaded_by_hand_is_used(project, lab):
+    name = f"{lab.registry}/by-hand:1"
+    lab.api.tag(lab.base, *name.rsplit(":", 1))
+    write_pipeline(project, name, command="true")
+    assert built(project.run(*BUILD)) == [name]
+    # As the containerd store describes it.
+    with Relay(lab, {f"/images/{name}/json": {"RepoDigests": ["by-hand@sha256:0"]}}) as relay:
+        ran = project.run(*BUILD, env=relay.env)
+    assert built(ran) == [name]
+    assert "keeping the engine's own" in ran.output
+
+
+@pytest.mark.parametrize(
+    ("torch", "complaint"),
+    [("2.12.0+cu130'\\ncuda = '13.0", "is a CUDA build"), ("2.11.0+cpu", "is not built for torch 2.11.0")],
+    ids=["cuda", "other-release"],
+)
+def test_an_image_whose_torch_npu_cannot_load_is_not_kept(project, lab, torch, complaint):
+    for package, version in (("torch", torch.replace("\\n", "\n")), ("torch_npu", "2.12.0")):
+        project.write(f"image/site/{package}/__init__.py", "")
+        project.write(f"image/site/{package}/version.py", f"__version__ = '{version}'")
+    write_image(project, "ARG TORCH_NPU\nCOPY site /site\nENV PYTHONPATH=/site", {"torch_npu": "2.12.0"})
+    ran = project.run(*BUILD)
+    assert ran.code == 3
+    assert complaint in ran.output
+    assert not lab.tags("ci-lib-own:npu2.12.0")
+
+
+def test_a_shell_and_python_are_enough_and_the_user_has_a_passwd_entry(project, lab):
+    only = "RUN find /usr/bin /usr/sbin ! -type d ! -name sh ! -name dash ! -name 'python3*' -delete"
+    check = "import grp, os, pwd; assert pwd.getpwuid(os.getuid()).pw_dir == os.environ['HOME']"
+    project.write("image/Dockerfile", f"{START}{only}\n")
+    command = f'echo > made/more && python3 -c "{check}; grp.getgrgid(os.getgid())"'
+    setup = "python3 -c \"import os; os.mkdir('made')\""
+    write_pipeline(project, {"context": "image"}, {"python": "3.11"}, command=command, setup=setup)
+    assert lab.run_as_ordinary_user(project, *RUN)[1].returncode == 0
+
+
+def test_clean_removes_only_our_own_unused_tags(project, lab):
+    tags = []
+    for _ in range(3):
+        write_image(project, "RUN true", workflows={"w": {"stages": {"a": [{"suite": "s", "matrix": "m"}]}}})
+        tags += built(project.run(*BUILD))
+    unused, shared, current = tags
+    lab.api.tag(shared, "theirs", "1")
+    ours = {tag for image in lab.api.images() for tag in image["RepoTags"] or ()} - {*tags, "theirs:1"}
+    assert "Nothing has been unused" in project.run("clean", "--yes").output
+    shown = project.run("clean", "--days", "0").output
+    assert (unused in shown, shared in shown, current in shown) == (True, True, False)
+    assert set(tags) <= set(lab.tags("ci-lib-own"))
+
+    # The other tests' images stay, since a container has them.
+    keeping = [lab.api.create_container(tag, "true") for tag in ours if "ci-lib-" in tag]
+    try:
+        assert project.run("clean", "--days", "0", "--yes").code == 0
+    finally:
+        for container in keeping:
+            lab.api.remove_container(container)
+    left = {tag for image in lab.api.images() for tag in image["RepoTags"] or ()}
+    assert {tag.removeprefix("docker.io/library/") for tag in left - ours} - set(tags) == {"theirs:1"}
+    assert ours <= left
+    assert set(tags) & set(lab.tags("ci-lib-own")) == {current}
 
 
 def test_a_refused_push_fails(project):

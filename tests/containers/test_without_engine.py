@@ -23,6 +23,7 @@ from ci_lib.model.gates import Gate
 from ci_lib.model.hardware.devices import Device
 from ci_lib.model.pipeline import SHIPPED_IMAGES, Image
 from ci_lib.model.suite import Suite
+from ci_lib.pipeline import load, plan
 from tests.containers.lab import write_pipeline
 from tests.support import REPOSITORY, Project, missing
 
@@ -50,6 +51,24 @@ def test_a_tag_is_readable_and_ends_in_a_hash():
     assert ascend("amd64").tag[-12:] != ascend().tag[-12:]
     assert re.fullmatch(r"[a-z-]+:[\w.-]{1,128}", ascend(torch="2.1.0+cpu" * 30, cann="8.0").tag)
     assert "cann8.0-" in ascend(cann="8.0").tag
+
+
+@pytest.mark.parametrize(
+    ("arch", "torch", "build"),
+    [
+        ("amd64", "2.7.1", "+cpu"),
+        ("arm64", "2.10.0", ""),
+        ("arm64", "2.11.0", "+cpu"),
+        ("arm64", "2.14.0", "+cpu"),
+    ],
+)
+def test_an_image_asks_for_a_cpu_build_where_pypi_has_none(arch, torch, build):
+    assert ascend(arch, torch=torch).arguments["TORCH_BUILD"] == build
+
+
+def test_our_nightly_needs_no_other_index_on_arm():
+    jobs = [job for job in plan(load(REPOSITORY / "pipelines"), "nightly").jobs if job.runs]
+    assert {ascend(**job.axes).arguments["TORCH_BUILD"] for job in jobs} == {""}
 
 
 def test_cells_share_a_tag_unless_the_dockerfile_asks_for_what_differs():

@@ -6,6 +6,8 @@ import pytest
 
 from ci_lib.devices.ascend import npu_smi
 from ci_lib.devices.ascend.family import Ascend
+from ci_lib.devices.family import matches
+from ci_lib.model.errors import InfrastructureError
 
 SHARED = os.environ.get("CI_LIB_SHARED")
 
@@ -31,8 +33,8 @@ DrvMngGetConsoleLogLevel failed. (ret=4)
 def test_info():
     assert npu_smi.driver_version(INFO) == "24.1.0"
     assert npu_smi.parse_info(INFO) == (
-        npu_smi.Chip(4, 0, "910B2", "OK", pids=(77, 78)),
-        npu_smi.Chip(6, 0, "910B2", "Warning", pids=()),
+        npu_smi.Chip(4, 0, "910B2", "OK", pids=(77, 78), megabytes=59719),
+        npu_smi.Chip(6, 0, "910B2", "Warning", pids=(), megabytes=3300),
     )
 
 
@@ -74,8 +76,8 @@ def test_board():
 
 
 def test_names_are_spelled_as_torch_npu_spells_them():
-    names = map(npu_smi.torch_name, ["910B4-1", "Ascend 910A", "A2G3", "I2"])
-    assert list(names) == ["Ascend910B4-1", "Ascend910A", "Ascend910B3", "Ascend310P"]
+    names = map(npu_smi.torch_name, ["910B4-1", "Ascend 910A", "A2G3", "I2", "910C1"])
+    assert list(names) == ["Ascend910B4-1", "Ascend910A", "Ascend910B3", "Ascend310P", "Ascend910"]
 
 
 @pytest.mark.skipif(not SHARED, reason="CI_LIB_SHARED is not set")
@@ -105,3 +107,19 @@ def test_real_captures(script, tmp_path):
             )
             for d in expected
         ]
+
+
+@pytest.mark.skipif(not SHARED, reason="CI_LIB_SHARED is not set")
+def test_captures_that_were_once_misread(script, tmp_path):
+    def devices(name):
+        script("npu-smi", f"cat '{Path(SHARED, 'data/npu-smi-misread', name)}'")
+        return Ascend(tmp_path).devices()
+
+    a3 = devices("a3-named-910C1.txt")
+    assert [(matches("A3", d.name, Ascend.groups), d.number, d.busy) for d in a3] == [
+        (True, 0, True),
+        (True, 1, True),
+    ]
+    assert [(d.name, d.busy) for d in devices("310P3-half-full-no-process.txt")] == [("Ascend310P3", True)]
+    with pytest.raises(InfrastructureError, match="-8005: Another container holds the chip"):
+        devices("error-8005.txt")

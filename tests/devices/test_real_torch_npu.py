@@ -79,7 +79,7 @@ def test_a_seeded_wrong_sum_shows(standin, tmp_path):
 
 def test_a_code_in_a_real_traceback_is_explained(standin, tmp_path):
     explanation = explain(exercise(standin, tmp_path, 2, no_fork=True).stderr)
-    assert "507033" in explanation.line
+    assert "507899" in explanation.line
     assert explanation.infrastructure
 
 

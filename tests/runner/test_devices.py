@@ -8,63 +8,20 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import REPOSITORY, wait_until
+from tests.runner.chips import chips_of, hold, release, run_collectives
+from tests.support import wait_until
 
 pytestmark = pytest.mark.slow
-
-HOLDER = """
-    import os, pathlib, time, pytest
-    @pytest.mark.ranks
-    def test_hold(world):
-        scratch = pathlib.Path(os.environ["SCRATCH"])
-        name = os.environ["NAME"]
-        if world.rank == 0:
-            (scratch / f"{name}.draft").write_text(os.environ["ASCEND_RT_VISIBLE_DEVICES"])
-            (scratch / f"{name}.draft").rename(scratch / f"{name}.holds")
-        while not (scratch / f"{name}.go").exists(): time.sleep(0.02)
-"""
-
-
-@pytest.fixture
-def npus(project, standin):
-    """Gives the project a host of its own."""
-
-    def install(**options):
-        project.env.update(standin.environment(**options), CI_LIB_LOCKS=str(project.scratch / "locks"))
-
-    return install
-
-
-def hold(project, name, ranks, *args):
-    project.write("test_hold.py", HOLDER)
-    return project.start("test", "test_hold.py", "--ranks", ranks, *args, env={"NAME": name})
-
-
-def chips_of(project, name):
-    wait_until((project.scratch / f"{name}.holds").exists, f"{name} to get its chips")
-    return (project.scratch / f"{name}.holds").read_text()
-
-
-def release(project, name):
-    (project.scratch / f"{name}.go").touch()
-
-
-def run_collectives(project, *args):
-    for folder in ("pipelines", "tests/suites"):
-        shutil.copytree(REPOSITORY / folder, project.folder / folder)
-    process = project.start("run", "hccl-2rank", "--here", "--results", "out", *args)
-    return project.finish(process, patience=1200)  # cold, every rank of every test imports torch_npu
 
 
 @pytest.mark.parametrize(
     "options",
     [
-        pytest.param([], id="warm"),
-        pytest.param(["--cold", "--reuse"], id="cold"),
-        pytest.param(["--cold"], id="cold-for-every-test", marks=pytest.mark.exhaustive),
+        pytest.param(["--cold", "--reuse"], id="reused"),
+        pytest.param(["--cold"], id="fresh", marks=pytest.mark.exhaustive),
     ],
 )
-def test_collectives_pass_over_hccl(project, npus, options):
+def test_collectives_pass_cold_over_hccl(project, npus, options):
     npus(chips=2)
     ran = run_collectives(project, *options)
     assert (ran.code, set(ran.outcomes.values())) == (0, {"passed"})
@@ -117,29 +74,6 @@ def test_a_gang_sees_only_its_own_chips(project, npus):
     assert re.search("warning: .*Ascend910C", ran.output)
 
 
-def test_three_runs_never_share_a_chip(project, npus, standin):
-    log = project.scratch / "chips.log"
-    npus(chips=8, log=log)
-    project.write(
-        "test_a.py",
-        """
-        import pytest, torch
-        @pytest.mark.ranks(1, 2, 4, 8)
-        @pytest.mark.parametrize("turn", range(2))
-        def test_sum(world, turn):
-            tensor = torch.ones(1).to(world.device)
-            torch.distributed.all_reduce(tensor)
-            assert tensor.cpu().item() == world.size
-        """,
-    )
-    processes = [project.start("test", "test_a.py") for _ in range(3)]
-    for ran in map(project.finish, processes):
-        assert (ran.code, list(ran.outcomes.values())) == (0, ["passed"] * 8)
-    openings = standin.openings(log)
-    assert len(openings) >= 3 * 2 * 15
-    assert not [opening for opening in openings if opening.shared_with]
-
-
 def test_runs_queue_in_order_and_a_killed_runs_chips_are_free(project, npus):
     npus(chips=2)
     first = hold(project, "first", 1, "--cold")
@@ -148,6 +82,16 @@ def test_runs_queue_in_order_and_a_killed_runs_chips_are_free(project, npus):
     wait_until(lambda: "waiting for 2 devices: of 2 installed, 0 leased" in wide.log.read_text())
     narrow = hold(project, "narrow", 1, "--cold")  # a chip is free, but it is promised
     wait_until(lambda: "waiting for 1 device" in narrow.log.read_text())
+
+    holder = r"0  \w+ \(pid \d+\), for \d+ s: suite test, test_hold.py::test_hold"
+    assert re.search(holder, wide.log.read_text())
+    doctor = project.run("doctor").output
+    assert re.search(r"0  Ascend910B3  healthy  leased\n +1  Ascend910B3  healthy  free", doctor)
+    assert re.search(holder, doctor)
+    assert re.search(r"Waiting:\n.* wants 2: .*\n.* wants 1: ", doctor)
+    found = json.loads(project.run("doctor", "--json").output)
+    assert [(one["devices"], one["test"]) for one in found["leases"]] == [([0], "test_hold.py::test_hold")]
+    assert [one["count"] for one in found["queue"]] == [2, 1]
 
     first.kill()
     assert chips_of(project, "wide") == "0,1"
@@ -221,28 +165,23 @@ def test_an_import_that_starts_the_device_still_works(project, npus):
     assert "the import started a device" in ran.output
 
 
-def test_error_codes_are_explained_and_device_logs_are_kept(project, npus):
+def test_error_codes_are_explained(project, npus):
     npus(chips=2)
     project.write(
         "test_a.py",
         """
-        import os, pathlib, pytest
+        import pytest, torch
         @pytest.mark.ranks(2)
-        @pytest.mark.parametrize("code", ["", "EJ0001", "EI0005"], ids=["fine", "machine", "test"])
+        @pytest.mark.parametrize("code", ["", "EJ0002", "EI0005"], ids=["fine", "machine", "test"])
         def test_a(world, code):
-            logs = pathlib.Path(os.environ["ASCEND_PROCESS_LOG_PATH"])
-            logs.mkdir(exist_ok=True)
-            (logs / f"plog-{code}").touch()
             if code and world.rank:
                 raise RuntimeError(f"HCCL failed\\n{code}: [PID: 1] details")
             torch.distributed.barrier()
-        import torch
         """,
     )
     machine = project.run("test", "test_a.py", "--", "-k", "fine or machine")
     assert machine.code == 3
     assert machine.cases["test_a[machine]"].element[0].get("type") == "infrastructure"
-    assert [log.name for log in project.folder.glob("ci-results/*/test/logs/*.device/*")] == ["plog-EJ0001"]
     both = project.run("test", "test_a.py")
     assert both.code == 1
     assert "Ascend error EI0005: " in both.cases["test_a[test]"].text

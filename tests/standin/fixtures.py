@@ -12,3 +12,13 @@ def standin():
     if not tests.standin.is_built():
         missing("the CANN stand-in is not built, or is stale: run `python -m tests.standin`")
     return tests.standin
+
+
+@pytest.fixture
+def npus(project, standin):
+    """Gives the project a host of its own."""
+
+    def install(**options):
+        project.env.update(standin.environment(**options), CI_LIB_LOCKS=str(project.scratch / "locks"))
+
+    return install

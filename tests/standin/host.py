@@ -33,8 +33,11 @@ def environment(
     first_chip: int = 0,
     busy: Iterable[int] | Path = (),
     unhealthy: Iterable[int] | Path = (),
+    full: Iterable[int] | Path = (),
     smi: str = "",
     log: Path | None = None,
+    refusals: int = 0,
+    late_frees: int = 0,
     wrong_sum_on: int | None = None,
     open_error: int = 0,
     no_fork: bool = False,
@@ -46,8 +49,11 @@ def environment(
     first_chip     the physical id of logical chip 0, as in a container that has some of a host's chips
     busy           logical ids that npu-smi shows a process on, or a file of them that a test may rewrite
     unhealthy      the same, for chips in Critical health
+    full           the same, for chips whose memory is in use by no process
     smi            a fault of npu-smi: "garbled", "hang", "held" (by another container) or "no-board"
     log            a file for `openings`; with it, npu-smi also shows the chips that are really open as busy
+    refusals       with `log`: how many openings a chip refuses after a process has ended without finalising it
+    late_frees     with `log`: how many times npu-smi still shows that process's memory
     wrong_sum_on   the rank that gets one element of each sum wrong
     open_error     the Ascend error code with which opening a chip fails
     no_fork        opening a chip fails in a process forked after torch_npu was imported
@@ -67,6 +73,9 @@ def environment(
         "STANDIN_FIRST_CHIP": str(first_chip),
         "STANDIN_BUSY": _ids(busy),
         "STANDIN_UNHEALTHY": _ids(unhealthy),
+        "STANDIN_FULL": _ids(full),
+        "STANDIN_REFUSALS": str(refusals),
+        "STANDIN_LATE_FREES": str(late_frees),
         "STANDIN_SMI": smi,
         "STANDIN_LOG": str(log.resolve()) if log else "",
         "STANDIN_WRONG_SUM": "" if wrong_sum_on is None else str(wrong_sum_on),

@@ -6,7 +6,9 @@ It is copied into the built folder and runs alone, so it imports nothing of the 
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
+import glob
 import os
 import signal
 import struct
@@ -19,7 +21,8 @@ FIRST = int(os.environ.get("STANDIN_FIRST_CHIP") or 0)
 IS_A3, IS_950, IS_310 = NAME.startswith("Ascend910_93"), NAME.startswith("Ascend950"), "310" in NAME[:9]
 SHORT_NAME = NAME.partition("_")[0] if IS_A3 or IS_950 else NAME.removeprefix("Ascend")
 RULE = "+" + "=" * 96 + "+"
-MAX_PIDS = 1 << 22  # as in runtime.c
+MAX_PIDS = 1 << 22  # as in chips.c
+LOG, LATE_FREES = os.environ.get("STANDIN_LOG", ""), int(os.environ.get("STANDIN_LATE_FREES") or 0)
 
 
 def ids(variable: str) -> list[int]:
@@ -32,12 +35,26 @@ def ids(variable: str) -> list[int]:
 
 def user_of(chip: int) -> int:
     """The pid of a process on the chip, or 0. Real ones show only if there is a log for them to lock."""
-    if chip in ids("STANDIN_BUSY"):
-        return MAX_PIDS + chip
-    if not os.path.exists(os.environ.get("STANDIN_LOG", "")):
+    return MAX_PIDS + chip if chip in ids("STANDIN_BUSY") else holder(chip)
+
+
+def memory_of(chip: int) -> int:
+    """An abandoned chip frees its memory only after it has been shown so many times. See chips.c."""
+    is_full = chip in ids("STANDIN_FULL")
+    for mark in glob.glob(f"{glob.escape(LOG)}.{FIRST + chip}.*") if LOG else ():
+        with contextlib.suppress(FileNotFoundError), open(mark, "r+") as file:
+            if not holder(chip, int(mark.rpartition(".")[2])) and file.read().count("shown") < LATE_FREES:
+                file.write("shown\n")
+                is_full = True
+    return 40000 if is_full else 1500 if IS_310 else 3000
+
+
+def holder(chip: int, pid: int = 0) -> int:
+    if not os.path.exists(LOG):
         return 0
-    with open(os.environ["STANDIN_LOG"]) as log:
-        query = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, (FIRST + chip) * MAX_PIDS, MAX_PIDS, 0)
+    with open(LOG) as log:
+        start, length = (FIRST + chip) * MAX_PIDS + pid, 1 if pid else MAX_PIDS
+        query = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, start, length, 0)
         kind, *_, pid = struct.unpack("hhqqi4x", fcntl.fcntl(log, fcntl.F_GETLK, query))
     return 0 if kind == fcntl.F_UNLCK else pid
 
@@ -62,7 +79,12 @@ def info() -> None:
         second_id = FIRST + chip if IS_A3 else chip if IS_310 else ""
         print(RULE)
         row(str(card), SHORT_NAME, "Critical" if chip in ids("STANDIN_UNHEALTHY") else "OK", "90.0        40")
-        row("" if IS_950 else str(number), str(second_id), f"0000:{chip + 1:02X}:00.0", "3000 / 65536")
+        row(
+            "" if IS_950 else str(number),
+            str(second_id),
+            f"0000:{chip + 1:02X}:00.0",
+            f"{memory_of(chip)} / 65536",
+        )
     print(
         RULE,
         f"| {'NPU ID' if IS_950 else 'NPU     Chip':<25} | Process id    | {'Process name':<50} |",

@@ -11,15 +11,16 @@ _REPAIR = "Check the chip with `npu-smi info`, and take it out of service if thi
 _PEERS = "Check that every rank reaches the same collective; if so, check the links."
 _KERNEL = "Rerun with ASCEND_LAUNCH_BLOCKING=1 to find the operator."
 
-_INFRASTRUCTURE = {
+_STILL_TAKEN = {
     "EJ0001": f"HCCL's helper on the chip did not start. {_RETRY}",
-    "EJ0003 EI0019": "A port that HCCL needs is taken. Retry, or stop the job that holds it.",
     "EL0005": f"A resource of the chip is busy. {_RETRY}",
     "E30003": f"The chip has too many processes. {_RETRY}",
     "E39004 E39005 E39006 E39007 507033": f"The chip failed to start. {_RETRY}",
-    "-8020": "Another container holds the chip. Stop that container, even if it is idle.",
-    "EL0001 207004": "No chip is usable. Check `npu-smi info`, and that ASCEND_RT_VISIBLE_DEVICES "
-    "holds ascending logical ids.",
+}
+
+_INFRASTRUCTURE = {
+    "EJ0003 EI0019": "A port that HCCL needs is taken. Retry, or stop the job that holds it.",
+    "-8005 -8020": "Another container holds the chip. Stop that container, even if it is idle.",
     "EJ0002 EI0013 507056": f"A link between chips is down or faulty. {_REPAIR}",
     "507010": f"The chip's heartbeat stopped. {_REPAIR}",
     "507053 507054 507055": f"The chip's memory is faulty, or suspected to be. {_REPAIR}",
@@ -29,6 +30,10 @@ _INFRASTRUCTURE = {
 
 # Faults of the test or its settings, and those that could be either: a retry must not hide them.
 _OTHER = {
+    "EL0001 207004": "No chip is usable. Check that the test gives ASCEND_RT_VISIBLE_DEVICES ascending ids; "
+    "if so, check `npu-smi info`.",
+    "EI0020": "Two HCCL processes use one chip, and so its port 16666. Give each its own chip, or set "
+    "HCCL_NPU_SOCKET_PORT_RANGE=auto.",
     "EI0001 EE2002": "An environment variable has a bad value. Check the HCCL_* and ASCEND_* settings.",
     "EI0004 EI0014 EI0016 EI0017": "The rank table or an HCCL setting is wrong. Correct the one named.",
     "EI0008": "The ranks run different versions of HCCL. Give them all one CANN.",
@@ -48,8 +53,8 @@ _OTHER = {
 }
 
 EXPLANATIONS = {
-    code: Explanation(f"Ascend error {code}: {text}", table is _INFRASTRUCTURE)
-    for table in (_INFRASTRUCTURE, _OTHER)
+    code: Explanation(f"Ascend error {code}: {text}", table is not _OTHER, table is _STILL_TAKEN)
+    for table in (_STILL_TAKEN, _INFRASTRUCTURE, _OTHER)
     for codes, text in table.items()
     for code in codes.split()
 }
@@ -65,5 +70,6 @@ _CODE = re.compile(
 
 def explain(text: str) -> Explanation | None:
     """Explains the first known code in a traceback or in a rank's output."""
-    codes = (found[1] or found[2] for found in _CODE.finditer(text))
+    codes = [found[1] or found[2] for found in _CODE.finditer(text)]
+    codes += ["EI0020"] * ("port[16666] fail" in text)  # older CANN says so only in its log, with no code
     return next((EXPLANATIONS[code] for code in codes if code in EXPLANATIONS), None)

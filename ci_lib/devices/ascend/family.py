@@ -19,6 +19,7 @@ from ci_lib.model.hardware.devices import Device
 _TOOL_PLACES = ("/usr/local/bin", "/usr/local/sbin", "/usr/local/Ascend/driver/tools")
 _USABLE = ("OK", "Warning")  # a Warning is a minor alarm, and the chip still computes
 _HCCL_PORTS = 32
+_RING = 4  # first-generation chips are linked as 0 to 3, and 4 to 7
 
 
 class Ascend(Family):
@@ -29,6 +30,11 @@ class Ascend(Family):
     tool = "npu-smi info"
     name_shape, known_names, groups, product_names = "ascend", names.KNOWN, names.GROUPS, ("A2", "A3")
     cache_variables = ("ASCEND_CACHE_PATH", "ACL_OP_COMPILER_CACHE_DIR")
+    # A killed process loses what it has buffered. CANN's own crash handler starts a thread in every forked
+    # process, and a process with two threads cannot make a user namespace.
+    plugin_env = MappingProxyType({"ASCEND_LOG_SYNC_SAVE": "1", "ASCEND_COREDUMP_SIGNAL": "none"})
+    log_variable = "ASCEND_PROCESS_LOG_PATH"
+    log_line = r"\[(?P<level>[A-Z]+)\] ?\w+\((?P<pid>\d+),"
     loopback_env = MappingProxyType({"HCCL_SOCKET_IFNAME": "lo", "HCCL_IF_IP": None})
     peer_gone = (r"\bEI000[26]\b",)
     import_advice = "Source CANN's set_env.sh first."
@@ -63,7 +69,7 @@ class Ascend(Family):
                     id=logical_id,
                     name=self._name(tool, chip),
                     healthy=chip.health in _USABLE,
-                    busy=bool(chip.pids),
+                    busy=bool(chip.pids) or chip.megabytes > _idle_megabytes(chip),
                     physical_id=None if node == logical_id else node,
                     health=chip.health or "",
                 )
@@ -79,15 +85,20 @@ class Ascend(Family):
         return pairings.problems(versions)
 
     def gang_env(self, devices: Sequence[int], base_port: int, logs: Path) -> dict[str, str]:
-        env = {
-            **super().gang_env(devices, base_port, logs),
-            "HCCL_IF_BASE_PORT": str(base_port),
-            "ASCEND_PROCESS_LOG_PATH": str(logs),
-        }
+        env = {**super().gang_env(devices, base_port, logs), "HCCL_IF_BASE_PORT": str(base_port)}
         # An inherited range would override the base port, and every gang would share it.
         if os.environ.get("HCCL_HOST_SOCKET_PORT_RANGE", "auto") != "auto":
             env["HCCL_HOST_SOCKET_PORT_RANGE"] = f"{base_port}-{base_port + _HCCL_PORTS - 1}"
         return env
+
+    def linked(self, devices: Sequence[Device], count: int) -> list[Sequence[Device]]:
+        if count > _RING or not any(device.name in names.FIRST_GENERATION for device in devices):
+            return [devices]
+        rings = dict.fromkeys(device.number // _RING for device in devices)
+        return [[device for device in devices if device.number // _RING == ring] for ring in rings]
+
+    def can_join(self, device: Device, count: int) -> bool:
+        return device.name not in names.FIRST_GENERATION or count in (1, 2, 4, 8)
 
     def explain(self, text: str) -> Explanation | None:
         return error_codes.explain(text)
@@ -139,6 +150,12 @@ class Ascend(Family):
 
 
 FAMILY = Ascend()
+
+
+def _idle_megabytes(chip: Chip) -> int:
+    """With a margin. Idle chips show up to 1.7 GB on a 310P, 3.6 GB on a 310B, A2 or A3, and 5.3 GB on a 950."""
+    name = npu_smi.torch_name(chip.name)
+    return 3000 if name.startswith("Ascend310P") else 7000 if name.startswith("Ascend950") else 5000
 
 
 def _logical_ids(tool: str, chips: Sequence[Chip]) -> list[int]:

@@ -17,6 +17,8 @@ _MODELS = {
 }
 KNOWN = tuple(stem + model for stem, models in _MODELS.items() for model in models.split())
 
+FIRST_GENERATION = tuple(f"Ascend910{model}" for model in _MODELS["Ascend910"].split())
+
 _A3 = ("Ascend910_93*", "Ascend910")
 GROUPS = {
     # The shortened names that torch_npu's SupportedDevices compares.

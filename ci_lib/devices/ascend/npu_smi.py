@@ -19,6 +19,7 @@ class Chip:
     logical_id: int | None = None
     physical_id: int | None = None
     pids: tuple[int, ...] | None = None
+    megabytes: int = 0  # of its memory, in use
 
 
 def driver_version(text: str) -> str | None:
@@ -82,7 +83,8 @@ def parse_board(text: str) -> str:
 def torch_name(name: str) -> str:
     """A name from npu-smi as torch_npu spells it."""
     bare = name.replace(" ", "").removeprefix("Ascend")
-    # Some drivers print product codes for A2 and 310P chips.
+    # Some drivers print product codes. That of an A3 does not tell its model.
+    bare = re.sub(r"^910C\d*$", "910", bare)
     return "Ascend" + re.sub(r"^I2(?=\d?$)", "310P", re.sub(r"^A2G(?=\d)", "910B", bare))
 
 
@@ -106,6 +108,7 @@ def _chip(
         logical_id=card if number is None else columns.get("Device"),
         physical_id=columns.get("Phy-ID"),
         pids=None if processes is None else tuple(row[2] for row in processes if row[:2] == (card, number)),
+        megabytes=int(used[-1]) if (used := re.findall(r"(\d+) */ *[1-9]", second[-1])) else 0,  # HBM is last
     )
 
 

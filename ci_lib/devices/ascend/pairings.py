@@ -48,6 +48,26 @@ def is_listed(cann: str, torch: str, torch_npu: str | None = None, python: str |
     )
 
 
+def torch_build(torch: str, arch: str) -> str:
+    """What to add to a version of torch for a CPU build. On Arm, PyPI's own was one up to 2.10."""
+    return (
+        ""
+        if arch == "arm64" and is_version("torch", torch) and satisfies("torch", torch, "<2.11")
+        else "+cpu"
+    )
+
+
+def clashes(versions: Mapping[str, str], accelerator: str) -> Iterator[str]:
+    """Why torch_npu cannot load with this torch, which was built for `accelerator`."""
+    if not all(is_version(name, versions.get(name, "")) for name in ("torch", "torch_npu")):
+        return
+    torch, torch_npu = (versions[name].partition("+")[0] for name in ("torch", "torch_npu"))
+    if not agrees("torch", ".".join(torch_npu.split(".")[:2]), torch):
+        yield f"torch_npu {torch_npu} is not built for torch {torch}"
+    if accelerator:
+        yield f"torch {torch} is a {accelerator.upper()} build, which torch_npu refuses; it needs torch=={torch}+cpu"
+
+
 def problems(versions: Mapping[str, str]) -> Iterator[str]:
     """What is wrong with the installed versions, each with its remedy."""
     if "cann" not in versions:
@@ -55,8 +75,8 @@ def problems(versions: Mapping[str, str]) -> Iterator[str]:
     if not all(is_version(name, versions.get(name, "")) for name in ("cann", "torch", "torch_npu")):
         return
     cann, torch, torch_npu = (versions[name].partition("+")[0] for name in ("cann", "torch", "torch_npu"))
-    if not agrees("torch", ".".join(torch_npu.split(".")[:2]), torch):
-        yield f"torch_npu {torch_npu} is not built for torch {torch}. Install the two at the same version."
+    if clash := next(clashes(versions, ""), ""):
+        yield f"{clash}. Install the two at the same version."
     elif not is_listed(cann, torch, torch_npu):
         listed = torch_npu_for(cann, torch)
         advice = (

@@ -20,10 +20,11 @@ _TOOL_PLACES = ("/usr/bin", "/usr/local/nvidia/bin", "/usr/lib/wsl/lib")
 _BRANDS = r"(nvidia|tesla|quadro|grid|geforce|rtx|gtx|titan)"
 _MODEL = r"g?[abhlptv]\d{1,4}[a-z]?"  # such as A100, L40S or GH200
 
+_STILL_TAKEN = "busy or unavailable"
 # By the words that CUDA and NCCL print: the remedy, and whether the machine is to blame.
 _ERRORS = {
     "uncorrectable ECC error": ("The GPU's memory is faulty. Reset it, or take it out of service.", True),
-    "busy or unavailable": ("Another process holds the GPU. Retry once it has left.", True),
+    _STILL_TAKEN: ("Another process holds the GPU. Retry once it has left.", True),
     "driver version is insufficient": ("The driver is too old for this CUDA. Update the host's.", False),
     "Duplicate GPU detected": ("Two ranks chose one GPU. Set each rank's device from LOCAL_RANK.", False),
     "Error while creating shared memory segment": (
@@ -93,7 +94,7 @@ class Nvidia(Family):
         if words is None:
             return None
         remedy, infrastructure = _ERRORS[words]
-        return Explanation(f'NVIDIA error "{words}": {remedy}', infrastructure)
+        return Explanation(f'NVIDIA error "{words}": {remedy}', infrastructure, words == _STILL_TAKEN)
 
 
 FAMILY = Nvidia()

@@ -19,7 +19,7 @@ from ci_lib.host.executors.container_setup import ContainerJob
 from ci_lib.host.setup_commands import SetupError
 from ci_lib.linux import boot
 from ci_lib.model.errors import InfrastructureError, UsageError
-from ci_lib.model.events import Event, Note
+from ci_lib.model.events import Event, Note, Started
 from ci_lib.model.ipc.gang_files import RECORD_VARIABLE
 from ci_lib.model.results.records import Verdict
 from ci_lib.model.suite import SPECS, JobSpec
@@ -43,10 +43,12 @@ def run_contained(contained: ContainerJob, shell: str, spec: JobSpec, stop: Canc
         yield Note(f"baselines that are recorded in a container are lost with it. {remedy}", warning=True)
     inner, has_failed = _as_seen_inside(spec), False
     with contextlib.ExitStack() as stack:
-        inside = yield from container_setup.prepare(contained, spec, stack)
+        inside, held = yield from container_setup.prepare(contained, spec, stack)
         try:
             yield from container_setup.set_up(inside, contained, spec, stop)
             for event in _run(inside, contained, spec, inner, stop):
+                if isinstance(event, Started):
+                    held.show(event.test)
                 if isinstance(event, Verdict) and event.outcome.is_bad:
                     has_failed = True
                     if event.signal == signal.SIGKILL and inside.ran_out_of_memory():

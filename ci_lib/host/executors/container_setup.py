@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
-import getpass
 import os
 import tempfile
 from collections.abc import Generator, Iterator, Sequence
@@ -16,31 +16,22 @@ from ci_lib.containers.container import DEFAULT_SHM, PROJECT, TOP, Container, Ru
 from ci_lib.devices import families, gates, probe
 from ci_lib.devices.container_access import access_to
 from ci_lib.devices.family import Family
-from ci_lib.devices.leases import Chips
+from ci_lib.devices.holders import user_name
 from ci_lib.host import setup_commands
 from ci_lib.host.cancellation import Cancellation
 from ci_lib.host.executors import images
 from ci_lib.host.results import DEFAULT_BASE
-from ci_lib.linux import locks
+from ci_lib.linux import boot, locks
 from ci_lib.model.errors import InfrastructureError
 from ci_lib.model.events import JOURNAL, Note
-from ci_lib.model.hardware.devices import Device
 from ci_lib.model.pipeline import HostedSuite, Image, Mount
 from ci_lib.model.suite import JobSpec, Suite
 from ci_lib.runner import environment
+from ci_lib.runner.device_pool import DevicePool, HeldDevices
 
 _NEVER_COPIED = frozenset((DEFAULT_BASE, ".nox", ".tox", ".cache", "__pycache__"))
 # By these a folder shows that it is an environment, a cache or a job's results.
 _SIGNS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG", JOURNAL)
-# Gives the user what root's setup made: in the job's folders, and in the mounts that are the user's.
-_HAND_BACK = f"""
-find {TOP} -xdev -user 0 -exec chown -h "$0" {{}} +
-for folder; do
-    if [ "$(stat -c %u "$folder")" = "${{0%:*}}" ]; then
-        find "$folder" -xdev -user 0 -cnewer {TOP}/ci_lib/__init__.py -exec chown -h "$0" {{}} +
-    fi
-done
-"""
 
 
 @dataclass(frozen=True)
@@ -55,7 +46,7 @@ class ContainerJob:
 
 def prepare(
     contained: ContainerJob, spec: JobSpec, stack: contextlib.ExitStack
-) -> Generator[Note, None, Container]:
+) -> Generator[Note, None, tuple[Container, HeldDevices]]:
     """Closing `stack` removes the container, and then frees its devices."""
     root, hosted = Path(spec.root), contained.hosted
     api = stack.enter_context(engine.connect())
@@ -64,7 +55,8 @@ def prepare(
     axes = spec.cell.axes if spec.cell else {}
     image = images.wanted(root, contained.image, axes, engine.architecture(api), contained.registry)
     yield from map(Note, images.provide(api, image))
-    devices = yield from _lease(family, spec.suite, stack)
+    held = yield from _lease(family, spec.suite, stack)
+    devices = held.devices
     numbers = ", ".join(str(device.id) for device in devices)
     yield Note(f"in {image.name}" + f", with the host's devices {numbers}" * bool(devices))
 
@@ -73,10 +65,11 @@ def prepare(
     mounts = tuple(
         replace(m, source=str((root / os.path.expanduser(m.source)).resolve())) for m in hosted.mounts
     )
-    options = RunOptions(access, mounts, hosted.shm_size or DEFAULT_SHM)
+    options = RunOptions(access, mounts, hosted.shm_size or DEFAULT_SHM, contained.python)
     inside = stack.enter_context(container.running(api, image.name, options))
     _copy_project(inside, root.resolve(), mounts, with_git=bool(hosted.setup))
-    return inside
+    inside.add_user(user_name())
+    return inside, held
 
 
 def set_up(inside: Container, contained: ContainerJob, spec: JobSpec, stop: Cancellation) -> Iterator[Note]:
@@ -94,17 +87,15 @@ def set_up(inside: Container, contained: ContainerJob, spec: JobSpec, stop: Canc
     finally:
         if contained.hosted.setup and os.getuid():
             writable = [mount.target for mount in contained.hosted.mounts if not mount.read_only]
-            command = ["sh", "-c", _HAND_BACK, f"{os.getuid()}:{os.getgid()}", *writable]
+            ids = map(str, (os.getuid(), os.getgid()))
+            command = [*boot.command(contained.python, "ci_lib.linux.ownership"), *ids, TOP, *writable]
             list(inside.start(command, {}, as_root=True).stream.frames())
 
 
 def variables(contained: ContainerJob, spec: JobSpec) -> dict[str, str]:
-    user = str(os.getuid())  # torch asks for a name, and the image has none for this user
-    with contextlib.suppress(KeyError, OSError):
-        user = getpass.getuser()
     passed = {name: os.environ[name] for name in contained.hosted.pass_env if name in os.environ}
     # The host holds the locks of these chips, so the gangs share them out through others.
-    return {"USER": user, **passed, **environment.stated(spec), locks.FOLDER_VARIABLE: f"{TOP}/locks"}
+    return {"USER": user_name(), **passed, **environment.stated(spec), locks.FOLDER_VARIABLE: f"{TOP}/locks"}
 
 
 def devices_wanted(suite: Suite, usable: int) -> int:
@@ -128,20 +119,18 @@ def _check_devices(family: Family, spec: JobSpec) -> None:
         raise InfrastructureError(f"{why}. `ci-lib doctor` describes this machine.")
 
 
-def _lease(
-    family: Family, suite: Suite, stack: contextlib.ExitStack
-) -> Generator[Note, None, Sequence[Device]]:
-    installed = family.devices()
-    if not installed:
-        return ()
-    chips = Chips(family, installed)
-    stack.callback(chips.leave_queue)
-    count = min(devices_wanted(suite, len(chips.usable)), len(installed))
-    if (lease := chips.try_take(count)) is None:
-        yield Note(chips.wait_notice(count))
-        lease = chips.take(count, suite.device_wait)
-    stack.callback(lease.release)
-    return lease.devices
+def _lease(family: Family, suite: Suite, stack: contextlib.ExitStack) -> Generator[Note, None, HeldDevices]:
+    notes: list[Note] = []
+    pool = DevicePool(family, family.devices(), suite, notes.append)
+    stack.callback(pool.chips.leave_queue)
+    asyncio.run(pool.settle())
+    count = min(devices_wanted(suite, pool.chips.widest), len(pool.chips.installed))
+    while (held := asyncio.run(pool.attempt(count, ""))) is None:
+        yield from notes
+        notes.clear()
+    held.is_abandoned = True  # only the runner inside knows how its gangs ended
+    stack.callback(held.release)
+    return held
 
 
 def _copy_project(inside: Container, root: Path, mounts: Sequence[Mount], with_git: bool) -> None:

@@ -16,6 +16,7 @@ from ci_lib.containers.engine import Api
 from ci_lib.containers.recipes import Recipe, recipe_for
 from ci_lib.containers.streams import STDOUT
 from ci_lib.devices import gates
+from ci_lib.devices.ascend import pairings
 from ci_lib.linux import locks
 from ci_lib.model.errors import InfrastructureError, UsageError
 from ci_lib.model.hardware.devices import Machine
@@ -25,8 +26,9 @@ from ci_lib.model.slugs import digest
 
 _BUILD_SECONDS = 7200  # to wait for another run's build
 _PROBE = (
-    "import json; from ci_lib.devices import probe; from ci_lib.devices.ascend import cann; "
-    "print(json.dumps({**probe.python_versions(), **cann.cann_versions()}))"
+    "import json, signal; signal.alarm(300); from ci_lib.devices import probe; "
+    "from ci_lib.devices.ascend import cann; "
+    "print(json.dumps([{**probe.python_versions(), **cann.cann_versions()}, probe.torch_accelerator()]))"
 )
 
 
@@ -60,8 +62,14 @@ def wanted(root: Path, image: Image, axes: Mapping[str, str], arch: str, registr
     return CellImage(recipe.tag if recipe else image.ready, axes, recipe, registry)
 
 
+def use_mark(name: str) -> Path:
+    """Its time is when any run on this host last wanted the image."""
+    return locks.folder() / f"image-{digest(name.rpartition('/')[2])}.used"
+
+
 def provide(api: Api, image: CellImage) -> Iterator[str]:
     """Yields lines of progress, and none if the engine has the image."""
+    locks.publish(use_mark(image.name), b"")
     if registries.find(api, image.name):
         return
     if image.recipe is None:
@@ -84,24 +92,32 @@ def provide(api: Api, image: CellImage) -> Iterator[str]:
 def refresh(api: Api, image: CellImage) -> Iterator[str]:
     """Like `provide`, but a ready image that came from a registry is pulled again: its tag may have moved."""
     if image.recipe is None and (registries.find(api, image.name) or {}).get("RepoDigests"):
-        yield from registries.pull(api, image.name)
+        # Podman and Docker's containerd store give such digests also to an image that was loaded by hand.
+        if why_not := registries.why_absent(api, image.name, None):
+            yield f"warning: keeping the engine's own {image.name}, which no registry offers: {why_not}"
+        else:
+            yield from registries.pull(api, image.name)
     else:
         yield from provide(api, image)
 
 
 def publish(api: Api, image: CellImage) -> Iterator[str]:
-    if registries.why_absent(api, image.remote):
+    if registries.why_absent(api, image.remote, _platform(api, image)):
         yield from provide(api, image)
         registries.rename(api, image.name, image.remote)
         yield from registries.push(api, image.remote)
 
 
+def _platform(api: Api, image: CellImage) -> str | None:
+    is_foreign = image.recipe and image.recipe.arch != engine.architecture(api)
+    return f"linux/{image.recipe.arch}" if image.recipe and is_foreign else None
+
+
 def _pull_or_build(api: Api, image: CellImage, recipe: Recipe) -> Iterator[str]:
     if image.registry:
-        why_not = registries.why_absent(api, image.remote)
+        why_not = registries.why_absent(api, image.remote, _platform(api, image))
         if not why_not:
-            is_foreign = recipe.arch != engine.architecture(api)
-            yield from registries.pull(api, image.remote, f"linux/{recipe.arch}" if is_foreign else None)
+            yield from registries.pull(api, image.remote, _platform(api, image))
             registries.rename(api, image.remote, image.name)
             return
         yield f"not to be had from {image.registry}: {why_not}"
@@ -117,13 +133,17 @@ def _check(api: Api, built: str, image: CellImage) -> None:
     if not claimed:
         return
     with container.running(api, built, container.RunOptions()) as inside:
-        probe = inside.start(["timeout", "300", "python3", "-c", _PROBE], {})
+        probe = inside.start(["python3", "-c", _PROBE], {})
         lines = list(probe.stream.lines())
         if inside.exit_code(probe):
             said = b"\n".join(line for _, line in lines[-10:]).decode(errors="replace")
             raise UsageError(f"{image.name} is not kept: it needs a python3 of 3.9 or later on PATH.\n{said}")
-    versions = json.loads([line for which, line in lines if which == STDOUT][-1])
-    if claims := gates.false_claims(claimed, Machine("", (), versions)):
+    versions, accelerator = json.loads([line for which, line in lines if which == STDOUT][-1])
+    claims = [
+        *gates.false_claims(claimed, Machine("", (), versions)),
+        *pairings.clashes(versions, accelerator),
+    ]
+    if claims:
         raise InfrastructureError(
             f"{image.name} is not kept: {'; '.join(claims)}. See to its Dockerfile and its base image."
         )

@@ -10,7 +10,7 @@ class Device:
     id: int  # logical: what the visibility mask takes
     name: str  # as torch spells it
     healthy: bool = True
-    busy: bool = False
+    busy: bool = field(default=False, compare=False)  # it changes from probe to probe
     physical_id: int | None = None  # the number of its device node, where that differs from `id`
     health: str = ""  # in the vendor's word
 

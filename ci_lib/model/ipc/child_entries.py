@@ -90,5 +90,13 @@ class Conflict:
     needs_real_folder: bool = False
 
 
-Entry = Union[Born, Ranked, Ended, TaskFailed, OutputRead, Noticed, Signalled, Waiting, Conflict]
+@dataclass(frozen=True)
+class BeyondLease:
+    """The test has set a mask that names devices which its gang does not have."""
+
+    setting: str
+    needed: int
+
+
+Entry = Union[Born, Ranked, Ended, TaskFailed, OutputRead, Noticed, Signalled, Waiting, Conflict, BeyondLease]
 ENTRIES: Codec[Entry] = Codec(Entry)

@@ -2,6 +2,7 @@
 
 GANG_VARIABLE = "CI_LIB_GANG"  # its scratch folder
 PORTS_VARIABLE = "CI_LIB_PORTS"  # the base of its port block
+LEASE_VARIABLE = "CI_LIB_LEASE"  # its devices, as NAME=MASK
 KEEPER_VARIABLE = "CI_LIB_KEEPER"  # the pid at the root of its process tree
 SEED_VARIABLE = "CI_LIB_SEED"
 CELL_VARIABLE = "CI_LIB_CELL"  # its id; with none named, the backend and the device

@@ -77,6 +77,7 @@ class Task:
     backend: str = ""
     device_type: str = ""
     plugins: tuple[str, ...] = ()  # the modules that teach torch that type
+    pauses: tuple[float, ...] = ()  # between tries to open a device that is still taken
     store_port: int = 0  # filled in by the keeper, which binds it
     store_fd: int = -1
     debug: Optional[Debug] = None

@@ -123,6 +123,7 @@ class Verdict:
     signal: int = 0
     calls: str = ""  # the ranks' last collectives, side by side
     earlier_tests: tuple[str, ...] = ()  # that had run on the same ranks
+    chips: tuple[int, ...] = ()  # the physical ids of its gang's devices
 
     @property
     def is_own_failure(self) -> bool:

@@ -100,3 +100,25 @@ def after(earlier: Verdict | None, later: Verdict) -> Verdict:
 def brief(verdict: Verdict) -> Verdict:
     """Without the texts that take up memory."""
     return replace(verdict, ranks=(), hints=(), warnings=(), calls="", earlier_tests=())
+
+
+def beyond_lease(verdict: Verdict, setting: str, needed: int, leased: int) -> Verdict:
+    """Whatever else became of the test, it did not run on the devices that it had asked for."""
+    if verdict.outcome is Outcome.SKIPPED:
+        return verdict
+    message = f"the test sets {setting}, and has only {counted(leased, 'device')}"
+    hint = (
+        f"To give it more, mark it with `@pytest.mark.requires(devices={needed})`, set `devices: {needed}` in "
+        "an override, or raise --ranks."
+    )
+    first = RankResult(None, Fate.FAILED, message)
+    return replace(
+        verdict,
+        outcome=Outcome.FAILED,
+        message=message,
+        ranks=(first, *verdict.ranks),
+        hints=(hint,),
+        infrastructure=False,
+        kind=FailureKind.RAISED,
+        rank=None,
+    )

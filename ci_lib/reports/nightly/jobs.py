@@ -58,6 +58,8 @@ def joined(shards: Sequence[Result]) -> Result:
         problems=problems,
         started=min(shard.started for shard in shards),
         seconds=sum(shard.seconds for shard in shards),
+        hosts=tuple(dict.fromkeys(host for shard in shards for host in shard.hosts)),
+        commits=tuple(dict.fromkeys(commit for shard in shards for commit in shard.commits)),
         shard=None,
         elsewhere=(),
         marks=marks,

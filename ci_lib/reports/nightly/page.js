@@ -55,6 +55,7 @@ function account(failure) {
     ...block("Collectives", texts[failure.calls]),
     ...failure.hints.map((hint) => make("p", "notice", texts[hint])),
     ...failure.ranks.map((one, index) => rank(one, failure, index === 0)),
+    texts[failure.where] && make("p", "quiet", `It ran on ${texts[failure.where]}.`),
     ...block("To reproduce", texts[failure.rerun]),
   ];
 }

@@ -14,7 +14,7 @@ from markupsafe import Markup
 
 from ci_lib.model.text import counted
 from ci_lib.reports import grids
-from ci_lib.reports.failure_text import fate, printable
+from ci_lib.reports.failure_text import fate, printable, where
 from ci_lib.reports.nightly import stored
 from ci_lib.reports.nightly.analysis import Finding, Report
 from ci_lib.reports.nightly.results import Failure, Result, tally
@@ -64,7 +64,13 @@ def _data(report: Report) -> dict[str, object]:
             [rank.who, *map(text, (fate(rank), rank.detail, rank.output, rank.log))] for rank in one.ranks
         ]
         rest = {"hints": list(map(text, one.hints)), "rerun": text(one.rerun), "folder": text(one.folder)}
-        return {**brief, **rest, "ranks": ranks, "calls": text(one.calls)}
+        return {
+            **brief,
+            **rest,
+            "ranks": ranks,
+            "calls": text(one.calls),
+            "where": text(where(one.chips, one.host, "")),
+        }
 
     def suite(name: str, jobs: Sequence[Result]) -> dict[str, object]:
         table = stored.table(jobs)
@@ -95,12 +101,14 @@ def _data(report: Report) -> dict[str, object]:
     return {"suites": suites, "texts": list(texts)}
 
 
-def _about(job: Result) -> list[str]:
+def _about(job: Result) -> list[object]:
     return [
         f"{job.state}: {job.not_run}" if job.not_run else tally(job.counts) or job.state,
         *job.problems,
         *(f"{axis} {value}" for axis, value in job.cell.axes.items()),
         job.platform,
+        job.hosts and f"on {', '.join(job.hosts)}",
+        job.commits and f"commit {', '.join(commit[:12] for commit in job.commits)}",
         f"{job.seconds:.1f} s" if job.seconds else "",
         job.run and f"run {job.run}",
     ]

@@ -53,6 +53,8 @@ class Failure:
     folder: str = ""  # the job's, where the logs are
     is_cut: bool = False  # there was no room for the rest
     calls: str = ""
+    host: str = ""
+    chips: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,8 @@ class Result:
     started: float = 0.0
     seconds: float = 0.0
     platform: str = ""
+    hosts: tuple[str, ...] = ()
+    commits: tuple[str, ...] = ()
     stands_in: bool = False
     is_partial: bool = False
     left_out: int = 0  # tests that exist and have no result
@@ -123,6 +127,8 @@ def summarise(job: JobRecord, folder: str, room: int) -> Result:
         started=header.started,
         seconds=job.seconds or 0.0,
         platform=job.platform,
+        hosts=tuple(filter(None, [header.host])),
+        commits=tuple(filter(None, [header.commit])),
         stands_in=bool(job.machine and job.machine.stands_in_for),
         is_partial=job.is_partial,
         left_out=sum("::" in name and name not in job.attempts for name in job.left_out or ()),
@@ -162,7 +168,15 @@ def _failures(verdicts: Sequence[Verdict], job: JobRecord, folder: str, room: in
         turns.append((seen[cause], cause, verdict))
     failures = {}
     for _, cause, verdict in sorted(turns, key=lambda turn: turn[0]):
-        failure = Failure(verdict.message, verdict.cause, cause, folder=folder, is_cut=True)
+        failure = Failure(
+            verdict.message,
+            verdict.cause,
+            cause,
+            folder=folder,
+            is_cut=True,
+            host=job.header.host,
+            chips=verdict.chips,
+        )
         if room > 0:
             limit = max(1000, min(_MOST_PER_TEXT, room // (2 * len(verdict.ranks) or 1)))
             ranks = tuple(

@@ -33,8 +33,11 @@ class FirstSession:
         first = batches[0][0] if len(batches) == 1 else None
         is_plain_file = first and first.style is Style.FILE and not first.why_cold and not job.clashing
         is_in_place = job.suite.private_folder and not job.folder.wants_covers(is_side_by_side=False)
+        may_hold_device = effects.hazard and job.machine.devices  # which would then never be found free
         self._is_reserved = bool(
-            is_plain_file and is_in_place and not job.spec.debug and not job.collection.coverage
+            is_plain_file
+            and is_in_place
+            and not (job.spec.debug or job.collection.coverage or may_hold_device)
         )
         if not self._is_reserved:
             await self._serve_batches(has_batches=bool(batches))

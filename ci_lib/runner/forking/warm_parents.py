@@ -15,6 +15,7 @@ from ci_lib.model.ipc.protocol import Compact, Task
 from ci_lib.runner import environment
 from ci_lib.runner.context import JobContext
 from ci_lib.runner.forking.root import Root
+from ci_lib.runner.gangs import device_logs
 from ci_lib.runner.gangs.gang import Gang, Lease
 from ci_lib.runner.gangs.logs import Log
 from ci_lib.runner.gangs.supervision import START_SECONDS, Supervision
@@ -46,6 +47,8 @@ class WarmParents:
         self.expected_gangs = 0
         why_cold = "it runs commands" if job.suite.commands else job.why_cold
         env = environment.for_machine(job.spec, root.env, job.machine)
+        if job.family.log_variable:  # it is read on import
+            env[job.family.log_variable] = str(device_logs.folder_of(job.scratch, "root"))
         task = Task(
             self._log.path, job.spec.root, job.folder.path, env, required=job.required, why_cold=why_cold
         )

@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import linecache
 import os
-import shutil
 import signal
 import tempfile
 import time
@@ -24,6 +23,7 @@ from ci_lib.model.results.records import RankResult
 from ci_lib.runner import environment
 from ci_lib.runner.context import JobContext
 from ci_lib.runner.gangs.call_logs import CallLogs
+from ci_lib.runner.gangs.device_logs import DeviceLogs
 from ci_lib.runner.gangs.logs import Log
 from ci_lib.runner.gangs.workers import Inbox, Worker
 from ci_lib.runner.gangs.workspace import name_of
@@ -37,6 +37,7 @@ _CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 class Lease:
     devices: tuple[Device, ...]
     ports: PortBlock
+    pauses: tuple[float, ...] = ()  # between tries to open a device that is still taken
 
 
 class Gang:
@@ -56,11 +57,18 @@ class Gang:
         os.mkdir(self.scratch)
         self._tmpdir = tempfile.gettempdir() if is_plain else scratch.make_tmpdir(self.scratch)
         self.call_logs = CallLogs(self.scratch)
+        self.device_logs = DeviceLogs(
+            self.scratch, job.family.log_line, job.spec.results, f"{self._stem}.device"
+        )
         Path(names.intact_file(self.scratch)).touch()
         if is_plain:
             Path(names.alone_file(self.scratch)).touch()
         if job.suite.ignore_collectives:
             self.ignore_collectives()
+
+    @property
+    def chips(self) -> tuple[int, ...]:
+        return tuple(device.number for device in self.lease.devices)
 
     def ignore_collectives(self) -> None:
         Path(names.ignore_collectives_file(self.scratch)).touch()
@@ -73,12 +81,14 @@ class Gang:
         ids = [device.id for device in self.lease.devices]
         caches = (*_CACHES, *job.family.cache_variables)
         env = {
-            **job.family.gang_env(ids, ports.base, Path(self.scratch, "device-logs")),
+            **job.family.gang_env(ids, ports.base, self.device_logs.folder),
             **{name: f"{self.scratch}/cache/{name.lower()}" for name in caches if name not in job.suite.env},
             "TMPDIR": self._tmpdir,
             names.GANG_VARIABLE: self.scratch,
             names.PORTS_VARIABLE: str(ports.base),
         }
+        if ids and (mask := job.family.mask_variable):
+            env[names.LEASE_VARIABLE] = f"{mask}={env[mask]}"
         if job.collection.coverage:
             env["COVERAGE_FILE"] = f"{job.coverage_parts}/{os.path.basename(self.scratch)}-{rank}"
         templated = {}
@@ -100,6 +110,7 @@ class Gang:
             backend=job.family.backend,
             device_type=job.family.device_type,
             plugins=job.family.plugins,
+            pauses=self.lease.pauses,
         )
 
     def session(self, files: Sequence[str] = ()) -> Session:
@@ -131,6 +142,13 @@ class Gang:
     def adopt(self, worker: Worker) -> None:
         self.workers.append(worker)
         self.logs[worker] = Log(worker.task.log)
+
+    def mark_logs(self) -> None:
+        """What follows is the next test's."""
+        for log in self.logs.values():
+            log.mark()
+        if self.lease.devices:
+            self.device_logs.mark()
 
     def with_output(self, worker: Worker, result: RankResult) -> RankResult:
         log = self.logs[worker]
@@ -192,12 +210,10 @@ class Gang:
             await parent.sweep(only_orphans=True)
         self.clean_up()
 
-    def clean_up(self, keep_device_logs: bool = False, is_first_session: bool = False) -> None:
+    def clean_up(self, is_first_session: bool = False) -> None:
         for worker in self.workers:
             worker.hang_up()
             self.logs[worker].remove_if_empty()
-        if keep_device_logs:
-            with contextlib.suppress(OSError):
-                shutil.move(f"{self.scratch}/device-logs", f"{self._stem}.device")
+        self.device_logs.remove()
         self.job.learning.absorb(self.scratch, is_first_session)
         scratch.remove_gang(self.scratch)

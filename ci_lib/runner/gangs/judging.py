@@ -10,12 +10,14 @@ from dataclasses import replace
 from ci_lib.decisions import children
 from ci_lib.decisions.children import Child
 from ci_lib.decisions.joint_verdict import joint_verdict, lost_its_peer
+from ci_lib.devices.family import Explanation
 from ci_lib.linux import limits
 from ci_lib.model.results import verdicts
 from ci_lib.model.results.records import FailureKind, Fate, Outcome, Phase, RankResult, Verdict
 from ci_lib.model.scheduling.batches import Case
 from ci_lib.runner.context import JobContext
 from ci_lib.runner.gangs.child_ledger import Ledger
+from ci_lib.runner.gangs.gang import Gang
 from ci_lib.runner.gangs.supervision import Supervision
 
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT)
@@ -29,13 +31,13 @@ _SHM_SIGNS = (
 )
 
 
-def judge(case: Case, step: Supervision, ledger: Ledger | None, job: JobContext) -> Verdict:
+def judge(case: Case, step: Supervision, ledger: Ledger | None, gang: Gang) -> Verdict:
     """With no ledger, the test is known to have had no children."""
-    verdict = _with_children(case, step, ledger, job) if ledger else joint_verdict(case.id, step.results())
+    verdict = _with_children(case, step, ledger, gang) if ledger else joint_verdict(case.id, step.results())
     return replace(verdict, properties=step.properties, warnings=step.warnings)
 
 
-def _with_children(case: Case, step: Supervision, ledger: Ledger, job: JobContext) -> Verdict:
+def _with_children(case: Case, step: Supervision, ledger: Ledger, gang: Gang) -> Verdict:
     ledger.update()
     ledger.children.forget_attempt(case.id, step.discarded_at)
     blamed = _blamed(case, step, ledger)
@@ -59,12 +61,12 @@ def _with_children(case: Case, step: Supervision, ledger: Ledger, job: JobContex
         verdict = replace(verdict, ranks=(*verdict.ranks, *map(ledger.result, known[:16])))
     verdict = step.with_collectives(verdict)
     if ledger.has_lost_evidence() and not verdict.outcome.is_bad:
-        verdict = verdicts.without_result(case.id, lost_evidence(job), infrastructure=True)
+        verdict = verdicts.without_result(case.id, lost_evidence(gang.job), infrastructure=True)
     if verdict.outcome.is_bad:
         is_unseen = not verdict.calls and not any(
             ledger.children.is_noticed(c) or c.is_pooled for c in blamed
         )
-        verdict = explained(verdict, job, blames_child=bool(deaths) and is_unseen)
+        verdict = explained(verdict, gang, blames_child=bool(deaths) and is_unseen)
         if verdict.kind is FailureKind.TIMED_OUT or (
             verdict.kind is FailureKind.RAISED and not verdict.ranks[0].child
         ):
@@ -72,6 +74,8 @@ def _with_children(case: Case, step: Supervision, ledger: Ledger, job: JobContex
             verdict = verdicts.due_to(cause, verdict) if cause else verdict
     elif verdict.outcome is Outcome.XFAILED:
         verdict = replace(verdict, ranks=())
+    if mask := ledger.children.take_mask():
+        verdict = verdicts.beyond_lease(verdict, mask.setting, mask.needed, len(gang.lease.devices))
     ledger.children.forget(case.id)
     return verdict
 
@@ -93,7 +97,7 @@ def lost_evidence(job: JobContext) -> str:
     return f"ci-lib could not record what the test's processes did, so it may have missed a failure. {why}"
 
 
-def judge_late(verdict: Verdict, children: Sequence[Child], ledger: Ledger, job: JobContext) -> Verdict:
+def judge_late(verdict: Verdict, children: Sequence[Child], ledger: Ledger, gang: Gang) -> Verdict:
     """The verdict on a test that had passed before its children died."""
     deaths = [ledger.result(child) for child in children]
     late = joint_verdict(verdict.test, [RankResult(None, Fate.PASSED), *deaths])
@@ -104,21 +108,37 @@ def judge_late(verdict: Verdict, children: Sequence[Child], ledger: Ledger, job:
         seconds=verdict.seconds,
         properties=verdict.properties,
         warnings=verdict.warnings,
+        chips=verdict.chips,
     )
-    return explained(verdicts.in_phase(Phase.AFTER_TEST, late), job, blames_child=True)
+    return explained(verdicts.in_phase(Phase.AFTER_TEST, late), gang, blames_child=True)
 
 
-def explained(verdict: Verdict, job: JobContext, blames_child: bool = False) -> Verdict:
+def why_still_taken(verdict: Verdict, gang: Gang) -> str:
+    """Empty unless the failure is that of a device which its last process had not left yet."""
+    if not verdict.outcome.is_bad or not verdict.infrastructure:
+        return ""
+    explanation = _explanation(verdict.ranks[0], gang)[0] if verdict.ranks else None
+    return explanation.line.partition(":")[0] if explanation and explanation.is_still_taken else ""
+
+
+def _explanation(first: RankResult, gang: Gang) -> tuple[Explanation | None, bool]:
+    """Also says whether that is the failure's cause."""
+    family = gang.job.family
+    if explanation := family.explain(first.raised):
+        return explanation, True
+    # What a rank merely printed may be an error that it survived, unless it went without a word.
+    return family.explain(first.output), not first.detail or first.fate is Fate.DIED
+
+
+def explained(verdict: Verdict, gang: Gang, blames_child: bool = False) -> Verdict:
     """Only the first process to fail is asked: the others' errors follow from its error."""
     if not verdict.ranks:
         return verdict
-    first, family, hints = verdict.ranks[0], job.family, []
-    explanation = family.explain(first.raised)
-    # What a rank merely printed may be an error that it survived, unless it went without a word.
-    is_cause = explanation is not None or not first.detail or first.fate is Fate.DIED
-    explanation = explanation or family.explain(first.output)
-    if explanation:
-        hints.append(explanation.line)
+    first, job = verdict.ranks[0], gang.job
+    explanation, is_cause = _explanation(first, gang)
+    device_log = gang.device_logs.keep() if verdict.outcome.is_bad else ""
+    known = explanation or job.family.explain(device_log)
+    hints = list(filter(None, (known.line if known else "", device_log)))
     said = f"{first.raised}\n{first.output}"
     if any(sign in said for sign in _SHM_SIGNS) or any(one.signal == signal.SIGBUS for one in verdict.ranks):
         hints.append(

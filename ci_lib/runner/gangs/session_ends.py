@@ -45,7 +45,7 @@ async def finish(gang: Gang, label: str, verdicts: Sequence[Verdict] = (), is_wh
     if results:
         verdict = joint_verdict("(session)" if is_whole or not label else f"{label} (session)", results)
         is_split = not is_whole and not job.suite.span_files and len(job.collection.files) > 1
-        verdict = explained(in_phase(Phase.SESSION_END, verdict), job)
+        verdict = explained(in_phase(Phase.SESSION_END, verdict), gang)
         job.add_case(replace(verdict, hints=(*verdict.hints, _SPAN_HINT)) if is_split else verdict)
     return not results
 
@@ -84,7 +84,7 @@ async def see_out(gang: Gang, label: str) -> Verdict | None:
         gang.with_output(w, death(w.task.rank, e.code, e.at, gang.stack_of(w.pid))) for w, e in crashed
     ]
     return (
-        explained(in_phase(Phase.EXIT, joint_verdict(f"{label} (exit)".lstrip(), results)), job)
+        explained(in_phase(Phase.EXIT, joint_verdict(f"{label} (exit)".lstrip(), results)), gang)
         if crashed
         else None
     )

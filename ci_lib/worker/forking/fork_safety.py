@@ -7,13 +7,18 @@ import fcntl
 import functools
 import os
 import posix
+import signal
 import sys
 from collections.abc import Callable, Iterator, Set
 from typing import Any
 
 from ci_lib.imports import kinds
 from ci_lib.linux import processes
+from ci_lib.model.ipc.gang_files import LEASE_VARIABLE
+from ci_lib.model.ipc.protocol import Task
 from ci_lib.worker.forking import preloaded
+
+_COUNT_SECONDS = 30
 
 
 def device_hazard() -> str:
@@ -25,6 +30,28 @@ def device_hazard() -> str:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return "made a process group"
     return ""
+
+
+def visible_devices(task: Task) -> int | None:
+    """As the runtime counts them. Python's own count reads the mask anew, whatever the runtime has settled on."""
+    package = preloaded.loaded((*task.plugins, "torch")[0])
+    count = getattr(getattr(package, "_C", None), f"_{task.device_type}_getDeviceCount", None)
+    return int(count()) if count else None
+
+
+def fixed_mask(task: Task) -> set[str]:
+    """Its name, if native code has read it: then a fork cannot hide the devices any more."""
+    name = task.env[LEASE_VARIABLE].partition("=")[0]
+    if (pid := os.fork()) == 0:
+        count = None
+        try:
+            signal.alarm(_COUNT_SECONDS)
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+            posix.putenv(name, "")
+            count = visible_devices(task)
+        finally:
+            os._exit(bool(count))
+    return {name} if posix.waitpid(pid, 0)[1] else set()
 
 
 class Resources:

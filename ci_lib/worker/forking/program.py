@@ -80,6 +80,7 @@ def prepare(request: ProgramRequest) -> None:
         processes.set_command_line(command.words, request.env)
     os.chdir(request.folder)
     variables.replace_all(request.env)
+    import_hook.keep_to_lease(request.env)
     sys.executable, sys.argv = command.executable, [command.kind, *command.arguments]
     if hasattr(sys, "orig_argv"):
         sys.orig_argv = list(command.words)

@@ -13,7 +13,13 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from ci_lib.imports import patch_table
-from ci_lib.model.ipc.gang_files import COVER_VARIABLE, STACK_SIGNAL, complaints_file, stack_file
+from ci_lib.model.ipc.gang_files import (
+    COVER_VARIABLE,
+    LEASE_VARIABLE,
+    STACK_SIGNAL,
+    complaints_file,
+    stack_file,
+)
 from ci_lib.worker import gang_env
 from ci_lib.worker.patches import imports
 
@@ -36,6 +42,7 @@ def install() -> None:
     gang_env.note()
     record_stacks(on_crash=False)
     watch_if_ranked()
+    keep_to_lease(dict(os.environ))
     imported = [sys.modules[name] for name in _PATCHES if name in sys.modules]
     sys.meta_path.insert(0, _PatchingFinder())
     with contextlib.suppress(AttributeError):  # the runner has checked it, and says so
@@ -57,6 +64,12 @@ def watch_if_ranked() -> None:
 
     if rank.isdecimal() and "WORLD_SIZE" in os.environ:
         sys.excepthook = report_and_show
+
+
+def keep_to_lease(env: dict[str, str]) -> None:
+    """At a program's start."""
+    if LEASE_VARIABLE in env:
+        importlib.import_module("ci_lib.worker.patches.device_masks").begin_program(env)
 
 
 def record_stacks(on_crash: bool = True) -> None:

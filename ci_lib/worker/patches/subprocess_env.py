@@ -20,7 +20,7 @@ _last_pickle: list[bytes] = []
 
 def follow_subprocesses(module: ModuleType) -> None:
     execute, handle_exit = module.Popen._execute_child, module.Popen._handle_exitstatus
-    at = execute.__code__.co_varnames.index("env") - 1  # less `self`
+    at, shell = (execute.__code__.co_varnames.index(name) - 1 for name in ("env", "shell"))  # less `self`
     for name in ("returncode", "stdout", "stderr"):
         for owner in (module.Popen, module.CompletedProcess):
             setattr(owner, name, _Watched(name))
@@ -30,7 +30,14 @@ def follow_subprocesses(module: ModuleType) -> None:
         given = os.environ if args[at] is None else args[at]
         env = {os.fsdecode(name): value for name, value in given.items()}
         # For any other program, an environment that is made from nothing stays just that.
-        if (GANG_VARIABLE in env or _is_python(args[0])) and (lacking := _lacking(env)):
+        lacking = _lacking(env) if GANG_VARIABLE in env or _is_python(args[0]) else {}
+        if gang_env.has_devices():
+            from ci_lib.worker.patches import device_masks
+
+            args = (device_masks.in_command(args[0], args[shell]), *args[1:])
+            if lacking or args[at] is not None:
+                lacking.update(device_masks.for_program(env))
+        if lacking:
             args = (*args[:at], {**env, **lacking}, *args[at + 1 :])
         execute(self, *args)
         asked = sys._getframe(1).f_locals  # of `Popen.__init__`

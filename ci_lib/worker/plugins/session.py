@@ -37,7 +37,7 @@ from ci_lib.model.ipc.protocol import (
 from ci_lib.worker import in_flight, ledger, process_setup
 from ci_lib.worker.forking import expectations, fast_exit, keeper, preloaded, variables, warm_start
 from ci_lib.worker.orders import OrderReader
-from ci_lib.worker.patches import child_processes, import_hook
+from ci_lib.worker.patches import child_processes, device_masks, import_hook
 from ci_lib.worker.plugins import coverage, markers, session_end, shared_state, timeouts, xdist_each
 from ci_lib.worker.plugins.collector import Collector
 from ci_lib.worker.plugins.import_watch import ImportWatch
@@ -295,6 +295,7 @@ class _Session:
         items = self._collector.items
         item = items[order.test]
         expectations.begin_test(item.path, self._task)
+        device_masks.apply_again()
         if self._membership:
             self._seeder.seed_rank(self._task.rank or 0)
         result = self._recorder.run(item, items.get(order.following), self._task.rank)

@@ -19,4 +19,7 @@ INTERNAL void store(Type type, void *elements, int64_t index, long double value)
 /* Keeps the message for aclGetRecentErrMsg, and returns `code`. */
 INTERNAL int fail(int code, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
+INTERNAL void flush_device_log(void);
+
+INTERNAL const char *text_setting(const char *variable, const char *otherwise);
 INTERNAL int setting(const char *variable, int otherwise);

@@ -54,6 +54,13 @@ def test_broadcast_while_the_check_watches(world, dtype):
     torch_npu._C._npu_set_call_state("backward")
     try:
         broadcast_over_nan(world, dtype)
+        # Without this, a check that never ran would pass for one that inspects only what is sent.
+        with torch.autograd.profiler.profile() as profile:
+            for source in range(world.size):
+                dist.broadcast(sent := torch.ones(12, dtype=dtype).to(world.device), source)
+                sent.cpu()
+        ran = {event.name for event in profile.function_events}
+        assert ran & set(CHECKS), "the check did not run on what this rank sent"
     finally:
         torch_npu._C._npu_set_call_state("forward")
         torch_npu._C._npu_set_module_train_state("infer")

@@ -1,0 +1,75 @@
+"""`ci-lib clean`: shows the old results and unused images, and removes them once it has been told to."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ci_lib.cli.parser import DEFAULT_PIPELINE
+from ci_lib.containers import engine
+from ci_lib.host import cleaning, results
+from ci_lib.host.cleaning import Leftover
+from ci_lib.host.executors import images
+from ci_lib.model.errors import CiLibError, Exit, InfrastructureError, explain
+from ci_lib.model.pipeline import Pipeline
+from ci_lib.model.text import counted
+from ci_lib.pipeline import load, plan
+from ci_lib.reports.failure_text import printable
+
+_DAY = 86400
+
+
+def run(args: argparse.Namespace) -> int:
+    pipeline = load(Path(args.file)) if args.file != DEFAULT_PIPELINE or Path(args.file).exists() else None
+    base = Path(args.results or (pipeline.root if pipeline else Path()) / results.DEFAULT_BASE)
+    before = time.time() - args.days * _DAY
+    found = cleaning.old_results(base, before)
+    with contextlib.ExitStack() as stack:
+        try:
+            api = stack.enter_context(engine.connect())
+            wanted = set(_wanted(pipeline, engine.architecture(api))) if pipeline else set()
+            found += cleaning.unused_images(api, before, wanted)
+        except InfrastructureError:
+            print("Images are not looked at, because Docker does not answer.")
+        for one in found:
+            print(
+                printable(
+                    f"{one.size / 1e6:9.1f} MB  {(time.time() - one.used) / _DAY:4.0f} days  {one.name}"
+                )
+            )
+        if not found:
+            print(f"Nothing has been unused for {counted(args.days, 'day')}.")
+        elif args.yes or (sys.stdin.isatty() and _agrees()):
+            return _remove(found)
+        else:
+            print("Nothing was removed. `--yes` removes all of these.")
+    return Exit.PASSED
+
+
+def _wanted(pipeline: Pipeline, arch: str) -> Iterator[str]:
+    """The images of the pipeline's workflows."""
+    for job in (job for workflow in pipeline.workflows for job in plan(pipeline, workflow).jobs):
+        with contextlib.suppress(CiLibError):  # then no run can have built it
+            if job.image:
+                yield images.wanted(pipeline.root, job.image, job.axes, arch, "").name
+
+
+def _agrees() -> bool:
+    print("Remove all of these? [y/N] ", end="", flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
+def _remove(found: Sequence[Leftover]) -> int:
+    failures = 0
+    for one in found:
+        try:
+            one.remove()
+        except (OSError, InfrastructureError) as error:
+            failures += 1
+            print(f"error: {explain(error) if isinstance(error, OSError) else error}", file=sys.stderr)
+    print(f"Removed {len(found) - failures} of {len(found)}.")
+    return Exit.INFRASTRUCTURE if failures else Exit.PASSED
