@@ -243,11 +243,6 @@ nightly/image/A2-cann9.1.0-torch2.10.0-py3.11:
   script:
     - log_in; ci_lib build hccl-2rank --matrix pairings --cell A2-cann9.1.0-torch2.10.0-py3.11 --arch arm64 --push
 
-nightly/image/A2-cann9.1.0-torch2.12.0-py3.11:
-  extends: .nightly/image/A2
-  script:
-    - log_in; ci_lib build hccl-2rank --matrix pairings --cell A2-cann9.1.0-torch2.12.0-py3.11 --arch arm64 --push
-
 .nightly/image/A3:
   extends: [.ci-lib/dind, .nightly]
   rules:
@@ -293,11 +288,6 @@ nightly/image/A3-cann9.1.0-torch2.10.0-py3.11:
   extends: .nightly/image/A3
   script:
     - log_in; ci_lib build hccl-2rank --matrix pairings --cell A3-cann9.1.0-torch2.10.0-py3.11 --arch arm64 --push
-
-nightly/image/A3-cann9.1.0-torch2.12.0-py3.11:
-  extends: .nightly/image/A3
-  script:
-    - log_in; ci_lib build hccl-2rank --matrix pairings --cell A3-cann9.1.0-torch2.12.0-py3.11 --arch arm64 --push
 
 .nightly/hccl-2rank/A2:
   extends: [.ci-lib/test, .nightly]
@@ -366,13 +356,6 @@ nightly/hccl-2rank/A2-cann9.1.0-torch2.10.0-py3.11:
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.10.0-npu2.10.0.post4-py3.11-arm64-ccd512b9ad63', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.10.0-py3.11}
 
-nightly/hccl-2rank/A2-cann9.1.0-torch2.12.0-py3.11:
-  extends: .nightly/hccl-2rank/A2
-  needs:
-    - {job: nightly/image/A2-cann9.1.0-torch2.12.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.12.0-npu2.12.0-py3.11-arm64-434a5f2b8ba1', entrypoint: ['']}
-  variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.12.0-py3.11}
-
 .nightly/hccl-2rank/A3:
   extends: [.ci-lib/test, .nightly]
   stage: nightly/test
@@ -439,13 +422,6 @@ nightly/hccl-2rank/A3-cann9.1.0-torch2.10.0-py3.11:
     - {job: nightly/image/A3-cann9.1.0-torch2.10.0-py3.11, artifacts: false}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.10.0-npu2.10.0.post4-py3.11-arm64-dad077b9245a', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.10.0-py3.11}
-
-nightly/hccl-2rank/A3-cann9.1.0-torch2.12.0-py3.11:
-  extends: .nightly/hccl-2rank/A3
-  needs:
-    - {job: nightly/image/A3-cann9.1.0-torch2.12.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.12.0-npu2.12.0-py3.11-arm64-170a3643d887', entrypoint: ['']}
-  variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.12.0-py3.11}
 
 .nightly/model-parallel/A2:
   extends: [.ci-lib/test, .nightly]
@@ -514,13 +490,6 @@ nightly/model-parallel/A2-cann9.1.0-torch2.10.0-py3.11:
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.10.0-npu2.10.0.post4-py3.11-arm64-ccd512b9ad63', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.10.0-py3.11}
 
-nightly/model-parallel/A2-cann9.1.0-torch2.12.0-py3.11:
-  extends: .nightly/model-parallel/A2
-  needs:
-    - {job: nightly/image/A2-cann9.1.0-torch2.12.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.12.0-npu2.12.0-py3.11-arm64-434a5f2b8ba1', entrypoint: ['']}
-  variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.12.0-py3.11}
-
 .nightly/model-parallel/A3:
   extends: [.ci-lib/test, .nightly]
   stage: nightly/test
@@ -587,13 +556,6 @@ nightly/model-parallel/A3-cann9.1.0-torch2.10.0-py3.11:
     - {job: nightly/image/A3-cann9.1.0-torch2.10.0-py3.11, artifacts: false}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.10.0-npu2.10.0.post4-py3.11-arm64-dad077b9245a', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.10.0-py3.11}
-
-nightly/model-parallel/A3-cann9.1.0-torch2.12.0-py3.11:
-  extends: .nightly/model-parallel/A3
-  needs:
-    - {job: nightly/image/A3-cann9.1.0-torch2.12.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.12.0-npu2.12.0-py3.11-arm64-170a3643d887', entrypoint: ['']}
-  variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.12.0-py3.11}
 
 .nightly/silent-check/A2:
   extends: [.ci-lib/test, .nightly]
@@ -662,13 +624,6 @@ nightly/silent-check/A2-cann9.1.0-torch2.10.0-py3.11:
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.10.0-npu2.10.0.post4-py3.11-arm64-ccd512b9ad63', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.10.0-py3.11}
 
-nightly/silent-check/A2-cann9.1.0-torch2.12.0-py3.11:
-  extends: .nightly/silent-check/A2
-  needs:
-    - {job: nightly/image/A2-cann9.1.0-torch2.12.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.12.0-npu2.12.0-py3.11-arm64-434a5f2b8ba1', entrypoint: ['']}
-  variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.12.0-py3.11}
-
 .nightly/silent-check/A3:
   extends: [.ci-lib/test, .nightly]
   stage: nightly/test
@@ -735,13 +690,6 @@ nightly/silent-check/A3-cann9.1.0-torch2.10.0-py3.11:
     - {job: nightly/image/A3-cann9.1.0-torch2.10.0-py3.11, artifacts: false}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.10.0-npu2.10.0.post4-py3.11-arm64-dad077b9245a', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.10.0-py3.11}
-
-nightly/silent-check/A3-cann9.1.0-torch2.12.0-py3.11:
-  extends: .nightly/silent-check/A3
-  needs:
-    - {job: nightly/image/A3-cann9.1.0-torch2.12.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.12.0-npu2.12.0-py3.11-arm64-170a3643d887', entrypoint: ['']}
-  variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.12.0-py3.11}
 
 .nightly/compile-cache/A2:
   extends: [.ci-lib/test, .nightly]
@@ -810,13 +758,6 @@ nightly/compile-cache/A2-cann9.1.0-torch2.10.0-py3.11:
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.10.0-npu2.10.0.post4-py3.11-arm64-ccd512b9ad63', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.10.0-py3.11}
 
-nightly/compile-cache/A2-cann9.1.0-torch2.12.0-py3.11:
-  extends: .nightly/compile-cache/A2
-  needs:
-    - {job: nightly/image/A2-cann9.1.0-torch2.12.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.12.0-npu2.12.0-py3.11-arm64-434a5f2b8ba1', entrypoint: ['']}
-  variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.12.0-py3.11}
-
 .nightly/compile-cache/A3:
   extends: [.ci-lib/test, .nightly]
   stage: nightly/test
@@ -883,13 +824,6 @@ nightly/compile-cache/A3-cann9.1.0-torch2.10.0-py3.11:
     - {job: nightly/image/A3-cann9.1.0-torch2.10.0-py3.11, artifacts: false}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.10.0-npu2.10.0.post4-py3.11-arm64-dad077b9245a', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.10.0-py3.11}
-
-nightly/compile-cache/A3-cann9.1.0-torch2.12.0-py3.11:
-  extends: .nightly/compile-cache/A3
-  needs:
-    - {job: nightly/image/A3-cann9.1.0-torch2.12.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.12.0-npu2.12.0-py3.11-arm64-170a3643d887', entrypoint: ['']}
-  variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.12.0-py3.11}
 
 .nightly/parity/A2:
   extends: [.ci-lib/test, .nightly]
@@ -958,13 +892,6 @@ nightly/parity/A2-cann9.1.0-torch2.10.0-py3.11:
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.10.0-npu2.10.0.post4-py3.11-arm64-ccd512b9ad63', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.10.0-py3.11}
 
-nightly/parity/A2-cann9.1.0-torch2.12.0-py3.11:
-  extends: .nightly/parity/A2
-  needs:
-    - {job: nightly/image/A2-cann9.1.0-torch2.12.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.12.0-npu2.12.0-py3.11-arm64-434a5f2b8ba1', entrypoint: ['']}
-  variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.12.0-py3.11}
-
 .nightly/parity/A3:
   extends: [.ci-lib/test, .nightly]
   stage: nightly/test
@@ -1031,13 +958,6 @@ nightly/parity/A3-cann9.1.0-torch2.10.0-py3.11:
     - {job: nightly/image/A3-cann9.1.0-torch2.10.0-py3.11, artifacts: false}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.10.0-npu2.10.0.post4-py3.11-arm64-dad077b9245a', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.10.0-py3.11}
-
-nightly/parity/A3-cann9.1.0-torch2.12.0-py3.11:
-  extends: .nightly/parity/A3
-  needs:
-    - {job: nightly/image/A3-cann9.1.0-torch2.12.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.12.0-npu2.12.0-py3.11-arm64-170a3643d887', entrypoint: ['']}
-  variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.12.0-py3.11}
 
 .nightly/latency/A2:
   extends: [.ci-lib/test, .nightly]
@@ -1106,13 +1026,6 @@ nightly/latency/A2-cann9.1.0-torch2.10.0-py3.11:
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.10.0-npu2.10.0.post4-py3.11-arm64-ccd512b9ad63', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.10.0-py3.11}
 
-nightly/latency/A2-cann9.1.0-torch2.12.0-py3.11:
-  extends: .nightly/latency/A2
-  needs:
-    - {job: nightly/image/A2-cann9.1.0-torch2.12.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.12.0-npu2.12.0-py3.11-arm64-434a5f2b8ba1', entrypoint: ['']}
-  variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.12.0-py3.11}
-
 .nightly/latency/A3:
   extends: [.ci-lib/test, .nightly]
   stage: nightly/test
@@ -1180,13 +1093,6 @@ nightly/latency/A3-cann9.1.0-torch2.10.0-py3.11:
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.10.0-npu2.10.0.post4-py3.11-arm64-dad077b9245a', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.10.0-py3.11}
 
-nightly/latency/A3-cann9.1.0-torch2.12.0-py3.11:
-  extends: .nightly/latency/A3
-  needs:
-    - {job: nightly/image/A3-cann9.1.0-torch2.12.0-py3.11, artifacts: false}
-  image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.12.0-npu2.12.0-py3.11-arm64-170a3643d887', entrypoint: ['']}
-  variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.12.0-py3.11}
-
 nightly/compat:
   extends: .nightly
   stage: nightly/test
@@ -1220,7 +1126,6 @@ nightly/report:
     - nightly/hccl-2rank/A2-cann9.1.0-torch2.7.1-py3.11
     - nightly/hccl-2rank/A2-cann9.1.0-torch2.9.0-py3.11
     - nightly/hccl-2rank/A2-cann9.1.0-torch2.10.0-py3.11
-    - nightly/hccl-2rank/A2-cann9.1.0-torch2.12.0-py3.11
     - nightly/hccl-2rank/A3-cann8.5.0-torch2.7.1-py3.11
     - nightly/hccl-2rank/A3-cann8.5.0-torch2.9.0-py3.11
     - nightly/hccl-2rank/A3-cann9.0.0-torch2.7.1-py3.11
@@ -1229,7 +1134,6 @@ nightly/report:
     - nightly/hccl-2rank/A3-cann9.1.0-torch2.7.1-py3.11
     - nightly/hccl-2rank/A3-cann9.1.0-torch2.9.0-py3.11
     - nightly/hccl-2rank/A3-cann9.1.0-torch2.10.0-py3.11
-    - nightly/hccl-2rank/A3-cann9.1.0-torch2.12.0-py3.11
     - nightly/model-parallel/A2-cann8.5.0-torch2.7.1-py3.11
     - nightly/model-parallel/A2-cann8.5.0-torch2.9.0-py3.11
     - nightly/model-parallel/A2-cann9.0.0-torch2.7.1-py3.11
@@ -1238,7 +1142,6 @@ nightly/report:
     - nightly/model-parallel/A2-cann9.1.0-torch2.7.1-py3.11
     - nightly/model-parallel/A2-cann9.1.0-torch2.9.0-py3.11
     - nightly/model-parallel/A2-cann9.1.0-torch2.10.0-py3.11
-    - nightly/model-parallel/A2-cann9.1.0-torch2.12.0-py3.11
     - nightly/model-parallel/A3-cann8.5.0-torch2.7.1-py3.11
     - nightly/model-parallel/A3-cann8.5.0-torch2.9.0-py3.11
     - nightly/model-parallel/A3-cann9.0.0-torch2.7.1-py3.11
@@ -1247,7 +1150,6 @@ nightly/report:
     - nightly/model-parallel/A3-cann9.1.0-torch2.7.1-py3.11
     - nightly/model-parallel/A3-cann9.1.0-torch2.9.0-py3.11
     - nightly/model-parallel/A3-cann9.1.0-torch2.10.0-py3.11
-    - nightly/model-parallel/A3-cann9.1.0-torch2.12.0-py3.11
     - nightly/silent-check/A2-cann8.5.0-torch2.7.1-py3.11
     - nightly/silent-check/A2-cann8.5.0-torch2.9.0-py3.11
     - nightly/silent-check/A2-cann9.0.0-torch2.7.1-py3.11
@@ -1256,7 +1158,6 @@ nightly/report:
     - nightly/silent-check/A2-cann9.1.0-torch2.7.1-py3.11
     - nightly/silent-check/A2-cann9.1.0-torch2.9.0-py3.11
     - nightly/silent-check/A2-cann9.1.0-torch2.10.0-py3.11
-    - nightly/silent-check/A2-cann9.1.0-torch2.12.0-py3.11
     - nightly/silent-check/A3-cann8.5.0-torch2.7.1-py3.11
     - nightly/silent-check/A3-cann8.5.0-torch2.9.0-py3.11
     - nightly/silent-check/A3-cann9.0.0-torch2.7.1-py3.11
@@ -1265,7 +1166,6 @@ nightly/report:
     - nightly/silent-check/A3-cann9.1.0-torch2.7.1-py3.11
     - nightly/silent-check/A3-cann9.1.0-torch2.9.0-py3.11
     - nightly/silent-check/A3-cann9.1.0-torch2.10.0-py3.11
-    - nightly/silent-check/A3-cann9.1.0-torch2.12.0-py3.11
     - nightly/compile-cache/A2-cann8.5.0-torch2.7.1-py3.11
     - nightly/compile-cache/A2-cann8.5.0-torch2.9.0-py3.11
     - nightly/compile-cache/A2-cann9.0.0-torch2.7.1-py3.11
@@ -1274,7 +1174,6 @@ nightly/report:
     - nightly/compile-cache/A2-cann9.1.0-torch2.7.1-py3.11
     - nightly/compile-cache/A2-cann9.1.0-torch2.9.0-py3.11
     - nightly/compile-cache/A2-cann9.1.0-torch2.10.0-py3.11
-    - nightly/compile-cache/A2-cann9.1.0-torch2.12.0-py3.11
     - nightly/compile-cache/A3-cann8.5.0-torch2.7.1-py3.11
     - nightly/compile-cache/A3-cann8.5.0-torch2.9.0-py3.11
     - nightly/compile-cache/A3-cann9.0.0-torch2.7.1-py3.11
@@ -1283,7 +1182,6 @@ nightly/report:
     - nightly/compile-cache/A3-cann9.1.0-torch2.7.1-py3.11
     - nightly/compile-cache/A3-cann9.1.0-torch2.9.0-py3.11
     - nightly/compile-cache/A3-cann9.1.0-torch2.10.0-py3.11
-    - nightly/compile-cache/A3-cann9.1.0-torch2.12.0-py3.11
     - nightly/parity/A2-cann8.5.0-torch2.7.1-py3.11
     - nightly/parity/A2-cann8.5.0-torch2.9.0-py3.11
     - nightly/parity/A2-cann9.0.0-torch2.7.1-py3.11
@@ -1292,7 +1190,6 @@ nightly/report:
     - nightly/parity/A2-cann9.1.0-torch2.7.1-py3.11
     - nightly/parity/A2-cann9.1.0-torch2.9.0-py3.11
     - nightly/parity/A2-cann9.1.0-torch2.10.0-py3.11
-    - nightly/parity/A2-cann9.1.0-torch2.12.0-py3.11
     - nightly/parity/A3-cann8.5.0-torch2.7.1-py3.11
     - nightly/parity/A3-cann8.5.0-torch2.9.0-py3.11
     - nightly/parity/A3-cann9.0.0-torch2.7.1-py3.11
@@ -1301,7 +1198,6 @@ nightly/report:
     - nightly/parity/A3-cann9.1.0-torch2.7.1-py3.11
     - nightly/parity/A3-cann9.1.0-torch2.9.0-py3.11
     - nightly/parity/A3-cann9.1.0-torch2.10.0-py3.11
-    - nightly/parity/A3-cann9.1.0-torch2.12.0-py3.11
     - nightly/latency/A2-cann8.5.0-torch2.7.1-py3.11
     - nightly/latency/A2-cann8.5.0-torch2.9.0-py3.11
     - nightly/latency/A2-cann9.0.0-torch2.7.1-py3.11
@@ -1310,7 +1206,6 @@ nightly/report:
     - nightly/latency/A2-cann9.1.0-torch2.7.1-py3.11
     - nightly/latency/A2-cann9.1.0-torch2.9.0-py3.11
     - nightly/latency/A2-cann9.1.0-torch2.10.0-py3.11
-    - nightly/latency/A2-cann9.1.0-torch2.12.0-py3.11
     - nightly/latency/A3-cann8.5.0-torch2.7.1-py3.11
     - nightly/latency/A3-cann8.5.0-torch2.9.0-py3.11
     - nightly/latency/A3-cann9.0.0-torch2.7.1-py3.11
@@ -1319,4 +1214,3 @@ nightly/report:
     - nightly/latency/A3-cann9.1.0-torch2.7.1-py3.11
     - nightly/latency/A3-cann9.1.0-torch2.9.0-py3.11
     - nightly/latency/A3-cann9.1.0-torch2.10.0-py3.11
-    - nightly/latency/A3-cann9.1.0-torch2.12.0-py3.11

@@ -71,6 +71,10 @@ def failing_to(action: str) -> Iterator[None]:
         yield
     except APIError as error:
         raise InfrastructureError(f"Docker could not {action}: {error.explanation or error}") from None
+    except KeyError as error:  # from the SDK, when Podman words an error as a line of a stream
+        if (response := getattr(error.__context__, "response", None)) is None:
+            raise
+        raise InfrastructureError(f"Docker could not {action}: {response.text.strip()}") from None
     except DockerException as error:
         raise InfrastructureError(f"could not {action}: {error}") from None
     except (OSError, HTTPError) as error:

@@ -26,7 +26,6 @@ _FROM_AXES = {
     "CANN": ("cann", "cann"),
     "CANN_TAG": ("cann", "cann"),
     "TORCH": ("torch", "torch"),
-    "TORCH_BUILD": ("torch", ""),
     "TORCH_NPU": ("torch_npu", "npu"),
     "PYTHON": ("python", "py"),
 }
@@ -66,24 +65,22 @@ def recipe_for(root: Path, image: Image, axes: Mapping[str, str], arch: str) -> 
             "See to its `context` and `dockerfile`, or list the file in .dockerignore."
         ) from None
     # Only what the Dockerfile declares counts, so cells that differ in other ways share the image.
-    of_cell = {name: value for name, value in _offered(axes, arch).items() if name in dockerfile.arguments}
+    of_cell = {name: value for name, value in _offered(axes).items() if name in dockerfile.arguments}
+    if (image.name, image.context, arch) == ("ascend", "", "arm64") and "TORCH" in of_cell:
+        # Not in the Dockerfile: generated pipelines name its tags, and any change to it would move them all.
+        of_cell["TORCH"] = pairings.cpu_build_on_arm(of_cell["TORCH"])
     arguments = {**of_cell, **image.args}
     digest = hashlib.sha256(repr((fingerprint, sorted(arguments.items()), arch)).encode()).hexdigest()
-    words = (
-        _FROM_AXES.get(name, ("", f"{name}."))[1] + arguments[name]
-        for name in of_cell
-        if name != "TORCH_BUILD"
-    )
+    words = (_FROM_AXES.get(name, ("", f"{name}."))[1] + arguments[name] for name in of_cell)
     readable = re.sub(r"[^A-Za-z0-9_.-]+", "_", "-".join(dict.fromkeys(words)))[:100].strip(".-")
     name = "-".join(["ci-lib", *re.findall(r"[a-z0-9]+", image.name.lower()[:60])])
     tag = "-".join(filter(None, (readable, arch, digest[:12])))
     return Recipe(f"{name}:{tag}", arch, dockerfile, arguments, files, is_shipped=not image.context)
 
 
-def _offered(axes: Mapping[str, str], arch: str) -> dict[str, str]:
+def _offered(axes: Mapping[str, str]) -> dict[str, str]:
     offered = {name: axes.get(axis, "") for name, (axis, _) in _FROM_AXES.items()}
     offered["CHIP"] = (offered["CHIP"] and names.image_chip(offered["CHIP"])) or ""
     offered["CANN_TAG"] = offered["CANN_TAG"].lower()
-    build = {"TORCH_BUILD": pairings.torch_build(axes["torch"], arch)} if "torch" in axes else {}
     own = {axis: value for axis, value in sorted(axes.items()) if axis not in CLAIMED_AXES}
-    return {**{name: value for name, value in offered.items() if value}, **build, **own}
+    return {**{name: value for name, value in offered.items() if value}, **own}

@@ -22,6 +22,10 @@ _PLACEHOLDER = re.compile(r"(?<!\$)\{(\w+)\}")
 _PREFIXES = {"device": "", "cann": "cann", "torch": "torch", "torch_npu": "npu", "python": "py"}
 
 
+class _Derived(str):
+    """A value that the user did not write."""
+
+
 def check_axis(axis: str) -> None:
     """A misspelled axis would pass for one of the user's own, and the cell would claim nothing."""
     if axis in CLAIMED_AXES:
@@ -43,15 +47,18 @@ def completed(axes: Axes) -> dict[str, str]:
     known = dict(axes)
     wheel = _wheel(axes["cann"], axes["torch"]) if "cann" in axes and "torch" in axes else None
     if wheel:
-        known.setdefault("torch_npu", wheel)
+        known.setdefault("torch_npu", _Derived(wheel))
     return {axis: known[axis] for axis in (*CLAIMED_AXES, *sorted(known)) if axis in known}
 
 
 def cell_id(axes: Axes) -> str:
     """Like 910B3-cann9.0.0-torch2.9.0-py3.11. A torch_npu that follows from the rest is left out."""
     shown = completed(axes)
-    if "cann" in shown and "torch" in shown and shown.get("torch_npu") == _wheel(axes["cann"], axes["torch"]):
-        shown.pop("torch_npu", None)
+    wheel = shown.get("torch_npu")
+    is_usual = wheel and "cann" in shown and "torch" in shown and wheel == _wheel(axes["cann"], axes["torch"])
+    # Ids are stored, and the wheels from 2.13 on once had to be written, and so were part of them.
+    if isinstance(wheel, _Derived) or (is_usual and versions.satisfies("torch_npu", str(wheel), "<2.13")):
+        del shown["torch_npu"]
     if "device" in shown:
         shown["device"] = re.sub(r"^Ascend(?=\d)", "", shown["device"])
     return slug("-".join(_PREFIXES.get(axis, f"{axis}.") + value for axis, value in shown.items()), _MAX_ID)

@@ -54,21 +54,21 @@ def test_a_tag_is_readable_and_ends_in_a_hash():
 
 
 @pytest.mark.parametrize(
-    ("arch", "torch", "build"),
-    [
-        ("amd64", "2.7.1", "+cpu"),
-        ("arm64", "2.10.0", ""),
-        ("arm64", "2.11.0", "+cpu"),
-        ("arm64", "2.14.0", "+cpu"),
-    ],
+    ("torch", "asked"), [("2.10.0", "2.10.0"), ("2.11.0", "2.11.0+cpu"), ("2.14", "2.14+cpu")]
 )
-def test_an_image_asks_for_a_cpu_build_where_pypi_has_none(arch, torch, build):
-    assert ascend(arch, torch=torch).arguments["TORCH_BUILD"] == build
+def test_on_arm_an_image_asks_for_a_cpu_build_where_pypi_has_none(torch, asked):
+    assert ascend(torch=torch).arguments["TORCH"] == asked
+    assert ascend("amd64", torch=torch).arguments["TORCH"] == torch  # there the Dockerfile always does
 
 
 def test_our_nightly_needs_no_other_index_on_arm():
     jobs = [job for job in plan(load(REPOSITORY / "pipelines"), "nightly").jobs if job.runs]
-    assert {ascend(**job.axes).arguments["TORCH_BUILD"] for job in jobs} == {""}
+    assert {ascend(**job.axes).arguments["TORCH"] for job in jobs} == {"2.7.1", "2.9.0", "2.10.0"}
+
+
+def test_a_tag_that_a_released_pipeline_names_stays():
+    tag = ascend(cann="9.0.0", torch="2.10.0", torch_npu="2.10.0.post2").tag
+    assert tag == "ci-lib-ascend:910b-cann9.0.0-torch2.10.0-npu2.10.0.post2-py3.11-arm64-57ba9cc670e8"
 
 
 def test_cells_share_a_tag_unless_the_dockerfile_asks_for_what_differs():

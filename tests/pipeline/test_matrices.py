@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ci_lib.model.pipeline import Image, Matrix
+from ci_lib.pipeline.axes import cell_id, completed
 from ci_lib.pipeline.matrices import cells, expand, size, with_distinct_ids
 
 quick = settings(derandomize=True, deadline=None, database=None, max_examples=60)
@@ -64,3 +65,10 @@ def test_an_id_is_a_safe_folder_name_for_exactly_one_cell(written):
     }
     assert len(pairs) == len({name for name, _ in pairs}) == len({cell for _, cell in pairs})
     assert all(re.fullmatch(r"\w[\w.+-]*", name) and len(name.encode()) < 128 for name, _ in pairs)
+
+
+def test_newer_pairings_move_no_id_and_no_wheel():
+    pair = {"cann": "9.1.0", "torch": "2.13.0"}
+    assert cell_id(completed(pair)) == "cann9.1.0-torch2.13.0"
+    assert cell_id(completed({**pair, "torch_npu": "2.13.0"})) == "cann9.1.0-torch2.13.0-npu2.13.0"
+    assert completed({**pair, "torch": "2.10.0"})["torch_npu"] == "2.10.0.post4"

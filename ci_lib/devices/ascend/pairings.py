@@ -1,7 +1,8 @@
 """The pairings of CANN, torch and torch_npu that Huawei lists. They are advice, not a limit.
 
 pairings.json maps each CANN release to its torch_npu wheels, and each wheel to its span of Python
-versions (null if not known). A wheel's version starts with that of the torch that it pins.
+versions (null if not known). A wheel's version starts with that of the torch that it pins. Add a later
+wheel of a pair after the others: stored cells and generated pipelines rely on the first.
 """
 
 from __future__ import annotations
@@ -34,10 +35,9 @@ def pairings() -> tuple[Pairing, ...]:
 
 
 def torch_npu_for(cann: str, torch: str) -> str | None:
-    """The newest wheel listed for the pair. An unlisted CANN, say 8.5.1, takes the wheels of its line."""
+    """The first wheel listed for the pair. An unlisted CANN, say 8.5.1, takes the wheels of its line."""
     line = ".".join(map(str, sort_key("cann", cann)[:2]))
-    wheels = [pairing.torch_npu for pairing in _listed(cann, torch) or _listed(line, torch)]
-    return max(wheels, key=lambda wheel: sort_key("torch_npu", wheel), default=None)
+    return next((pairing.torch_npu for pairing in _listed(cann, torch) or _listed(line, torch)), None)
 
 
 def is_listed(cann: str, torch: str, torch_npu: str | None = None, python: str | None = None) -> bool:
@@ -48,13 +48,10 @@ def is_listed(cann: str, torch: str, torch_npu: str | None = None, python: str |
     )
 
 
-def torch_build(torch: str, arch: str) -> str:
-    """What to add to a version of torch for a CPU build. On Arm, PyPI's own was one up to 2.10."""
-    return (
-        ""
-        if arch == "arm64" and is_version("torch", torch) and satisfies("torch", torch, "<2.11")
-        else "+cpu"
-    )
+def cpu_build_on_arm(torch: str) -> str:
+    """PyPI's own build is one only up to 2.10."""
+    is_cuda_build = "+" not in torch and is_version("torch", torch) and satisfies("torch", torch, ">=2.11")
+    return f"{torch}+cpu" if is_cuda_build else torch
 
 
 def clashes(versions: Mapping[str, str], accelerator: str) -> Iterator[str]:
