@@ -38,7 +38,8 @@ class Build:
 
     def run(self) -> Iterator[str]:
         recipe, tail = self._recipe, deque[str](maxlen=15)
-        builder = self._with_command if recipe.dockerfile.needs_buildkit else self._with_sdk
+        needs_command = recipe.dockerfile.needs_buildkit and not engine.is_podman(self._api)
+        builder = self._with_command if needs_command else self._with_sdk
         with tempfile.TemporaryFile() as context:
             contexts.pack({**recipe.files, **self._mirrors.files}, context)
             try:

@@ -19,7 +19,7 @@ from pathlib import Path
 
 from ci_lib.containers import archives
 from ci_lib.containers.archives import Archive
-from ci_lib.containers.engine import Api, confirm_alive, failing_to, in_time, patiently
+from ci_lib.containers.engine import Api, confirm_alive, failing_to, in_time, is_podman, patiently
 from ci_lib.containers.streams import Stream
 from ci_lib.devices.family import Access
 from ci_lib.model.errors import InfrastructureError, UsageError
@@ -36,6 +36,7 @@ _LISTEN = """
 "$0" -c 'import os, select
 while select.select([0], [], [], 120)[0] and os.read(0, 99): pass' 2>/dev/null || while read -r _; do :; done
 """
+_MOUNTS_MUST_EXIST = "The sources in the suite's `mounts` must exist on the engine's host."
 _ADD_LINE = """
 add() {
     while IFS=: read -r _ _ id _; do [ "$id" = "$2" ] && return; done <"$1"
@@ -43,6 +44,12 @@ add() {
 }
 add /etc/passwd "$1" "$0:x:$1:$2::$3:/bin/sh"
 add /etc/group "$2" "$0:x:$2:"
+"""
+_OOM_KILLS = """
+exec 2>/dev/null
+for file in memory.events memory/memory.oom_control; do
+    while read -r key count; do [ "$key" = oom_kill ] && [ "$count" != 0 ] && echo "$count"; done <"/sys/fs/cgroup/$file"
+done
 """
 _BEAT_SECONDS = 10
 
@@ -122,6 +129,10 @@ class Container:
 
     def ran_out_of_memory(self) -> bool:
         """The container's state says so only when its first process is the one killed."""
+        if is_podman(self._api):  # which has no such event
+            with contextlib.suppress(InfrastructureError):
+                return any(self.start(["sh", "-c", _OOM_KILLS], {}).stream.lines())
+            return False
         with failing_to("say how the job ended"):
             now = self._api.info()["SystemTime"]
             wanted = {"container": self._name, "event": "oom"}
@@ -166,6 +177,9 @@ def _create(api: Api, name: str, image: str, options: RunOptions) -> None:
     from docker import errors, types
 
     access = options.access
+    absent = [mount.source for mount in options.mounts if not os.path.exists(mount.source)]
+    if absent and api.base_url.startswith("http+docker://localhost") and is_podman(api):  # it would make them
+        raise UsageError(f"{absent[0]} does not exist. {_MOUNTS_MUST_EXIST}")
     host = api.create_host_config(
         auto_remove=True,
         init=True,
@@ -201,10 +215,7 @@ def _create(api: Api, name: str, image: str, options: RunOptions) -> None:
         except errors.APIError as error:
             if "mount" not in str(error.explanation):
                 raise
-            raise UsageError(
-                f"Docker refuses a mount: {error.explanation}. "
-                "The sources in the suite's `mounts` must exist on the engine's host."
-            ) from None
+            raise UsageError(f"Docker refuses a mount: {error.explanation}. {_MOUNTS_MUST_EXIST}") from None
 
 
 def _beat(lifeline: Stream, done: threading.Event) -> None:

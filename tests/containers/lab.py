@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import docker
 from tests.support import PATIENCE, wait_until
 
 OLD_STACK = "ci-lib-test/torch:2.3.1"
+IS_PODMAN = bool(os.environ.get("CI_LIB_TEST_PODMAN"))
 
 
 class Lab:
@@ -57,7 +59,11 @@ class Lab:
         wait_until(lambda: not self.containers(), "every container to go")
 
     def tags(self, name):
-        return [tag for image in self.api.images(name) for tag in image["RepoTags"] if tag.startswith(name)]
+        tags = (tag for image in self.api.images() for tag in image["RepoTags"] or ())
+        short = (
+            re.sub(r"^(docker\.io/(library/)?|localhost/)", "", tag) for tag in tags
+        )  # Podman's are in full
+        return [tag for tag in short if tag.startswith(name)]
 
 
 def write_pipeline(project, image, axes=None, top=None, **suite):

@@ -10,7 +10,7 @@ import threading
 
 import pytest
 
-from tests.containers.lab import Relay, write_pipeline
+from tests.containers.lab import IS_PODMAN, Relay, write_pipeline
 
 pytestmark = pytest.mark.xdist_group("containers")
 
@@ -51,7 +51,7 @@ def test_a_pushed_image_is_pulled_and_not_built(project, lab):
     lab.api.remove_image(remote)
     lab.api.remove_image(local)
     assert project.run(*BUILD, "--push", env=env).output == f"ready: {remote}\n"
-    assert not lab.api.images(local)
+    assert not lab.tags(local)
     ran = project.run(*BUILD, env=env)
     assert built(ran) == [local]
     assert f"pulling {remote}" in ran.output
@@ -87,8 +87,7 @@ def test_buildkit_goes_through_the_docker_command(project):
     assert project.run(*RUN, env=env).code == 0
     project.write("image/word", "b")
     ran = project.run(*BUILD, env={"PATH": "/nowhere"})
-    assert ran.code == 2
-    assert "needs BuildKit" in ran.output
+    assert (ran.code, "needs BuildKit" in ran.output) == ((0, False) if IS_PODMAN else (2, True))
 
 
 def test_a_failed_build_shows_its_last_lines(project):
@@ -106,6 +105,7 @@ def test_a_failed_pull_is_the_job_s_error(project, lab):
     assert f"could not pull {lab.registry}/absent:1" in ran.cases["(job)"].message
 
 
+@pytest.mark.skipif(IS_PODMAN, reason="Podman cannot tell a failed pull from an image that no registry has")
 def test_an_error_inside_a_pull_fails_although_the_old_image_is_there(project, lab):
     write_pipeline(project, "old:1", command="true")
     answers = {
@@ -164,7 +164,7 @@ def test_clean_removes_only_our_own_unused_tags(project, lab):
         tags += built(project.run(*BUILD))
     unused, shared, current = tags
     lab.api.tag(shared, "theirs", "1")
-    ours = {tag for image in lab.api.images() for tag in image["RepoTags"] or ()} - {*tags, "theirs:1"}
+    ours = set(lab.tags("")) - {*tags, "theirs:1"}
     assert "Nothing has been unused" in project.run("clean", "--yes").output
     shown = project.run("clean", "--days", "0").output
     assert (unused in shown, shared in shown, current in shown) == (True, True, False)
@@ -177,10 +177,7 @@ def test_clean_removes_only_our_own_unused_tags(project, lab):
     finally:
         for container in keeping:
             lab.api.remove_container(container)
-    left = {tag for image in lab.api.images() for tag in image["RepoTags"] or ()}
-    assert {tag.removeprefix("docker.io/library/") for tag in left - ours} - set(tags) == {"theirs:1"}
-    assert ours <= left
-    assert set(tags) & set(lab.tags("ci-lib-own")) == {current}
+    assert set(lab.tags("")) == {*ours, "theirs:1", current}
 
 
 def test_a_refused_push_fails(project):

@@ -73,7 +73,7 @@ def test_a_container_is_unprivileged_and_shares_no_file_with_the_caller(project,
     assert not record["HostConfig"]["Devices"]
     assert not record["Mounts"]
     assert "hunter2" not in json.dumps(record)
-    assert inside(lab, name, "cat /proc/1/comm") == "docker-init\n"
+    assert inside(lab, name, "cat /proc/1/comm") in ("docker-init\n", "podman-init\n")
     assert "16G" in inside(lab, name, "df -h /dev/shm")
     run.terminate()
     ran = project.finish(run)
