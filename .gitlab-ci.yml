@@ -23,11 +23,15 @@ stages:
       : "${CI_LIB_SOURCE:?set it to the path or git URL of ci-lib}"
       ci_lib_home=$(mktemp -d)
       "${CI_LIB_PYTHON:-python3}" -I -m venv "$ci_lib_home"
-      "$ci_lib_home/bin/python" -I -m pip install --quiet "$CI_LIB_SOURCE" || exit 3
-      ci_lib() { "$ci_lib_home/bin/python" -I -m ci_lib "$@"; }
+      "$ci_lib_home/bin/python" -I -m pip install --quiet "$CI_LIB_SOURCE" || {
+        echo "Cannot install ci-lib. If its project is private, that must allow this project's token."
+        exit 3
+      }
+      ci_lib() { "$ci_lib_home/bin/python" -I -m ci_lib "$@" || exit $?; }
     - |
       use_cann() {
         for script in /usr/local/Ascend/ascend-toolkit/set_env.sh /usr/local/Ascend/cann/set_env.sh; do
+          # shellcheck source=/dev/null
           if [ -f "$script" ]; then . "$script" || true; break; fi
         done
       }
@@ -65,11 +69,38 @@ stages:
   needs: []
   image: 'python:3.12'
   retry: {max: 2, when: runner_system_failure, exit_codes: 3}
-  timeout: '2h'
 
 .ci-lib/dind:
   extends: .ci-lib/build
   services: ['docker:dind']
+  before_script:
+    - |
+      : "${CI_LIB_SOURCE:?set it to the path or git URL of ci-lib}"
+      ci_lib_home=$(mktemp -d)
+      "${CI_LIB_PYTHON:-python3}" -I -m venv "$ci_lib_home"
+      "$ci_lib_home/bin/python" -I -m pip install --quiet "$CI_LIB_SOURCE" || {
+        echo "Cannot install ci-lib. If its project is private, that must allow this project's token."
+        exit 3
+      }
+      ci_lib() { "$ci_lib_home/bin/python" -I -m ci_lib "$@" || exit $?; }
+    - |
+      log_in() {
+        export DOCKER_CONFIG="$ci_lib_home"
+        "$ci_lib_home/bin/python" -I - > "$DOCKER_CONFIG/config.json" <<'END'
+      import base64, json, os
+      config = json.loads(os.getenv("DOCKER_AUTH_CONFIG") or "{}")
+      if os.getenv("CI_REGISTRY_PASSWORD"):
+          login = "{CI_REGISTRY_USER}:{CI_REGISTRY_PASSWORD}".format_map(os.environ)
+          auth = base64.b64encode(login.encode()).decode()
+          config.setdefault("auths", {}).setdefault(os.environ["CI_REGISTRY"], {"auth": auth})
+      print(json.dumps(config))
+      END
+      }
+    - |
+      for _ in $(seq 60); do
+        "$ci_lib_home/bin/python" -I -c 'import docker; docker.from_env(timeout=5).ping()' 2>/dev/null && break
+        sleep 2
+      done
   variables:
     DOCKER_HOST: 'tcp://docker:2376'
     DOCKER_TLS_CERTDIR: '/certs'
@@ -93,10 +124,11 @@ merge-request/previous:
   artifacts: {paths: [ci-previous]}
 
 .merge-request/image/A2:
-  extends: [.ci-lib/dind, .merge-request]
+  extends: [.ci-lib/build, .merge-request]
   rules:
     - if: '($HAS_ASCEND_A2) && ($CI_PIPELINE_SOURCE == "merge_request_event" || ($CI_PIPELINE_SOURCE == "push" && $CI_COMMIT_BRANCH == $CI_DEFAULT_BRANCH) || ($CI_PIPELINE_SOURCE == "push" && $CI_COMMIT_TAG))'
-  tags: [ascend-a2]
+  tags: [builder-arm]
+  timeout: '120m'
 
 merge-request/image/A2-cann9.0.0-torch2.10.0-py3.11:
   extends: .merge-request/image/A2
@@ -106,29 +138,30 @@ merge-request/image/A2-cann9.0.0-torch2.10.0-py3.11:
 merge-request/lint:
   extends: .merge-request
   stage: merge-request/check
-  needs: []
-  image: 'python:3.12'
   script:
     - pip install nox
     - nox -s lint
-
-merge-request/gitlab-file:
-  extends: .merge-request
-  stage: merge-request/check
   needs: []
   image: 'python:3.12'
+
+merge-request/ci-files:
+  extends: .merge-request
+  stage: merge-request/check
   script:
     - pip install .
     - ci-lib gitlab --check
+    - ci-lib github --check
+  needs: []
+  image: 'python:3.12'
 
 merge-request/framework:
   extends: .merge-request
   stage: merge-request/check
-  needs: []
-  image: 'python:3.12'
   script:
     - pip install nox
     - nox -s tests
+  needs: []
+  image: 'python:3.12'
 
 merge-request/on-cpu:
   extends: [.ci-lib/test, .merge-request]
@@ -139,9 +172,9 @@ merge-request/on-cpu:
     - '. "$ci_lib_home/cpu/bin/activate"'
     - pip install --quiet torch==2.13.0 numpy pytest
     - ci_lib run hccl-2rank --here --deadline "$(deadline 1800)"
-  image: 'python:3.12'
   needs:
     - {job: merge-request/lint, artifacts: false}
+  image: 'python:3.12'
 
 .merge-request/on-npu/A2:
   extends: [.ci-lib/test, .merge-request]
@@ -157,9 +190,9 @@ merge-request/on-cpu:
 merge-request/on-npu/A2-cann9.0.0-torch2.10.0-py3.11:
   extends: .merge-request/on-npu/A2
   needs:
-    - {job: merge-request/image/A2-cann9.0.0-torch2.10.0-py3.11, artifacts: false}
+    - {job: merge-request/image/A2-cann9.0.0-torch2.10.0-py3.11, artifacts: false, optional: true}
     - {job: merge-request/lint, artifacts: false}
-    - {job: merge-request/gitlab-file, artifacts: false}
+    - {job: merge-request/ci-files, artifacts: false}
     - {job: merge-request/framework, artifacts: false}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.0.0-torch2.10.0-npu2.10.0.post2-py3.11-arm64-57ba9cc670e8', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.10.0-py3.11}
@@ -198,10 +231,11 @@ nightly/previous:
   artifacts: {paths: [ci-previous]}
 
 .nightly/image/A2:
-  extends: [.ci-lib/dind, .nightly]
+  extends: [.ci-lib/build, .nightly]
   rules:
     - if: '($HAS_ASCEND_A2) && ($CI_PIPELINE_SOURCE == "schedule" || $CI_PIPELINE_SOURCE == "web")'
-  tags: [ascend-a2]
+  tags: [builder-arm]
+  timeout: '120m'
 
 nightly/image/A2-cann8.5.0-torch2.7.1-py3.11:
   extends: .nightly/image/A2
@@ -244,10 +278,11 @@ nightly/image/A2-cann9.1.0-torch2.10.0-py3.11:
     - log_in; ci_lib build hccl-2rank --matrix pairings --cell A2-cann9.1.0-torch2.10.0-py3.11 --arch arm64 --push
 
 .nightly/image/A3:
-  extends: [.ci-lib/dind, .nightly]
+  extends: [.ci-lib/build, .nightly]
   rules:
     - if: '($HAS_ASCEND_A3) && ($CI_PIPELINE_SOURCE == "schedule" || $CI_PIPELINE_SOURCE == "web")'
-  tags: [ascend-a3]
+  tags: [builder-arm]
+  timeout: '120m'
 
 nightly/image/A3-cann8.5.0-torch2.7.1-py3.11:
   extends: .nightly/image/A3
@@ -303,56 +338,56 @@ nightly/image/A3-cann9.1.0-torch2.10.0-py3.11:
 nightly/hccl-2rank/A2-cann8.5.0-torch2.7.1-py3.11:
   extends: .nightly/hccl-2rank/A2
   needs:
-    - {job: nightly/image/A2-cann8.5.0-torch2.7.1-py3.11, artifacts: false}
+    - {job: nightly/image/A2-cann8.5.0-torch2.7.1-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann8.5.0-torch2.7.1-npu2.7.1.post2-py3.11-arm64-4de5698ed7fa', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann8.5.0-torch2.7.1-py3.11}
 
 nightly/hccl-2rank/A2-cann8.5.0-torch2.9.0-py3.11:
   extends: .nightly/hccl-2rank/A2
   needs:
-    - {job: nightly/image/A2-cann8.5.0-torch2.9.0-py3.11, artifacts: false}
+    - {job: nightly/image/A2-cann8.5.0-torch2.9.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann8.5.0-torch2.9.0-npu2.9.0-py3.11-arm64-61da2eb3c77b', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann8.5.0-torch2.9.0-py3.11}
 
 nightly/hccl-2rank/A2-cann9.0.0-torch2.7.1-py3.11:
   extends: .nightly/hccl-2rank/A2
   needs:
-    - {job: nightly/image/A2-cann9.0.0-torch2.7.1-py3.11, artifacts: false}
+    - {job: nightly/image/A2-cann9.0.0-torch2.7.1-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.0.0-torch2.7.1-npu2.7.1.post4-py3.11-arm64-cd5e75c11072', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.7.1-py3.11}
 
 nightly/hccl-2rank/A2-cann9.0.0-torch2.9.0-py3.11:
   extends: .nightly/hccl-2rank/A2
   needs:
-    - {job: nightly/image/A2-cann9.0.0-torch2.9.0-py3.11, artifacts: false}
+    - {job: nightly/image/A2-cann9.0.0-torch2.9.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.0.0-torch2.9.0-npu2.9.0.post2-py3.11-arm64-f05b6849a13e', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.9.0-py3.11}
 
 nightly/hccl-2rank/A2-cann9.0.0-torch2.10.0-py3.11:
   extends: .nightly/hccl-2rank/A2
   needs:
-    - {job: nightly/image/A2-cann9.0.0-torch2.10.0-py3.11, artifacts: false}
+    - {job: nightly/image/A2-cann9.0.0-torch2.10.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.0.0-torch2.10.0-npu2.10.0.post2-py3.11-arm64-57ba9cc670e8', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.10.0-py3.11}
 
 nightly/hccl-2rank/A2-cann9.1.0-torch2.7.1-py3.11:
   extends: .nightly/hccl-2rank/A2
   needs:
-    - {job: nightly/image/A2-cann9.1.0-torch2.7.1-py3.11, artifacts: false}
+    - {job: nightly/image/A2-cann9.1.0-torch2.7.1-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.7.1-npu2.7.1.post8-py3.11-arm64-16ee118a3714', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.7.1-py3.11}
 
 nightly/hccl-2rank/A2-cann9.1.0-torch2.9.0-py3.11:
   extends: .nightly/hccl-2rank/A2
   needs:
-    - {job: nightly/image/A2-cann9.1.0-torch2.9.0-py3.11, artifacts: false}
+    - {job: nightly/image/A2-cann9.1.0-torch2.9.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.9.0-npu2.9.0.post6-py3.11-arm64-3c9f9cff9f60', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.9.0-py3.11}
 
 nightly/hccl-2rank/A2-cann9.1.0-torch2.10.0-py3.11:
   extends: .nightly/hccl-2rank/A2
   needs:
-    - {job: nightly/image/A2-cann9.1.0-torch2.10.0-py3.11, artifacts: false}
+    - {job: nightly/image/A2-cann9.1.0-torch2.10.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.10.0-npu2.10.0.post4-py3.11-arm64-ccd512b9ad63', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.10.0-py3.11}
 
@@ -370,56 +405,56 @@ nightly/hccl-2rank/A2-cann9.1.0-torch2.10.0-py3.11:
 nightly/hccl-2rank/A3-cann8.5.0-torch2.7.1-py3.11:
   extends: .nightly/hccl-2rank/A3
   needs:
-    - {job: nightly/image/A3-cann8.5.0-torch2.7.1-py3.11, artifacts: false}
+    - {job: nightly/image/A3-cann8.5.0-torch2.7.1-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann8.5.0-torch2.7.1-npu2.7.1.post2-py3.11-arm64-e3433903a092', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann8.5.0-torch2.7.1-py3.11}
 
 nightly/hccl-2rank/A3-cann8.5.0-torch2.9.0-py3.11:
   extends: .nightly/hccl-2rank/A3
   needs:
-    - {job: nightly/image/A3-cann8.5.0-torch2.9.0-py3.11, artifacts: false}
+    - {job: nightly/image/A3-cann8.5.0-torch2.9.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann8.5.0-torch2.9.0-npu2.9.0-py3.11-arm64-cc5b085da86b', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann8.5.0-torch2.9.0-py3.11}
 
 nightly/hccl-2rank/A3-cann9.0.0-torch2.7.1-py3.11:
   extends: .nightly/hccl-2rank/A3
   needs:
-    - {job: nightly/image/A3-cann9.0.0-torch2.7.1-py3.11, artifacts: false}
+    - {job: nightly/image/A3-cann9.0.0-torch2.7.1-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.0.0-torch2.7.1-npu2.7.1.post4-py3.11-arm64-a2ed84370015', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.0.0-torch2.7.1-py3.11}
 
 nightly/hccl-2rank/A3-cann9.0.0-torch2.9.0-py3.11:
   extends: .nightly/hccl-2rank/A3
   needs:
-    - {job: nightly/image/A3-cann9.0.0-torch2.9.0-py3.11, artifacts: false}
+    - {job: nightly/image/A3-cann9.0.0-torch2.9.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.0.0-torch2.9.0-npu2.9.0.post2-py3.11-arm64-8dd799683888', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.0.0-torch2.9.0-py3.11}
 
 nightly/hccl-2rank/A3-cann9.0.0-torch2.10.0-py3.11:
   extends: .nightly/hccl-2rank/A3
   needs:
-    - {job: nightly/image/A3-cann9.0.0-torch2.10.0-py3.11, artifacts: false}
+    - {job: nightly/image/A3-cann9.0.0-torch2.10.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.0.0-torch2.10.0-npu2.10.0.post2-py3.11-arm64-e5620e7406bf', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.0.0-torch2.10.0-py3.11}
 
 nightly/hccl-2rank/A3-cann9.1.0-torch2.7.1-py3.11:
   extends: .nightly/hccl-2rank/A3
   needs:
-    - {job: nightly/image/A3-cann9.1.0-torch2.7.1-py3.11, artifacts: false}
+    - {job: nightly/image/A3-cann9.1.0-torch2.7.1-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.7.1-npu2.7.1.post8-py3.11-arm64-4e0864092c69', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.7.1-py3.11}
 
 nightly/hccl-2rank/A3-cann9.1.0-torch2.9.0-py3.11:
   extends: .nightly/hccl-2rank/A3
   needs:
-    - {job: nightly/image/A3-cann9.1.0-torch2.9.0-py3.11, artifacts: false}
+    - {job: nightly/image/A3-cann9.1.0-torch2.9.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.9.0-npu2.9.0.post6-py3.11-arm64-fe04c3909d44', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.9.0-py3.11}
 
 nightly/hccl-2rank/A3-cann9.1.0-torch2.10.0-py3.11:
   extends: .nightly/hccl-2rank/A3
   needs:
-    - {job: nightly/image/A3-cann9.1.0-torch2.10.0-py3.11, artifacts: false}
+    - {job: nightly/image/A3-cann9.1.0-torch2.10.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.10.0-npu2.10.0.post4-py3.11-arm64-dad077b9245a', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.10.0-py3.11}
 
@@ -437,56 +472,56 @@ nightly/hccl-2rank/A3-cann9.1.0-torch2.10.0-py3.11:
 nightly/model-parallel/A2-cann8.5.0-torch2.7.1-py3.11:
   extends: .nightly/model-parallel/A2
   needs:
-    - {job: nightly/image/A2-cann8.5.0-torch2.7.1-py3.11, artifacts: false}
+    - {job: nightly/image/A2-cann8.5.0-torch2.7.1-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann8.5.0-torch2.7.1-npu2.7.1.post2-py3.11-arm64-4de5698ed7fa', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann8.5.0-torch2.7.1-py3.11}
 
 nightly/model-parallel/A2-cann8.5.0-torch2.9.0-py3.11:
   extends: .nightly/model-parallel/A2
   needs:
-    - {job: nightly/image/A2-cann8.5.0-torch2.9.0-py3.11, artifacts: false}
+    - {job: nightly/image/A2-cann8.5.0-torch2.9.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann8.5.0-torch2.9.0-npu2.9.0-py3.11-arm64-61da2eb3c77b', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann8.5.0-torch2.9.0-py3.11}
 
 nightly/model-parallel/A2-cann9.0.0-torch2.7.1-py3.11:
   extends: .nightly/model-parallel/A2
   needs:
-    - {job: nightly/image/A2-cann9.0.0-torch2.7.1-py3.11, artifacts: false}
+    - {job: nightly/image/A2-cann9.0.0-torch2.7.1-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.0.0-torch2.7.1-npu2.7.1.post4-py3.11-arm64-cd5e75c11072', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.7.1-py3.11}
 
 nightly/model-parallel/A2-cann9.0.0-torch2.9.0-py3.11:
   extends: .nightly/model-parallel/A2
   needs:
-    - {job: nightly/image/A2-cann9.0.0-torch2.9.0-py3.11, artifacts: false}
+    - {job: nightly/image/A2-cann9.0.0-torch2.9.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.0.0-torch2.9.0-npu2.9.0.post2-py3.11-arm64-f05b6849a13e', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.9.0-py3.11}
 
 nightly/model-parallel/A2-cann9.0.0-torch2.10.0-py3.11:
   extends: .nightly/model-parallel/A2
   needs:
-    - {job: nightly/image/A2-cann9.0.0-torch2.10.0-py3.11, artifacts: false}
+    - {job: nightly/image/A2-cann9.0.0-torch2.10.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.0.0-torch2.10.0-npu2.10.0.post2-py3.11-arm64-57ba9cc670e8', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.10.0-py3.11}
 
 nightly/model-parallel/A2-cann9.1.0-torch2.7.1-py3.11:
   extends: .nightly/model-parallel/A2
   needs:
-    - {job: nightly/image/A2-cann9.1.0-torch2.7.1-py3.11, artifacts: false}
+    - {job: nightly/image/A2-cann9.1.0-torch2.7.1-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.7.1-npu2.7.1.post8-py3.11-arm64-16ee118a3714', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.7.1-py3.11}
 
 nightly/model-parallel/A2-cann9.1.0-torch2.9.0-py3.11:
   extends: .nightly/model-parallel/A2
   needs:
-    - {job: nightly/image/A2-cann9.1.0-torch2.9.0-py3.11, artifacts: false}
+    - {job: nightly/image/A2-cann9.1.0-torch2.9.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.9.0-npu2.9.0.post6-py3.11-arm64-3c9f9cff9f60', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.9.0-py3.11}
 
 nightly/model-parallel/A2-cann9.1.0-torch2.10.0-py3.11:
   extends: .nightly/model-parallel/A2
   needs:
-    - {job: nightly/image/A2-cann9.1.0-torch2.10.0-py3.11, artifacts: false}
+    - {job: nightly/image/A2-cann9.1.0-torch2.10.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.10.0-npu2.10.0.post4-py3.11-arm64-ccd512b9ad63', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.10.0-py3.11}
 
@@ -504,56 +539,56 @@ nightly/model-parallel/A2-cann9.1.0-torch2.10.0-py3.11:
 nightly/model-parallel/A3-cann8.5.0-torch2.7.1-py3.11:
   extends: .nightly/model-parallel/A3
   needs:
-    - {job: nightly/image/A3-cann8.5.0-torch2.7.1-py3.11, artifacts: false}
+    - {job: nightly/image/A3-cann8.5.0-torch2.7.1-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann8.5.0-torch2.7.1-npu2.7.1.post2-py3.11-arm64-e3433903a092', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann8.5.0-torch2.7.1-py3.11}
 
 nightly/model-parallel/A3-cann8.5.0-torch2.9.0-py3.11:
   extends: .nightly/model-parallel/A3
   needs:
-    - {job: nightly/image/A3-cann8.5.0-torch2.9.0-py3.11, artifacts: false}
+    - {job: nightly/image/A3-cann8.5.0-torch2.9.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann8.5.0-torch2.9.0-npu2.9.0-py3.11-arm64-cc5b085da86b', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann8.5.0-torch2.9.0-py3.11}
 
 nightly/model-parallel/A3-cann9.0.0-torch2.7.1-py3.11:
   extends: .nightly/model-parallel/A3
   needs:
-    - {job: nightly/image/A3-cann9.0.0-torch2.7.1-py3.11, artifacts: false}
+    - {job: nightly/image/A3-cann9.0.0-torch2.7.1-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.0.0-torch2.7.1-npu2.7.1.post4-py3.11-arm64-a2ed84370015', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.0.0-torch2.7.1-py3.11}
 
 nightly/model-parallel/A3-cann9.0.0-torch2.9.0-py3.11:
   extends: .nightly/model-parallel/A3
   needs:
-    - {job: nightly/image/A3-cann9.0.0-torch2.9.0-py3.11, artifacts: false}
+    - {job: nightly/image/A3-cann9.0.0-torch2.9.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.0.0-torch2.9.0-npu2.9.0.post2-py3.11-arm64-8dd799683888', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.0.0-torch2.9.0-py3.11}
 
 nightly/model-parallel/A3-cann9.0.0-torch2.10.0-py3.11:
   extends: .nightly/model-parallel/A3
   needs:
-    - {job: nightly/image/A3-cann9.0.0-torch2.10.0-py3.11, artifacts: false}
+    - {job: nightly/image/A3-cann9.0.0-torch2.10.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.0.0-torch2.10.0-npu2.10.0.post2-py3.11-arm64-e5620e7406bf', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.0.0-torch2.10.0-py3.11}
 
 nightly/model-parallel/A3-cann9.1.0-torch2.7.1-py3.11:
   extends: .nightly/model-parallel/A3
   needs:
-    - {job: nightly/image/A3-cann9.1.0-torch2.7.1-py3.11, artifacts: false}
+    - {job: nightly/image/A3-cann9.1.0-torch2.7.1-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.7.1-npu2.7.1.post8-py3.11-arm64-4e0864092c69', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.7.1-py3.11}
 
 nightly/model-parallel/A3-cann9.1.0-torch2.9.0-py3.11:
   extends: .nightly/model-parallel/A3
   needs:
-    - {job: nightly/image/A3-cann9.1.0-torch2.9.0-py3.11, artifacts: false}
+    - {job: nightly/image/A3-cann9.1.0-torch2.9.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.9.0-npu2.9.0.post6-py3.11-arm64-fe04c3909d44', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.9.0-py3.11}
 
 nightly/model-parallel/A3-cann9.1.0-torch2.10.0-py3.11:
   extends: .nightly/model-parallel/A3
   needs:
-    - {job: nightly/image/A3-cann9.1.0-torch2.10.0-py3.11, artifacts: false}
+    - {job: nightly/image/A3-cann9.1.0-torch2.10.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.10.0-npu2.10.0.post4-py3.11-arm64-dad077b9245a', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.10.0-py3.11}
 
@@ -571,56 +606,56 @@ nightly/model-parallel/A3-cann9.1.0-torch2.10.0-py3.11:
 nightly/silent-check/A2-cann8.5.0-torch2.7.1-py3.11:
   extends: .nightly/silent-check/A2
   needs:
-    - {job: nightly/image/A2-cann8.5.0-torch2.7.1-py3.11, artifacts: false}
+    - {job: nightly/image/A2-cann8.5.0-torch2.7.1-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann8.5.0-torch2.7.1-npu2.7.1.post2-py3.11-arm64-4de5698ed7fa', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann8.5.0-torch2.7.1-py3.11}
 
 nightly/silent-check/A2-cann8.5.0-torch2.9.0-py3.11:
   extends: .nightly/silent-check/A2
   needs:
-    - {job: nightly/image/A2-cann8.5.0-torch2.9.0-py3.11, artifacts: false}
+    - {job: nightly/image/A2-cann8.5.0-torch2.9.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann8.5.0-torch2.9.0-npu2.9.0-py3.11-arm64-61da2eb3c77b', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann8.5.0-torch2.9.0-py3.11}
 
 nightly/silent-check/A2-cann9.0.0-torch2.7.1-py3.11:
   extends: .nightly/silent-check/A2
   needs:
-    - {job: nightly/image/A2-cann9.0.0-torch2.7.1-py3.11, artifacts: false}
+    - {job: nightly/image/A2-cann9.0.0-torch2.7.1-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.0.0-torch2.7.1-npu2.7.1.post4-py3.11-arm64-cd5e75c11072', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.7.1-py3.11}
 
 nightly/silent-check/A2-cann9.0.0-torch2.9.0-py3.11:
   extends: .nightly/silent-check/A2
   needs:
-    - {job: nightly/image/A2-cann9.0.0-torch2.9.0-py3.11, artifacts: false}
+    - {job: nightly/image/A2-cann9.0.0-torch2.9.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.0.0-torch2.9.0-npu2.9.0.post2-py3.11-arm64-f05b6849a13e', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.9.0-py3.11}
 
 nightly/silent-check/A2-cann9.0.0-torch2.10.0-py3.11:
   extends: .nightly/silent-check/A2
   needs:
-    - {job: nightly/image/A2-cann9.0.0-torch2.10.0-py3.11, artifacts: false}
+    - {job: nightly/image/A2-cann9.0.0-torch2.10.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.0.0-torch2.10.0-npu2.10.0.post2-py3.11-arm64-57ba9cc670e8', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.10.0-py3.11}
 
 nightly/silent-check/A2-cann9.1.0-torch2.7.1-py3.11:
   extends: .nightly/silent-check/A2
   needs:
-    - {job: nightly/image/A2-cann9.1.0-torch2.7.1-py3.11, artifacts: false}
+    - {job: nightly/image/A2-cann9.1.0-torch2.7.1-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.7.1-npu2.7.1.post8-py3.11-arm64-16ee118a3714', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.7.1-py3.11}
 
 nightly/silent-check/A2-cann9.1.0-torch2.9.0-py3.11:
   extends: .nightly/silent-check/A2
   needs:
-    - {job: nightly/image/A2-cann9.1.0-torch2.9.0-py3.11, artifacts: false}
+    - {job: nightly/image/A2-cann9.1.0-torch2.9.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.9.0-npu2.9.0.post6-py3.11-arm64-3c9f9cff9f60', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.9.0-py3.11}
 
 nightly/silent-check/A2-cann9.1.0-torch2.10.0-py3.11:
   extends: .nightly/silent-check/A2
   needs:
-    - {job: nightly/image/A2-cann9.1.0-torch2.10.0-py3.11, artifacts: false}
+    - {job: nightly/image/A2-cann9.1.0-torch2.10.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.10.0-npu2.10.0.post4-py3.11-arm64-ccd512b9ad63', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.10.0-py3.11}
 
@@ -638,56 +673,56 @@ nightly/silent-check/A2-cann9.1.0-torch2.10.0-py3.11:
 nightly/silent-check/A3-cann8.5.0-torch2.7.1-py3.11:
   extends: .nightly/silent-check/A3
   needs:
-    - {job: nightly/image/A3-cann8.5.0-torch2.7.1-py3.11, artifacts: false}
+    - {job: nightly/image/A3-cann8.5.0-torch2.7.1-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann8.5.0-torch2.7.1-npu2.7.1.post2-py3.11-arm64-e3433903a092', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann8.5.0-torch2.7.1-py3.11}
 
 nightly/silent-check/A3-cann8.5.0-torch2.9.0-py3.11:
   extends: .nightly/silent-check/A3
   needs:
-    - {job: nightly/image/A3-cann8.5.0-torch2.9.0-py3.11, artifacts: false}
+    - {job: nightly/image/A3-cann8.5.0-torch2.9.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann8.5.0-torch2.9.0-npu2.9.0-py3.11-arm64-cc5b085da86b', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann8.5.0-torch2.9.0-py3.11}
 
 nightly/silent-check/A3-cann9.0.0-torch2.7.1-py3.11:
   extends: .nightly/silent-check/A3
   needs:
-    - {job: nightly/image/A3-cann9.0.0-torch2.7.1-py3.11, artifacts: false}
+    - {job: nightly/image/A3-cann9.0.0-torch2.7.1-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.0.0-torch2.7.1-npu2.7.1.post4-py3.11-arm64-a2ed84370015', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.0.0-torch2.7.1-py3.11}
 
 nightly/silent-check/A3-cann9.0.0-torch2.9.0-py3.11:
   extends: .nightly/silent-check/A3
   needs:
-    - {job: nightly/image/A3-cann9.0.0-torch2.9.0-py3.11, artifacts: false}
+    - {job: nightly/image/A3-cann9.0.0-torch2.9.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.0.0-torch2.9.0-npu2.9.0.post2-py3.11-arm64-8dd799683888', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.0.0-torch2.9.0-py3.11}
 
 nightly/silent-check/A3-cann9.0.0-torch2.10.0-py3.11:
   extends: .nightly/silent-check/A3
   needs:
-    - {job: nightly/image/A3-cann9.0.0-torch2.10.0-py3.11, artifacts: false}
+    - {job: nightly/image/A3-cann9.0.0-torch2.10.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.0.0-torch2.10.0-npu2.10.0.post2-py3.11-arm64-e5620e7406bf', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.0.0-torch2.10.0-py3.11}
 
 nightly/silent-check/A3-cann9.1.0-torch2.7.1-py3.11:
   extends: .nightly/silent-check/A3
   needs:
-    - {job: nightly/image/A3-cann9.1.0-torch2.7.1-py3.11, artifacts: false}
+    - {job: nightly/image/A3-cann9.1.0-torch2.7.1-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.7.1-npu2.7.1.post8-py3.11-arm64-4e0864092c69', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.7.1-py3.11}
 
 nightly/silent-check/A3-cann9.1.0-torch2.9.0-py3.11:
   extends: .nightly/silent-check/A3
   needs:
-    - {job: nightly/image/A3-cann9.1.0-torch2.9.0-py3.11, artifacts: false}
+    - {job: nightly/image/A3-cann9.1.0-torch2.9.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.9.0-npu2.9.0.post6-py3.11-arm64-fe04c3909d44', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.9.0-py3.11}
 
 nightly/silent-check/A3-cann9.1.0-torch2.10.0-py3.11:
   extends: .nightly/silent-check/A3
   needs:
-    - {job: nightly/image/A3-cann9.1.0-torch2.10.0-py3.11, artifacts: false}
+    - {job: nightly/image/A3-cann9.1.0-torch2.10.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.10.0-npu2.10.0.post4-py3.11-arm64-dad077b9245a', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.10.0-py3.11}
 
@@ -705,56 +740,56 @@ nightly/silent-check/A3-cann9.1.0-torch2.10.0-py3.11:
 nightly/compile-cache/A2-cann8.5.0-torch2.7.1-py3.11:
   extends: .nightly/compile-cache/A2
   needs:
-    - {job: nightly/image/A2-cann8.5.0-torch2.7.1-py3.11, artifacts: false}
+    - {job: nightly/image/A2-cann8.5.0-torch2.7.1-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann8.5.0-torch2.7.1-npu2.7.1.post2-py3.11-arm64-4de5698ed7fa', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann8.5.0-torch2.7.1-py3.11}
 
 nightly/compile-cache/A2-cann8.5.0-torch2.9.0-py3.11:
   extends: .nightly/compile-cache/A2
   needs:
-    - {job: nightly/image/A2-cann8.5.0-torch2.9.0-py3.11, artifacts: false}
+    - {job: nightly/image/A2-cann8.5.0-torch2.9.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann8.5.0-torch2.9.0-npu2.9.0-py3.11-arm64-61da2eb3c77b', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann8.5.0-torch2.9.0-py3.11}
 
 nightly/compile-cache/A2-cann9.0.0-torch2.7.1-py3.11:
   extends: .nightly/compile-cache/A2
   needs:
-    - {job: nightly/image/A2-cann9.0.0-torch2.7.1-py3.11, artifacts: false}
+    - {job: nightly/image/A2-cann9.0.0-torch2.7.1-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.0.0-torch2.7.1-npu2.7.1.post4-py3.11-arm64-cd5e75c11072', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.7.1-py3.11}
 
 nightly/compile-cache/A2-cann9.0.0-torch2.9.0-py3.11:
   extends: .nightly/compile-cache/A2
   needs:
-    - {job: nightly/image/A2-cann9.0.0-torch2.9.0-py3.11, artifacts: false}
+    - {job: nightly/image/A2-cann9.0.0-torch2.9.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.0.0-torch2.9.0-npu2.9.0.post2-py3.11-arm64-f05b6849a13e', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.9.0-py3.11}
 
 nightly/compile-cache/A2-cann9.0.0-torch2.10.0-py3.11:
   extends: .nightly/compile-cache/A2
   needs:
-    - {job: nightly/image/A2-cann9.0.0-torch2.10.0-py3.11, artifacts: false}
+    - {job: nightly/image/A2-cann9.0.0-torch2.10.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.0.0-torch2.10.0-npu2.10.0.post2-py3.11-arm64-57ba9cc670e8', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.10.0-py3.11}
 
 nightly/compile-cache/A2-cann9.1.0-torch2.7.1-py3.11:
   extends: .nightly/compile-cache/A2
   needs:
-    - {job: nightly/image/A2-cann9.1.0-torch2.7.1-py3.11, artifacts: false}
+    - {job: nightly/image/A2-cann9.1.0-torch2.7.1-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.7.1-npu2.7.1.post8-py3.11-arm64-16ee118a3714', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.7.1-py3.11}
 
 nightly/compile-cache/A2-cann9.1.0-torch2.9.0-py3.11:
   extends: .nightly/compile-cache/A2
   needs:
-    - {job: nightly/image/A2-cann9.1.0-torch2.9.0-py3.11, artifacts: false}
+    - {job: nightly/image/A2-cann9.1.0-torch2.9.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.9.0-npu2.9.0.post6-py3.11-arm64-3c9f9cff9f60', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.9.0-py3.11}
 
 nightly/compile-cache/A2-cann9.1.0-torch2.10.0-py3.11:
   extends: .nightly/compile-cache/A2
   needs:
-    - {job: nightly/image/A2-cann9.1.0-torch2.10.0-py3.11, artifacts: false}
+    - {job: nightly/image/A2-cann9.1.0-torch2.10.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.10.0-npu2.10.0.post4-py3.11-arm64-ccd512b9ad63', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.10.0-py3.11}
 
@@ -772,56 +807,56 @@ nightly/compile-cache/A2-cann9.1.0-torch2.10.0-py3.11:
 nightly/compile-cache/A3-cann8.5.0-torch2.7.1-py3.11:
   extends: .nightly/compile-cache/A3
   needs:
-    - {job: nightly/image/A3-cann8.5.0-torch2.7.1-py3.11, artifacts: false}
+    - {job: nightly/image/A3-cann8.5.0-torch2.7.1-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann8.5.0-torch2.7.1-npu2.7.1.post2-py3.11-arm64-e3433903a092', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann8.5.0-torch2.7.1-py3.11}
 
 nightly/compile-cache/A3-cann8.5.0-torch2.9.0-py3.11:
   extends: .nightly/compile-cache/A3
   needs:
-    - {job: nightly/image/A3-cann8.5.0-torch2.9.0-py3.11, artifacts: false}
+    - {job: nightly/image/A3-cann8.5.0-torch2.9.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann8.5.0-torch2.9.0-npu2.9.0-py3.11-arm64-cc5b085da86b', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann8.5.0-torch2.9.0-py3.11}
 
 nightly/compile-cache/A3-cann9.0.0-torch2.7.1-py3.11:
   extends: .nightly/compile-cache/A3
   needs:
-    - {job: nightly/image/A3-cann9.0.0-torch2.7.1-py3.11, artifacts: false}
+    - {job: nightly/image/A3-cann9.0.0-torch2.7.1-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.0.0-torch2.7.1-npu2.7.1.post4-py3.11-arm64-a2ed84370015', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.0.0-torch2.7.1-py3.11}
 
 nightly/compile-cache/A3-cann9.0.0-torch2.9.0-py3.11:
   extends: .nightly/compile-cache/A3
   needs:
-    - {job: nightly/image/A3-cann9.0.0-torch2.9.0-py3.11, artifacts: false}
+    - {job: nightly/image/A3-cann9.0.0-torch2.9.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.0.0-torch2.9.0-npu2.9.0.post2-py3.11-arm64-8dd799683888', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.0.0-torch2.9.0-py3.11}
 
 nightly/compile-cache/A3-cann9.0.0-torch2.10.0-py3.11:
   extends: .nightly/compile-cache/A3
   needs:
-    - {job: nightly/image/A3-cann9.0.0-torch2.10.0-py3.11, artifacts: false}
+    - {job: nightly/image/A3-cann9.0.0-torch2.10.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.0.0-torch2.10.0-npu2.10.0.post2-py3.11-arm64-e5620e7406bf', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.0.0-torch2.10.0-py3.11}
 
 nightly/compile-cache/A3-cann9.1.0-torch2.7.1-py3.11:
   extends: .nightly/compile-cache/A3
   needs:
-    - {job: nightly/image/A3-cann9.1.0-torch2.7.1-py3.11, artifacts: false}
+    - {job: nightly/image/A3-cann9.1.0-torch2.7.1-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.7.1-npu2.7.1.post8-py3.11-arm64-4e0864092c69', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.7.1-py3.11}
 
 nightly/compile-cache/A3-cann9.1.0-torch2.9.0-py3.11:
   extends: .nightly/compile-cache/A3
   needs:
-    - {job: nightly/image/A3-cann9.1.0-torch2.9.0-py3.11, artifacts: false}
+    - {job: nightly/image/A3-cann9.1.0-torch2.9.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.9.0-npu2.9.0.post6-py3.11-arm64-fe04c3909d44', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.9.0-py3.11}
 
 nightly/compile-cache/A3-cann9.1.0-torch2.10.0-py3.11:
   extends: .nightly/compile-cache/A3
   needs:
-    - {job: nightly/image/A3-cann9.1.0-torch2.10.0-py3.11, artifacts: false}
+    - {job: nightly/image/A3-cann9.1.0-torch2.10.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.10.0-npu2.10.0.post4-py3.11-arm64-dad077b9245a', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.10.0-py3.11}
 
@@ -839,56 +874,56 @@ nightly/compile-cache/A3-cann9.1.0-torch2.10.0-py3.11:
 nightly/parity/A2-cann8.5.0-torch2.7.1-py3.11:
   extends: .nightly/parity/A2
   needs:
-    - {job: nightly/image/A2-cann8.5.0-torch2.7.1-py3.11, artifacts: false}
+    - {job: nightly/image/A2-cann8.5.0-torch2.7.1-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann8.5.0-torch2.7.1-npu2.7.1.post2-py3.11-arm64-4de5698ed7fa', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann8.5.0-torch2.7.1-py3.11}
 
 nightly/parity/A2-cann8.5.0-torch2.9.0-py3.11:
   extends: .nightly/parity/A2
   needs:
-    - {job: nightly/image/A2-cann8.5.0-torch2.9.0-py3.11, artifacts: false}
+    - {job: nightly/image/A2-cann8.5.0-torch2.9.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann8.5.0-torch2.9.0-npu2.9.0-py3.11-arm64-61da2eb3c77b', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann8.5.0-torch2.9.0-py3.11}
 
 nightly/parity/A2-cann9.0.0-torch2.7.1-py3.11:
   extends: .nightly/parity/A2
   needs:
-    - {job: nightly/image/A2-cann9.0.0-torch2.7.1-py3.11, artifacts: false}
+    - {job: nightly/image/A2-cann9.0.0-torch2.7.1-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.0.0-torch2.7.1-npu2.7.1.post4-py3.11-arm64-cd5e75c11072', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.7.1-py3.11}
 
 nightly/parity/A2-cann9.0.0-torch2.9.0-py3.11:
   extends: .nightly/parity/A2
   needs:
-    - {job: nightly/image/A2-cann9.0.0-torch2.9.0-py3.11, artifacts: false}
+    - {job: nightly/image/A2-cann9.0.0-torch2.9.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.0.0-torch2.9.0-npu2.9.0.post2-py3.11-arm64-f05b6849a13e', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.9.0-py3.11}
 
 nightly/parity/A2-cann9.0.0-torch2.10.0-py3.11:
   extends: .nightly/parity/A2
   needs:
-    - {job: nightly/image/A2-cann9.0.0-torch2.10.0-py3.11, artifacts: false}
+    - {job: nightly/image/A2-cann9.0.0-torch2.10.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.0.0-torch2.10.0-npu2.10.0.post2-py3.11-arm64-57ba9cc670e8', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.10.0-py3.11}
 
 nightly/parity/A2-cann9.1.0-torch2.7.1-py3.11:
   extends: .nightly/parity/A2
   needs:
-    - {job: nightly/image/A2-cann9.1.0-torch2.7.1-py3.11, artifacts: false}
+    - {job: nightly/image/A2-cann9.1.0-torch2.7.1-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.7.1-npu2.7.1.post8-py3.11-arm64-16ee118a3714', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.7.1-py3.11}
 
 nightly/parity/A2-cann9.1.0-torch2.9.0-py3.11:
   extends: .nightly/parity/A2
   needs:
-    - {job: nightly/image/A2-cann9.1.0-torch2.9.0-py3.11, artifacts: false}
+    - {job: nightly/image/A2-cann9.1.0-torch2.9.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.9.0-npu2.9.0.post6-py3.11-arm64-3c9f9cff9f60', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.9.0-py3.11}
 
 nightly/parity/A2-cann9.1.0-torch2.10.0-py3.11:
   extends: .nightly/parity/A2
   needs:
-    - {job: nightly/image/A2-cann9.1.0-torch2.10.0-py3.11, artifacts: false}
+    - {job: nightly/image/A2-cann9.1.0-torch2.10.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.10.0-npu2.10.0.post4-py3.11-arm64-ccd512b9ad63', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.10.0-py3.11}
 
@@ -906,56 +941,56 @@ nightly/parity/A2-cann9.1.0-torch2.10.0-py3.11:
 nightly/parity/A3-cann8.5.0-torch2.7.1-py3.11:
   extends: .nightly/parity/A3
   needs:
-    - {job: nightly/image/A3-cann8.5.0-torch2.7.1-py3.11, artifacts: false}
+    - {job: nightly/image/A3-cann8.5.0-torch2.7.1-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann8.5.0-torch2.7.1-npu2.7.1.post2-py3.11-arm64-e3433903a092', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann8.5.0-torch2.7.1-py3.11}
 
 nightly/parity/A3-cann8.5.0-torch2.9.0-py3.11:
   extends: .nightly/parity/A3
   needs:
-    - {job: nightly/image/A3-cann8.5.0-torch2.9.0-py3.11, artifacts: false}
+    - {job: nightly/image/A3-cann8.5.0-torch2.9.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann8.5.0-torch2.9.0-npu2.9.0-py3.11-arm64-cc5b085da86b', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann8.5.0-torch2.9.0-py3.11}
 
 nightly/parity/A3-cann9.0.0-torch2.7.1-py3.11:
   extends: .nightly/parity/A3
   needs:
-    - {job: nightly/image/A3-cann9.0.0-torch2.7.1-py3.11, artifacts: false}
+    - {job: nightly/image/A3-cann9.0.0-torch2.7.1-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.0.0-torch2.7.1-npu2.7.1.post4-py3.11-arm64-a2ed84370015', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.0.0-torch2.7.1-py3.11}
 
 nightly/parity/A3-cann9.0.0-torch2.9.0-py3.11:
   extends: .nightly/parity/A3
   needs:
-    - {job: nightly/image/A3-cann9.0.0-torch2.9.0-py3.11, artifacts: false}
+    - {job: nightly/image/A3-cann9.0.0-torch2.9.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.0.0-torch2.9.0-npu2.9.0.post2-py3.11-arm64-8dd799683888', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.0.0-torch2.9.0-py3.11}
 
 nightly/parity/A3-cann9.0.0-torch2.10.0-py3.11:
   extends: .nightly/parity/A3
   needs:
-    - {job: nightly/image/A3-cann9.0.0-torch2.10.0-py3.11, artifacts: false}
+    - {job: nightly/image/A3-cann9.0.0-torch2.10.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.0.0-torch2.10.0-npu2.10.0.post2-py3.11-arm64-e5620e7406bf', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.0.0-torch2.10.0-py3.11}
 
 nightly/parity/A3-cann9.1.0-torch2.7.1-py3.11:
   extends: .nightly/parity/A3
   needs:
-    - {job: nightly/image/A3-cann9.1.0-torch2.7.1-py3.11, artifacts: false}
+    - {job: nightly/image/A3-cann9.1.0-torch2.7.1-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.7.1-npu2.7.1.post8-py3.11-arm64-4e0864092c69', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.7.1-py3.11}
 
 nightly/parity/A3-cann9.1.0-torch2.9.0-py3.11:
   extends: .nightly/parity/A3
   needs:
-    - {job: nightly/image/A3-cann9.1.0-torch2.9.0-py3.11, artifacts: false}
+    - {job: nightly/image/A3-cann9.1.0-torch2.9.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.9.0-npu2.9.0.post6-py3.11-arm64-fe04c3909d44', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.9.0-py3.11}
 
 nightly/parity/A3-cann9.1.0-torch2.10.0-py3.11:
   extends: .nightly/parity/A3
   needs:
-    - {job: nightly/image/A3-cann9.1.0-torch2.10.0-py3.11, artifacts: false}
+    - {job: nightly/image/A3-cann9.1.0-torch2.10.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.10.0-npu2.10.0.post4-py3.11-arm64-dad077b9245a', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.10.0-py3.11}
 
@@ -973,56 +1008,56 @@ nightly/parity/A3-cann9.1.0-torch2.10.0-py3.11:
 nightly/latency/A2-cann8.5.0-torch2.7.1-py3.11:
   extends: .nightly/latency/A2
   needs:
-    - {job: nightly/image/A2-cann8.5.0-torch2.7.1-py3.11, artifacts: false}
+    - {job: nightly/image/A2-cann8.5.0-torch2.7.1-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann8.5.0-torch2.7.1-npu2.7.1.post2-py3.11-arm64-4de5698ed7fa', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann8.5.0-torch2.7.1-py3.11}
 
 nightly/latency/A2-cann8.5.0-torch2.9.0-py3.11:
   extends: .nightly/latency/A2
   needs:
-    - {job: nightly/image/A2-cann8.5.0-torch2.9.0-py3.11, artifacts: false}
+    - {job: nightly/image/A2-cann8.5.0-torch2.9.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann8.5.0-torch2.9.0-npu2.9.0-py3.11-arm64-61da2eb3c77b', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann8.5.0-torch2.9.0-py3.11}
 
 nightly/latency/A2-cann9.0.0-torch2.7.1-py3.11:
   extends: .nightly/latency/A2
   needs:
-    - {job: nightly/image/A2-cann9.0.0-torch2.7.1-py3.11, artifacts: false}
+    - {job: nightly/image/A2-cann9.0.0-torch2.7.1-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.0.0-torch2.7.1-npu2.7.1.post4-py3.11-arm64-cd5e75c11072', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.7.1-py3.11}
 
 nightly/latency/A2-cann9.0.0-torch2.9.0-py3.11:
   extends: .nightly/latency/A2
   needs:
-    - {job: nightly/image/A2-cann9.0.0-torch2.9.0-py3.11, artifacts: false}
+    - {job: nightly/image/A2-cann9.0.0-torch2.9.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.0.0-torch2.9.0-npu2.9.0.post2-py3.11-arm64-f05b6849a13e', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.9.0-py3.11}
 
 nightly/latency/A2-cann9.0.0-torch2.10.0-py3.11:
   extends: .nightly/latency/A2
   needs:
-    - {job: nightly/image/A2-cann9.0.0-torch2.10.0-py3.11, artifacts: false}
+    - {job: nightly/image/A2-cann9.0.0-torch2.10.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.0.0-torch2.10.0-npu2.10.0.post2-py3.11-arm64-57ba9cc670e8', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.10.0-py3.11}
 
 nightly/latency/A2-cann9.1.0-torch2.7.1-py3.11:
   extends: .nightly/latency/A2
   needs:
-    - {job: nightly/image/A2-cann9.1.0-torch2.7.1-py3.11, artifacts: false}
+    - {job: nightly/image/A2-cann9.1.0-torch2.7.1-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.7.1-npu2.7.1.post8-py3.11-arm64-16ee118a3714', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.7.1-py3.11}
 
 nightly/latency/A2-cann9.1.0-torch2.9.0-py3.11:
   extends: .nightly/latency/A2
   needs:
-    - {job: nightly/image/A2-cann9.1.0-torch2.9.0-py3.11, artifacts: false}
+    - {job: nightly/image/A2-cann9.1.0-torch2.9.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.9.0-npu2.9.0.post6-py3.11-arm64-3c9f9cff9f60', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.9.0-py3.11}
 
 nightly/latency/A2-cann9.1.0-torch2.10.0-py3.11:
   extends: .nightly/latency/A2
   needs:
-    - {job: nightly/image/A2-cann9.1.0-torch2.10.0-py3.11, artifacts: false}
+    - {job: nightly/image/A2-cann9.1.0-torch2.10.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.1.0-torch2.10.0-npu2.10.0.post4-py3.11-arm64-ccd512b9ad63', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.1.0-torch2.10.0-py3.11}
 
@@ -1040,68 +1075,68 @@ nightly/latency/A2-cann9.1.0-torch2.10.0-py3.11:
 nightly/latency/A3-cann8.5.0-torch2.7.1-py3.11:
   extends: .nightly/latency/A3
   needs:
-    - {job: nightly/image/A3-cann8.5.0-torch2.7.1-py3.11, artifacts: false}
+    - {job: nightly/image/A3-cann8.5.0-torch2.7.1-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann8.5.0-torch2.7.1-npu2.7.1.post2-py3.11-arm64-e3433903a092', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann8.5.0-torch2.7.1-py3.11}
 
 nightly/latency/A3-cann8.5.0-torch2.9.0-py3.11:
   extends: .nightly/latency/A3
   needs:
-    - {job: nightly/image/A3-cann8.5.0-torch2.9.0-py3.11, artifacts: false}
+    - {job: nightly/image/A3-cann8.5.0-torch2.9.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann8.5.0-torch2.9.0-npu2.9.0-py3.11-arm64-cc5b085da86b', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann8.5.0-torch2.9.0-py3.11}
 
 nightly/latency/A3-cann9.0.0-torch2.7.1-py3.11:
   extends: .nightly/latency/A3
   needs:
-    - {job: nightly/image/A3-cann9.0.0-torch2.7.1-py3.11, artifacts: false}
+    - {job: nightly/image/A3-cann9.0.0-torch2.7.1-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.0.0-torch2.7.1-npu2.7.1.post4-py3.11-arm64-a2ed84370015', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.0.0-torch2.7.1-py3.11}
 
 nightly/latency/A3-cann9.0.0-torch2.9.0-py3.11:
   extends: .nightly/latency/A3
   needs:
-    - {job: nightly/image/A3-cann9.0.0-torch2.9.0-py3.11, artifacts: false}
+    - {job: nightly/image/A3-cann9.0.0-torch2.9.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.0.0-torch2.9.0-npu2.9.0.post2-py3.11-arm64-8dd799683888', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.0.0-torch2.9.0-py3.11}
 
 nightly/latency/A3-cann9.0.0-torch2.10.0-py3.11:
   extends: .nightly/latency/A3
   needs:
-    - {job: nightly/image/A3-cann9.0.0-torch2.10.0-py3.11, artifacts: false}
+    - {job: nightly/image/A3-cann9.0.0-torch2.10.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.0.0-torch2.10.0-npu2.10.0.post2-py3.11-arm64-e5620e7406bf', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.0.0-torch2.10.0-py3.11}
 
 nightly/latency/A3-cann9.1.0-torch2.7.1-py3.11:
   extends: .nightly/latency/A3
   needs:
-    - {job: nightly/image/A3-cann9.1.0-torch2.7.1-py3.11, artifacts: false}
+    - {job: nightly/image/A3-cann9.1.0-torch2.7.1-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.7.1-npu2.7.1.post8-py3.11-arm64-4e0864092c69', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.7.1-py3.11}
 
 nightly/latency/A3-cann9.1.0-torch2.9.0-py3.11:
   extends: .nightly/latency/A3
   needs:
-    - {job: nightly/image/A3-cann9.1.0-torch2.9.0-py3.11, artifacts: false}
+    - {job: nightly/image/A3-cann9.1.0-torch2.9.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.9.0-npu2.9.0.post6-py3.11-arm64-fe04c3909d44', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.9.0-py3.11}
 
 nightly/latency/A3-cann9.1.0-torch2.10.0-py3.11:
   extends: .nightly/latency/A3
   needs:
-    - {job: nightly/image/A3-cann9.1.0-torch2.10.0-py3.11, artifacts: false}
+    - {job: nightly/image/A3-cann9.1.0-torch2.10.0-py3.11, artifacts: false, optional: true}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:a3-cann9.1.0-torch2.10.0-npu2.10.0.post4-py3.11-arm64-dad077b9245a', entrypoint: ['']}
   variables: {CI_LIB_CELL: A3-cann9.1.0-torch2.10.0-py3.11}
 
 nightly/compat:
   extends: .nightly
   stage: nightly/test
-  needs: []
-  image: condaforge/miniforge3
   script:
     - conda install -qy micromamba nox
     - apt-get update -qq && apt-get install -qqy debian-archive-keyring mmdebstrap
     - nox -s compat
+  needs: []
+  image: condaforge/miniforge3
 
 nightly/report:
   extends: [.ci-lib, .nightly]
@@ -1110,7 +1145,6 @@ nightly/report:
     - if: $CI_PIPELINE_SOURCE == "schedule" || $CI_PIPELINE_SOURCE == "web"
       when: always
   image: 'python:3.12'
-  allow_failure: {exit_codes: [5]}
   cache: {key: ci-lib-nightly-$CI_COMMIT_REF_SLUG, paths: [ci-report/report.json, ci-report/durations.json], policy: push, when: always}
   script:
     - mkdir -p ci-results

@@ -38,13 +38,14 @@ STACKS = {
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """Check style, types, import rules and the generated GitLab file."""
+    """Check style, types, import rules and the generated CI files."""
     session.install("-e", ".[lint]")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("mypy")
     session.run("lint-imports")
     session.run("ci-lib", "gitlab", "--check")
+    session.run("ci-lib", "github", "--check")
 
 
 @nox.session

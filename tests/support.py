@@ -74,7 +74,16 @@ class Project:
         self.scratch = folder / "scratch"  # for sample tests to leave marks in, as $SCRATCH
         self.folder.mkdir()
         self.scratch.mkdir()
-        outside = ("CI", "GITLAB_CI", "PYTEST_", "COV_CORE_", "COVERAGE_")
+        outside = (
+            "CI",
+            "GITLAB_CI",
+            "GITHUB_",
+            "RUNNER_NAME",
+            "BUILDKIT_",
+            "PYTEST_",
+            "COV_CORE_",
+            "COVERAGE_",
+        )
         self.env = {
             name: value
             for name, value in os.environ.items()

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import platform
 import sys
 from pathlib import Path
 
-from ci_lib.containers import engine
+from ci_lib.containers import buildkit, engine
 from ci_lib.host.cancellation import Cancellation, Cancelled
 from ci_lib.host.executors import images, select
 from ci_lib.model.errors import CiLibError, Exit, UsageError, worst_exit
 from ci_lib.model.pipeline import Pipeline
 from ci_lib.model.plan import Job
-from ci_lib.pipeline import load, plan
+from ci_lib.pipeline import default_job, load, plan
+
+_OWN_ARCH = "arm64" if platform.machine() in ("aarch64", "arm64") else "amd64"
 
 
 def run(args: argparse.Namespace) -> int:
@@ -21,14 +25,15 @@ def run(args: argparse.Namespace) -> int:
     if args.push and not registry:
         raise UsageError("--push needs a registry. Set `registry` in the pipeline, or CI_LIB_REGISTRY.")
     planned = plan(pipeline, args.name, args.matrix, args.cell or ())
-    jobs = [_as_it_would_run(pipeline, job) for job in planned.jobs if job.runs]
+    jobs = [_as_it_would_run(pipeline, job, args.device) for job in planned.all_jobs if job.runs]
     if not any(job.image for job in jobs):
         print("No job of this plan runs in an image here. --matrix names cells that do.")
         return Exit.PASSED
     stop, codes = Cancellation(), []
     try:
-        with stop.on_signals(), engine.connect() as api:
-            arch = args.arch or engine.architecture(api)
+        with stop.on_signals(), contextlib.ExitStack() as stack:
+            api = None if args.push and buildkit.is_chosen() else stack.enter_context(engine.connect())
+            arch = args.arch or (engine.architecture(api) if api else _OWN_ARCH)
             wanted = [images.wanted(pipeline.root, j.image, j.axes, arch, registry) for j in jobs if j.image]
             for image in {image.name: image for image in wanted}.values():
                 codes.append(_get(api, image, push=args.push and image.recipe is not None))
@@ -38,14 +43,22 @@ def run(args: argparse.Namespace) -> int:
     return worst_exit(codes)
 
 
-def _as_it_would_run(pipeline: Pipeline, job: Job) -> Job:
-    return job if job.cell else select.with_default_cell(pipeline, job, job.hosted.suite.backend) or job
+def _as_it_would_run(pipeline: Pipeline, job: Job, device: str | None) -> Job:
+    if job.cell or not job.hosted.default:
+        return job
+    if device:
+        return default_job(pipeline, job.suite, device)
+    return select.with_default_cell(pipeline, job, job.hosted.suite.backend) or job
 
 
-def _get(api: engine.Api, image: images.CellImage, push: bool) -> int:
+def _get(api: engine.Api | None, image: images.CellImage, push: bool) -> int:
     """One image that fails does not keep the others from being built."""
+    if api is None:
+        progress = images.publish_with_buildkit(image)
+    else:
+        progress = images.publish(api, image) if push else images.refresh(api, image)
     try:
-        for line in images.publish(api, image) if push else images.refresh(api, image):
+        for line in progress:
             print(line, flush=True)
     except CiLibError as error:
         print(f"error: {error}", file=sys.stderr)

@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _wanted(pipeline: Pipeline, arch: str) -> Iterator[str]:
     """The images of the pipeline's workflows."""
-    for job in (job for workflow in pipeline.workflows for job in plan(pipeline, workflow).jobs):
+    for job in (job for workflow in pipeline.workflows for job in plan(pipeline, workflow).all_jobs):
         with contextlib.suppress(CiLibError):  # then no run can have built it
             if job.image:
                 yield images.wanted(pipeline.root, job.image, job.axes, arch, "").name

@@ -1,4 +1,4 @@
-"""`ci-lib init`: a pipeline, a noxfile and the GitLab file for this repository. It overwrites nothing."""
+"""`ci-lib init`: a pipeline, a noxfile and the CI files for this repository. It overwrites nothing."""
 
 from __future__ import annotations
 
@@ -6,21 +6,23 @@ import argparse
 import os
 from pathlib import Path
 
-from ci_lib.cli import gitlab
+from ci_lib.cli import github, gitlab
 from ci_lib.host import adoption
 from ci_lib.model.errors import Exit, UsageError
 from ci_lib.pipeline import find_root, load
+from ci_lib.platforms.github import FOLDER
 from ci_lib.platforms.gitlab import HEADER
+from ci_lib.platforms.variables import GITHUB
 
 
 def run(args: argparse.Namespace) -> int:
     root = find_root(Path.cwd())
     os.chdir(root)
-    file = Path(args.file)
+    file, platform = Path(args.file), adoption.platform_of(root)
     if _is_taken(file):
         print(f"Kept {file}.")
     else:
-        _write_pipeline(root, file if file.suffix in (".yml", ".yaml") else file / "ci.yml")
+        _write_pipeline(root, file if file.suffix in (".yml", ".yaml") else file / "ci.yml", platform)
     try:
         pipeline = load(file)
     except UsageError as error:
@@ -32,25 +34,34 @@ def run(args: argparse.Namespace) -> int:
     else:
         print("Kept noxfile.py." + ("" if _has("noxfile.py", "ci_lib.nox") else f" Add to it:\n\n{noxfile}"))
 
+    if platform != GITHUB:
+        _write_gitlab_file(args.file)
+    elif any(Path(FOLDER).glob("ci-lib-*.yml")):
+        print(f"Kept {FOLDER}.")
+    else:
+        github.run(argparse.Namespace(file=args.file, check=False))
+    print(f"Next: nox -s {next(iter(pipeline.suites))}")
+    return Exit.PASSED
+
+
+def _write_gitlab_file(file: str) -> None:
     is_foreign = os.path.lexists(gitlab.MAIN_FILE) and not _has(gitlab.MAIN_FILE, HEADER)
     output = gitlab.INCLUDED_FILE if is_foreign else gitlab.MAIN_FILE
     if os.path.lexists(output):
         print(f"Kept {output}.")
     else:
-        gitlab.run(argparse.Namespace(file=args.file, output=output, check=False))
+        gitlab.run(argparse.Namespace(file=file, output=output, check=False))
     if is_foreign and not _has(gitlab.MAIN_FILE, gitlab.INCLUDED_FILE):
         print(f"Kept {gitlab.MAIN_FILE}. Add to it: `include: {gitlab.INCLUDED_FILE}`")
-    print(f"Next: nox -s {next(iter(pipeline.suites))}")
-    return Exit.PASSED
 
 
-def _write_pipeline(root: Path, path: Path) -> None:
+def _write_pipeline(root: Path, path: Path, platform: str) -> None:
     tests, source = adoption.find_tests(root), adoption.own_source(root)
     if not tests:
         raise UsageError(f"{root} has no test_*.py or *_test.py. Write a first test, and run this again.")
-    _create(path, adoption.pipeline_text(root, tests, source))
+    _create(path, adoption.pipeline_text(root, tests, source, platform))
     if source.startswith(("/", "git+file:")):
-        print(f"GitLab's jobs will install ci-lib from {source}. If they cannot reach it, change `install`.")
+        print(f"CI jobs will install ci-lib from {source}. If they cannot reach it, change `install`.")
 
 
 def _is_taken(path: Path) -> bool:

@@ -48,6 +48,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     _build(command("build", "build or pull the images of a plan", "nightly --push"))
     _shell(command("shell", "open a shell in a cell's container", "unit --cell A2-cann9.0.0-torch2.10.0"))
     _gitlab(command("gitlab", "write .gitlab-ci.yml", "--check"))
+    _github(command("github", "write .github/workflows/", "--check"))
     _report(command("report", "rebuild and merge reports from journals", "ci-results --expect nightly"))
     _doctor(command("doctor", "describe this machine", "--json"))
     _clean(command("clean", "remove old results and unused images, after showing them", "--days 30"))
@@ -98,6 +99,7 @@ def _build(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--arch", type=_one_of(["amd64", "arm64"]), help="amd64 or arm64 (default: the engine's)"
     )
+    parser.add_argument("--device", metavar="NAME", help="for a suite's `default` (default: this machine's)")
     parser.add_argument("--push", action="store_true", help="push the images that the registry lacks")
 
 
@@ -108,9 +110,13 @@ def _shell(parser: argparse.ArgumentParser) -> None:
     _choosing(parser)
 
 
-def _gitlab(parser: argparse.ArgumentParser) -> None:
+def _github(parser: argparse.ArgumentParser) -> None:
     _pipeline(parser)
-    parser.add_argument("--check", action="store_true", help="write nothing, and fail if the file is stale")
+    parser.add_argument("--check", action="store_true", help="write nothing, and fail if a file is stale")
+
+
+def _gitlab(parser: argparse.ArgumentParser) -> None:
+    _github(parser)
     parser.add_argument("--output", metavar="FILE", help="write a file to include in your own instead")
 
 

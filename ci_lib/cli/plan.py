@@ -13,7 +13,7 @@ from ci_lib.model.errors import Exit
 from ci_lib.model.pipeline import Gap, Pipeline
 from ci_lib.model.plan import Job, Plan, PlannedStep
 from ci_lib.model.suite import Cell
-from ci_lib.pipeline import json_schema, load, plan
+from ci_lib.pipeline import json_schema, load, on_runners, plan
 from ci_lib.reports.grids import lay_out
 
 
@@ -23,6 +23,8 @@ def run(args: argparse.Namespace) -> int:
         return Exit.PASSED
     pipeline = load(Path(args.file))
     planned = plan(pipeline, args.name, args.matrix, args.cell or ())
+    if pipeline.runners:  # then it is the plan of their CI
+        planned = on_runners(pipeline, planned)
     for warning in planned.warnings:
         print(f"warning: {warning}", file=sys.stderr)
     if args.json:
@@ -33,7 +35,14 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _plain(job: Job) -> dict[str, object]:
-    return {"suite": job.suite, "cell": job.cell_id, "axes": job.axes, "runs": job.runs, "reason": job.reason}
+    plain = {
+        "suite": job.suite,
+        "cell": job.cell_id,
+        "axes": job.axes,
+        "runs": job.runs,
+        "reason": job.reason,
+    }
+    return {**plain, "runner": job.runner.tags} if job.runner and job.runs else plain
 
 
 def _lines(pipeline: Pipeline, planned: Plan, with_gaps: bool) -> Iterator[str]:
@@ -42,7 +51,9 @@ def _lines(pipeline: Pipeline, planned: Plan, with_gaps: bool) -> Iterator[str]:
         for command in one.step.run:
             yield "  $ " + command.replace("\n", "\n    ")
         if one.step.matrix:
-            yield from _cells(one.jobs, pipeline.matrices[one.step.matrix].gaps if with_gaps else ())
+            yield from _cells(one.all_jobs, pipeline.matrices[one.step.matrix].gaps if with_gaps else ())
+        for job in () if one.step.matrix else one.jobs:
+            yield from [f"  no: {job.reason}"] if job.reason else [f"  {_runner(job)}"] * bool(job.runner)
         yield ""
     yield f"Jobs that would run: {sum(job.runs for job in planned.jobs)} of {len(planned.jobs)}."
 
@@ -53,6 +64,10 @@ def _heading(one: PlannedStep) -> str:
     if step.suite:
         notes += [f"suite {step.suite}"] * (step.suite != step.name)
         notes.append(f"matrix {step.matrix}" if step.matrix else "no cell named")
+    elif step.matrix:
+        notes.append(f"in each cell of {step.matrix}")
+    notes += {"failure": ["only on failure"], "always": ["also on failure"]}.get(step.when, [])
+    notes += [f"in a merge request, with the label {step.label}"] * bool(step.label)
     if step.needs:
         notes.append("after " + " and ".join(step.needs))
     if step.allow_failure:
@@ -74,10 +89,19 @@ def _cells(jobs: tuple[Job, ...], gaps: tuple[Gap, ...]) -> Iterator[str]:
         table = list(_table(rows, "  "))
         if not sys.stdout.isatty() or max(map(len, table)) <= shutil.get_terminal_size().columns:
             yield from ("", *table, "")
+    runners = {
+        job.cell_id: _runner(job)
+        for job in jobs
+        if job.runs and (job.hosted.suite.tests or job.hosted.suite.commands)
+    }
     for why, label in labels.items():
         if cells := [cell for cell, reason in entries if reason == why]:
             yield f"  {label}: {why}" if why else "  runs:"
-            yield from _table([(cell.id, _wheel(cell)) for cell in cells], "    ")
+            yield from _table([(cell.id, _wheel(cell), runners.get(cell.id, "")) for cell in cells], "    ")
+
+
+def _runner(job: Job) -> str:
+    return f"on {', '.join(job.runner.tags) or job.runner.device}" if job.runner else ""
 
 
 def _wheel(cell: Cell) -> str:

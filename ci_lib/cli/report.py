@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import os
 from pathlib import Path
 
 from ci_lib.host import reporting
 from ci_lib.host.results import write_whole
 from ci_lib.model.errors import InfrastructureError
 from ci_lib.model.plan import Plan
+from ci_lib.platforms.variables import GITHUB, ci_job
 from ci_lib.reports import junit
-from ci_lib.reports.nightly import console
+from ci_lib.reports.nightly import console, github, markdown
+from ci_lib.reports.nightly.analysis import Report
+
+_MOST_SUMMARY = 1_000_000  # bytes; GitHub drops a longer one
 
 
 def run(args: argparse.Namespace) -> int:
@@ -25,13 +31,26 @@ def run(args: argparse.Namespace) -> int:
     except OSError as error:
         remedy = "The results, and what --out and --junit name, must be writable."
         raise InfrastructureError(f"cannot make the report: {error}. {remedy}") from None
-    print(console.render(report), f"report: {out / reporting.PAGE}", sep="\n")
+    said = f"{console.render(report)}\nreport: {out / reporting.PAGE}"
+    print(_for_github(report, said) if ci_job(os.environ).platform == GITHUB else said)
     return report.exit_code
+
+
+def _for_github(report: Report, said: str) -> str:
+    if summary := ci_job(os.environ).summary_file:
+        with contextlib.suppress(OSError), open(summary, "ab") as file:
+            file.write(markdown.render(report)[:_MOST_SUMMARY].decode(errors="ignore").encode())
+    token = os.urandom(16).hex()  # until it comes again, the runner obeys no line that starts with `::`
+    return "\n".join(
+        [f"::stop-commands::{token}", said, f"::{token}::", *github.commands(report, os.path.isfile)]
+    )
 
 
 def _plan(args: argparse.Namespace) -> Plan | None:
     if args.expect is None:
         return None
-    from ci_lib.pipeline import load, plan  # slow to import
+    from ci_lib.pipeline import load, on_runners, plan  # slow to import
 
-    return plan(load(Path(args.file)), args.expect)
+    pipeline = load(Path(args.file))
+    planned = plan(pipeline, args.expect)
+    return on_runners(pipeline, planned) if ci_job(os.environ).platform else planned

@@ -11,17 +11,23 @@ import tempfile
 import threading
 from collections.abc import Generator, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 from ci_lib.containers.container import Container, Exec
+from ci_lib.host import placement
 from ci_lib.host.cancellation import Cancellation, Cancelled
 from ci_lib.host.executors import container_setup, images, select
 from ci_lib.host.setup_commands import SetupError
+from ci_lib.model import references
 from ci_lib.model.errors import UsageError, suggest
 from ci_lib.model.events import Note
 from ci_lib.model.pipeline import Pipeline
 from ci_lib.model.plan import Job
 from ci_lib.model.suite import JobSpec
 from ci_lib.pipeline import load, plan
+from ci_lib.runner.environment import stated
+
+T = TypeVar("T")
 
 _SHELL = ("sh", "-c", 'exec "$(command -v bash || echo sh)"')
 
@@ -33,23 +39,30 @@ def run(args: argparse.Namespace) -> int:
     job = _the_job(pipeline, args)
     assert job.image
     contained, stop = (
-        container_setup.ContainerJob(job.image, job.hosted, images.registry_of(pipeline)),
+        container_setup.ContainerJob(
+            job.image,
+            job.hosted,
+            images.registry_of(pipeline),
+            takes_devices=not placement.lacks_devices(job),
+        ),
         Cancellation(),
     )
+    if not contained.takes_devices:
+        print("warning: this machine has no such device, so the container gets none.", file=sys.stderr)
     try:
         with stop.on_signals(), contextlib.ExitStack() as stack:
             results = stack.enter_context(tempfile.TemporaryDirectory())
             spec = JobSpec(job.hosted.suite, str(pipeline.root), results, 0, job.cell)
-            inside = _telling(container_setup.prepare(contained, spec, stack))
+            inside, _ = _telling(container_setup.prepare(contained, spec, stack))
+            env = {"PYTEST_PLUGINS": "ci_lib.pytest_plugin", **container_setup.variables(contained, spec)}
             try:
-                for note in container_setup.set_up(inside, contained, spec, stop):
-                    print(note.text, file=sys.stderr)
+                env |= _telling(container_setup.set_up(inside, contained, spec, stop))
             except SetupError as error:  # which may be the very thing to look into
                 print(f"warning: {error}", file=sys.stderr)
             terminal = os.isatty(0) and os.isatty(1)
-            env = {"PYTEST_PLUGINS": "ci_lib.pytest_plugin", **container_setup.variables(contained, spec)}
             env |= {"TERM": os.environ.get("TERM", "xterm")} if terminal else {}
-            process = inside.start(args.pytest_args or _SHELL, env, terminal=terminal)
+            with_env = ("sh", "-c", f'{references.as_export(stated(spec))}; exec "$@"', "sh")
+            process = inside.start([*with_env, *(args.pytest_args or _SHELL)], env, terminal=terminal)
             _converse(inside, process, terminal)
             return inside.exit_code(process)
     except Cancelled:
@@ -71,13 +84,13 @@ def _the_job(pipeline: Pipeline, args: argparse.Namespace) -> Job:
     return job
 
 
-def _telling(steps: Generator[Note, None, tuple[Container, object]]) -> Container:
+def _telling(steps: Generator[Note, None, T]) -> T:
     while True:
         try:
             print(next(steps).text, file=sys.stderr)
         except StopIteration as end:
-            inside: Container = end.value[0]
-            return inside
+            result: T = end.value
+            return result
 
 
 def _converse(inside: Container, process: Exec, terminal: bool) -> None:

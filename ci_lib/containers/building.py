@@ -21,8 +21,8 @@ from ci_lib.containers.mirrors import mirrors_for
 from ci_lib.containers.recipes import DOCKERFILE, Recipe
 from ci_lib.model.errors import InfrastructureError, UsageError
 
-_LAYER = re.compile(r" ---> ([0-9a-f]{12})$")
-_CHATTER = re.compile(r" ---> |Removing intermediate container|Successfully built [0-9a-f]{12}$|\s*$")
+_LAYER = re.compile(r"--> (?:Using cache )?([0-9a-f]{11,64})$")
+_CHATTER = re.compile(r" ?-?--> |Removing intermediate container|Successfully built [0-9a-f]{12}$|\s*$")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 

@@ -48,7 +48,7 @@ add /etc/group "$2" "$0:x:$2:"
 _OOM_KILLS = """
 exec 2>/dev/null
 for file in memory.events memory/memory.oom_control; do
-    while read -r key count; do [ "$key" = oom_kill ] && [ "$count" != 0 ] && echo "$count"; done <"/sys/fs/cgroup/$file"
+    while read -r key n; do [ "$key" = oom_kill ] && [ "$n" != 0 ] && echo "$n"; done <"/sys/fs/cgroup/$file"
 done
 """
 _BEAT_SECONDS = 10

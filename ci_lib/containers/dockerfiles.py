@@ -49,6 +49,10 @@ def read(text: str) -> Dockerfile:
     )
 
 
+def last_stage(text: str) -> str:
+    return re.split(r"(?im)^\s*FROM\s", text)[-1]
+
+
 def _words(text: str) -> list[str]:
     with contextlib.suppress(ValueError, RecursionError):
         if text.startswith("["):

@@ -57,6 +57,13 @@ def _product(about: Any) -> str:
     return "Podman" if any(name.startswith("Podman") for name in parts) else "Docker"
 
 
+def runtimes(api: Api) -> list[str]:
+    """Those that a container can ask for. Podman ignores that wish, and takes its default one."""
+    with failing_to("list its runtimes"):
+        about = api.info()
+    return [about.get("DefaultRuntime", "")] if is_podman(api) else list(about.get("Runtimes") or ())
+
+
 def architecture(api: Api) -> str:
     with failing_to("ask for its version"):
         return str(api.version()["Arch"])

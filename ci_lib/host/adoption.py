@@ -2,31 +2,38 @@
 
 from __future__ import annotations
 
+import contextlib
 import fnmatch
 import json
 import os
 import re
+import subprocess
 from collections.abc import Iterator, Sequence
 from importlib import metadata
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from ci_lib.platforms.variables import GITHUB, GITLAB
+
 _TEST_FILES = ("test_*.py", "*_test.py")
 _TEST_FOLDERS = ("test", "tests", "testing")
+_TOOL_FOLDERS = frozenset(
+    ("tool", "tools", "script", "scripts", "bin", "ci", "docs", "examples", "benchmarks")
+)
 _NOT_OURS = ("build", "dist", "ci-results", "node_modules", "site-packages", "third_party", "vendor")
 
 _PIPELINE = """\
-# This file gives the nox sessions and the GitLab jobs. After a change, run `ci-lib gitlab`.
+# This file gives the nox sessions and the CI jobs. After a change, run `ci-lib {platform}`.
 version: 1
 
-gitlab:
+{platform}:
   {install}
 
 suites:
   {name}:  # nox -s {name}
     tests: {tests}
     ranks: 2  # for tests with a bare @pytest.mark.ranks
-    fallback_packages: {packages}  # for the CPU job on GitLab
+    fallback_packages: {packages}  # for the CPU job in CI
     # To ask for NPUs, and to run on CPU where there are none:
     # backend: hccl
     # fallback: gloo
@@ -52,10 +59,11 @@ workflows:
 SUITE = "torch-tests"
 
 
-def pipeline_text(root: Path, tests: Sequence[str], source: str) -> str:
+def pipeline_text(root: Path, tests: Sequence[str], source: str, platform: str) -> str:
     install = f"install: {_scalar(source)}" if source else "# install: git+https://HOST/GROUP/ci-lib.git"
     return _PIPELINE.format(
         name=SUITE,
+        platform=platform,
         install=f"{install}  # where jobs get ci-lib",
         tests=_list(tests),
         packages=_list(["torch", "numpy", "pytest", *_own_packages(root)]),
@@ -72,8 +80,22 @@ def find_tests(root: Path) -> list[str]:
     found = set()
     for file in _test_files(root):
         folders = (folder for folder in reversed(file.parents) if folder.name.lower() in _TEST_FOLDERS)
-        found.add(next(folders, file.parent if file.parent.name else file))
+        if folder := next(folders, None):
+            found.add(folder)
+        elif not _is_tool(root, file):
+            found.add(file.parent if file.parent.name else file)
     return sorted(path.as_posix() for path in found if found.isdisjoint(path.parents))
+
+
+def platform_of(root: Path) -> str:
+    """By the host that the repository came from, or else by the CI files that it has."""
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        command = ["git", "-C", str(root), "config", "--local", "remote.origin.url"]
+        url = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=10).stdout
+        host = re.match(r"(?:\w+://)?(?:[^@/]*@)?([^:/]*)", url.lower())
+        for name in (name for name in (GITHUB, GITLAB) if host and name in host[1]):
+            return name
+    return GITHUB if (root / ".github").is_dir() and not (root / ".gitlab-ci.yml").exists() else GITLAB
 
 
 def own_source(root: Path) -> str:
@@ -98,6 +120,18 @@ def _test_files(root: Path) -> Iterator[Path]:
         for file in () if is_foreign else files:
             if any(fnmatch.fnmatchcase(file, pattern) for pattern in _TEST_FILES):
                 yield Path(parent, file).relative_to(root)
+
+
+def _is_tool(root: Path, file: Path) -> bool:
+    """Such as tools/run_test.py, which starts tests and has none."""
+    if not _TOOL_FOLDERS.isdisjoint(part.lower() for part in file.parts):
+        return True
+    with contextlib.suppress(OSError):
+        source = (root / file).read_bytes()
+        return bool(source.strip()) and not re.search(
+            rb"(?m)^\s*((async )?def test|class (Test|.*TestCase))", source
+        )
+    return True
 
 
 def _own_packages(root: Path) -> Iterator[str]:

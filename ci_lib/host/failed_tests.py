@@ -35,8 +35,8 @@ def failures(plan: Plan, base: Path) -> tuple[Plan, Tests]:
     has_results = False
     for one in plan.steps:
         was_held_up = not chosen.isdisjoint(one.step.needs)
-        for job in one.jobs if one.step.suite else [None]:
-            key = (workflows.suite_of(one.step), job.cell_id if job else "")
+        for job in one.all_jobs:
+            key = (job.suite, job.cell_id)
             records = [
                 reruns.apply(journals.read(path), path.parent, related)
                 for path, related in _journals_of(key, job, plan, last).items()
@@ -77,8 +77,8 @@ def _last_journals(base: Path) -> _Journals:
     return dict(sorted(last.items(), key=lambda job: -max(one.header.started for one in job[1].values())))
 
 
-def _journals_of(key: tuple[str, str], job: Job | None, plan: Plan, last: _Journals) -> dict[Path, Reruns]:
-    if job is None or job.cell:
+def _journals_of(key: tuple[str, str], job: Job, plan: Plan, last: _Journals) -> dict[Path, Reruns]:
+    if job.cell:
         return last.get(key, {})
     # With no cell named it ran on its fallback, in its default image, or as the machine was.
     named = {other.cell_id for other in plan.jobs if other.cell and other.suite == job.suite}

@@ -25,7 +25,7 @@ from ci_lib.model.results.job_record import JobRecord
 from ci_lib.model.results.records import Outcome, Verdict
 from ci_lib.model.slugs import slug
 from ci_lib.model.suite import Cell, Debug, JobSpec, Shard, Suite
-from ci_lib.platforms.variables import ci_job
+from ci_lib.platforms.variables import GITLAB, ci_job
 from ci_lib.reports.console import open_console
 from ci_lib.reports.failure_text import selector
 
@@ -112,9 +112,12 @@ class _JobOutput:
         self._folder, self._run, self._started = folder, run, time.monotonic()
         self._journal = results.Journal(folder)
         self._can_write = True
-        self.record = JobRecord(header)
+        self.record = JobRecord(header, folder=str(folder))
         self._console = open_console(
-            self.record, os.path.relpath(folder), run.debug_rank is not None, ci_job(os.environ).is_gitlab
+            self.record,
+            os.path.relpath(folder),
+            run.debug_rank is not None,
+            ci_job(os.environ).platform == GITLAB,
         )
 
     def follow(self, events: Iterator[Event]) -> None:

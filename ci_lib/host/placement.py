@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
+import shlex
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import cache
 
 from ci_lib.containers import engine
 from ci_lib.devices import families, gates, probe
 from ci_lib.host import diagnosis
+from ci_lib.host.cancellation import Cancellation
 from ci_lib.host.executors import local, select
-from ci_lib.host.job import Request
-from ci_lib.model.errors import InfrastructureError
+from ci_lib.host.job import Executor, Request
+from ci_lib.model.errors import Exit, InfrastructureError
+from ci_lib.model.events import Event, Fault
 from ci_lib.model.hardware.devices import Machine
-from ci_lib.model.pipeline import Pipeline
+from ci_lib.model.pipeline import Pipeline, Step
 from ci_lib.model.plan import Job
-from ci_lib.model.suite import Shard, Suite
+from ci_lib.model.suite import CLAIMED_AXES, JobSpec, Shard, Suite
 
 # pytest's options that leave tests out. A short one may end a cluster, as in `-xk`.
 _FILTER = re.compile(r"-[hlqsvx]*[km]|--(deselect|ignore|lf|last-failed|sw|stepwise|co$|collect-only)")
@@ -74,6 +78,12 @@ def request_for(pipeline: Pipeline, job: Job, invocation: Invocation) -> Request
     job, executor = select.for_job(
         pipeline, job, backend, invocation.python, invocation.here, invocation.file_flag
     )
+    if job.hosted.artifacts:
+        from ci_lib.host import artifacts
+
+        executor = functools.partial(artifacts.keeping, job.hosted.artifacts, False, executor)
+    if job.cell:
+        executor = functools.partial(_advising, job, invocation, executor)
     return Request(
         replace(suite, backend=written.backend) if is_fallback else suite,
         executor,
@@ -86,12 +96,74 @@ def request_for(pipeline: Pipeline, job: Job, invocation: Invocation) -> Request
     )
 
 
+def request_for_commands(pipeline: Pipeline, step: Step, job: Job, invocation: Invocation) -> Request:
+    from ci_lib.host import artifacts, shell_steps
+    from ci_lib.host.executors import container_setup, images
+
+    executor: Executor = functools.partial(shell_steps.run_commands, step)
+    if job.image and not invocation.here:
+        contained = container_setup.ContainerJob(job.image, job.hosted, images.registry_of(pipeline))
+        executor = functools.partial(shell_steps.run_in_image, step, contained)
+    if step.artifacts:
+        executor = functools.partial(artifacts.keeping, step.artifacts, bool(job.cell), executor)
+    return Request(job.hosted.suite, executor, cell=job.cell, is_step=True)
+
+
+def lacks_devices(job: Job) -> bool:
+    """Whether the job's cell names a device of a kind that this machine has none of."""
+    owners = [family for family in families.owners(job.axes.get("device")) if family.uses_devices]
+    try:
+        return bool(owners) and not any(family.devices() for family in owners)
+    except InfrastructureError:
+        return False
+
+
+def _advising(
+    job: Job, invocation: Invocation, executor: Executor, spec: JobSpec, stop: Cancellation
+) -> Iterator[Event]:
+    """A report's "To reproduce" is often tried on a workstation first."""
+    advice = functools.cache(lambda: _without_devices(job, invocation) if lacks_devices(job) else "")
+    try:
+        for event in executor(spec, stop):
+            if isinstance(event, Fault) and event.exit_code == Exit.INFRASTRUCTURE:
+                event = replace(event, message=event.message + advice())
+            yield event
+    except InfrastructureError as error:
+        raise InfrastructureError(f"{error}{advice()}") from None
+
+
+def _without_devices(job: Job, invocation: Invocation) -> str:
+    suite, lines = job.hosted.suite, ["", "With no such device, you can still:"]
+    own = [f"{axis}={shlex.quote(value)}" for axis, value in job.axes.items() if axis not in CLAIMED_AXES]
+    words = ["ci-lib", "run", job.suite, *invocation.file_flag, "--backend", families.CPU.backend]
+    words += ["--ranks", str(suite.ranks)] * bool(job.hosted.ranks_axis)
+    words += [word for test in invocation.only for word in ("--only", test)]
+    words += (word for word in invocation.repeated_flags if word != "--here")
+    gates = "" if suite.fallback or not suite.requires.device else " (first give the suite `fallback: gloo`)"
+    lines.append(f"  - try it on the CPU, with your own torch{gates}: {' '.join([*own, shlex.join(words)])}")
+    if job.image and job.matrix:
+        shell = [
+            "ci-lib",
+            "shell",
+            job.suite,
+            *invocation.file_flag,
+            "--matrix",
+            job.matrix,
+            "--cell",
+            job.cell_id,
+        ]
+        lines.append(f"  - look at the cell's versions and files, in its image: {shlex.join(shell)}")
+    return "\n".join([*lines, "  - read every rank's traceback and log in the failed job's results."])
+
+
 def refusal(job: Job, invocation: Invocation) -> str:
     """Why this machine should not even try a workflow's job, or nothing.
 
     A broken probe is no reason: the job is tried, and says what is wrong.
     """
     suite, in_image = invocation.applied_to(job.hosted.suite), bool(job.image) and not invocation.here
+    if not suite.tests and not suite.commands:  # a step's commands, which take no device
+        return _without_docker() if in_image else ""
     if job.cell is None and suite.fallback:
         return ""
     try:
@@ -102,15 +174,15 @@ def refusal(job: Job, invocation: Invocation) -> str:
     return gates.unfitness(suite, job.cell, machine, in_image) or (_without_docker() if in_image else "")
 
 
-@cache
+@functools.cache
 def _machine(backend: str | None, device: str | None, python: str | None) -> Machine:
     return probe.describe(families.choose(backend, device), _python_versions(python) if python else {})
 
 
-_python_versions = cache(diagnosis.python_versions)
+_python_versions = functools.cache(diagnosis.python_versions)
 
 
-@cache
+@functools.cache
 def _without_docker() -> str:
     answers, why = engine.status()
     return "" if answers else f"it runs in an image: {why}"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ci_lib.host import results
@@ -12,7 +13,7 @@ from ci_lib.model import workflows
 from ci_lib.model.errors import UsageError
 from ci_lib.model.plan import Plan
 from ci_lib.model.text import counted
-from ci_lib.platforms import gitlab
+from ci_lib.platforms import conditions
 from ci_lib.platforms.variables import ci_job
 from ci_lib.reports import journals, junit, reruns
 from ci_lib.reports.nightly import analysis, jobs, markdown, page, stored
@@ -75,6 +76,7 @@ def gather(
         merged = jobs.against_plan(merged, list(_expected(plan, {job.suite for job in merged})))
     before = _read_previous(previous, notices) if previous else None
     report = analysis.analyse(merged, before, plan.workflow if plan else "", notices)
+    report = replace(report, allow_empty=bool(plan and plan.allow_empty))
     return report, (documents.get(folder) or Path(folder, "junit.xml").read_bytes() for folder in counting)
 
 
@@ -106,12 +108,11 @@ def _last_runs(folders: Sequence[Path], read: Sequence[Result], plan: Plan, amen
 
 def _expected(plan: Plan, present: Collection[str]) -> Iterator[jobs.Expected]:
     for one in plan.steps:
-        # On GitLab, commands leave no journal.
-        if one.step.run and workflows.suite_of(one.step) in present:
-            yield jobs.Expected(workflows.suite_of(one.step), None, may_fail=one.step.allow_failure)
-        for job in one.jobs:
-            excuse = gitlab.excuse(job, os.environ) if ci_job(os.environ).is_gitlab else None
-            yield jobs.Expected(job.suite, job.cell, job.reason or excuse or "", one.step.allow_failure)
+        # In CI, commands leave no journal.
+        for job in (job for job in one.all_jobs if one.step.suite or job.suite in present):
+            excuse = conditions.excuse(one.step, job, os.environ) if ci_job(os.environ).platform else ""
+            cell = job.cell if job.matrix else None
+            yield jobs.Expected(job.suite, cell, job.reason or excuse, one.step.allow_failure)
 
 
 def _read_previous(path: Path, notices: list[str]) -> list[Result] | None:

@@ -3,29 +3,42 @@
 from __future__ import annotations
 
 import contextlib
+import json
+import os
+import shlex
 import subprocess
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from ci_lib.containers.mirrors import without_logins
 from ci_lib.host.cancellation import Cancellation, Cancelled
 from ci_lib.linux import guard
+from ci_lib.linux.shell import STRICT_SHELL_THERE
+from ci_lib.model import references
 from ci_lib.model.errors import CiLibError, Exit
 from ci_lib.model.events import Note
 from ci_lib.model.pipeline import HostedSuite
+from ci_lib.model.suite import JobSpec
 from ci_lib.model.text import ending, headline
+from ci_lib.runner import environment
 
 LOG = "setup.log"
 _SECONDS = 3600  # for each command of a suite that has no `job_timeout`
+_SHELLS_OWN = ("_", "PWD", "OLDPWD", "SHLVL")
 
 
 class SetupError(CiLibError):
     """The project does not install, which is the fault of the change under test as often as not."""
 
     exit_code = Exit.FAILED
+
+    def __init__(self, command: str, how: str, last_lines: Iterable[str]) -> None:
+        summary = f"the setup command `{headline(command, 100)}` {how}"
+        super().__init__("\n".join([summary, *(line[:500] for line in last_lines)]))
+        self.how = how
 
 
 @dataclass(frozen=True)
@@ -37,28 +50,48 @@ class Command:
     abandon: Callable[[], None]  # ends the output
 
 
+Start = Callable[[Sequence[str], Mapping[str, str]], Command]  # takes the words, and further variables
+
+
 def set_up(
-    hosted: HostedSuite, start: Callable[[str], Command], folder: Path, stop: Cancellation
-) -> Iterator[Note]:
-    limit = hosted.job_timeout or _SECONDS
+    hosted: HostedSuite, python: str, start: Start, spec: JobSpec, stop: Cancellation, is_strict: bool = False
+) -> Generator[Note, None, dict[str, str]]:
+    """Returns the variables that the commands have exported, if the suite keeps them."""
+    limit, exported = hosted.job_timeout or _SECONDS, dict[str, str]()
+    # The environment comes with the output, on lines that no log gets.
+    mark = f"ci-lib-{os.urandom(8).hex()}"
+    report = (
+        shlex.join([python, "-ISc", f"import json, os; print('{mark}', json.dumps(dict(os.environ)))"])
+        + " >&9"
+    )
     for text in hosted.setup:
-        shown = without_logins(text)
+        shown, reported = without_logins(text), list[dict[str, str]]()
         yield Note(f"setup: {shown}")
-        with (folder / LOG).open("a", encoding="utf-8", buffering=1) as log:
+        script = [references.as_export(environment.stated(spec))]
+        script += ["exec 9>&1", report, f"trap {shlex.quote(report)} EXIT"] * hosted.keep_exports
+        shell = (
+            STRICT_SHELL_THERE if is_strict or hosted.keep_exports else ("sh", "-ec")
+        )  # `source` needs bash
+        with Path(spec.results, LOG).open("a", encoding="utf-8", buffering=1) as log:
             print(f"$ {shown}", file=log)
             tail: deque[str] = deque(maxlen=20)
-            command = start(text)
+            command = start([*shell, "\n".join(["exec </dev/null 2>&1", *script, text])], exported)
             with _at_most(limit, command, stop) as is_late:
                 for line in command.output:
-                    tail.append(without_logins(line.decode(errors="replace").rstrip()))
-                    print(tail[-1], file=log)
+                    said, _, variables = line.decode(errors="replace").rstrip().partition(mark)
+                    if variables.startswith(" {"):
+                        reported.append(json.loads(variables))
+                    if said or not variables:
+                        tail.append(without_logins(said))
+                        print(tail[-1], file=log)
                 code = 0 if is_late.is_set() or stop.fault else command.wait()
         if stop.fault:
             raise Cancelled
         if code or is_late.is_set():
-            how = ending(code) if code else f"timed out after {limit:g} s"
-            summary = f"the setup command `{headline(shown, 100)}` {how}"
-            raise SetupError("\n".join([summary, *(line[:500] for line in tail)]))
+            raise SetupError(shown, ending(code) if code else f"timed out after {limit:g} s", tail)
+        changed = reported[-1].items() - reported[0].items() if reported else ()
+        exported.update({name: value for name, value in changed if name not in _SHELLS_OWN})
+    return exported
 
 
 @contextlib.contextmanager
@@ -80,11 +113,11 @@ def _at_most(seconds: float, command: Command, stop: Cancellation) -> Iterator[t
         timer.cancel()
 
 
-def start_here(root: str, env: Mapping[str, str], text: str) -> Command:
+def start_here(root: str, env: Mapping[str, str], words: Sequence[str], added: Mapping[str, str]) -> Command:
     process = subprocess.Popen(
-        guard.command(["sh", "-ec", text]),
+        guard.command(words),
         cwd=root,
-        env=env,
+        env={**env, **added},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import glob
 import os
 import shlex
 import subprocess
@@ -12,15 +11,20 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from ci_lib.host import setup_commands
 from ci_lib.host.cancellation import Cancellation
+from ci_lib.host.executors import container_setup
+from ci_lib.host.executors.container_setup import ContainerJob
+from ci_lib.host.setup_commands import SetupError
 from ci_lib.linux import guard
-from ci_lib.linux.shell import strict_shell
-from ci_lib.model.events import Collected, Event, Note, Started
+from ci_lib.linux.shell import exports, strict_shell
+from ci_lib.model.events import Collected, Event, Started
 from ci_lib.model.pipeline import Step
 from ci_lib.model.results import verdicts
-from ci_lib.model.results.records import Fate, Outcome, RankResult
+from ci_lib.model.results.records import Fate, Outcome, RankResult, Verdict
 from ci_lib.model.suite import JobSpec
 from ci_lib.model.text import ending, headline
+from ci_lib.model.workflows import variables_of
 from ci_lib.reports.failure_text import printable
 from ci_lib.runner.gangs.logs import Log
 
@@ -34,33 +38,58 @@ def run_commands(step: Step, spec: JobSpec, stop: Cancellation) -> Iterator[Even
     yield Started(step.name)
     log, started = Log(os.path.join(spec.results, _LOG)), time.monotonic()
     Path(log.path).parent.mkdir()
-    before = {pattern: _files(spec.root, pattern) for pattern in step.artifacts}
     limit = step.timeout or DEFAULT_SECONDS
-    code = _run(step, spec.root, log, limit, stop)
-    seconds = round(time.monotonic() - started, 3)
-    if code == 0:
-        for pattern, files in before.items():
-            if _files(spec.root, pattern) <= files:
-                yield Note(f"nothing new is at the artifact path {pattern}", warning=True)
-        yield verdicts.passed(step.name, seconds)
-    elif not stop.fault:  # which is reason enough
-        fate, how = (Fate.FAILED, ending(code)) if code else (Fate.TIMED_OUT, f"timed out after {limit:g} s")
-        what = headline(step.run[0]) if len(step.run) == 1 else f"the commands of {step.name}"
-        result = RankResult(None, fate, how, output=log.excerpt(_EXCERPT), log=_LOG, child="the shell")
-        outcome = Outcome.FAILED if code else Outcome.ERROR
-        yield replace(
-            verdicts.failure(step.name, outcome, [result], message=f"{what}: {how}"), seconds=seconds
+    code = _run(step, spec, log, limit, stop)
+    if not stop.fault:  # which is reason enough
+        how = ending(code) if code else f"timed out after {limit:g} s"
+        result = RankResult(
+            None, Fate.FAILED if code else Fate.TIMED_OUT, how, output=log.excerpt(_EXCERPT), log=_LOG
         )
+        yield _verdict(step, None if code == 0 else result, started)
 
 
-def _run(step: Step, root: str, log: Log, limit: float, stop: Cancellation) -> int | None:
-    """The exit code, or None if the time ran out."""
-    # As on GitLab, the commands share a shell. With `eval`, the failure of `a && b` ends it too.
+def run_in_image(step: Step, contained: ContainerJob, spec: JobSpec, stop: Cancellation) -> Iterator[Event]:
+    """As a suite's `setup` does, they run as root."""
+    yield Collected((step.name,))
+    yield Started(step.name)
+    started, result = time.monotonic(), None
+    hosted = replace(contained.hosted, setup=(_script(step, spec),), job_timeout=step.timeout)
+    contained = replace(contained, hosted=hosted, takes_devices=False)
+    with contextlib.ExitStack() as stack:
+        inside, _ = yield from container_setup.prepare(contained, spec, stack)
+        try:
+            list(container_setup.set_up(inside, contained, spec, stop, is_strict=True))
+        except SetupError as error:
+            output = Log(os.path.join(spec.results, setup_commands.LOG)).excerpt(_EXCERPT)
+            result = RankResult(None, Fate.FAILED, error.how, output=output, log=setup_commands.LOG)
+        container_setup.fetch_results(inside, contained, spec)
+    yield _verdict(step, result, started)
+
+
+def _verdict(step: Step, failure: RankResult | None, started: float) -> Verdict:
+    seconds = round(time.monotonic() - started, 3)
+    if failure is None:
+        return verdicts.passed(step.name, seconds)
+    what = headline(step.run[0]) if len(step.run) == 1 else f"the commands of {step.name}"
+    outcome = Outcome.FAILED if failure.fate is Fate.FAILED else Outcome.ERROR
+    results = [replace(failure, child="the shell")]
+    return replace(
+        verdicts.failure(step.name, outcome, results, message=f"{what}: {failure.message}"), seconds=seconds
+    )
+
+
+def _script(step: Step, spec: JobSpec) -> str:
+    """As on GitLab, the commands share a shell. With `eval`, the failure of `a && b` ends it too."""
     lines = [f"printf '$ %s\\n' {line}; eval {line}" for line in map(shlex.quote, step.run)]
+    return "\n".join([*exports(variables_of(spec.cell)), *lines])
+
+
+def _run(step: Step, spec: JobSpec, log: Log, limit: float, stop: Cancellation) -> int | None:
+    """The exit code, or None if the time ran out."""
     with open(log.path, "ab") as output:
         process = subprocess.Popen(
-            guard.command(strict_shell("\n".join(lines))),
-            cwd=root,
+            guard.command(strict_shell(_script(step, spec))),
+            cwd=spec.root,
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
@@ -75,10 +104,3 @@ def _run(step: Step, root: str, log: Log, limit: float, stop: Cancellation) -> i
                 for line in log.new_lines():
                     print(printable(line), flush=True)
     return code
-
-
-def _files(root: str, pattern: str) -> set[tuple[str, int]]:
-    """Here the steps share one tree, so an old artifact would be passed on as if it were new."""
-    path = os.path.join(glob.escape(root), pattern)
-    found = {*glob.glob(path, recursive=True), *glob.glob(f"{path}/**", recursive=True)}
-    return {(name, os.lstat(name).st_ctime_ns) for name in found if os.path.isfile(name)}

@@ -7,13 +7,14 @@ import functools
 import io
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 
-from ci_lib.host import placement, results
+from ci_lib.host import artifacts, placement, results
 from ci_lib.host.cancellation import Cancellation, Cancelled
 from ci_lib.host.failed_tests import Failed, Tests
 from ci_lib.host.job import Request, Run, execute
 from ci_lib.host.placement import Invocation
-from ci_lib.host.shell_steps import run_commands
+from ci_lib.linux.artifacts import ARCHIVE
 from ci_lib.model import workflows
 from ci_lib.model.errors import InfrastructureError
 from ci_lib.model.events import Collected, Event
@@ -47,7 +48,7 @@ class PlanRun:
                 lines.append(Line(record.name, _status(step, record), _said(record)))
                 if run.junit:
                     documents.append(junit.render(record, run.junit_strict))
-            code = workflows.exit_code([line.ending for line in lines])
+            code = workflows.exit_code([line.ending for line in lines], plan.allow_empty)
             print_summary(plan.workflow, lines, code, run.results / run.name)
             if run.junit:  # only now: the first jobs alone might look like a green run
                 try:
@@ -57,35 +58,45 @@ class PlanRun:
         return code
 
     def _jobs(self, plan: Plan, only: Tests) -> Iterator[tuple[Step, JobRecord]]:
-        failed: dict[str, str] = {}  # by step: the step to blame, which is itself or one that held it up
+        steps = {one.step.name: one for one in plan.steps}
+        blamed: dict[
+            tuple[str, str], str
+        ] = {}  # by step and cell: the failed step, which may be an earlier one
+        archives: dict[tuple[str, str], Path] = {}  # of commands that ran for a cell
         for one in plan.steps:
             step = one.step
-            culprit = next((failed[need] for need in step.needs if need in failed), "")
-            if culprit:
-                failed[step.name] = culprit
-            held_up = f"it waits for {culprit}, which failed" if culprit else ""
-            for job in one.jobs if step.suite else [None]:
-                record = self._run_job(plan, step, job, held_up, only)
-                if _status(step, record).is_failure:
-                    failed.setdefault(step.name, step.name)
+            for job in one.all_jobs:
+                awaited = [
+                    (need, other.cell_id) for need in step.needs for other in steps[need].awaited_by(job)
+                ]
+                culprit = next((blamed[key] for key in awaited if key in blamed), "")
+                with artifacts.placed(
+                    (archives[key] for key in awaited if key in archives), self.shared.root
+                ):
+                    record = self._run_job(plan, step, job, workflows.why_held_up(step, culprit), only)
+                if step.run and job.cell:
+                    archives[step.name, job.cell_id] = Path(record.folder, ARCHIVE)
+                if _status(step, record).is_failure or (culprit and step.when != "always"):
+                    blamed[step.name, job.cell_id] = culprit or step.name
                 yield step, record
 
-    def _run_job(self, plan: Plan, step: Step, job: Job | None, held_up: str, only: Tests) -> JobRecord:
-        run, reason = self.shared, job.reason if job else ""
-        commands = functools.partial(run_commands, step)
-        request = Request(
-            Suite(workflows.suite_of(step)), commands, cell=job.cell if job else None, is_step=not job
-        )
+    def _run_job(self, plan: Plan, step: Step, job: Job, held_up: str, only: Tests) -> JobRecord:
+        run, reason = self.shared, job.reason
         with contextlib.suppress(Cancelled), run.stop.handled_by(_interrupt):
             reason = reason or held_up  # only here, since after a signal the job is an error instead
             # Only a workflow is written for more machines than this one.
-            if not reason and job and plan.workflow and job.cell_id not in self.named_cells:
+            if not reason and plan.workflow and job.cell_id not in self.named_cells:
                 reason = placement.refusal(job, self.invocation)
+            if not reason and step.run:
+                return execute(placement.request_for_commands(self.pipeline, step, job, self.invocation), run)
             if not reason:
-                return execute(self._request(job, only) if job else request, run)
+                return execute(self._request(job, only), run)
         # What does not run has a journal too, so that every report can say why.
+        refusing = Request(
+            Suite(job.suite), functools.partial(_refuse, reason), cell=job.cell, is_step=bool(step.run)
+        )
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-            return execute(replace(request, executor=functools.partial(_refuse, reason)), run)
+            return execute(refusing, run)
 
     def _request(self, job: Job, only: Tests) -> Request:
         request = placement.request_for(self.pipeline, job, self.invocation)

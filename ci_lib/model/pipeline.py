@@ -10,6 +10,8 @@ from ci_lib.model.suite import Cell, Suite
 SHIPPED_IMAGES = ("ascend", "cpu", "cuda")
 TRIGGERS = ("merge_request", "default_branch", "tag", "schedule", "manual")
 DEFAULT_TRIGGERS = ("merge_request", "default_branch")
+DEFAULT_CRON = "17 18 * * *"  # in UTC. GitHub delays the runs that ask for a full hour.
+CONDITIONS = ("success", "failure", "always")
 
 
 @dataclass(frozen=True)
@@ -25,21 +27,36 @@ class Image:
 
 @dataclass(frozen=True)
 class Runner:
-    """GitLab's runners for one device."""
+    """A CI service's runners of one size, for one device."""
 
     device: str
     tags: tuple[str, ...] = ()
     count: int | None = None  # the devices that one job gets
     arch: str = "amd64"
-    only_if: str = ""  # a CI/CD variable; where it is unset, these runners get no jobs
+    only_if: str = ""  # a CI variable; where it is unset, these runners get no jobs
 
 
 @dataclass(frozen=True)
-class GitLab:
+class Platform:
+    """The settings that GitLab and GitHub have in common."""
+
     install: str = ""  # what pip installs ci-lib from
-    image: str = "python:3.12"  # for the jobs that belong to no cell
+    image: str = ""  # for the jobs that belong to no cell
     tags: tuple[str, ...] = ()  # for the jobs that need no device
     builders: dict[str, tuple[str, ...]] = field(default_factory=dict)  # runner tags by architecture
+
+
+@dataclass(frozen=True)
+class GitLab(Platform):
+    image: str = "python:3.12"
+    version: tuple[int, int] = (16, 11)  # of the server, at least
+
+
+@dataclass(frozen=True)
+class GitHub(Platform):
+    branches: tuple[str, ...] = ("main", "master")  # a trigger cannot ask for the default one
+    login: bool = False  # to the registry, with two secrets
+    buildctl_image: str = "moby/buildkit"
 
 
 @dataclass(frozen=True)
@@ -87,6 +104,9 @@ class HostedSuite:
     shards: int = 1
     changes: tuple[str, ...] = ()
     job_timeout: float | None = None
+    keep_exports: bool = False  # of `setup`
+    artifacts: tuple[str, ...] = ()
+    ranks_axis: str = ""  # each cell's value of it is the suite's `ranks`
 
     @property
     def name(self) -> str:
@@ -94,8 +114,14 @@ class HostedSuite:
 
 
 @dataclass(frozen=True)
+class Cache:
+    paths: tuple[str, ...]
+    key_files: tuple[str, ...] = ()  # a change to them starts an empty cache
+
+
+@dataclass(frozen=True)
 class Step:
-    """A suite, perhaps over a matrix, or else shell commands."""
+    """A suite or shell commands, perhaps over a matrix."""
 
     name: str
     stage: str = ""
@@ -106,8 +132,14 @@ class Step:
     artifacts: tuple[str, ...] = ()
     allow_failure: bool = False
     timeout: float | None = None
-    image: str = ""  # for GitLab, as are the tags
+    when: str = "success"  # of the steps that it needs
+    # For a CI service alone.
+    image: str = ""
     tags: tuple[str, ...] = ()
+    label: str = ""  # that a merge request must have
+    cache: tuple[Cache, ...] = ()
+    gitlab: dict[str, object] = field(default_factory=dict)  # passed through to its jobs
+    github: dict[str, object] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -115,6 +147,8 @@ class Workflow:
     name: str
     when: tuple[str, ...]
     steps: tuple[Step, ...]  # stage by stage, and each after those that it needs
+    allow_empty: bool = False  # it passes although no test ran
+    cron: str = DEFAULT_CRON
 
 
 @dataclass(frozen=True)
@@ -128,4 +162,5 @@ class Pipeline:
     runners: tuple[Runner, ...] = ()
     registry: str = ""
     gitlab: GitLab = field(default_factory=GitLab)
+    github: GitHub = field(default_factory=GitHub)
     warnings: tuple[str, ...] = ()

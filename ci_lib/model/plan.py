@@ -17,8 +17,8 @@ class Job:
     cell: Cell | None = None
     matrix: str = ""
     image: Image | None = None  # with the cell's axes in place of its placeholders
-    runner: Runner | None = None  # the one for the cell's device
-    reason: str = ""  # why the suite's gates are shut in this cell
+    runner: Runner | None = None  # the smallest that fits
+    reason: str = ""  # why it does not run, as when the suite's gates are shut in this cell
 
     @property
     def suite(self) -> str:
@@ -40,7 +40,17 @@ class Job:
 @dataclass(frozen=True)
 class PlannedStep:
     step: Step
-    jobs: tuple[Job, ...] = ()  # none for commands
+    jobs: tuple[Job, ...] = ()  # of its suite
+    commands: tuple[Job, ...] = ()  # its commands count as a suite, with a job in each cell
+
+    @property
+    def all_jobs(self) -> tuple[Job, ...]:
+        return (*self.jobs, *self.commands)
+
+    def awaited_by(self, job: Job) -> tuple[Job, ...]:
+        """Of commands that run in cells, a job waits only for those whose axes its own cell has too."""
+        own = tuple(one for one in self.commands if one.axes.items() <= job.axes.items())
+        return own or self.all_jobs
 
 
 @dataclass(frozen=True)
@@ -49,11 +59,16 @@ class Plan:
 
     steps: tuple[PlannedStep, ...]
     workflow: str = ""
+    allow_empty: bool = False
     warnings: tuple[str, ...] = field(default=(), compare=False)  # the pipeline's own included
 
     @property
     def jobs(self) -> tuple[Job, ...]:
         return tuple(job for planned in self.steps for job in planned.jobs)
+
+    @property
+    def all_jobs(self) -> tuple[Job, ...]:
+        return tuple(job for planned in self.steps for job in planned.all_jobs)
 
     def cells_named_by(self, choices: Sequence[str]) -> frozenset[str]:
         """The cells that `--cell` singles out: by their ids, or by axes that leave only one."""

@@ -28,6 +28,8 @@ class Override:
     expect_deaths: bool = False
     retries: Optional[int] = None
     ignore_collectives: bool = False
+    env: dict[str, str] = field(default_factory=dict)
+    xfail: Optional[str] = None  # the reason
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Suite:
 
     name: str
     tests: tuple[str, ...] = ()  # paths or pytest node ids
+    excluded: tuple[str, ...] = ()  # paths or node ids within `tests`
     commands: tuple[str, ...] = ()  # shell commands, each run as `ranks` processes
     pytest_args: tuple[str, ...] = ()
     ranks: Optional[int] = option(
@@ -110,6 +113,10 @@ class Suite:
     private_network: bool = option(
         False, OptionKind.SWITCH, "Give the processes of each test a network namespace.", has_flag=False
     )
+
+    @property
+    def values_of_env(self) -> list[str]:
+        return [*self.env.values(), *(value for one in self.overrides for value in one.env.values())]
 
 
 OPTIONS = options_of(Suite)

@@ -7,10 +7,14 @@ from dataclasses import dataclass
 
 from ci_lib.model.errors import Exit, worst_exit
 from ci_lib.model.events import JobStarted
+from ci_lib.model.ipc.gang_files import CELL_VARIABLE
 from ci_lib.model.pipeline import Step
 from ci_lib.model.results.job_record import JobRecord
+from ci_lib.model.suite import CLAIMED_AXES, Cell
 
 _COMMANDS = "step "
+# CI_LIB_PYTHON names an interpreter.
+_VARIABLES = {axis: f"CI_LIB_{axis.upper()}" + "_VERSION" * (axis == "python") for axis in CLAIMED_AXES}
 
 
 @dataclass(frozen=True)
@@ -46,11 +50,28 @@ def why_not_run(job: JobRecord) -> str:
     return job.verdicts()[0].message if is_refused else ""
 
 
-def exit_code(endings: Sequence[JobStatus]) -> int:
+def exit_code(endings: Sequence[JobStatus], allow_empty: bool = False) -> int:
     """Commands that passed do not make up for suites of which none ran."""
     code = worst_exit(ending.counts_as for ending in endings)
     suites = {ending.exit_code for ending in endings if not ending.is_step}
-    return int(Exit.NOTHING_RAN if code == Exit.PASSED and suites == {Exit.NOTHING_RAN} else code)
+    if code == Exit.NOTHING_RAN or (code == Exit.PASSED and suites == {Exit.NOTHING_RAN}):
+        return int(Exit.PASSED if allow_empty else Exit.NOTHING_RAN)
+    return int(code)
+
+
+def why_held_up(step: Step, culprit: str) -> str:
+    """`culprit` is a failed step among those that it needs, directly or not."""
+    if step.when == "failure":
+        return "" if culprit else "it runs only after a failure"
+    return f"it waits for {culprit}, which failed" if culprit and step.when == "success" else ""
+
+
+def variables_of(cell: Cell | None) -> dict[str, str]:
+    """What a step's commands learn of their cell."""
+    if cell is None:
+        return {}
+    axes = {_VARIABLES.get(axis, axis): text for axis, text in cell.axes.items()}
+    return {CELL_VARIABLE: cell.id, **axes}
 
 
 def with_needed_commands(steps: Sequence[Step], names: Collection[str]) -> set[str]:

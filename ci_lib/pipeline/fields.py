@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -29,7 +30,7 @@ from ci_lib.model.hardware.versions import COMPONENTS
 from ci_lib.model.pipeline import Mount
 from ci_lib.model.suite import CLAIMED_AXES
 from ci_lib.pipeline import axes
-from ci_lib.pipeline.problems import Items, Problems, Section
+from ci_lib.pipeline.problems import Items, Problems, Section, Unquoted
 
 T = TypeVar("T")
 
@@ -128,8 +129,12 @@ def _filled(value: object) -> str:
     return _text(value).strip()
 
 
-def count(least: int, most: int) -> GetPydanticSchema:
-    def read(text: str) -> int:
+def count(least: int, most: int, or_axis: bool = False) -> GetPydanticSchema:
+    """With `or_axis`, a placeholder such as {CHIPS} gives that axis's name."""
+
+    def read(text: str) -> int | str:
+        if or_axis and (found := re.fullmatch(r"\{(\w+)\}", text)):
+            return found[1]
         if not re.fullmatch(r"[0-9]{1,9}", text) or not least <= int(text) <= most:
             raise UsageError(f"{text!r} does not fit here. Give a whole number from {least} to {most}.")
         return int(text)
@@ -233,7 +238,7 @@ def missing(root: Path, text: str) -> str | None:
 
 
 def _path(value: object, context: Context) -> str:
-    if complaint := missing(context.root, _filled(value).partition("::")[0]):
+    if complaint := missing(context.root, _filled(value)):
         raise UsageError(complaint)
     return _filled(value)
 
@@ -242,6 +247,41 @@ def _inner_path(text: str) -> str:
     if text.startswith(("/", "~")) or ".." in text.split("/"):
         raise UsageError(f"{text!r} is outside the repository. Give a path from its root.")
     return text.removeprefix("./") or "."
+
+
+def _label(text: str) -> str:
+    if re.search(r"[,${}]", text) or not text.isprintable() or len(text) > 50:
+        raise UsageError(f"{text!r:.60} cannot be a label. Use up to 50 characters, and none of , $ {{ }}.")
+    return text
+
+
+def _cron(text: str) -> str:
+    if not re.fullmatch(r"[\w*,/-]+( +[\w*,/-]+){4}", text, re.ASCII):
+        raise UsageError(f'{text!r} is not a schedule. Give five fields, like "17 18 * * *".')
+    return text
+
+
+def _release(text: str) -> tuple[int, int]:
+    if not (found := re.fullmatch(r"([0-9]{1,3})(?:\.([0-9]{1,3}))?(\.[0-9]+)?", text)):
+        raise UsageError(f"{text!r} is not a version. Write it like 19.1.")
+    return int(found[1]), int(found[2] or 0)
+
+
+def _passed_through(value: object, _: Context) -> object:
+    if not isinstance(value, Section):
+        raise UsageError("Expected a mapping of the platform's own keys for a job.")
+    return _typed(value)
+
+
+def _typed(value: object) -> object:
+    """Only what cannot be meant as text loses its quotes: 3.10 stays 3.10."""
+    if isinstance(value, dict):
+        return {key: _typed(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_typed, value))
+    if isinstance(value, Unquoted) and re.fullmatch(r"true|false|0|-?[1-9][0-9]{0,14}", value):
+        return json.loads(value)
+    return value if value is None else str(value)
 
 
 def _gate(value: object, context: Context) -> Gate:
@@ -328,5 +368,9 @@ Source = Annotated[str, _scalar(_source)]
 Registry = Annotated[str, _scalar(_registry)]
 ExistingPath = Annotated[str, _kind(_path, SCALAR)]
 InnerPath = Annotated[str, _scalar(_inner_path)]
+Label = Annotated[str, _scalar(_label)]
+Cron = Annotated[str, _scalar(_cron)]
+Release = Annotated[tuple[int, int], _scalar(_release)]
+PassedThrough = Annotated[dict[str, object], _kind(_passed_through, {"type": "object"})]
 Requires = Annotated[Gate, _kind(_gate, _GATE_SCHEMA)]
 Choices = Annotated[dict[str, tuple[str, ...]], _kind(_choices, _AXES_SCHEMA)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields
@@ -18,6 +19,7 @@ from ci_lib.model.hardware.versions import COMPONENTS
 from ci_lib.model.pipeline import (
     SHIPPED_IMAGES,
     DefaultCell,
+    GitHub,
     GitLab,
     HostedSuite,
     Image,
@@ -27,11 +29,12 @@ from ci_lib.model.pipeline import (
     Workflow,
 )
 from ci_lib.model.suite import Override, Suite
-from ci_lib.pipeline import axes, matrices, schema, workflows
+from ci_lib.pipeline import axes, matrices, schema, suite_paths, workflows
 from ci_lib.pipeline.documents import find_root, read_all
 from ci_lib.pipeline.fields import Context, Model, missing
-from ci_lib.pipeline.problems import Key, Place, Problems, Section, locate
+from ci_lib.pipeline.problems import Items, Key, Place, Problems, Section, locate
 
+Names = tuple[str, ...]
 M = TypeVar("M", bound=Model)
 
 
@@ -60,19 +63,24 @@ class _Loader:
         top = self._top_level()
         images = {name: Image(name) for name in SHIPPED_IMAGES}
         images |= {name: self._image(name, keys) for name, keys in self._entries("images", schema.ImageKeys)}
+        tests = {name: self._tests(name) for name in self._names("suites")}
         suites = {
-            name: self._suite(name, keys, images) for name, keys in self._entries("suites", schema.SuiteKeys)
+            name: self._suite(name, keys, tests[name], images)
+            for name, keys in self._entries("suites", schema.SuiteKeys)
         }
         grids = matrices.with_distinct_ids(dict(self._matrices(images)))
         flows = {
-            name: self._workflow(name, keys, grids)
+            name: self._workflow(name, keys, grids, suites)
             for name, keys in self._entries("workflows", schema.WorkflowKeys)
         }
-        runners = tuple(self._runner(*entry) for entry in self._entries("runners", schema.RunnerKeys))
+        runners = tuple(runner for device in self._names("runners") for runner in self._runners(device))
         gitlab = GitLab(**dict(top.gitlab)) if top and top.gitlab else GitLab()
+        github = GitHub(**dict(top.github)) if top and top.github else GitHub()
         registry = top.registry if top else ""
         warnings = self._problems.warnings()
-        return Pipeline(self._root, source, suites, grids, flows, images, runners, registry, gitlab, warnings)
+        return Pipeline(
+            self._root, source, suites, grids, flows, images, runners, registry, gitlab, github, warnings
+        )
 
     def _top_level(self) -> schema.TopKeys | None:
         if not self._document.get("suites"):
@@ -89,10 +97,18 @@ class _Loader:
             self._error(path, "This has neither `context` nor `image`. Add one.")
         return Image(name, keys.context, keys.dockerfile, dict(keys.args), keys.image)
 
-    def _suite(self, name: str, keys: schema.SuiteKeys, images: Mapping[str, Image]) -> HostedSuite:
+    def _suite(
+        self, name: str, keys: schema.SuiteKeys, tests: tuple[Names, Names], images: Mapping[str, Image]
+    ) -> HostedSuite:
         path = ("suites", name)
         values = {**dict(keys), "name": name, "commands": keys.command, "default": None}
         values["overrides"] = tuple(Override(pattern, **dict(one)) for pattern, one in keys.overrides.items())
+        values["tests"], values["excluded"] = tests
+        if isinstance(keys.ranks, str):
+            values.update(ranks=None, ranks_axis=keys.ranks)
+        self._check_env((*path, "env"), keys.env)
+        for pattern, override in keys.overrides.items():
+            self._check_env((*path, "overrides", pattern, "env"), override.env)
         if isinstance(self._document["suites"][name].get("pytest_args"), str):
             try:
                 values["pytest_args"] = tuple(shlex.split(keys.pytest_args[0]))
@@ -103,6 +119,27 @@ class _Loader:
             values["default"] = DefaultCell(images[keys.default.image], versions)
             self._check_points((*path, "default"), [{**versions, "device": ""}], images[keys.default.image])
         return HostedSuite(Suite(**_fields_of(Suite, values)), **_fields_of(HostedSuite, values))
+
+    def _tests(self, suite: str) -> tuple[Names, Names]:
+        """And those that are excluded. They are looked for also in a suite that has other slips."""
+        path, keys = ("suites", suite, "tests"), self._document["suites"][suite]
+        written = keys.get("tests") if isinstance(keys, Section) else None
+        entries = [
+            (entry.strip(), self._at((*path, index)))
+            for index, entry in enumerate(written if isinstance(written, Items) else [written])
+            if isinstance(entry, str) and entry.strip()
+        ]
+        errors = self._problems.count()
+        tests, excluded = suite_paths.expand(entries, self._root, self._problems)
+        if entries and not tests and errors == self._problems.count():
+            self._error(path, "This leaves no test. Name some, and exclude fewer.")
+        return tests, excluded
+
+    def _check_env(self, path: tuple[Key, ...], env: Mapping[str, str]) -> None:
+        for name, value in env.items():
+            if found := re.search(r"\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)\})", value):
+                remedy = f"For that variable's value, write {{env:{found[1] or found[2]}}}."
+                self._problems.warn(self._at((*path, name)), f"{found[0]} stays as text in {name}. {remedy}")
 
     def _matrices(self, images: Mapping[str, Image]) -> Iterator[tuple[str, Matrix]]:
         entries = dict(self._entries("matrices", schema.MatrixKeys))
@@ -142,17 +179,31 @@ class _Loader:
                     remedy = "Give every cell that axis, or correct the placeholder."
                     self._error((*path, "image"), f"The image needs {{{axis}}}, which is not set. {remedy}")
 
-    def _workflow(self, name: str, keys: schema.WorkflowKeys, grids: Mapping[str, Matrix]) -> Workflow:
+    def _workflow(
+        self,
+        name: str,
+        keys: schema.WorkflowKeys,
+        grids: Mapping[str, Matrix],
+        suites: Mapping[str, HostedSuite],
+    ) -> Workflow:
         if name in self._context.names["suite"]:
             self._error(("workflows", name), f"A suite is named {name!r} too. Rename one of them.")
         return workflows.workflow(
-            name, keys, grids, lambda path: self._at(("workflows", name, *path)), self._problems
+            name, keys, grids, suites, lambda path: self._at(("workflows", name, *path)), self._problems
         )
 
-    def _runner(self, device: str, keys: schema.RunnerKeys) -> Runner:
+    def _runners(self, device: str) -> Iterator[Runner]:
+        path, written = ("runners", device), self._document["runners"][device]
         if doubt := names.doubt(device):
-            self._problems.warn(self._at(("runners", device)), doubt)
-        return Runner(axes.spell("device", device), **dict(keys))
+            self._problems.warn(self._at(path), doubt)
+        sizes = (
+            [((*path, at), one) for at, one in enumerate(written)]
+            if isinstance(written, Items)
+            else [(path, written)]
+        )
+        for place, size in sizes:
+            if (keys := self._validate(schema.RunnerKeys, size, place)) is not None:
+                yield Runner(axes.spell("device", device), **dict(keys))
 
     def _names(self, section: str) -> list[str]:
         entries = self._document.get(section)

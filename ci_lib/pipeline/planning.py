@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 
-from ci_lib.devices import families, names
-from ci_lib.devices.gates import cell_refusal
+from ci_lib.devices import names
 from ci_lib.model.errors import UsageError, suggest
-from ci_lib.model.gates import Gate
-from ci_lib.model.pipeline import HostedSuite, Image, Pipeline, Runner, Step
+from ci_lib.model.pipeline import HostedSuite, Image, Pipeline, Runner, Step, Workflow
 from ci_lib.model.plan import Job, Plan, PlannedStep
-from ci_lib.model.suite import Cell
-from ci_lib.model.workflows import with_needed_commands
-from ci_lib.pipeline import axes
+from ci_lib.model.suite import MAX_RANKS, Cell, Suite
+from ci_lib.model.workflows import suite_of, with_needed_commands
+from ci_lib.pipeline import axes, runners
 
 MAX_JOBS = 20_000
 
@@ -37,9 +37,11 @@ def plan(
     chosen = _chosen(pipeline, steps, cells) if cells else None
     planned = list(_planned(pipeline, steps, chosen))
     if name in pipeline.workflows and (matrix or cells):
-        planned = _narrowed(planned, matrix)
-    workflow = name if name in pipeline.workflows else ""
-    return Plan(tuple(planned), workflow or "", (*pipeline.warnings, *_warnings(planned)))
+        planned = _narrowed(planned, matrix, chosen)
+    workflow = pipeline.workflows.get(name or "", Workflow("", (), ()))
+    return Plan(
+        tuple(planned), workflow.name, workflow.allow_empty, (*pipeline.warnings, *_warnings(planned))
+    )
 
 
 def default_job(pipeline: Pipeline, suite: str, device: str) -> Job:
@@ -47,7 +49,27 @@ def default_job(pipeline: Pipeline, suite: str, device: str) -> Job:
     hosted = pipeline.suites[suite]
     assert hosted.default is not None
     point = axes.completed({**hosted.default.axes, "device": device})
-    return _job(hosted, Cell(axes.cell_id(point), point), "", hosted.default.image, runner=None)
+    return _job(hosted, Cell(axes.cell_id(point), point), "", hosted.default.image, ())
+
+
+def on_runners(pipeline: Pipeline, planned: Plan) -> Plan:
+    """As a CI service runs it. A job that needs devices gets a runner that has them, or else a reason."""
+
+    def placed(job: Job) -> Job:
+        if not job.runs or not runners.needs_devices(job):
+            return job
+        if device := job.axes.get("device"):
+            return job if job.runner else replace(job, reason=f"`runners` has no entry for {device}")
+        runner = runners.for_any_device(job.hosted.suite, job.axes, pipeline.runners)
+        if runner is None:
+            return replace(job, reason="it needs devices, and `runners` has no entry that fits it")
+        if job.cell is None and job.hosted.default:
+            job = default_job(pipeline, job.suite, runner.device)
+        return replace(job, runner=runner)
+
+    return replace(
+        planned, steps=tuple(replace(one, jobs=tuple(map(placed, one.jobs))) for one in planned.steps)
+    )
 
 
 def _steps(pipeline: Pipeline, name: str | None, matrix: str | None, any_matrix: bool) -> list[Step]:
@@ -109,58 +131,60 @@ def _chosen_by_axis(request: str, cells: dict[str, dict[str, str]]) -> set[str]:
 
 
 def _planned(pipeline: Pipeline, steps: Sequence[Step], chosen: set[str] | None) -> Iterator[PlannedStep]:
-    devices = {cell.axes.get("device") for matrix in pipeline.matrices.values() for cell in matrix.cells}
-    runners = {device: _runner_for(device or names.CPU, pipeline.runners) for device in devices}
+    sizes = cache(lambda device: runners.for_device(device or names.CPU, pipeline.runners))
     seen: set[tuple[str, str]] = set()  # A cell may be in several matrices.
     for step in steps:
-        if not step.matrix:
-            yield PlannedStep(step, (Job(pipeline.suites[step.suite]),) if step.suite else ())
-            continue
-        hosted, matrix = pipeline.suites[step.suite], pipeline.matrices[step.matrix]
-        cells = [cell for cell in matrix.cells if chosen is None or cell.id in chosen]
-        jobs = tuple(
-            _job(hosted, cell, matrix.name, matrix.image, runners[cell.axes.get("device")])
-            for cell in cells
-            if (step.suite, cell.id) not in seen
-        )
-        seen.update((step.suite, cell.id) for cell in cells)
-        if jobs or step.stage:
+        hosted = pipeline.suites[step.suite] if step.suite else HostedSuite(Suite(suite_of(step)))
+        hosted = replace(hosted, artifacts=(*hosted.artifacts, *step.artifacts))
+        jobs: tuple[Job, ...] = (Job(hosted),)
+        if matrix := pipeline.matrices.get(step.matrix):
+            cells = [cell for cell in matrix.cells if chosen is None or cell.id in chosen or step.run]
+            cells = [cell for cell in cells if (hosted.name, cell.id) not in seen]
+            seen.update((hosted.name, cell.id) for cell in cells)
+            jobs = tuple(
+                _job(hosted, c, matrix.name, matrix.image, sizes(c.axes.get("device"))) for c in cells
+            )
+        if step.run:
+            yield PlannedStep(step, commands=jobs)
+        elif jobs or step.stage:
             yield PlannedStep(step, jobs)
 
 
-def _narrowed(planned: Sequence[PlannedStep], matrix: str | None) -> list[PlannedStep]:
+def _narrowed(
+    planned: Sequence[PlannedStep], matrix: str | None, chosen: set[str] | None
+) -> list[PlannedStep]:
     """The chosen jobs of a workflow, and the commands that they wait for, which may make their inputs."""
-    kept = {
-        one.step.name for one in planned if one.jobs and one.step.matrix and matrix in (None, one.step.matrix)
-    }
-    if not kept:
-        raise UsageError(f"The workflow has no such cells in the matrix {matrix!r}. Drop --matrix.")
-    kept = with_needed_commands([one.step for one in planned], kept)
-    return [
-        PlannedStep(replace(one.step, needs=tuple(need for need in one.step.needs if need in kept)), one.jobs)
+    jobs = {
+        one.step.name: [job for job in one.all_jobs if chosen is None or job.cell_id in chosen]
         for one in planned
-        if one.step.name in kept
-    ]
+        if one.step.matrix and matrix in (None, one.step.matrix)
+    }
+    if not any(jobs.values()):
+        raise UsageError(f"The workflow has no such cells in the matrix {matrix!r}. Drop --matrix.")
+    kept = with_needed_commands([one.step for one in planned], [name for name, its in jobs.items() if its])
+    wanted = [job for its in jobs.values() for job in its]
+
+    def narrowed(one: PlannedStep) -> PlannedStep:
+        awaited = {other.cell_id for job in wanted for other in one.awaited_by(job)} if one.commands else ()
+        step = replace(one.step, needs=tuple(need for need in one.step.needs if need in kept))
+        return PlannedStep(step, one.jobs, tuple(job for job in one.commands if job.cell_id in awaited))
+
+    return [narrowed(one) for one in planned if one.step.name in kept]
 
 
-def _job(hosted: HostedSuite, cell: Cell, matrix: str, image: Image | None, runner: Runner | None) -> Job:
-    suite = hosted.suite
-    count = runner.count if runner else None
-    implied = Gate(devices=suite.ranks or 0, backend=(suite.backend,) if suite.backend else ())
-    if suite.backend and not families.needs_devices(
-        suite.backend
-    ):  # it runs beside any device, and takes none
-        implied = Gate()
-    reason = cell_refusal(suite.requires, cell.axes, count) or cell_refusal(implied, cell.axes, count)
+def _job(hosted: HostedSuite, cell: Cell, matrix: str, image: Image | None, sizes: Sequence[Runner]) -> Job:
     if image:
         args = {name: axes.fill(value, cell.axes) for name, value in image.args.items()}
         image = replace(image, args=args, ready=axes.fill(image.ready, cell.axes))
-    return Job(hosted, cell, matrix, image, runner, reason or "")
-
-
-def _runner_for(device: str, runners: Sequence[Runner]) -> Runner | None:
-    exact = [runner for runner in runners if runner.device == device]
-    return next(iter(exact or [one for one in runners if names.overlap(one.device, device)]), None)
+    if hosted.ranks_axis and matrix:
+        ranks = cell.axes.get(hosted.ranks_axis, "")
+        if not re.fullmatch("[0-9]{1,3}", ranks) or not 1 <= int(ranks) <= MAX_RANKS:
+            return Job(
+                hosted, cell, matrix, image, reason=f"needs a number of ranks in the axis {hosted.ranks_axis}"
+            )
+        hosted = replace(hosted, suite=replace(hosted.suite, ranks=int(ranks)))
+    runner = runners.smallest(hosted.suite, sizes)
+    return Job(hosted, cell, matrix, image, runner, runners.refusal(hosted.suite, cell.axes, runner))
 
 
 def _warnings(planned: Sequence[PlannedStep]) -> Iterator[str]:

@@ -21,6 +21,10 @@ class Place:
         return f"{self.file}:{self.line}"
 
 
+class Unquoted(str):
+    """Text that another reader of YAML might take for a number or a boolean."""
+
+
 class Section(dict[str, Any]):
     """A YAML mapping. Its values are text, None, sections and items."""
 
@@ -76,6 +80,9 @@ class Problems:
 
     def warn(self, place: Place, text: str) -> None:
         self._warnings.append((place, text))
+
+    def count(self) -> int:
+        return len(self._errors)
 
     def check(self) -> None:
         if self._errors:

@@ -15,7 +15,7 @@ from typing import Any
 from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError
 
-from ci_lib.pipeline.problems import Items, Place, Problems, Section
+from ci_lib.pipeline.problems import Items, Place, Problems, Section, Unquoted
 
 MAX_BYTES = 512 * 1024
 MAX_DEPTH = 32
@@ -52,6 +52,15 @@ def read(path: Path, problems: Problems) -> Section | None:
         problems.error(Place(str(path), 1), "A pipeline is a mapping. Start with the line `version: 1`.")
         return None
     return document
+
+
+def lines_of(path: Path, problems: Problems) -> list[str]:
+    """Of a file that the pipeline names, under the same rules."""
+    try:
+        return _text(path).split("\n")
+    except _Refused as refusal:
+        problems.error(Place(str(path), refusal.line), str(refusal))
+        return []
 
 
 def _text(path: Path) -> str:
@@ -163,7 +172,9 @@ class _Builder:
     def _scalar(self, event: Any) -> str | None:
         if re.search("[\0\ud800-\udfff]", event.value):
             raise _Refused(self._place(event).line, "An escape here gives NUL or a surrogate. Remove it.")
-        return None if event.value in _NULLS and not event.style and not event.tag else str(event.value)
+        if event.style or event.tag:
+            return str(event.value)
+        return None if event.value in _NULLS else Unquoted(event.value)
 
     def _items(self, depth: int) -> Items:
         items = Items()
@@ -185,7 +196,7 @@ class _Builder:
                 first = section.places[key].line
                 self._problems.error(place, f"The key {key!r} is already on line {first}. Keep one of them.")
             else:
-                section.put(key, value, place)
+                section.put(str(key), value, place)
         for base in bases:
             for key in (key for key in base if key not in section):
                 section.put(key, base[key], base.places[key])

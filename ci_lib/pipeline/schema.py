@@ -11,22 +11,37 @@ from pydantic.json_schema import GenerateJsonSchema
 from ci_lib.devices import families
 from ci_lib.model.gates import Gate
 from ci_lib.model.options import Option, OptionKind
-from ci_lib.model.pipeline import DEFAULT_TRIGGERS, TRIGGERS, GitLab, HostedSuite, Image, Runner
+from ci_lib.model.pipeline import (
+    CONDITIONS,
+    DEFAULT_CRON,
+    DEFAULT_TRIGGERS,
+    TRIGGERS,
+    GitHub,
+    GitLab,
+    HostedSuite,
+    Image,
+    Runner,
+    Step,
+)
 from ci_lib.model.suite import LAUNCHERS, MAX_RANKS, OPTIONS, Suite
 from ci_lib.pipeline.fields import (
     AnyText,
     Choices,
+    Cron,
     Duration,
     ExistingPath,
     Flag,
     Format,
     InnerPath,
+    Label,
     Many,
     Model,
     MountText,
     Name,
+    PassedThrough,
     Reason,
     Registry,
+    Release,
     Requires,
     Size,
     Source,
@@ -68,11 +83,24 @@ class RunnerKeys(Model):
     only_if: Variable = key("A CI/CD variable. Where it is unset, these runners get no jobs.", "")
 
 
-class GitLabKeys(Model):
+class PlatformKeys(Model):
     install: Source = key("The path or git URL that jobs install ci-lib from.", "")
-    image: Text = key("An image with Python 3.10+, for the jobs that belong to no cell.", GitLab.image)
     tags: Many[Text] = key("Runner tags for the jobs that need no device.", ())
-    builders: dict[Arch, Many[Text]] = key("Tags of the runners that have Docker, by architecture.", {})
+    builders: dict[Arch, Many[Text]] = key("Tags of the runners that build images, by architecture.", {})
+
+
+class GitLabKeys(PlatformKeys):
+    image: Text = key("An image with Python 3.10+, for the jobs that belong to no cell.", GitLab.image)
+    version: Release = key("The server's version. Newer ones can retry more faults.", GitLab.version)
+
+
+class GitHubKeys(PlatformKeys):
+    image: Text = key("A job container with Python 3.10+, for the jobs that belong to no cell.", "")
+    branches: Many[Text] = key("The names that the default branch may have.", GitHub.branches)
+    login: Flag = key("Log in to the registry, with two secrets.", False)
+    buildctl_image: AnyText = key(
+        "Where image jobs get buildctl. Empty: they have it.", GitHub.buildctl_image
+    )
 
 
 class MatrixKeys(Model):
@@ -100,6 +128,8 @@ class OverrideKeys(Model):
     expect_deaths: Flag = key("A child process that dies is no failure.", False)
     retries: Optional[Retries] = key("In place of the suite's.")
     ignore_collectives: Flag = key("Do not record or check these tests' collectives.", False)
+    env: dict[Variable, AnyText] = key("Further variables. These tests get processes of their own.", {})
+    xfail: Optional[Reason] = key("These tests are expected to fail, for this reason.")
 
 
 def _type_of(option: Option) -> Any:
@@ -128,7 +158,8 @@ else:
 class SuiteKeys(_OptionKeys):
     forms: ClassVar = {"tests": ("pytest_args", "launch", "span_files"), "command": ()}
 
-    tests: Many[ExistingPath] = key("Files, folders or pytest node ids.", ())
+    tests: Many[Text] = key("Files, folders, pytest node ids and globs. ! excludes, and @ reads a file.", ())
+    ranks: Optional[Annotated[Any, count(1, MAX_RANKS, or_axis=True)]] = key(OPTIONS["ranks"].help)
     command: Many[Text] = key("Shell commands. Each is one case, run as `ranks` processes.", ())
     pytest_args: Many[AnyText] = key("A list of arguments, or one text to split as a shell does.", ())
     fallback: Optional[Annotated[str, choice("fallback", (families.CPU.backend,))]] = key(
@@ -136,23 +167,30 @@ class SuiteKeys(_OptionKeys):
     )
     requires: Requires = key("Gates on devices and versions.", Gate())
     overrides: dict[Text, OverrideKeys] = key("Settings for the tests whose id matches a pattern.", {})
-    env: dict[Variable, AnyText] = key("Values may hold placeholders such as {rank}.", {})
+    env: dict[Variable, AnyText] = key("Values may hold placeholders such as {rank}, and {env:NAME}.", {})
     cwd: ExistingPath = key("The working folder of the tests. By default, the project's root.", "")
     preload: Many[Text] = key("Modules for the warm parent to import.", ())
 
     default: Optional[DefaultKeys] = key("The image and versions when no cell is named.")
     fallback_packages: Many[Source] = key("What pip installs to run on CPU.", HostedSuite.fallback_packages)
     setup: Many[Text] = key("Commands to run first, in a container or the CPU environment.", ())
+    keep_exports: Flag = key("The variables that `setup` exports reach the tests.", False)
+    artifacts: Many[InnerPath] = key("Paths to keep, and to pass on to the steps that need this suite.", ())
     mounts: Many[MountText] = key("SOURCE[:TARGET][:ro], for a container.", ())
     pass_env: Many[Variable] = key("The caller's variables that a container receives.", ())
     shm_size: Optional[Size] = key("A container's shared memory, like 16g.")
-    shards: Annotated[int, count(1, MAX_SHARDS)] = key("On GitLab, split each job into so many.", 1)
-    changes: Many[InnerPath] = key("On GitLab, run only for changes under these paths.", ())
-    job_timeout: Optional[Duration] = key("On GitLab, for a whole job or shard.")
+    shards: Annotated[int, count(1, MAX_SHARDS)] = key("In CI, split each job into so many.", 1)
+    changes: Many[InnerPath] = key("In CI, run only for changes under these paths.", ())
+    job_timeout: Optional[Duration] = key("In CI, for a whole job or shard.")
+
+
+class CacheKeys(Model):
+    paths: Many[InnerPath] = Field(description="What to keep from one run to the next.")
+    key_files: Many[InnerPath] = key("A change to these files starts an empty cache.", ())
 
 
 class StepKeys(Model):
-    forms: ClassVar = {"suite": ("matrix",), "run": ("artifacts", "timeout", "image", "tags")}
+    forms: ClassVar = {"suite": (), "run": ("timeout", "image", "tags")}
 
     name: Name = key("What `needs` calls it. By default, the name of its suite.", "")
     suite: Annotated[str, reference("suite")] = key("The suite to run.", "")
@@ -162,15 +200,22 @@ class StepKeys(Model):
     artifacts: Many[InnerPath] = key("Paths to pass on to the steps that need this one.", ())
     allow_failure: Flag = key("A failure neither fails the workflow nor holds up other steps.", False)
     timeout: Optional[Duration] = key("For all of its commands.")
-    image: Text = key("On GitLab, the ready image to run the commands in.", "")
-    tags: Many[Text] = key("On GitLab, the runner tags for the commands.", ())
+    image: Text = key("In CI, the ready image to run the commands in.", "")
+    tags: Many[Text] = key("In CI, the runner tags for the commands.", ())
+    when: Annotated[str, choice("condition", CONDITIONS, on_failure="failure", on_success="success")] = key(
+        "Run after the success of the needed steps, after a failure, or always.", Step.when
+    )
+    label: Label = key("In a merge request, run only if it has this label.", "")
+    cache: Many[CacheKeys] = key("In CI, paths to keep from one run to the next.", ())
+    gitlab: PassedThrough = key("GitLab's own keys, for this step's jobs.", {})
+    github: PassedThrough = key("GitHub's own keys, for this step's jobs.", {})
 
 
 class WorkflowKeys(Model):
-    when: Many[Annotated[str, choice("trigger", TRIGGERS)]] = key(
-        "What starts it on GitLab.", DEFAULT_TRIGGERS
-    )
+    when: Many[Annotated[str, choice("trigger", TRIGGERS)]] = key("What starts it in CI.", DEFAULT_TRIGGERS)
     stages: dict[Name, Many[StepKeys]] = Field(description="The steps of each stage, in order.")
+    allow_empty: Flag = key("The workflow passes although no test ran.", False)
+    cron: Cron = key("On GitHub, the time of its schedule, in UTC.", DEFAULT_CRON)
 
 
 class TopKeys(Model):
@@ -178,7 +223,8 @@ class TopKeys(Model):
 
     version: Format = Field(description="The version of this format: 1.")
     registry: Registry = key("Where built images are pushed and looked for.", "")
-    gitlab: Optional[GitLabKeys] = key("Settings for the generated pipeline.")
+    gitlab: Optional[GitLabKeys] = key("Settings for GitLab's pipeline.")
+    github: Optional[GitHubKeys] = key("Settings for GitHub's workflows.")
     suites: Mapping[Name, Any] = {}
     matrices: Mapping[Name, Any] = {}
     workflows: Mapping[Name, Any] = {}
@@ -194,7 +240,7 @@ def json_schema() -> dict[str, Any]:
         matrices: Mapping[Name, MatrixKeys] = key("Devices and versions to run suites on.")
         workflows: Mapping[Name, WorkflowKeys] = key("Stages of suites and commands.")
         images: Mapping[Name, ImageKeys] = key("Images besides ascend, cpu and cuda, or in their place.")
-        runners: Mapping[Name, RunnerKeys] = key("What GitLab has, by device.")
+        runners: Mapping[Name, Many[RunnerKeys]] = key("What your CI has, by device: one size, or several.")
 
     class WithoutDefaults(GenerateJsonSchema):
         """Defaults are in their parsed form, which is not what a user would write."""

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
 
 from ci_lib.model.errors import suggest
-from ci_lib.model.pipeline import Matrix, Step, Workflow
+from ci_lib.model.pipeline import Cache, HostedSuite, Matrix, Step, Workflow
+from ci_lib.model.suite import MAX_RANKS
 from ci_lib.pipeline.problems import Key, Place, Problems
 from ci_lib.pipeline.schema import WorkflowKeys
 
@@ -15,7 +17,12 @@ Locator = Callable[[tuple[Key, ...]], Place]
 
 
 def workflow(
-    name: str, keys: WorkflowKeys, matrices: Mapping[str, Matrix], at: Locator, problems: Problems
+    name: str,
+    keys: WorkflowKeys,
+    matrices: Mapping[str, Matrix],
+    suites: Mapping[str, HostedSuite],
+    at: Locator,
+    problems: Problems,
 ) -> Workflow:
     steps: dict[str, Step] = {}
     paths: dict[str, tuple[Key, ...]] = {}
@@ -40,6 +47,13 @@ def workflow(
             elif stages[steps[need].stage] > stages[step.stage]:
                 remedy = "Move one of them, or drop the need."
                 problems.error(at(place), f"{step.name!r} needs {need!r}, of a later stage. {remedy}")
+            elif steps[need].when == "failure" and step.when == "success":
+                remedy = "Drop the need, or give this step `when: always`."
+                problems.error(
+                    at(place), f"{need!r} runs only after a failure, and then this does not. {remedy}"
+                )
+        for key, complaint in _misfits(step, matrices.get(step.matrix), suites.get(step.suite)):
+            problems.error(at((*paths[step.name], key)), complaint)
     for step, complaint in _repeats(steps, matrices):
         problems.error(at(paths[step.name]), complaint)
 
@@ -51,7 +65,7 @@ def workflow(
         problems.error(at((*paths[cycle[0]], "needs")), f"There is a cycle: {chain}. Drop one of the needs.")
         return Workflow(name, keys.when, ())
     order = sorted(steps.values(), key=lambda step: (stages[step.stage], depths[step.name]))
-    return Workflow(name, tuple(dict.fromkeys(keys.when)), tuple(order))
+    return Workflow(name, tuple(dict.fromkeys(keys.when)), tuple(order), keys.allow_empty, keys.cron)
 
 
 def _steps(keys: WorkflowKeys) -> Iterator[tuple[Step, tuple[Key, ...]]]:
@@ -65,8 +79,27 @@ def _steps(keys: WorkflowKeys) -> Iterator[tuple[Step, tuple[Key, ...]]]:
         ]
         for index, (name, step) in enumerate(zip(names, steps)):
             needs = earlier if step.needs is None else tuple(dict.fromkeys(step.needs))
-            yield Step(**{**dict(step), "name": name, "needs": needs}, stage=stage), ("stages", stage, index)
-        earlier += tuple(filter(None, names))
+            values = {
+                **dict(step),
+                "name": name,
+                "needs": needs,
+                "cache": tuple(Cache(**dict(one)) for one in step.cache),
+            }
+            yield Step(**values, stage=stage), ("stages", stage, index)
+        earlier += tuple(name for name, step in zip(names, steps) if name and step.when != "failure")
+
+
+def _misfits(step: Step, matrix: Matrix | None, hosted: HostedSuite | None) -> Iterator[tuple[str, str]]:
+    """Each with the key to blame."""
+    if step.when == "failure" and not step.needs:
+        yield "when", "This step needs no other, so it would never run. Move it to a later stage."
+    if step.image and matrix and matrix.image:
+        yield "image", f"The commands run in the image of the matrix {matrix.name!r}. Remove `image`."
+    if hosted and hosted.ranks_axis and (matrix or not step.matrix):
+        values = [cell.axes.get(hosted.ranks_axis, "") for cell in matrix.cells] if matrix else [""]
+        if not all(re.fullmatch("[0-9]{1,3}", value) and 1 <= int(value) <= MAX_RANKS for value in values):
+            remedy = f"Give the step a matrix in whose every cell that is a number from 1 to {MAX_RANKS}."
+            yield "matrix", f"The ranks of {hosted.name!r} follow the axis {hosted.ranks_axis}. {remedy}"
 
 
 def _depths(steps: Mapping[str, Step]) -> dict[str, int]:

@@ -93,7 +93,7 @@ class BatchRun:
 
     async def _borrow_keeper(self) -> Keeper:
         return await self._keepers.for_batch(
-            tuple(self._pending), self._lease, self._is_covered, self._is_whole
+            tuple(self._pending), self._lease, self._is_covered, self._is_whole or bool(self._first.env)
         )
 
     def _is_done(self) -> bool:
@@ -123,7 +123,7 @@ class BatchRun:
         job = self._job
         gang = started or Gang(job, self._lease, self._label, workspace.workdir, self._first.is_plain)
         self._passed, self._has_failed, self._workspace = {}, False, workspace
-        self._ledger = Ledger(gang)
+        self._ledger, gang.env = Ledger(gang), dict(self._first.env)
         if self._first.ignore_collectives:
             gang.ignore_collectives()
         try:
@@ -365,6 +365,10 @@ class BatchRun:
         verdict = replace(
             judge(case, step, None if step.ahead else ledger, gang), seconds=seconds, chips=gang.chips
         )
+        if case.xfail is not None:
+            if verdict.outcome is Outcome.PASSED:
+                job.warn(f"{case.id} passed, although an override expects it to fail: {case.xfail}")
+            verdict = verdicts.excused(verdict, case.xfail)
         if timeout < case.timeout and any(result.fate is Fate.TIMED_OUT for result in verdict.ranks):
             hint = f"That was what was left of its file's limit, {job.suite.file_timeout:g} s."
             verdict = replace(verdict, hints=(*verdict.hints, hint))

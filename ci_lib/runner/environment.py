@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from ci_lib.devices.families import FAMILIES
 from ci_lib.linux import boot
+from ci_lib.model import references
 from ci_lib.model.hardware.devices import Machine
 from ci_lib.model.hardware.ports import PortBlock
 from ci_lib.model.ipc.gang_files import (
@@ -40,10 +41,18 @@ def usable_cores() -> int:
 
 
 def stated(spec: JobSpec) -> dict[str, str]:
-    """What the pipeline sets alike for every process."""
+    """What the pipeline sets alike for every process. The values may hold references."""
     axes = spec.cell.axes if spec.cell else {}
     own_axes = {name: value for name, value in axes.items() if name not in CLAIMED_AXES}
     return {**{k: v for k, v in spec.suite.env.items() if not _PLACEHOLDER.search(v)}, **own_axes}
+
+
+def literal(spec: JobSpec) -> dict[str, str]:
+    return {name: value for name, value in stated(spec).items() if not references.names_in([value])}
+
+
+def resolved(env: Mapping[str, str]) -> dict[str, str]:
+    return {name: references.resolve(value, os.environ) for name, value in env.items()}
 
 
 def for_job(spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:
@@ -61,7 +70,11 @@ def for_job(spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:
     if spec.suite.private_network:
         changes = {name: value for family in FAMILIES for name, value in family.loopback_env.items()}
         env = {name: value for name, value in {**env, **changes}.items() if value is not None}
-    paths = (os.path.join(spec.root, entry) for entry in env.get("PYTHONPATH", "").split(os.pathsep) if entry)
+    return with_our_path(env, spec.root)
+
+
+def with_our_path(env: Mapping[str, str], root: str) -> dict[str, str]:
+    paths = (os.path.join(root, entry) for entry in env.get("PYTHONPATH", "").split(os.pathsep) if entry)
     return boot.environment({**env, "PYTHONPATH": os.pathsep.join(paths)})
 
 
@@ -96,8 +109,9 @@ def for_rank(rank: int | None, size: int, ports: PortBlock) -> dict[str, str]:
 
 
 def from_templates(
-    env: Mapping[str, str], rank: int, size: int, ports: PortBlock, workdir: str
+    env: Mapping[str, str], rank: int, size: int, ports: PortBlock, workdir: str, own: Collection[str] = ()
 ) -> dict[str, str]:
+    """`own` are the variables that only this gang has."""
     endpoints = [f"{_HOST}:{port}" for port in ports.endpoints[:size]]
     values = {
         "rank": rank,
@@ -109,8 +123,10 @@ def from_templates(
         "workdir": workdir,
         **{f"port{index}": port for index, port in enumerate(ports.spare)},
     }
-    templates = {name: value for name, value in env.items() if _PLACEHOLDER.search(value)}
-    return {name: _PLACEHOLDER.sub(lambda m: str(values[m[1]]), text) for name, text in templates.items()}
+    templates = {name: value for name, value in env.items() if _PLACEHOLDER.search(value) or name in own}
+    return resolved(
+        {name: _PLACEHOLDER.sub(lambda m: str(values[m[1]]), text) for name, text in templates.items()}
+    )
 
 
 def late_variables(env: Mapping[str, str], is_ranked: bool) -> tuple[str, ...]:

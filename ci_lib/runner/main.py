@@ -18,7 +18,7 @@ from ci_lib.runner.forking import root
 def main() -> None:
     spec = SPECS.decode(sys.stdin.buffer.readline())
     os.chdir(spec.root)
-    os.environ.update(environment.stated(spec))
+    os.environ.update(environment.resolved(environment.stated(spec)))
     processes.adopt_orphans()
     try:
         liveness.start_beating()

@@ -147,7 +147,11 @@ async def _find_tests(
 def _announce(job: JobContext, found: Discovery) -> list[Case]:
     """Says which tests are this job's, settles those that will not run, and returns the others."""
     spec, suite = job.spec, job.suite
-    cases = [batches.settle(test, suite, len(job.collection.xdist_workers)) for test in found.tests]
+    cases = [
+        batches.settle(test, suite, len(job.collection.xdist_workers))
+        for test in found.tests
+        if not _is_excluded(test, spec)
+    ]
     cases = [
         replace(case, why_cold=why) if (why := job.learning.why_cold(case.file)) else case for case in cases
     ]
@@ -193,6 +197,11 @@ def _announce(job: JobContext, found: Discovery) -> list[Case]:
         else:
             runnable.append(case)
     return runnable
+
+
+def _is_excluded(test: Test, spec: JobSpec) -> bool:
+    name = test.file + "".join(test.id.partition("::")[1:])
+    return any(is_within(name, os.path.join(spec.root, excluded)) for excluded in spec.suite.excluded)
 
 
 def _named(job: JobContext, tests: Sequence[str], uncollected: Sequence[str]) -> set[str]:

@@ -125,6 +125,10 @@ class ScriptRun(BatchRun):
             case = replace(
                 case, file=first.file, why_cold=first.why_cold, is_plain=first.is_plain, alone=first.alone
             )
+            if case.env != first.env:
+                job.warn(
+                    f"under --launch script, an override's `env` applies only if it covers all of {self._label}"
+                )
             if test.ranks is not None:
                 job.give(
                     verdicts.without_result(
@@ -145,7 +149,8 @@ class ScriptRun(BatchRun):
             is_in_path = is_within(self._first.file, _path_of(name, spec))
             return is_in_path and (not rest or is_within(own.partition(" (copy ")[0], rest))
 
-        return any(map(covers, spec.suite.tests)) and (not spec.only or any(map(covers, spec.only)))
+        is_in_suite = any(map(covers, spec.suite.tests)) and not any(map(covers, spec.suite.excluded))
+        return is_in_suite and (not spec.only or any(map(covers, spec.only)))
 
     def _judge_file(self, verdict: Verdict, exit: Exited | None, has_tests: bool) -> None:
         self._has_ended = True

@@ -89,8 +89,9 @@ def _forked(task: Task, channel: Channel) -> None:
     if task.command:
         process_setup.run_command(task.command)
     why = task.why_cold
-    if name := variables.changed_since_start(inherited, {**inherited, **task.suite_env}):
-        why = why or f"{name} differs from rank to rank, and an interpreter reads it when it starts"
+    name = variables.changed_since_start(inherited, {**inherited, **task.suite_env})
+    if name := name or "PYTHONPATH" * ("PYTHONPATH" in task.suite_env):
+        why = why or f"{name} differs from process to process, and an interpreter reads it when it starts"
     if why:
         process_setup.start_afresh(task, channel, dict(os.environ), why)
     if task.keeper and not task.session:

@@ -11,6 +11,7 @@ import threading
 import pytest
 
 from tests.containers.lab import IS_PODMAN, Relay, write_pipeline
+from tests.support import REPOSITORY
 
 pytestmark = pytest.mark.xdist_group("containers")
 
@@ -52,6 +53,8 @@ def test_a_pushed_image_is_pulled_and_not_built(project, lab):
     lab.api.remove_image(local)
     assert project.run(*BUILD, "--push", env=env).output == f"ready: {remote}\n"
     assert not lab.tags(local)
+    if IS_PODMAN:  # it has pulled the image to look for it
+        lab.api.remove_image(remote)
     ran = project.run(*BUILD, env=env)
     assert built(ran) == [local]
     assert f"pulling {remote}" in ran.output
@@ -178,6 +181,22 @@ def test_clean_removes_only_our_own_unused_tags(project, lab):
         for container in keeping:
             lab.api.remove_container(container)
     assert set(lab.tags("")) == {*ours, "theirs:1", current}
+
+
+@pytest.mark.skipif(IS_PODMAN, reason="the stand-in for buildctl needs Docker's BuildKit")
+def test_with_no_daemon_buildkit_checks_and_pushes(project, lab):
+    (project.scratch / "buildctl").symlink_to(REPOSITORY / "tests/containers/buildctl.py")
+    env = {"BUILDKIT_HOST": lab.address, "DOCKER_HOST": "unix:///none", "PATH": f"{project.scratch}:/usr/bin"}
+    write_image(project, "ARG PYTHON\nRUN echo > /mark", {"python": "3.12"}, registry=lab.registry)
+    ran = project.run(*BUILD, "--push", env=env)
+    assert (ran.code, "the cell says python 3.12, found" in ran.output) == (3, True)
+
+    command = "test -f /mark -a ! -e /.ci-lib"
+    write_image(project, "ARG PYTHON\nRUN echo > /mark", {"python": "3.11"}, command, registry=lab.registry)
+    (remote,) = built(project.run(*BUILD, "--push", env=env))
+    assert project.run(*BUILD, "--push", env=env).output == f"ready: {remote}\n"
+    ran = project.run(*RUN)
+    assert (ran.code, f"pulling {remote}" in ran.output) == (0, True)
 
 
 def test_a_refused_push_fails(project):

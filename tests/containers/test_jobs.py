@@ -282,3 +282,27 @@ def test_a_shell_gets_a_terminal(project, lab):
     shell = subprocess.Popen(command, cwd=project.folder, env=project.env, stdin=theirs, stdout=theirs)
     os.write(ours, b"test -t 0 && exit 9\n")
     assert shell.wait(240) == 9
+
+
+def test_each_cell_builds_in_its_image_and_its_suite_gets_that_build(project, lab):
+    build = (
+        "mkdir -p dist && echo 'echo' $OWN $(id -u) > dist/run && chmod +x dist/run && touch dist/only-$OWN"
+    )
+    stages = {
+        "a": {"name": "build", "matrix": "m", "run": build, "artifacts": "dist"},
+        "b": {"suite": "s", "matrix": "m"},
+    }
+    write_pipeline(
+        project,
+        lab.base,
+        {"OWN": ["a", "b"]},
+        {"workflows": {"w": {"stages": stages}}},
+        command='test "$(dist/run) $(echo dist/only-*) $BOTH" = "$OWN 0 dist/only-$OWN /x:$PATH caller exported" > out',
+        setup="export KEPT=exported",
+        keep_exports=True,
+        env={"BOTH": "/x:{env:PATH} {env:MINE} {env:KEPT}"},
+        artifacts="out",
+    )
+    assert project.run("run", "w", env={"MINE": "caller"}).code == 0
+    assert (project.folder / "out").exists()
+    assert not list(project.folder.glob("dist/*"))

@@ -1,4 +1,5 @@
 import re
+import subprocess
 
 import pytest
 
@@ -81,3 +82,24 @@ def test_another_tools_pipelines_folder_gets_a_remedy_that_works(repository):
 def test_without_tests_nothing_is_written(project):
     ran = project.run("init")
     assert (ran.code, "Write a first test" in ran.output, contents(project.folder)) == (2, True, {})
+
+
+def test_tool_scripts_are_no_tests(project):
+    project.write("tools/test_runner.py", "def test_all(): pass")
+    project.write("run_test.py", "import subprocess")
+    project.write("test_a.py", "class TestA: pass")
+    assert find_tests(project.folder) == ["test_a.py"]
+
+
+@pytest.mark.parametrize("sign", ["folder", "origin"])
+def test_a_repository_on_github_gets_workflows(repository, sign):
+    subprocess.run(["git", "init", "-q", repository.folder], check=True)
+    if sign == "folder":
+        repository.write(".github/CODEOWNERS", "")
+    else:
+        subprocess.run(
+            ["git", "-C", repository.folder, "remote", "add", "origin", "git@github.example:a/b"], check=True
+        )
+    assert repository.run("init").code == 0
+    assert not (repository.folder / ".gitlab-ci.yml").exists()
+    assert repository.run("github", "--check").code == 0

@@ -58,7 +58,7 @@ SLIPS = {
     FLOW + "      - {suite: unti}": (9, "Did you mean 'unit'?"),
     FLOW + "      - {run: ls}": (9, "no name"),
     FLOW + "      - {name: x, run: ls, artifacts: ../x}": (9, "outside the repository"),
-    FLOW + "      - {suite: unit, artifacts: dist}": (9, "only with `run`"),
+    FLOW + "      - {suite: unit, timeout: 5m}": (9, "only with `run`"),
     FLOW + "      - {name: lint, run: ls}\n      - {suite: unit, needs: lnt}": (10, "Did you mean 'lint'?"),
     FLOW + "      - {name: x, run: ls, needs: unit}\n      b: {suite: unit}": (9, "later stage"),
     FLOW + "      - {name: x, run: ls, needs: y}\n      - {name: y, run: ls, needs: x}": (

@@ -31,7 +31,10 @@ def make_paths(document):
     for suite in document["suites"].values():
         tests = suite.get("tests", [])
         for path in [tests] if isinstance(tests, str) else tests:
-            Path(path.partition("::")[0]).mkdir(parents=True, exist_ok=True)
+            file = Path(path.lstrip("!@").partition("::")[0].replace("*", "a"))
+            (file.parent if file.suffix else file).mkdir(parents=True, exist_ok=True)
+            if file.suffix:
+                file.write_text("tests" * path.startswith("@"))
     for image in document.get("images", {}).values():
         if "context" in image:
             Path(image["context"], image.get("dockerfile", "Dockerfile")).mkdir(parents=True)

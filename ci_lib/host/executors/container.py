@@ -45,8 +45,9 @@ def run_contained(contained: ContainerJob, shell: str, spec: JobSpec, stop: Canc
     with contextlib.ExitStack() as stack:
         inside, held = yield from container_setup.prepare(contained, spec, stack)
         try:
-            yield from container_setup.set_up(inside, contained, spec, stop)
-            for event in _run(inside, contained, spec, inner, stop):
+            exported = yield from container_setup.set_up(inside, contained, spec, stop)
+            env = {**container_setup.variables(contained, spec), **exported}
+            for event in _run(inside, contained.python, env, spec, inner, stop):
                 if isinstance(event, Started):
                     held.show(event.test)
                 if isinstance(event, Verdict) and event.outcome.is_bad:
@@ -63,7 +64,7 @@ def run_contained(contained: ContainerJob, shell: str, spec: JobSpec, stop: Canc
             if not is_memory:
                 raise
             raise InfrastructureError(_OUT_OF_MEMORY) from None
-        inside.fetch(RESULTS, Path(spec.results))
+        container_setup.fetch_results(inside, contained, spec)
         if has_failed and shell:
             yield Note(f"for a shell in this cell: {shell}")
         if has_failed and inside.ran_out_of_memory():
@@ -84,12 +85,9 @@ def _as_seen_inside(spec: JobSpec) -> JobSpec:
 
 
 def _run(
-    inside: Container, contained: ContainerJob, spec: JobSpec, inner: JobSpec, stop: Cancellation
+    inside: Container, python: str, env: dict[str, str], spec: JobSpec, inner: JobSpec, stop: Cancellation
 ) -> Iterator[Event]:
-    runner = inside.start(
-        boot.command(contained.python, "ci_lib.runner.main"),
-        container_setup.variables(contained, spec),
-    )
+    runner = inside.start(boot.command(python, "ci_lib.runner.main"), env)
     runner.stream.send(SPECS.encode(inner))
     complaints: deque[bytes] = deque(maxlen=100)
     has_spoken = False
@@ -113,7 +111,7 @@ def _run(
         said = clip(b"\n".join(complaints).decode(errors="replace"), 4000)
         if code < 128 and not has_spoken:
             raise UsageError(
-                f"the image's {contained.python} could not start ci-lib, which needs Python 3.9 or later. "
+                f"the image's {python} could not start ci-lib, which needs Python 3.9 or later. "
                 f"--python names another.\n{said}"
             )
         how = f"was {ending(128 - code)}" if code > 128 else ending(code)

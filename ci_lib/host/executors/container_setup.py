@@ -6,13 +6,13 @@ import asyncio
 import contextlib
 import os
 import tempfile
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ci_lib.containers import container, engine
 from ci_lib.containers.archives import Archive
-from ci_lib.containers.container import DEFAULT_SHM, PROJECT, TOP, Container, RunOptions
+from ci_lib.containers.container import DEFAULT_SHM, PROJECT, RESULTS, TOP, Container, RunOptions
 from ci_lib.devices import families, gates, probe
 from ci_lib.devices.container_access import access_to
 from ci_lib.devices.family import Family
@@ -22,6 +22,7 @@ from ci_lib.host.cancellation import Cancellation
 from ci_lib.host.executors import images
 from ci_lib.host.results import DEFAULT_BASE
 from ci_lib.linux import boot, locks
+from ci_lib.model import references
 from ci_lib.model.errors import InfrastructureError
 from ci_lib.model.events import JOURNAL, Note
 from ci_lib.model.pipeline import HostedSuite, Image, Mount
@@ -42,6 +43,7 @@ class ContainerJob:
     hosted: HostedSuite
     registry: str = ""
     python: str = "python3"
+    takes_devices: bool = True
 
 
 def prepare(
@@ -50,8 +52,9 @@ def prepare(
     """Closing `stack` removes the container, and then frees its devices."""
     root, hosted = Path(spec.root), contained.hosted
     api = stack.enter_context(engine.connect())
-    family = _family(contained, spec)
-    _check_devices(family, spec)  # before a build of many gigabytes
+    family = _family(contained, spec) if contained.takes_devices else families.CPU
+    if contained.takes_devices:
+        _check_devices(family, spec)  # before a build of many gigabytes
     axes = spec.cell.axes if spec.cell else {}
     image = images.wanted(root, contained.image, axes, engine.architecture(api), contained.registry)
     yield from map(Note, images.provide(api, image))
@@ -60,8 +63,7 @@ def prepare(
     numbers = ", ".join(str(device.id) for device in devices)
     yield Note(f"in {image.name}" + f", with the host's devices {numbers}" * bool(devices))
 
-    with engine.failing_to("list its runtimes"):
-        access = access_to(family, devices, api.info().get("Runtimes") or ())
+    access = access_to(family, devices, engine.runtimes(api))
     mounts = tuple(
         replace(m, source=str((root / os.path.expanduser(m.source)).resolve())) for m in hosted.mounts
     )
@@ -72,18 +74,22 @@ def prepare(
     return inside, held
 
 
-def set_up(inside: Container, contained: ContainerJob, spec: JobSpec, stop: Cancellation) -> Iterator[Note]:
-    """As root, like a GitLab job, so that it can install into any image."""
+def set_up(
+    inside: Container, contained: ContainerJob, spec: JobSpec, stop: Cancellation, is_strict: bool = False
+) -> Generator[Note, None, dict[str, str]]:
+    """As root, like a CI job, so that it can install into any image. Returns the exports to keep."""
 
-    def start(text: str) -> setup_commands.Command:
+    def start(words: Sequence[str], added: Mapping[str, str]) -> setup_commands.Command:
         # git distrusts a checkout that is another user's, unless that user is the one behind sudo.
-        env = {**variables(contained, spec), "SUDO_UID": str(os.getuid())}
-        process = inside.start(["sh", "-ec", f"exec </dev/null 2>&1; {text}"], env, as_root=True)
+        env = {**variables(contained, spec), **added, "SUDO_UID": str(os.getuid())}
+        process = inside.start(words, env, as_root=True)
         lines = (line for _, line in process.stream.lines())
         return setup_commands.Command(lines, lambda: inside.exit_code(process), process.stream.cut)
 
     try:
-        yield from setup_commands.set_up(contained.hosted, start, Path(spec.results), stop)
+        return (
+            yield from setup_commands.set_up(contained.hosted, contained.python, start, spec, stop, is_strict)
+        )
     finally:
         if contained.hosted.setup and os.getuid():
             writable = [mount.target for mount in contained.hosted.mounts if not mount.read_only]
@@ -92,10 +98,19 @@ def set_up(inside: Container, contained: ContainerJob, spec: JobSpec, stop: Canc
             list(inside.start(command, {}, as_root=True).stream.frames())
 
 
+def fetch_results(inside: Container, contained: ContainerJob, spec: JobSpec) -> None:
+    if patterns := contained.hosted.artifacts:
+        command = [*boot.command(contained.python, "ci_lib.linux.artifacts"), PROJECT, RESULTS, *patterns]
+        list(inside.start(command, {}).stream.frames())
+    inside.fetch(RESULTS, Path(spec.results))
+
+
 def variables(contained: ContainerJob, spec: JobSpec) -> dict[str, str]:
     passed = {name: os.environ[name] for name in contained.hosted.pass_env if name in os.environ}
+    for name in references.names_in(spec.suite.values_of_env):
+        passed[references.CALLERS_PREFIX + name] = os.environ.get(name, "")
     # The host holds the locks of these chips, so the gangs share them out through others.
-    return {"USER": user_name(), **passed, **environment.stated(spec), locks.FOLDER_VARIABLE: f"{TOP}/locks"}
+    return {"USER": user_name(), **passed, **environment.literal(spec), locks.FOLDER_VARIABLE: f"{TOP}/locks"}
 
 
 def devices_wanted(suite: Suite, usable: int) -> int:

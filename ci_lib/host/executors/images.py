@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from ci_lib.containers import container, engine, registries
+from ci_lib.containers import buildkit, container, engine, registries
 from ci_lib.containers.building import Build
 from ci_lib.containers.engine import Api
 from ci_lib.containers.recipes import Recipe, recipe_for
@@ -128,9 +128,20 @@ def _pull_or_build(api: Api, image: CellImage, recipe: Recipe) -> Iterator[str]:
         registries.rename(api, build.image, image.name)  # only now, so that a wrong image is never found
 
 
+def publish_with_buildkit(image: CellImage) -> Iterator[str]:
+    if image.recipe and not buildkit.has(image.remote, image.recipe.arch):
+        yield f"building {image.name}"
+        if _claimed(image):
+            _check_answer((yield from buildkit.ask(image.recipe, _PROBE)), image)
+        yield from buildkit.push(image.recipe, image.remote)
+
+
+def _claimed(image: CellImage) -> dict[str, str]:
+    return {axis: value for axis, value in image.axes.items() if axis in COMPONENTS}
+
+
 def _check(api: Api, built: str, image: CellImage) -> None:
-    claimed = {axis: value for axis, value in image.axes.items() if axis in COMPONENTS}
-    if not claimed:
+    if not _claimed(image):
         return
     with container.running(api, built, container.RunOptions()) as inside:
         probe = inside.start(["python3", "-c", _PROBE], {})
@@ -138,9 +149,16 @@ def _check(api: Api, built: str, image: CellImage) -> None:
         if inside.exit_code(probe):
             said = b"\n".join(line for _, line in lines[-10:]).decode(errors="replace")
             raise UsageError(f"{image.name} is not kept: it needs a python3 of 3.9 or later on PATH.\n{said}")
-    versions, accelerator = json.loads([line for which, line in lines if which == STDOUT][-1])
+    _check_answer([line for which, line in lines if which == STDOUT][-1].decode(), image)
+
+
+def _check_answer(answer: str, image: CellImage) -> None:
+    try:
+        versions, accelerator = json.loads(answer)
+    except ValueError:
+        raise InfrastructureError(f"{image.name} is not kept: its versions could not be read") from None
     claims = [
-        *gates.false_claims(claimed, Machine("", (), versions)),
+        *gates.false_claims(_claimed(image), Machine("", (), versions)),
         *pairings.clashes(versions, accelerator),
     ]
     if claims:

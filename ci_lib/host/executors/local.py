@@ -10,7 +10,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from ci_lib.host.cancellation import Cancellation
 from ci_lib.linux import boot, liveness
@@ -21,7 +21,7 @@ from ci_lib.model.suite import SPECS, JobSpec
 from ci_lib.model.text import clip, ending
 
 
-def choose_python(named: str | None) -> str:
+def choose_python(named: str | None, environ: Mapping[str, str] | None = None) -> str:
     """Ours if it has torch. Otherwise ci-lib lives apart, and the tests' Python is the one on PATH."""
     if named:
         found = shutil.which(named)
@@ -32,14 +32,18 @@ def choose_python(named: str | None) -> str:
         return os.path.abspath(found)
     if importlib.util.find_spec("torch"):
         return sys.executable
-    path = os.pathsep.join(entry for entry in os.get_exec_path() if entry != os.path.dirname(sys.executable))
+    path = os.pathsep.join(
+        entry for entry in os.get_exec_path(environ) if entry != os.path.dirname(sys.executable)
+    )
     return shutil.which("python3", path=path) or shutil.which("python", path=path) or sys.executable
 
 
-def run_here(python: str, spec: JobSpec, stop: Cancellation) -> Iterator[Event]:
-    env = boot.environment(os.environ)
+def run_here(
+    python: str, spec: JobSpec, stop: Cancellation, environ: Mapping[str, str] = os.environ
+) -> Iterator[Event]:
+    env = boot.environment(environ)
     if python != sys.executable:  # so that `python` and `torchrun` in a test or a command are its own
-        env["PATH"] = os.pathsep.join(dict.fromkeys([os.path.dirname(python), *os.get_exec_path()]))
+        env["PATH"] = os.pathsep.join(dict.fromkeys([os.path.dirname(python), *os.get_exec_path(environ)]))
     with tempfile.TemporaryFile() as complaints:
         runner = subprocess.Popen(
             boot.command(python, "ci_lib.runner.main"),

@@ -46,7 +46,7 @@ def for_job(
         )
         return job, functools.partial(container.run_contained, contained, shell)
     hosted = job.hosted if here or is_ours else replace(job.hosted, setup=())
-    return job, functools.partial(_run_here, local.choose_python(python), hosted, note)
+    return job, functools.partial(_run_here, local.choose_python(python), python, hosted, note)
 
 
 def for_tests(suite: Suite, image: str | None, python: str | None) -> Executor:
@@ -78,17 +78,22 @@ def with_default_cell(pipeline: Pipeline, job: Job, backend: str | None) -> Job 
 
 
 def _run_here(
-    python: str, hosted: HostedSuite, note: str, spec: JobSpec, stop: Cancellation
+    python: str, named: str | None, hosted: HostedSuite, note: str, spec: JobSpec, stop: Cancellation
 ) -> Iterator[Event]:
     if note:
         yield Note(note, warning=True)
+    environ = dict(os.environ)
     if hosted.setup:
         from ci_lib.host import setup_commands
-        from ci_lib.runner.environment import stated
+        from ci_lib.runner.environment import literal
 
         path = os.pathsep.join([os.path.dirname(python), *os.get_exec_path()])  # for the right `pip`
         start = functools.partial(
-            setup_commands.start_here, spec.root, {**os.environ, "PATH": path, **stated(spec)}
+            setup_commands.start_here, spec.root, {**environ, "PATH": path, **literal(spec)}
         )
-        yield from setup_commands.set_up(hosted, start, Path(spec.results), stop)
-    yield from local.run_here(python, spec, stop)
+        environ |= yield from setup_commands.set_up(hosted, python, start, spec, stop)
+        if (
+            environ.get("PATH") != os.environ.get("PATH") and not named
+        ):  # as when an environment was activated
+            python = local.choose_python(None, environ)
+    yield from local.run_here(python, spec, stop, environ)

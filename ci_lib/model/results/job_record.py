@@ -38,6 +38,7 @@ class JobRecord:
     notes: list[Note] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
     is_listing: bool = False
+    folder: str = ""  # its results, if it has just run
     seconds: float | None = None  # None until the journal's last line
 
     def record(self, event: Event) -> None:

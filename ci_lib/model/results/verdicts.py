@@ -30,6 +30,16 @@ def expected_failure(test: str, ranks: Sequence[RankResult]) -> Verdict:
     return Verdict(test, Outcome.XFAILED, message, ranks=tuple(ranks))
 
 
+def excused(verdict: Verdict, reason: str) -> Verdict:
+    """For a test that an override expects to fail. As under pytest, that covers no crash and no timeout."""
+    if not verdict.outcome.is_bad or verdict.infrastructure or not verdict.ranks:
+        return verdict
+    if verdict.outcome is Outcome.ERROR and verdict.kind is not FailureKind.RAISED:
+        return verdict
+    expected = expected_failure(verdict.test, [replace(verdict.ranks[0], xfail=reason)])
+    return replace(verdict, outcome=expected.outcome, message=expected.message, ranks=(), hints=(), kind=None)
+
+
 def without_result(test: str, why: str, infrastructure: bool = False) -> Verdict:
     """A test that should have run, and gave no result."""
     return Verdict(test, Outcome.ERROR, why, infrastructure=infrastructure, kind=FailureKind.NO_RESULT)

@@ -43,6 +43,8 @@ class Case:
     disabled: str | None = None
     expect_deaths: bool = False
     ignore_collectives: bool = False
+    env: tuple[tuple[str, str], ...] = ()  # besides the suite's
+    xfail: str | None = None
     is_plain: bool = False  # it runs again, alone, in the project's own folder and the caller's TMPDIR
     why_cold: str = ""
     is_repeat: bool = False  # it has its verdict, and runs again only for what it leaves to later tests
@@ -102,6 +104,8 @@ def _overridden(case: Case, override: Override) -> Case:
         disabled=case.disabled if override.disabled is None else override.disabled,
         expect_deaths=case.expect_deaths or override.expect_deaths,
         ignore_collectives=case.ignore_collectives or override.ignore_collectives,
+        env=tuple({**dict(case.env), **override.env}.items()),
+        xfail=case.xfail if override.xfail is None else override.xfail,
     )
 
 
@@ -142,7 +146,14 @@ def group(cases: Iterable[Case], span_files: bool) -> list[Batch]:
     for case in cases:
         own = case.id if case.style in (Style.FRESH, Style.SCRIPT, Style.COMMAND) else ""
         file = "" if span_files else case.file
-        surroundings = (case.style, case.processes, case.devices, case.alone, case.ignore_collectives)
+        surroundings = (
+            case.style,
+            case.processes,
+            case.devices,
+            case.alone,
+            case.ignore_collectives,
+            case.env,
+        )
         batches.setdefault((own, file, surroundings), []).append(case)
     return [tuple(batch) for batch in batches.values()]
 

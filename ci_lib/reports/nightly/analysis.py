@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ci_lib.model import workflows
@@ -65,6 +65,7 @@ class Report:
     flaky: tuple[Finding, ...] = ()
     nowhere: tuple[Finding, ...] = ()  # the tests that ran in no cell
     notices: tuple[str, ...] = ()
+    allow_empty: bool = False
 
     @cached_property
     def jobs(self) -> list[Result]:
@@ -76,7 +77,8 @@ class Report:
 
     @property
     def exit_code(self) -> int:
-        return workflows.exit_code([JobStatus(job.exit_code, job.may_fail, job.is_step) for job in self.jobs])
+        endings = [JobStatus(job.exit_code, job.may_fail, job.is_step) for job in self.jobs]
+        return workflows.exit_code(endings, self.allow_empty)
 
     @property
     def started(self) -> float:
@@ -84,7 +86,8 @@ class Report:
 
     @property
     def verdict(self) -> str:
-        return {0: "Passed", 5: "Nothing ran"}.get(self.exit_code, "Failed")
+        code = replace(self, allow_empty=False).exit_code
+        return {0: "Passed", 5: "Nothing ran"}.get(code, "Failed")
 
     @property
     def summary(self) -> str:

@@ -31,7 +31,9 @@ class FirstSession:
         if effects.why_cold and not job.why_cold:
             job.learning.learned.cold[job.learning.collection] = effects.why_cold
         first = batches[0][0] if len(batches) == 1 else None
-        is_plain_file = first and first.style is Style.FILE and not first.why_cold and not job.clashing
+        is_plain_file = (
+            first and first.style is Style.FILE and not (first.why_cold or first.env or job.clashing)
+        )
         is_in_place = job.suite.private_folder and not job.folder.wants_covers(is_side_by_side=False)
         may_hold_device = effects.hazard and job.machine.devices  # which would then never be found free
         self._is_reserved = bool(

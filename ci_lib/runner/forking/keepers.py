@@ -53,7 +53,7 @@ class Keepers:
         if job.why_cold or first.why_cold or first.style is Style.COMMAND:
             return await self.borrow(self.parents.root, lease, is_covered)
         is_ranked = first.style not in (Style.FILE, Style.SCRIPT)
-        changed = self.changed_variables(lease, is_ranked)
+        changed = self.changed_variables(lease, is_ranked) | dict(first.env).keys()
         later = [
             Import(module)
             for module in ("torch", *job.family.plugins)

@@ -51,6 +51,7 @@ class Gang:
         self.logs: dict[Worker, Log] = {}
         self.inbox = Inbox()
         self.has_warm_children = False
+        self.env: dict[str, str] = {}  # from overrides
         number = next(job.numbers)
         self.scratch = f"{job.scratch}/{number}"
         self._stem = f"{job.spec.results}/logs/{number}-{name_of(label)}"
@@ -95,7 +96,10 @@ class Gang:
         if not keeper:
             env.update(environment.for_rank(rank if is_launched else None, size, ports))
             env[names.WORKDIR_VARIABLE] = self._workdir
-            templated = environment.from_templates(job.suite.env, rank or 0, size, ports, self._workdir)
+            templates = {**job.suite.env, **self.env}
+            templated = environment.from_templates(templates, rank or 0, size, ports, self._workdir, self.env)
+            if "PYTHONPATH" in self.env:
+                templated = environment.with_our_path(templated, job.spec.root)
         log = f"{self._stem}.log" if rank is None else f"{self._stem}.rank{rank}.log"
         return Task(
             log,
@@ -119,8 +123,11 @@ class Gang:
         paths = (
             (os.path.join(spec.root, path) for path in job.suite.tests) if job.suite.cwd else job.suite.tests
         )
+        excluded = (os.path.join(spec.root, path) for path in job.suite.excluded if "::" not in path)
         ignored = (
-            f"--ignore={path}" for path in (f"{spec.root}/ci-results", *job.ignored) if path not in files
+            f"--ignore={path}"
+            for path in (f"{spec.root}/ci-results", *excluded, *job.ignored)
+            if path not in files
         )
         args = (*paths, *ignored, *job.suite.pytest_args, *job.collection.pinned_args)
         return Session(

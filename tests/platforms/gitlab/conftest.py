@@ -9,11 +9,8 @@ from ci_lib.cli import gitlab
 
 
 @pytest.fixture
-def command(tmp_path, monkeypatch):
+def command(repository):
     """`ci-lib gitlab` in a new repository."""
-    for folder in (".git", "tests", "pipelines"):
-        (tmp_path / folder).mkdir()
-    monkeypatch.chdir(tmp_path)
 
     def command(pipeline, output=None, check=False):
         Path("pipelines/ci.yml").write_text(textwrap.dedent(pipeline), "utf-8")

@@ -3,6 +3,7 @@ import base64
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -14,51 +15,10 @@ from ruamel.yaml import YAML
 
 from ci_lib.cli.gitlab import run
 from ci_lib.model.errors import UsageError
-from ci_lib.pipeline import load, plan
-from ci_lib.platforms import gitlab
-from ci_lib.platforms.gitlab.writing import dump
-
-LEAST = "version: 1\nsuites: {unit: {tests: tests}}"
-FLEET = """
-    version: 1
-    gitlab: {install: ../ci-lib, builders: {amd64: docker-x86}}
-    runners:
-      A2: {count: 8, arch: arm64, tags: a2}
-      A3: {tags: a3, only_if: HAS_A3}
-    matrices:
-      m:
-        image: ascend
-        axes: {device: [Ascend910B3, A3, Ascend310P3], cann: [8.0, 9.0.0]}
-    suites:
-      comm: {tests: tests, backend: hccl, fallback: gloo, shards: 2, job_timeout: 10m}
-      new: {tests: tests, requires: {cann: ">=9"}, changes: [src, "*.py"]}
-    workflows:
-      w:
-        when: schedule
-        stages:
-          build: {name: wheel, run: make, artifacts: dist}
-          test:
-            - {suite: comm, matrix: m}
-            - {suite: new, matrix: m, needs: comm, allow_failure: true}
-"""
-AWKWARD = 'it\'s "$HOME" `id` 两卡: [1/2]'
-
-
-def sized(cells, shards=1):
-    """A suite in so many cells, between two commands, under names that all shorten to the same."""
-    name = "long " * 30
-    steps = [
-        {"name": name + "a", "run": "make", "artifacts": "dist"},
-        {"name": name + "b", "suite": AWKWARD, "matrix": AWKWARD, "needs": name + "a"},
-        {"name": name + "c", "run": f"echo {AWKWARD}\nno", "needs": [name + "a", name + "b"]},
-    ]
-    pipeline = {
-        "version": 1,
-        "suites": {AWKWARD: {"tests": "tests", "shards": shards}},
-        "matrices": {AWKWARD: {"image": "cpu", "axes": {"N": list(range(cells))}}},
-        "workflows": {AWKWARD + "!": {"stages": {AWKWARD: steps}}},
-    }
-    return json.dumps(pipeline, ensure_ascii=False)
+from ci_lib.pipeline import load, on_runners, plan
+from ci_lib.platforms import conditions
+from ci_lib.platforms.writing import dump
+from tests.platforms.pipelines import AWKWARD, FLEET, LAB, LEAST, sized
 
 
 def bash(script, **variables):
@@ -75,8 +35,8 @@ def functions(job):
 
 @pytest.mark.parametrize(
     "pipeline",
-    [LEAST, FLEET, sized(25, 2), sized(26, 2), sized(500)],
-    ids=["least", "fleet", "51", "53", "500"],
+    [LEAST, FLEET, LAB, sized(25, 2), sized(26, 2), sized(500)],
+    ids=["least", "fleet", "lab", "51", "53", "500"],
 )
 def test_gitlab_would_accept_it(generated, pipeline):
     jobs = generated(pipeline)
@@ -146,10 +106,12 @@ def test_the_report_always_runs_and_knows_which_jobs_may_be_absent(generated):
     }
 
     def owed(**environ):
-        planned = plan(load(Path("pipelines")), "w").jobs
-        return {
-            f"w/{job.suite}/{job.cell_id}" for job in planned if job.runs and not gitlab.excuse(job, environ)
-        }
+        pipeline = load(Path("pipelines"))
+        planned = [
+            (one.step, job) for one in on_runners(pipeline, plan(pipeline, "w")).steps for job in one.jobs
+        ]
+        owing = (job for step, job in planned if job.runs and not conditions.excuse(step, job, environ))
+        return {f"w/{job.suite}/{job.cell_id}" for job in owing}
 
     assert owed(HAS_A3="1", CI_PIPELINE_SOURCE="schedule") == set(report["dependencies"][1:])
     assert owed(CI_PIPELINE_SOURCE="push") == {"w/comm/910B3-cann8.0", "w/comm/910B3-cann9.0.0"}
@@ -244,3 +206,59 @@ def test_cells_with_no_image_get_torch_or_a_warning(generated, capsys):
 
 def test_our_own_file_is_up_to_date():
     assert run(argparse.Namespace(file=Path(__file__).parents[3] / "pipelines", output=None, check=True)) == 0
+
+
+# gitlab-runner's shells/bash.go: up to 19.0, and from 19.1.
+@pytest.mark.parametrize("wrapper", [": | eval {}", "(eval {}) < /dev/null"])
+@pytest.mark.parametrize(("tests", "code"), [("def test_a(): pass", 0), ("", 5), ("def test_a(): pass", 3)])
+def test_exit_codes_come_through_the_runners_wrappers(generated, tmp_path, wrapper, tests, code):
+    Path("tests/unit/test_a.py").write_text(tests)
+    job = generated("version: 1\nsuites: {unit: {tests: tests, fallback_packages: []}}")["ci/unit"]
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/python").write_text(f'#!/bin/sh\nexec {sys.executable} "$@"')
+    (tmp_path / "bin/python").chmod(0o755)
+    if code == 3:
+        Path("ci-results").touch()  # so there is nowhere to write
+    *_, function = job["before_script"][0].splitlines()
+    script = "\n".join([function, *job["before_script"][1:], *job["script"]])
+    whole = f"set -o errexit -o pipefail\n{wrapper.format(shlex.quote(script))}\nexit 0"
+    assert (
+        subprocess.run(["bash", "-c", whole], env={**os.environ, "ci_lib_home": str(tmp_path)}).returncode
+        == code
+    )
+
+
+def test_a_labs_steps(generated, capsys):
+    jobs = generated(LAB)
+    assert capsys.readouterr().err == ""
+    cell = "A3-cann9.0.0-torch2.10.0-py3.11"
+    build, unit = jobs[f"merge-request/kernels/{cell}"], jobs[f"merge-request/e2e/{cell}"]
+    assert (build["tags"], unit["tags"], build["image"]) == (["cpu-arm"], ["a3-4"], unit["image"])
+    assert build["cache"][0]["key"]["files"] == ["csrc", "setup.py"]
+    assert f"export CI_LIB_CELL={cell}" in build["script"]
+    assert {"job": f"merge-request/kernels/{cell}", "optional": True} in unit["needs"]
+    assert "=~ /(^|,)npu\\x2dtests(,|$)/" in unit["rules"][0]["if"]
+    assert unit["artifacts"]["paths"] == ["ci-results", "profiles"]
+    assert jobs["nightly/tell"]["rules"][0]["when"] == "on_failure"
+    models = {name: job for name, job in jobs.items() if name.startswith("nightly/models/")}
+    assert sorted(job["tags"][0] for job in models.values()) == ["a3-2", "a3-4", "a3-8"]
+    assert {job["resource_group"] for job in models.values()} == {"models"}
+    assert all(f"nightly/kernels/{cell}" in [need["job"] for need in job["needs"]] for job in models.values())
+    assert all(len(job["needs"]) == 2 for job in models.values())
+    assert "runner_interrupted" in unit["retry"]["when"]
+
+
+def test_a_suite_that_needs_a_device_gets_a_runner_or_an_error(command, generated):
+    suites = "suites: {s: {tests: tests, backend: hccl, ranks: 4, default: {cann: 9.0.0, torch: 2.10.0}}}"
+    for runners in ("{}", "{A2: {count: 2}}"):
+        with pytest.raises(UsageError, match="No runner can take the suite 's'"):
+            command(f"version: 1\nrunners: {runners}\n{suites}")
+    jobs = generated(f"version: 1\nrunners: {{A2: [{{count: 8, tags: l}}, {{count: 4, tags: m}}]}}\n{suites}")
+    assert jobs["ci/s"]["tags"] == ["m"]
+    assert "910b-cann9.0.0" in jobs["ci/s"]["image"]["name"]
+    assert "build s --device A2" in jobs["ci/image/A2-cann9.0.0-torch2.10.0"]["script"][0]
+
+
+def test_keys_that_cannot_apply_say_what_to_do(command, capsys):
+    command("version: 1\nsuites: {s: {tests: tests, mounts: /data, shm_size: 1g}}")
+    assert re.search(r"`mounts`.*give the runners those volumes.*\n.*`shm_size`", capsys.readouterr().err)

@@ -1,4 +1,4 @@
-"""Plain data to YAML that GitLab reads as we meant it. Tuples and `Inline` are written on one line."""
+"""Plain data to YAML that a CI service reads as we meant it. Tuples and `Inline` are written on one line."""
 
 from __future__ import annotations
 
@@ -19,6 +19,9 @@ class Inline(dict[str, object]):
     pass
 
 
+EMPTY = Inline()  # unlike any other empty mapping, it is written
+
+
 class _Representer(SafeRepresenter):
     def ignore_aliases(self, data: object) -> bool:
         return True
@@ -30,7 +33,7 @@ class _Representer(SafeRepresenter):
             return self.represent_sequence("tag:yaml.org,2002:seq", data, flow_style=isinstance(data, tuple))
         if isinstance(data, dict):
             # As pairs, so that they are not sorted.
-            pairs = [(key, value) for key, value in data.items() if value is not None and value != {}]
+            pairs = [(key, value) for key, value in data.items() if value is EMPTY or value not in (None, {})]
             return self.represent_mapping("tag:yaml.org,2002:map", pairs, flow_style=isinstance(data, Inline))
         return super().represent_data(data)
 
@@ -44,6 +47,15 @@ def dump(entries: Mapping[str, object]) -> str:
     stream = io.StringIO()
     yaml.dump(dict(entries), stream)
     return re.sub(r"\n(?=[^\s:])", "\n\n", stream.getvalue())
+
+
+def merged(ours: Mapping[str, object], theirs: Mapping[str, object]) -> dict[str, object]:
+    """A user's own keys for a job. Mappings are merged, and any other value replaces ours."""
+    result = dict(ours)
+    for key, value in theirs.items():
+        mine = result.get(key)
+        result[key] = merged(mine, value) if isinstance(mine, dict) and isinstance(value, dict) else value
+    return result
 
 
 def _style(text: str) -> str:

@@ -1,0 +1,2 @@
+self-hosted-runner:
+  labels: [ascend-a2, ascend-a3, builder-arm]

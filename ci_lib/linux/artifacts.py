@@ -1,0 +1,40 @@
+"""Packs a job's artifacts into its results. It also runs in a job's container."""
+
+from __future__ import annotations
+
+import glob
+import os
+import sys
+import tarfile
+from collections.abc import Sequence
+
+ARCHIVE = "artifacts.tar"
+
+
+def main() -> None:
+    root, results, *patterns = sys.argv[1:]
+    pack(root, results, patterns)
+
+
+def files(folder: str, pattern: str) -> dict[str, int]:
+    """Those at the pattern or below it, from the folder, each with the time of its last change."""
+    found = {}
+    for match in glob.glob(os.path.join(glob.escape(folder), pattern), recursive=True):
+        paths = [match] if os.path.islink(match) or os.path.isfile(match) else []
+        for parent, folders, names in () if paths else os.walk(match):
+            links = (name for name in folders if os.path.islink(os.path.join(parent, name)))
+            paths += (os.path.join(parent, name) for name in (*names, *links))
+        found.update({os.path.relpath(path, folder): os.lstat(path).st_ctime_ns for path in paths})
+    return found
+
+
+def pack(root: str, results: str, patterns: Sequence[str]) -> None:
+    """What tests add to the top of their folder has been moved to the results, so it is looked for there too."""
+    moved = sorted(glob.glob(os.path.join(glob.escape(results), "files", "*")))
+    found = {name: folder for folder in (root, *moved) for one in patterns for name in files(folder, one)}
+    paths = {name: os.path.join(folder, name) for name, folder in found.items()}
+    own = [name for name, path in paths.items() if found[name] != root or not path.startswith(f"{results}/")]
+    if own:
+        with tarfile.open(os.path.join(results, ARCHIVE), "w") as archive:
+            for name in sorted(own):
+                archive.add(paths[name], name, recursive=False)

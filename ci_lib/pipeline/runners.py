@@ -1,0 +1,73 @@
+"""Which of a pipeline's runners a job takes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+from ci_lib.devices import families, names
+from ci_lib.devices.gates import cell_refusal
+from ci_lib.model.gates import Gate
+from ci_lib.model.pipeline import Runner
+from ci_lib.model.plan import Job
+from ci_lib.model.scheduling.batches import DEFAULT_RANKS
+from ci_lib.model.suite import Suite
+
+
+def for_device(device: str, runners: Sequence[Runner]) -> list[Runner]:
+    """The sizes of the entry with that name, or else of the first entry that may be that device."""
+    entries = [runner.device for runner in runners]
+    entry = (
+        device if device in entries else next((one for one in entries if names.overlap(one, device)), None)
+    )
+    return [runner for runner in runners if runner.device == entry]
+
+
+def smallest(suite: Suite, sizes: Sequence[Runner]) -> Runner | None:
+    """Of those on which no test is skipped for want of devices, as far as the pipeline tells. Or else the largest."""
+    of_tests = (
+        max(one.devices or 0, one.requires.devices) for one in suite.overrides if one.disabled is None
+    )
+    ranks = suite.ranks or (DEFAULT_RANKS if suite.tests else 0)
+    wanted = max(ranks, suite.requires.devices, *of_tests) if _takes_devices(suite) else 0
+    in_order = sorted(sizes, key=lambda runner: runner.count or math.inf)
+    return next(
+        (one for one in in_order if (one.count or math.inf) >= wanted), in_order[-1] if sizes else None
+    )
+
+
+def refusal(suite: Suite, axes: Mapping[str, str], runner: Runner | None) -> str:
+    count = runner.count if runner else None
+    implied = Gate(devices=suite.ranks or 0, backend=(suite.backend,) if suite.backend else ())
+    gates = (suite.requires, implied) if _takes_devices(suite) else (suite.requires,)
+    return next(filter(None, (cell_refusal(gate, axes, count) for gate in gates)), "")
+
+
+def needs_devices(job: Job) -> bool:
+    suite, device = job.hosted.suite, job.axes.get("device")
+    if device:
+        return device != names.CPU
+    if suite.fallback and not job.cell:
+        return False
+    backends = (suite.backend,) if suite.backend else suite.requires.backend
+    is_for_device = bool(backends) and all(map(families.needs_devices, backends))
+    return is_for_device or any(name != names.CPU for name in suite.requires.device)
+
+
+def is_lacking(job: Job) -> bool:
+    """Whether only the want of a runner, or of a larger one, keeps the job from running."""
+    return not job.runs and needs_devices(job) and not refusal(job.hosted.suite, job.axes, None)
+
+
+def for_any_device(suite: Suite, axes: Mapping[str, str], runners: Sequence[Runner]) -> Runner | None:
+    """For a job whose cell names none. The first device that the suite's gates allow decides."""
+    for device in dict.fromkeys(runner.device for runner in runners if runner.device != names.CPU):
+        runner = smallest(suite, for_device(device, runners))
+        if not refusal(suite, {**axes, "device": device}, runner):
+            return runner
+    return None
+
+
+def _takes_devices(suite: Suite) -> bool:
+    """One on the CPU's backend runs beside any device."""
+    return not suite.backend or families.needs_devices(suite.backend)

@@ -1,0 +1,62 @@
+"""The shell functions that generated jobs define, and the folders through which they pass things on."""
+
+from __future__ import annotations
+
+from ci_lib.model.errors import Exit
+
+RESULTS, PREVIOUS, REPORT = "ci-results", "ci-previous", "ci-report"
+CARRIED = (f"{REPORT}/report.json", f"{REPORT}/durations.json")  # from one run to the next
+
+# A job that the service times out uploads nothing, so our deadline leaves this long to stop and to upload.
+UPLOAD_SECONDS = 300
+
+# -I keeps the tests' PYTHONPATH, and any ci_lib folder in the checkout, out of our own process.
+# GitLab's runners up to 19.0 turn every exit code into 1, but for that of an `exit`.
+INSTALL = f"""\
+: "${{CI_LIB_SOURCE:?set it to the path or git URL of ci-lib}}"
+ci_lib_home=$(mktemp -d)
+"${{CI_LIB_PYTHON:-python3}}" -I -m venv "$ci_lib_home"
+"$ci_lib_home/bin/python" -I -m pip install --quiet "$CI_LIB_SOURCE" || {{
+  echo "Cannot install ci-lib. If its project is private, that must allow this project's token."
+  exit {Exit.INFRASTRUCTURE:d}
+}}
+ci_lib() {{ "$ci_lib_home/bin/python" -I -m ci_lib "$@" || exit $?; }}
+"""
+
+# Kubernetes and GitHub skip the entry point that would do this.
+USE_CANN = """\
+use_cann() {
+  for script in /usr/local/Ascend/ascend-toolkit/set_env.sh /usr/local/Ascend/cann/set_env.sh; do
+    # shellcheck source=/dev/null
+    if [ -f "$script" ]; then . "$script" || true; break; fi
+  done
+}
+"""
+
+# GitLab's clock also ran while the image was pulled, and a runner may cap the timeout that we ask for.
+DEADLINE = f"""\
+deadline() {{
+  started=$(date -d "${{CI_JOB_STARTED_AT:-now}}" +%s 2>/dev/null || date +%s)
+  left=$((${{CI_JOB_TIMEOUT:-$1 + {2 * UPLOAD_SECONDS}}} - {UPLOAD_SECONDS} - $(date +%s) + started))
+  echo $((left > $1 ? $1 : left > 1 ? left : 1))
+}}
+"""
+
+LOG_IN = """\
+log_in() {
+  export DOCKER_CONFIG="$ci_lib_home"
+  "$ci_lib_home/bin/python" -I - > "$DOCKER_CONFIG/config.json" <<'END'
+import base64, json, os
+config = json.loads(os.getenv("DOCKER_AUTH_CONFIG") or "{}")
+if os.getenv("CI_REGISTRY_PASSWORD"):
+    login = "{CI_REGISTRY_USER}:{CI_REGISTRY_PASSWORD}".format_map(os.environ)
+    auth = base64.b64encode(login.encode()).decode()
+    config.setdefault("auths", {}).setdefault(os.environ["CI_REGISTRY"], {"auth": auth})
+print(json.dumps(config))
+END
+}
+"""
+
+
+def if_carried(flag: str, file: str) -> str:
+    return f"$(test -f {PREVIOUS}/{file} && echo {flag} {PREVIOUS}/{file})"

@@ -1,0 +1,114 @@
+"""act runs a generated workflow. Its jobs run in containers with no Docker and no network, and install ci-lib."""
+
+import json
+import shutil
+
+import pytest
+
+from tests.containers.lab import IS_PODMAN, OLD_STACK
+from tests.installing import build_wheel, call, commit, offline
+from tests.support import REPOSITORY, missing
+
+pytestmark = [
+    pytest.mark.xdist_group("containers"),
+    pytest.mark.skipif(IS_PODMAN, reason="it is not about the engine"),
+]
+
+PIPELINE = """
+    version: 1
+    github: {install: ./%s, image: "%s", tags: lab}
+    images: {old: {image: "%s"}}
+    matrices:
+      checks: {image: old, axes: {NPU_ASD_ENABLE: [0, 2]}}
+    suites:
+      "it's ${{ 1 }}": {tests: tests, ranks: 2, shards: 2}
+    workflows:
+      nightly:
+        when: schedule
+        stages:
+          build: {name: wheel, matrix: checks, run: mkdir dist && echo $NPU_ASD_ENABLE > dist/a:b, artifacts: dist}
+          test: {suite: "it's ${{ 1 }}", matrix: checks}
+"""
+TESTS = """
+    import os, pathlib, pytest, torch
+
+    @pytest.mark.ranks
+    def test_seeded(world):
+        torch.distributed.barrier()
+        if world.rank == 1 and os.environ["NPU_ASD_ENABLE"] == "2":
+            print("::error::from a test")
+            raise RuntimeError("seeded fault")
+
+    def test_artifact():
+        assert pathlib.Path("dist/a:b").read_text().strip() == os.environ["NPU_ASD_ENABLE"]
+"""
+ACTIONS = {
+    "upload-artifact": {"": "upload"},
+    "download-artifact": {"": "download"},
+    "cache": {"save": "save", "restore": "restore"},
+}
+
+
+def stand_ins(folder):
+    """The flags that put tests/platforms/github/actions.py in the place of these actions."""
+    names = "name path pattern key restore-keys overwrite merge-multiple if-no-files-found"
+    inputs = {name: {} for name in names.split()}
+    for repository, actions in ACTIONS.items():
+        for path, function in actions.items():
+            step = {
+                "shell": "sh",
+                "env": {"INPUTS": "${{ toJSON(inputs) }}"},
+                "run": f'python3 /store/actions.py {function} "$INPUTS"',
+            }
+            (folder / repository / path).mkdir(parents=True, exist_ok=True)
+            action = {"name": function, "inputs": inputs, "runs": {"using": "composite", "steps": [step]}}
+            (folder / repository / path / "action.yml").write_text(json.dumps(action))
+        yield from ("--local-repository", f"actions/{repository}@v4={folder / repository}")
+
+
+def test_two_cells_of_two_shards_give_a_report_that_names_the_axis(project):
+    act = shutil.which("act") or missing("act, which `. .ci/tools` installs")
+    wheels, store = offline(), project.scratch / "store"
+    project.write("pipelines/ci.yml", PIPELINE % (build_wheel(project.folder).name, OLD_STACK, OLD_STACK))
+    project.write("tests/test_it.py", TESTS)
+    assert project.run("github").code == 0
+    commit(project.folder)
+    earlier = store / "caches/ci-lib-nightly-run0-1/ci-report"
+    earlier.mkdir(parents=True)
+    cells = [{"cell": "NPU_ASD_ENABLE.0"}, {"cell": "NPU_ASD_ENABLE.2"}]
+    suite = {"name": "it's ${{ 1 }}", "jobs": cells, "tests": {"tests/test_it.py::test_seeded": ".."}}
+    (earlier / "report.json").write_text(json.dumps({"format": 1, "suites": [suite]}))
+    shutil.copy(REPOSITORY / "tests/platforms/github/actions.py", store)
+
+    variables = {**wheels, "PIP_FIND_LINKS": "/wheels", "CI_LIB_PYTHON": "/usr/bin/python3"}
+    flags = [
+        *("--platform", f"lab={OLD_STACK}", "--pull=false", "--rm", "--network", "none"),
+        *(
+            "--container-daemon-socket",
+            "-",
+            "--no-cache-server",
+            "--action-cache-path",
+            project.scratch / "actions",
+        ),
+        *("--container-options", f"-v {store}:/store -v {wheels['PIP_FIND_LINKS']}:/wheels:ro"),
+        *(word for name, value in variables.items() for word in ("--env", f"{name}={value}")),
+        *stand_ins(project.scratch / "stand-ins"),
+    ]
+    alone = ("unshare", "--net", "--map-current-user", "sh", "-c", 'ip link set lo up && exec "$@"', "sh")
+    env = {**project.env, "HOME": str(project.scratch), "ACT_DISABLE_VERSION_CHECK": "1"}
+    output = call(*alone, act, "schedule", *flags, cwd=project.folder, env=env, code=1)
+    print(output)
+
+    report = json.loads((store / "artifacts/report/report.json").read_text())
+    [suite], [cause] = report["suites"], report["causes"]
+    assert suite["tests"] == {"tests/test_it.py::test_seeded": ".F", "tests/test_it.py::test_artifact": ".."}
+    assert [(job["state"], job["problems"]) for job in suite["jobs"]] == [("passed", []), ("failed", [])]
+    assert (cause["blame"], cause["new"]) == (
+        "fails in the one cell with NPU_ASD_ENABLE 2, passes in the other",
+        True,
+    )
+    assert len(list(store.glob("artifacts/*-results"))) == 4
+    assert cause["blame"] in (store / "artifacts/report/report.html").read_text()
+    assert "::error file=tests/test_it.py,line=8,title=tests/test_it.py%3A%3Atest_seeded::" in output
+    assert "## What broke" in output
+    assert len(list(store.glob("caches/*/ci-report/durations.json"))) == 1
