@@ -3,6 +3,7 @@
 
 import json
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -11,7 +12,8 @@ if "create" in sys.argv:
     config = json.loads(path.read_text())
     env = dict(entry.split("=", 1) for entry in config["process"]["env"])
     like_null = {"type": "c", "major": 1, "minor": 3, "fileMode": 0o666}
-    nodes = [{"path": f"/dev/davinci{n}", **like_null} for n in env["ASCEND_VISIBLE_DEVICES"].split(",")]
+    numbers = filter(str.isdecimal, env.get("ASCEND_VISIBLE_DEVICES", "").split(","))
+    nodes = [{"path": f"/dev/davinci{number}", **like_null} for number in numbers]
     config["linux"]["devices"] = [*(config["linux"].get("devices") or ()), *nodes]
     path.write_text(json.dumps(config))
-os.execvp("runc", ["runc", *sys.argv[1:]])
+os.execv(shutil.which("runc") or "/usr/sbin/runc", ["runc", *sys.argv[1:]])

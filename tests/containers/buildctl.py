@@ -24,6 +24,6 @@ build += [
 build += ["--pull"] * (options.get("image-resolve-mode") == "pull")
 build += ["--file", f"{folders['dockerfile']}/{options['filename']}", folders["context"]]
 output = dict(part.split("=", 1) for part in args.output.split(",")) if args.output else {}
-commands = [build + [f"--tag={output['name']}"] * bool(output)]
+commands = [[*build, f"--tag={output['name']}"] if output else build]
 commands += [[*docker, verb, output["name"]] for verb in ("push", "rmi") if output.get("push") == "true"]
 sys.exit(any(subprocess.call(command, env={**os.environ, "DOCKER_BUILDKIT": "1"}) for command in commands))

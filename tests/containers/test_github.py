@@ -16,7 +16,8 @@ pytestmark = [
 
 PIPELINE = """
     version: 1
-    github: {install: ./%s, image: "%s", tags: lab}
+    github: {install: ./%s, tags: lab}
+    .volumes: &volumes {container: {options: "%s"}}
     images: {old: {image: "%s"}}
     matrices:
       checks: {image: old, axes: {NPU_ASD_ENABLE: [0, 2]}}
@@ -26,8 +27,13 @@ PIPELINE = """
       nightly:
         when: schedule
         stages:
-          build: {name: wheel, matrix: checks, run: mkdir dist && echo $NPU_ASD_ENABLE > dist/a:b, artifacts: dist}
-          test: {suite: "it's ${{ 1 }}", matrix: checks}
+          build:
+            name: wheel
+            matrix: checks
+            run: mkdir dist && echo $NPU_ASD_ENABLE > dist/a:b
+            artifacts: dist
+            github: *volumes
+          test: {suite: "it's ${{ 1 }}", matrix: checks, github: *volumes}
 """
 TESTS = """
     import os, pathlib, pytest, torch
@@ -69,7 +75,8 @@ def stand_ins(folder):
 def test_two_cells_of_two_shards_give_a_report_that_names_the_axis(project):
     act = shutil.which("act") or missing("act, which `. .ci/tools` installs")
     wheels, store = offline(), project.scratch / "store"
-    project.write("pipelines/ci.yml", PIPELINE % (build_wheel(project.folder).name, OLD_STACK, OLD_STACK))
+    volumes = f"-v {store}:/store -v {wheels['PIP_FIND_LINKS']}:/wheels:ro"
+    project.write("pipelines/ci.yml", PIPELINE % (build_wheel(project.folder).name, volumes, OLD_STACK))
     project.write("tests/test_it.py", TESTS)
     assert project.run("github").code == 0
     commit(project.folder)
@@ -90,7 +97,7 @@ def test_two_cells_of_two_shards_give_a_report_that_names_the_axis(project):
             "--action-cache-path",
             project.scratch / "actions",
         ),
-        *("--container-options", f"-v {store}:/store -v {wheels['PIP_FIND_LINKS']}:/wheels:ro"),
+        *("--container-options", volumes),
         *(word for name, value in variables.items() for word in ("--env", f"{name}={value}")),
         *stand_ins(project.scratch / "stand-ins"),
     ]
