@@ -22,13 +22,16 @@ def run_of(args: argparse.Namespace, root: Path) -> Run:
         junit=Path(args.junit) if args.junit else None,
         junit_strict=args.junit_strict,
         debug_rank=0 if args.debug_rank is None and "--pdb" in args.pytest_args else args.debug_rank,
+        passes=Path(args.passes) if args.passes else None,
+        explain=args.explain,
     )
     return run if args.seed is None else replace(run, seed=args.seed)
 
 
 def invocation_of(args: argparse.Namespace, run: Run) -> Invocation:
+    options = {name: value for name in OPTIONS if (value := getattr(args, name, None)) is not None}
     return Invocation(
-        {name: value for name in OPTIONS if (value := getattr(args, name, None)) is not None},
+        {**options, "affected": True, "audit_affected": False} if args.explain else options,
         args.pytest_args,
         tuple(args.preload or ()),
         args.python,
@@ -37,6 +40,7 @@ def invocation_of(args: argparse.Namespace, run: Run) -> Invocation:
         tuple(args.only or ()),
         ("-f", args.file) if args.file != DEFAULT_PIPELINE else (),
         _repeated_flags(args, run),
+        tuple(args.input or ()),
     )
 
 

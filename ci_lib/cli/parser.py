@@ -131,6 +131,7 @@ def _report(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--expect", metavar="WORKFLOW", help="take its last run; a missing job is an error")
     _pipeline(parser)
     parser.add_argument("--previous", metavar="FILE", help="an earlier report.json, to compare with")
+    parser.add_argument("--passes", metavar="FILE", help="an earlier record of passes, to add the jobs' to")
     parser.add_argument("--out", metavar="DIR", help="where the report goes (default: the first DIR)")
     _junit(parser)
 
@@ -186,6 +187,22 @@ def _running(parser: argparse.ArgumentParser) -> None:
     add("--debug-rank", type=_number(0, 255), metavar="N", help="give this rank the terminal; no deadlines")
     add("--shard", type=_shard, metavar="I/N", help="run the I-th of N parts")
     add("--durations", metavar="FILE", help="recorded durations, to balance shards by")
+    add(
+        "--explain",
+        action="store_true",
+        help="run nothing, and say why --affected would run each test, or not",
+    )
+    add(
+        "--input",
+        action="append",
+        metavar="GLOB",
+        help="for --affected: files or a $VARIABLE that all tests use",
+    )
+    add(
+        "--passes",
+        metavar="FILE",
+        help="for --affected: the record to read (default: ci-results/passes.sqlite)",
+    )
     add("--results", metavar="DIR", help="where results go (default: ci-results)")
     _python(parser)
     _junit(parser)

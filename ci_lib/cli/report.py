@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
+import sys
 from pathlib import Path
 
 from ci_lib.host import reporting
@@ -28,6 +29,8 @@ def run(args: argparse.Namespace) -> int:
         if args.junit:
             write_whole(Path(args.junit), junit.merge(documents))
         reporting.write(report, out)
+        for problem in reporting.merge_passes(folders, Path(args.passes) if args.passes else None, out):
+            print(f"warning: {problem}", file=sys.stderr)
     except OSError as error:
         remedy = "The results, and what --out and --junit name, must be writable."
         raise InfrastructureError(f"cannot make the report: {error}. {remedy}") from None

@@ -46,6 +46,8 @@ class Run:
     junit: Path | None = None
     junit_strict: bool = False
     debug_rank: int | None = None
+    passes: Path | None = None  # a record to read, in place of the folder's own
+    explain: bool = False
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,13 @@ def execute(request: Request, run: Run) -> JobRecord:
     header = provenance.added_to(header, run.root)
     job = _JobOutput(replace(header, only=only, is_step=request.is_step, paths=paths), folder, run)
     try:
-        events = request.executor(_spec(request, run, folder, durations), run.stop)
+        spec = _spec(request, run, folder, durations)
+        if request.suite.records_passes:
+            from ci_lib.host.recording import with_passes  # SQLite is slow to import
+
+            events = with_passes(request.executor, spec, run.stop, run.results, run.passes, cell)
+        else:
+            events = request.executor(spec, run.stop)
         job.follow(_after_failures(events, request.failures))
     finally:
         job.close()
@@ -199,6 +207,8 @@ def _spec(request: Request, run: Run, folder: Path, durations: dict[str, float])
         stands_in_for,
         debug,
         learned,
+        run=run.name,
+        explain=run.explain,
     )
 
 

@@ -39,11 +39,13 @@ class Invocation:
     only: tuple[str, ...] = ()
     file_flag: tuple[str, ...] = ()  # names the pipeline, if that is not the default one
     repeated_flags: tuple[str, ...] = ()  # for the command that reproduces a test
+    inputs: tuple[str, ...] = ()  # besides the suite's own
 
     def applied_to(self, suite: Suite) -> Suite:
         added = {
             "pytest_args": (*suite.pytest_args, *self.pytest_args),
             "preload": (*suite.preload, *self.preload),
+            "inputs": (*suite.inputs, *self.inputs),
         }
         return replace(suite, **added, **self.options)  # type: ignore[arg-type]
 

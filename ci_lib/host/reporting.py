@@ -8,9 +8,10 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ci_lib.host import results
+from ci_lib.host import passes, results
 from ci_lib.model import workflows
 from ci_lib.model.errors import UsageError
+from ci_lib.model.passes import PASSES
 from ci_lib.model.plan import Plan
 from ci_lib.model.text import counted
 from ci_lib.platforms import conditions
@@ -90,6 +91,12 @@ def write(report: Report, out: Path) -> None:
     for suite, tests in analysis.durations(report).items():
         durations.setdefault(suite, {}).update(tests)
     results.write_durations(out / results.DURATIONS, durations)
+
+
+def merge_passes(folders: Sequence[Path], earlier: Path | None, out: Path) -> list[str]:
+    """Returns what went wrong, in words."""
+    of_jobs = [journal.with_name(PASSES) for journal in journals.find(folders)]
+    return passes.merge([*filter(None, [earlier]), *of_jobs], out / PASSES)
 
 
 def _last_runs(folders: Sequence[Path], read: Sequence[Result], plan: Plan, amending: set[str]) -> set[str]:

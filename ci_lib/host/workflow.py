@@ -39,7 +39,7 @@ class PlanRun:
         """`only` narrows some jobs to the tests that failed before."""
         run = self.shared
         if not plan.workflow and len(plan.jobs) == 1 and plan.jobs[0].runs:
-            return execute(self._request(plan.jobs[0], only), run).exit_code_of_command()
+            return execute(self._request(plan.steps[0].step, plan.jobs[0], only), run).exit_code_of_command()
         if run.junit and run.junit.is_file():
             run.junit.unlink()
         lines, documents = [], []
@@ -90,7 +90,7 @@ class PlanRun:
             if not reason and step.run:
                 return execute(placement.request_for_commands(self.pipeline, step, job, self.invocation), run)
             if not reason:
-                return execute(self._request(job, only), run)
+                return execute(self._request(step, job, only), run)
         # What does not run has a journal too, so that every report can say why.
         refusing = Request(
             Suite(job.suite), functools.partial(_refuse, reason), cell=job.cell, is_step=bool(step.run)
@@ -98,8 +98,9 @@ class PlanRun:
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
             return execute(refusing, run)
 
-    def _request(self, job: Job, only: Tests) -> Request:
-        request = placement.request_for(self.pipeline, job, self.invocation)
+    def _request(self, step: Step, job: Job, only: Tests) -> Request:
+        options = {**dict.fromkeys(step.options, True), **self.invocation.options}
+        request = placement.request_for(self.pipeline, job, replace(self.invocation, options=options))
         failed = only.get((job.suite, job.cell_id), Failed())
         return replace(request, only=request.only or failed.only, failures=failed.verdicts)
 

@@ -7,6 +7,7 @@ from typing import Optional, Union
 
 from ci_lib.model.ipc.codec import Codec
 from ci_lib.model.ipc.import_log import Learned
+from ci_lib.model.passes import Passes
 from ci_lib.model.results.records import Verdict
 from ci_lib.model.suite import Shard
 
@@ -90,5 +91,7 @@ class JobFinished:
     seconds: float
 
 
-Event = Union[JobStarted, Described, Collected, Started, Verdict, Note, Listed, Learned, Fault, JobFinished]
+Event = Union[
+    JobStarted, Described, Collected, Started, Verdict, Note, Listed, Learned, Passes, Fault, JobFinished
+]
 EVENTS: Codec[Event] = Codec(Event)

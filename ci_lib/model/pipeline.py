@@ -133,6 +133,8 @@ class Step:
     allow_failure: bool = False
     timeout: float | None = None
     when: str = "success"  # of the steps that it needs
+    affected: bool = False  # these two turn on the suite's options of the same names
+    audit_affected: bool = False
     # For a CI service alone.
     image: str = ""
     tags: tuple[str, ...] = ()
@@ -140,6 +142,10 @@ class Step:
     cache: tuple[Cache, ...] = ()
     gitlab: dict[str, object] = field(default_factory=dict)  # passed through to its jobs
     github: dict[str, object] = field(default_factory=dict)
+
+    @property
+    def options(self) -> list[str]:
+        return [name for name in ("affected", "audit_affected") if getattr(self, name)]
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from ci_lib.model.gates import Gate
 from ci_lib.model.ipc.codec import Codec
 from ci_lib.model.ipc.import_log import Learned
 from ci_lib.model.options import OptionKind, option, options_of
+from ci_lib.model.passes import Passes
 
 MAX_RANKS = 256
 # "torchrun": every rank runs the unmarked tests. "script": each file runs as `python FILE`.
@@ -30,6 +31,7 @@ class Override:
     ignore_collectives: bool = False
     env: dict[str, str] = field(default_factory=dict)
     xfail: Optional[str] = None  # the reason
+    inputs: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,13 @@ class Suite:
         "Do not record collectives, or check that the ranks agree.",
         affects_tests=True,
     )
+    affected: bool = option(
+        False, OptionKind.SWITCH, "Leave out the tests that have passed, and that no change since can affect."
+    )
+    audit_affected: bool = option(
+        False, OptionKind.SWITCH, "Run every test, and report the failures that `affected` would have missed."
+    )
+    inputs: tuple[str, ...] = ()  # globs and $VARIABLES that the tests depend on, unseen
     preload: tuple[str, ...] = ()
     private_folder: bool = option(
         True,
@@ -113,6 +122,10 @@ class Suite:
     private_network: bool = option(
         False, OptionKind.SWITCH, "Give the processes of each test a network namespace.", has_flag=False
     )
+
+    @property
+    def records_passes(self) -> bool:
+        return self.affected or self.audit_affected
 
     @property
     def values_of_env(self) -> list[str]:
@@ -164,6 +177,9 @@ class JobSpec:
     debug: Optional[Debug] = None
     learned: Learned = field(default_factory=Learned)  # by earlier runs
     files: tuple[str, ...] = ()  # import only these: the caller's own session has chosen the tests
+    run: str = ""  # its name
+    passes: Passes = field(default_factory=Passes)  # of earlier runs
+    explain: bool = False  # only say why each test would run, or would not
 
 
 SPECS: Codec[JobSpec] = Codec(JobSpec)

@@ -130,6 +130,7 @@ class OverrideKeys(Model):
     ignore_collectives: Flag = key("Do not record or check these tests' collectives.", False)
     env: dict[Variable, AnyText] = key("Further variables. These tests get processes of their own.", {})
     xfail: Optional[Reason] = key("These tests are expected to fail, for this reason.")
+    inputs: Many[Text] = key("For `affected`: further globs and $VARIABLES that these tests depend on.", ())
 
 
 def _type_of(option: Option) -> Any:
@@ -169,6 +170,7 @@ class SuiteKeys(_OptionKeys):
     overrides: dict[Text, OverrideKeys] = key("Settings for the tests whose id matches a pattern.", {})
     env: dict[Variable, AnyText] = key("Values may hold placeholders such as {rank}, and {env:NAME}.", {})
     cwd: ExistingPath = key("The working folder of the tests. By default, the project's root.", "")
+    inputs: Many[Text] = key("For `affected`: globs and $VARIABLES that only native code reads.", ())
     preload: Many[Text] = key("Modules for the warm parent to import.", ())
 
     default: Optional[DefaultKeys] = key("The image and versions when no cell is named.")
@@ -190,7 +192,7 @@ class CacheKeys(Model):
 
 
 class StepKeys(Model):
-    forms: ClassVar = {"suite": (), "run": ("timeout", "image", "tags")}
+    forms: ClassVar = {"suite": ("affected", "audit_affected"), "run": ("timeout", "image", "tags")}
 
     name: Name = key("What `needs` calls it. By default, the name of its suite.", "")
     suite: Annotated[str, reference("suite")] = key("The suite to run.", "")
@@ -205,6 +207,8 @@ class StepKeys(Model):
     when: Annotated[str, choice("condition", CONDITIONS, on_failure="failure", on_success="success")] = key(
         "Run after the success of the needed steps, after a failure, or always.", Step.when
     )
+    affected: Flag = key(OPTIONS["affected"].help, False)
+    audit_affected: Flag = key(OPTIONS["audit_affected"].help, False)
     label: Label = key("In a merge request, run only if it has this label.", "")
     cache: Many[CacheKeys] = key("In CI, paths to keep from one run to the next.", ())
     gitlab: PassedThrough = key("GitLab's own keys, for this step's jobs.", {})

@@ -11,6 +11,8 @@ from enum import Enum
 from ci_lib.devices import names
 from ci_lib.linux.shell import exports
 from ci_lib.model.hardware.versions import COMPONENTS
+from ci_lib.model.options import flag_of
+from ci_lib.model.passes import PASSES
 from ci_lib.model.pipeline import DEFAULT_TRIGGERS, Pipeline, Platform, Runner, Step, Workflow
 from ci_lib.model.plan import Job, Plan, PlannedStep
 from ci_lib.model.workflows import variables_of
@@ -54,6 +56,14 @@ class Node:
     def artifacts(self) -> tuple[str, ...]:
         return () if self.kind is Kind.IMAGE else self.job.hosted.artifacts
 
+    @property
+    def records_passes(self) -> bool:
+        return self.kind is Kind.SUITE and _records_passes(self.step, self.job)
+
+    @property
+    def reads_carried_files(self) -> bool:
+        return self.shards > 1 or self.records_passes
+
     def takes_results_of(self, other: Node) -> bool:
         """A step that runs after a failure is likely to look at it."""
         return other.kind is Kind.SUITE and self.step.when != "success"
@@ -68,6 +78,10 @@ class Graph:
     @property
     def suites(self) -> list[Node]:
         return [node for node in self.nodes if node.kind is Kind.SUITE]
+
+    @property
+    def records_passes(self) -> bool:
+        return any(node.records_passes for node in self.nodes)
 
     def may_run_nothing(self, node: Node) -> bool:
         """A shard may get no test. The report checks that every test ran in one of them."""
@@ -117,6 +131,10 @@ def build(setting: Setting, plan: Plan) -> Graph:
 
 def arch_of(job: Job) -> str:
     return job.runner.arch if job.runner else Runner.arch
+
+
+def _records_passes(step: Step, job: Job) -> bool:
+    return bool(step.options) or job.hosted.suite.records_passes
 
 
 def _awaited(need: PlannedStep, job: Job) -> list[Job]:
@@ -189,6 +207,8 @@ def _suite(setting: Setting, node: Node) -> Node:
         command += f' --matrix {shlex.quote(step.matrix)} --cell "$CI_LIB_CELL"'
     if hosted.shards > 1:
         command += f' --shard "$CI_NODE_INDEX/$CI_NODE_TOTAL" {if_carried("--durations", "durations.json")}'
+    if _records_passes(step, job):
+        command = " ".join([command, *map(flag_of, step.options), if_carried("--passes", PASSES)])
     lines.append(f'{command} --here --deadline "$(deadline {seconds})"')
     image = setting.platform.image if is_plain else node.image
     return replace(node, lines=tuple(lines), image=image, seconds=seconds + HEADROOM_SECONDS)
@@ -227,4 +247,6 @@ def _images(setting: Setting, plan: Plan, users: list[Node]) -> Iterator[tuple[s
 def _report(setting: Setting, plan: Plan) -> tuple[str, ...]:
     expect = ("--expect", plan.workflow, *setting.file_flag) if plan.workflow else ()
     command = shlex.join(["ci_lib", "report", RESULTS, *expect, "--out", REPORT])
+    if any(_records_passes(one.step, job) for one in plan.steps for job in one.jobs):
+        command += f" {if_carried('--passes', PASSES)}"
     return f"mkdir -p {RESULTS}", f"{command} {if_carried('--previous', 'report.json')}"

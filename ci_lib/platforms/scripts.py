@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from ci_lib.model.errors import Exit
+from ci_lib.model.passes import PASSES
 
 RESULTS, PREVIOUS, REPORT = "ci-results", "ci-previous", "ci-report"
 CARRIED = (f"{REPORT}/report.json", f"{REPORT}/durations.json")  # from one run to the next
+
+CARRIED_PASSES = f"{REPORT}/{PASSES}"  # from the default branch to merge requests, too
 
 # A job that the service times out uploads nothing, so our deadline leaves this long to stop and to upload.
 UPLOAD_SECONDS = 300

@@ -58,6 +58,8 @@ class Console:
             self.sum_up()
 
     def show_verdict(self, verdict: Verdict) -> None:
+        if verdict.passed_in:  # the closing line counts them, and there may be very many
+            return
         label, style = _LABELS[verdict.outcome]
         if verdict.outcome is Outcome.PASSED and verdict.attempt > 1:
             label, style = "FLAKY", "yellow"
@@ -83,7 +85,11 @@ class Console:
         where = f" ({job.platform})" if job.platform else ""
         code = job.exit_code_of_command()
         nothing = "; nothing ran" if code == 5 else ""
-        self.write(f"{job.name}: {job.tally()}{took}{where}{nothing}", "bold red" if code else "bold green")
+        seconds = sum(verdict.saved for verdict in job.verdicts())
+        saved = f"; saved {seconds:.1f} s of test time" if seconds else ""
+        self.write(
+            f"{job.name}: {job.tally()}{took}{where}{nothing}{saved}", "bold red" if code else "bold green"
+        )
         self.write(f"results: {self._folder}")
 
     def _show_warnings(self) -> None:

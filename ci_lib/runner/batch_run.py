@@ -65,6 +65,8 @@ class BatchRun:
         self._has_failed = False
         self._is_whole = False  # its session collects all the files
         self._put_off: Batch = ()
+        self.gangs: list[str] = []  # their scratch folders
+        self.given: list[Verdict] = []  # in brief
 
     async def run(self, first_session: OneOffGang | None = None) -> Batch:
         """Returns the cases that must run again in other surroundings. `first_session` is the gang to begin on."""
@@ -91,6 +93,11 @@ class BatchRun:
             await self._keepers.take_back(keeper)
         return self._put_off
 
+    def _give(self, verdict: Verdict) -> Verdict:
+        given = self._job.give(verdict)
+        self.given.append(self._job.verdicts[given.test])
+        return given
+
     async def _borrow_keeper(self) -> Keeper:
         return await self._keepers.for_batch(
             tuple(self._pending), self._lease, self._is_covered, self._is_whole or bool(self._first.env)
@@ -109,7 +116,7 @@ class BatchRun:
                 job.call_off(case.id)
             else:
                 limit = f"{job.suite.file_timeout:g} s"
-                job.give(
+                self._give(
                     verdicts.without_result(case.id, f"not run: its file had used up its limit of {limit}")
                 )
         return not self._pending
@@ -123,6 +130,7 @@ class BatchRun:
         job = self._job
         gang = started or Gang(job, self._lease, self._label, workspace.workdir, self._first.is_plain)
         self._passed, self._has_failed, self._workspace = {}, False, workspace
+        self.gangs.append(gang.scratch)
         self._ledger, gang.env = Ledger(gang), dict(self._first.env)
         if self._first.ignore_collectives:
             gang.ignore_collectives()
@@ -155,6 +163,8 @@ class BatchRun:
                 )
         finally:
             gang.clean_up(is_first_session=bool(started))
+        if self._has_failed and not any(verdict.outcome.is_bad for verdict in self.given):
+            self.given.append(verdicts.without_result(self._label, "it failed outside its tests"))
 
     async def _work(self, gang: Gang, keeper: Keeper, is_first_session: bool) -> bool:
         """Says whether the gang has exited in order."""
@@ -185,7 +195,7 @@ class BatchRun:
             job.add_case(crash)
             return
         case, verdict = passed[-1]
-        job.takes_retry(job.give(replace(crash, test=case.id, seconds=verdict.seconds)), case.retries)
+        job.takes_retry(self._give(replace(crash, test=case.id, seconds=verdict.seconds)), case.retries)
         job.retrying.update({other.id: replace(crash, test=other.id) for other, _ in passed})  # none may skip
         self._repeat_passed()
 
@@ -318,7 +328,7 @@ class BatchRun:
                 job.adopted.add(case.id)
                 job.emit(Collected((case.id,)))
                 if reason := gates.skip_reason(case, job.machine):
-                    job.give(verdicts.skipped(case.id, reason))
+                    self._give(verdicts.skipped(case.id, reason))
                 else:
                     self._pending.append(case)
 
@@ -356,7 +366,7 @@ class BatchRun:
             verdict = joint_verdict(case.id, step.with_output())
             if verdict.outcome.is_bad and not case.is_repeat:
                 seconds, is_blameless = time.monotonic() - started, verdict.ranks[0].fate is Fate.STOPPED
-                job.give(replace(verdict, seconds=seconds, infrastructure=is_blameless, chips=gang.chips))
+                self._give(replace(verdict, seconds=seconds, infrastructure=is_blameless, chips=gang.chips))
             raise
         seconds = step.ahead.seconds if step.ahead else round(time.monotonic() - started, 3)
         job.seconds_by_file[case.file] += seconds
@@ -375,7 +385,7 @@ class BatchRun:
         if step.ahead or not (self._starts_again(verdict, gang) or self._is_put_off(case, verdict, gang)):
             job.stop = job.stop or step.stop
             for result in () if case.is_repeat else step.discarded:
-                job.retrying[case.id] = job.give(joint_verdict(case.id, [result]))
+                job.retrying[case.id] = self._give(joint_verdict(case.id, [result]))
             retries = 0 if step.ahead else case.retries + step.reruns()  # its process is in the next test
             self._settle(case, self._with_earlier_tests(case, verdict), retries)
         return step, verdict
@@ -428,7 +438,7 @@ class BatchRun:
 
     def _settle(self, case: Case, verdict: Verdict, retries: int) -> None:
         job, self._is_retry = self._job, False
-        verdict = verdict if case.is_repeat else job.give(verdict)
+        verdict = verdict if case.is_repeat else self._give(verdict)
         if not verdict.outcome.is_bad:
             self._passed[case.id] = case, verdict
         elif not case.is_repeat:
@@ -453,4 +463,4 @@ class BatchRun:
                 late = judge_late(verdict, [c for c in unnoticed if c.test == test], ledger, gang)
                 if late is not verdict:
                     self._has_failed = True
-                    self._job.give(late)
+                    self._give(late)

@@ -33,6 +33,7 @@ class Discovery:
     session: OneOffGang | None = None  # that has collected them, and is waiting for orders
     output: str = ""  # of a session that ended well without running any test
     is_listing: bool = False
+    gangs: list[str] = field(default_factory=list)  # the scratch folders of those that have collected
 
 
 async def discover(
@@ -75,6 +76,7 @@ class _Finder:
             workers = collecting.gang.workers
             collections = [worker.collection for worker in workers if worker.collection]
             if len(collections) == len(workers):
+                found.gangs.append(collecting.gang.scratch)
                 self._take_in(collections, found, collecting.gang, is_first)
                 if is_first and not self._ranks:
                     found.session = collecting
@@ -105,6 +107,7 @@ class _Finder:
         job.ignored = ignored
         if alone.uncollected:
             return
+        found.gangs += alone.gangs
         failure = found.uncollected.pop(file)
         found.tests = [test for test in found.tests if test.file != file] + [
             t for t in alone.tests if t.file == file

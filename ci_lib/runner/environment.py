@@ -16,6 +16,7 @@ from ci_lib.model.hardware.ports import PortBlock
 from ci_lib.model.ipc.gang_files import (
     CELL_VARIABLE,
     COVER_VARIABLE,
+    INPUTS_VARIABLE,
     LEASE_VARIABLE,
     SEED_VARIABLE,
     WORKDIR_VARIABLE,
@@ -60,7 +61,13 @@ def for_job(spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:
     for family in FAMILIES:  # all of them, since a test may use the CPU's backend beside its device's
         defaults.update(family.default_env)
     # These describe whoever started us: no agent hosts a store for our ranks, and no test is running yet.
-    outer = ("TORCHELASTIC_USE_AGENT_STORE", "PYTEST_CURRENT_TEST", COVER_VARIABLE, LEASE_VARIABLE)
+    outer = (
+        "TORCHELASTIC_USE_AGENT_STORE",
+        "PYTEST_CURRENT_TEST",
+        COVER_VARIABLE,
+        LEASE_VARIABLE,
+        INPUTS_VARIABLE,
+    )
     env = {**defaults, **{name: value for name, value in inherited.items() if name not in outer}}
     env.update({"PYTHONUNBUFFERED": "1", SEED_VARIABLE: str(spec.seed)})
     if not env["PYTHONHASHSEED"].isdecimal():

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ci_lib.devices import families, gates, probe
 from ci_lib.devices.family import Family
@@ -16,9 +17,11 @@ from ci_lib.model.errors import InfrastructureError, UsageError
 from ci_lib.model.events import Collected, Described, Event, Listed, Note
 from ci_lib.model.gates import Gate
 from ci_lib.model.hardware.devices import Machine
+from ci_lib.model.ipc import input_log
 from ci_lib.model.ipc.import_log import Import
 from ci_lib.model.ipc.protocol import Collection, ImportEffects, Test
 from ci_lib.model.results import verdicts
+from ci_lib.model.results.records import Verdict
 from ci_lib.model.scheduling import batches
 from ci_lib.model.scheduling.batches import DEFAULT_RANKS, Case, Estimates, is_within
 from ci_lib.model.suite import JobSpec, Suite
@@ -35,6 +38,9 @@ from ci_lib.runner.port_leases import Ports
 from ci_lib.runner.scheduler import Scheduler
 from ci_lib.runner.script_run import find_scripts
 from ci_lib.runner.working_folder import WorkingFolder
+
+if TYPE_CHECKING:
+    from ci_lib.runner.selection.choosing import Choosing
 
 
 async def run_job(spec: JobSpec, root: Root, emit: Callable[[Event], None]) -> None:
@@ -64,11 +70,21 @@ async def run_job(spec: JobSpec, root: Root, emit: Callable[[Event], None]) -> N
         predicted = prediction.of_suite(spec.files or spec.suite.tests, spec.root, root.env)
         patch_check.of_python(job)
         pool = DevicePool(family, machine.devices, spec.suite, emit)
+        choosing = _choosing(job) if spec.suite.records_passes else None
+        if choosing and choosing.leaves_out_everything():
+            return
         await pool.settle()
-        scheduler = Scheduler(job, pool)
+        scheduler = Scheduler(job, pool, choosing)
         keepers = Keepers(job, parents, stack.enter_context(scheduler.view()))
         stack.callback(lambda: last_failed.update(job.collection.last_failed_file, job.verdicts.values()))
-        await _run(job, scheduler, keepers, predicted)
+        await _run(job, scheduler, keepers, predicted, choosing)
+
+
+def _choosing(job: JobContext) -> Choosing:
+    from ci_lib.runner.selection.choosing import Choosing  # other jobs should not pay for the import
+    from ci_lib.runner.selection.selector import Selector
+
+    return Choosing(job, Selector(job, input_log.folder_in(str(job.scratch))))
 
 
 def _check(spec: JobSpec, family: Family, machine: Machine) -> None:
@@ -89,13 +105,24 @@ def _refusal(spec: JobSpec, machine: Machine) -> str | None:
     return gates.refusal(suite.requires, machine) or gates.refusal(Gate(devices=ranks), machine)
 
 
-async def _run(job: JobContext, scheduler: Scheduler, keepers: Keepers, predicted: Sequence[Import]) -> None:
-    suite = job.suite
-    await keepers.parents.wait_for_root()
-    if job.machine.devices and not job.why_cold and not suite.commands:
+async def _try_fork(job: JobContext, scheduler: Scheduler, keepers: Keepers) -> None:
+    if job.machine.devices and not job.why_cold and not job.suite.commands:
         async with scheduler.lease(1, one_off_gangs.TRIAL) as (lease, held):
             await one_off_gangs.try_fork(job, keepers, lease, held)
 
+
+async def _run(
+    job: JobContext,
+    scheduler: Scheduler,
+    keepers: Keepers,
+    predicted: Sequence[Import],
+    choosing: Choosing | None,
+) -> None:
+    suite = job.suite
+    await keepers.parents.wait_for_root()
+    may_need_no_device = bool(choosing) and suite.launch != "torchrun"
+    if not may_need_no_device:
+        await _try_fork(job, scheduler, keepers)
     found = await _find_tests(job, scheduler, keepers, predicted)
     patch_check.of_workers(job)
     if found.output or found.is_listing:
@@ -104,7 +131,19 @@ async def _run(job: JobContext, scheduler: Scheduler, keepers: Keepers, predicte
             job.emit(Listed())
         return
     job.coverage_parts.mkdir()
-    runnable = batches.group(_announce(job, found), suite.span_files)
+    if choosing and found.gangs:
+        choosing.selector.take_collection(found.gangs)
+    if choosing and job.spec.explain:
+        choosing.explain(
+            batches.group(_announce(replace(job, emit=_only_notes(job)), found, choosing), suite.span_files)
+        )
+        return
+    runnable = every_batch = batches.group(_announce(job, found, choosing), suite.span_files)
+    settled = [*found.uncollected.values(), *job.verdicts.values()]
+    if choosing:
+        runnable = choosing.to_run(every_batch)
+    if runnable and may_need_no_device:
+        await _try_fork(job, scheduler, keepers)
     notices.before_tests(job)
     keepers.parents.expected_gangs = len(runnable)
     first_session = FirstSession(job, keepers, found.session) if found.session else None
@@ -112,8 +151,9 @@ async def _run(job: JobContext, scheduler: Scheduler, keepers: Keepers, predicte
         await first_session.prepare_for(runnable)
     await scheduler.run(runnable, keepers, first_session)
     await keepers.retire_idle()
-    if first_session:
-        await first_session.finish()
+    has_session_failed = bool(first_session and not await first_session.finish())
+    if choosing:
+        choosing.finish(every_batch, has_session_failed, settled)
     if job.collection.coverage and runnable:
         await one_off_gangs.report_coverage(job, keepers)
     await keepers.retire_idle()
@@ -144,7 +184,17 @@ async def _find_tests(
     return found
 
 
-def _announce(job: JobContext, found: Discovery) -> list[Case]:
+def _only_notes(job: JobContext) -> Callable[[Event], None]:
+    def emit(event: Event) -> None:
+        if isinstance(event, Verdict):
+            job.emit(Note(f"{'run ' if event.outcome.is_bad else 'skip'}  {event.test}: {event.message}"))
+        elif isinstance(event, Note):
+            job.emit(event)
+
+    return emit
+
+
+def _announce(job: JobContext, found: Discovery, choosing: Choosing | None) -> list[Case]:
     """Says which tests are this job's, settles those that will not run, and returns the others."""
     spec, suite = job.spec, job.suite
     cases = [
@@ -165,9 +215,11 @@ def _announce(job: JobContext, found: Discovery) -> list[Case]:
     if spec.only:
         mine = _named(job, everything, everything if are_files else [verdict.test for verdict in uncollected])
     elif spec.shard:
-        units = [[case.id for case in batch] for batch in batches.group(cases, suite.span_files)]
+        units: tuple[list[list[str]], ...] = ([], [[verdict.test] for verdict in uncollected])
+        for batch in batches.group(cases, suite.span_files):
+            units[not choosing or choosing.is_affected_everywhere(batch)].append([case.id for case in batch])
         estimates = Estimates(batches.by_file(spec.durations) if are_files else spec.durations)
-        mine = batches.share_of(spec.shard, units + [[v.test] for v in uncollected], estimates)
+        mine = {test for kind in units for test in batches.share_of(spec.shard, kind, estimates)}
     elsewhere = tuple(test for test in everything if test not in mine) if spec.shard else ()
     base = os.path.relpath(job.collection.rootdir or spec.root, spec.root)
     base = "" if base == "." else base

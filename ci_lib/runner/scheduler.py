@@ -8,6 +8,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from ci_lib.decisions import scheduling
 from ci_lib.decisions.scheduling import Capacity, Queued
@@ -21,9 +22,16 @@ from ci_lib.runner.forking.keepers import Keepers
 from ci_lib.runner.gangs.gang import Lease
 from ci_lib.runner.script_run import ScriptRun
 
+if TYPE_CHECKING:
+    from ci_lib.runner.selection.choosing import Choosing
+
 
 class Scheduler:
-    def __init__(self, job: JobContext, pool: DevicePool) -> None:
+    def __init__(self, job: JobContext, pool: DevicePool, choosing: Choosing | None = None) -> None:
+        self._choosing = choosing
+        self._earlier_parts: dict[
+            Batch, tuple[Batch, list[BatchRun]]
+        ] = {}  # of the batches that were put off
         self._job, self._pool, self._chips = job, pool, pool.chips
         self._keepers: Keepers
         self._first_session: FirstSession | None = None
@@ -106,12 +114,22 @@ class Scheduler:
             kind = ScriptRun if first.style is Style.SCRIPT else BatchRun
             lease = session.gang.lease if session else Lease(held.devices, ports, held.pauses)
             batch_run = kind(job, self._keepers, lease, held, entry.batch, self._is_side_by_side)
+            started = time.monotonic()
             put_off = await batch_run.run(session)
+        whole, runs = self._earlier_parts.pop(entry.batch, (entry.batch, []))
+        runs.append(batch_run)
         if put_off:
+            self._earlier_parts[put_off] = whole, runs
             queue.append(self._entry(put_off, Estimates({})))
             self._batches_left[first.file] += 1
         # Not after an exception: the gang may be alive then, and its chips go when the runner has ended it.
         held.release()
+        if self._choosing and not put_off:
+            gangs, given = (
+                [gang for run in runs for gang in run.gangs],
+                [one for run in runs for one in run.given],
+            )
+            self._choosing.has_run(whole, gangs, given, time.monotonic() - started)
         self._batches_left[first.file] -= 1
         if first.file and not self._batches_left[first.file]:
             await self._keepers.retire_idle(first.file)

@@ -118,7 +118,7 @@ class ScriptRun(BatchRun):
         unnamed = (test.id for test in collection.tests if not self._is_named(test.id))
         job.emit(Collected(names, left_out=(*collection.left_out, *unnamed)))
         for problem in problems:
-            job.give(joint_verdict(problem.id, [problem.result]))
+            self._give(joint_verdict(problem.id, [problem.result]))
             self._has_failed |= problem.result.fate is not Fate.SKIPPED
         for test in tests:
             case = settle(test, job.suite)
@@ -130,13 +130,13 @@ class ScriptRun(BatchRun):
                     f"under --launch script, an override's `env` applies only if it covers all of {self._label}"
                 )
             if test.ranks is not None:
-                job.give(
+                self._give(
                     verdicts.without_result(
                         case.id, "a marked test gets its ranks only without --launch script"
                     )
                 )
             elif reason := gates.skip_reason(case, job.machine):
-                job.give(verdicts.skipped(case.id, reason))
+                self._give(verdicts.skipped(case.id, reason))
             else:
                 self._pending.append(case)
 
@@ -179,4 +179,4 @@ class ScriptRun(BatchRun):
 
     def _give_for_file(self, verdict: Verdict) -> Verdict:
         self._job.emit(Collected((verdict.test,)))
-        return self._job.give(verdict)
+        return self._give(verdict)

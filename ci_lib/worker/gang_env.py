@@ -8,19 +8,25 @@ import posix  # its functions are those of `os`, which tests patch
 
 from ci_lib.model.ipc.gang_files import (
     GANG_VARIABLE,
+    INPUTS_VARIABLE,
     KEEPER_VARIABLE,
     LEASE_VARIABLE,
     PORTS_VARIABLE,
     intact_file,
 )
 
+TYPE_CHECKING = False  # `typing` is slow to import
+if TYPE_CHECKING:
+    from typing import Any
+
 variables: dict[str, str] = {}
+recorder: Any = None  # `worker.inputs.recorder`, if this process records its inputs
 worker_pid = 0  # of the process that the runner has started
 _outputs: list[object] = []
 
 
 def note() -> None:
-    names = (GANG_VARIABLE, KEEPER_VARIABLE, PORTS_VARIABLE, LEASE_VARIABLE)
+    names = (GANG_VARIABLE, KEEPER_VARIABLE, PORTS_VARIABLE, LEASE_VARIABLE, INPUTS_VARIABLE)
     variables.update({name: os.environ[name] for name in names if name in os.environ})
     note_outputs()
 

@@ -37,6 +37,8 @@ def take_up(task: Task, kept: Collection[str] = ()) -> None:
     os.chdir(task.cwd)
     tempfile.tempdir = None
     gang_env.note()
+    if gang_env.recorder:
+        gang_env.recorder.join_gang()
     device_masks.apply_again()
     gang_env.worker_pid = os.getpid()
     import_hook.stop_recording_stacks()

@@ -8,6 +8,7 @@ SEED_VARIABLE = "CI_LIB_SEED"
 CELL_VARIABLE = "CI_LIB_CELL"  # its id; with none named, the backend and the device
 WORKDIR_VARIABLE = "CI_LIB_WORKDIR"
 COVER_VARIABLE = "CI_LIB_COVER"  # the working folder, if it is a private one
+INPUTS_VARIABLE = "CI_LIB_INPUTS"  # under `--affected`, the folder in which processes log their inputs
 RECORD_VARIABLE = "CI_LIB_RECORD_BASELINES"
 
 # Real-time signals, which tests do not use.

@@ -117,7 +117,7 @@ class JobRecord:
         for verdict in self.verdicts():
             if verdict.outcome.is_bad:
                 codes.append(Exit.INFRASTRUCTURE if verdict.infrastructure else Exit.FAILED)
-            elif verdict.outcome is not Outcome.SKIPPED:
+            elif verdict.outcome is not Outcome.SKIPPED or verdict.passed_in:
                 codes.append(Exit.PASSED)
         return int(worst_exit(codes))
 
@@ -144,11 +144,12 @@ class JobRecord:
 
 
 def _counts(verdicts: list[Verdict]) -> list[str]:
-    counts = Counter(verdict.outcome for verdict in verdicts)
+    counts = Counter(verdict.outcome for verdict in verdicts if not verdict.passed_in)
+    unchanged = len(verdicts) - sum(counts.values())
     return [
         counted(counts[outcome], "error")
         if outcome is Outcome.ERROR
         else f"{counts[outcome]} {outcome.value}"
         for outcome in Outcome
         if counts[outcome]
-    ]
+    ] + [f"{unchanged} unchanged and not run"] * bool(unchanged)

@@ -124,6 +124,9 @@ class Verdict:
     calls: str = ""  # the ranks' last collectives, side by side
     earlier_tests: tuple[str, ...] = ()  # that had run on the same ranks
     chips: tuple[int, ...] = ()  # the physical ids of its gang's devices
+    # Of a skip by `--affected`: the run in which the test passed, and the time that it took there.
+    passed_in: str = ""
+    saved: float = 0.0
 
     @property
     def is_own_failure(self) -> bool:

@@ -24,6 +24,15 @@ def skipped(test: str, reason: str) -> Verdict:
     return Verdict(test, Outcome.SKIPPED, reason)
 
 
+def unchanged(earlier: Verdict, run: str, seconds: float) -> Verdict:
+    """For a test that does not run, since nothing that it depends on has changed."""
+    if earlier.outcome is Outcome.SKIPPED:
+        return replace(skipped(earlier.test, f"{earlier.message} (as in run {run})"), saved=seconds)
+    what = "passed" if earlier.outcome is Outcome.PASSED else "failed as expected"
+    message = f"not run: unchanged since it {what} in run {run}"
+    return replace(skipped(earlier.test, message), passed_in=run, saved=seconds)
+
+
 def expected_failure(test: str, ranks: Sequence[RankResult]) -> Verdict:
     reason = str(ranks[0].xfail).removeprefix("reason: ")  # as pytest 7 puts it
     message = f"expected failure: {reason}".rstrip(": ")

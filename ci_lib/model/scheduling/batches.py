@@ -45,6 +45,7 @@ class Case:
     ignore_collectives: bool = False
     env: tuple[tuple[str, str], ...] = ()  # besides the suite's
     xfail: str | None = None
+    inputs: tuple[str, ...] = ()  # besides the suite's
     is_plain: bool = False  # it runs again, alone, in the project's own folder and the caller's TMPDIR
     why_cold: str = ""
     is_repeat: bool = False  # it has its verdict, and runs again only for what it leaves to later tests
@@ -106,6 +107,7 @@ def _overridden(case: Case, override: Override) -> Case:
         ignore_collectives=case.ignore_collectives or override.ignore_collectives,
         env=tuple({**dict(case.env), **override.env}.items()),
         xfail=case.xfail if override.xfail is None else override.xfail,
+        inputs=(*case.inputs, *override.inputs),
     )
 
 

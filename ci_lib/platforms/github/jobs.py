@@ -91,7 +91,7 @@ class WorkflowJobs:
     def _add(self, nodes: Sequence[Node]) -> None:
         first, is_image = nodes[0], nodes[0].kind is Kind.IMAGE
         matrix = _Matrix([self._row(node, shard) for node in nodes for shard in range(1, node.shards + 1)])
-        needs = [PREPARE] * (first.shards > 1 or bool(first.condition.changes))
+        needs = [PREPARE] * (first.reads_carried_files or bool(first.condition.changes))
         needs += dict.fromkeys(self._id_of[need] for node in nodes for need in node.needs)
         job = {
             "name": matrix["name"],
@@ -155,7 +155,7 @@ class WorkflowJobs:
         found = [steps.CHECKOUT]
         if matrix["inputs"] != "none":
             found += steps.download(matrix["inputs"])
-        found += [steps.download_carried()] * (node.shards > 1)
+        found += [steps.download_carried()] * node.reads_carried_files
         if node.kind is Kind.IMAGE:
             return [*found, *self._get_buildctl(), self._script(node, matrix)]
         found += [*(steps.cache(one, matrix["cell"]) for one in node.step.cache), self._script(node, matrix)]
@@ -217,7 +217,7 @@ class WorkflowJobs:
             **self._anywhere(),
             "continue-on-error": True,
             "outputs": outputs,
-            "steps": [*finding, *steps.restore_carried(self._name)],
+            "steps": [*finding, *steps.restore_carried(self._name, self._graph.records_passes)],
         }
 
     def _closing(self) -> dict[str, object]:
@@ -245,7 +245,7 @@ class WorkflowJobs:
             steps.download_carried(),
             steps.run("Report", [*lines, *map(text.command, self._graph.report_lines)], env),
             steps.upload_as_it_is("report", scripts.REPORT, steps.UNLESS_CANCELLED),
-            steps.save_carried(self._name),
+            *steps.save_carried(self._name, self._graph.records_passes),
         ]
 
     def _anywhere(self) -> dict[str, object]:

@@ -12,7 +12,7 @@ from ci_lib.model.slugs import digest, slug
 from ci_lib.platforms.conditions import globs
 from ci_lib.platforms.github import text
 from ci_lib.platforms.github.text import expression
-from ci_lib.platforms.scripts import CARRIED, INSTALL, PREVIOUS
+from ci_lib.platforms.scripts import CARRIED, CARRIED_PASSES, INSTALL, PREVIOUS
 from ci_lib.platforms.writing import Inline
 
 Step = dict[str, object]
@@ -101,25 +101,31 @@ def cache(one: Cache, cell: str) -> Step:
     return {"uses": "actions/cache@v4", "with": {"path": "\n".join(map(text.value, one.paths)), **keys}}
 
 
-def restore_carried(workflow: str) -> list[Step]:
+def restore_carried(workflow: str, with_passes: bool) -> list[Step]:
     """One job reads the cache for all: shards that saw different durations would split differently."""
-    settings = {**_carried(workflow), "restore-keys": f"ci-lib-{workflow}-run"}
-    return [
-        {"uses": "actions/cache/restore@v4", "with": settings},
-        upload_as_it_is(_PREVIOUS_ARTIFACT, "\n".join(CARRIED)),
+    carried = _carried(workflow, with_passes)
+    restoring: list[Step] = [
+        {"uses": "actions/cache/restore@v4", "with": {"path": path, "key": key + _RUN, "restore-keys": key}}
+        for key, path in carried.items()
     ]
+    return [*restoring, upload_as_it_is(_PREVIOUS_ARTIFACT, "\n".join(carried.values()))]
 
 
 def download_carried() -> Step:
     return _download(_PREVIOUS_ARTIFACT, PREVIOUS)
 
 
-def save_carried(workflow: str) -> Step:
-    return {"uses": "actions/cache/save@v4", "if": UNLESS_CANCELLED, "with": _carried(workflow)}
+def save_carried(workflow: str, with_passes: bool) -> list[Step]:
+    return [
+        {"uses": "actions/cache/save@v4", "if": UNLESS_CANCELLED, "with": {"path": path, "key": key + _RUN}}
+        for key, path in _carried(workflow, with_passes).items()
+    ]
 
 
-def _carried(workflow: str) -> dict[str, str]:
-    return {"path": "\n".join(CARRIED), "key": f"ci-lib-{workflow}-run{_RUN}"}
+def _carried(workflow: str, with_passes: bool) -> dict[str, str]:
+    """Paths by key. A pull request reads its base branch's entries, and GitHub keeps its own apart from them."""
+    passes = {"ci-lib.passes-run": CARRIED_PASSES} if with_passes else {}
+    return {f"ci-lib-{workflow}-run": "\n".join(CARRIED), **passes}
 
 
 def find_changes(outputs: dict[tuple[str, ...], str]) -> list[Step]:

@@ -49,6 +49,9 @@ def generate(setting: Setting, graphs: Sequence[Graph], include_as: str = "") ->
             setting.warn(
                 f"GitLab does not read `cron`. Set the time of {name} under Build > Pipeline schedules."
             )
+    recording = [one.report_job for one, graph in zip(workflows, graphs) if graph.records_passes]
+    for one in workflows:
+        one.fetch_passes(recording)
     images = [node for graph in graphs for node in graph.nodes if node.kind is Kind.IMAGE]
     if not all(node.has_builder for node in images):
         setting.warn(

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import shlex
+from collections.abc import Sequence
 
 from ci_lib.model.errors import Exit, UsageError
 from ci_lib.model.pipeline import GitLab, Step
@@ -10,9 +12,9 @@ from ci_lib.model.slugs import digest, slug
 from ci_lib.platforms.conditions import Condition
 from ci_lib.platforms.gitlab.names import Names
 from ci_lib.platforms.gitlab.rules import rules
-from ci_lib.platforms.gitlab.templates import BASE, BUILD, DIND, FIRST_STAGE, LAST_STAGE, TEST
+from ci_lib.platforms.gitlab.templates import BASE, BUILD, DIND, FETCH_PASSES, FIRST_STAGE, LAST_STAGE, TEST
 from ci_lib.platforms.graph import Graph, Kind, Node
-from ci_lib.platforms.scripts import CARRIED, PREVIOUS, REPORT, RESULTS
+from ci_lib.platforms.scripts import CARRIED, CARRIED_PASSES, PREVIOUS, REPORT, RESULTS
 from ci_lib.platforms.writing import Inline, merged
 
 MAX_NEEDS, MAX_CACHES, MAX_KEY_FILES = 50, 4, 2
@@ -37,11 +39,18 @@ class WorkflowJobs:
         self._common = self._add(
             {"rules": rules(trigger, Condition()), "interruptible": interruptible}, hidden=True
         )
+        self._previous_script = [f"mkdir -p {REPORT} && mv {REPORT} {PREVIOUS}"]
+        self.report_job = ""
         self._previous = self._add_previous() if graph.report_lines else ""
         for node in graph.nodes:
             self._name_of[node] = self._add_image(node) if node.kind is Kind.IMAGE else self._add_job(node)
         if graph.report_lines:
             self._add_report()
+
+    def fetch_passes(self, report_jobs: Sequence[str]) -> None:
+        """A merge request cannot read the cache of a protected branch, but it can read its artifacts."""
+        if self._graph.records_passes and report_jobs:
+            self._previous_script += [FETCH_PASSES, shlex.join(["fetch_passes", *report_jobs])]
 
     def _add_previous(self) -> str:
         """One job reads the cache for all: shards that saw different durations would split differently."""
@@ -52,7 +61,7 @@ class WorkflowJobs:
             **self._anywhere(),
             "allow_failure": True,
             "cache": self._carried(policy="pull"),
-            "script": [f"mkdir -p {REPORT} && mv {REPORT} {PREVIOUS}"],
+            "script": self._previous_script,
             "artifacts": Inline(paths=(PREVIOUS,)),
         }
         return self._add(job, "previous")
@@ -112,7 +121,7 @@ class WorkflowJobs:
             # Unlike `needs`, this has no limit.
             "dependencies": [self._previous, *map(self._name_of.__getitem__, self._graph.suites)],
         }
-        self._add(job, "report")
+        self.report_job = self._add(job, "report")
 
     def _waits(self, node: Node) -> dict[str, object]:
         """Past GitLab's limit on `needs`, a job waits for all earlier stages instead."""
@@ -120,8 +129,8 @@ class WorkflowJobs:
             (self._name_of[need], bool(need.artifacts) or node.takes_results_of(need), _is_optional(need))
             for need in node.needs
         ]
-        needs += [(self._previous, True, False)] * (node.shards > 1)
-        if sum(need.shards for need in node.needs) + (node.shards > 1) > MAX_NEEDS:
+        needs += [(self._previous, True, False)] * node.reads_carried_files
+        if sum(need.shards for need in node.needs) + node.reads_carried_files > MAX_NEEDS:
             return {"dependencies": tuple(name for name, has_files, _ in needs if has_files)}
         entries = [
             Inline(job=name, artifacts=None if has_files else False, optional=is_optional or None)
@@ -172,8 +181,10 @@ class WorkflowJobs:
     def _anywhere(self) -> dict[str, object]:
         return {"image": self._gitlab.image, "tags": self._gitlab.tags or None}
 
-    def _carried(self, **settings: str) -> dict[str, object]:
-        return Inline(key=f"ci-lib-{self._name}-$CI_COMMIT_REF_SLUG", paths=CARRIED, **settings)
+    def _carried(self, **settings: str) -> object:
+        own = Inline(key=f"ci-lib-{self._name}-$CI_COMMIT_REF_SLUG", paths=CARRIED, **settings)
+        passes = Inline(key="ci-lib.passes-$CI_COMMIT_REF_SLUG", paths=(CARRIED_PASSES,), **settings)
+        return [own, passes] if self._graph.records_passes else own
 
 
 def _is_optional(node: Node) -> bool:

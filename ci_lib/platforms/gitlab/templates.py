@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from ci_lib.model.errors import Exit
+from ci_lib.model.passes import PASSES
 from ci_lib.model.pipeline import Pipeline
-from ci_lib.platforms.scripts import DEADLINE, INSTALL, LOG_IN, RESULTS, USE_CANN
+from ci_lib.platforms.scripts import CARRIED_PASSES, DEADLINE, INSTALL, LOG_IN, PREVIOUS, RESULTS, USE_CANN
 from ci_lib.platforms.writing import Inline
 
 BASE = ".ci-lib"
@@ -20,6 +21,25 @@ for _ in $(seq 60); do
   "$ci_lib_home/bin/python" -I -c 'import docker; docker.from_env(timeout=5).ping()' 2>/dev/null && break
   sleep 2
 done
+"""
+# From the default branch's last successful pipeline. A redirect to object storage must not get the token.
+FETCH_PASSES = f"""\
+fetch_passes() {{
+  [ -f {PREVIOUS}/{PASSES} ] || python3 -I - "$@" <<'END'
+import os, pathlib, sys, urllib.parse, urllib.request
+branch = urllib.parse.quote(os.environ["CI_DEFAULT_BRANCH"], safe="")
+project = "{{CI_API_V4_URL}}/projects/{{CI_PROJECT_ID}}".format_map(os.environ)
+for job in sys.argv[1:]:
+    query = urllib.parse.urlencode({{"job": job}})
+    request = urllib.request.Request(f"{{project}}/jobs/artifacts/{{branch}}/raw/{CARRIED_PASSES}?{{query}}")
+    request.add_unredirected_header("JOB-TOKEN", os.environ["CI_JOB_TOKEN"])
+    try:
+        pathlib.Path("{PREVIOUS}/{PASSES}").write_bytes(urllib.request.urlopen(request, timeout=300).read())
+        break
+    except OSError as error:
+        print(f"No record of passes from {{job}}: {{error}}")
+END
+}}
 """
 _LATER_FAULTS = ("runner_system_failure", "runner_external_dependency_failure", "runner_interrupted")
 

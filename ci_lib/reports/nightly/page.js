@@ -6,8 +6,8 @@ const { suites, texts } = JSON.parse(document.getElementById("data").textContent
 const form = document.querySelector("form");
 const [rows, about, more] = ["rows", "about", "more"].map((id) => document.getElementById(id));
 const PAGE = 100;
-const WORDS = { F: "failed", E: "error", "?": "error", "~": "flaky", ".": "passed", x: "xfailed", s: "skipped" };
-const SIGNS = { failed: "✕", error: "!", flaky: "~", passed: "✓", xfailed: "✓", skipped: "–" };
+const WORDS = { F: "failed", E: "error", "?": "error", "~": "flaky", ".": "passed", x: "xfailed", s: "skipped", "=": "unchanged" };
+const SIGNS = { failed: "✕", error: "!", flaky: "~", passed: "✓", xfailed: "✓", skipped: "–", unchanged: "=" };
 const SHOWN = {
   all: () => true,
   problems: (one) => "FE?".includes(one.mark),

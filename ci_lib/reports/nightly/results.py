@@ -19,7 +19,7 @@ from ci_lib.reports.failure_text import rerun_command
 from ci_lib.reports.nightly.signatures import signature
 
 # What became of a test in a job. These marks are stored in report.json.
-ABSENT, SKIPPED, XFAILED, PASSED, FLAKY, LOST, FAILED, ERROR = BEST_TO_WORST = tuple("-sx.~?FE")
+ABSENT, SKIPPED, UNCHANGED, XFAILED, PASSED, FLAKY, LOST, FAILED, ERROR = BEST_TO_WORST = tuple("-s=x.~?FE")
 BAD = (LOST, FAILED, ERROR)  # LOST is an error that the machine is to blame for
 GOOD = (PASSED, FLAKY)
 WORDS = {
@@ -30,6 +30,7 @@ WORDS = {
     FLAKY: "flaky",
     XFAILED: "xfailed",
     SKIPPED: "skipped",
+    UNCHANGED: "unchanged",
 }
 
 _MARKS = {
@@ -145,7 +146,9 @@ def summarise(job: JobRecord, folder: str, room: int) -> Result:
         elsewhere=tuple(map(sys.intern, job.elsewhere)),
         marks=marks,
         failures=_failures(failed, job, folder, room),
-        skips={test: sys.intern(v.message) for test, v in verdicts.items() if marks[test] == SKIPPED},
+        skips={
+            test: sys.intern(v.message) for test, v in verdicts.items() if marks[test] in (SKIPPED, UNCHANGED)
+        },
         durations={test: v.seconds for test, v in verdicts.items() if v.seconds and marks[test] != LOST},
         timings=tuple(timing for verdict in verdicts.values() for timing in timings_of(verdict)),
     )
@@ -154,6 +157,8 @@ def summarise(job: JobRecord, folder: str, room: int) -> Result:
 def _mark(verdict: Verdict, job: JobRecord) -> str:
     if verdict.outcome.is_bad and verdict.infrastructure:
         return LOST
+    if verdict.passed_in:
+        return UNCHANGED
     is_flaky = verdict.outcome is Outcome.PASSED and job.is_flaky(verdict.test)
     return FLAKY if is_flaky else _MARKS[verdict.outcome]
 

@@ -34,10 +34,13 @@ class FirstSession:
         is_plain_file = (
             first and first.style is Style.FILE and not (first.why_cold or first.env or job.clashing)
         )
+        # The trial fork may have failed since this session was forked.
+        is_trusted = not job.why_cold or bool(self._waiting and self._waiting.gang.workers[0].task.why_cold)
         is_in_place = job.suite.private_folder and not job.folder.wants_covers(is_side_by_side=False)
         may_hold_device = effects.hazard and job.machine.devices  # which would then never be found free
         self._is_reserved = bool(
             is_plain_file
+            and is_trusted
             and is_in_place
             and not (job.spec.debug or job.collection.coverage or may_hold_device)
         )
@@ -73,13 +76,19 @@ class FirstSession:
         if effects.why_cold and not job.why_cold and has_batches:
             await keepers.parents.start_anew(keepers.view, effects.why_cold)
 
-    async def finish(self) -> None:
+    async def finish(self) -> bool:
+        """Says whether it has ended well."""
+        is_well = True
         if self._waiting:
             gang = self._waiting.gang
             if gang.workers[0].is_connected:
                 if self._keepers.first_session:
                     await gang.workers[0].ping()
-                await session_ends.finish(gang, "", tuple(self._job.verdicts.values()), is_whole=True)
+                is_well = await session_ends.finish(
+                    gang, "", tuple(self._job.verdicts.values()), is_whole=True
+                )
                 if crash := await session_ends.see_out(gang, ""):
                     self._job.add_case(crash)
+                    is_well = False
             await self._waiting.end(self._keepers, is_first_session=True)
+        return is_well

@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 
 from ci_lib.imports import kinds
 from ci_lib.linux.processes import libc
+from ci_lib.worker import gang_env
 
 _STARTED_AS = os.getpid()
 _FAILED_TO_FLUSH = 120
@@ -69,6 +70,8 @@ def run_then_exit(body: Callable[[], object], is_program: bool = False) -> NoRet
         if not _flush(sys.stdout) & _flush(sys.stderr):
             code = _FAILED_TO_FLUSH
         libc.fflush(None)
+        if gang_env.recorder:
+            gang_env.recorder.finish()
         if code < 0:
             signal.signal(-code, signal.SIG_DFL)
             signal.raise_signal(-code)

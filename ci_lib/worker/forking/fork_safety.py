@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import functools
 import os
 import posix
 import signal
@@ -17,6 +16,7 @@ from ci_lib.linux import processes
 from ci_lib.model.ipc.gang_files import LEASE_VARIABLE
 from ci_lib.model.ipc.protocol import Task
 from ci_lib.worker.forking import preloaded
+from ci_lib.worker.patches.unbound import Unbound
 
 _COUNT_SECONDS = 30
 
@@ -102,7 +102,7 @@ def on_call(owner: Any, name: str, note: Callable[..., None]) -> Iterator[None]:
             note(*args, **kwargs)
         return function(*args, **kwargs)
 
-    replacement = _Unbound(noted, function)
+    replacement = Unbound(noted, function)
     setattr(owner, name, replacement)
     try:
         yield
@@ -110,23 +110,6 @@ def on_call(owner: Any, name: str, note: Callable[..., None]) -> Iterator[None]:
         is_on = False
         if getattr(owner, name) is replacement:
             setattr(owner, name, function)
-
-
-class _Unbound:
-    """Like a built-in function, it does not become a method when a class holds it."""
-
-    def __init__(self, call: Callable[..., Any], original: Any) -> None:
-        functools.update_wrapper(self, original)
-        self._call, self._original = call, original
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call(*args, **kwargs)
-
-    def __eq__(self, other: object) -> bool:
-        return other is self or other is self._original
-
-    def __hash__(self) -> int:
-        return hash(self._original)
 
 
 def caller(skipping: tuple[str, ...] = ()) -> tuple[str, str]:

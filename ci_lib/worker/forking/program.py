@@ -94,6 +94,8 @@ def prepare(request: ProgramRequest) -> None:
     import_hook.record_stacks(on_crash=False)
     import_hook.watch_if_ranked()
     gang_env.note_outputs()
+    if gang_env.recorder:
+        gang_env.recorder.begin_program(command.words)
     tempfile.tempdir = None
     if process := sys.modules.get("multiprocessing.process"):
         vars(process).update(ORIGINAL_DIR=request.folder)

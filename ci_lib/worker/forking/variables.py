@@ -48,9 +48,10 @@ def current() -> dict[str, str]:
 
 
 def replace_all(env: Mapping[str, str]) -> None:
-    for name in os.environ.keys() - env.keys():
+    present = dict(os.environ)  # unlike a look at each, a copy does not count as reading them
+    for name in present.keys() - env.keys():
         del os.environ[name]
-    os.environ.update({name: value for name, value in env.items() if os.environ.get(name) != value})
+    os.environ.update({name: value for name, value in env.items() if present.get(name) != value})
 
 
 def changed(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:

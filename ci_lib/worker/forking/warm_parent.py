@@ -19,6 +19,7 @@ from typing import NoReturn, Union
 from ci_lib.imports import kinds
 from ci_lib.linux import memory, processes
 from ci_lib.model.ipc.import_log import Import
+from ci_lib.worker import gang_env
 from ci_lib.worker.forking import fast_exit, preloaded, preloading, program, variables
 from ci_lib.worker.forking.preloading import Unsafe
 from ci_lib.worker.forking.program import ProgramRequest
@@ -81,6 +82,8 @@ def serve_for_ever(connection: socket.socket) -> NoReturn:
     processes.set_name(processes.WARM_PARENT_NAME)
     os.setpgid(0, 0)  # out of the way of a test that signals its own group
     import_hook.stop_recording_stacks()
+    if gang_env.recorder:
+        gang_env.recorder.run_no_tests()
     with open(os.devnull, "r+") as nothing:  # so that it holds no pipe open
         for fd in (0, 1, 2):
             os.dup2(nothing.fileno(), fd)
@@ -165,6 +168,8 @@ def _next_layer(request: ProgramRequest) -> list[Import]:
 
 
 def _grow(connection: socket.socket, request: ProgramRequest, layer: list[Import]) -> None:
+    if gang_env.recorder:
+        gang_env.recorder.run_no_tests()
     os.chdir(request.folder)
     variables.replace_all(request.env)
     sys.path[:] = request.path

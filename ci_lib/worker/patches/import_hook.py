@@ -15,6 +15,7 @@ from types import ModuleType
 from ci_lib.imports import patch_table
 from ci_lib.model.ipc.gang_files import (
     COVER_VARIABLE,
+    INPUTS_VARIABLE,
     LEASE_VARIABLE,
     STACK_SIGNAL,
     complaints_file,
@@ -40,6 +41,9 @@ _stack_file = -1
 
 def install() -> None:
     gang_env.note()
+    if INPUTS_VARIABLE in os.environ:
+        gang_env.recorder = importlib.import_module("ci_lib.worker.inputs.recorder")
+        gang_env.recorder.install(os.environ[INPUTS_VARIABLE])
     record_stacks(on_crash=False)
     watch_if_ranked()
     keep_to_lease(dict(os.environ))
@@ -119,6 +123,8 @@ class _PatchingFinder:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
+        if gang_env.recorder:
+            gang_env.recorder.search(name, path)
         if name not in _PATCHES:
             return None
         others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))

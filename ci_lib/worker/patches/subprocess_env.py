@@ -40,6 +40,8 @@ def follow_subprocesses(module: ModuleType) -> None:
         if lacking:
             args = (*args[:at], {**env, **lacking}, *args[at + 1 :])
         execute(self, *args)
+        if gang_env.recorder:
+            _record_start(self.pid, args[0], args[1], args[shell], args[at - 1], given)
         asked = sys._getframe(1).f_locals  # of `Popen.__init__`
         with contextlib.suppress(Exception):
             _programs().report_start(self, asked.get("stdout"), asked.get("stderr"))
@@ -55,6 +57,13 @@ def follow_subprocesses(module: ModuleType) -> None:
     _start_warm()
     if hasattr(module, "_fork_exec"):  # from Python 3.11
         vars(module)["_fork_exec"] = _posixsubprocess.fork_exec
+
+
+def _record_start(pid: int, command: Any, program: Any, is_shell: bool, folder: Any, env: Any) -> None:
+    first = command if isinstance(command, (str, bytes, os.PathLike)) else command[0]
+    name = os.fsdecode(program or ("sh" if is_shell else first))
+    paths = [name] if "/" in name else [os.path.join(entry, name) for entry in os.get_exec_path(env)]
+    gang_env.recorder.start_program(name, pid, _may_be_python(list(map(os.fsencode, paths)), folder))
 
 
 class _Watched:

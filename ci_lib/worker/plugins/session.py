@@ -34,7 +34,7 @@ from ci_lib.model.ipc.protocol import (
     SessionEnded,
     Task,
 )
-from ci_lib.worker import in_flight, ledger, process_setup
+from ci_lib.worker import gang_env, in_flight, ledger, process_setup
 from ci_lib.worker.forking import expectations, fast_exit, keeper, preloaded, variables, warm_start
 from ci_lib.worker.orders import OrderReader
 from ci_lib.worker.patches import child_processes, device_masks, import_hook
@@ -124,6 +124,8 @@ class _Session:
         for module in self._task.required:
             importlib.import_module(module)
         self._seeder.spare_what_the_tests_seeded()
+        if gang_env.recorder:
+            gang_env.recorder.end_collection(self._settings.is_first and not self._task.script)
         self._channel.send(self._collection(session, error))
         if not self._settings.owns_cache:
             session_end.leave_the_cache_alone(session.config)

@@ -1,0 +1,1 @@
+"""Which changes can affect a test."""

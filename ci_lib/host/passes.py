@@ -1,0 +1,147 @@
+"""passes.sqlite: the record of passes. Each addition is one transaction, so writers may meet, or be killed."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import sqlite3
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from ci_lib.model.ipc.codec import from_plain, to_plain
+from ci_lib.model.passes import MOST_PER_BATCH, Blob, Pass, Passes
+
+FORMAT = 1
+Job = tuple[str, str]  # a suite and a cell
+
+_MOST_AGE = 30 * 86400  # before the newest entry, in seconds
+_BUSY_SECONDS = 120
+_SCHEMA = (
+    """CREATE TABLE passes (suite TEXT, cell TEXT, batch TEXT, blobs TEXT, at REAL, pass TEXT,
+       UNIQUE (suite, cell, batch, blobs))""",
+    "CREATE TABLE failures (suite TEXT, cell TEXT, batch TEXT, at REAL, UNIQUE (suite, cell, batch))",
+    "CREATE TABLE blobs (id TEXT PRIMARY KEY, content TEXT, needs TEXT)",
+    f"PRAGMA user_version = {FORMAT}",
+)
+
+
+class Unusable(Exception):
+    """The file cannot be read or written. The message says what to do."""
+
+
+def read(path: Path, job: Job) -> Passes:
+    """A file that is not there is no record yet."""
+    if not path.exists():
+        return Passes()
+    with _reading(path) as database:
+        return _read(database, job) if _has_tables(database) else Passes()
+
+
+def add(path: Path, job: Job, news: Passes) -> None:
+    with _writing(path) as database:
+        _add(database, job, news)
+
+
+def merge(sources: Iterable[Path], target: Path) -> list[str]:
+    """Returns what went wrong, in words."""
+    problems = []
+    for source in (source for source in sources if source.exists() and source.resolve() != target.resolve()):
+        try:
+            with _reading(source) as database:
+                query = "SELECT suite, cell FROM passes UNION SELECT suite, cell FROM failures"
+                for suite, cell in database.execute(query).fetchall() if _has_tables(database) else ():
+                    add(target, (_text(suite), _text(cell)), _read(database, (_text(suite), _text(cell))))
+        except Unusable as problem:
+            problems.append(str(problem))
+    with contextlib.suppress(Unusable):
+        prune(target)
+    return problems
+
+
+def prune(path: Path) -> None:
+    if not path.exists():
+        return
+    with _writing(path) as database:
+        for table in ("passes", "failures"):
+            database.execute(f"DELETE FROM {table} WHERE at < (SELECT max(at) FROM passes) - {_MOST_AGE}")
+        needed = {name for (names,) in database.execute("SELECT blobs FROM passes") for name in names.split()}
+        blobs = dict(database.execute("SELECT id, needs FROM blobs"))
+        needed.update(name for one in list(needed) for name in blobs.get(one, "").split())
+        database.executemany("DELETE FROM blobs WHERE id = ?", ((name,) for name in blobs.keys() - needed))
+
+
+def _read(database: sqlite3.Connection, job: Job) -> Passes:
+    where = "WHERE suite = ? AND cell = ?"
+    rows = database.execute(f"SELECT pass FROM passes {where} ORDER BY at DESC", _key(job))
+    passes = tuple(from_plain(Pass, json.loads(text)) for (text,) in rows)
+    blobs, wanted = {}, {name for one in passes for name in one.blobs}
+    while wanted:
+        name = wanted.pop()
+        for content, needs in database.execute("SELECT content, needs FROM blobs WHERE id = ?", (name,)):
+            blobs[name] = Blob(str(content), tuple(needs.split()))
+            wanted.update(other for other in blobs[name].needs if other not in blobs)
+    return Passes(passes, blobs, dict(database.execute(f"SELECT batch, at FROM failures {where}", _key(job))))
+
+
+def _add(database: sqlite3.Connection, job: Job, news: Passes) -> None:
+    blobs = ((name, blob.content, " ".join(blob.needs)) for name, blob in news.blobs.items())
+    database.executemany(
+        "INSERT INTO blobs VALUES (?, ?, ?) ON CONFLICT (id) DO UPDATE SET content = excluded.content "
+        "WHERE content != excluded.content",
+        blobs,
+    )
+    database.executemany(
+        "INSERT INTO failures VALUES (?, ?, ?, ?) ON CONFLICT (suite, cell, batch) DO UPDATE SET at = max(at, excluded.at)",
+        ((*_key(job), *failure) for failure in news.failures.items()),
+    )
+    database.executemany(
+        """INSERT INTO passes VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (suite, cell, batch, blobs)
+           DO UPDATE SET at = excluded.at, pass = excluded.pass WHERE excluded.at > at""",
+        (
+            (*_key(job), one.batch, " ".join(one.blobs), one.at, json.dumps(to_plain(one)))
+            for one in news.passes
+        ),
+    )
+    same = "suite = ?1 AND cell = ?2 AND batch = ?3"
+    database.executemany(
+        f"""DELETE FROM passes WHERE {same} AND (at <= (SELECT at FROM failures WHERE {same})
+            OR rowid NOT IN (SELECT rowid FROM passes WHERE {same} ORDER BY at DESC LIMIT {MOST_PER_BATCH}))""",
+        ((*_key(job), batch) for batch in {*news.failures, *(one.batch for one in news.passes)}),
+    )
+
+
+def _key(job: Job) -> tuple[str, str]:
+    return json.dumps(job[0]), json.dumps(job[1])  # SQLite takes no lone surrogate
+
+
+def _text(stored: str) -> str:
+    return str(json.loads(stored))
+
+
+def _has_tables(database: sqlite3.Connection) -> bool:
+    version = database.execute("PRAGMA user_version").fetchone()[0]
+    if version > FORMAT:
+        raise ValueError(f"a newer ci-lib wrote it, in format {version}")
+    return bool(version)
+
+
+@contextlib.contextmanager
+def _reading(path: Path, begin: str = "BEGIN") -> Iterator[sqlite3.Connection]:
+    try:
+        with contextlib.closing(sqlite3.connect(path, _BUSY_SECONDS, isolation_level=None)) as database:
+            database.execute("PRAGMA synchronous = OFF")  # after a power cut, digests show the damage
+            database.execute(begin)
+            yield database
+            database.execute("COMMIT")
+    except (sqlite3.Error, ValueError, TypeError, AttributeError) as error:
+        raise Unusable(
+            f"{path} cannot be used as a record of passes ({error}). Delete it to start afresh."
+        ) from None
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[sqlite3.Connection]:
+    with _reading(path, "BEGIN IMMEDIATE") as database:
+        for statement in () if _has_tables(database) else _SCHEMA:
+            database.execute(statement)
+        yield database

@@ -1,0 +1,96 @@
+"""What every test of a job depends on: its settings, its machine and the installed packages.
+
+Each is a digest, under a name that says what has changed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import fields
+from pathlib import Path
+
+from ci_lib.decisions.selection import checking
+from ci_lib.imports import kinds
+from ci_lib.linux import boot
+from ci_lib.model.hardware.devices import Machine
+from ci_lib.model.suite import JobSpec
+from ci_lib.runner.selection.present import Present, content_of, digest
+
+# These choose, order or repeat tests, or are in each batch's own settings.
+_WITHOUT_EFFECT = (
+    *("name", "tests", "excluded", "overrides", "retries", "jobs", "device_wait"),
+    *("affected", "audit_affected"),
+)
+# An interpreter, pytest or native code reads these, unseen.
+_VARIABLES = (
+    *(
+        "PYTHON[!PU]*",
+        "PYTHONUTF8",
+        "PYTEST_ADDOPTS",
+        "PYTEST_PLUGINS",
+        "PYTEST_DISABLE_*",
+        "LD_*",
+        "LANG",
+        "LC_*",
+        "TZ",
+    ),
+    *("OMP_*", "MKL_*", "ATEN_*", "TORCH_*", "PYTORCH_*", "GLOO_*", "NCCL_*", "CUBLAS_*", "CUDNN_*"),
+    *("CUDA_[!V]*", "HCCL_*", "ACL_*", "NPU_[!V]*", "ASCEND_[!RV]*", "TASK_QUEUE_*", "INF_NAN_*"),
+)
+
+
+def of_job(spec: JobSpec, machine: Machine, present: Present) -> dict[str, str]:
+    suite = spec.suite
+    path = [
+        entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry != boot.site_folder()
+    ]
+    values: dict[str, object] = {
+        **{
+            f"the suite's `{one.name}`": getattr(suite, one.name)
+            for one in fields(suite)
+            if one.name not in _WITHOUT_EFFECT
+        },
+        **{f"the variable {name}": present.state(f"{checking.VARIABLE} {name}") for name in _VARIABLES},
+        **{f"the version of {name}": version for name, version in machine.versions.items()},
+        **dict(_packages()),
+        "the variable PYTHONPATH": path,
+        "the cell": spec.cell,
+        "the machine's kind": (
+            machine.backend,
+            [device.name for device in machine.devices],
+            os.uname().machine,
+        ),
+        "ci-lib": [content_of(str(file)) for file in sorted(boot.PACKAGE.rglob("*.py")) if _is_in_jobs(file)],
+    }
+    return {name: digest(present.without_root(repr(value))) for name, value in values.items()}
+
+
+def _is_in_jobs(file: Path) -> bool:
+    return file.relative_to(boot.PACKAGE).parts[0] in ("worker", "runner", "decisions", "kit", "model")
+
+
+def _packages() -> Iterator[tuple[str, object]]:
+    for folder in (
+        Path(entry) for entry in sys.path if kinds.is_library(f"{entry}/") and os.path.isdir(entry)
+    ):
+        unlisted = {entry.name for entry in folder.iterdir()} - {"__pycache__"}
+        for info in sorted(folder.glob("*.dist-info")):
+            with contextlib.suppress(OSError):
+                lines = (info / "RECORD").read_text(errors="replace").splitlines()
+                # Scripts name their interpreter, and a project's own version often names its commit.
+                files = [line for line in lines if not line.startswith(("..", "__editable__", info.name))]
+                unlisted -= {info.name, *(line.partition(",")[0].partition("/")[0] for line in lines)}
+                hashed = sorted(line for line in files if not line.endswith(",,") and ".pth," not in line)
+                name = info.name.partition("-")[0]
+                yield f"the package {name}", (digest(hashed), content_of(str(info / "entry_points.txt")))
+        paths = sorted(file.read_text(errors="replace") for file in folder.glob("*.pth") if file.is_file())
+        yield f"a .pth file in {folder.name}", paths
+        for name in sorted(name for name in unlisted if not name.endswith(".pth")):
+            below = [folder / name, *sorted((folder / name).rglob("*"))]
+            yield (
+                f"the package {name}",
+                [content_of(str(file), 1 << 16) for file in below if "__pycache__" not in file.parts],
+            )

@@ -1,0 +1,1 @@
+"""Records what a process depends on, for `--affected`."""
