@@ -91,7 +91,8 @@ def _add(database: sqlite3.Connection, job: Job, news: Passes) -> None:
         blobs,
     )
     database.executemany(
-        "INSERT INTO failures VALUES (?, ?, ?, ?) ON CONFLICT (suite, cell, batch) DO UPDATE SET at = max(at, excluded.at)",
+        "INSERT INTO failures VALUES (?, ?, ?, ?) ON CONFLICT (suite, cell, batch) "
+        "DO UPDATE SET at = max(at, excluded.at)",
         ((*_key(job), *failure) for failure in news.failures.items()),
     )
     database.executemany(

@@ -30,8 +30,8 @@ class Scheduler:
     def __init__(self, job: JobContext, pool: DevicePool, choosing: Choosing | None = None) -> None:
         self._choosing = choosing
         self._earlier_parts: dict[
-            Batch, tuple[Batch, list[BatchRun]]
-        ] = {}  # of the batches that were put off
+            str, tuple[Batch, list[BatchRun]]
+        ] = {}  # if put off, by first test, by first test
         self._job, self._pool, self._chips = job, pool, pool.chips
         self._keepers: Keepers
         self._first_session: FirstSession | None = None
@@ -116,10 +116,10 @@ class Scheduler:
             batch_run = kind(job, self._keepers, lease, held, entry.batch, self._is_side_by_side)
             started = time.monotonic()
             put_off = await batch_run.run(session)
-        whole, runs = self._earlier_parts.pop(entry.batch, (entry.batch, []))
+        whole, runs = self._earlier_parts.pop(first.id, (entry.batch, []))
         runs.append(batch_run)
         if put_off:
-            self._earlier_parts[put_off] = whole, runs
+            self._earlier_parts[put_off[0].id] = whole, runs
             queue.append(self._entry(put_off, Estimates({})))
             self._batches_left[first.file] += 1
         # Not after an exception: the gang may be alive then, and its chips go when the runner has ended it.

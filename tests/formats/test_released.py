@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from ci_lib.decisions.selection.blobs import Blobs
+from ci_lib.host import passes
 from ci_lib.host.results import read_durations
 from ci_lib.kit import baselines
 from ci_lib.model.events import EVENTS
@@ -60,6 +62,17 @@ def test_durations():
 def test_baselines():
     key = baselines.Key("gloo-cpu", "test_a.py::test_flaky (world size 2)", "sum")
     assert baselines.look_up(FIRST / "baselines.json", key) == 0.001
+
+
+def test_passes(tmp_path):
+    record = passes.read(Path(shutil.copy(FIRST / "passes.sqlite", tmp_path)), ("test", ""))
+    [one], blobs = record.passes, Blobs(record.blobs)
+    assert [(verdict.test, verdict.outcome.value) for verdict in one.verdicts] == [
+        ("test_a.py::test_a", "passed")
+    ]
+    assert "file data.txt" in blobs.get(one.inputs[-1])
+    assert "test_a.py:test_a()" in blobs.get(one.uses[-1])
+    assert len(record.failures) == 1
 
 
 def test_report():

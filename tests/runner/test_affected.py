@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from tests.support import wait_until
+from tests.support import Project, wait_until
 
 LIBRARY = """
     import logging
@@ -111,10 +111,8 @@ def that_ran(ran):
     return {name[5:] for name, case in ran.cases.items() if not case.message.startswith(left_out)}
 
 
-@pytest.fixture(scope="module", params=["warm", "cold"])
+@pytest.fixture(scope="module", params=["warm", pytest.param("cold", marks=pytest.mark.exhaustive)])
 def recorded(request, tmp_path_factory):
-    from tests.support import Project
-
     project = Project(tmp_path_factory.mktemp("recorded"))
     write_project(project)
     project.flags = ["--cold"] * (request.param == "cold")
@@ -214,13 +212,18 @@ def test_in_doubt_a_test_runs(project):
     starts = "import os, subprocess, sys\ndef test_{}(): assert not {}"
     project.write("tests/test_shell.py", starts.format("shell", "subprocess.call('true', shell=True)"))
     project.write("tests/test_system.py", starts.format("system", "os.system('true')"))
-    project.write("tests/test_hidden.py", starts.format("hidden", "subprocess.call([sys.executable, '-Ic', ''])"))
+    project.write(
+        "tests/test_hidden.py", starts.format("hidden", "subprocess.call([sys.executable, '-Ic', ''])")
+    )
     project.write(
         "tests/test_flaky.py",
         """
         import os
         def test_flaky():
-            os.mkdir(os.environ["SCRATCH"] + "/tried") or 1 / 0 if "tried" not in os.listdir(os.environ["SCRATCH"]) else 0
+            mark = os.environ["SCRATCH"] + "/tried"
+            if not os.path.exists(mark):
+                os.mkdir(mark)
+                raise AssertionError
         """,
     )
     project.write("tests/test_plain.py", "def test_plain(): pass")

@@ -25,8 +25,8 @@ _MODULE_CHANGERS = (ast.Delete, ast.Raise, ast.Assert, ast.AugAssign)
 
 
 def last_name(node: ast.expr) -> str:
-    if isinstance(node, ast.Call):
-        return last_name(node.func)
+    if isinstance(node, (ast.Call, ast.Subscript)):
+        return last_name(node.func if isinstance(node, ast.Call) else node.value)
     return node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else ""
 
 

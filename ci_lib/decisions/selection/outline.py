@@ -1,76 +1,66 @@
 """Divides a Python file into parts that can change one by one.
 
-A part has a key. `Model.forward()` is a function with its body. `Model` is all that defines this name at
-the top of the file, without the bodies of functions. The constants below are the other keys.
+A part has a key. In the file `net.py`:
+
+- `Model.forward()` is a function with its body.
+- `Model` is all that defines this name at the top of the file, without the bodies of functions.
+- `.Model` and `net.Model` are the same part, as other files may mention it.
+- `keys.py` has the others.
 """
 
 from __future__ import annotations
 
 import ast
+import copy
 import hashlib
-import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Union
 
-from ci_lib.decisions.selection import effects
-
-FILE = "the file"
-TOP = "the top level"  # all but the bodies of functions
-EFFECTS = "what it does on import"
-REGISTRATIONS = "its decorators"
-IMPORTS = "its imports"
-DOCSTRINGS = "__doc__"
-SUBCLASSES = "__subclasses__"
-OWN = ":"  # before a key that a part mentions: only in the same file
+from ci_lib.decisions.selection import effects, keys
+from ci_lib.decisions.selection.effects import last_name
+from ci_lib.decisions.selection.keys import OWN
+from ci_lib.decisions.selection.mentions import Mentions
 
 Function = Union[ast.FunctionDef, ast.AsyncFunctionDef]
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
-_BY_COMPUTED_NAME = ("getattr", "hasattr", "vars", "dir", "getmembers")
-_ANY_MODULE = frozenset(("import_module", "__import__", "modules", "locate", "resolve_name"))
-_SYNONYMS = {"getdoc": DOCSTRINGS, "doctest": DOCSTRINGS, "__init_subclass__": SUBCLASSES}
-
-
-def top_of(module: str) -> str:
-    """Another key for TOP, for code that looks through a module that it has imported by this name."""
-    return f"the top level of {module}"
 
 
 class Outline:
-    def __init__(self, source: str, module: str) -> None:
+    def __init__(self, source: str, module: str, is_package: bool = False) -> None:
+        """`module` is the name that it is imported by. The last two words are enough."""
         self.function_at: dict[int, str] = {}  # keys, by first line
-        self._lines = source.split("\n")
-        self._texts: defaultdict[str, list[str]] = defaultdict(list, {FILE: [source]})
+        self._module, self._is_package, self._lines = (
+            module.rpartition(".")[2],
+            is_package,
+            source.split("\n"),
+        )
+        self._texts: defaultdict[str, list[str]] = defaultdict(list, {keys.FILE: [source]})
         self._nodes: defaultdict[str, list[ast.AST | str]] = defaultdict(list)  # a text is parsed when needed
         self._named: defaultdict[str, set[str]] = defaultdict(set)
-        self._imported: dict[str, str] = {}  # the last word of what each name was imported as
-        self._has_star_import = False
+        self._finder = Mentions()
         self._mentions: dict[str, frozenset[str]] = {}
         try:
-            statements = _parse(source).body
+            for statement in _parse(source).body:
+                self._add(statement)
         except (SyntaxError, ValueError, RecursionError):
-            statements, self._texts[EFFECTS] = [], [source]
-        for statement in statements:
-            self._add(statement)
-        self._texts[top_of(module)], self._named[top_of(module)] = self._texts[TOP], {OWN + TOP}
+            self._texts[keys.EFFECTS].append(source)
+            self._named[keys.EFFECTS].add(OWN + keys.FILE)
+        for key in (keys.top_of(module), keys.top_of(self._module)):
+            self._texts[key] = self._texts[keys.TOP]
+            self._named[key].add(OWN + keys.TOP)
         self.digests = {key: _digest(texts) for key, texts in self._texts.items()}
         self._texts.clear()
         self._lines = []
 
     def mentions(self, key: str) -> frozenset[str]:
         """The keys of the parts that this one may use, in any file unless they start with OWN."""
-        if key == FILE:
+        if key == keys.FILE:
             return frozenset(OWN + other for other in self.digests)
         if key not in self._mentions:
             roots = (_parse(one) if isinstance(one, str) else one for one in self._nodes[key])
-            found = {name for root in roots for node in ast.walk(root) for name in self._mentioned_by(node)}
-            found |= self._named[key]
-            words = {name.removeprefix(OWN) for name in found}
-            if words & _ANY_MODULE and not words.isdisjoint(_BY_COMPUTED_NAME):
-                found.add(TOP)
-            found.update(_SYNONYMS[word] for word in words & _SYNONYMS.keys())
-            self._mentions[key] = frozenset(found)
+            self._mentions[key] = frozenset(self._finder.of(roots) | self._named[key])
         return self._mentions[key]
 
     def _add(self, statement: ast.stmt) -> None:
@@ -78,63 +68,94 @@ class Outline:
             self._add_import(statement)
             return
         if effects.is_docstring(statement):
-            self._texts[DOCSTRINGS].append(self._text_of(statement))
+            self._texts[keys.DOCSTRINGS].append(ast.dump(statement))
             return
-        functions = list(_functions(statement, ""))
-        text = self._without_bodies(statement, [function for _, function in functions])
-        names = set(self._names_bound_by(statement))
-        for name, function in functions:
-            self._add_function(f"{name}()", function, names)
-        if effects.is_main_block(statement):
-            names = set()
-        elif isinstance(statement, ast.ClassDef) and statement.bases:
-            names.add(SUBCLASSES)
-        for key in (TOP, *names):
-            self._put(key, text, statement)
+        names = set() if effects.is_main_block(statement) else set(self._names_bound_by(statement))
+        for name, function in list(_functions(statement, "")):
+            self._add_function(name, function, names)
+        if isinstance(statement, ast.ClassDef) and effects.is_docstring(statement.body[0]):
+            self._texts[keys.DOCSTRINGS].append(ast.dump(statement.body.pop(0)))
+        text = ast.dump(statement)
+        self._put(keys.TOP, text, statement)
+        if isinstance(statement, ast.ClassDef):
+            self._add_class(statement, text)
+        else:
+            for name in names:
+                self._define(name, text, statement)
         for node in effects.acting_parts(statement):
-            self._put(EFFECTS, text if node is statement else self._text_of(node), node)
+            self._put(keys.EFFECTS, ast.dump(node), node)
         for definition in effects.registered(statement):
-            self._put(REGISTRATIONS, definition, "")
-            self._named[REGISTRATIONS].update(OWN + name for name in names)
+            self._texts[keys.REGISTRATIONS].append(definition)
+            self._named[keys.REGISTRATIONS].update(
+                OWN + key for name in names for key in (name, keys.whole(name))
+            )
+        for function in (function for _, function in _functions(statement, "")):
+            _drop_annotations(function)
+
+    def _add_class(self, node: ast.ClassDef, text: str) -> None:
+        """Until its `__init__` has run there is no instance, so a method matters only to code that mentions it."""
+        name, brief = node.name, copy.copy(node)
+        methods = [one for one in node.body if isinstance(one, _FUNCTIONS)]
+        if any(one.name == "__init__" for one in methods):
+            ordinary = [one for one in methods if not one.name.startswith("__")]
+            brief.body = [one for one in node.body if one not in ordinary]
+            for method in ordinary:
+                # A class method may be reached through any variable that holds the class.
+                key = keys.anywhere(method.name) if method.decorator_list else keys.within(name, method.name)
+                self._put(key, ast.dump(method), method)
+        self._define(name, text if brief.body is node.body else ast.dump(brief), brief)
+        self._put(keys.whole(name), text, node)
+        for base in (self._finder.imported_as(last_name(base)) for base in node.bases):
+            for key in (keys.subclasses_of(base), keys.subclasses_of("")):
+                self._put(key, text, node)
+                self._named[key].add(keys.subclasses_of(name))
+        has_metaclass = any(
+            one.arg == "metaclass" and last_name(one.value) != "ABCMeta" for one in node.keywords
+        )
+        if has_metaclass or any(
+            one.name == "__init_subclass__" for one in methods
+        ):  # it may keep a table of them
+            self._named[name].add(keys.subclasses_of(name))
 
     def _add_import(self, statement: ast.Import | ast.ImportFrom) -> None:
-        source = f"{statement.level} {statement.module}" if isinstance(statement, ast.ImportFrom) else ""
+        source = (
+            f"{'.' * statement.level}{statement.module or ''}"
+            if isinstance(statement, ast.ImportFrom)
+            else ""
+        )
         for alias in statement.names:
-            name = alias.asname or alias.name.partition(".")[0]
-            is_global = alias.name == "*" or source == "0 __future__"
-            self._has_star_import |= alias.name == "*"
-            self._imported[name] = alias.name.rpartition(".")[2]
-            for key in (TOP, IMPORTS, EFFECTS if is_global else name):
-                self._texts[key].append(f"{source} {alias.name} {alias.asname}")
-                if source and key != IMPORTS:
-                    self._named[key].add("__all__" if alias.name == "*" else alias.name)
+            name, text = self._finder.note_import(alias, source), f"{source} {alias.name} {alias.asname}"
+            is_global = alias.name == "*" or source == "__future__"
+            self._texts[keys.TOP].append(text)
+            if is_global:
+                self._texts[keys.EFFECTS].append(text)
+            else:
+                self._define(name, text, "", is_public=self._is_package)
+            for key in (keys.TOP, keys.EFFECTS if is_global else name) if source else ():
+                self._named[key].add(keys.imported(source, alias.name))
+            for word in filter(None, f"{source}.{alias.name}".split(".")):
+                self._texts[keys.import_of(word)] = [""]
 
-    def _add_function(self, key: str, function: Function, names: Iterable[str]) -> None:
-        text = self._text_of(function)
-        self.function_at[_first_line(function)] = key
+    def _add_function(self, name: str, function: Function, owners: Iterable[str]) -> None:
+        first = min(one.lineno for one in (function, *function.decorator_list))
+        key, text = f"{name}()", "\n".join(self._lines[first - 1 : function.end_lineno])
+        self.function_at[first] = key
         self._put(key, text, f"if 1:\n{text}" if function.col_offset else text)
-        self._named[key].update((*(OWN + name for name in names), *{function.name} & _SYNONYMS.keys()))
-        self._texts[DOCSTRINGS].append(ast.get_docstring(function, clean=False) or "")
-        function.body = []  # it is not the top level's, and would take up much memory
+        self._named[key].update(OWN + one for owner in owners for one in (owner, keys.whole(owner)))
+        self._texts[keys.DOCSTRINGS] += filter(None, [ast.get_docstring(function, clean=False)])
+        # A call of a generator does not start its body, so being one counts as a part of the signature.
+        function.body = [ast.Pass()] if "yield" in text else []
+
+    def _define(self, name: str, text: str, node: ast.AST | str, is_public: bool = True) -> None:
+        """What a file merely imports is mentioned through that file, if at all."""
+        self._put(name, text, node)
+        for key in (keys.within(self._module, name), *[keys.anywhere(name)] * is_public):
+            self._texts[key].append(text)
+            self._named[key].add(OWN + name)
 
     def _put(self, key: str, text: str, node: ast.AST | str) -> None:
         self._texts[key].append(text)
-        self._nodes[key].append(node)
-
-    def _text_of(self, node: ast.stmt) -> str:
-        return "\n".join(self._lines[_first_line(node) - 1 : node.end_lineno])
-
-    def _without_bodies(self, statement: ast.stmt, functions: Iterable[Function]) -> str:
-        """A call of a generator does not start its body, so being one counts as a part of the signature."""
-        kept, line = [], _first_line(statement)
-        for function in functions:
-            first = function.body[0]
-            is_on_own_line = not self._lines[first.lineno - 1].encode()[: first.col_offset].strip()
-            body = _first_line(first) if is_on_own_line else first.lineno + 1
-            kept += self._lines[line - 1 : body - 1]
-            line = (function.end_lineno or 0) + 1
-            kept += ["yield"] * any("yield" in text for text in self._lines[body - 1 : line - 1])
-        return "\n".join(filter(str.strip, (*kept, *self._lines[line - 1 : statement.end_lineno])))
+        self._nodes[key] += filter(None, [node])
 
     def _names_bound_by(self, node: ast.AST) -> Iterator[str]:
         if isinstance(node, (*_FUNCTIONS, ast.ClassDef)):
@@ -142,36 +163,12 @@ class Outline:
         elif isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
             yield node.id
         elif isinstance(node, ast.alias):
-            self._has_star_import |= node.name == "*"
-            name = node.asname or node.name.partition(".")[0]
-            self._imported[name] = node.name.rpartition(".")[2]
-            yield name
+            for word in node.name.split("."):
+                self._texts[keys.import_of(word)] = [""]
+            yield self._finder.note_import(node, ".")
         else:
             for child in ast.iter_child_nodes(node):
                 yield from self._names_bound_by(child)
-
-    def _mentioned_by(self, node: ast.AST) -> Iterable[str]:
-        if isinstance(node, ast.Name):
-            own = OWN + (TOP if node.id in ("globals", "eval", "exec") else node.id)
-            return (own, node.id) if self._has_star_import else (own,)
-        if isinstance(node, ast.Attribute):
-            return (node.attr, *self._looked_through(node.value)) if node.attr == "__dict__" else (node.attr,)
-        if isinstance(node, ast.alias):
-            return ("__all__",) if node.name == "*" else (node.name,)
-        if isinstance(node, ast.Constant) and isinstance(node.value, str):
-            # A name for `getattr` or `mock.patch`, an annotation, or code for `python -c`, but not prose.
-            is_code = len(node.value.split(maxsplit=3)) <= 3 or "import " in node.value
-            return re.findall(r"[^\W\d]\w*", node.value) if is_code else ()
-        if isinstance(node, ast.Call) and node.args and effects.last_name(node.func) in _BY_COMPUTED_NAME:
-            is_constant = len(node.args) > 1 and isinstance(node.args[1], ast.Constant)
-            return () if is_constant else self._looked_through(node.args[0])
-        if isinstance(node, ast.keyword) and node.arg == "metaclass":
-            return () if effects.last_name(node.value) == "ABCMeta" else (SUBCLASSES,)
-        return ()
-
-    def _looked_through(self, node: ast.expr) -> tuple[str, ...]:
-        name = effects.last_name(node)
-        return (top_of(self._imported.get(name, name)),)
 
 
 def _parse(source: str) -> ast.Module:
@@ -190,8 +187,11 @@ def _functions(node: ast.AST, prefix: str) -> Iterator[tuple[str, Function]]:
             )
 
 
-def _first_line(node: ast.stmt) -> int:
-    return min(one.lineno for one in (node, *getattr(node, "decorator_list", ())))
+def _drop_annotations(function: Function) -> None:
+    """They count as mentioned only if the function runs."""
+    function.returns = None
+    for argument in (*function.args.posonlyargs, *function.args.args, *function.args.kwonlyargs):
+        argument.annotation = None
 
 
 def _digest(texts: Iterable[str]) -> str:

@@ -8,7 +8,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Set
 
-from ci_lib.decisions.selection.outline import OWN, Outline
+from ci_lib.decisions.selection.keys import OWN
+from ci_lib.decisions.selection.outline import Outline
 
 
 def use_of(path: str, key: str) -> str:
@@ -47,4 +48,6 @@ class Sources:
 
 def changed_keys(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
     """Of two tables of digests. The narrowest come first, since they explain the most."""
-    return sorted({key for key, _ in before.items() ^ now.items()}, key=lambda key: (" " in key, key))
+    return sorted(
+        {key for key, _ in before.items() ^ now.items()}, key=lambda key: (" " in key, "." in key, key)
+    )

@@ -20,7 +20,7 @@ _MOST_NAMED = 20
 class Choosing:
     def __init__(self, job: JobContext, selector: Selector) -> None:
         self._job, self.selector = job, selector
-        self._holding: dict[Batch, Pass] = {}
+        self._holding: dict[str, Pass] = {}  # by each batch's first test
         self._ran: list[Batch] = []
         self._missed: list[str] = []
 
@@ -40,7 +40,7 @@ class Choosing:
         )
 
     def explain(self, batches: Sequence[Batch]) -> None:
-        lines = []
+        lines: list[str] = []
         for batch in batches:
             choice = self.selector.choose(batch)
             said = f"nothing has changed since run {choice.earlier.run}" if choice.earlier else choice.why
@@ -50,9 +50,11 @@ class Choosing:
 
     def to_run(self, batches: Sequence[Batch]) -> list[Batch]:
         """The others get their verdicts."""
-        self._holding = {batch: one for batch in batches if (one := self.selector.choose(batch).earlier)}
+        self._holding = {
+            batch[0].id: one for batch in batches if (one := self.selector.choose(batch).earlier)
+        }
         self._ran = [
-            batch for batch in batches if self._job.suite.audit_affected or batch not in self._holding
+            batch for batch in batches if self._job.suite.audit_affected or batch[0].id not in self._holding
         ]
         for one in () if self._job.suite.audit_affected else self._holding.values():
             self._job.emit(Collected(tuple(verdict.test for verdict in one.verdicts)))
@@ -65,22 +67,21 @@ class Choosing:
         failed = [verdict.test for verdict in given if verdict.outcome.is_bad]
         if failed:
             self.selector.forget([batch])
-            self._missed += dict.fromkeys(failed) if batch in self._holding else ()
+            self._missed += dict.fromkeys(failed) if batch[0].id in self._holding else ()
         elif not self._job.why_stopped and (one := self.selector.record(batch, gangs, given, seconds)):
-            self._holding[batch] = one
+            self._holding[batch[0].id] = one
             return
-        self._holding.pop(batch, None)
+        self._holding.pop(batch[0].id, None)
 
     def finish(self, batches: Sequence[Batch], has_session_failed: bool, settled: Sequence[Verdict]) -> None:
         """`settled` are the verdicts on the tests that were in no batch."""
+        passes = [self._holding[batch[0].id] for batch in batches if batch[0].id in self._holding]
+        is_green = len(passes) == len(batches) and not any(one.outcome.is_bad for one in settled)
+        passes = [self._holding[batch[0].id] for batch in batches if batch[0].id in self._holding]
+        is_green = len(passes) == len(batches) and not any(one.outcome.is_bad for one in settled)
         if has_session_failed:  # which a session with fewer tests might not
             self.selector.forget(self._ran)
-        elif (
-            self._may_stand_for_job()
-            and self._holding.keys() >= set(batches)
-            and not any(one.outcome.is_bad for one in settled)
-        ):
-            passes = [self._holding[batch] for batch in batches]
+        elif is_green and self._may_stand_for_job():
             self.selector.record_job(
                 passes, [*settled, *(one for each in passes for one in _unchanged(each))]
             )

@@ -9,19 +9,19 @@ from collections.abc import Callable, Iterable, Iterator, Set
 from dataclasses import dataclass, field
 from pathlib import PurePath
 
-from ci_lib.decisions.selection import checking, outline
+from ci_lib.decisions.selection import checking, keys
 from ci_lib.decisions.selection.blobs import Blobs
 from ci_lib.decisions.selection.usage import use_of
 from ci_lib.imports import kinds
 from ci_lib.model.ipc import input_log
-from ci_lib.runner.selection.present import Present, module_key, path_state
+from ci_lib.runner.selection.present import Present, path_state
 from ci_lib.runner.selection.traces import Entry
 
 # Further kinds of entry, which come from the job and from no log.
 NAMED, OWN_FILE, USE = "named", "own", "use"
 _SOURCES = (input_log.IMPORTED, input_log.EXECUTED, input_log.WHOLE, input_log.COLLECTED, OWN_FILE)
 _PATHS = {input_log.READ: checking.FILE, input_log.CHECKED: checking.PATH, input_log.LISTED: checking.LISTING}
-_VARIABLE = re.compile(r"[A-Z][A-Z0-9]*_[A-Z0-9_]*|[A-Z]{2,}")
+_VARIABLE = re.compile(r"\.[A-Z][A-Z0-9_]+")
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Deriver:
         loaded = base.loaded | found.loaded
         used = present.sources.further_uses(found.uses, base.used, loaded, found.loaded - base.loaded)
         # Code may look a variable up in a copy of the environment, or pass its name to native code.
-        for name in filter(_VARIABLE.fullmatch, used):
+        for name in (use[1:] for use in used if _VARIABLE.fullmatch(use)):
             self._add(found, checking.VARIABLE, name + "*" * name.endswith("_"))
         inputs = {key: state for key, state in found.inputs.items() if key not in base.keys}
         needs = filter(None, (state.partition(" ")[2] for state in inputs.values()))
@@ -88,7 +88,7 @@ class Deriver:
         elif kind == input_log.SOUGHT:
             folder, name = os.path.split(entry.subject)
             found.uses.add(
-                use_of(self._present.relative(folder), module_key(name)) if folder else module_key(name)
+                use_of(self._present.relative(folder), keys.module(name)) if folder else keys.module(name)
             )
         elif kind == input_log.VARIABLE:
             self._add(found, checking.VARIABLE, entry.subject)
@@ -113,16 +113,16 @@ class Deriver:
     def _parts_used(self, entry: Entry, path: str) -> Iterator[str]:
         name = PurePath(path).stem
         if entry.kind == input_log.RAN:
-            yield self._present.outline(path).function_at.get(int(entry.detail), outline.EFFECTS)
+            yield self._present.outline(path).function_at.get(int(entry.detail), keys.EFFECTS)
         elif entry.kind == input_log.WHOLE or not path.endswith(".py"):
-            yield outline.FILE
+            yield keys.FILE
         elif entry.kind == OWN_FILE:
-            yield from (outline.TOP, outline.DOCSTRINGS)
+            yield from (keys.TOP, keys.DOCSTRINGS)
         # Each run's collection shows that the other files can still be imported, whatever has changed in them.
         elif entry.kind == input_log.EXECUTED or name == "conftest" or path not in self._present.collected:
-            yield outline.TOP
+            yield keys.TOP
         else:
-            yield from (outline.EFFECTS,) if kinds.is_test(name) else (outline.EFFECTS, outline.REGISTRATIONS)
+            yield from (keys.EFFECTS,) if kinds.is_test(name) else (keys.EFFECTS, keys.REGISTRATIONS)
 
     def _take_path(self, entry: Entry, path: str, is_output: bool, found: _Found) -> None:
         kind, state = _PATHS[entry.kind], entry.detail

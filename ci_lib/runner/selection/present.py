@@ -15,7 +15,7 @@ import os
 from collections.abc import Mapping, Set
 from pathlib import Path
 
-from ci_lib.decisions.selection import checking, outline
+from ci_lib.decisions.selection import checking, keys
 from ci_lib.decisions.selection.outline import Outline
 from ci_lib.decisions.selection.usage import Sources
 from ci_lib.imports import kinds
@@ -93,17 +93,17 @@ class Present:
                 source = f"? {content_of(str(file))}"
             gc.disable()  # a syntax tree has no cycles, and the collector would take longer than the parser
             try:
-                self.sources.add(
-                    path, Outline(source, (file.parent if file.stem == "__init__" else file).stem)
-                )
+                is_package = file.stem == "__init__"
+                place = file.parent if is_package else file
+                self.sources.add(path, Outline(source, f"{place.parent.name}.{place.stem}", is_package))
             finally:
                 gc.enable()
         return self.sources.outlines[path]
 
     def acts_on_import(self, path: str) -> bool:
-        name, keys = Path(path).stem, self.outline(path).digests
-        is_registering = outline.REGISTRATIONS in keys and not kinds.is_test(name)
-        return name == "conftest" or outline.EFFECTS in keys or is_registering
+        name, parts = Path(path).stem, self.outline(path).digests
+        is_registering = keys.REGISTRATIONS in parts and not kinds.is_test(name)
+        return name == "conftest" or keys.EFFECTS in parts or is_registering
 
     def _state(self, key: str) -> str:
         kind, _, subject = key.partition(" ")
@@ -140,9 +140,5 @@ class Present:
             name, _, suffix = entry.partition(".")
             is_package = not suffix and os.path.exists(f"{path}/{entry}/__init__.py")
             if entry.endswith((".py", ".so", ".pyc")) or (not suffix and name != "__pycache__"):
-                found[module_key(name)] = found.get(module_key(name), "") + entry + "/" * is_package
+                found[keys.module(name)] = found.get(keys.module(name), "") + entry + "/" * is_package
         return found
-
-
-def module_key(name: str) -> str:
-    return f"the module {name}"

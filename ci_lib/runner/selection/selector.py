@@ -11,9 +11,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 
-from ci_lib.decisions.selection import checking, outline
+from ci_lib.decisions.selection import checking, keys
 from ci_lib.decisions.selection.blobs import Blobs
 from ci_lib.decisions.selection.checking import Checker
+from ci_lib.imports import kinds
 from ci_lib.model.ipc import input_log
 from ci_lib.model.passes import Pass, Passes
 from ci_lib.model.results.records import Verdict
@@ -36,6 +37,12 @@ class Choice:
 
 def key_of(batch: Batch) -> str:
     return digest([case.id for case in batch])
+
+
+def _is_collected(entry: Entry) -> bool:
+    """A test file that fails or skips itself on import is tried by every collection too."""
+    is_tried = entry.kind == input_log.IMPORTED and kinds.is_test(PurePath(entry.subject).stem)
+    return is_tried or entry.kind == input_log.COLLECTED
 
 
 class Selector:
@@ -63,7 +70,7 @@ class Selector:
     def take_collection(self, gangs: Sequence[str]) -> None:
         """It has decided each test's marks and parameters, so every test depends on it."""
         present, entries = self._present, self._with_ancestors(self._traces.of_gangs(gangs, is_over=False))
-        imported = (entry.subject for entry in entries if entry.kind == input_log.COLLECTED)
+        imported = (entry.subject for entry in entries if _is_collected(entry))
         present.collected = {present.relative(path) for path in imported if not self._is_temporary(path)}
         self._collection = entries.union(
             Entry(NAMED, path, checking.COLLECTED) for path in ("", *present.collected)
@@ -95,11 +102,10 @@ class Selector:
         if batch[0].style is Style.COMMAND or self._job.spec.debug or self._job.spec.only or not verdicts:
             return None
         trace = self._traces.of_gangs(gangs)
-        shared, has_all = self._shared(trace.ancestors)
-        entries = {*trace.entries, *self._of_batch(batch)}
-        if not has_all:  # a new import could bring in a module that these processes did not have
-            entries.add(Entry(USE, outline.IMPORTS))
-        own = self._deriver.extend(shared, entries)
+        own = self._deriver.extend(
+            self._shared(trace.ancestors),
+            {*trace.entries, *self._of_batch(batch), *self._possible_imports(trace)},
+        )
         brief = tuple(Verdict(one.test, one.outcome, one.message, one.seconds) for one in verdicts)
         about = (key_of(batch), self._job.spec.run, time.time(), brief, round(seconds, 3))
         one = Pass(*about, self._settings_of(batch), own.inputs, own.uses, own.doubt)
@@ -118,11 +124,11 @@ class Selector:
         folders = (os.path.join(job.spec.root, test.partition("::")[0]) for test in job.suite.tests)
         below = (folder for top in folders for folder, _, _ in os.walk(top) if "__pycache__" not in folder)
         entries = {
-            Entry(USE, outline.TOP),
+            Entry(USE, keys.TOP),
             Entry(NAMED, present.relative(job.collection.inifile) or "pytest.ini", checking.FILE),
             *(Entry(NAMED, present.relative(os.path.normpath(folder)), checking.LISTING) for folder in below),
         }
-        own = self._deriver.extend(self._shared(frozenset())[0], entries)
+        own = self._deriver.extend(self._shared(frozenset()), entries)
         inputs = tuple(dict.fromkeys((*own.inputs, *(name for one in passes for name in one.inputs))))
         uses = tuple(dict.fromkeys((*own.uses, *(name for one in passes for name in one.uses))))
         doubt = max((own.doubt, *(one.doubt for one in passes)))
@@ -142,17 +148,23 @@ class Selector:
     def forget(self, batches: Sequence[Batch]) -> None:
         self._job.emit(Passes(failures=dict.fromkeys((_WHOLE_JOB, *map(key_of, batches)), time.time())))
 
-    def _shared_by(self, ancestors: frozenset[Ancestry]) -> tuple[Dependencies, bool]:
-        """And whether those processes have imported all that the collection has."""
-        inherited, present = self._with_ancestors(Trace(frozenset(), ancestors)), self._present
-        imported = {
-            present.relative(entry.subject) for entry in inherited if entry.kind == input_log.IMPORTED
-        }
+    def _shared_by(self, ancestors: frozenset[Ancestry]) -> Dependencies:
         if not ancestors:
-            entries = self._collection.union(named_inputs(self._job.suite.inputs))
-            return self._deriver.extend(Dependencies(), entries), False
-        shared = self._deriver.extend(self._shared(frozenset())[0], inherited)
-        return shared, not any(map(present.acts_on_import, present.collected - imported))
+            return self._deriver.extend(
+                Dependencies(), self._collection.union(named_inputs(self._job.suite.inputs))
+            )
+        return self._deriver.extend(
+            self._shared(frozenset()), self._with_ancestors(Trace(frozenset(), ancestors))
+        )
+
+    def _possible_imports(self, trace: Trace) -> Iterator[Entry]:
+        """The collection has imported modules that a session of a batch's own has not. A change could add them."""
+        present, entries = self._present, self._with_ancestors(trace)
+        imported = {present.relative(entry.subject) for entry in entries if entry.kind == input_log.IMPORTED}
+        lacking = {path for path in present.collected - imported if not kinds.is_test(PurePath(path).stem)}
+        if any(map(present.acts_on_import, lacking)):
+            words = {PurePath(path.removesuffix("/__init__.py")).stem for path in lacking}
+            yield from (Entry(USE, keys.import_of(word)) for word in words)
 
     def _of_batch(self, batch: Batch) -> Iterator[Entry]:
         yield from named_inputs(pattern for case in batch for pattern in case.inputs)

@@ -44,7 +44,7 @@ def install(folder: str) -> None:
         finally:
             real_exit(status)
 
-    os._exit = Unbound(finish_and_exit, real_exit)  # type: ignore[assignment]
+    os._exit = Unbound(finish_and_exit, real_exit)
     sys.addaudithook(_audit)
 
 
@@ -114,7 +114,8 @@ def _note_variable(name: str) -> None:
 
 def _note_library(path: object, *_: object) -> None:
     if isinstance(path, (str, bytes)) and "/" in os.fsdecode(path) and (file := files.input_path(path)):
-        log.note(input_log.NATIVE, file)
+        is_there = input_log.state_of(file, log.job_began) != input_log.ABSENT
+        log.note(input_log.NATIVE, file) if is_there else log.note(input_log.READ, file, input_log.ABSENT)
 
 
 def _is_called_by(modules: tuple[str, ...]) -> bool:
