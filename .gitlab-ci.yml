@@ -118,7 +118,7 @@ merge-request/previous:
   needs: []
   image: 'python:3.12'
   allow_failure: true
-  cache: {key: ci-lib-merge-request-$CI_COMMIT_REF_SLUG, paths: [ci-report/report.json, ci-report/durations.json], policy: pull}
+  cache: {key: ci-lib-merge-request-$CI_COMMIT_REF_SLUG, paths: [ci-report/report.json, ci-report/durations.json, ci-report/history.sqlite], policy: pull}
   script:
     - mkdir -p ci-report && mv ci-report ci-previous
   artifacts: {paths: [ci-previous]}
@@ -204,10 +204,10 @@ merge-request/report:
     - if: $CI_PIPELINE_SOURCE == "merge_request_event" || ($CI_PIPELINE_SOURCE == "push" && $CI_COMMIT_BRANCH == $CI_DEFAULT_BRANCH) || ($CI_PIPELINE_SOURCE == "push" && $CI_COMMIT_TAG)
       when: always
   image: 'python:3.12'
-  cache: {key: ci-lib-merge-request-$CI_COMMIT_REF_SLUG, paths: [ci-report/report.json, ci-report/durations.json], policy: push, when: always}
+  cache: {key: ci-lib-merge-request-$CI_COMMIT_REF_SLUG, paths: [ci-report/report.json, ci-report/durations.json, ci-report/history.sqlite], policy: push, when: always}
   script:
     - mkdir -p ci-results
-    - ci_lib report ci-results --expect merge-request --out ci-report $(test -f ci-previous/report.json && echo --previous ci-previous/report.json)
+    - ci_lib report ci-results --expect merge-request --out ci-report $(test -f ci-previous/history.sqlite && echo --history ci-previous/history.sqlite) $(test -f ci-previous/report.json && echo --previous ci-previous/report.json)
   artifacts: {when: always, paths: [ci-report]}
   dependencies:
     - merge-request/previous
@@ -225,7 +225,7 @@ nightly/previous:
   needs: []
   image: 'python:3.12'
   allow_failure: true
-  cache: {key: ci-lib-nightly-$CI_COMMIT_REF_SLUG, paths: [ci-report/report.json, ci-report/durations.json], policy: pull}
+  cache: {key: ci-lib-nightly-$CI_COMMIT_REF_SLUG, paths: [ci-report/report.json, ci-report/durations.json, ci-report/history.sqlite], policy: pull}
   script:
     - mkdir -p ci-report && mv ci-report ci-previous
   artifacts: {paths: [ci-previous]}
@@ -1145,10 +1145,10 @@ nightly/report:
     - if: $CI_PIPELINE_SOURCE == "schedule" || $CI_PIPELINE_SOURCE == "web"
       when: always
   image: 'python:3.12'
-  cache: {key: ci-lib-nightly-$CI_COMMIT_REF_SLUG, paths: [ci-report/report.json, ci-report/durations.json], policy: push, when: always}
+  cache: {key: ci-lib-nightly-$CI_COMMIT_REF_SLUG, paths: [ci-report/report.json, ci-report/durations.json, ci-report/history.sqlite], policy: push, when: always}
   script:
     - mkdir -p ci-results
-    - ci_lib report ci-results --expect nightly --out ci-report $(test -f ci-previous/report.json && echo --previous ci-previous/report.json)
+    - ci_lib report ci-results --expect nightly --out ci-report $(test -f ci-previous/history.sqlite && echo --history ci-previous/history.sqlite) $(test -f ci-previous/report.json && echo --previous ci-previous/report.json)
   artifacts: {when: always, paths: [ci-report]}
   dependencies:
     - nightly/previous

@@ -28,6 +28,7 @@ jobs:
           path: |-
             ci-report/report.json
             ci-report/durations.json
+            ci-report/history.sqlite
           key: 'ci-lib-merge-request-run${{ github.run_id }}-${{ github.run_attempt }}'
           restore-keys: ci-lib-merge-request-run
       - uses: actions/upload-artifact@v4
@@ -36,6 +37,7 @@ jobs:
           path: |-
             ci-report/report.json
             ci-report/durations.json
+            ci-report/history.sqlite
           overwrite: true
           if-no-files-found: ignore
   images-a2:
@@ -265,7 +267,7 @@ jobs:
           }
           ci_lib() { "$ci_lib_home/bin/python" -I -m ci_lib "$@" || exit $?; }
           mkdir -p ci-results
-          eval 'ci_lib report ci-results --expect merge-request --out ci-report $(test -f ci-previous/report.json && echo --previous ci-previous/report.json)'
+          eval 'ci_lib report ci-results --expect merge-request --out ci-report $(test -f ci-previous/history.sqlite && echo --history ci-previous/history.sqlite) $(test -f ci-previous/report.json && echo --previous ci-previous/report.json)'
       - uses: actions/upload-artifact@v4
         if: '${{ !cancelled() }}'
         with:
@@ -279,6 +281,7 @@ jobs:
           path: |-
             ci-report/report.json
             ci-report/durations.json
+            ci-report/history.sqlite
           key: 'ci-lib-merge-request-run${{ github.run_id }}-${{ github.run_attempt }}'
       - name: Check the other jobs
         if: "${{ contains(needs.*.result, 'failure') || contains(needs.*.result, 'cancelled') }}"

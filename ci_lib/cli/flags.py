@@ -6,7 +6,7 @@ import argparse
 from dataclasses import replace
 from pathlib import Path
 
-from ci_lib.cli.parser import DEFAULT_PIPELINE
+from ci_lib.cli.parser import DEFAULT_PIPELINE, MOST_ROUNDS
 from ci_lib.host import results
 from ci_lib.host.job import Run
 from ci_lib.host.placement import Invocation
@@ -24,14 +24,18 @@ def run_of(args: argparse.Namespace, root: Path) -> Run:
         debug_rank=0 if args.debug_rank is None and "--pdb" in args.pytest_args else args.debug_rank,
         passes=Path(args.passes) if args.passes else None,
         explain=args.explain,
+        repeat=args.repeat or (MOST_ROUNDS if args.until_failure else 1),
+        until_failure=args.until_failure,
     )
     return run if args.seed is None else replace(run, seed=args.seed)
 
 
 def invocation_of(args: argparse.Namespace, run: Run) -> Invocation:
     options = {name: value for name in OPTIONS if (value := getattr(args, name, None)) is not None}
+    if args.explain or run.repeat > 1:
+        options.update(affected=args.explain, audit_affected=False)
     return Invocation(
-        {**options, "affected": True, "audit_affected": False} if args.explain else options,
+        options,
         args.pytest_args,
         tuple(args.preload or ()),
         args.python,

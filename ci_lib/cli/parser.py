@@ -14,6 +14,7 @@ from ci_lib.model.options import Option, OptionKind, flag_of
 from ci_lib.model.suite import LAUNCHERS, OPTIONS, Suite
 
 DEFAULT_PIPELINE = "pipelines"
+MOST_ROUNDS = 10_000
 
 _EXIT_CODES = (
     "exit codes: 0 passed; 1 tests failed; 2 bad usage or pipeline; 3 infrastructure, worth a retry;\n"
@@ -44,6 +45,9 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
     _test(command("test", "run tests with no pipeline file", "tests/ --ranks 2 -- -k all_reduce"))
     _run(command("run", "run a suite or a workflow", "unit --matrix nightly --cell cann=9.0.0"))
+    _bisect(
+        command("bisect", "find the first bad commit or version", "tests/test_a.py::test_sum --good v1.2")
+    )
     _plan(command("plan", "show what would run, and why the rest would not", "nightly"))
     _build(command("build", "build or pull the images of a plan", "nightly --push"))
     _shell(command("shell", "open a shell in a cell's container", "unit --cell A2-cann9.0.0-torch2.10.0"))
@@ -61,7 +65,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     args.pytest_args = tuple(argv[len(ours) + 1 :])
     if unknown and unknown[0].startswith("-"):
         flags = suggest(unknown[0].partition("=")[0], chosen._option_string_actions)
-        for_pytest = " Options for pytest go after `--`." if args.command in ("test", "run") else ""
+        for_pytest = " Options for pytest go after `--`." if args.command in ("test", "run", "bisect") else ""
         chosen.error(f"unknown option {unknown[0]}.{for_pytest} {flags}")
     if args.command == "test":  # paths may stand between the options
         args.paths += unknown
@@ -83,6 +87,21 @@ def _run(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--only", action="append", metavar="TEST", help="run just this test id or file")
     parser.add_argument("--failed", action="store_true", help="run just what failed when it last ran")
     parser.add_argument("--here", action="store_true", help="start no container: this is the cell already")
+    _running(parser)
+
+
+def _bisect(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("test", metavar="TEST", help="a pytest node id, or a file")
+    add("--good", required=True, metavar="REV", help="a commit or a version with which it passes")
+    add("--bad", metavar="REV", help="one with which it fails (default: HEAD, or the last version)")
+    add("--json", action="store_true", help="print JSON")
+    add("--image", metavar="IMAGE", help="run in a container of this image")
+    add("--suite", metavar="NAME", help="run it as a test of this suite, with its setup and its image")
+    add("--axis", metavar="AXIS", help="search the cells along this axis, such as cann, instead of commits")
+    add("--here", action="store_true", help="start no container: this is the cell already")
+    parser.set_defaults(only=None)
+    _choosing(parser)
     _running(parser)
 
 
@@ -132,6 +151,7 @@ def _report(parser: argparse.ArgumentParser) -> None:
     _pipeline(parser)
     parser.add_argument("--previous", metavar="FILE", help="an earlier report.json, to compare with")
     parser.add_argument("--passes", metavar="FILE", help="an earlier record of passes, to add the jobs' to")
+    parser.add_argument("--history", metavar="FILE", help="an earlier history.sqlite, to add this run to")
     parser.add_argument("--out", metavar="DIR", help="where the report goes (default: the first DIR)")
     _junit(parser)
 
@@ -185,6 +205,17 @@ def _running(parser: argparse.ArgumentParser) -> None:
     add("--preload", action="append", metavar="MODULE", help="import this once, in the warm parent")
     add("--seed", type=_number(0, 2**32 - 1), metavar="N", help="the random seed (default: a new one)")
     add("--debug-rank", type=_number(0, 255), metavar="N", help="give this rank the terminal; no deadlines")
+    add(
+        "--repeat",
+        type=_number(1, MOST_ROUNDS),
+        metavar="N",
+        help="run each test N times; any failure counts",
+    )
+    add(
+        "--until-failure",
+        action="store_true",
+        help="repeat the tests until one fails, at most --repeat times",
+    )
     add("--shard", type=_shard, metavar="I/N", help="run the I-th of N parts")
     add("--durations", metavar="FILE", help="recorded durations, to balance shards by")
     add(

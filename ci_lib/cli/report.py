@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import os
 import sys
 from pathlib import Path
 
-from ci_lib.host import reporting
+from ci_lib.host import history, reporting
 from ci_lib.host.results import write_whole
 from ci_lib.model.errors import InfrastructureError
 from ci_lib.model.plan import Plan
@@ -24,8 +25,11 @@ def run(args: argparse.Namespace) -> int:
     folders = list(map(Path, args.folders))
     out = Path(args.out) if args.out else folders[0].parent if folders[0].is_file() else folders[0]
     previous = Path(args.previous) if args.previous else None
+    remember = functools.partial(
+        history.update, Path(args.history) if args.history else None, out / history.HISTORY
+    )
     try:
-        report, documents = reporting.gather(folders, _plan(args), previous, args.junit_strict)
+        report, documents = reporting.gather(folders, _plan(args), previous, args.junit_strict, remember)
         if args.junit:
             write_whole(Path(args.junit), junit.merge(documents))
         reporting.write(report, out)

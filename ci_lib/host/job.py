@@ -48,6 +48,8 @@ class Run:
     debug_rank: int | None = None
     passes: Path | None = None  # a record to read, in place of the folder's own
     explain: bool = False
+    repeat: int = 1
+    until_failure: bool = False
 
 
 @dataclass(frozen=True)
@@ -209,6 +211,8 @@ def _spec(request: Request, run: Run, folder: Path, durations: dict[str, float])
         learned,
         run=run.name,
         explain=run.explain,
+        repeat=run.repeat,
+        until_failure=run.until_failure,
     )
 
 

@@ -1,44 +1,39 @@
-"""passes.sqlite: the record of passes. Each addition is one transaction, so writers may meet, or be killed."""
+"""passes.sqlite: the record of passes."""
 
 from __future__ import annotations
 
 import contextlib
 import json
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
+from ci_lib.host.databases import Format, Unusable
 from ci_lib.model.ipc.codec import from_plain, to_plain
 from ci_lib.model.passes import MOST_PER_BATCH, Blob, Pass, Passes
 
-FORMAT = 1
 Job = tuple[str, str]  # a suite and a cell
 
 _MOST_AGE = 30 * 86400  # before the newest entry, in seconds
-_BUSY_SECONDS = 120
 _SCHEMA = (
     """CREATE TABLE passes (suite TEXT, cell TEXT, batch TEXT, blobs TEXT, at REAL, pass TEXT,
        UNIQUE (suite, cell, batch, blobs))""",
     "CREATE TABLE failures (suite TEXT, cell TEXT, batch TEXT, at REAL, UNIQUE (suite, cell, batch))",
     "CREATE TABLE blobs (id TEXT PRIMARY KEY, content TEXT, needs TEXT)",
-    f"PRAGMA user_version = {FORMAT}",
 )
-
-
-class Unusable(Exception):
-    """The file cannot be read or written. The message says what to do."""
+FORMAT = Format("a record of passes", 1, _SCHEMA)
 
 
 def read(path: Path, job: Job) -> Passes:
     """A file that is not there is no record yet."""
     if not path.exists():
         return Passes()
-    with _reading(path) as database:
-        return _read(database, job) if _has_tables(database) else Passes()
+    with FORMAT.reading(path) as database:
+        return _read(database, job) if FORMAT.has_tables(database) else Passes()
 
 
 def add(path: Path, job: Job, news: Passes) -> None:
-    with _writing(path) as database:
+    with FORMAT.writing(path) as database:
         _add(database, job, news)
 
 
@@ -47,9 +42,9 @@ def merge(sources: Iterable[Path], target: Path) -> list[str]:
     problems = []
     for source in (source for source in sources if source.exists() and source.resolve() != target.resolve()):
         try:
-            with _reading(source) as database:
+            with FORMAT.reading(source) as database:
                 query = "SELECT suite, cell FROM passes UNION SELECT suite, cell FROM failures"
-                for suite, cell in database.execute(query).fetchall() if _has_tables(database) else ():
+                for suite, cell in database.execute(query).fetchall() if FORMAT.has_tables(database) else ():
                     add(target, (_text(suite), _text(cell)), _read(database, (_text(suite), _text(cell))))
         except Unusable as problem:
             problems.append(str(problem))
@@ -61,7 +56,7 @@ def merge(sources: Iterable[Path], target: Path) -> list[str]:
 def prune(path: Path) -> None:
     if not path.exists():
         return
-    with _writing(path) as database:
+    with FORMAT.writing(path) as database:
         for table in ("passes", "failures"):
             database.execute(f"DELETE FROM {table} WHERE at < (SELECT max(at) FROM passes) - {_MOST_AGE}")
         needed = {name for (names,) in database.execute("SELECT blobs FROM passes") for name in names.split()}
@@ -117,32 +112,3 @@ def _key(job: Job) -> tuple[str, str]:
 
 def _text(stored: str) -> str:
     return str(json.loads(stored))
-
-
-def _has_tables(database: sqlite3.Connection) -> bool:
-    version = database.execute("PRAGMA user_version").fetchone()[0]
-    if version > FORMAT:
-        raise ValueError(f"a newer ci-lib wrote it, in format {version}")
-    return bool(version)
-
-
-@contextlib.contextmanager
-def _reading(path: Path, begin: str = "BEGIN") -> Iterator[sqlite3.Connection]:
-    try:
-        with contextlib.closing(sqlite3.connect(path, _BUSY_SECONDS, isolation_level=None)) as database:
-            database.execute("PRAGMA synchronous = OFF")  # after a power cut, digests show the damage
-            database.execute(begin)
-            yield database
-            database.execute("COMMIT")
-    except (sqlite3.Error, ValueError, TypeError, AttributeError) as error:
-        raise Unusable(
-            f"{path} cannot be used as a record of passes ({error}). Delete it to start afresh."
-        ) from None
-
-
-@contextlib.contextmanager
-def _writing(path: Path) -> Iterator[sqlite3.Connection]:
-    with _reading(path, "BEGIN IMMEDIATE") as database:
-        for statement in () if _has_tables(database) else _SCHEMA:
-            database.execute(statement)
-        yield database

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ci_lib.host import passes
 from ci_lib.host.cancellation import Cancellation
+from ci_lib.host.databases import Unusable
 from ci_lib.model.events import Event, Note
 from ci_lib.model.passes import PASSES, Blob, Passes
 from ci_lib.model.suite import JobSpec
@@ -29,7 +30,7 @@ def with_passes(
     target: Path | None = Path(spec.results, PASSES) if is_apart else results / PASSES
     try:
         spec = replace(spec, passes=passes.read(named or results / PASSES, job))
-    except passes.Unusable as problem:
+    except Unusable as problem:
         yield Note(f"every test runs: {problem}", warning=True)
         target = target if is_apart else None
     blobs = dict(spec.passes.blobs)
@@ -40,11 +41,11 @@ def with_passes(
             blobs.update(event.blobs)
             try:
                 passes.add(target, job, _with_its_blobs(event, blobs))
-            except passes.Unusable as problem:
+            except Unusable as problem:
                 yield Note(f"passes are not recorded: {problem}", warning=True)
                 target = None
     if target:
-        with contextlib.suppress(passes.Unusable):
+        with contextlib.suppress(Unusable):
             passes.prune(target)
 
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from ci_lib.host import passes, results
+from ci_lib.host.history import Histories
 from ci_lib.model import workflows
 from ci_lib.model.errors import UsageError
 from ci_lib.model.passes import PASSES
@@ -21,12 +22,18 @@ from ci_lib.reports.nightly import analysis, jobs, markdown, page, stored
 from ci_lib.reports.nightly.analysis import Report
 from ci_lib.reports.nightly.results import Result, summarise
 
+History = Callable[[Sequence[Result], list[str]], Histories]  # adds the jobs, and may add a notice
+
 PAGE = "report.html"
 _ROOM = 20_000_000  # characters of tracebacks and output on one page
 
 
 def gather(
-    folders: Sequence[Path], plan: Plan | None, previous: Path | None, strict: bool
+    folders: Sequence[Path],
+    plan: Plan | None,
+    previous: Path | None,
+    strict: bool,
+    history: History | None = None,
 ) -> tuple[Report, Iterator[bytes]]:
     """Rebuilds every junit.xml that can be written. Returns the report, and the JUnit of the results in it."""
     paths = list({path.resolve(): path for path in journals.find(folders)}.values())
@@ -57,11 +64,14 @@ def gather(
     newest = jobs.newest(result for result in read if wanted is None or result.run in wanted)
     merged = list(map(jobs.joined, newest))
     runs, notices = {shard.run for shards in newest for shard in shards}, []
-    if others := {result.run for result in read} - runs:
+    # A run that only says which jobs its machine could not serve has had nothing left out.
+    others = {result.run for result in read if result.marks or not runs} - runs
+    if len(runs) > 1:
+        older = f", and nothing from {counted(len(others), 'other run')}" * bool(others)
+        notices.append(f"These results come from {len(runs)} runs: the newest one of each job{older}.")
+    elif others:
         remedy = " To merge runs, name each one's folder." if plan else ""
         notices.append(f"Left out: {counted(len(others), 'other run')}.{remedy}")
-    if len(runs) > 1:
-        notices.append(f"These results come from {len(runs)} runs: the newest one of each job.")
     counting = [shard.folder for shards in newest for shard in shards]
     if any(ones.later and os.path.relpath(folder) in counting for folder, ones in related.items()):
         notices.append("Some tests ran again without the others. Each test has its last result.")
@@ -76,7 +86,8 @@ def gather(
     if plan:
         merged = jobs.against_plan(merged, list(_expected(plan, {job.suite for job in merged})))
     before = _read_previous(previous, notices) if previous else None
-    report = analysis.analyse(merged, before, plan.workflow if plan else "", notices)
+    histories = history(merged, notices) if history else None
+    report = analysis.analyse(merged, before, plan.workflow if plan else "", notices, histories)
     report = replace(report, allow_empty=bool(plan and plan.allow_empty))
     return report, (documents.get(folder) or Path(folder, "junit.xml").read_bytes() for folder in counting)
 

@@ -32,6 +32,8 @@ class Override:
     env: dict[str, str] = field(default_factory=dict)
     xfail: Optional[str] = None  # the reason
     inputs: tuple[str, ...] = ()
+    quarantine: Optional[str] = None  # the reason
+    until: str = ""  # the quarantine's last day, in UTC, as YYYY-MM-DD
 
 
 @dataclass(frozen=True)
@@ -179,6 +181,8 @@ class JobSpec:
     files: tuple[str, ...] = ()  # import only these: the caller's own session has chosen the tests
     run: str = ""  # its name
     passes: Passes = field(default_factory=Passes)  # of earlier runs
+    repeat: int = 1  # rounds of all the tests
+    until_failure: bool = False
     explain: bool = False  # only say why each test would run, or would not
 
 

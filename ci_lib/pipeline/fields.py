@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, TypeVar
 
@@ -261,6 +262,13 @@ def _cron(text: str) -> str:
     return text
 
 
+def _day(text: str) -> str:
+    try:
+        return datetime.strptime(text, "%Y-%m-%d").date().isoformat()
+    except ValueError:
+        raise UsageError(f"{text!r} is not a date. Write it like 2027-01-31.") from None
+
+
 def _release(text: str) -> tuple[int, int]:
     if not (found := re.fullmatch(r"([0-9]{1,3})(?:\.([0-9]{1,3}))?(\.[0-9]+)?", text)):
         raise UsageError(f"{text!r} is not a version. Write it like 19.1.")
@@ -370,6 +378,7 @@ ExistingPath = Annotated[str, _kind(_path, SCALAR)]
 InnerPath = Annotated[str, _scalar(_inner_path)]
 Label = Annotated[str, _scalar(_label)]
 Cron = Annotated[str, _scalar(_cron)]
+Day = Annotated[str, _scalar(_day, {"type": "string"})]
 Release = Annotated[tuple[int, int], _scalar(_release)]
 PassedThrough = Annotated[dict[str, object], _kind(_passed_through, {"type": "object"})]
 Requires = Annotated[Gate, _kind(_gate, _GATE_SCHEMA)]

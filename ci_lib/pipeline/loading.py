@@ -109,6 +109,11 @@ class _Loader:
         self._check_env((*path, "env"), keys.env)
         for pattern, override in keys.overrides.items():
             self._check_env((*path, "overrides", pattern, "env"), override.env)
+            if bool(override.quarantine) != bool(override.until):
+                remedy = "Give both, like {quarantine: hangs on A3, until: 2027-01-31}."
+                self._error(
+                    (*path, "overrides", pattern), f"A quarantine has a reason and a last day. {remedy}"
+                )
         if isinstance(self._document["suites"][name].get("pytest_args"), str):
             try:
                 values["pytest_args"] = tuple(shlex.split(keys.pytest_args[0]))

@@ -28,6 +28,7 @@ from ci_lib.pipeline.fields import (
     AnyText,
     Choices,
     Cron,
+    Day,
     Duration,
     ExistingPath,
     Flag,
@@ -131,6 +132,8 @@ class OverrideKeys(Model):
     env: dict[Variable, AnyText] = key("Further variables. These tests get processes of their own.", {})
     xfail: Optional[Reason] = key("These tests are expected to fail, for this reason.")
     inputs: Many[Text] = key("For `affected`: further globs and $VARIABLES that these tests depend on.", ())
+    quarantine: Optional[Reason] = key("These tests run, but their failures do not count, for this reason.")
+    until: Day = key("The last day of the quarantine.", "")
 
 
 def _type_of(option: Option) -> Any:

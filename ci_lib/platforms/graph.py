@@ -249,4 +249,5 @@ def _report(setting: Setting, plan: Plan) -> tuple[str, ...]:
     command = shlex.join(["ci_lib", "report", RESULTS, *expect, "--out", REPORT])
     if any(_records_passes(one.step, job) for one in plan.steps for job in one.jobs):
         command += f" {if_carried('--passes', PASSES)}"
+    command += f" {if_carried('--history', 'history.sqlite')}"
     return f"mkdir -p {RESULTS}", f"{command} {if_carried('--previous', 'report.json')}"

@@ -6,7 +6,11 @@ from ci_lib.model.errors import Exit
 from ci_lib.model.passes import PASSES
 
 RESULTS, PREVIOUS, REPORT = "ci-results", "ci-previous", "ci-report"
-CARRIED = (f"{REPORT}/report.json", f"{REPORT}/durations.json")  # from one run to the next
+CARRIED = (
+    f"{REPORT}/report.json",
+    f"{REPORT}/durations.json",
+    f"{REPORT}/history.sqlite",
+)  # from one run to the next
 
 CARRIED_PASSES = f"{REPORT}/{PASSES}"  # from the default branch to merge requests, too
 

@@ -114,3 +114,11 @@ def rerun_command(verdict: Verdict, job: JobRecord) -> str:
         else:
             words += (os.path.join(job.base, name) for name in tests) if word == "{path}" else [word]
     return shlex.join(words)
+
+
+def bisect_arguments(verdict: Verdict, job: JobRecord) -> str:
+    test, rerun = selector(verdict.test), list(job.header.rerun)
+    if test and "{test}" in rerun:
+        at = rerun.index("{test}")
+        return shlex.join([test, "--suite", *rerun[2 : at - 1], *rerun[at + 1 :]])
+    return shlex.join([os.path.join(job.base, test), *rerun[3:]]) if test and "{path}" in rerun else ""

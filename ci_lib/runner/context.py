@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -14,6 +15,7 @@ from ci_lib.model.hardware.devices import Machine
 from ci_lib.model.ipc.protocol import Collection
 from ci_lib.model.results import verdicts
 from ci_lib.model.results.records import Verdict
+from ci_lib.model.scheduling import batches
 from ci_lib.model.suite import JobSpec, Suite
 from ci_lib.runner.forking.learning import Learning
 from ci_lib.runner.port_leases import Ports
@@ -77,8 +79,20 @@ class JobContext:
             verdict = replace(verdict, attempt=last.attempt + last.outcome.is_bad)
             verdict = verdicts.after(self.retrying.pop(verdict.test, None), verdict)
         self.verdicts[verdict.test] = verdicts.brief(verdict)
-        self.emit(verdict)
+        why = self._quarantine_of(verdict.test)
+        self.emit(verdicts.quarantined(verdict, why) if why else verdict)
         return verdict
+
+    def _quarantine_of(self, test: str) -> str:
+        for override in (
+            one for one in self.suite.overrides if one.quarantine and batches.matches(one, test)
+        ):
+            if time.strftime("%Y-%m-%d", time.gmtime()) <= override.until:
+                return f"until {override.until} ({override.quarantine})"
+            self.warn(
+                f"the quarantine of {override.pattern!r} ended on {override.until}, so its failures count"
+            )
+        return ""
 
     def takes_retry(self, failure: Verdict, allowed: int) -> bool:
         """For a failure that has just been given. If it is not to be retried, it counts for `--maxfail`."""

@@ -25,7 +25,7 @@ from ci_lib.model.results.records import Verdict
 from ci_lib.model.scheduling import batches
 from ci_lib.model.scheduling.batches import DEFAULT_RANKS, Case, Estimates, is_within
 from ci_lib.model.suite import JobSpec, Suite
-from ci_lib.runner import last_failed, notices, one_off_gangs, patch_check
+from ci_lib.runner import last_failed, notices, one_off_gangs, patch_check, repeating
 from ci_lib.runner.context import JobContext
 from ci_lib.runner.device_pool import DevicePool
 from ci_lib.runner.discovery import COLLECTION_CASE, Discovery, discover
@@ -145,11 +145,14 @@ async def _run(
     if runnable and may_need_no_device:
         await _try_fork(job, scheduler, keepers)
     notices.before_tests(job)
-    keepers.parents.expected_gangs = len(runnable)
+    keepers.parents.expected_gangs = len(runnable) * job.spec.repeat
     first_session = FirstSession(job, keepers, found.session) if found.session else None
     if first_session:
-        await first_session.prepare_for(runnable)
-    await scheduler.run(runnable, keepers, first_session)
+        await first_session.prepare_for(runnable * min(job.spec.repeat, 2))
+    if job.spec.repeat > 1:
+        await repeating.repeat(job, lambda: scheduler.run(runnable, keepers, first_session))
+    else:
+        await scheduler.run(runnable, keepers, first_session)
     await keepers.retire_idle()
     has_session_failed = bool(first_session and not await first_session.finish())
     if choosing:

@@ -306,3 +306,17 @@ def test_each_cell_builds_in_its_image_and_its_suite_gets_that_build(project, la
     assert project.run("run", "w", env={"MINE": "caller"}).code == 0
     assert (project.folder / "out").exists()
     assert not list(project.folder.glob("dist/*"))
+
+
+def test_bisect_finds_a_version_in_the_cells_images(project, lab):
+    project.write("image/Dockerfile", f"FROM {lab.base}\nARG LIBRARY\nRUN echo $LIBRARY > /version")
+    pipeline = {
+        "version": 1,
+        "images": {"own": {"context": "image"}},
+        "matrices": {"m": {"image": "own", "axes": {"LIBRARY": ["1", "2", "3"]}}},
+        "suites": {"s": {"command": "grep -qv 3 /version"}},
+    }
+    project.write("pipelines/ci.yml", json.dumps(pipeline))
+    flags = ("--suite", "s", "--matrix", "m", "--axis", "LIBRARY", "--good", "1")
+    ran = project.run("bisect", "grep -qv 3 /version", *flags)
+    assert (ran.code, "first bad: 3\n" in ran.output) == (0, True)

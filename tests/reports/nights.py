@@ -1,13 +1,16 @@
 """Journals as a night's jobs would leave them."""
 
+import contextlib
 import itertools
 import json
+import shutil
 
 from ci_lib.host.results import new_job_folder
 from ci_lib.model.events import EVENTS, FORMAT, JOURNAL, Collected, Described, JobFinished, JobStarted
 from ci_lib.model.results.records import Fate, Outcome, RankResult, Verdict
 from ci_lib.model.suite import Shard
 from ci_lib.pipeline.axes import cell_id
+from tests.support import missing
 
 _clock = itertools.count(1_790_000_000)
 
@@ -34,11 +37,15 @@ def timed(test, seconds, baseline):
     return passed(test, properties={"timing:1 MiB": json.dumps({"seconds": seconds, "baseline": baseline})})
 
 
-def write_job(base, verdicts, axes=None, run="1", suite="unit", shard=None, elsewhere=(), is_finished=True):
+def write_job(
+    base, verdicts, axes=None, run="1", suite="unit", shard=None, elsewhere=(), is_finished=True, **header
+):
     cell = cell_id(axes) if axes else ""
     rerun = ("ci-lib", "run", suite, "--only", "{test}")
     events = [
-        JobStarted(FORMAT, run, suite, next(_clock), cell, axes or {}, shard and Shard(*shard), 1, rerun),
+        JobStarted(
+            FORMAT, run, suite, next(_clock), cell, axes or {}, shard and Shard(*shard), 1, rerun, **header
+        ),
         Described("gloo"),
         Collected(tuple(verdict.test for verdict in verdicts), tuple(elsewhere)),
         *verdicts,
@@ -47,3 +54,17 @@ def write_job(base, verdicts, axes=None, run="1", suite="unit", shard=None, else
     folder = new_job_folder(base, run, f"{suite}-{cell}-{shard[0] if shard else ''}")
     (folder / JOURNAL).write_bytes(b"".join(map(EVENTS.encode, events)))
     return folder
+
+
+@contextlib.contextmanager
+def opened():
+    """Chromium, with no way out."""
+    chromium = shutil.which("chromium") or missing("Chromium")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        offline = ["--host-resolver-rules=MAP * ~NOTFOUND"]
+        with contextlib.closing(
+            playwright.chromium.launch(executable_path=chromium, args=offline)
+        ) as launched:
+            yield launched

@@ -1,13 +1,10 @@
 """The page, in Chromium."""
 
-import contextlib
-import shutil
-
 import pytest
 
 from ci_lib.cli import main
-from tests.reports.nights import failed, passed, timed, write_job
-from tests.support import PATIENCE, missing
+from tests.reports.nights import failed, opened, passed, timed, write_job
+from tests.support import PATIENCE
 
 MARKUP = "</script><img src=x onerror=\"document.title='ran'\"><!-- {{ 7*7 }} &amp;"
 
@@ -24,15 +21,8 @@ def browser(tmp_path_factory):
     write_job(base, [failed(f"t.py::test[{MARKUP}]", MARKUP, MARKUP)], {"M": MARKUP}, suite="<u>odd")
     assert main(["report", str(base)]) == 1
 
-    chromium = shutil.which("chromium") or missing("Chromium")
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        offline = ["--host-resolver-rules=MAP * ~NOTFOUND"]
-        with contextlib.closing(
-            playwright.chromium.launch(executable_path=chromium, args=offline)
-        ) as launched:
-            yield launched, (base / "report.html").as_uri()
+    with opened() as launched:
+        yield launched, (base / "report.html").as_uri()
 
 
 @pytest.fixture
@@ -57,7 +47,7 @@ def test_from_a_cell_to_a_test_to_each_ranks_traceback_and_log(page):
         *[["✓", "252"]] * 2,
         *[["✕", "1", "failed"]] * 2,
     ]
-    assert page.locator("#performance .cell").first.inner_text().split() == ["1.2", "ms", "+20%"]
+    assert page.locator("#performance .cell").first.inner_text().split() == ["1.2", "ms", "+20%", "slower"]
     page.click("a.cell[title^='unit [cann9.0.0-torch2.9.0]']")
     page.wait_for_selector("#about:has-text('torch 2.9.0')")
     shown = page.inner_text("#rows")

@@ -110,7 +110,7 @@ class JobRecord:
 
     def is_flaky(self, test: str) -> bool:
         attempts = self.attempts.get(test, [])
-        return len(attempts) > 1 and not attempts[-1].outcome.is_bad
+        return len(attempts) > 1 and not (attempts[-1].outcome.is_bad or attempts[-1].is_quarantined_failure)
 
     def exit_code(self) -> int:
         codes = [fault.exit_code for fault in self.all_faults()]
@@ -144,12 +144,17 @@ class JobRecord:
 
 
 def _counts(verdicts: list[Verdict]) -> list[str]:
-    counts = Counter(verdict.outcome for verdict in verdicts if not verdict.passed_in)
-    unchanged = len(verdicts) - sum(counts.values())
+    counts = Counter(
+        verdict.outcome for verdict in verdicts if not (verdict.passed_in or verdict.is_quarantined_failure)
+    )
+    apart = {
+        "failed in quarantine": sum(verdict.is_quarantined_failure for verdict in verdicts),
+        "unchanged and not run": sum(bool(verdict.passed_in) for verdict in verdicts),
+    }
     return [
         counted(counts[outcome], "error")
         if outcome is Outcome.ERROR
         else f"{counts[outcome]} {outcome.value}"
         for outcome in Outcome
         if counts[outcome]
-    ] + [f"{unchanged} unchanged and not run"] * bool(unchanged)
+    ] + [f"{count} {words}" for words, count in apart.items() if count]

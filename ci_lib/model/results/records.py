@@ -127,6 +127,13 @@ class Verdict:
     # Of a skip by `--affected`: the run in which the test passed, and the time that it took there.
     passed_in: str = ""
     saved: float = 0.0
+    quarantine: str = (
+        ""  # until when, and why. A failure is then recorded as an expected one, with its `kind`.
+    )
+
+    @property
+    def is_quarantined_failure(self) -> bool:
+        return bool(self.quarantine) and self.outcome is Outcome.XFAILED and self.kind is not None
 
     @property
     def is_own_failure(self) -> bool:

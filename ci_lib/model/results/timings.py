@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from ci_lib.model.results.records import Verdict
 
 _TIMING = "timing:"
+_SLOWER = 1.1
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,14 @@ class Timing:
             if self.seconds >= size:
                 return f"{self.seconds / size:.4g} {unit}"
         return f"{self.seconds * 1e6:.4g} µs"
+
+    @property
+    def ratio(self) -> float:
+        return self.seconds / self.baseline if self.baseline else 0.0
+
+    @property
+    def is_slower(self) -> bool:
+        return self.ratio >= _SLOWER
 
     @property
     def change(self) -> str:

@@ -49,6 +49,24 @@ def excused(verdict: Verdict, reason: str) -> Verdict:
     return replace(verdict, outcome=expected.outcome, message=expected.message, ranks=(), hints=(), kind=None)
 
 
+def quarantined(verdict: Verdict, why: str) -> Verdict:
+    """Unlike `xfail`, it covers a crash and a timeout too, and keeps the evidence."""
+    if not verdict.is_own_failure:
+        return replace(verdict, quarantine=why)
+    message, kind = f"quarantined {why}: {verdict.message}", verdict.kind or FailureKind.RAISED
+    return replace(verdict, outcome=Outcome.XFAILED, message=message, kind=kind, quarantine=why)
+
+
+def repeated(verdict: Verdict, runs: int, failures: int) -> Verdict:
+    if not runs:
+        return verdict
+    counts = {"runs": str(runs), "failures": str(failures)}
+    verdict = replace(verdict, attempt=1, properties={**verdict.properties, **counts})
+    if failures:
+        return replace(verdict, hints=(*verdict.hints, f"It failed in {failures} of {counted(runs, 'run')}."))
+    return replace(verdict, message=verdict.message or f"in {counted(runs, 'run')}")
+
+
 def without_result(test: str, why: str, infrastructure: bool = False) -> Verdict:
     """A test that should have run, and gave no result."""
     return Verdict(test, Outcome.ERROR, why, infrastructure=infrastructure, kind=FailureKind.NO_RESULT)

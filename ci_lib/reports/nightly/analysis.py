@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import shlex
 import statistics
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from ci_lib.model import workflows
@@ -14,6 +15,7 @@ from ci_lib.model.suite import Cell
 from ci_lib.model.text import counted
 from ci_lib.model.workflows import JobStatus
 from ci_lib.reports.nightly.blame import Blame, blame
+from ci_lib.reports.nightly.history import WINDOW, JobHistory, Past, may_be_released, should_be_quarantined
 from ci_lib.reports.nightly.results import (
     ABSENT,
     BAD,
@@ -23,6 +25,7 @@ from ci_lib.reports.nightly.results import (
     GOOD,
     LOST,
     PASSED,
+    QUARANTINED,
     SKIPPED,
     Result,
 )
@@ -47,6 +50,8 @@ class Cause:
     blame: Blame
     tests: tuple[Finding, ...]
     is_new: bool  # in every cell
+    new_tests: int = 0  # that are new in some cell. They come first.
+    is_lost: bool = False  # the job or the machine failed, and no test
 
     @property
     def failures(self) -> int:
@@ -66,6 +71,20 @@ class Report:
     nowhere: tuple[Finding, ...] = ()  # the tests that ran in no cell
     notices: tuple[str, ...] = ()
     allow_empty: bool = False
+    histories: Mapping[tuple[str, str], JobHistory] = field(default_factory=dict)  # by suite and cell
+    bisect: Mapping[tuple[str, str, str], str] = field(default_factory=dict)  # commands, also by test
+    quarantined: tuple[Finding, ...] = ()  # that have failed
+    to_quarantine: tuple[Finding, ...] = ()
+    to_release: tuple[Finding, ...] = ()
+    slower: tuple[Finding, ...] = ()
+
+    def history_of(self, job: Result) -> JobHistory:
+        return self.histories.get((job.suite, job.cell.id), JobHistory())
+
+    def onset(self, finding: Finding) -> str:
+        """In its first cell."""
+        history = self.histories.get((finding.suite, finding.cells[0] if finding.cells else ""), JobHistory())
+        return history.tests[finding.test].onset if finding.test in history.tests else ""
 
     @cached_property
     def jobs(self) -> list[Result]:
@@ -103,7 +122,11 @@ def analyse(
     previous: Sequence[Result] | None = None,
     workflow: str = "",
     notices: Sequence[str] = (),
+    histories: Mapping[tuple[str, str], JobHistory] | None = None,
 ) -> Report:
+    def pasts(job: Result) -> dict[str, Past]:
+        return (histories or {}).get((job.suite, job.cell.id), JobHistory()).tests
+
     suites: dict[str, list[Result]] = {}
     for job in jobs:
         suites.setdefault(job.suite, []).append(job)
@@ -121,6 +144,28 @@ def analyse(
         flaky=_findings(suites, lambda job: (test for test in job.failures if job.marks[test] == FLAKY)),
         nowhere=tuple(finding for its in suites.values() for finding in _nowhere(its)),
         notices=tuple(notices),
+        histories=histories or {},
+        bisect={
+            (job.suite, job.cell.id, test): command
+            for job in jobs
+            for test in job.failures
+            if (command := _bisect(job, test, pasts(job).get(test), before.get((job.suite, job.cell.id))))
+        },
+        quarantined=_noted(
+            suites, lambda job: {t: why for t, why in job.quarantined.items() if job.marks[t] == QUARANTINED}
+        ),
+        to_quarantine=_noted(
+            suites,
+            lambda job: {
+                test: str(past)
+                for test, past in pasts(job).items()
+                if should_be_quarantined(past) and test not in job.quarantined
+            },
+        ),
+        to_release=tuple(finding for its in suites.values() for finding in _to_release(its, pasts)),
+        slower=_noted(
+            suites, lambda job: {test: past.slower for test, past in pasts(job).items() if past.slower}
+        ),
     )
 
 
@@ -142,6 +187,38 @@ def _findings(suites: Suites, tests_of: Callable[[Result], Iterator[str]]) -> tu
             for test in tests_of(job):
                 cells.setdefault((job.suite, test), []).append(job.cell.id)
     return tuple(Finding(suite, test, tuple(its)) for (suite, test), its in cells.items())
+
+
+def _noted(suites: Suites, notes_of: Callable[[Result], Mapping[str, str]]) -> tuple[Finding, ...]:
+    """Each has the note of its first cell."""
+    notes = {(job.suite, job.cell.id): notes_of(job) for jobs in suites.values() for job in jobs}
+    found = _findings(suites, lambda job: iter(notes[job.suite, job.cell.id]))
+    return tuple(replace(one, note=notes[one.suite, one.cells[0]][one.test]) for one in found)
+
+
+def _to_release(jobs: Sequence[Result], pasts: Callable[[Result], Mapping[str, Past]]) -> Iterator[Finding]:
+    for test in dict.fromkeys(test for job in jobs for test in job.quarantined):
+        running = [job for job in jobs if job.mark(test) not in (SKIPPED, ABSENT)]
+        if running and all(may_be_released(pasts(job).get(test, Past(""))) for job in running):
+            note = f"passed its last {WINDOW} runs in every cell"
+            yield Finding(jobs[0].suite, test, tuple(job.cell.id for job in running), note)
+
+
+def _bisect(job: Result, test: str, past: Past | None, before: Result | None) -> str:
+    """With no commit between a pass and the failure, there is nothing to search."""
+    ends = (past.last_good, past.first_bad) if past else ("", "")
+    if not all(ends) and before and before.mark(test) in GOOD:
+        ends = ("".join(before.commits[:1]), "".join(job.commits[:1]))
+    if (
+        job.marks[test] not in (FAILED, ERROR)
+        or not all(ends)
+        or ends[0] == ends[1]
+        or not job.failures[test].bisect
+    ):
+        return ""
+    return (
+        f"{shlex.join(['ci-lib', 'bisect', '--good', ends[0], '--bad', ends[1]])} {job.failures[test].bisect}"
+    )
 
 
 def _new(job: Result, before: Result | None) -> Iterator[str]:
@@ -191,8 +268,18 @@ def _causes(suites: Suites, new: Sequence[Finding]) -> tuple[Cause, ...]:
         (_, test), (job, *_) = next(iter(tests.items()))
         is_new = all(new_in.get((one.suite, one.test), set()).issuperset(one.cells) for one in findings)
         message = job.failures[test].cause
-        causes.append(Cause(signature, message, _blame(findings, suites), findings, is_new))
-    return tuple(sorted(causes, key=lambda cause: (not cause.is_new, -cause.failures)))
+        is_lost = all(job.marks[test] == LOST for (_, test), jobs in tests.items() for job in jobs)
+        blamed = Blame() if is_lost else _blame(findings, suites)
+        ordered = [_new_first(one, new_in.get((one.suite, one.test), set())) for one in findings]
+        ordered.sort(key=lambda pair: not pair[0])
+        tests_in_order, new_tests = tuple(one for _, one in ordered), sum(has_new for has_new, _ in ordered)
+        causes.append(Cause(signature, message, blamed, tests_in_order, is_new, new_tests, is_lost))
+    return tuple(sorted(causes, key=lambda cause: (not cause.is_new, not cause.new_tests, -cause.failures)))
+
+
+def _new_first(finding: Finding, new: set[str]) -> tuple[bool, Finding]:
+    cells = tuple(sorted(finding.cells, key=lambda cell: cell not in new))
+    return cells[0] in new, replace(finding, cells=cells)
 
 
 def _blame(findings: Sequence[Finding], suites: Suites) -> Blame:

@@ -23,9 +23,12 @@ def _lines(report: Report) -> Iterator[str]:
         yield f"{job.name}: {'; '.join(filter(None, said)) or 'no tests'}{stand_in}"
     for cause in report.causes[:_MOST_CAUSES]:
         more = f" and {counted(len(cause.tests) - 1, 'more test')}" * (len(cause.tests) > 1)
-        yield f"\n{'new: ' * cause.is_new}{cause.message}\n    {cause.tests[0].test}{more}"
+        yield f"\n{'new: ' * bool(cause.new_tests)}{cause.message}\n    {cause.tests[0].test}{more}"
         if cause.blame.text:
             yield f"    {cause.blame}"
+        first = cause.tests[0]
+        for line in (report.onset(first), report.bisect.get((first.suite, first.cells[0], first.test))):
+            yield from [f"    {line}"] * bool(line)
     yield ""
     yield from (f"note: {notice}" for notice in report.notices)
     if report.fixed:

@@ -67,6 +67,7 @@ def joined(shards: Sequence[Result]) -> Result:
         skips={test: one for shard in shards for test, one in shard.skips.items()},
         durations={test: one for shard in shards for test, one in shard.durations.items()},
         timings=tuple(timing for shard in shards for timing in shard.timings),
+        quarantined={test: one for shard in shards for test, one in shard.quarantined.items()},
     )
 
 

@@ -28,6 +28,11 @@ def render(report: Report) -> bytes:
         "New": _findings(report.new),
         "Fixed": _findings(report.fixed),
         "Flaky": _findings(report.flaky),
+        "Failed in quarantine": _findings(report.quarantined),
+        "Consider a quarantine": _findings(report.to_quarantine),
+        "Consider ending the quarantine": _findings(report.to_release),
+        "Slower than before": _findings(report.slower),
+        "To find the commit": [_code(command) for command in report.bisect.values()],
         "Ran in no cell": _findings(report.nowhere),
         "Not run": [f"{_code(job.name)}: {_text(job.not_run)}" for job in report.jobs if job.not_run],
         "On a stand-in": [f"{_code(job.name)}: {_text(job.platform)}" for job in stand_ins],
@@ -44,7 +49,7 @@ def render(report: Report) -> bytes:
 
 def _cause(cause: Cause) -> Iterator[str]:
     blame = f": {_text(str(cause.blame))}" * bool(cause.blame.text)
-    yield f"{'**New:** ' * cause.is_new}{_code(cause.message)}{blame}"
+    yield f"{'**New:** ' * bool(cause.new_tests)}{_code(cause.message)}{blame}"
     yield from (f"  {line}" for line in _listed(_findings(cause.tests), _MOST_PER_CAUSE))
 
 

@@ -12,12 +12,16 @@ from urllib.parse import urlencode
 import jinja2
 from markupsafe import Markup
 
+from ci_lib.model.results.timings import Timing
 from ci_lib.model.text import counted
 from ci_lib.reports import grids
 from ci_lib.reports.failure_text import fate, printable, where
 from ci_lib.reports.nightly import stored
 from ci_lib.reports.nightly.analysis import Finding, Report
+from ci_lib.reports.nightly.history import timing_key
 from ci_lib.reports.nightly.results import Failure, Result, tally
+
+Figure = tuple[Timing, str]  # with the points of its history
 
 
 def render(report: Report) -> bytes:
@@ -33,7 +37,7 @@ def render(report: Report) -> bytes:
         report=report,
         data=_script_text(_data(report)),
         lay_out=lambda jobs: grids.lay_out([job.cell for job in jobs]),
-        timings=_timings,
+        timings=functools.partial(_timings, report),
         link=lambda **choice: "#" + urlencode(choice, errors="replace"),
         date=lambda seconds: f"{datetime.fromtimestamp(seconds, timezone.utc):%Y-%m-%d %H:%M} UTC",
         counted=counted,
@@ -86,11 +90,21 @@ def _data(report: Report) -> dict[str, object]:
             "new": numbered(report.new),
             "fixed": numbered(report.fixed),
             "nowhere": numbered(report.nowhere),
+            "unrun": next((text(f.note) for f in report.nowhere if f.suite == name and not table), None),
+            **{kind: numbered(getattr(report, kind)) for kind in ("to_quarantine", "to_release", "slower")},
             "jobs": [
                 {
                     "cell": job.cell.id,
                     "about": list(filter(None, _about(job))),
                     "failures": {numbers[test]: failure(one) for test, one in job.failures.items()},
+                    "pasts": {
+                        numbers[test]: text(str(one)) for test, one in report.history_of(job).tests.items()
+                    },
+                    "bisect": {
+                        numbers[test]: text(report.bisect[name, job.cell.id, test])
+                        for test in job.failures
+                        if (name, job.cell.id, test) in report.bisect
+                    },
                     "skips": {numbers[test]: text(reason) for test, reason in job.skips.items()},
                 }
                 for job in jobs
@@ -114,10 +128,23 @@ def _about(job: Result) -> list[object]:
     ]
 
 
-def _timings(jobs: Sequence[Result]) -> dict[tuple[str, str], list[object]]:
-    """For each figure of a suite, its timing in each job, or None."""
-    figures: dict[tuple[str, str], list[object]] = {}
+def _timings(report: Report, jobs: Sequence[Result]) -> list[tuple[tuple[str, str], list[Figure | None]]]:
+    """For each figure of a suite, its timing in each job. The one that has slowed the most comes first."""
+    figures: dict[tuple[str, str], list[Figure | None]] = {}
     for index, job in enumerate(jobs):
         for timing in job.timings:
-            figures.setdefault((timing.test, timing.name), [None] * len(jobs))[index] = timing
-    return figures
+            series = report.history_of(job).timings.get(timing_key(timing.test, timing.name), [])
+            figures.setdefault((timing.test, timing.name), [None] * len(jobs))[index] = (
+                timing,
+                _points(series),
+            )
+    return sorted(figures.items(), key=lambda item: -max(one[0].ratio for one in item[1] if one))
+
+
+def _points(series: Sequence[float]) -> str:
+    """A line in a box of 80 by 20, whose bottom is zero."""
+    top, steps = max(series, default=0), len(series) - 1
+    is_drawable = top > 0 and steps > 0
+    return " ".join(
+        f"{80 * at / steps:.1f},{19 - 18 * one / top:.1f}" for at, one in enumerate(series) if is_drawable
+    )

@@ -15,11 +15,12 @@ from ci_lib.model.results.timings import Timing, timings_of
 from ci_lib.model.suite import Cell, Shard
 from ci_lib.model.text import clip, counted
 from ci_lib.model.workflows import is_step, why_not_run
-from ci_lib.reports.failure_text import rerun_command
+from ci_lib.reports.failure_text import bisect_arguments, rerun_command
 from ci_lib.reports.nightly.signatures import signature
 
 # What became of a test in a job. These marks are stored in report.json.
-ABSENT, SKIPPED, UNCHANGED, XFAILED, PASSED, FLAKY, LOST, FAILED, ERROR = BEST_TO_WORST = tuple("-s=x.~?FE")
+ABSENT, SKIPPED, UNCHANGED, XFAILED, PASSED, FLAKY, QUARANTINED, LOST, FAILED, ERROR = tuple("-s=x.~q?FE")
+BEST_TO_WORST = (ABSENT, SKIPPED, UNCHANGED, XFAILED, PASSED, FLAKY, QUARANTINED, LOST, FAILED, ERROR)
 BAD = (LOST, FAILED, ERROR)  # LOST is an error that the machine is to blame for
 GOOD = (PASSED, FLAKY)
 WORDS = {
@@ -28,6 +29,7 @@ WORDS = {
     LOST: "error",
     PASSED: "passed",
     FLAKY: "flaky",
+    QUARANTINED: "quarantined",
     XFAILED: "xfailed",
     SKIPPED: "skipped",
     UNCHANGED: "unchanged",
@@ -56,6 +58,7 @@ class Failure:
     calls: str = ""
     host: str = ""
     chips: tuple[int, ...] = ()
+    bisect: str = ""  # the arguments of `ci-lib bisect`, but for the commits
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,7 @@ class Result:
     skips: dict[str, str] = field(default_factory=dict)
     durations: dict[str, float] = field(default_factory=dict)
     timings: tuple[Timing, ...] = ()
+    quarantined: dict[str, str] = field(default_factory=dict)  # until when, and why
 
     @property
     def name(self) -> str:
@@ -100,6 +104,11 @@ class Result:
     @cached_property
     def counts(self) -> Counter[str]:
         return Counter(map(WORDS.__getitem__, self.marks.values()))
+
+    @property
+    def lost(self) -> int:
+        """Cases that have no verdict of their own, since the machine or the job failed."""
+        return sum(mark == LOST for mark in self.marks.values())
 
     def mark(self, test: str) -> str:
         """A file has a case only where it would not import. Where it gave tests, it passed."""
@@ -139,7 +148,7 @@ def summarise(job: JobRecord, folder: str, room: int) -> Result:
         return replace(result, not_run=reason)
     verdicts = {sys.intern(verdict.test): verdict for verdict in job.verdicts()}
     marks = {test: _mark(verdict, job) for test, verdict in verdicts.items()}
-    failed = [verdicts[test] for test, mark in marks.items() if mark in BAD]
+    failed = [verdicts[test] for test, mark in marks.items() if mark in (*BAD, QUARANTINED)]
     failed += [job.attempts[test][-2] for test, mark in marks.items() if mark == FLAKY]
     return replace(
         result,
@@ -151,6 +160,7 @@ def summarise(job: JobRecord, folder: str, room: int) -> Result:
         },
         durations={test: v.seconds for test, v in verdicts.items() if v.seconds and marks[test] != LOST},
         timings=tuple(timing for verdict in verdicts.values() for timing in timings_of(verdict)),
+        quarantined={test: verdict.quarantine for test, verdict in verdicts.items() if verdict.quarantine},
     )
 
 
@@ -159,6 +169,8 @@ def _mark(verdict: Verdict, job: JobRecord) -> str:
         return LOST
     if verdict.passed_in:
         return UNCHANGED
+    if verdict.is_quarantined_failure:
+        return QUARANTINED
     is_flaky = verdict.outcome is Outcome.PASSED and job.is_flaky(verdict.test)
     return FLAKY if is_flaky else _MARKS[verdict.outcome]
 
@@ -181,6 +193,7 @@ def _failures(verdicts: Sequence[Verdict], job: JobRecord, folder: str, room: in
             is_cut=True,
             host=job.header.host,
             chips=verdict.chips,
+            bisect=bisect_arguments(verdict, job),
         )
         if room > 0:
             limit = max(1000, min(_MOST_PER_TEXT, room // (2 * len(verdict.ranks) or 1)))

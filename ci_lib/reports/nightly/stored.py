@@ -15,7 +15,7 @@ FORMAT = 1
 
 def render(report: Report) -> bytes:
     suites = [
-        {"name": name, "jobs": list(map(_job, jobs)), "tests": table(jobs)}
+        {"name": name, "jobs": [_job(job, report) for job in jobs], "tests": table(jobs)}
         for name, jobs in report.suites.items()
     ]
     document = {
@@ -29,6 +29,11 @@ def render(report: Report) -> bytes:
         "fixed": list(map(vars, report.fixed)) if report.has_previous else None,
         "flaky": list(map(vars, report.flaky)),
         "ran_in_no_cell": list(map(vars, report.nowhere)),
+        "to_quarantine": list(map(vars, report.to_quarantine)),
+        "to_release": list(map(vars, report.to_release)),
+        "bisect": [
+            dict(zip(("suite", "cell", "test", "command"), (*key, one))) for key, one in report.bisect.items()
+        ],
         "suites": suites,
     }
     return json.dumps(document, separators=(",", ":")).encode() + b"\n"
@@ -44,6 +49,7 @@ def parse(content: bytes) -> list[Result]:
             Result(
                 suite["name"],
                 Cell(job["cell"]),
+                commits=tuple(job.get("commits", ())),
                 marks={test: marks[index] for test, marks in suite["tests"].items() if marks[index] in WORDS},
             )
             for suite in document["suites"]
@@ -59,7 +65,7 @@ def table(jobs: Sequence[Result]) -> dict[str, str]:
     return {test: "".join([job.marks.get(test, ABSENT) for job in jobs]) for test in tests}
 
 
-def _job(job: Result) -> dict[str, object]:
+def _job(job: Result, report: Report) -> dict[str, object]:
     return {
         "cell": job.cell.id,
         "axes": job.cell.axes,
@@ -72,6 +78,7 @@ def _job(job: Result) -> dict[str, object]:
         "hosts": job.hosts,
         "commits": job.commits,
         "failed_on": {test: {"host": one.host, "chips": one.chips} for test, one in job.failures.items()},
+        "history": {test: asdict(past) for test, past in report.history_of(job).tests.items()},
         "seconds": job.seconds,
         "counts": job.counts,
         "timings": list(map(asdict, job.timings)),

@@ -1,0 +1,102 @@
+"""Carries out a bisection: runs trials, judges them, and keeps them so that it can resume."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from ci_lib.decisions import bisection
+from ci_lib.decisions.bisection import FAILED, PASSED, SET_ASIDE, Answer, Trial
+from ci_lib.model.errors import UsageError
+from ci_lib.model.ipc.codec import Codec
+from ci_lib.model.results.job_record import JobRecord
+from ci_lib.model.results.records import FailureKind, Outcome
+from ci_lib.reports.nightly.signatures import signature
+
+TRIALS: Codec[Trial] = Codec(Trial)
+_HANGS = (FailureKind.TIMED_OUT, FailureKind.DEADLOCK)
+
+
+class NotRunnable(Exception):
+    """The commit cannot be checked out."""
+
+
+def read_trials(path: Path) -> list[Trial]:
+    trials = []
+    for line in path.read_bytes().splitlines() if path.exists() else ():
+        with contextlib.suppress(ValueError):  # a line that a kill has torn
+            trials.append(TRIALS.decode(line))
+    return trials
+
+
+def judge(index: int, job: JobRecord, wanted: str) -> Trial:
+    """`wanted` is the cause of the bad end's failure, once that is known."""
+    verdicts = [attempt for attempts in job.attempts.values() for attempt in attempts] or job.verdicts()
+    bad = [one for one in (*verdicts, *job.verdicts()) if one.outcome.is_bad or one.is_quarantined_failure]
+    for verdict in (one for one in bad if not one.infrastructure and one.kind is not FailureKind.NO_RESULT):
+        cause = signature(verdict.test, verdict.cause)
+        if verdict.kind in _HANGS or not wanted or cause == wanted:
+            return Trial(index, FAILED, cause)
+    if bad:
+        return Trial(index, SET_ASIDE, bad[0].message)
+    if any(verdict.outcome is Outcome.PASSED for verdict in verdicts):
+        return Trial(index, PASSED)
+    return Trial(index, SET_ASIDE, verdicts[0].message if verdicts else "it has no such test")
+
+
+class Search:
+    def __init__(
+        self, names: Sequence[str], run: Callable[[int], JobRecord], kept: Path, say: Callable[[str], None]
+    ) -> None:
+        """`names` are the commits or versions, from the good end to the bad one."""
+        self._names, self._run, self._kept, self._say = names, run, kept, say
+        self.trials = read_trials(kept)
+
+    def find(self) -> Answer:
+        if self.trials:
+            self._say(f"resuming after trial {len(self.trials)}")
+        try:
+            self._check_ends()
+            while not isinstance(step := bisection.next_step(len(self._names), self.trials), Answer):
+                self._try(step)
+            if step.suspects[0] == 0:
+                raise UsageError(
+                    f"The test fails at the good end too, {self._names[0]}. Name an earlier --good."
+                )
+        except UsageError:
+            self._kept.unlink(missing_ok=True)
+            raise
+        self._kept.unlink()
+        return step
+
+    def _check_ends(self) -> None:
+        last = len(self._names) - 1
+        while not self._cause():
+            if len(self.trials) >= bisection.MOST_AT_BAD_END:
+                raise UsageError(
+                    f"The test passed {len(self.trials)} times at the bad end, {self._names[last]}."
+                )
+            self._try_end(last, "bad")
+        if not any(trial.index == 0 for trial in self.trials):
+            self._try_end(0, "good")
+
+    def _try_end(self, index: int, end: str) -> None:
+        if (trial := self._try(index)).outcome == SET_ASIDE:
+            raise UsageError(f"The {end} end, {self._names[index]}, cannot be judged: {trial.cause}")
+
+    def _cause(self) -> str:
+        return next((trial.cause for trial in self.trials if trial.outcome == FAILED), "")
+
+    def _try(self, index: int) -> Trial:
+        try:
+            trial = judge(index, self._run(index), self._cause())
+        except NotRunnable as error:
+            trial = Trial(index, SET_ASIDE, str(error))
+        self.trials.append(trial)
+        self._kept.parent.mkdir(parents=True, exist_ok=True)
+        with self._kept.open("ab") as file:
+            file.write(b"\n" + TRIALS.encode(trial))
+        cause = f": {trial.cause}" * bool(trial.cause)
+        self._say(f"trial {len(self.trials)}: {self._names[index]} {trial.outcome}{cause}")
+        return trial

@@ -1,0 +1,131 @@
+"""What a job's earlier runs say about its tests. Every statement is a count."""
+
+from __future__ import annotations
+
+import re
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime, timezone
+
+from ci_lib.model.text import counted
+from ci_lib.reports.nightly.results import ERROR, FAILED, FLAKY, PASSED, QUARANTINED, Result
+
+WINDOW = 20  # runs. So many without a failure put its rate below 15%, with 95% confidence.
+_FAILURES = FAILED + ERROR + QUARANTINED
+_LEAST_COUNT, _SLOWER, _LEAST_SECONDS = 3, 1.5, 1.0
+_PASSING_FAILURE = re.compile(f"{FLAKY}|(?<=[{PASSED}])[{_FAILURES}](?=[{PASSED}])")
+
+Place = tuple[str, Sequence[int]]  # a host, and its chips
+
+
+@dataclass(frozen=True)
+class Night:
+    """One run of one job."""
+
+    run: str
+    started: float
+    commit: str
+    hosts: tuple[str, ...]
+    tests: Mapping[str, int]  # their places in these two
+    marks: str
+    seconds: Sequence[float]
+    failed_on: Mapping[str, Place]
+    timings: Mapping[str, float]  # by `timing_key`
+
+
+@dataclass(frozen=True)
+class Past:
+    """Of a test in a job."""
+
+    marks: str  # of the runs that gave it a verdict of its own, oldest first
+    since: float = 0.0  # when the present failures began
+    first_bad: str = ""  # the commits around that
+    last_good: str = ""
+    has_passed: bool = False
+    place: str = ""  # what its failures have in common
+    slower: str = ""
+
+    @property
+    def flaky(self) -> int:
+        """Passes on a retry, and single failures between passes."""
+        return len(_PASSING_FAILURE.findall(self.marks[-WINDOW:]))
+
+    @property
+    def onset(self) -> str:
+        if not self.since:
+            return ""
+        runs = len(self.marks) - len(self.marks.rstrip(_FAILURES))
+        day = f"{datetime.fromtimestamp(self.since, timezone.utc):%Y-%m-%d}"
+        commit = f", commit {self.first_bad[:12]}" * bool(self.first_bad)
+        return f"failing since {day}{commit}{' or earlier' * (not self.has_passed)} ({counted(runs, 'run')})"
+
+    def __str__(self) -> str:
+        flaky = f"flaky in {self.flaky} of its last {len(self.marks[-WINDOW:])} runs" * bool(self.flaky)
+        return "; ".join(filter(None, (self.onset, flaky, self.place, self.slower)))
+
+
+@dataclass(frozen=True)
+class JobHistory:
+    tests: dict[str, Past] = field(default_factory=dict)  # only those about which there is something to say
+    timings: dict[str, list[float]] = field(default_factory=dict)
+
+
+def timing_key(test: str, name: str) -> str:
+    return f"{test}\n{name}"
+
+
+def summarise(job: Result, nights: Sequence[Night]) -> JobHistory:
+    """`nights` end with the job's own."""
+    slower = dict(_slower(job, nights[-WINDOW:-1]))
+    troubled = {test for night in nights[-WINDOW:] for test in night.failed_on}
+    tests = (test for test in job.marks if test in troubled or test in slower or test in job.quarantined)
+    keys = (timing_key(timing.test, timing.name) for timing in job.timings)
+    return JobHistory(
+        {test: _past(test, nights, slower.get(test, "")) for test in tests},
+        {key: [night.timings[key] for night in nights if key in night.timings] for key in keys},
+    )
+
+
+def should_be_quarantined(past: Past) -> bool:
+    return past.flaky >= _LEAST_COUNT
+
+
+def may_be_released(past: Past) -> bool:
+    return past.marks.endswith(PASSED * WINDOW)
+
+
+def _past(test: str, nights: Sequence[Night], slower: str) -> Past:
+    marked = ((night, night.marks[night.tests[test]]) for night in nights if test in night.tests)
+    judged = [(night, mark) for night, mark in marked if mark in _FAILURES + PASSED + FLAKY]
+    marks = "".join(mark for _, mark in judged)
+    place, good = _place(test, judged), len(marks.rstrip(_FAILURES))
+    if good == len(marks):
+        return Past(marks, place=place, slower=slower)
+    first, before = judged[good][0], judged[good - 1][0].commit if good else ""
+    return Past(marks, first.started, first.commit, before, bool(good), place, slower)
+
+
+def _place(test: str, judged: Sequence[tuple[Night, str]]) -> str:
+    places = [night.failed_on[test] for night, _ in judged if test in night.failed_on]
+    hosts, passes = {host for host, _ in places}, [night for night, mark in judged if mark == PASSED]
+    if len(places) < _LEAST_COUNT or len(hosts) > 1 or not all(hosts) or not passes:
+        return ""
+    [host], groups = hosts, {tuple(chips) for _, chips in places}
+    chips = set.intersection(*map(set, groups))
+    elsewhere = sum(bool(night.hosts) and host not in night.hosts for night in passes)
+    if not elsewhere and not (chips and len(groups) > 1):  # it may never have run anywhere else
+        return ""
+    on = f"chip {' and '.join(map(str, sorted(chips)))} of {host}" if chips else host
+    return f"all {len(places)} failures were on {on}, and {elsewhere} of {len(passes)} passes on other hosts"
+
+
+def _slower(job: Result, earlier: Sequence[Night]) -> Iterator[tuple[str, str]]:
+    for test, seconds in job.durations.items():
+        if seconds >= _LEAST_SECONDS and job.marks[test] == PASSED:
+            places = ((night, night.tests.get(test)) for night in earlier)
+            before = [
+                night.seconds[at] for night, at in places if at is not None and night.marks[at] == PASSED
+            ]
+            if len(before) >= _LEAST_COUNT and seconds > _SLOWER * max(before):
+                yield test, f"took {seconds:.3g} s, against a median of {statistics.median(before):.3g} s"
