@@ -97,7 +97,7 @@ class JobContext:
     def takes_retry(self, failure: Verdict, allowed: int) -> bool:
         """For a failure that has just been given. If it is not to be retried, it counts for `--maxfail`."""
         if self.stop or self.retries_used[failure.test] >= allowed:
-            self.failures += 1
+            self.failures += not self._quarantine_of(failure.test)
             return False
         self.retries_used[failure.test] += 1
         self.retrying[failure.test] = failure

@@ -269,3 +269,11 @@ def test_two_jobs_at_once_and_a_killed_one_lose_nothing(project):
     second.send_signal(signal.SIGKILL)
     assert "run   b/test_stuck.py" in project.run("test", "b", "--explain").output
     assert "skip  a/test_a.py" in project.run("test", "a", "--explain").output
+
+
+def test_a_variable_that_an_override_passes_on_under_another_name(project):
+    project.write("tests/test_a.py", "import os\ndef test_a(): assert os.environ['INNER'] == 'good'")
+    suite = "{tests: tests, affected: true, overrides: {'*': {env: {INNER: '{env:OUTER}'}}}}"
+    project.write("pipelines/ci.yml", f"version: 1\nsuites: {{unit: {suite}}}")
+    runs = [project.run("run", "unit", env={"OUTER": value}) for value in ("good", "good", "bad")]
+    assert [ran.outcomes["test_a"] for ran in runs] == ["passed", "skipped", "failure"]

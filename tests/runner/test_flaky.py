@@ -38,6 +38,8 @@ def test_a_quarantine_covers_a_crash_until_its_last_day(project, until, code, ou
     assert "SIGABRT" in ran.cases["test_crash"].message
     assert ("ended on 2020-01-01" if code else "1 failed in quarantine") in ran.output
     assert project.run("report").code == code
+    if not code:  # or the rest would be skipped, and the job green
+        assert project.run("run", "unit", "--", "-x").outcomes["test_next"] == "passed"
 
 
 @pytest.mark.parametrize("keys", ["quarantine: crashes", "quarantine: crashes, until: soon"])

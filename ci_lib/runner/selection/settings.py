@@ -15,6 +15,7 @@ from pathlib import Path
 from ci_lib.decisions.selection import checking
 from ci_lib.imports import kinds
 from ci_lib.linux import boot
+from ci_lib.model import references
 from ci_lib.model.hardware.devices import Machine
 from ci_lib.model.suite import JobSpec
 from ci_lib.runner.selection.present import Present, content_of, digest
@@ -44,6 +45,7 @@ _VARIABLES = (
 
 def of_job(spec: JobSpec, machine: Machine, present: Present) -> dict[str, str]:
     suite = spec.suite
+    variables = (*_VARIABLES, *references.names_in(suite.values_of_env))  # tests read these under other names
     path = [
         entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry != boot.site_folder()
     ]
@@ -53,7 +55,7 @@ def of_job(spec: JobSpec, machine: Machine, present: Present) -> dict[str, str]:
             for one in fields(suite)
             if one.name not in _WITHOUT_EFFECT
         },
-        **{f"the variable {name}": present.state(f"{checking.VARIABLE} {name}") for name in _VARIABLES},
+        **{f"the variable {name}": present.state(f"{checking.VARIABLE} {name}") for name in variables},
         **{f"the version of {name}": version for name, version in machine.versions.items()},
         **dict(_packages()),
         "the variable PYTHONPATH": path,
