@@ -188,13 +188,13 @@ def scale(_args, scratch):
     passes.add(record, ("unit", ""), Passes(tuple(recorded), blobs.take_new()))
     files[0].write_text(files[0].read_text().replace("return 1", "return 2", 1))
 
-    started = time.perf_counter()
+    started = time.process_time()
     spec = JobSpec(OurSuite("unit"), str(root), "", 1, passes=passes.read(record, ("unit", "")))
     stored = SPECS.decode(SPECS.encode(spec)).passes
     checker = Checker(Blobs(stored.blobs), Present(str(root), {}, time.time_ns()))
     chosen = sum(bool(checker.why_stale(one, settings)) for one in stored.passes)
     print(
-        f"{chosen} of 20,000 in {time.perf_counter() - started:.2f} s, from {record.stat().st_size / 1e6:.1f} MB"
+        f"{chosen} of 20,000 in {time.process_time() - started:.2f} s of CPU, from {record.stat().st_size / 1e6:.1f} MB"
     )
 
 

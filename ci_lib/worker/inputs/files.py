@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import posix
 import sys
@@ -62,7 +63,9 @@ def made(path: Any, *_: object) -> None:
 
 def use(kind: str, path: Any) -> None:
     absolute = input_path(path)
-    if absolute and _is_by_tests(sys._getframe(1), kind, absolute) and log.is_news(kind, absolute):
+    if not absolute or log.has_seen(kind, absolute):
+        return
+    if _is_by_tests(sys._getframe(1), kind, absolute) and log.is_news(kind, absolute):
         is_listing = kind == input_log.LISTED
         state = input_log.listing_of(absolute) if is_listing else input_log.state_of(absolute, log.job_began)
         log.write(kind, absolute, state)
@@ -73,10 +76,15 @@ def input_path(path: Any) -> str:
     if not isinstance(path, (str, bytes, PathLike)):
         return ""
     try:
-        text = fsdecode(path)
-        text = normpath(text if text.startswith("/") else f"{posix.getcwd()}/{text}")
+        text = path if type(path) is str else fsdecode(path)
+        return _as_input(text if text.startswith("/") else f"{posix.getcwd()}/{text}")
     except (OSError, TypeError):
         return ""
+
+
+@functools.lru_cache(maxsize=4096)  # `realpath` looks at the same folders again and again
+def _as_input(path: str) -> str:
+    text = normpath(path)
     below = f"{text}/"
     is_ours = below.startswith(log.folder) or "/__pycache__/" in below or "\0" in text
     return text if kinds.is_users(below) and not is_ours and not below.startswith(_NO_INPUTS) else ""

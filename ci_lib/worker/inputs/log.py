@@ -38,9 +38,13 @@ def join_gang() -> None:
     _append(input_log.members_file(folder, gang_env.gang()), f"{_name}\n".encode())
 
 
+def has_seen(kind: str, subject: str) -> bool:
+    return (kind, subject) in _seen
+
+
 def is_news(kind: str, subject: str) -> bool:
     """True only the first time."""
-    if (kind, subject) in _seen:
+    if has_seen(kind, subject):
         return False
     _seen.add((kind, subject))
     return True
