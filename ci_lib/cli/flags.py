@@ -30,7 +30,7 @@ def run_of(args: argparse.Namespace, root: Path) -> Run:
     return run if args.seed is None else replace(run, seed=args.seed)
 
 
-def invocation_of(args: argparse.Namespace, run: Run) -> Invocation:
+def invocation_of(args: argparse.Namespace, run: Run, nodes: int = 0) -> Invocation:
     options = {name: value for name in OPTIONS if (value := getattr(args, name, None)) is not None}
     if args.explain or run.repeat > 1:
         options.update(affected=args.explain, audit_affected=False)
@@ -43,8 +43,9 @@ def invocation_of(args: argparse.Namespace, run: Run) -> Invocation:
         Shard(*args.shard) if args.shard else None,
         tuple(args.only or ()),
         ("-f", args.file) if args.file != DEFAULT_PIPELINE else (),
-        _repeated_flags(args, run),
+        (*("--nnodes", str(nodes)) * bool(nodes), *_repeated_flags(args, run)),
         tuple(args.input or ()),
+        nodes,
     )
 
 

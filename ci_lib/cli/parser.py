@@ -79,6 +79,7 @@ def _test(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--image", metavar="IMAGE", help="run in a container of this image")
     parser.set_defaults(file=DEFAULT_PIPELINE, here=False, only=None)
     _running(parser)
+    _nodes(parser)
 
 
 def _run(parser: argparse.ArgumentParser) -> None:
@@ -88,6 +89,7 @@ def _run(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--failed", action="store_true", help="run just what failed when it last ran")
     parser.add_argument("--here", action="store_true", help="start no container: this is the cell already")
     _running(parser)
+    _nodes(parser)
 
 
 def _bisect(parser: argparse.ArgumentParser) -> None:
@@ -237,6 +239,24 @@ def _running(parser: argparse.ArgumentParser) -> None:
     add("--results", metavar="DIR", help="where results go (default: ci-results)")
     _python(parser)
     _junit(parser)
+
+
+def _nodes(parser: argparse.ArgumentParser) -> None:
+    about = "Run the same command on each, with one secret in CI_LIB_NODE_TOKEN. Slurm and Kubernetes set the rest."
+    add = parser.add_argument_group("several nodes", about).add_argument
+    add("--nnodes", type=_number(*OPTIONS["nodes"].limits), metavar="N", help="the number of nodes")
+    add(
+        "--node-rank", type=_number(0, 9999), metavar="I", help="this one's number; node 0 writes the results"
+    )
+    add("--master-addr", metavar="HOST", help="where node 0 listens for the others")
+    add("--master-port", type=_number(1, 65535), metavar="PORT", help="its port there")
+    add(
+        "--node-wait",
+        type=_seconds,
+        default=120.0,
+        metavar="SECONDS",
+        help="for all nodes to come (default: 120)",
+    )
 
 
 def _reading(option: Option) -> dict[str, Any]:

@@ -42,6 +42,8 @@ def _plain(job: Job) -> dict[str, object]:
         "runs": job.runs,
         "reason": job.reason,
     }
+    if job.cluster:
+        return {**plain, "nodes": job.hosted.suite.nodes, "cluster": job.cluster.name}
     return {**plain, "runner": job.runner.tags} if job.runner and job.runs else plain
 
 
@@ -53,7 +55,11 @@ def _lines(pipeline: Pipeline, planned: Plan, with_gaps: bool) -> Iterator[str]:
         if one.step.matrix:
             yield from _cells(one.all_jobs, pipeline.matrices[one.step.matrix].gaps if with_gaps else ())
         for job in () if one.step.matrix else one.jobs:
-            yield from [f"  no: {job.reason}"] if job.reason else [f"  {_runner(job)}"] * bool(job.runner)
+            yield from (
+                [f"  no: {job.reason}"]
+                if job.reason
+                else [f"  {_runner(job)}"] * bool(job.runner or job.cluster)
+            )
         yield ""
     yield f"Jobs that would run: {sum(job.runs for job in planned.jobs)} of {len(planned.jobs)}."
 
@@ -101,6 +107,8 @@ def _cells(jobs: tuple[Job, ...], gaps: tuple[Gap, ...]) -> Iterator[str]:
 
 
 def _runner(job: Job) -> str:
+    if job.cluster:
+        return f"on {job.hosted.suite.nodes} nodes of {job.cluster.name}"
     return f"on {', '.join(job.runner.tags) or job.runner.device}" if job.runner else ""
 
 

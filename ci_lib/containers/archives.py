@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import shutil
 import tarfile
@@ -14,9 +15,14 @@ from typing import IO
 class Archive:
     """An archive to unpack at a container's root. All in it belongs to the invoking user."""
 
-    def __init__(self, file: IO[bytes]) -> None:
+    def __init__(self, file: IO[bytes], is_compressed: bool = False) -> None:
         self._file = file
-        self._archive = tarfile.TarFile(fileobj=file, mode="w", format=tarfile.GNU_FORMAT)
+        opening = (
+            functools.partial(tarfile.TarFile.gzopen, None, compresslevel=1)
+            if is_compressed
+            else tarfile.TarFile
+        )
+        self._archive = opening(fileobj=file, mode="w", format=tarfile.GNU_FORMAT)
 
     def add_folder(self, name: str) -> None:
         self._add_entry(name, tarfile.DIRTYPE)

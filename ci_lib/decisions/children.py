@@ -24,6 +24,7 @@ from ci_lib.model.ipc.child_entries import (
     TaskFailed,
     Waiting,
 )
+from ci_lib.model.nodes import pid_text
 from ci_lib.model.results.records import Fate, RankResult
 from ci_lib.model.text import ending
 
@@ -129,7 +130,7 @@ class Child:
         if caught and self.is_program and ended.code > 0 and not ended.message:
             ended = replace(ended, at=caught.at, message=caught.message, detail=caught.detail)
         fate = Fate.SKIPPED if ended.skipped else Fate.FAILED if ended.message else Fate.DIED
-        name = f"{self.name} (pid {self.pid})"
+        name = f"{self.name} ({pid_text(self.pid)})"
         if not ended.code and not ended.skipped:
             return RankResult(None, Fate.PASSED, child=name, at=ended.at)
         message = ended.message or ending(ended.code)

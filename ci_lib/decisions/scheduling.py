@@ -6,7 +6,8 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ci_lib.model.scheduling.batches import DEFAULT_RANKS, Batch, Style
+from ci_lib.model.scheduling.batches import Batch, Style
+from ci_lib.model.suite import DEFAULT_RANKS
 
 # Below this, starting a file's warm parent again would cost more than a better order saves.
 _SHORT_SECONDS = 0.5

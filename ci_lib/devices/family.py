@@ -53,7 +53,9 @@ class Family:
 
     # Its libraries
     cache_variables: ClassVar[tuple[str, ...]] = ()  # folders that each gang must have to itself
-    default_env: ClassVar[Mapping[str, str]] = {}
+    interface_variables: ClassVar[
+        tuple[str, ...]
+    ] = ()  # unless set, they name loopback, or the way to other nodes
     plugin_env: ClassVar[Mapping[str, str]] = {}  # defaults wherever its plugins are installed
     log_variable: ClassVar[str] = ""  # names the folder of the device's logs
     log_line: ClassVar[str] = "(?!)"  # a regular expression for a line's start, with `level` and `pid`

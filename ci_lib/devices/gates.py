@@ -19,6 +19,7 @@ from ci_lib.model.hardware.versions import (
     is_version,
     satisfies,
 )
+from ci_lib.model.nodes import per_node
 from ci_lib.model.scheduling.batches import Case
 from ci_lib.model.suite import Cell, Suite
 
@@ -116,7 +117,7 @@ def unfitness(suite: Suite, cell: Cell | None, machine: Machine, in_image: bool 
         return f"this is not cell {cell.id}: {'; '.join(claims)}"
     if machine.uses_devices and not machine.devices:
         return f"backend {machine.backend} needs devices, and there are none here"
-    wanted = max(suite.ranks or 0, suite.requires.devices)
+    wanted = per_node(max(suite.ranks or 0, suite.requires.devices), suite.nodes)
     if cell and machine.uses_devices and wanted > len(machine.devices):
         return f"cell {cell.id} needs {_devices(wanted)} for {suite.name}, found {len(machine.devices)}"
     return None

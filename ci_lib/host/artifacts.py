@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from ci_lib.host.cancellation import Cancellation
-from ci_lib.host.job import Executor
+from ci_lib.host.executors import Executor
 from ci_lib.linux import artifacts
 from ci_lib.model.errors import InfrastructureError
 from ci_lib.model.events import Event, Note

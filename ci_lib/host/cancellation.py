@@ -22,6 +22,8 @@ class Cancellation:
     def __init__(self) -> None:
         self.fault: Fault | None = None
         self._handler: Callable[[bool], None] | None = None
+        self._lock, self._has_signals = threading.Lock(), False
+        self._from_thread: Fault | None = None
 
     def request(self, fault: Fault) -> None:
         """The second request, or the first one's time running out, insists."""
@@ -31,6 +33,13 @@ class Cancellation:
         if self._handler is None:
             raise Cancelled
         self._handler(insist)
+
+    def request_from_thread(self, fault: Fault) -> None:
+        """It takes effect in the main thread, as a signal does."""
+        with self._lock:
+            if self._has_signals and not self.fault and not self._from_thread:
+                self._from_thread = fault
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGALRM)
 
     @contextlib.contextmanager
     def handled_by(self, handler: Callable[[bool], None]) -> Iterator[None]:
@@ -46,7 +55,9 @@ class Cancellation:
     @contextlib.contextmanager
     def on_signals(self, deadline: float | None = None) -> Iterator[None]:
         def handle(number: int, _frame: object) -> None:
-            if number == signal.SIGALRM:  # not worth a retry, which would take as long
+            if number == signal.SIGALRM and self._from_thread:
+                self.request(self._from_thread)
+            elif number == signal.SIGALRM:  # not worth a retry, which would take as long
                 self.request(Fault(f"the deadline of {deadline or 0:g} s has passed", Exit.FAILED))
             else:
                 self.request(Fault(f"stopped by {signal_name(number)}", 128 + number))
@@ -56,9 +67,12 @@ class Cancellation:
         is_main = threading.current_thread() is threading.main_thread()
         earlier = {number: signal.signal(number, handle) for number in numbers if is_main}
         signal.setitimer(signal.ITIMER_REAL, deadline or 0)
+        self._has_signals = is_main
         try:
             yield
         finally:
+            with self._lock:
+                self._has_signals = False
             signal.setitimer(signal.ITIMER_REAL, 0)
             for number, handler in earlier.items():
                 signal.signal(number, handler)

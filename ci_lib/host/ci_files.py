@@ -92,8 +92,11 @@ def _check_runners(setting: Setting, planned: Plan) -> None:
     for one in planned.steps:
         for job in filter(runners.is_lacking, one.jobs):
             if not any(other.runs for other in one.jobs):
-                raise UsageError(
-                    f"No runner can take the suite {job.suite!r}: {job.reason}. Add one under `runners`, like "
-                    "`A2: {count: 8, tags: [ascend-a2]}`. Or, with no matrix, give the suite `fallback: gloo`."
+                remedy = (
+                    "Add one under `clusters`, like `lab: {srun: --partition=npu}`."
+                    if job.hosted.suite.nodes > 1
+                    else "Add one under `runners`, like `A2: {count: 8, tags: [ascend-a2]}`. "
+                    "Or, with no matrix, give the suite `fallback: gloo`."
                 )
+                raise UsageError(f"No runner can take the suite {job.suite!r}: {job.reason}. {remedy}")
             setting.warn(f"CI gets no job for {job.suite!r} in some cells: {job.reason}.")

@@ -8,7 +8,7 @@ import os
 import random
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -16,10 +16,12 @@ from ci_lib.devices import gates
 from ci_lib.devices.families import CPU
 from ci_lib.host import provenance, results
 from ci_lib.host.cancellation import Cancellation, Cancelled
+from ci_lib.host.executors import Executor
 from ci_lib.host.results import new_run_name
 from ci_lib.model.errors import CiLibError, Exit, UsageError, explain
-from ci_lib.model.events import FORMAT, Described, Event, Fault, JobFinished, JobStarted
+from ci_lib.model.events import FORMAT, Described, Event, Fault, JobFinished, JobStarted, fault_of
 from ci_lib.model.ipc.import_log import Learned
+from ci_lib.model.nodes import Nodes
 from ci_lib.model.results import verdicts
 from ci_lib.model.results.job_record import JobRecord
 from ci_lib.model.results.records import Outcome, Verdict
@@ -29,7 +31,6 @@ from ci_lib.platforms.variables import GITLAB, ci_job
 from ci_lib.reports.console import open_console
 from ci_lib.reports.failure_text import selector
 
-Executor = Callable[[JobSpec, Cancellation], Iterator[Event]]
 FALLBACK_CELL = f"{CPU.name}-{CPU.backend}-fallback"
 
 
@@ -117,6 +118,29 @@ def _after_failures(events: Iterator[Event], failures: tuple[Verdict, ...]) -> I
         yield event
 
 
+def join(request: Request, run: Run, nodes: Nodes) -> Iterator[Event]:
+    """Takes part in a job of node 0, which has the journal. Only what node 0 does not get stays in the results."""
+    folder = results.new_job_folder(
+        run.results, run.name, f"{slug(request.suite.name, 60)}.node{nodes.index}"
+    )
+    try:
+        for event in request.executor(replace(_spec(request, run, folder, {}), nodes=nodes), run.stop):
+            if isinstance(event, Learned):
+                _remember_imports(request.suite.name, event, run)
+            yield event
+    finally:
+        with contextlib.suppress(OSError):  # the run's folder stays, since node 0 may share it
+            for log in [log for log in folder.glob("logs/*.log") if not log.stat().st_size]:
+                log.unlink()
+            for empty in filter(Path.exists, (folder / "logs", folder)):
+                empty.rmdir()
+
+
+def _remember_imports(suite: str, learned: Learned, run: Run) -> None:
+    with contextlib.suppress(OSError):  # it only makes the next run quicker
+        results.write_imports(run.results, suite, learned)
+
+
 class _JobOutput:
     def __init__(self, header: JobStarted, folder: Path, run: Run) -> None:
         self._folder, self._run, self._started = folder, run, time.monotonic()
@@ -139,7 +163,7 @@ class _JobOutput:
                 if isinstance(event, Described):  # now is when there is time for it
                     importlib.import_module("ci_lib.reports.junit")
         except CiLibError as error:
-            self._take(Fault(str(error), error.exit_code))
+            self._take(fault_of(error))
         except OSError as error:
             self._take(Fault(explain(error), Exit.INFRASTRUCTURE))
         except Cancelled:
@@ -157,8 +181,7 @@ class _JobOutput:
 
     def _take(self, event: Event) -> None:
         if isinstance(event, Learned):
-            with contextlib.suppress(OSError):  # it only makes the next run quicker
-                results.write_imports(self._run.results, self.record.header.suite, event)
+            _remember_imports(self.record.header.suite, event, self._run)
             return
         self.record.record(event)
         try:

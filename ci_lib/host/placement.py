@@ -6,17 +6,17 @@ import functools
 import os
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from ci_lib.containers import engine
 from ci_lib.devices import families, gates, probe
 from ci_lib.host import diagnosis
 from ci_lib.host.cancellation import Cancellation
-from ci_lib.host.executors import local, select
-from ci_lib.host.job import Executor, Request
-from ci_lib.model.errors import Exit, InfrastructureError
-from ci_lib.model.events import Event, Fault
+from ci_lib.host.executors import Executor, local, select
+from ci_lib.host.job import Request
+from ci_lib.model.errors import Exit, InfrastructureError, UsageError
+from ci_lib.model.events import Event, Fault, Note
 from ci_lib.model.hardware.devices import Machine
 from ci_lib.model.pipeline import Pipeline, Step
 from ci_lib.model.plan import Job
@@ -24,6 +24,7 @@ from ci_lib.model.suite import CLAIMED_AXES, JobSpec, Shard, Suite
 
 # pytest's options that leave tests out. A short one may end a cluster, as in `-xk`.
 _FILTER = re.compile(r"-[hlqsvx]*[km]|--(deselect|ignore|lf|last-failed|sw|stepwise|co$|collect-only)")
+_NO_CONTAINERS = "ci-lib starts no container on several nodes. Run the command in one on each host's network"
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ class Invocation:
     file_flag: tuple[str, ...] = ()  # names the pipeline, if that is not the default one
     repeated_flags: tuple[str, ...] = ()  # for the command that reproduces a test
     inputs: tuple[str, ...] = ()  # besides the suite's own
+    nodes: int = 0  # that run this command, if it says so or is one of several
+    lead: Callable[[Executor, JobSpec, Cancellation], Iterator[Event]] | None = None  # on node 0 of several
 
     def applied_to(self, suite: Suite) -> Suite:
         added = {
@@ -57,15 +60,18 @@ def needs_fallback(suite: Suite) -> bool:
 
 def request_for_tests(paths: tuple[str, ...], image: str | None, invocation: Invocation) -> Request:
     """With no pipeline."""
-    suite = invocation.applied_to(Suite("test", paths))
+    suite = invocation.applied_to(Suite("test", paths, nodes=invocation.nodes or 1))
+    if image and suite.nodes > 1:
+        raise UsageError(f"{_NO_CONTAINERS}, without --image.")
     rerun = ("ci-lib", "test", "{path}", *(("--image", image) if image else ()), *invocation.repeated_flags)
     executor = select.for_tests(suite, image, invocation.python)
-    return Request(suite, executor, rerun, shard=invocation.shard, paths=paths)
+    return _across_nodes(Request(suite, executor, rerun, shard=invocation.shard, paths=paths), invocation)
 
 
 def request_for(pipeline: Pipeline, job: Job, invocation: Invocation) -> Request:
     written, suite = job.hosted.suite, invocation.applied_to(job.hosted.suite)
-    if job.cell:
+    is_submitted = bool(job.cluster) and not invocation.nodes
+    if job.cell or (is_submitted and "backend" not in invocation.options):
         is_fallback = False
     elif (
         "backend" in invocation.options
@@ -77,16 +83,22 @@ def request_for(pipeline: Pipeline, job: Job, invocation: Invocation) -> Request
     cell = ("--matrix", job.matrix, "--cell", job.cell_id) if job.cell else ()
     rerun = ("ci-lib", "run", job.suite, *invocation.file_flag, *cell, "--only", "{test}")
     added = "" if "PYTEST_ADDOPTS" in suite.env else os.environ.get("PYTEST_ADDOPTS", "")
-    job, executor = select.for_job(
-        pipeline, job, backend, invocation.python, invocation.here, invocation.file_flag
-    )
+    if is_submitted:
+        job, executor = select.for_cluster(pipeline, job, invocation.python)
+    elif suite.nodes > 1 and job.image and not invocation.here:
+        raise UsageError(f"{_NO_CONTAINERS} in the cell's image, and add --here.")
+    else:
+        job = replace(job, hosted=replace(job.hosted, default=None)) if suite.nodes > 1 else job
+        job, executor = select.for_job(
+            pipeline, job, backend, invocation.python, invocation.here, invocation.file_flag
+        )
     if job.hosted.artifacts:
         from ci_lib.host import artifacts
 
         executor = functools.partial(artifacts.keeping, job.hosted.artifacts, False, executor)
-    if job.cell:
+    if job.cell and not is_submitted:
         executor = functools.partial(_advising, job, invocation, executor)
-    return Request(
+    request = Request(
         replace(suite, backend=written.backend) if is_fallback else suite,
         executor,
         (*rerun, *invocation.repeated_flags),
@@ -96,6 +108,33 @@ def request_for(pipeline: Pipeline, job: Job, invocation: Invocation) -> Request
         is_fallback=is_fallback,
         is_filtered=any(map(_FILTER.match, (*invocation.pytest_args, *added.split()))),
     )
+    return _across_nodes(request, invocation)
+
+
+def _across_nodes(request: Request, invocation: Invocation) -> Request:
+    """One gang runs at a time, in the project's own folder, which the nodes may share."""
+    suite, executor = request.suite, request.executor
+    if suite.nodes == 1:
+        return request
+    if suite.private_network:
+        raise UsageError(
+            "ranks on several nodes need the real network. Remove the suite's `private_network`."
+        )
+    if invocation.lead:
+        executor = functools.partial(invocation.lead, executor)
+    executor = functools.partial(_checked_for_nodes, suite.records_passes, executor)
+    suite = replace(suite, jobs=1, private_folder=False, affected=False, audit_affected=False)
+    return replace(request, suite=suite, executor=executor)
+
+
+def _checked_for_nodes(
+    wanted_selection: bool, executor: Executor, spec: JobSpec, stop: Cancellation
+) -> Iterator[Event]:
+    if spec.debug or spec.explain:
+        raise UsageError("--debug-rank, --pdb and --explain work on one node. Add --nnodes 1.")
+    if wanted_selection:
+        yield Note("every test runs, since `affected` does not see what other nodes use", warning=True)
+    yield from executor(spec, stop)
 
 
 def request_for_commands(pipeline: Pipeline, step: Step, job: Job, invocation: Invocation) -> Request:
@@ -166,7 +205,7 @@ def refusal(job: Job, invocation: Invocation) -> str:
     suite, in_image = invocation.applied_to(job.hosted.suite), bool(job.image) and not invocation.here
     if not suite.tests and not suite.commands:  # a step's commands, which take no device
         return _without_docker() if in_image else ""
-    if job.cell is None and suite.fallback:
+    if (job.cell is None and suite.fallback) or (job.cluster and not invocation.nodes):
         return ""
     try:
         python = None if in_image else local.choose_python(invocation.python)

@@ -18,11 +18,11 @@ HOST_VARIABLE = "CI_LIB_HOST"
 def added_to(header: JobStarted, root: Path) -> JobStarted:
     # A job's container has a new name each time, so there the runner's stands for the machine.
     host = os.environ.get(HOST_VARIABLE) or ci_job(os.environ).runner or os.uname().nodename
-    return replace(header, host=host, commit=_commit(root))
+    return replace(header, host=host, commit=commit_of(root))
 
 
 @functools.cache
-def _commit(root: Path) -> str:
+def commit_of(root: Path) -> str:
     if any((folder / ".git").exists() for folder in (root, *root.parents)):
         with contextlib.suppress(OSError, subprocess.SubprocessError):
             command = ["git", "-C", str(root), "rev-parse", "--verify", "--quiet", "HEAD"]

@@ -9,12 +9,12 @@ import socket
 from typing import Any
 
 from ci_lib.model.hardware.ports import PortBlock
-from ci_lib.model.ipc.gang_files import PORTS_VARIABLE
+from ci_lib.model.ipc.gang_files import FIRST_NODE_VARIABLE, PORTS_VARIABLE
 
 
 def spare_ports(store: Any) -> tuple[int, ...]:
-    if PORTS_VARIABLE in os.environ:
-        return tuple(PortBlock(int(os.environ[PORTS_VARIABLE])).spare)
+    if base := os.environ.get(FIRST_NODE_VARIABLE, "").rpartition(":")[2] or os.environ.get(PORTS_VARIABLE):
+        return tuple(PortBlock(int(base)).spare)
     # Another launcher leases nothing. The first rank to ask picks ports that are free for now.
     with contextlib.ExitStack() as stack:
         sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in PortBlock(0).spare]

@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Optional, Union
 
+from ci_lib.model.errors import CiLibError
 from ci_lib.model.ipc.codec import Codec
 from ci_lib.model.ipc.import_log import Learned
+from ci_lib.model.nodes import NodeError
 from ci_lib.model.passes import Passes
 from ci_lib.model.results.records import Verdict
 from ci_lib.model.suite import Shard
@@ -47,6 +49,7 @@ class Described:
     devices: int = 0
     versions: dict[str, str] = field(default_factory=dict)
     stands_in_for: str = ""  # the backend that the suite asked for, if this is its fallback
+    hosts: tuple[str, ...] = ()  # of its nodes, if it has several. Each has these devices.
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,7 @@ class Fault:
 
     message: str
     exit_code: int
+    is_decisive: bool = False  # its code holds even if tests have failed, as when a node is lost
 
 
 @dataclass(frozen=True)
@@ -95,3 +99,7 @@ Event = Union[
     JobStarted, Described, Collected, Started, Verdict, Note, Listed, Learned, Passes, Fault, JobFinished
 ]
 EVENTS: Codec[Event] = Codec(Event)
+
+
+def fault_of(error: CiLibError) -> Fault:
+    return Fault(str(error), error.exit_code, is_decisive=isinstance(error, NodeError))

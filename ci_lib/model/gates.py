@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+
+from ci_lib.model.nodes import per_node
 
 
 @dataclass(frozen=True)
@@ -13,3 +15,6 @@ class Gate:
     devices: int = 0  # at least this many
     backend: tuple[str, ...] = ()
     versions: dict[str, str] = field(default_factory=dict)  # component to range
+
+    def on_each_of(self, nodes: int) -> Gate:
+        return replace(self, devices=per_node(self.devices, nodes))

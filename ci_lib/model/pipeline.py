@@ -37,6 +37,29 @@ class Runner:
 
 
 @dataclass(frozen=True)
+class Cluster:
+    """Where suites with several nodes are submitted: to Kubernetes if there is a `pod`, and else to Slurm."""
+
+    name: str
+    srun: tuple[str, ...] = ()  # these three may hold placeholders
+    pod: dict[str, object] = field(default_factory=dict)
+    labels: dict[str, str] = field(default_factory=dict)
+    kubectl: tuple[str, ...] = ()
+    device: str = ""
+    arch: str = Runner.arch
+    python: str = ""
+    copy_project: bool = False
+    wait: float = 3600.0
+    # Of the CI job that submits.
+    tags: tuple[str, ...] = ()
+    image: str = ""
+
+    @property
+    def uses_images(self) -> bool:
+        return bool(self.pod) or any("{image}" in word for word in self.srun)
+
+
+@dataclass(frozen=True)
 class Platform:
     """The settings that GitLab and GitHub have in common."""
 
@@ -170,3 +193,4 @@ class Pipeline:
     gitlab: GitLab = field(default_factory=GitLab)
     github: GitHub = field(default_factory=GitHub)
     warnings: tuple[str, ...] = ()
+    clusters: tuple[Cluster, ...] = ()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ci_lib.model.pipeline import HostedSuite, Image, Runner, Step
+from ci_lib.model.pipeline import Cluster, HostedSuite, Image, Runner, Step
 from ci_lib.model.suite import Cell
 
 
@@ -19,6 +19,7 @@ class Job:
     image: Image | None = None  # with the cell's axes in place of its placeholders
     runner: Runner | None = None  # the smallest that fits
     reason: str = ""  # why it does not run, as when the suite's gates are shut in this cell
+    cluster: Cluster | None = None  # of a suite with several nodes
 
     @property
     def suite(self) -> str:

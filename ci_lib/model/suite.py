@@ -8,10 +8,11 @@ from typing import Optional
 from ci_lib.model.gates import Gate
 from ci_lib.model.ipc.codec import Codec
 from ci_lib.model.ipc.import_log import Learned
+from ci_lib.model.nodes import MAX_NODES, Nodes
 from ci_lib.model.options import OptionKind, option, options_of
 from ci_lib.model.passes import Passes
 
-MAX_RANKS = 256
+DEFAULT_RANKS, MAX_RANKS = 2, 256
 # "torchrun": every rank runs the unmarked tests. "script": each file runs as `python FILE`.
 LAUNCHERS = ("torchrun", "script")
 
@@ -51,6 +52,13 @@ class Suite:
         "The default world size, and the devices that an unmarked test gets.",
         limits=(1, MAX_RANKS),
         affects_tests=True,
+    )
+    nodes: int = option(
+        1,
+        OptionKind.COUNT,
+        "The hosts that each test's ranks are spread over.",
+        limits=(1, MAX_NODES),
+        has_flag=False,
     )
     backend: Optional[str] = option(
         None, OptionKind.BACKEND, "By default, that of the machine's devices.", affects_tests=True
@@ -126,6 +134,11 @@ class Suite:
     )
 
     @property
+    def world_size(self) -> int:
+        """Of a test that needs ranks, and does not say how many."""
+        return self.ranks or max(DEFAULT_RANKS, self.nodes)
+
+    @property
     def records_passes(self) -> bool:
         return self.affected or self.audit_affected
 
@@ -184,6 +197,7 @@ class JobSpec:
     repeat: int = 1  # rounds of all the tests
     until_failure: bool = False
     explain: bool = False  # only say why each test would run, or would not
+    nodes: Optional[Nodes] = None
 
 
 SPECS: Codec[JobSpec] = Codec(JobSpec)

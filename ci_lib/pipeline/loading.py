@@ -18,6 +18,7 @@ from ci_lib.model.errors import suggest
 from ci_lib.model.hardware.versions import COMPONENTS
 from ci_lib.model.pipeline import (
     SHIPPED_IMAGES,
+    Cluster,
     DefaultCell,
     GitHub,
     GitLab,
@@ -77,9 +78,23 @@ class _Loader:
         gitlab = GitLab(**dict(top.gitlab)) if top and top.gitlab else GitLab()
         github = GitHub(**dict(top.github)) if top and top.github else GitHub()
         registry = top.registry if top else ""
+        clusters = tuple(
+            self._cluster(name, keys) for name, keys in self._entries("clusters", schema.ClusterKeys)
+        )
         warnings = self._problems.warnings()
         return Pipeline(
-            self._root, source, suites, grids, flows, images, runners, registry, gitlab, github, warnings
+            self._root,
+            source,
+            suites,
+            grids,
+            flows,
+            images,
+            runners,
+            registry,
+            gitlab,
+            github,
+            warnings,
+            clusters,
         )
 
     def _top_level(self) -> schema.TopKeys | None:
@@ -114,11 +129,12 @@ class _Loader:
                 self._error(
                     (*path, "overrides", pattern), f"A quarantine has a reason and a last day. {remedy}"
                 )
-        if isinstance(self._document["suites"][name].get("pytest_args"), str):
-            try:
-                values["pytest_args"] = tuple(shlex.split(keys.pytest_args[0]))
-            except ValueError as error:
-                self._error((*path, "pytest_args"), f"{error}. Write the arguments as a list.")
+        written = self._document["suites"][name].get("pytest_args")
+        values["pytest_args"] = self._words((*path, "pytest_args"), written, keys.pytest_args)
+        if values["nodes"] != 1 and values["private_network"]:
+            self._error(
+                (*path, "private_network"), "Ranks on several `nodes` need the real network. Remove this."
+            )
         if keys.default and keys.default.image in images:
             versions = axes.completed({axis: text for axis, text in keys.default if text and axis != "image"})
             values["default"] = DefaultCell(images[keys.default.image], versions)
@@ -209,6 +225,27 @@ class _Loader:
         for place, size in sizes:
             if (keys := self._validate(schema.RunnerKeys, size, place)) is not None:
                 yield Runner(axes.spell("device", device), **dict(keys))
+
+    def _cluster(self, name: str, keys: schema.ClusterKeys) -> Cluster:
+        path, values = ("clusters", name), dict(keys)
+        for key in ("srun", "kubectl"):
+            values[key] = self._words((*path, key), self._document["clusters"][name].get(key), values[key])
+        if keys.device and (doubt := names.doubt(keys.device)):
+            self._problems.warn(self._at((*path, "device")), doubt)
+        containers = keys.pod.get("containers")
+        has_container = isinstance(containers, list) and containers and isinstance(containers[0], dict)
+        if "pod" in keys.model_fields_set and not has_container:
+            remedy = "Write the pod's `spec` here, like {containers: [{resources: {limits: {cpu: 8}}}]}."
+            self._error((*path, "pod"), f"This has no list of `containers`. {remedy}")
+        return Cluster(name, **{**values, "device": keys.device and axes.spell("device", keys.device)})
+
+    def _words(self, path: tuple[Key, ...], written: object, words: Names) -> Names:
+        """Arguments are a list, or one text that is split as a shell does."""
+        try:
+            return tuple(shlex.split(words[0])) if isinstance(written, str) else words
+        except ValueError as error:
+            self._error(path, f"{error}. Write the arguments as a list.")
+            return words
 
     def _names(self, section: str) -> list[str]:
         entries = self._document.get(section)

@@ -9,7 +9,7 @@ from functools import cache
 
 from ci_lib.devices import names
 from ci_lib.model.errors import UsageError, suggest
-from ci_lib.model.pipeline import HostedSuite, Image, Pipeline, Runner, Step, Workflow
+from ci_lib.model.pipeline import Cluster, HostedSuite, Image, Pipeline, Runner, Step, Workflow
 from ci_lib.model.plan import Job, Plan, PlannedStep
 from ci_lib.model.suite import MAX_RANKS, Cell, Suite
 from ci_lib.model.workflows import suite_of, with_needed_commands
@@ -52,10 +52,29 @@ def default_job(pipeline: Pipeline, suite: str, device: str) -> Job:
     return _job(hosted, Cell(axes.cell_id(point), point), "", hosted.default.image, ())
 
 
+def in_default_cell(pipeline: Pipeline, job: Job) -> Job:
+    """For a cluster that runs images, whose device stands in for this machine's."""
+    cluster = job.cluster
+    if job.cell or not job.hosted.default or not cluster or not (cluster.device and cluster.uses_images):
+        return job
+    default = default_job(pipeline, job.suite, cluster.device)
+    return replace(default, cluster=cluster) if default.runs else job
+
+
+def with_nodes(pipeline: Pipeline, count: int) -> Pipeline:
+    """For a command that has its nodes already, so that every suite takes those."""
+    suites = {
+        name: replace(one, suite=replace(one.suite, nodes=count)) for name, one in pipeline.suites.items()
+    }
+    return replace(pipeline, suites=suites, clusters=(Cluster(""),))
+
+
 def on_runners(pipeline: Pipeline, planned: Plan) -> Plan:
     """As a CI service runs it. A job that needs devices gets a runner that has them, or else a reason."""
 
     def placed(job: Job) -> Job:
+        if job.cluster:
+            return in_default_cell(pipeline, job)
         if not job.runs or not runners.needs_devices(job):
             return job
         if device := job.axes.get("device"):
@@ -144,6 +163,7 @@ def _planned(pipeline: Pipeline, steps: Sequence[Step], chosen: set[str] | None)
             jobs = tuple(
                 _job(hosted, c, matrix.name, matrix.image, sizes(c.axes.get("device"))) for c in cells
             )
+        jobs = tuple(_on_cluster(job, pipeline.clusters) for job in jobs)
         if step.run:
             yield PlannedStep(step, commands=jobs)
         elif jobs or step.stage:
@@ -183,8 +203,18 @@ def _job(hosted: HostedSuite, cell: Cell, matrix: str, image: Image | None, size
                 hosted, cell, matrix, image, reason=f"needs a number of ranks in the axis {hosted.ranks_axis}"
             )
         hosted = replace(hosted, suite=replace(hosted.suite, ranks=int(ranks)))
-    runner = runners.smallest(hosted.suite, sizes)
+    runner = runners.smallest(hosted.suite, sizes) if hosted.suite.nodes == 1 else None
     return Job(hosted, cell, matrix, image, runner, runners.refusal(hosted.suite, cell.axes, runner))
+
+
+def _on_cluster(job: Job, clusters: Sequence[Cluster]) -> Job:
+    suite = job.hosted.suite
+    if suite.nodes == 1 or not job.runs:
+        return job
+    if cluster := runners.cluster_for(suite, job.axes, clusters):
+        return replace(job, cluster=cluster)
+    lack = "`clusters` has no entry with its device" if clusters else "no cluster is set up in `clusters`"
+    return replace(job, reason=f"needs {suite.nodes} nodes, and {lack}")
 
 
 def _warnings(planned: Sequence[PlannedStep]) -> Iterator[str]:
@@ -194,4 +224,9 @@ def _warnings(planned: Sequence[PlannedStep]) -> Iterator[str]:
             jobs.setdefault(job.suite, []).append(job)
     for suite, its in jobs.items():
         if not any(job.runs for job in its):
-            yield f"No cell can run the suite {suite!r}. In {its[0].cell_id} it {its[0].reason}."
+            first = its[0]
+            yield (
+                f"No cell can run the suite {suite!r}. In {first.cell_id} it {first.reason}."
+                if first.cell
+                else f"The suite {suite!r} {first.reason}. Add one, or give `ci-lib run` --nnodes."
+            )

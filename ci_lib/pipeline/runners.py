@@ -1,4 +1,4 @@
-"""Which of a pipeline's runners a job takes."""
+"""Which of a pipeline's runners or clusters a job takes."""
 
 from __future__ import annotations
 
@@ -8,9 +8,8 @@ from collections.abc import Mapping, Sequence
 from ci_lib.devices import families, names
 from ci_lib.devices.gates import cell_refusal
 from ci_lib.model.gates import Gate
-from ci_lib.model.pipeline import Runner
+from ci_lib.model.pipeline import Cluster, Runner
 from ci_lib.model.plan import Job
-from ci_lib.model.scheduling.batches import DEFAULT_RANKS
 from ci_lib.model.suite import Suite
 
 
@@ -28,7 +27,7 @@ def smallest(suite: Suite, sizes: Sequence[Runner]) -> Runner | None:
     of_tests = (
         max(one.devices or 0, one.requires.devices) for one in suite.overrides if one.disabled is None
     )
-    ranks = suite.ranks or (DEFAULT_RANKS if suite.tests else 0)
+    ranks = suite.ranks or (suite.world_size if suite.tests else 0)
     wanted = max(ranks, suite.requires.devices, *of_tests) if _takes_devices(suite) else 0
     in_order = sorted(sizes, key=lambda runner: runner.count or math.inf)
     return next(
@@ -56,7 +55,11 @@ def needs_devices(job: Job) -> bool:
 
 def is_lacking(job: Job) -> bool:
     """Whether only the want of a runner, or of a larger one, keeps the job from running."""
-    return not job.runs and needs_devices(job) and not refusal(job.hosted.suite, job.axes, None)
+    return (
+        not job.runs
+        and (needs_devices(job) or job.hosted.suite.nodes > 1)
+        and not refusal(job.hosted.suite, job.axes, None)
+    )
 
 
 def for_any_device(suite: Suite, axes: Mapping[str, str], runners: Sequence[Runner]) -> Runner | None:
@@ -66,6 +69,19 @@ def for_any_device(suite: Suite, axes: Mapping[str, str], runners: Sequence[Runn
         if not refusal(suite, {**axes, "device": device}, runner):
             return runner
     return None
+
+
+def cluster_for(suite: Suite, axes: Mapping[str, str], clusters: Sequence[Cluster]) -> Cluster | None:
+    """The first that has the cell's device, or one that the suite's gates allow."""
+
+    def fits(device: str) -> bool:
+        return (
+            names.overlap(device, axes["device"])
+            if "device" in axes
+            else not refusal(suite, {"device": device}, None)
+        )
+
+    return next((cluster for cluster in clusters if not cluster.device or fits(cluster.device)), None)
 
 
 def _takes_devices(suite: Suite) -> bool:

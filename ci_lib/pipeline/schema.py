@@ -16,6 +16,7 @@ from ci_lib.model.pipeline import (
     DEFAULT_CRON,
     DEFAULT_TRIGGERS,
     TRIGGERS,
+    Cluster,
     GitHub,
     GitLab,
     HostedSuite,
@@ -82,6 +83,26 @@ class RunnerKeys(Model):
     count: Optional[Devices] = key("The devices that one job gets.")
     arch: Arch = key("The hosts' architecture.", Runner.arch)
     only_if: Variable = key("A CI/CD variable. Where it is unset, these runners get no jobs.", "")
+
+
+class ClusterKeys(Model):
+    forms: ClassVar = {"srun": ("copy_project",), "pod": ("kubectl", "labels")}
+
+    srun: Many[Text] = key(
+        "Slurm: srun's own arguments, such as --partition=npu and --gres=npu:{devices}.", ()
+    )
+    copy_project: Flag = key("Send the project to the nodes, since they do not share its folder.", False)
+    pod: PassedThrough = key(
+        "Kubernetes: the `spec` of each node's pod. Its first container runs the tests.", {}
+    )
+    kubectl: Many[Text] = key("kubectl's own arguments, such as --namespace=ci.", ())
+    labels: dict[Text, AnyText] = key("Labels for the Job and its pods.", {})
+    device: Text = key("Only cells with this device run here.", "")
+    arch: Arch = key("The nodes' architecture.", Cluster.arch)
+    python: Text = key("The nodes' interpreter, which has torch and pytest.", "")
+    wait: Duration = key("How long a job may wait for its nodes.", Cluster.wait)
+    tags: Many[Text] = key("In CI, the tags of the runners that can submit.", ())
+    image: Text = key("In CI, an image with Python 3.10+, and with srun or kubectl.", "")
 
 
 class PlatformKeys(Model):
@@ -237,6 +258,7 @@ class TopKeys(Model):
     workflows: Mapping[Name, Any] = {}
     images: Mapping[Name, Any] = {}
     runners: Mapping[Name, Any] = {}
+    clusters: Mapping[Name, Any] = {}
 
 
 def json_schema() -> dict[str, Any]:
@@ -248,6 +270,7 @@ def json_schema() -> dict[str, Any]:
         workflows: Mapping[Name, WorkflowKeys] = key("Stages of suites and commands.")
         images: Mapping[Name, ImageKeys] = key("Images besides ascend, cpu and cuda, or in their place.")
         runners: Mapping[Name, Many[RunnerKeys]] = key("What your CI has, by device: one size, or several.")
+        clusters: Mapping[Name, ClusterKeys] = key("Where suites with several `nodes` are submitted.")
 
     class WithoutDefaults(GenerateJsonSchema):
         """Defaults are in their parsed form, which is not what a user would write."""

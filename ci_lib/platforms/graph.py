@@ -44,6 +44,7 @@ class Node:
     lines: tuple[str, ...] = ()  # the rest, which it shares with its step's other cells
     image: str = ""  # empty: the service's default
     is_built: bool = False  # so `image` is a name:tag within the registry
+    awaited_image: str = ""  # the name:tag of the built image that it runs in, or that its cluster does
     has_builder: bool = False  # an image job's runner is set up for building
     seconds: float | None = None
     needs: tuple[Node, ...] = ()
@@ -110,12 +111,12 @@ def build(setting: Setting, plan: Plan) -> Graph:
     workflow = setting.pipeline.workflows.get(plan.workflow, Workflow("ci", DEFAULT_TRIGGERS, ()))
     steps = {one.step.name: one for one in plan.steps}
     drafts = [(one, _node(setting, one.step, job)) for one in plan.steps for job in one.all_jobs if job.runs]
-    images = dict(_images(setting, plan, [node for _, node in drafts if node.is_built]))
+    images = dict(_images(setting, plan, [node for _, node in drafts if node.awaited_image]))
     nodes: dict[tuple[str, str], Node] = {}
     for one, node in drafts:
         keys = [(name, other.cell_id) for name in one.step.needs for other in _awaited(steps[name], node.job)]
         needs = (
-            *([images[node.image]] if node.is_built else []),
+            *([images[node.awaited_image]] if node.awaited_image else []),
             *(nodes[key] for key in keys if key in nodes),
         )
         nodes[one.step.name, node.job.cell_id if one.step.matrix else ""] = replace(node, needs=needs)
@@ -130,7 +131,7 @@ def build(setting: Setting, plan: Plan) -> Graph:
 
 
 def arch_of(job: Job) -> str:
-    return job.runner.arch if job.runner else Runner.arch
+    return (job.cluster or job.runner or Runner).arch
 
 
 def _records_passes(step: Step, job: Job) -> bool:
@@ -154,6 +155,7 @@ def _node(setting: Setting, step: Step, job: Job) -> Node:
         step.allow_failure,
         image=image,
         is_built=is_built,
+        awaited_image=image * is_built,
     )
     return _suite(setting, node) if step.suite else _commands(setting, node)
 
@@ -184,7 +186,7 @@ def _suite(setting: Setting, node: Node) -> Node:
     step, job, hosted = node.step, node.job, node.job.hosted
     # Nothing says where it runs, or on which versions. It then gets the suite's CPU environment.
     is_plain = not (job.image or job.runner) and job.axes.keys().isdisjoint(COMPONENTS)
-    if not is_plain and not job.image and not (job.runner and job.matrix):
+    if not is_plain and not job.image and not (job.runner and job.matrix) and not job.cluster:
         owner = (
             f"matrix {job.matrix!r} has no image" if job.matrix else f"suite {job.suite!r} has no `default`"
         )
@@ -198,8 +200,8 @@ def _suite(setting: Setting, node: Node) -> Node:
         setting.warn(
             f"The `shm_size` of {job.suite!r} applies only on your machine. In CI, set it on the runners."
         )
-    lines = [] if is_plain else ["use_cann"]
-    if is_plain and hosted.fallback_packages:
+    lines = [] if is_plain or job.cluster else ["use_cann"]
+    if is_plain and not job.cluster and hosted.fallback_packages:
         lines += ['python3 -m venv "$ci_lib_home/cpu"', '. "$ci_lib_home/cpu/bin/activate"']
         lines.append(shlex.join(["pip", "install", "--quiet", *hosted.fallback_packages]))
     command, seconds = setting.command("run", step.suite), math.ceil(hosted.job_timeout or JOB_SECONDS)
@@ -209,6 +211,17 @@ def _suite(setting: Setting, node: Node) -> Node:
         command += f' --shard "$CI_NODE_INDEX/$CI_NODE_TOTAL" {if_carried("--durations", "durations.json")}'
     if _records_passes(step, job):
         command = " ".join([command, *map(flag_of, step.options), if_carried("--passes", PASSES)])
+    if cluster := job.cluster:  # the CI job only submits
+        seconds += math.ceil(cluster.wait)
+        return replace(
+            node,
+            lines=(f'{command} --deadline "$(deadline {seconds})"',),
+            tags=cluster.tags or setting.platform.tags,
+            image=cluster.image or setting.platform.image,
+            is_built=False,
+            awaited_image=node.awaited_image * cluster.uses_images,
+            seconds=seconds + HEADROOM_SECONDS,
+        )
     lines.append(f'{command} --here --deadline "$(deadline {seconds})"')
     image = setting.platform.image if is_plain else node.image
     return replace(node, lines=tuple(lines), image=image, seconds=seconds + HEADROOM_SECONDS)
@@ -218,7 +231,7 @@ def _images(setting: Setting, plan: Plan, users: list[Node]) -> Iterator[tuple[s
     """One job for each image, however many cells and steps use it."""
     by_tag: dict[str, list[Node]] = {}
     for user in users:
-        by_tag.setdefault(user.image, []).append(user)
+        by_tag.setdefault(user.awaited_image, []).append(user)
     for tag, its in by_tag.items():
         step, job = its[0].step, its[0].job
         cell = (

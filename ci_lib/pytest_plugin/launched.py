@@ -83,10 +83,10 @@ class Launched:
         from ci_lib.worker.process_group import Membership
 
         launcher, family = self._launcher, self._family
-        task = Task("", "", "", rank=launcher.rank, world_size=launcher.size)
+        task = Task("", "", "", rank=launcher.rank, local_rank=launcher.local_rank, world_size=launcher.size)
         task = replace(task, backend=family.backend, device_type=family.device_type, plugins=family.plugins)
         is_ours = not dist.is_initialized()  # a group that the suite has made is not ours to end
-        membership = Membership(task, dist.PrefixStore(item.nodeid, self._store), launcher.local_rank)
+        membership = Membership(task, dist.PrefixStore(item.nodeid, self._store))
         self._membership = membership if is_ours else None
         item.stash[markers.WORLD] = membership.join()
 

@@ -35,7 +35,7 @@ def account(verdict: Verdict, job: JobRecord) -> str:
     ]
     if len(verdict.ranks) > 1:
         in_order = sorted(verdict.ranks, key=lambda result: (bool(result.child), result.rank or 0))
-        parts.append("\n".join(f"{result.who}: {fate(result)}" for result in in_order))
+        parts.append("\n".join(f"{result.who}: {fate(result)}{_on(result)}" for result in in_order))
     shown = {_identity(result): result.who for result in verdict.ranks[:1]}
     for result in verdict.ranks[1:]:
         # The place in its fate says all that the traceback of a mere victim would.
@@ -47,7 +47,9 @@ def account(verdict: Verdict, job: JobRecord) -> str:
             twin = shown.setdefault(_identity(result), result.who)
             text = result.detail if twin == result.who else f"(the same as {twin})"
             parts.append(f"--- {result.who} ---\n{text}")
-    if verdict.chips:
+    if verdict.host:
+        parts.append(f"It failed on {where(verdict.chips, verdict.host, job.header.commit)}.")
+    elif verdict.chips:
         parts.append(f"It ran on {where(verdict.chips, job.header.host, job.header.commit)}.")
     if command := rerun_command(verdict, job):
         parts.append(f"To reproduce: {command}")
@@ -57,6 +59,10 @@ def account(verdict: Verdict, job: JobRecord) -> str:
 def where(chips: Sequence[int], host: str, commit: str) -> str:
     devices = f"chip{'s' * (len(chips) > 1)} {', '.join(map(str, chips))}" if chips else ""
     return " of ".join(filter(None, (devices, host))) + f", at commit {commit[:12]}" * bool(commit)
+
+
+def _on(result: RankResult) -> str:
+    return f" [{result.node}]" if result.node else ""
 
 
 def _identity(result: RankResult) -> tuple[str, ...]:
@@ -118,6 +124,8 @@ def rerun_command(verdict: Verdict, job: JobRecord) -> str:
 
 def bisect_arguments(verdict: Verdict, job: JobRecord) -> str:
     test, rerun = selector(verdict.test), list(job.header.rerun)
+    if "--nnodes" in rerun:  # a search cannot start those nodes
+        return ""
     if test and "{test}" in rerun:
         at = rerun.index("{test}")
         return shlex.join([test, "--suite", *rerun[2 : at - 1], *rerun[at + 1 :]])

@@ -129,5 +129,5 @@ def _properties(job: JobRecord) -> dict[str, str]:
     }
     if machine:
         properties.update(machine.versions, backend=machine.backend, device=machine.device or "cpu")
-        properties["stands_in_for"] = machine.stands_in_for
+        properties.update(stands_in_for=machine.stands_in_for, nodes=", ".join(machine.hosts))
     return {name: value for name, value in properties.items() if value}

@@ -6,7 +6,6 @@ import asyncio
 import math
 import time
 from collections import deque
-from collections.abc import Iterator
 from dataclasses import replace
 from itertools import takewhile
 from typing import Any
@@ -16,7 +15,7 @@ from ci_lib.decisions.joint_verdict import joint_verdict
 from ci_lib.devices import gates
 from ci_lib.model.errors import InfrastructureError
 from ci_lib.model.events import Collected, Started
-from ci_lib.model.ipc.protocol import Collection, RunAhead, RunTest, Task
+from ci_lib.model.ipc.protocol import Collection, Ready, RunAhead, RunTest, Task
 from ci_lib.model.results import verdicts
 from ci_lib.model.results.records import Fate, Outcome, Phase, RankResult, Verdict
 from ci_lib.model.scheduling.batches import (
@@ -32,7 +31,7 @@ from ci_lib.model.scheduling.batches import (
 from ci_lib.runner.context import JobContext
 from ci_lib.runner.device_pool import HeldDevices
 from ci_lib.runner.forking.keepers import Keeper, Keepers
-from ci_lib.runner.gangs import session_ends
+from ci_lib.runner.gangs import launching, session_ends
 from ci_lib.runner.gangs.child_ledger import Ledger
 from ci_lib.runner.gangs.gang import Gang, Lease
 from ci_lib.runner.gangs.judging import explained, judge, judge_late, lost_evidence, why_still_taken
@@ -126,35 +125,33 @@ class BatchRun:
 
     # One gang
 
+    async def _new_gang(self, workspace: Workspace) -> Gang:
+        job, first = self._job, self._first
+        if job.peers and first.nodes > 1:
+            return await job.peers.gang_for_batch(
+                job, self._lease, self._label, workspace.workdir, tuple(self._pending), self._is_whole
+            )
+        return Gang(job, self._lease, self._label, workspace.workdir, first.is_plain)
+
     async def _run_gang(self, keeper: Keeper, workspace: Workspace, started: Gang | None) -> None:
         job = self._job
-        gang = started or Gang(job, self._lease, self._label, workspace.workdir, self._first.is_plain)
+        gang = started or await self._new_gang(workspace)
         self._passed, self._has_failed, self._workspace = {}, False, workspace
         self.gangs.append(gang.scratch)
-        self._ledger, gang.env = Ledger(gang), dict(self._first.env)
-        if self._first.ignore_collectives:
-            gang.ignore_collectives()
+        self._ledger = Ledger(gang)
         try:
-            if (
-                not job.why_children_start_cold
-                and not self._first.why_cold
-                and self._first.style is not Style.COMMAND
-            ):
-                gang.allow_warm_children({self._first.file, *(case.file for case in self._pending)})
+            launching.prepare(gang, self._first, self._pending)
             if not started:
-                gang.start(keeper.worker, self._tasks(gang, keeper))
+                await gang.launch(keeper.worker, self._tasks(gang, keeper))
             may_exit = await self._work(gang, keeper, is_first_session=bool(started))
             self._judge_late_deaths(gang)
-            swept = await self._keepers.sweep(keeper)
-            has_killed = swept.leaks or self._ledger.children.has_killed
-            if (
-                has_killed
-                or not all(worker.exit and not worker.exit.code for worker in gang.workers)
-                or not may_exit
-            ):
+            have_exited = all(worker.exit and not worker.exit.code for worker in gang.workers)
+            is_orderly = may_exit and have_exited and not self._ledger.children.has_killed
+            leaks = await self._keepers.sweep(keeper, gang, is_orderly)
+            if leaks or not is_orderly:
                 self._held.is_abandoned = True
-            if swept.leaks and may_exit:
-                job.warn(f"leak: {self._label} left running, and ci-lib ended: {', '.join(swept.leaks)}")
+            if leaks and may_exit:
+                job.warn(f"leak: {self._label} left running, and ci-lib ended: {', '.join(leaks)}")
             for port in gang.shared_ports():
                 job.warn(
                     f"tests that ran side by side use port {port}. It was moved for the Python processes of "
@@ -168,7 +165,7 @@ class BatchRun:
 
     async def _work(self, gang: Gang, keeper: Keeper, is_first_session: bool) -> bool:
         """Says whether the gang has exited in order."""
-        has_session = not keeper.has_collected and self._first.style is not Style.COMMAND
+        has_session = any(worker.task.session for worker in gang.workers)
         if has_session and not is_first_session and not await self._collect(gang):
             return False
         if not await self._run_tests(gang, keeper):
@@ -214,32 +211,17 @@ class BatchRun:
         if made_by_tests is not None and folder_use and not folder_use.had_company:
             folder.leave_in_place(folder.new_entries() - made_by_tests)
 
-    def _tasks(self, gang: Gang, keeper: Keeper) -> Iterator[Task]:
-        job, first = self._job, self._first
-        files = tuple(dict.fromkeys(case.file for case in self._pending))
-        session = gang.session(() if self._is_whole or len(files) > 1 else files)
-        session = replace(session, owns_cache=self._keepers.first_session is None)
-        xdist_workers = job.collection.xdist_workers if first.style is Style.TORCHRUN else ()
-        for rank in [None] if first.style is Style.FILE else range(first.processes):
-            task = replace(
-                gang.task(rank, first.processes, is_launched=not xdist_workers), debug=job.spec.debug
-            )
-            if first.style is Style.COMMAND:
-                yield replace(task, command=first.id)
-                continue
-            if xdist_workers and rank is not None:
-                task = replace(task, suite_env={**task.suite_env, **xdist_workers[rank].env})
-                session = replace(session, worker_input=xdist_workers[rank].input)
-            yield replace(
-                task,
-                session=None if keeper.has_collected else session,
-                why_cold=task.why_cold or first.why_cold,
-                world_size=first.processes if first.style in (Style.FRESH, Style.REUSED) else 0,
-                warm_parent=first.style is Style.FILE and gang.has_warm_children,
-            )
+    def _tasks(self, gang: Gang, keeper: Keeper) -> list[Task]:
+        owns_cache = self._keepers.first_session is None
+        return launching.tasks(
+            gang, self._first, self._pending, self._is_whole, keeper.has_collected, owns_cache
+        )
 
     async def _collect(self, gang: Gang) -> bool:
         job, step, started = self._job, Supervision.collection(gang), time.monotonic()
+        for worker in gang.workers:
+            if not worker.task.session:  # on its node, the keeper has collected
+                worker.receive(Ready())
         await step.run()
         job.seconds_by_file[self._pending[0].file] += time.monotonic() - started
         job.collection_seconds.append(time.monotonic() - started)
@@ -247,6 +229,7 @@ class BatchRun:
         is_same = step.is_complete and all(
             has_same_tests(names, job.collection, worker.collection or Collection())
             for worker in gang.workers
+            if worker.task.session
         )
         may_widen = len(job.collection.files) > 1 and self._first.file not in job.clashing
         if not is_same and may_widen and not self._is_whole:
@@ -366,15 +349,13 @@ class BatchRun:
             verdict = joint_verdict(case.id, step.with_output())
             if verdict.outcome.is_bad and not case.is_repeat:
                 seconds, is_blameless = time.monotonic() - started, verdict.ranks[0].fate is Fate.STOPPED
-                self._give(replace(verdict, seconds=seconds, infrastructure=is_blameless, chips=gang.chips))
+                self._give(gang.with_place(replace(verdict, seconds=seconds, infrastructure=is_blameless)))
             raise
         seconds = step.ahead.seconds if step.ahead else round(time.monotonic() - started, 3)
         job.seconds_by_file[case.file] += seconds
         if step.ahead:  # so it had no children, and whatever the ledger shows by now is a later test's
             self._ledger = Ledger(gang)
-        verdict = replace(
-            judge(case, step, None if step.ahead else ledger, gang), seconds=seconds, chips=gang.chips
-        )
+        verdict = replace(judge(case, step, None if step.ahead else ledger, gang), seconds=seconds)
         if case.xfail is not None:
             if verdict.outcome is Outcome.PASSED:
                 job.warn(f"{case.id} passed, although an override expects it to fail: {case.xfail}")

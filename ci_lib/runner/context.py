@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ci_lib.devices.family import Family
 from ci_lib.model.events import Collected, Event, Note
@@ -20,6 +21,9 @@ from ci_lib.model.suite import JobSpec, Suite
 from ci_lib.runner.forking.learning import Learning
 from ci_lib.runner.port_leases import Ports
 from ci_lib.runner.working_folder import WorkingFolder
+
+if TYPE_CHECKING:
+    from ci_lib.runner.nodes.peers import Peers
 
 
 @dataclass
@@ -47,11 +51,16 @@ class JobContext:
     worker_outputs: list[str] = field(default_factory=list)  # of xdist's workers, as JSON
     changed_state: set[str] = field(default_factory=set)  # of the project's plugins
     numbers: Iterator[int] = field(default_factory=lambda: itertools.count(1))
+    peers: Peers | None = None  # the other nodes, if this is node 0 of several
     _warned: set[str] = field(default_factory=set)
 
     @property
     def suite(self) -> Suite:
         return self.spec.suite
+
+    @property
+    def node(self) -> int:
+        return self.spec.nodes.index if self.spec.nodes else 0
 
     @property
     def required(self) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from ci_lib.decisions.joint_verdict import joint_verdict
 from ci_lib.model.errors import UsageError
 from ci_lib.model.ipc.import_log import Import
-from ci_lib.model.ipc.protocol import Collection, Test
+from ci_lib.model.ipc.protocol import Collection, Task, Test
 from ci_lib.model.results import verdicts
 from ci_lib.model.results.records import Fate, Outcome, Phase, RankResult, Verdict
 from ci_lib.runner import one_off_gangs
@@ -40,14 +40,7 @@ async def discover(
     job: JobContext, keepers: Keepers, lease: Lease, ranks: int | None, predicted: Sequence[Import]
 ) -> Discovery:
     """`ranks`: tests that expect torchrun may need their peers even to be imported."""
-    wanted = [*predicted, *job.learning.for_first_session()]
-    if job.why_cold or job.learning.collection in job.learning.learned.cold:
-        wanted = []
-    changed, parents = keepers.changed_variables(lease, bool(ranks)), keepers.parents
-    parent = await parents.holding(
-        parents.root, wanted, changed, keepers.view, {one.module for one in wanted}
-    )
-    finder = _Finder(job, keepers, parent, lease, ranks)
+    finder = _Finder(job, keepers, await warm_parent(job, keepers, lease, ranks, predicted), lease, ranks)
     found = await finder.find(job.spec.files)
     if len({*(test.file for test in found.tests), *found.uncollected}) > 1 and not job.suite.span_files:
         # Each file will have a process to itself, so it is no fault to clash with another on import.
@@ -55,6 +48,29 @@ async def discover(
             await finder.try_alone(file, found)
     job.collection = replace(job.collection, tests=tuple(found.tests))
     return found
+
+
+async def warm_parent(
+    job: JobContext, keepers: Keepers, lease: Lease, ranks: int | None, predicted: Sequence[Import]
+) -> WarmParent:
+    wanted = [*predicted, *job.learning.for_first_session()]
+    if job.why_cold or job.learning.collection in job.learning.learned.cold:
+        wanted = []
+    changed, parents = keepers.changed_variables(lease, bool(ranks)), keepers.parents
+    return await parents.holding(parents.root, wanted, changed, keepers.view, {one.module for one in wanted})
+
+
+def tasks(gang: Gang, ranks: int | None, files: Sequence[str], is_first: bool) -> list[Task]:
+    job = gang.job
+    owns_cache = is_first and not ranks and not job.node
+    session = replace(gang.session(files), is_first=is_first, owns_cache=owns_cache, may_be_forked=is_first)
+    why_cold = job.why_cold or job.learning.learned.cold.get(job.learning.collection, "")
+    if not job.why_cold:
+        gang.allow_warm_children(test for test in job.suite.tests if os.path.isfile(test))
+    return [
+        replace(task, session=session, why_cold=why_cold, warm_parent=not ranks and not job.why_cold)
+        for task in ([gang.task(rank, ranks) for rank in gang.own_ranks(ranks)] if ranks else [gang.task()])
+    ]
 
 
 def _may_be_a_clash(file: str, verdict: Verdict) -> bool:
@@ -121,19 +137,13 @@ class _Finder:
     async def _collect(self, files: Sequence[str], is_first: bool) -> OneOffGang:
         job, ranks = self._job, self._ranks
         is_one_file = len(job.suite.tests) == 1 and os.path.isfile(job.suite.tests[0].partition("::")[0])
-        gang = Gang(job, self._lease, job.suite.tests[0].partition("::")[0] if is_one_file else "collection")
-        session = replace(
-            gang.session(files), is_first=is_first, owns_cache=is_first and not ranks, may_be_forked=is_first
-        )
-        tasks = []
-        for task in [gang.task(rank, ranks) for rank in range(ranks)] if ranks else [gang.task()]:
-            why_cold = task.why_cold or job.learning.learned.cold.get(job.learning.collection, "")
-            tasks.append(
-                replace(task, session=session, why_cold=why_cold, warm_parent=not ranks and not job.why_cold)
-            )
-        if not job.why_cold:
-            gang.allow_warm_children(test for test in job.suite.tests if os.path.isfile(test))
-        return await one_off_gangs.start(self._keepers, self._parent, gang, COLLECTION_CASE, tasks)
+        label = job.suite.tests[0].partition("::")[0] if is_one_file else "collection"
+        if job.peers and ranks:
+            gang = await job.peers.gang_for_collection(job, self._lease, label, files, is_first)
+        else:
+            gang = Gang(job, self._lease, label)
+        its_tasks = tasks(gang, ranks, files, is_first)
+        return await one_off_gangs.start(self._keepers, self._parent, gang, COLLECTION_CASE, its_tasks)
 
     def _take_in(
         self, collections: Sequence[Collection], found: Discovery, gang: Gang, is_first: bool

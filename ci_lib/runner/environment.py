@@ -12,18 +12,18 @@ from ci_lib.devices.families import FAMILIES
 from ci_lib.linux import boot
 from ci_lib.model import references
 from ci_lib.model.hardware.devices import Machine
-from ci_lib.model.hardware.ports import PortBlock
 from ci_lib.model.ipc.gang_files import (
     CELL_VARIABLE,
     COVER_VARIABLE,
+    FIRST_NODE_VARIABLE,
     INPUTS_VARIABLE,
     LEASE_VARIABLE,
     SEED_VARIABLE,
     WORKDIR_VARIABLE,
 )
-from ci_lib.model.suite import CLAIMED_AXES, JobSpec
+from ci_lib.model.nodes import LOOPBACK, Layout, ranks_of
+from ci_lib.model.suite import CLAIMED_AXES, JobSpec, Suite
 
-_HOST = "127.0.0.1"
 _PLACEHOLDER = re.compile(r"\{(rank|world_size|master_addr|master_port|endpoints?|port[0-7]|workdir)\}")
 _MAX_THREADS = 8
 
@@ -57,14 +57,17 @@ def resolved(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def for_job(spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:
-    defaults = {"PYTHONHASHSEED": str(spec.seed % 2**32), "MASTER_ADDR": _HOST}
+    defaults = {"PYTHONHASHSEED": str(spec.seed % 2**32), "MASTER_ADDR": LOOPBACK}
     for family in FAMILIES:  # all of them, since a test may use the CPU's backend beside its device's
-        defaults.update(family.default_env)
+        defaults.update(
+            dict.fromkeys(family.interface_variables, spec.nodes.interface if spec.nodes else "lo")
+        )
     # These describe whoever started us: no agent hosts a store for our ranks, and no test is running yet.
     outer = (
         "TORCHELASTIC_USE_AGENT_STORE",
         "PYTEST_CURRENT_TEST",
         COVER_VARIABLE,
+        FIRST_NODE_VARIABLE,
         LEASE_VARIABLE,
         INPUTS_VARIABLE,
     )
@@ -99,36 +102,41 @@ def for_machine(spec: JobSpec, env: Mapping[str, str], machine: Machine) -> dict
     }
 
 
-def for_rank(rank: int | None, size: int, ports: PortBlock) -> dict[str, str]:
+def for_rank(rank: int | None, size: int, layout: Layout) -> dict[str, str]:
     """What torchrun sets. A test that starts its own ranks gets only a port, unless the caller has named one."""
     if rank is None:
-        return {} if "MASTER_PORT" in os.environ else {"MASTER_PORT": str(ports.master)}
+        return {} if "MASTER_PORT" in os.environ else {"MASTER_PORT": str(layout.ports.master)}
+    node = layout.node_of(rank, size)
+    neighbours = ranks_of(node, size, layout.count)
     return {
-        "MASTER_ADDR": _HOST,
-        "MASTER_PORT": str(ports.master),
-        **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)),
-        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(size)),
-        **dict.fromkeys(("GROUP_RANK", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"), "0"),
-        "GROUP_WORLD_SIZE": "1",
+        "MASTER_ADDR": layout.addresses[0],
+        "MASTER_PORT": str(layout.ports.master),
+        **dict.fromkeys(("RANK", "ROLE_RANK"), str(rank)),
+        **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), str(size)),
+        "LOCAL_RANK": str(neighbours.index(rank)),
+        "LOCAL_WORLD_SIZE": str(len(neighbours)),
+        "GROUP_RANK": str(node),
+        "GROUP_WORLD_SIZE": str(layout.count),
+        **dict.fromkeys(("TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"), "0"),
         "ROLE_NAME": "default",
-        "TORCHELASTIC_RUN_ID": f"ci-lib-{ports.base}",
+        "TORCHELASTIC_RUN_ID": f"ci-lib-{layout.ports.base}",
     }
 
 
 def from_templates(
-    env: Mapping[str, str], rank: int, size: int, ports: PortBlock, workdir: str, own: Collection[str] = ()
+    env: Mapping[str, str], rank: int, size: int, layout: Layout, workdir: str, own: Collection[str] = ()
 ) -> dict[str, str]:
     """`own` are the variables that only this gang has."""
-    endpoints = [f"{_HOST}:{port}" for port in ports.endpoints[:size]]
+    endpoints = layout.endpoints(size)
     values = {
         "rank": rank,
         "world_size": size,
-        "master_addr": _HOST,
-        "master_port": ports.master,
+        "master_addr": layout.addresses[0],
+        "master_port": layout.ports.master,
         "endpoint": endpoints[rank] if rank < len(endpoints) else "",
         "endpoints": ",".join(endpoints),
         "workdir": workdir,
-        **{f"port{index}": port for index, port in enumerate(ports.spare)},
+        **{f"port{index}": port for index, port in enumerate(layout.ports.spare)},
     }
     templates = {name: value for name, value in env.items() if _PLACEHOLDER.search(value) or name in own}
     return resolved(
@@ -136,9 +144,10 @@ def from_templates(
     )
 
 
-def late_variables(env: Mapping[str, str], is_ranked: bool) -> tuple[str, ...]:
+def late_variables(suite: Suite, is_ranked: bool) -> tuple[str, ...]:
     """The names that differ from rank to rank, or from gang to gang."""
-    ports = PortBlock(0)
-    launcher = for_rank(0 if is_ranked else None, 1, ports)
-    changed = (name for name in launcher if name != "MASTER_ADDR" or os.environ.get(name, _HOST) != _HOST)
-    return (*changed, *from_templates(env, 0, 1, ports, ""), WORKDIR_VARIABLE)
+    layout = Layout((0,))
+    keeps_address = suite.nodes == 1 and os.environ.get("MASTER_ADDR", LOOPBACK) == LOOPBACK
+    launcher = for_rank(0 if is_ranked else None, 1, layout)
+    changed = (name for name in launcher if name != "MASTER_ADDR" or not keeps_address)
+    return (*changed, *from_templates(suite.env, 0, 1, layout, ""), WORKDIR_VARIABLE)

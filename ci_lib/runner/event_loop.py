@@ -9,7 +9,7 @@ import signal
 
 from ci_lib.linux import liveness
 from ci_lib.model.errors import CiLibError
-from ci_lib.model.events import EVENTS, Event, Fault
+from ci_lib.model.events import EVENTS, Event, Fault, fault_of
 from ci_lib.model.suite import JobSpec
 from ci_lib.model.text import signal_name
 from ci_lib.runner.forking.root import Root
@@ -57,4 +57,4 @@ async def _run(spec: JobSpec, root: Root) -> None:
     except asyncio.CancelledError:
         return
     except CiLibError as error:
-        _emit(Fault(str(error), error.exit_code))
+        _emit(fault_of(error))

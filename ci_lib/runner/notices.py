@@ -11,6 +11,7 @@ from ci_lib.imports import prediction
 from ci_lib.model.events import Note
 from ci_lib.model.ipc.import_log import ColdStart, cold_summary
 from ci_lib.model.scheduling.batches import Batch, Style
+from ci_lib.model.text import counted
 from ci_lib.runner.context import JobContext
 
 _MOST_NAMED = 5
@@ -20,8 +21,12 @@ _STARTS_TESTS = re.compile(r"main|run_tests?|test\w*")
 _PASSES_ON = ("exit", "SystemExit")
 
 
-def before_tests(job: JobContext) -> None:
+def before_tests(job: JobContext, batches: Sequence[Batch]) -> None:
     collection = job.collection
+    alone = sum(len(batch) for batch in batches if batch[0].style in (Style.FILE, Style.SCRIPT))
+    if alone and job.peers:
+        what = counted(alone, "file" if job.suite.launch else "unmarked test")
+        job.emit(Note(f"node 0 runs {what} alone. With --launch torchrun, the ranks of all nodes do."))
     for text in (*collection.notices, *collection.warnings):
         job.warn(text)
     if files := [file for file in collection.files if main_block_does_more(prediction.read(file))]:

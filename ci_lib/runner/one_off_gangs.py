@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from ci_lib.decisions.joint_verdict import joint_verdict
@@ -33,7 +33,7 @@ class OneOffGang:
     async def end(self, keepers: Keepers, is_first_session: bool = False) -> None:
         if self.is_complete:
             await self.gang.dismiss(self.gang.job.suite.grace)
-        await keepers.sweep(self.keeper)
+        await keepers.sweep(self.keeper, self.gang, self.is_complete)
         await keepers.take_back(self.keeper)
         self.gang.clean_up(is_first_session)
 
@@ -43,11 +43,11 @@ async def start(
     parent: WarmParent,
     gang: Gang,
     name: str,
-    tasks: Iterable[Task],
+    tasks: Sequence[Task],
     step: Callable[[Gang], Supervision] = Supervision.collection,
 ) -> OneOffGang:
     keeper = await keepers.borrow(parent, gang.lease)
-    gang.start(keeper.worker, tasks)
+    await gang.launch(keeper.worker, tasks)
     waiting = step(gang)
     await waiting.run()
     results = waiting.with_output()

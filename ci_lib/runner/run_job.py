@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -20,12 +19,12 @@ from ci_lib.model.hardware.devices import Machine
 from ci_lib.model.ipc import input_log
 from ci_lib.model.ipc.import_log import Import
 from ci_lib.model.ipc.protocol import Collection, ImportEffects, Test
+from ci_lib.model.nodes import per_node
 from ci_lib.model.results import verdicts
-from ci_lib.model.results.records import Verdict
 from ci_lib.model.scheduling import batches
-from ci_lib.model.scheduling.batches import DEFAULT_RANKS, Case, Estimates, is_within
 from ci_lib.model.suite import JobSpec, Suite
 from ci_lib.runner import last_failed, notices, one_off_gangs, patch_check, repeating
+from ci_lib.runner.announcing import announce, only_notes
 from ci_lib.runner.context import JobContext
 from ci_lib.runner.device_pool import DevicePool
 from ci_lib.runner.discovery import COLLECTION_CASE, Discovery, discover
@@ -40,18 +39,50 @@ from ci_lib.runner.script_run import find_scripts
 from ci_lib.runner.working_folder import WorkingFolder
 
 if TYPE_CHECKING:
+    from ci_lib.runner.nodes.agent import Agent
+    from ci_lib.runner.nodes.peers import Peers
     from ci_lib.runner.selection.choosing import Choosing
 
 
 async def run_job(spec: JobSpec, root: Root, emit: Callable[[Event], None]) -> None:
+    if spec.nodes is None:
+        await _set_up(spec, root, emit)
+    elif spec.nodes.index:
+        from ci_lib.runner.nodes.agent import Agent
+
+        agent = Agent(spec, spec.nodes, emit)
+        await agent.follow(_set_up(spec, root, agent.emit, agent=agent))
+    else:
+        from ci_lib.runner.nodes.peers import Peers
+
+        peers = Peers(spec, spec.nodes, emit)
+        await peers.lead(_set_up(spec, root, emit, peers=peers))
+
+
+async def _set_up(
+    spec: JobSpec,
+    root: Root,
+    emit: Callable[[Event], None],
+    peers: Peers | None = None,
+    agent: Agent | None = None,
+) -> None:
     claimed = spec.cell.axes.get("device") if spec.cell else None
     family = families.choose(spec.suite.backend, claimed)
     machine = probe.describe(family)
     name = machine.devices[0].name if machine.devices else ""
     if machine.devices or not machine.uses_devices:
-        emit(Described(machine.backend, name, len(machine.devices), machine.versions, spec.stands_in_for))
+        hosts = tuple(node.host for node in spec.nodes.all) if spec.nodes else ()
+        emit(
+            Described(
+                machine.backend, name, len(machine.devices), machine.versions, spec.stands_in_for, hosts
+            )
+        )
+    if agent:
+        agent.describe(machine)
+    if peers:
+        await peers.compare_machines(machine)
     _check(spec, family, machine)
-    if reason := _refusal(spec, machine):
+    if not agent and (reason := _refusal(spec, machine)):
         emit(Collected((spec.suite.name,)))
         emit(verdicts.skipped(spec.suite.name, reason))
         return
@@ -64,7 +95,9 @@ async def run_job(spec: JobSpec, root: Root, emit: Callable[[Event], None]) -> N
         )
         why_cold = "the suite asks for it, with --cold or `cold`" if spec.suite.cold else ""
         ports = Ports(bool(machine.devices))
-        job = JobContext(spec, family, machine, emit, temporary, ports, folder, Learning(spec), why_cold)
+        job = JobContext(
+            spec, family, machine, emit, temporary, ports, folder, Learning(spec), why_cold, peers=peers
+        )
         parents = stack.enter_context(contextlib.closing(WarmParents(job, root)))
         # Meanwhile the root is starting.
         predicted = prediction.of_suite(spec.files or spec.suite.tests, spec.root, root.env)
@@ -76,6 +109,9 @@ async def run_job(spec: JobSpec, root: Root, emit: Callable[[Event], None]) -> N
         await pool.settle()
         scheduler = Scheduler(job, pool, choosing)
         keepers = Keepers(job, parents, stack.enter_context(scheduler.view()))
+        if agent:
+            await _serve(job, scheduler, keepers, predicted, agent)
+            return
         stack.callback(lambda: last_failed.update(job.collection.last_failed_file, job.verdicts.values()))
         await _run(job, scheduler, keepers, predicted, choosing)
 
@@ -90,6 +126,10 @@ def _choosing(job: JobContext) -> Choosing:
 def _check(spec: JobSpec, family: Family, machine: Machine) -> None:
     if why := gates.unfitness(spec.suite, spec.cell, machine):
         raise InfrastructureError(f"{why}. `ci-lib doctor` describes this machine.")
+    if spec.suite.launch == "torchrun" and spec.suite.world_size < spec.suite.nodes:
+        raise UsageError(
+            f"each of the {spec.suite.nodes} nodes needs a rank. Raise --ranks, which counts them all."
+        )
     needed = () if spec.suite.commands else ("torch", "pytest", *family.plugins)
     if missing := [package for package in needed if package not in machine.versions]:
         raise UsageError(
@@ -101,14 +141,36 @@ def _check(spec: JobSpec, family: Family, machine: Machine) -> None:
 def _refusal(spec: JobSpec, machine: Machine) -> str | None:
     """Why the suite cannot even be collected here."""
     suite = spec.suite
-    ranks = (suite.ranks or DEFAULT_RANKS) if suite.launch == "torchrun" else 0
-    return gates.refusal(suite.requires, machine) or gates.refusal(Gate(devices=ranks), machine)
+    needed = (suite.requires, Gate(devices=suite.world_size if suite.launch == "torchrun" else 0))
+    return next(filter(None, (gates.refusal(gate.on_each_of(suite.nodes), machine) for gate in needed)), None)
 
 
 async def _try_fork(job: JobContext, scheduler: Scheduler, keepers: Keepers) -> None:
     if job.machine.devices and not job.why_cold and not job.suite.commands:
         async with scheduler.lease(1, one_off_gangs.TRIAL) as (lease, held):
             await one_off_gangs.try_fork(job, keepers, lease, held)
+
+
+async def _serve(
+    job: JobContext, scheduler: Scheduler, keepers: Keepers, predicted: Sequence[Import], agent: Agent
+) -> None:
+    await keepers.parents.wait_for_root()
+    await _try_fork(job, scheduler, keepers)
+    # Files for torchrun are collected by a gang, which node 0 will ask for.
+    found = (
+        Discovery()
+        if job.suite.launch == "torchrun"
+        else await _find_tests(job, scheduler, keepers, predicted)
+    )
+    job.coverage_parts.mkdir()
+    await agent.serve(job, scheduler, keepers, found, predicted)
+    patch_check.of_workers(job)
+    _remember(job)
+
+
+def _remember(job: JobContext) -> None:
+    if not job.why_children_start_cold and not job.suite.commands:
+        job.emit(job.learning.to_remember())
 
 
 async def _run(
@@ -130,21 +192,23 @@ async def _run(
         if found.is_listing:
             job.emit(Listed())
         return
+    if job.peers:
+        await job.peers.compare_tests(job, found)
     job.coverage_parts.mkdir()
     if choosing and found.gangs:
         choosing.selector.take_collection(found.gangs)
     if choosing and job.spec.explain:
         choosing.explain(
-            batches.group(_announce(replace(job, emit=_only_notes(job)), found, choosing), suite.span_files)
+            batches.group(announce(replace(job, emit=only_notes(job)), found, choosing), suite.span_files)
         )
         return
-    runnable = every_batch = batches.group(_announce(job, found, choosing), suite.span_files)
+    runnable = every_batch = batches.group(announce(job, found, choosing), suite.span_files)
     settled = [*found.uncollected.values(), *job.verdicts.values()]
     if choosing:
         runnable = choosing.to_run(every_batch)
     if runnable and may_need_no_device:
         await _try_fork(job, scheduler, keepers)
-    notices.before_tests(job)
+    notices.before_tests(job, runnable)
     keepers.parents.expected_gangs = len(runnable) * job.spec.repeat
     first_session = FirstSession(job, keepers, found.session) if found.session else None
     if first_session:
@@ -153,6 +217,8 @@ async def _run(
         await repeating.repeat(job, lambda: scheduler.run(runnable, keepers, first_session))
     else:
         await scheduler.run(runnable, keepers, first_session)
+    if job.peers:
+        job.peers.dismiss()
     await keepers.retire_idle()
     has_session_failed = bool(first_session and not await first_session.finish())
     if choosing:
@@ -162,8 +228,7 @@ async def _run(
     await keepers.retire_idle()
     notices.after_tests(job, runnable)
     patch_check.of_workers(job)
-    if not job.why_children_start_cold and not suite.commands:
-        job.emit(job.learning.to_remember())
+    _remember(job)
 
 
 async def _find_tests(
@@ -176,8 +241,8 @@ async def _find_tests(
         job.collection = Collection(effects=ImportEffects(imports=tuple(predicted)))
         return Discovery(find_scripts(job.spec))
     if suite.launch == "torchrun":
-        async with scheduler.lease(suite.ranks or DEFAULT_RANKS, COLLECTION_CASE) as (lease, _):
-            found = await discover(job, keepers, lease, suite.ranks or DEFAULT_RANKS, predicted)
+        async with scheduler.lease(per_node(suite.world_size, suite.nodes), COLLECTION_CASE) as (lease, _):
+            found = await discover(job, keepers, lease, suite.world_size, predicted)
     else:
         found = await discover(job, keepers, keepers.view, None, predicted)
     if suite.launch and job.collection.xdist_workers:
@@ -185,92 +250,3 @@ async def _find_tests(
     if suite.timeout == Suite.timeout and job.collection.timeout > suite.timeout:
         job.spec = replace(job.spec, suite=replace(suite, timeout=job.collection.timeout))
     return found
-
-
-def _only_notes(job: JobContext) -> Callable[[Event], None]:
-    def emit(event: Event) -> None:
-        if isinstance(event, Verdict):
-            job.emit(Note(f"{'run ' if event.outcome.is_bad else 'skip'}  {event.test}: {event.message}"))
-        elif isinstance(event, Note):
-            job.emit(event)
-
-    return emit
-
-
-def _announce(job: JobContext, found: Discovery, choosing: Choosing | None) -> list[Case]:
-    """Says which tests are this job's, settles those that will not run, and returns the others."""
-    spec, suite = job.spec, job.suite
-    cases = [
-        batches.settle(test, suite, len(job.collection.xdist_workers))
-        for test in found.tests
-        if not _is_excluded(test, spec)
-    ]
-    cases = [
-        replace(case, why_cold=why) if (why := job.learning.why_cold(case.file)) else case for case in cases
-    ]
-    if job.collection.effects.moves_files and job.folder.wants_covers(is_side_by_side=True):
-        moving = job.collection.effects.moves_files
-        cases = [replace(case, is_plain=True, alone=True) if case.file in moving else case for case in cases]
-    uncollected = list(found.uncollected.values())
-    everything = [*(verdict.test for verdict in uncollected), *(case.id for case in cases)]
-    are_files = suite.launch == "script"  # whose tests are not known yet
-    mine = set(everything)
-    if spec.only:
-        mine = _named(job, everything, everything if are_files else [verdict.test for verdict in uncollected])
-    elif spec.shard:
-        units: tuple[list[list[str]], ...] = ([], [[verdict.test] for verdict in uncollected])
-        for batch in batches.group(cases, suite.span_files):
-            units[not choosing or choosing.is_affected_everywhere(batch)].append([case.id for case in batch])
-        estimates = Estimates(batches.by_file(spec.durations) if are_files else spec.durations)
-        mine = {test for kind in units for test in batches.share_of(spec.shard, kind, estimates)}
-    elsewhere = tuple(test for test in everything if test not in mine) if spec.shard else ()
-    base = os.path.relpath(job.collection.rootdir or spec.root, spec.root)
-    base = "" if base == "." else base
-    left_out = [name for name in job.collection.left_out if name not in mine]
-    left_out += (test for test in everything if spec.only and test not in mine)
-    if are_files:  # a script's arguments may choose among its tests
-        job.emit(Collected((), left_out=tuple(everything if suite.pytest_args else left_out)))
-    else:
-        job.emit(
-            Collected(tuple(test for test in everything if test in mine), elsewhere, base, tuple(left_out))
-        )
-
-    for doubt in (doubt for case in cases for gate in case.gates for doubt in gates.doubts(gate)):
-        job.warn(doubt)
-    for override in () if spec.only or are_files else suite.overrides:
-        if not any(batches.matches(override, test) for test in everything):
-            job.warn(f"the override {override.pattern!r} matches no test")
-    for verdict in uncollected:
-        if verdict.test in mine:
-            job.emit(verdict)
-    runnable = []
-    for case in (case for case in cases if case.id in mine):
-        if reason := gates.skip_reason(case, job.machine):
-            if are_files:
-                job.emit(Collected((case.id,)))
-            job.give(verdicts.skipped(case.id, reason))
-        else:
-            runnable.append(case)
-    return runnable
-
-
-def _is_excluded(test: Test, spec: JobSpec) -> bool:
-    name = test.file + "".join(test.id.partition("::")[1:])
-    return any(is_within(name, os.path.join(spec.root, excluded)) for excluded in spec.suite.excluded)
-
-
-def _named(job: JobContext, tests: Sequence[str], uncollected: Sequence[str]) -> set[str]:
-    """The tests that `only` names, by id or by path."""
-    root, known = job.spec.root, set(tests)
-    wanted = {COLLECTION_CASE, *job.spec.only}
-    named = {test for test in tests if test.partition(" (copy ")[0] in wanted}
-    for name in (name for name in job.spec.only if name not in known):
-        path, colons, rest = name.partition("::")
-        as_id = os.path.relpath(os.path.join(root, path), job.collection.rootdir or root) + colons + rest
-        found = {test for test in tests if is_within(test, name) or is_within(test, as_id)}
-        # A test must not hide behind a file that will not import.
-        found.update(file for file in uncollected if is_within(name, file) or is_within(as_id, file))
-        if not found and COLLECTION_CASE not in known:
-            job.warn(f"no test matches {name!r}. If it has been renamed or removed, run the whole suite.")
-        named |= found
-    return named

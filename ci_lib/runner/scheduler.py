@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from ci_lib.decisions import scheduling
 from ci_lib.decisions.scheduling import Capacity, Queued
+from ci_lib.model.nodes import per_node
 from ci_lib.model.scheduling.batches import Batch, Estimates, Style
 from ci_lib.runner import environment
 from ci_lib.runner.batch_run import BatchRun
@@ -29,9 +30,8 @@ if TYPE_CHECKING:
 class Scheduler:
     def __init__(self, job: JobContext, pool: DevicePool, choosing: Choosing | None = None) -> None:
         self._choosing = choosing
-        self._earlier_parts: dict[
-            str, tuple[Batch, list[BatchRun]]
-        ] = {}  # if put off, by first test, by first test
+        # Of batches that were put off, by their first test.
+        self._earlier_parts: dict[str, tuple[Batch, list[BatchRun]]] = {}
         self._job, self._pool, self._chips = job, pool, pool.chips
         self._keepers: Keepers
         self._first_session: FirstSession | None = None
@@ -54,7 +54,7 @@ class Scheduler:
     def view(self) -> Iterator[Lease]:
         """Devices to count but not to use. Collection must see as many as the tests will, without waiting."""
         usable = self._chips.usable
-        wanted = self._job.suite.ranks or self._chips.widest or 1
+        wanted = per_node(self._job.suite.ranks or 0, self._job.suite.nodes) or self._chips.widest or 1
         devices = (usable if len(usable) >= wanted else self._job.machine.devices)[:wanted]
         with self._job.ports.lease(1) as ports:
             yield Lease(devices, ports)

@@ -6,7 +6,6 @@ import os
 import re
 import time
 from collections import deque
-from collections.abc import Iterator
 from dataclasses import replace
 
 from ci_lib.decisions.joint_verdict import joint_verdict
@@ -70,13 +69,12 @@ class ScriptRun(BatchRun):
     async def _borrow_keeper(self) -> Keeper:
         return await self._keepers.for_batch((self._first,), self._lease, self._is_covered)
 
-    def _tasks(self, gang: Gang, keeper: Keeper) -> Iterator[Task]:
+    def _tasks(self, gang: Gang, keeper: Keeper) -> list[Task]:
         job, task = self._job, gang.task()
         script = Script(self._first.file, job.suite.pytest_args, job.spec.seed)
         why_cold = task.why_cold or self._first.why_cold
-        yield replace(
-            task, script=script, why_cold=why_cold, warm_parent=gang.has_warm_children, debug=job.spec.debug
-        )
+        task = replace(task, warm_parent=gang.has_warm_children, debug=job.spec.debug)
+        return [replace(task, script=script, why_cold=why_cold)]
 
     async def _work(self, gang: Gang, keeper: Keeper, is_first_session: bool) -> bool:
         """The file may start several suites, one after another."""
@@ -103,7 +101,7 @@ class ScriptRun(BatchRun):
         await step.run()
         seconds = round(time.monotonic() - started, 3)
         job.seconds_by_file[case.file] += seconds
-        return replace(judge(case, step, self._ledger, gang), seconds=seconds, chips=gang.chips)
+        return replace(judge(case, step, self._ledger, gang), seconds=seconds)
 
     def _adopt(self, local: Collection) -> None:
         """`_take_on` has done it."""

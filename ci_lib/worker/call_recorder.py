@@ -195,4 +195,13 @@ def _address(store: Any) -> str:
     """Without the host, which ranks spell in different ways."""
     while hasattr(store, "underlying_store"):
         store = store.underlying_store
-    return os.path.realpath(store.path) if hasattr(store, "path") else str(getattr(store, "port", ""))
+    address = os.path.realpath(store.path) if hasattr(store, "path") else str(getattr(store, "port", ""))
+    # Each node of a gang may have a world of its own at the same path, or at the same port of its loopback.
+    is_node_own = _is_loopback(getattr(store, "host", "localhost")) and not _is_loopback(
+        gang_env.first_node()
+    )
+    return f"{address} of {gang_env.gang()}" if gang_env.first_node() and is_node_own else address
+
+
+def _is_loopback(host: str) -> bool:
+    return host.startswith(("localhost", "127.", "::1"))

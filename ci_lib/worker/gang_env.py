@@ -7,6 +7,7 @@ import os
 import posix  # its functions are those of `os`, which tests patch
 
 from ci_lib.model.ipc.gang_files import (
+    FIRST_NODE_VARIABLE,
     GANG_VARIABLE,
     INPUTS_VARIABLE,
     KEEPER_VARIABLE,
@@ -26,7 +27,14 @@ _outputs: list[object] = []
 
 
 def note() -> None:
-    names = (GANG_VARIABLE, KEEPER_VARIABLE, PORTS_VARIABLE, LEASE_VARIABLE, INPUTS_VARIABLE)
+    names = (
+        GANG_VARIABLE,
+        KEEPER_VARIABLE,
+        PORTS_VARIABLE,
+        LEASE_VARIABLE,
+        INPUTS_VARIABLE,
+        FIRST_NODE_VARIABLE,
+    )
     variables.update({name: os.environ[name] for name in names if name in os.environ})
     note_outputs()
 
@@ -49,6 +57,11 @@ def _output_files() -> list[object]:
 
 def has_devices() -> bool:
     return LEASE_VARIABLE in variables
+
+
+def first_node() -> str:
+    """Its address, if the gang spans nodes."""
+    return variables.get(FIRST_NODE_VARIABLE, "").rpartition(":")[0]
 
 
 def gang() -> str:

@@ -57,16 +57,15 @@ def try_device(task: Task) -> None:
 class Membership:
     """This process's place in its gang."""
 
-    def __init__(self, task: Task, store: Any = None, local_rank: int | None = None) -> None:
-        """An outside launcher's ranks bring their own store, and may be on several hosts."""
+    def __init__(self, task: Task, store: Any = None) -> None:
+        """An outside launcher's ranks bring their own store."""
         self._task, self._store = task, store
-        self._local_rank = (task.rank or 0) if local_rank is None else local_rank
         self._groups = itertools.count()
 
     def join(self) -> World:
         """Makes the group, unless the last test left it standing."""
         task, rank = self._task, self._task.rank or 0
-        device = set_device(task, self._local_rank)
+        device = set_device(task, task.local_rank)
         if not dist.is_initialized():
             self._store = self._store or self._open_store()
             store = dist.PrefixStore(f"world{next(self._groups)}", self._store)
@@ -93,7 +92,7 @@ class Membership:
         with without_name_servers():
             init(
                 store,
-                "127.0.0.1",
+                task.store_address,
                 task.store_port,
                 is_master=task.rank == 0,
                 wait_for_workers=False,

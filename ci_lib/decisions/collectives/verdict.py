@@ -9,6 +9,7 @@ from ci_lib.decisions import stacks
 from ci_lib.decisions.collectives import findings, wording
 from ci_lib.decisions.collectives.findings import Finding, IsCaught, View
 from ci_lib.decisions.joint_verdict import follows_from_another, lost_its_peer
+from ci_lib.model.nodes import pid_text
 from ci_lib.model.results import verdicts
 from ci_lib.model.results.records import FailureKind, Fate, Outcome, RankResult, Verdict
 
@@ -104,7 +105,7 @@ def _led_by_awaited(verdict: Verdict, awaited: RankResult | None, finding: Findi
         return replace(verdict, calls=calls)
     others = [result for result in verdict.ranks if result.who != awaited.who]
     if awaited.child:  # it was only stopped, with the test that had run out of time
-        name = f"rank {finding.culprits[0]} (pid {_pid(finding)})" if finding else awaited.child
+        name = f"rank {finding.culprits[0]} ({pid_text(_pid(finding))})" if finding else awaited.child
         message = f"timed out{stacks.place(awaited.detail)}"
         awaited = replace(awaited, fate=Fate.TIMED_OUT, message=message, child=name)
     message = f"{awaited.who}: {awaited.message}" + (f"; {wording.headline(finding)}" if finding else "")

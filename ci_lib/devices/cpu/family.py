@@ -13,8 +13,8 @@ class Cpu(Family):
     uses_devices = False
     known_names = ("cpu",)
     # TP is TensorPipe, which torch's RPC uses.
-    default_env = MappingProxyType({"GLOO_SOCKET_IFNAME": "lo", "TP_SOCKET_IFNAME": "lo"})
-    loopback_env = default_env
+    interface_variables = ("GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME")
+    loopback_env = MappingProxyType(dict.fromkeys(interface_variables, "lo"))
     peer_gone = (r"gloo/transport/.*(Read|Write|writev) ",)
 
 

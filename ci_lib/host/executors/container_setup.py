@@ -106,9 +106,7 @@ def fetch_results(inside: Container, contained: ContainerJob, spec: JobSpec) -> 
 
 
 def variables(contained: ContainerJob, spec: JobSpec) -> dict[str, str]:
-    passed = {name: os.environ[name] for name in contained.hosted.pass_env if name in os.environ}
-    for name in references.names_in(spec.suite.values_of_env):
-        passed[references.CALLERS_PREFIX + name] = os.environ.get(name, "")
+    passed = callers_variables(contained.hosted, spec)
     # The host holds the locks of these chips, so the gangs share them out through others.
     return {"USER": user_name(), **passed, **environment.literal(spec), locks.FOLDER_VARIABLE: f"{TOP}/locks"}
 
@@ -121,6 +119,21 @@ def devices_wanted(suite: Suite, usable: int) -> int:
     if not suite.ranks:
         return max(usable, suite.requires.devices, 1)
     return max(suite.ranks, suite.requires.devices, min(usable, max(widest, suite.ranks * (suite.jobs or 1))))
+
+
+def is_left_out(path: Path, with_git: bool) -> bool:
+    """Of a copy of the project."""
+    if path.name in _NEVER_COPIED or (path.name == ".git" and not with_git):
+        return True
+    return os.path.isdir(path) and any(os.path.exists(path / sign) for sign in _SIGNS)
+
+
+def callers_variables(hosted: HostedSuite, spec: JobSpec) -> dict[str, str]:
+    """Those that a job needs of the caller's, where it does not inherit them."""
+    passed = {name: os.environ[name] for name in hosted.pass_env if name in os.environ}
+    for name in references.names_in(spec.suite.values_of_env):
+        passed[references.CALLERS_PREFIX + name] = os.environ.get(name, "")
+    return passed
 
 
 def _family(contained: ContainerJob, spec: JobSpec) -> Family:
@@ -162,9 +175,7 @@ def _copy_project(inside: Container, root: Path, mounts: Sequence[Mount], with_g
             if path in mounted:
                 archive.add_link(f"{PROJECT}/{path.relative_to(root)}", mounted[path])
                 return True
-            if path.name in _NEVER_COPIED or (path.name == ".git" and not with_git):
-                return True
-            return os.path.isdir(path) and any(os.path.exists(path / sign) for sign in _SIGNS)
+            return is_left_out(path, with_git)
 
         archive.add(PROJECT, root, leave_out)
         inside.put(archive)

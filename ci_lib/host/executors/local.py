@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.util
 import os
 import shutil
@@ -17,6 +18,7 @@ from ci_lib.linux import boot, liveness
 from ci_lib.linux.processes import KILL_SECONDS
 from ci_lib.model.errors import InfrastructureError, UsageError
 from ci_lib.model.events import EVENTS, Event, Note
+from ci_lib.model.pipeline import HostedSuite
 from ci_lib.model.suite import SPECS, JobSpec
 from ci_lib.model.text import clip, ending
 
@@ -38,6 +40,28 @@ def choose_python(named: str | None, environ: Mapping[str, str] | None = None) -
     return shutil.which("python3", path=path) or shutil.which("python", path=path) or sys.executable
 
 
+def set_up_and_run(
+    python: str, named: str | None, hosted: HostedSuite, note: str, spec: JobSpec, stop: Cancellation
+) -> Iterator[Event]:
+    if note:
+        yield Note(note, warning=True)
+    environ = dict(os.environ)
+    if hosted.setup:
+        from ci_lib.host import setup_commands
+        from ci_lib.runner.environment import literal
+
+        path = os.pathsep.join([os.path.dirname(python), *os.get_exec_path()])  # for the right `pip`
+        start = functools.partial(
+            setup_commands.start_here, spec.root, {**environ, "PATH": path, **literal(spec)}
+        )
+        environ |= yield from setup_commands.set_up(hosted, python, start, spec, stop)
+        if (
+            environ.get("PATH") != os.environ.get("PATH") and not named
+        ):  # as when an environment was activated
+            python = choose_python(None, environ)
+    yield from run_here(python, spec, stop, environ)
+
+
 def run_here(
     python: str, spec: JobSpec, stop: Cancellation, environ: Mapping[str, str] = os.environ
 ) -> Iterator[Event]:
@@ -51,6 +75,7 @@ def run_here(
             stdout=subprocess.PIPE,
             stderr=complaints,
             env=env,
+            pass_fds=spec.nodes.fds if spec.nodes else (),
             start_new_session=True,  # Ctrl-C is for us; the runner stops when its input ends
         )
         assert runner.stdin

@@ -3,21 +3,17 @@
 from __future__ import annotations
 
 import functools
-import os
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from ci_lib.containers import engine
-from ci_lib.host.cancellation import Cancellation
-from ci_lib.host.executors import local
-from ci_lib.host.job import Executor
+from ci_lib.host.executors import Executor, local
 from ci_lib.model.errors import CiLibError
-from ci_lib.model.events import Event, Note
 from ci_lib.model.pipeline import HostedSuite, Image, Pipeline
 from ci_lib.model.plan import Job
-from ci_lib.model.suite import JobSpec, Suite
+from ci_lib.model.suite import Suite
 
 # In the CPU environment that a nox session has made, once it is complete. That one is ours to install into.
 CPU_MARK = "made-by-ci-lib"
@@ -46,7 +42,15 @@ def for_job(
         )
         return job, functools.partial(container.run_contained, contained, shell)
     hosted = job.hosted if here or is_ours else replace(job.hosted, setup=())
-    return job, functools.partial(_run_here, local.choose_python(python), python, hosted, note)
+    return job, functools.partial(local.set_up_and_run, local.choose_python(python), python, hosted, note)
+
+
+def for_cluster(pipeline: Pipeline, job: Job, python: str | None) -> tuple[Job, Executor]:
+    from ci_lib.host.executors import cluster, images
+    from ci_lib.pipeline import in_default_cell
+
+    job = in_default_cell(pipeline, job)
+    return job, functools.partial(cluster.submit, job, images.registry_of(pipeline), python)
 
 
 def for_tests(suite: Suite, image: str | None, python: str | None) -> Executor:
@@ -75,25 +79,3 @@ def with_default_cell(pipeline: Pipeline, job: Job, backend: str | None) -> Job 
         return None
     found = default_job(pipeline, job.suite, devices[0].name) if devices else None
     return found if found and found.runs else None
-
-
-def _run_here(
-    python: str, named: str | None, hosted: HostedSuite, note: str, spec: JobSpec, stop: Cancellation
-) -> Iterator[Event]:
-    if note:
-        yield Note(note, warning=True)
-    environ = dict(os.environ)
-    if hosted.setup:
-        from ci_lib.host import setup_commands
-        from ci_lib.runner.environment import literal
-
-        path = os.pathsep.join([os.path.dirname(python), *os.get_exec_path()])  # for the right `pip`
-        start = functools.partial(
-            setup_commands.start_here, spec.root, {**environ, "PATH": path, **literal(spec)}
-        )
-        environ |= yield from setup_commands.set_up(hosted, python, start, spec, stop)
-        if (
-            environ.get("PATH") != os.environ.get("PATH") and not named
-        ):  # as when an environment was activated
-            python = local.choose_python(None, environ)
-    yield from local.run_here(python, spec, stop, environ)

@@ -9,6 +9,7 @@ Every process that imports torch imports this file, and each call pays for `enco
 from __future__ import annotations
 
 import marshal
+from collections.abc import Iterable
 from typing import Any, NamedTuple, Union
 
 RING_BYTES = 1 << 22  # some 25,000 calls, and the supervisor reads twice a second
@@ -84,7 +85,7 @@ class Gap(NamedTuple):
 
 Event = Union[Group, Call, Wait, Raised, Left, Gap]
 JOINED, GROUP, CALL, WAIT, RAISED, LEFT, GAP = range(7)
-_TYPES = (Joined, Group, Call, Wait, Raised, Left, Gap)
+_TYPES: tuple[Any, ...] = (Joined, Group, Call, Wait, Raised, Left, Gap)
 
 
 def encode(record: tuple[Any, ...]) -> bytes:
@@ -101,3 +102,19 @@ def decode(data: bytes) -> tuple[list[Any], int]:
         records.append(_TYPES[number](*fields))
         start += 4 + size
     return records, start
+
+
+def as_text(records: Iterable[tuple[Any, ...]]) -> str:
+    """For another node, which must not be given anything that could hold code."""
+    import json
+
+    return json.dumps([(_TYPES.index(type(record)), *record) for record in records], ensure_ascii=False)
+
+
+def from_text(text: str) -> list[Any]:
+    import json
+
+    return [
+        _TYPES[number](*(tuple(one) if isinstance(one, list) else one for one in fields))
+        for number, *fields in json.loads(text)
+    ]

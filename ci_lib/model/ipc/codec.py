@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import math
+import re
 import typing
 from enum import Enum
 from functools import cache
@@ -40,6 +41,14 @@ class Codec(Generic[T]):
             return typing.cast(T, from_plain(self._classes[plain["type"]], plain))
         except (AttributeError, KeyError, TypeError, RecursionError, OverflowError) as error:
             raise ValueError(f"not a record: {line[:80]!r}") from error
+
+
+def replacing_folder(old: str, new: str) -> Callable[[bytes], bytes]:
+    """For encoded records from a place where the same files are in another folder."""
+    old_text, new_text = (json.dumps(f"{folder}/")[1:-1].encode() for folder in (old, new))
+    pattern = re.compile(rb"(?:(?<![\w/.+-])|(?<=\\n))" + re.escape(old_text))
+    is_needed = old != new and "/" not in (old, new)
+    return lambda data: pattern.sub(lambda _: new_text, data) if is_needed and old_text in data else data
 
 
 def to_plain(value: Any) -> Any:

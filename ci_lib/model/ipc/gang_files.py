@@ -2,6 +2,9 @@
 
 GANG_VARIABLE = "CI_LIB_GANG"  # its scratch folder
 PORTS_VARIABLE = "CI_LIB_PORTS"  # the base of its port block
+FIRST_NODE_VARIABLE = (
+    "CI_LIB_FIRST_NODE"  # if it spans nodes: node 0's address and port block, as ADDRESS:BASE
+)
 LEASE_VARIABLE = "CI_LIB_LEASE"  # its devices, as NAME=MASK
 KEEPER_VARIABLE = "CI_LIB_KEEPER"  # the pid at the root of its process tree
 SEED_VARIABLE = "CI_LIB_SEED"

@@ -14,6 +14,7 @@ from typing import Optional, Union
 from ci_lib.model.gates import Gate
 from ci_lib.model.ipc.codec import Codec
 from ci_lib.model.ipc.import_log import Import
+from ci_lib.model.nodes import LOOPBACK
 from ci_lib.model.results.records import RankResult, Verdict
 from ci_lib.model.suite import Debug
 
@@ -73,12 +74,14 @@ class Task:
     warm_parent: bool = False  # fork one for the tests' children, before the tests are imported
     trial: bool = False  # only prove that the device works after a fork
     rank: Optional[int] = None
+    local_rank: int = 0
     world_size: int = 0  # if set, ranks join a process group before their tests
     backend: str = ""
     device_type: str = ""
     plugins: tuple[str, ...] = ()  # the modules that teach torch that type
     pauses: tuple[float, ...] = ()  # between tries to open a device that is still taken
-    store_port: int = 0  # filled in by the keeper, which binds it
+    store_address: str = LOOPBACK
+    store_port: int = 0  # filled in by the keeper of rank 0, which binds it
     store_fd: int = -1
     debug: Optional[Debug] = None
 
@@ -236,6 +239,7 @@ class Leave:
 class Forked:
     serial: int
     pid: int
+    store_port: int = 0
 
 
 @dataclass(frozen=True)
@@ -244,6 +248,7 @@ class Exited:
     code: int
     at: float
     fork_error: str = ""  # if set, the process never began
+    lost: str = ""  # if set, nothing is known of it, since this has become of its node
 
 
 @dataclass(frozen=True)

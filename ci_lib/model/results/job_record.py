@@ -86,7 +86,8 @@ class JobRecord:
             return ""
         where = f"{machine.devices} x {machine.device}" if machine.device else "CPU"
         instead = f", standing in for {machine.stands_in_for}" if machine.stands_in_for else ""
-        return f"{machine.backend} on {where}{instead}"
+        nodes = f" on each of {len(machine.hosts)} nodes" if machine.hosts else ""
+        return f"{machine.backend} on {where}{nodes}{instead}"
 
     def all_faults(self) -> list[Fault]:
         return self.faults or ([_CUT_SHORT] if self.seconds is None else [])
@@ -113,6 +114,8 @@ class JobRecord:
         return len(attempts) > 1 and not (attempts[-1].outcome.is_bad or attempts[-1].is_quarantined_failure)
 
     def exit_code(self) -> int:
+        if decisive := next((fault for fault in self.faults if fault.is_decisive), None):
+            return decisive.exit_code
         codes = [fault.exit_code for fault in self.all_faults()]
         for verdict in self.verdicts():
             if verdict.outcome.is_bad:

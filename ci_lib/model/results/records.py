@@ -85,6 +85,7 @@ class RankResult:
     phase: Phase = Phase.TEST
     signal: int = 0  # that killed it
     is_waiting: bool = False  # for its peers, when it was stopped
+    node: str = ""  # its number and host, in a job with several
 
     @property
     def raised(self) -> str:
@@ -124,6 +125,7 @@ class Verdict:
     calls: str = ""  # the ranks' last collectives, side by side
     earlier_tests: tuple[str, ...] = ()  # that had run on the same ranks
     chips: tuple[int, ...] = ()  # the physical ids of its gang's devices
+    host: str = ""  # in a job with several nodes, that of the rank to blame. `chips` are that host's.
     # Of a skip by `--affected`: the run in which the test passed, and the time that it took there.
     passed_in: str = ""
     saved: float = 0.0

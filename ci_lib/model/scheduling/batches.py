@@ -13,9 +13,8 @@ from enum import Enum
 
 from ci_lib.model.gates import Gate
 from ci_lib.model.ipc.protocol import Collection, Test
+from ci_lib.model.nodes import per_node
 from ci_lib.model.suite import Override, Shard, Suite
-
-DEFAULT_RANKS = 2
 
 
 class Style(Enum):
@@ -35,7 +34,7 @@ class Case:
     file: str
     style: Style
     processes: int
-    devices: int | None  # None: all usable ones
+    devices: int | None  # on each of its nodes. None: all usable ones
     gates: tuple[Gate, ...]
     timeout: float
     retries: int
@@ -49,6 +48,7 @@ class Case:
     is_plain: bool = False  # it runs again, alone, in the project's own folder and the caller's TMPDIR
     why_cold: str = ""
     is_repeat: bool = False  # it has its verdict, and runs again only for what it leaves to later tests
+    nodes: int = 1
 
 
 Batch = tuple[Case, ...]
@@ -71,9 +71,9 @@ def containers(name: str) -> list[str]:
 
 
 def settle(test: Test, suite: Suite, xdist_workers: int = 0) -> Case:
-    ranks = suite.ranks or DEFAULT_RANKS
+    ranks = suite.world_size
     if suite.commands:
-        style, processes = Style.COMMAND, suite.ranks or 1
+        style, processes = Style.COMMAND, suite.ranks or suite.nodes
     elif suite.launch == "script":
         style, processes = Style.SCRIPT, 1
     elif test.ranks is not None:
@@ -84,14 +84,23 @@ def settle(test: Test, suite: Suite, xdist_workers: int = 0) -> Case:
     else:
         style, processes = Style.FILE, 1
     devices = suite.ranks if style in (Style.FILE, Style.SCRIPT, Style.COMMAND) else processes
+    if devices and style in (Style.FILE, Style.SCRIPT):  # one process, on the first node
+        devices = per_node(devices, suite.nodes)
     timeout = suite.timeout if test.timeout is None else test.timeout or math.inf
     case = Case(test.id, test.file, style, processes, devices, test.gates, timeout, suite.retries)
     for override in suite.overrides:
         if matches(override, test.id):
             case = _overridden(case, override)
-    if case.devices is None:
-        return case
-    return replace(case, devices=max(case.devices, processes, *(gate.devices for gate in case.gates)))
+    if case.devices is not None:
+        case = replace(case, devices=max(case.devices, processes, *(gate.devices for gate in case.gates)))
+    return _spread(case, min(processes, suite.nodes)) if suite.nodes > 1 else case
+
+
+def _spread(case: Case, nodes: int) -> Case:
+    """Its ranks must find each other's ports and temporary files, so nothing of that is private."""
+    gates = tuple(gate.on_each_of(nodes) for gate in case.gates)
+    devices = case.devices and per_node(case.devices, nodes)
+    return replace(case, nodes=nodes, devices=devices, gates=gates, is_plain=True, alone=True)
 
 
 def _overridden(case: Case, override: Override) -> Case:

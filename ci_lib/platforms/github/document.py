@@ -44,7 +44,7 @@ def generate(setting: Setting, graphs: Sequence[Graph]) -> dict[str, str]:
                 f"The file of the workflow {graph.workflow.name!r} would pass GitHub's limit of 500 KB. "
                 "Use smaller matrices, or split the workflow."
             )
-        if not pipeline.registry and any(node.is_built for node in graph.nodes):
+        if not pipeline.registry and any(node.awaited_image for node in graph.nodes):
             setting.warn(
                 "Built images need a registry. Name it as `registry`, or in the variable CI_LIB_REGISTRY."
             )

@@ -185,6 +185,7 @@ class WorkflowJobs:
         elif node.kind is Kind.SUITE:
             hosted = node.job.hosted
             env |= steps.secrets([*hosted.pass_env, *references.names_in(hosted.suite.values_of_env)])
+            env |= {"CI_LIB_REGISTRY": self._registry()} if node.job.cluster and node.awaited_image else {}
             env |= {"CI_LIB_CELL": matrix["cell"]} if node.step.matrix else {}
             env |= (
                 {"CI_NODE_INDEX": matrix["shard"], "CI_NODE_TOTAL": str(node.shards)}
@@ -252,7 +253,7 @@ class WorkflowJobs:
         return {**self._place(self._github.tags, text.value(self._github.image)), "timeout-minutes": 30}
 
     def _default_tags(self, node: Node) -> tuple[str, ...]:
-        return ("self-hosted",) if node.job.runner else ()
+        return ("self-hosted",) if node.job.runner or node.job.cluster else ()
 
     def _place(self, tags: Sequence[str], image: str, is_built: bool = False) -> dict[str, object]:
         container = {"image": image, "credentials": _LOGIN if is_built and self._github.login else None}

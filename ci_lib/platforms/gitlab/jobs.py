@@ -98,7 +98,9 @@ class WorkflowJobs:
         image = f"$CI_LIB_REGISTRY/{node.image}" if node.is_built else node.image
         own = {
             **self._waits(node),
-            "image": Inline(name=image, entrypoint=("",)) if node.job.image else image or None,
+            "image": Inline(name=image, entrypoint=("",))
+            if node.job.image or node.job.cluster
+            else image or None,
             "variables": Inline(CI_LIB_CELL=node.job.cell_id) if step.matrix else None,
         }
         if node.own_lines:

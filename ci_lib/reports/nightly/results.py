@@ -191,7 +191,7 @@ def _failures(verdicts: Sequence[Verdict], job: JobRecord, folder: str, room: in
             cause,
             folder=folder,
             is_cut=True,
-            host=job.header.host,
+            host=verdict.host or job.header.host,
             chips=verdict.chips,
             bisect=bisect_arguments(verdict, job),
         )

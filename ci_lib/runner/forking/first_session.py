@@ -90,5 +90,9 @@ class FirstSession:
                 if crash := await session_ends.see_out(gang, ""):
                     self._job.add_case(crash)
                     is_well = False
-            await self._waiting.end(self._keepers, is_first_session=True)
+        await self.close()
         return is_well
+
+    async def close(self) -> None:
+        if self._waiting:
+            await self._waiting.end(self._keepers, is_first_session=True)

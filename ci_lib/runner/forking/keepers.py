@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from ci_lib.imports import kinds
 from ci_lib.model.errors import InfrastructureError, UsageError
 from ci_lib.model.ipc.import_log import Import
-from ci_lib.model.ipc.protocol import BecomeKeeper, Cover, Swept
+from ci_lib.model.ipc.protocol import BecomeKeeper, Cover
 from ci_lib.model.scheduling import origins
 from ci_lib.model.scheduling.batches import Batch, Style
 from ci_lib.runner import environment
@@ -100,7 +100,7 @@ class Keepers:
     def changed_variables(self, lease: Lease, is_ranked: bool) -> set[str]:
         """Those in which a gang differs from the warm parents."""
         mask = [self._job.family.mask_variable] if lease.devices != self.view.devices else []
-        return {*environment.late_variables(self._job.suite.env, is_ranked), *mask}
+        return {*environment.late_variables(self._job.suite, is_ranked), *mask}
 
     async def borrow(self, parent: WarmParent, lease: Lease, is_covered: bool = False) -> Keeper:
         if keeper := self._take_idle(parent, is_covered):
@@ -126,7 +126,7 @@ class Keepers:
         )
         collection = keeper.worker.collection
         hazard = collection and origins.hazard(
-            collection.effects, environment.late_variables(job.suite.env, True)
+            collection.effects, environment.late_variables(job.suite, True)
         )
         if collection and not hazard and origins.has_tests_of(file, job.collection, collection):
             keeper.worker.send(BecomeKeeper())
@@ -138,15 +138,15 @@ class Keepers:
         self._unforkable.add(file)
         return None
 
-    async def sweep(self, keeper: Keeper) -> Swept:
-        """Ends all that the keeper's gang started."""
-        swept = await keeper.worker.sweep()
+    async def sweep(self, keeper: Keeper, gang: Gang, is_orderly: bool = True) -> tuple[str, ...]:
+        """Ends all that the gang started, and names what it had left running."""
+        swept, elsewhere = await asyncio.gather(keeper.worker.sweep(), gang.sweep_elsewhere(is_orderly))
         if swept.survivors:
             raise InfrastructureError(
                 f"SIGKILL did not end {', '.join(swept.survivors)}, which may still hold a device. "
                 "That is usually a fault in the driver."
             )
-        return swept
+        return (*swept.leaks, *elsewhere)
 
     async def take_back(self, keeper: Keeper) -> None:
         if keeper.worker.is_connected:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from ci_lib.decisions.collectives.matching import World
 from ci_lib.linux import processes
@@ -13,6 +14,14 @@ from ci_lib.model.ipc.call_log import HEADER_BYTES, IS_INSIDE, RING_BYTES, WRITT
 from ci_lib.model.ipc.gang_files import worlds_file
 
 _MARGIN = 1 << 16  # for the event that is being written
+
+
+class Ring(Protocol):
+    joined: Joined
+    is_inside: bool
+    has_ended: bool
+
+    def new_events(self) -> list[Event]: ...
 
 
 class RingReader:
@@ -60,7 +69,7 @@ class RingReader:
 class WorldLog:
     store: str
     world: World
-    rings: dict[int, RingReader] = field(default_factory=dict)  # by rank
+    rings: dict[int, Ring] = field(default_factory=dict)  # by rank
 
 
 class CallLogs:
@@ -68,13 +77,20 @@ class CallLogs:
         self._folder, self._read_to = folder, 0
         self.worlds: list[WorldLog] = []
 
-    def update(self) -> None:
+    def newcomers(self) -> list[RingReader]:
         with contextlib.suppress(FileNotFoundError), open(worlds_file(self._folder), "rb") as file:
             file.seek(self._read_to)
-            newcomers, size = call_log.decode(file.read())
+            records, size = call_log.decode(file.read())
             self._read_to += size
-            for joined in newcomers:
-                self._world_for(joined).rings[joined.rank] = RingReader(self._folder, joined)
+            return [RingReader(self._folder, joined) for joined in records]
+        return []
+
+    def add(self, ring: Ring) -> None:
+        self._world_for(ring.joined).rings[ring.joined.rank] = ring
+
+    def update(self) -> None:
+        for newcomer in self.newcomers():
+            self.add(newcomer)
         for log in self.worlds:
             # In turns, or one rank's calls would all be open at once.
             events = [(ring.new_events(), rank) for rank, ring in log.rings.items()]

@@ -10,45 +10,55 @@ from pathlib import Path
 
 from ci_lib.decisions import stacks, waits
 from ci_lib.decisions.children import Child, Children
-from ci_lib.linux import processes
-from ci_lib.model.ipc.child_entries import ENTRIES, Ended, Waiting
-from ci_lib.model.ipc.gang_files import WAIT_SIGNAL, intact_file, ledger_file, programs_file
+from ci_lib.model.ipc.child_entries import ENTRIES, Ended, Entry, Waiting
+from ci_lib.model.ipc.gang_files import intact_file, ledger_file, programs_file
 from ci_lib.model.results.records import Fate, RankResult
 from ci_lib.runner.gangs.gang import Gang
 
 
-class Ledger:
-    def __init__(self, gang: Gang) -> None:
-        self._gang = gang
-        self._read_to = {programs_file(gang.scratch): 0, ledger_file(gang.scratch): 0}
-        self._is_torn = False
-        self._waits: waits.Waits = {}
-        self.children = Children()
-        self.test = ""
+class LedgerFiles:
+    def __init__(self, scratch: str) -> None:
+        self._read_to = {programs_file(scratch): 0, ledger_file(scratch): 0}
+        self._mark, self._is_torn = Path(intact_file(scratch)), False
 
-    def update(self) -> None:
-        # Looked at first: what a child says of its own end is in the ledger by the time it is a zombie.
-        zombies = [processes.look_up(child.pid) for child in self.children.living()]
+    def new_entries(self) -> list[Entry]:
+        entries = []
         for path in self._read_to:
             with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
                 file.seek(self._read_to[path])
                 for line in (line for line in file if line.endswith(b"\n")):
                     self._read_to[path] += len(line)
                     try:
-                        self.children.record(ENTRIES.decode(line), self.test)
+                        entries.append(ENTRIES.decode(line))
                     except ValueError:
                         self._is_torn = True
-        for zombie in zombies:
-            if zombie and zombie.exit_code:
-                self.children.record(Ended(zombie.pid, zombie.exit_code, time.monotonic()), self.test)
+        return entries
 
     def has_lost_evidence(self) -> bool:
         """Since it was last asked."""
-        mark, was_torn, self._is_torn = Path(intact_file(self._gang.scratch)), self._is_torn, False
-        if mark.exists():
+        was_torn, self._is_torn = self._is_torn, False
+        if self._mark.exists():
             return was_torn
-        mark.touch()
+        self._mark.touch()
         return True
+
+
+class Ledger(LedgerFiles):
+    def __init__(self, gang: Gang) -> None:
+        super().__init__(gang.scratch)
+        self._gang = gang
+        self._waits: waits.Waits = {}
+        self.children = Children()
+        self.test = ""
+
+    def update(self) -> None:
+        # Looked at first: what a child says of its own end is in the ledger by the time it is a zombie.
+        zombies = [self._gang.look_up(child.pid) for child in self.children.living()]
+        for entry in self.new_entries():
+            self.children.record(entry, self.test)
+        for zombie in zombies:
+            if zombie and zombie.exit_code:
+                self.children.record(Ended(zombie.pid, zombie.exit_code, time.monotonic()), self.test)
 
     def result(self, child: Child) -> RankResult:
         result = child.result()
@@ -65,7 +75,7 @@ class Ledger:
         own = (
             c for c in self.children.living() if c.born and not c.born.by_fixture and c.born_in == self.test
         )
-        return [child for child in own if processes.is_alive(child.pid)]
+        return [child for child in own if self._gang.is_alive(child.pid)]
 
     async def waited_on_in_vain(
         self, grace: float, is_waiting: Callable[[int], Awaitable[bool]]
@@ -77,10 +87,10 @@ class Ledger:
             if not child.is_program and not self.children.is_noticed(child) and child.ended_in == self.test
         ]
         # A fork server's child vanishes without a trace, until its parent is made to look.
-        vanished = [c for c in self.children.living() if not c.is_program and not processes.is_alive(c.pid)]
+        vanished = [c for c in self.children.living() if not c.is_program and not self._gang.is_alive(c.pid)]
         parents = {child.born.parent for child in dead + vanished if child.born}
         answers = [self.children.waits.pop(parent, Waiting(parent, waits.NO_ANSWER)) for parent in parents]
-        answers = [answer for answer in answers if processes.ask(answer.pid, WAIT_SIGNAL)]  # for next time
+        answers = [answer for answer in answers if self._gang.ask_about_waits(answer.pid)]  # for next time
         self._waits, stuck = waits.follow(self._waits, answers, dead, grace, time.monotonic())
         for one in stuck:
             if one.is_certain or await is_waiting(one.parent):

@@ -15,7 +15,6 @@ from ci_lib.decisions.collectives import catching, findings
 from ci_lib.decisions.collectives.catching import Catching
 from ci_lib.decisions.collectives.findings import Finding, Process, View
 from ci_lib.decisions.collectives.verdict import Evidence
-from ci_lib.linux import processes
 from ci_lib.model.ipc.call_log import Call
 from ci_lib.model.results.records import Fate, RankResult
 from ci_lib.runner.gangs.call_logs import WorldLog
@@ -136,7 +135,7 @@ class CollectiveWatch:
             ring.joined.pid for log in self._logs.worlds for ring in log.rings.values() if not ring.has_ended
         )
         earlier = self._ticks
-        self._ticks = {process.pid: process.cpu_ticks for process in map(processes.look_up, pids) if process}
+        self._ticks = {process.pid: process.cpu_ticks for process in map(self._gang.look_up, pids) if process}
         self._idle = {
             pid for pid, ticks in self._ticks.items() if pid in earlier and ticks - earlier[pid] <= 1
         }
@@ -144,7 +143,7 @@ class CollectiveWatch:
     def _ancestors(self, pid: int) -> Iterable[int]:
         workers = {worker.pid for worker in self._gang.workers}
         for _ in range(_MOST_ANCESTORS):
-            process = processes.look_up(pid)
+            process = self._gang.look_up(pid)
             if pid in workers or process is None or pid == 1:
                 return
             pid = process.parent

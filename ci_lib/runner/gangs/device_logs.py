@@ -26,29 +26,36 @@ def folder_of(job_scratch: Path, gang: str) -> Path:
 class DeviceLogs:
     def __init__(self, scratch: str, line_start: str, results: str, kept: str) -> None:
         """`scratch` is the gang's folder, and `kept` the one for its lines."""
-        self._scratch, self._results, self._kept = scratch, results, kept
+        self._scratch, self._results, self._kept = scratch, results, Path(kept)
         self._line_start = re.compile(line_start.encode())
         self.folder = folder_of(Path(scratch).parent, Path(scratch).name)
         self._read_to: dict[Path, int] = {}
+        self.from_other_nodes: dict[Path, list[bytes]] = {}
 
     def mark(self) -> None:
         """What has been written so far is no later test's."""
-        self._read_to = dict(self._sizes())
+        self._read_to, self.from_other_nodes = dict(self._sizes()), {}
 
-    def keep(self) -> str:
-        """Returns the first errors and the name of their file, as a hint for the user."""
-        pids, files = self._pids(), []
+    def take(self) -> dict[Path, list[bytes]]:
+        """The lines since the mark, by the file that they belong in."""
+        pids, files = self._pids(), dict(self.from_other_nodes)
         for path, size in sorted(self._sizes()):
             with contextlib.suppress(OSError):
                 if lines := list(self._own_lines(path, size, pids)):
-                    target = Path(self._kept, *path.relative_to(self.folder.parent).parts[1:])
-                    target.parent.mkdir(parents=True, exist_ok=True)
-                    with target.open("ab") as file:
-                        file.writelines(lines)
-                    files.append(
-                        (os.path.relpath(target, self._results), list(filter(self._is_error, lines)))
-                    )
+                    files.setdefault(Path(*path.relative_to(self.folder.parent).parts[1:]), []).extend(lines)
         self.mark()
+        return files
+
+    def keep(self) -> str:
+        """Returns the first errors and the name of their file, as a hint for the user."""
+        files = []
+        for path, lines in self.take().items():
+            with contextlib.suppress(OSError):
+                target = self._kept / path
+                target.parent.mkdir(parents=True, exist_ok=True)
+                with target.open("ab") as file:
+                    file.writelines(lines)
+                files.append((os.path.relpath(target, self._results), list(filter(self._is_error, lines))))
         name, errors = next((file for file in files if file[1]), ("", []))
         if not errors:
             return f"The device's logs are in {os.path.relpath(self._kept, self._results)}." if files else ""

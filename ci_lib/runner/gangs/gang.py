@@ -15,11 +15,13 @@ from pathlib import Path
 
 from ci_lib.decisions import stacks
 from ci_lib.linux import processes, scratch
+from ci_lib.linux.processes import Process
 from ci_lib.model.hardware.devices import Device
 from ci_lib.model.hardware.ports import PortBlock
 from ci_lib.model.ipc import gang_files as names
 from ci_lib.model.ipc.protocol import Session, Task
-from ci_lib.model.results.records import RankResult
+from ci_lib.model.nodes import Layout, ranks_of
+from ci_lib.model.results.records import RankResult, Verdict
 from ci_lib.runner import environment
 from ci_lib.runner.context import JobContext
 from ci_lib.runner.gangs.call_logs import CallLogs
@@ -38,6 +40,11 @@ class Lease:
     devices: tuple[Device, ...]
     ports: PortBlock
     pauses: tuple[float, ...] = ()  # between tries to open a device that is still taken
+    layout: Layout | None = None  # if its gang has ranks on other nodes too
+
+    @property
+    def chips(self) -> tuple[int, ...]:
+        return tuple(device.number for device in self.devices)
 
 
 class Gang:
@@ -46,6 +53,7 @@ class Gang:
     ) -> None:
         """`is_plain`: nothing runs beside it, so it keeps the caller's TMPDIR and its own fixed ports."""
         self.job, self.lease, self._workdir = job, lease, workdir or job.folder.path
+        self._layout, self._node = lease.layout or Layout((lease.ports.base,)), job.node
         self.workers: list[Worker] = []
         self.keeper: Worker  # once it has started
         self.logs: dict[Worker, Log] = {}
@@ -67,9 +75,15 @@ class Gang:
         if job.suite.ignore_collectives:
             self.ignore_collectives()
 
-    @property
-    def chips(self) -> tuple[int, ...]:
-        return tuple(device.number for device in self.lease.devices)
+    def with_place(self, verdict: Verdict) -> Verdict:
+        return replace(verdict, chips=self.lease.chips)
+
+    def own_ranks(self, size: int) -> range:
+        """Those on this node."""
+        return ranks_of(self._node, size, self._layout.count)
+
+    def log_of(self, rank: int | None) -> str:
+        return f"{self._stem}.log" if rank is None else f"{self._stem}.rank{rank}.log"
 
     def ignore_collectives(self) -> None:
         Path(names.ignore_collectives_file(self.scratch)).touch()
@@ -78,7 +92,7 @@ class Gang:
         self, rank: int | None = None, size: int = 1, keeper: bool = False, is_launched: bool = True
     ) -> Task:
         """A rank's surroundings. The caller adds what it is to do. `is_launched`: it gets torchrun's variables."""
-        job, ports = self.job, self.lease.ports
+        job, ports, layout = self.job, self.lease.ports, self._layout
         ids = [device.id for device in self.lease.devices]
         caches = (*_CACHES, *job.family.cache_variables)
         env = {
@@ -90,19 +104,22 @@ class Gang:
         }
         if ids and (mask := job.family.mask_variable):
             env[names.LEASE_VARIABLE] = f"{mask}={env[mask]}"
+        if self.lease.layout and not keeper:
+            env[names.FIRST_NODE_VARIABLE] = f"{layout.addresses[0]}:{layout.ports.base}"
         if job.collection.coverage:
             env["COVERAGE_FILE"] = f"{job.coverage_parts}/{os.path.basename(self.scratch)}-{rank}"
         templated = {}
         if not keeper:
-            env.update(environment.for_rank(rank if is_launched else None, size, ports))
+            env.update(environment.for_rank(rank if is_launched else None, size, layout))
             env[names.WORKDIR_VARIABLE] = self._workdir
             templates = {**job.suite.env, **self.env}
-            templated = environment.from_templates(templates, rank or 0, size, ports, self._workdir, self.env)
+            templated = environment.from_templates(
+                templates, rank or 0, size, layout, self._workdir, self.env
+            )
             if "PYTHONPATH" in self.env:
                 templated = environment.with_our_path(templated, job.spec.root)
-        log = f"{self._stem}.log" if rank is None else f"{self._stem}.rank{rank}.log"
         return Task(
-            log,
+            self.log_of(rank),
             job.spec.root,
             job.folder.path,
             env,
@@ -111,6 +128,8 @@ class Gang:
             why_cold="" if keeper else job.why_cold,
             keeper=keeper,
             rank=rank,
+            local_rank=self.own_ranks(size).index(rank) if rank else 0,
+            store_address=layout.addresses[0],
             backend=job.family.backend,
             device_type=job.family.device_type,
             plugins=job.family.plugins,
@@ -146,6 +165,10 @@ class Gang:
         for task in tasks:
             self.adopt(keeper.fork(task, self.inbox))
 
+    async def launch(self, keeper: Worker, tasks: Sequence[Task]) -> None:
+        """Like `start`, but on all its nodes."""
+        self.start(keeper, tasks)
+
     def adopt(self, worker: Worker) -> None:
         self.workers.append(worker)
         self.logs[worker] = Log(worker.task.log)
@@ -163,6 +186,32 @@ class Gang:
         return replace(
             result, output=output, log=os.path.relpath(log.path, self.job.spec.results) if output else ""
         )
+
+    def look_up(self, pid: int) -> Process | None:
+        return processes.look_up(pid)
+
+    def is_alive(self, pid: int) -> bool:
+        process = self.look_up(pid)
+        return process is not None and process.exit_code is None
+
+    async def descendants(self, pids: Sequence[int]) -> list[Process]:
+        """Without the helpers of Python and torch."""
+        below = (process for pid in filter(None, pids) for process in processes.descendants(pid))
+        return [process for process in below if not processes.is_helper(process)]
+
+    def ask_about_waits(self, pid: int) -> bool:
+        return processes.ask(pid, names.WAIT_SIGNAL)
+
+    async def refresh(self) -> None:
+        """Brings what is known of other nodes up to date."""
+
+    async def ping(self) -> None:
+        """Raises if a keeper is frozen."""
+        await self.keeper.ping()
+
+    async def sweep_elsewhere(self, is_orderly: bool) -> tuple[str, ...]:
+        """Ends all that it started on other nodes, and names the leaks."""
+        return ()
 
     def stack_of(self, pid: int) -> str:
         """What the process last wrote: on a crash, or when asked."""

@@ -34,7 +34,7 @@ _SHM_SIGNS = (
 def judge(case: Case, step: Supervision, ledger: Ledger | None, gang: Gang) -> Verdict:
     """With no ledger, the test is known to have had no children."""
     verdict = _with_children(case, step, ledger, gang) if ledger else joint_verdict(case.id, step.results())
-    return replace(verdict, properties=step.properties, warnings=step.warnings)
+    return gang.with_place(replace(verdict, properties=step.properties, warnings=step.warnings))
 
 
 def _with_children(case: Case, step: Supervision, ledger: Ledger, gang: Gang) -> Verdict:

@@ -7,7 +7,6 @@ import time
 from ci_lib.decisions import stacks, waits
 from ci_lib.decisions.children import Child
 from ci_lib.decisions.waits import PoolSample
-from ci_lib.linux import processes
 from ci_lib.runner.gangs.child_ledger import Ledger
 from ci_lib.runner.gangs.collective_watch import CollectiveWatch
 from ci_lib.runner.gangs.gang import Gang
@@ -26,7 +25,7 @@ class PoolWatch:
             return []
         parent = failed[-1].born.parent
         workers = [c.pid for c in ledger.children.living() if c.born and c.born.parent == parent]
-        sample = await self._sample(parent, list(filter(processes.is_alive, workers)), deadline)
+        sample = await self._sample(parent, list(filter(self._gang.is_alive, workers)), deadline)
         now = time.monotonic()
         self._since = waits.pool_stuck_since(self._since, sample, now)
         return (
@@ -34,7 +33,7 @@ class PoolWatch:
         )
 
     async def _sample(self, parent: int, workers: list[int], deadline: float) -> PoolSample | None:
-        living, watch = list(filter(None, map(processes.look_up, (parent, *workers)))), self._collectives
+        living, watch = list(filter(None, map(self._gang.look_up, (parent, *workers)))), self._collectives
         earlier, self._cpu_ticks = self._cpu_ticks, sum(process.cpu_ticks for process in living)
         # Reading the stack of a running thread can crash it.
         if not 0 <= self._cpu_ticks - earlier <= len(living) or not await watch.look_at(workers):

@@ -71,7 +71,7 @@ async def see_out(gang: Gang, label: str) -> Verdict | None:
     """Returns a verdict if a process crashes. Under plain pytest that would not be a green run."""
     job, grace = gang.job, gang.job.suite.grace
     if staying := await gang.dismiss(grace):
-        await gang.keeper.ping()
+        await gang.ping()
     await gang.ask_for_stacks([worker.pid for worker in staying], patience=1)
     for worker in staying:
         who = RankResult(worker.task.rank, Fate.STOPPED).who

@@ -26,7 +26,6 @@ from ci_lib.decisions.supervision import (
     Silence,
     Stop,
 )
-from ci_lib.linux import processes
 from ci_lib.model.errors import InfrastructureError
 from ci_lib.model.events import Note
 from ci_lib.model.ipc.protocol import (
@@ -42,6 +41,7 @@ from ci_lib.model.ipc.protocol import (
     Ready,
     RestartClock,
 )
+from ci_lib.model.nodes import NodeError, pid_text
 from ci_lib.model.results.records import Fate, RankResult, Verdict
 from ci_lib.runner.gangs.child_ledger import Ledger
 from ci_lib.runner.gangs.collective_watch import CollectiveWatch
@@ -153,9 +153,10 @@ class Supervision:
                 continue
             ticks += 1
             if ticks % _TICKS_PER_PING == 0 or time.monotonic() >= self._state.deadline:
-                await self._gang.keeper.ping()  # a frozen one must not pass for a test that hangs
-                if self._gang.inbox:
-                    continue
+                await self._gang.ping()  # a frozen one must not pass for a test that hangs
+            await self._gang.refresh()
+            if self._gang.inbox:
+                continue
             tick = time.monotonic() + _TICK_SECONDS
             self._show_output()
             self._update_collectives()
@@ -199,6 +200,10 @@ class Supervision:
             self.ahead = message if message.is_ahead else None
         elif isinstance(message, Exited) and message.fork_error:
             raise InfrastructureError(f"ci-lib cannot start a process: {message.fork_error}")
+        elif isinstance(message, Exited) and message.lost:
+            if self._ledger is None:  # so no test is running
+                raise NodeError(message.lost)
+            self._observe(ProcessEnded(RankResult(rank, Fate.DIED, message.lost, at=message.at)))
         elif isinstance(message, Exited):
             by_exit_code = self._by_exit_code or worker.task.reports_by_exit_code
             stack = self._gang.stack_of(worker.pid)
@@ -211,7 +216,7 @@ class Supervision:
             return None
         gang = self._gang
         pids = [gang.workers[rank].pid for rank in self._state.unfinished]
-        sample = Sample(sum(process.cpu_ticks for process in map(processes.look_up, pids) if process))
+        sample = Sample(sum(process.cpu_ticks for process in map(gang.look_up, pids) if process))
         if rules.is_idle(self._state, sample.cpu_ticks):  # reading the stack of a running thread can crash it
             watch, deadline = self._collectives, self._state.deadline
             if not await watch.look_at(pids):
@@ -250,8 +255,9 @@ class Supervision:
         """Records where everyone is. The sweep that follows is what ends them."""
         gang, now, is_timeout = self._gang, time.monotonic(), stop.fate is Fate.TIMED_OUT
         unfinished = {rank: gang.workers[rank] for rank in self._state.unfinished}
-        below = [p for worker in unfinished.values() if worker.pid for p in processes.descendants(worker.pid)]
-        below = [process for process in below if not processes.is_helper(process)][:_MAX_DESCENDANTS_SHOWN]
+        below = (await gang.descendants([worker.pid for worker in unfinished.values()]))[
+            :_MAX_DESCENDANTS_SHOWN
+        ]
         pids = [*(worker.pid for worker in unfinished.values()), *(process.pid for process in below)]
         await gang.ask_for_stacks(pids, patience=3.0 if is_timeout else 0.3)
         watch = self._collectives
@@ -268,7 +274,7 @@ class Supervision:
             )
         for process in below:
             child = self._ledger.children.by_pid.get(process.pid) if self._ledger else None
-            name = f"{child.name if child and child.is_watched else process.name} (pid {process.pid})"
+            name = f"{child.name if child and child.is_watched else process.name} ({pid_text(process.pid)})"
             stack = gang.stack_of(process.pid)
             message = rules.STOPPED + stacks.place(stack)
             is_waiting = watch.is_waiting(process.pid)

@@ -59,20 +59,23 @@ class Inbox:
 
 
 class Worker:
-    def __init__(self, task: Task, channel: Channel, inbox: Inbox) -> None:
+    def __init__(self, task: Task, channel: Channel | None, inbox: Inbox) -> None:
+        """One on another node has no channel."""
         self.task = task
-        self.pid = 0  # until its keeper has said
+        self.pid = self.store_port = 0  # until its keeper has said
         self.exit: Exited | None = None
         self.collecting = Collecting()
         self.collection: Collection | None = None
         self.ready: Ready | None = None
         self.ending: SessionEnded | None = None
-        self._channel, self._inbox = channel, inbox
+        self._inbox = inbox
         self._children: dict[int, Worker] = {}
         self._sweeps: deque[asyncio.Future[Swept]] = deque()
-        self._is_open = True
-        channel.limit_sending(answer_seconds())
-        asyncio.get_running_loop().add_reader(channel.fileno(), self._read)
+        self._is_open = channel is not None
+        if channel:
+            self._channel = channel
+            channel.limit_sending(answer_seconds())
+            asyncio.get_running_loop().add_reader(channel.fileno(), self._read)
 
     @property
     def is_connected(self) -> bool:
@@ -142,27 +145,32 @@ class Worker:
 
     def _dispatch(self, message: Message) -> None:
         if isinstance(message, Forked):
-            self._children[message.serial].pid = message.pid
+            child = self._children[message.serial]
+            child.pid, child.store_port = message.pid, message.store_port
         elif isinstance(message, Exited):
             self._children.pop(message.serial).ended(message)
         elif isinstance(message, Swept):
             self._sweeps.popleft().set_result(message)
         else:
-            if isinstance(message, Collecting):
-                self.collecting = message
-            elif isinstance(message, Collection):
-                self.collection = message
-            elif isinstance(message, Ready):
-                self.ready = message
-            elif isinstance(message, SessionEnded):
-                self.ending = message
-            self._inbox.put(self, message)
+            self.receive(message)
+
+    def receive(self, message: Message) -> None:
+        if isinstance(message, Collecting):
+            self.collecting = message
+        elif isinstance(message, Collection):
+            self.collection = message
+        elif isinstance(message, Ready):
+            self.ready = message
+        elif isinstance(message, SessionEnded):
+            self.ending = message
+        elif isinstance(message, Exited):
+            self.exit = message
+        self._inbox.put(self, message)
 
     def ended(self, exit: Exited) -> None:
         self._read()  # its last words come before its end
         self.hang_up()
-        self.exit = exit
-        self._inbox.put(self, exit)
+        self.receive(exit)
 
     def _lose_children(self) -> None:
         """The kernel kills a keeper's ranks when the keeper dies."""

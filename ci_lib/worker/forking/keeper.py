@@ -85,16 +85,17 @@ class _KeeperLoop:
         if task.store_fd >= 0:
             os.close(task.store_fd)
         self._serials[pid] = order.serial
-        self._channel.send(Forked(order.serial, pid))
+        self._channel.send(Forked(order.serial, pid, task.store_port))
         return None
 
     def _with_store(self, task: Task) -> Task:
         """The store's socket listens before any rank exists, so none finds its port taken or shut."""
-        if not task.world_size:
+        if not task.world_size or task.store_port:
             return task
         if task.rank == 0:
-            listener = socket.SocketType()  # the bare type, whose `bind` we have not patched
-            listener.bind(("127.0.0.1", 0))
+            family = socket.AF_INET6 if ":" in task.store_address else socket.AF_INET
+            listener = socket.SocketType(family)  # the bare type, whose `bind` we have not patched
+            listener.bind((task.store_address, 0))
             listener.listen(socket.SOMAXCONN)
             self._store_port = listener.getsockname()[1]
             task = replace(task, store_fd=listener.detach())

@@ -30,7 +30,14 @@ def map_store_ports(module: ModuleType) -> None:
     def mapped_init(self: Any, *args: Any, **kwargs: Any) -> None:
         given = {**dict(zip(("host_name", "port", "world_size", "is_master"), args)), **kwargs}
         port = given.get("port")
-        if isinstance(port, int) and port and PORTS_VARIABLE in gang_env.variables:
+        if gang_env.first_node():  # other nodes would not know of a move
+            if (
+                not given.get("is_master")
+                and isinstance(port, int)
+                and _is_this_host(str(given.get("host_name")))
+            ):
+                _await_server(port)
+        elif isinstance(port, int) and port and PORTS_VARIABLE in gang_env.variables:
             is_server = bool(given.get("is_master"))
             if is_server or _is_this_host(str(given.get("host_name"))):
                 moved = port_table.for_store(port)
@@ -41,8 +48,8 @@ def map_store_ports(module: ModuleType) -> None:
                     args = (args[0], moved, *args[2:])
                 if not is_server:
                     _await_server(moved)
-        is_loopback = given.get("host_name") in _LOOPBACK
-        with without_name_servers() if is_loopback else contextlib.nullcontext():
+        needs_no_name = given.get("host_name") in (*_LOOPBACK, gang_env.first_node())
+        with without_name_servers() if needs_no_name else contextlib.nullcontext():
             init(self, *args, **kwargs)
 
     def original_port(self: Any) -> Any:

@@ -1,0 +1,265 @@
+"""Node 0: it admits the other nodes, has them join each job, and tells them the exit code."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import functools
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+from ci_lib.host.cancellation import Cancellation
+from ci_lib.host.executors import Executor
+from ci_lib.host.nodes import places
+from ci_lib.host.nodes.control import CONTROLS, BeginJob, Control, Goodbye, Hello, JobOver
+from ci_lib.host.nodes.link import CONTROL, Link, LinkError, in_background, pass_on, shut
+from ci_lib.host.nodes.places import Place
+from ci_lib.linux.interfaces import interface_of
+from ci_lib.linux.liveness import answer_seconds
+from ci_lib.model.errors import Exit
+from ci_lib.model.events import Event, Fault, Note
+from ci_lib.model.nodes import Node, NodeError, Nodes, difference
+from ci_lib.model.suite import JobSpec
+from ci_lib.runner.nodes import messages
+
+_MOST_UNPROVEN = 128  # connections at once; a newer one pushes the oldest out
+_QUIET_SECONDS, _GOODBYE_SECONDS = 2.0, 10.0
+
+
+@dataclass
+class _Member:
+    node: Node
+    link: Link
+    supervisor: socket.socket | None = None  # our end, while the node takes part in a job
+    partial: bytearray = field(default_factory=bytearray)
+    is_gone: bool = False
+
+    def tell(self, message: Control) -> None:
+        self.link.send(CONTROL, CONTROLS.encode(message))
+
+    def deliver(self, data: bytes) -> None:
+        """In whole lines, so that word of a loss can follow at any time."""
+        self.partial += data
+        if b"\n" in data:
+            lines, _, self.partial = self.partial.rpartition(b"\n")
+            self._write(bytes(lines) + b"\n")
+
+    def end_job(self, why: str, exit_code: int) -> None:
+        self._write(messages.line(messages.NO_RANK, messages.REPORTS.encode(messages.Lost(why, exit_code))))
+        self.supervisor, self.partial = None, bytearray()
+
+    def _write(self, data: bytes) -> None:
+        if supervisor := self.supervisor:
+            with contextlib.suppress(OSError):
+                supervisor.sendall(data, socket.MSG_NOSIGNAL)
+
+
+class FirstNode:
+    def __init__(self, place: Place, token: str, facts: Mapping[str, str], wait: float) -> None:
+        """It listens from now on. `wait` is the time that the others have to come."""
+        self._place, self._token, self._facts, self._wait = place, token, facts, wait
+        self._deadline = time.monotonic() + wait
+        self._changed = threading.Condition()
+        self._members: dict[int, _Member] = {}
+        self._unproven: deque[socket.socket] = deque()
+        self._refusals: dict[str, bool] = {}  # whether the user has been told
+        self._problem: NodeError | None = None  # no further job can run
+        self._before_supervisor: Cancellation | None = (
+            None  # stops a job whose supervisor is not listening yet
+        )
+        self._listener: socket.socket | None = None
+        self._address, self._fault, self._is_closed = "", "", False
+        in_background(self._listen)
+
+    def lead(self, executor: Executor, spec: JobSpec, stop: Cancellation) -> Iterator[Event]:
+        """Runs a job on all nodes."""
+        yield from self._wait_for_all()
+        with contextlib.ExitStack() as stack:
+            self._before_supervisor = stop
+            stack.callback(self._hear_supervisor)
+            for event in executor(replace(spec, nodes=self._begin(spec, stack)), stop):
+                self._fault = self._fault or (event.message if isinstance(event, Fault) else "")
+                yield event
+        yield from self._refusal_notes()
+
+    def close(self, exit_code: int, message: str = "") -> None:
+        """Nodes that are about to come should hear it too."""
+        if exit_code < 128:
+            patience = min(_GOODBYE_SECONDS, self._deadline - time.monotonic())
+            self._await(
+                lambda: not self._missing() or (self._problem is not None and not self._listener), patience
+            )
+        self._is_closed = True
+        if self._listener:
+            shut(self._listener)
+        members = list(self._members.values())
+        for member in members:
+            member.tell(Goodbye(exit_code, (message or self._fault or str(self._problem or "")) * bool(exit_code)))
+        self._await(lambda: all(member.is_gone for member in members), _GOODBYE_SECONDS)
+
+    # In the main thread
+
+    def _wait_for_all(self) -> Iterator[Note]:
+        def is_settled() -> bool:
+            return not self._missing() or self._problem is not None
+
+        if not self._await(is_settled, min(_QUIET_SECONDS, self._wait)):
+            yield Note(f"waiting up to {self._wait:g} s for {self._missing()}, at {self._place.target}")
+        while not is_settled() and time.monotonic() < self._deadline:
+            self._await(is_settled, min(0.5, self._deadline - time.monotonic()))
+            yield from self._refusal_notes()
+        if not is_settled():
+            is_local = self._address.startswith(("127.", "::1"))
+            advice = f" Other hosts cannot reach {self._address}." * is_local
+            self._problem = NodeError(
+                f"{self._missing()} never came to {self._place.target}, within {self._wait:g} s. Run the same "
+                f"command on every node, with the same {places.TOKEN_VARIABLE}, or raise --node-wait.{advice}"
+            )
+        if self._problem:
+            raise self._problem
+
+    def _begin(self, spec: JobSpec, stack: contextlib.ExitStack) -> Nodes:
+        members = [self._members[index] for index in range(1, self._place.count)]
+        address = members[0].link.own_address
+        nodes = (Node(0, places.host_name(), address), *(member.node for member in members))
+        stack.callback(
+            self._await, lambda: all(not one.supervisor or one.is_gone for one in members), answer_seconds()
+        )
+        fds = []
+        for member in members:
+            ours, theirs = socket.socketpair()
+            with self._changed:
+                member.supervisor = ours
+                if member.is_gone:
+                    raise self._problem or NodeError(f"{member.node} has gone")
+            member.tell(
+                BeginJob(spec.suite.name, spec.cell.id if spec.cell else "", spec.run, spec.seed, nodes)
+            )
+            passing = in_background(functools.partial(pass_on, ours, member.link, self._hear_supervisor))
+            for step in (functools.partial(member.tell, JobOver()), ours.close, passing.join, theirs.close):
+                stack.callback(step)
+            fds.append(theirs.fileno())
+        return Nodes(0, nodes, interface_of(address), tuple(fds))
+
+    def _hear_supervisor(self) -> None:
+        self._before_supervisor = None
+
+    def _missing(self) -> str:
+        missing = [str(index) for index in range(1, self._place.count) if index not in self._members]
+        return f"node{'s' * (len(missing) > 1)} {', '.join(missing)}" if missing else ""
+
+    def _refusal_notes(self) -> Iterator[Note]:
+        for text, was_told in list(self._refusals.items()):
+            self._refusals[text] = True
+            if not was_told:
+                yield Note(f"refused a connection from {text}", warning=True)
+
+    def _await(self, condition: Callable[[], bool], seconds: float) -> bool:
+        with self._changed:
+            return self._changed.wait_for(condition, seconds)
+
+    # In other threads
+
+    def _listen(self) -> None:
+        """A pod's own name may take a while to resolve."""
+        while not self._listener:
+            try:
+                family, _, _, _, address = socket.getaddrinfo(
+                    self._place.address, self._place.port, type=socket.SOCK_STREAM
+                )[0]
+                self._listener = socket.create_server(address[:2], family=family, backlog=_MOST_UNPROVEN)
+                self._address = str(address[0])
+            except (OSError, UnicodeError) as error:
+                if not isinstance(error, socket.gaierror) or time.monotonic() + 1 > self._deadline:
+                    self._fail(_cannot_listen(self._place, error))
+                    return
+                time.sleep(0.5)
+        while not self._is_closed:
+            try:
+                sock, (address, *_) = self._listener.accept()
+            except OSError:
+                time.sleep(0.05)
+                continue
+            with self._changed:
+                if len(self._unproven) >= _MOST_UNPROVEN:
+                    shut(self._unproven.popleft())
+                self._unproven.append(sock)
+            in_background(functools.partial(self._serve, sock, address))
+
+    def _serve(self, sock: socket.socket, address: str) -> None:
+        with sock, contextlib.ExitStack() as stack:
+            try:
+                link = stack.enter_context(contextlib.closing(Link(sock, self._token, is_first_node=True)))
+                frames = link.frames()
+                member = self._admit(link, CONTROLS.decode(next(frames)[1]))
+            except (LinkError, ValueError) as error:
+                if len(self._refusals) < 10:
+                    why = "did not say who it is" if "died" in str(error) else error
+                    self._refusals.setdefault(f"{address}, which {why}", False)
+                return
+            finally:
+                with self._changed, contextlib.suppress(ValueError):
+                    self._unproven.remove(sock)
+            self._follow(member, frames)
+
+    def _admit(self, link: Link, hello: Control) -> _Member:
+        if not isinstance(hello, Hello):
+            raise LinkError("did not say who it is")
+        member = _Member(Node(hello.index, hello.host, link.their_address), link)
+        with self._changed:
+            if hello.index in self._members or not 0 < hello.index < self._place.count:
+                why = f"says that it is node {hello.index}, and no such place is free among {self._place.count} nodes"
+                member.tell(
+                    Goodbye(
+                        Exit.USAGE, f"node 0 refused this node, which {why}. Check --node-rank and --nnodes."
+                    )
+                )
+                raise LinkError(why)
+            ours = {
+                name: value for name, value in self._facts.items() if name in hello.facts
+            }  # a copy has no commit
+            theirs = {name: hello.facts[name] for name in ours}
+            if text := difference(Node(0, places.host_name(), ""), ours, member.node, theirs):
+                self._fail(NodeError(text, Exit.USAGE))
+            self._members[hello.index] = member
+            self._changed.notify_all()
+        return member
+
+    def _follow(self, member: _Member, frames: Iterator[tuple[bytes, bytes]]) -> None:
+        try:
+            for kind, payload in frames:
+                if kind != CONTROL:
+                    member.deliver(payload)
+                elif isinstance(over := CONTROLS.decode(payload), JobOver):
+                    why = over.message or "its supervisor has ended"
+                    member.end_job(f"{member.node}: {why}", over.exit_code or Exit.INFRASTRUCTURE)
+                    with self._changed:
+                        self._changed.notify_all()
+        except (LinkError, ValueError) as error:
+            loss = NodeError(f"{member.node} {error}")
+            with self._changed:
+                member.is_gone = True
+                if not self._is_closed:
+                    self._fail(loss)
+                self._changed.notify_all()
+            member.end_job(str(loss), loss.exit_code)
+            if stop := self._before_supervisor:
+                stop.request_from_thread(Fault(str(loss), loss.exit_code, is_decisive=True))
+
+    def _fail(self, error: NodeError) -> None:
+        with self._changed:
+            self._problem = self._problem or error
+            self._changed.notify_all()
+
+
+def _cannot_listen(place: Place, error: Exception) -> NodeError:
+    if getattr(error, "errno", 0) == errno.EADDRINUSE:
+        return NodeError(f"another program listens at {place.target}. Give all nodes another --master-port.")
+    why = getattr(error, "strerror", "") or error
+    return NodeError(
+        f"node 0 cannot listen at {place.target}: {why}. --master-addr must be an address of node 0."
+    )

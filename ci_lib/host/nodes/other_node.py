@@ -1,0 +1,113 @@
+"""A node other than node 0: it joins each job that node 0 begins, and exits as node 0 does."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import queue
+import socket
+import time
+from collections.abc import Callable, Iterator, Mapping
+
+from ci_lib.host.cancellation import Cancellation, Cancelled
+from ci_lib.host.nodes import places
+from ci_lib.host.nodes.control import CONTROLS, BeginJob, Goodbye, Hello, JobOver
+from ci_lib.host.nodes.link import CONTROL, Link, LinkError, WrongToken, in_background, pass_on
+from ci_lib.host.nodes.places import Place
+from ci_lib.linux.interfaces import interface_of
+from ci_lib.model.errors import CiLibError, Exit, UsageError, explain
+from ci_lib.model.events import Event, Fault
+from ci_lib.model.nodes import NodeError, Nodes
+
+RunJob = Callable[[BeginJob, Nodes], Iterator[Event]]
+
+
+def follow(
+    place: Place, token: str, facts: Mapping[str, str], wait: float, run_job: RunJob, stop: Cancellation
+) -> Goodbye:
+    """Returns node 0's last word, or what has happened instead."""
+    with (
+        stop.on_signals(),
+        contextlib.suppress(Cancelled),
+        contextlib.closing(_connect(place, token, wait)) as link,
+    ):
+        link.send(CONTROL, CONTROLS.encode(Hello(place.index, places.host_name(), dict(facts))))
+        jobs: queue.SimpleQueue[tuple[BeginJob, socket.socket, socket.socket]] = queue.SimpleQueue()
+        in_background(functools.partial(_listen, link, place, jobs, stop))
+        while not stop.fault:
+            begin, ours, theirs = jobs.get()
+            passing = in_background(functools.partial(pass_on, ours, link))
+            with theirs:
+                nodes = Nodes(place.index, begin.nodes, interface_of(link.own_address), (theirs.fileno(),))
+                fault = _first_fault(run_job, begin, nodes) or stop.fault
+            passing.join()
+            ours.close()
+            link.send(
+                CONTROL, CONTROLS.encode(JobOver(fault.message, fault.exit_code) if fault else JobOver())
+            )
+    assert stop.fault
+    return Goodbye(stop.fault.exit_code, stop.fault.message)
+
+
+def _connect(place: Place, token: str, wait: float) -> Link:
+    deadline, pause = time.monotonic() + wait, 0.02
+    while True:
+        try:
+            with contextlib.ExitStack() as stack:
+                patience = max(0.1, min(5.0, deadline - time.monotonic()))
+                sock = stack.enter_context(socket.create_connection((place.address, place.port), patience))
+                if sock.getsockname() == sock.getpeername():  # as TCP allows, while nothing listens there
+                    raise ConnectionRefusedError(0, "Connection refused")
+                link = Link(sock, token, is_first_node=False)
+                stack.pop_all()
+                return link
+        except WrongToken:
+            raise UsageError(
+                f"node 0, at {place.target}, has another token. Give all nodes the same {places.TOKEN_VARIABLE}."
+            ) from None
+        except LinkError as error:
+            why = f"what listens there {error}"
+        except (OSError, UnicodeError) as error:
+            why = getattr(error, "strerror", "") or str(error)
+        if time.monotonic() + pause > deadline:
+            raise NodeError(
+                f"node 0 never came to {place.target}, within {wait:g} s ({why}). "
+                "Run the same command on every node, or raise --node-wait."
+            )
+        time.sleep(pause)
+        pause = min(pause * 1.5, 0.5)
+
+
+def _listen(
+    link: Link,
+    place: Place,
+    jobs: queue.SimpleQueue[tuple[BeginJob, socket.socket, socket.socket]],
+    stop: Cancellation,
+) -> None:
+    supervisor = None
+    try:
+        for kind, payload in link.frames():
+            order = CONTROLS.decode(payload) if kind == CONTROL else None
+            if isinstance(order, Goodbye):
+                stop.request_from_thread(Fault(order.message, order.exit_code))
+                return
+            if isinstance(order, BeginJob):
+                supervisor, theirs = socket.socketpair()
+                jobs.put((order, supervisor, theirs))
+            elif supervisor:
+                with contextlib.suppress(OSError):
+                    supervisor.shutdown(socket.SHUT_WR) if order else supervisor.sendall(
+                        payload, socket.MSG_NOSIGNAL
+                    )
+    except (LinkError, ValueError) as error:
+        link.close()
+        stop.request_from_thread(Fault(f"node 0 ({place.address}) {error}", Exit.INFRASTRUCTURE))
+
+
+def _first_fault(run_job: RunJob, begin: BeginJob, nodes: Nodes) -> Fault | None:
+    try:
+        return next(iter([event for event in run_job(begin, nodes) if isinstance(event, Fault)]), None)
+    except CiLibError as error:
+        return Fault(str(error), error.exit_code)
+    except OSError as error:
+        return Fault(explain(error), Exit.INFRASTRUCTURE)

@@ -1,0 +1,173 @@
+"""The program on each node of a submitted job. It gets all that it needs from its standard input.
+
+Node 0 answers with the job's events, and then with its results. A node stops when its input ends.
+"""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import functools
+import os
+import select
+import sys
+import tarfile
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from ci_lib.host.cancellation import Cancellation, Cancelled
+from ci_lib.host.executors import local
+from ci_lib.host.nodes import places
+from ci_lib.host.nodes.control import facts_of
+from ci_lib.host.nodes.first_node import FirstNode
+from ci_lib.host.nodes.link import in_background
+from ci_lib.host.nodes.other_node import follow
+from ci_lib.host.nodes.places import Claim, Place
+from ci_lib.linux import artifacts, liveness
+from ci_lib.model.errors import CiLibError, Exit, UsageError
+from ci_lib.model.events import EVENTS, Event, Fault, fault_of
+from ci_lib.model.ipc.codec import Codec, replacing_folder
+from ci_lib.model.pipeline import HostedSuite
+from ci_lib.model.suite import JobSpec
+
+PROJECT = "project"  # within the archive, beside this package
+RESULTS_MARK = b"#"  # begins each line of the results' archive. One with nothing after it is the last.
+SILENCE_SECONDS = 300  # of the submitter, which sends a line every few seconds
+_NODE_WAIT = 300.0  # the cluster has started them all, but their copies may take a while
+
+# It unpacks the archive that comes first. Its argument is how long to wait for that.
+BOOT = """\
+import os, select, shutil, sys, tarfile, tempfile
+select.select([0], [], [], float(sys.argv[1]))[0] or sys.exit("ci-lib: nobody has come for this job")
+folder, stream = tempfile.mkdtemp(prefix="ci-lib-node-"), sys.stdin.buffer
+try:
+    left = int(stream.readline())
+    with tempfile.TemporaryFile() as file:
+        while left:
+            left -= file.write(stream.read(min(left, 1 << 20)) or sys.exit("ci-lib: the job was called off"))
+        file.seek(0)
+        tarfile.TarFile.extraction_filter = staticmethod(lambda entry, _: entry)
+        tarfile.open(fileobj=file).extractall(folder)
+    sys.path[:1] = [folder]
+    from ci_lib.host.nodes.submitted import main
+    main(folder)
+finally:
+    shutil.rmtree(folder, ignore_errors=True)
+"""
+
+
+@dataclass(frozen=True)
+class Submission:
+    spec: JobSpec  # with the submitter's paths
+    hosted: HostedSuite
+    token: str
+    port: int
+    address: str = ""  # of node 0, unless the cluster's variables tell
+    env: dict[str, str] = field(default_factory=dict)
+
+
+SUBMISSIONS: Codec[Submission] = Codec(Submission)
+_CALLED_OFF = Fault("the job was called off", Exit.INFRASTRUCTURE)
+
+
+def main(folder: str) -> None:
+    submission, stop = SUBMISSIONS.decode(sys.stdin.buffer.readline()), Cancellation()
+    for name in ("MASTER_ADDR", "MASTER_PORT", places.TOKEN_VARIABLE):  # those are the submitter's
+        os.environ.pop(name, None)
+    os.environ.update(submission.env)
+    root, results = Path(folder, PROJECT), Path(folder, "results")
+    results.mkdir()
+    spec = replace(
+        submission.spec, root=str(root) if root.exists() else submission.spec.root, results=str(results)
+    )
+    try:
+        place = places.place_of(
+            Claim(spec.suite.nodes, None, submission.address or None, submission.port), os.environ
+        )
+        assert place
+        in_background(functools.partial(_stop_with_input, stop))
+        (_follow if place.index else _lead)(submission, spec, place, stop)
+    except CiLibError as error:
+        sys.exit(f"{places.host_name()}: {error}")
+
+
+def _run(hosted: HostedSuite, spec: JobSpec, stop: Cancellation) -> Iterator[Event]:
+    if not os.path.isdir(spec.root):
+        raise UsageError(
+            f"{places.host_name()} has no folder {spec.root}. Give the cluster `copy_project: true`, "
+            "or run from a folder that its nodes share."
+        )
+    yield from local.set_up_and_run(sys.executable, None, hosted, "", spec, stop)
+
+
+def _follow(submission: Submission, spec: JobSpec, place: Place, stop: Cancellation) -> None:
+    facts = facts_of(place, Path(spec.root))
+    goodbye = follow(
+        place,
+        submission.token,
+        facts,
+        _NODE_WAIT,
+        lambda _, nodes: _run(submission.hosted, replace(spec, nodes=nodes), stop),
+        stop,
+    )
+    if goodbye.message and stop.fault != _CALLED_OFF:
+        print(f"node {place.index}: {goodbye.message}", file=sys.stderr)
+
+
+def _lead(submission: Submission, spec: JobSpec, place: Place, stop: Cancellation) -> None:
+    first = FirstNode(place, submission.token, facts_of(place, Path(spec.root)), _NODE_WAIT)
+    to_theirs = [
+        replacing_folder(spec.results, submission.spec.results),
+        replacing_folder(spec.root, submission.spec.root),
+    ]
+
+    def tell(event: Event) -> None:
+        if isinstance(event, Fault) and event.exit_code > 128:  # which would pass for the user's own Ctrl-C
+            event = Fault(
+                f"the cluster has ended the job: node 0 was {event.message}", Exit.INFRASTRUCTURE, True
+            )
+        _write(to_theirs[1](to_theirs[0](EVENTS.encode(event))))
+
+    _write(b"\n")
+    liveness.start_beating()
+    with stop.on_signals():
+        try:
+            for event in first.lead(functools.partial(_run, submission.hosted), spec, stop):
+                tell(event)
+        except CiLibError as error:
+            tell(fault_of(error))
+        except Cancelled:
+            pass
+        with stop.handled_by(lambda _: None):
+            if stop.fault and stop.fault != _CALLED_OFF:
+                tell(stop.fault)
+            first.close(Exit.PASSED)
+            artifacts.pack(spec.root, spec.results, submission.hosted.artifacts)
+            _send_results(spec.results)
+
+
+def _send_results(results: str) -> None:
+    with tempfile.TemporaryFile() as file:
+        with tarfile.open(fileobj=file, mode="w:gz", compresslevel=1) as archive:
+            archive.add(results, "results")
+        file.seek(0)
+        while chunk := file.read(48_000):
+            _write(RESULTS_MARK + base64.b64encode(chunk) + b"\n")
+    _write(RESULTS_MARK + b"\n")
+
+
+def _write(line: bytes) -> None:
+    with liveness.writing, contextlib.suppress(BrokenPipeError):
+        while line:
+            line = line[os.write(1, line) :]
+
+
+def _stop_with_input(stop: Cancellation) -> None:
+    while select.select([0], [], [], SILENCE_SECONDS)[0] and os.read(0, 4096):
+        pass
+    while not stop.fault:  # until the main thread listens
+        stop.request_from_thread(_CALLED_OFF)
+        time.sleep(0.1)
