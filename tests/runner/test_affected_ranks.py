@@ -53,6 +53,7 @@ def test_what_one_rank_or_a_compiled_function_calls_counts(project):
 def test_each_launcher_leaves_out_what_is_unchanged(project, launch):
     project.write("lab.py", LIBRARY)
     project.write("pytest.ini", "")
+    project.env["PYTHONPATH"] = "."  # as `python tests/test_a.py` needs
     source = """
         import lab, pytest
         def test_a(): assert lab.on_rank_one() == 1

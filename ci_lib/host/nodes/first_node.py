@@ -98,7 +98,9 @@ class FirstNode:
             shut(self._listener)
         members = list(self._members.values())
         for member in members:
-            member.tell(Goodbye(exit_code, (message or self._fault or str(self._problem or "")) * bool(exit_code)))
+            member.tell(
+                Goodbye(exit_code, (message or self._fault or str(self._problem or "")) * bool(exit_code))
+            )
         self._await(lambda: all(member.is_gone for member in members), _GOODBYE_SECONDS)
 
     # In the main thread

@@ -1,0 +1,167 @@
+"""A real Slurm: a login host that submits, and two nodes. They share no folder unless a test says so."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.nodes.hosts import Hosts
+from tests.support import missing, wait_until
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("slurm")]
+
+CONFIGURATION = """
+ClusterName=test
+SlurmctldHost=host0(10.77.0.1)
+AuthType=auth/none
+CredType=cred/none
+SlurmUser=root
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MpiDefault=none
+ReturnToService=2
+SlurmdParameters=config_overrides
+StateSaveLocation={folder}
+SlurmdSpoolDir={folder}/%n
+SlurmctldPidFile={folder}/controller.pid
+SlurmdPidFile={folder}/%n.pid
+NodeName=npu1 NodeHostname=host1 NodeAddr=10.77.0.2
+NodeName=npu2 NodeHostname=host2 NodeAddr=10.77.0.3
+PartitionName=npu Nodes=npu[1-2] Default=YES
+PartitionName=closed Nodes=npu[1-2] State=DOWN
+"""
+TESTS = """
+    import os, pathlib, pytest, torch, torch.distributed as dist
+
+    @pytest.mark.ranks
+    def test_sum(world):
+        names = [None] * world.size
+        dist.all_gather_object(names, os.environ["SLURMD_NODENAME"])
+        assert names == ["npu1", "npu1", "npu2", "npu2"]
+        pathlib.Path("weights.txt").write_text("trained")
+
+    @pytest.mark.ranks
+    def test_fails(world):
+        print("on", os.environ["SLURMD_NODENAME"], os.environ["FROM_SETUP"])
+        assert world.rank != 3
+"""
+
+
+@pytest.fixture(scope="module")
+def slurm(tmp_path_factory):
+    unpacked = os.environ.get("CI_LIB_TEST_SLURM", "")
+    if not os.path.isdir(unpacked):
+        missing("CI_LIB_TEST_SLURM, which `source .ci/tools` sets")
+    folder = tmp_path_factory.mktemp("slurm")
+    (folder / "slurm.conf").write_text(CONFIGURATION.format(folder=folder))
+    for name in ("shared", "links/sbin"):
+        (folder / name).mkdir(parents=True)
+    (folder / "links/sbin/slurmstepd").symlink_to("slurmstepd-wlm")
+    with contextlib.ExitStack() as stack:
+        hosts = Hosts(folder, 3, stack).isolate()
+        hosts.shared = folder / "shared"
+        for host, daemon in zip(hosts, ("slurmctld-wlm -i", "slurmd-wlm -N npu1", "slurmd-wlm -N npu2")):
+            host.shell(f"mount -t overlay -o lowerdir={folder}/links:{unpacked}/usr:/usr none /usr")
+            host.env.update(SLURM_CONF=str(folder / "slurm.conf"))
+            host.env = {
+                name: value
+                for name, value in host.env.items()
+                if name not in ("TMPDIR", "CI_LIB_LOCKS", "CI_LIB_NODE_TOKEN")
+            }
+            log = stack.enter_context((folder / f"{host.name}.log").open("w"))
+            command = [*host.enter, *f"/usr/sbin/{daemon} -D".split()]
+            process = stack.enter_context(
+                subprocess.Popen(command, env={**host.env, "SCRATCH": ""}, stderr=log)
+            )
+            stack.callback(process.terminate)
+        wait_until(
+            lambda: hosts[0].shell("sinfo -h -p npu -o %t/%D || true").strip() == "idle/2", "Slurm to start"
+        )
+        yield hosts
+
+
+@pytest.fixture
+def login(slurm):
+    yield slurm[0]
+    wait_until(
+        lambda: not queue(slurm[0]) and not slurm[0].processes(), "the job to end, with all its processes"
+    )
+
+
+def queue(login):
+    return login.shell("squeue -h -o %t").split()
+
+
+def pipeline(login, suite, **cluster):
+    cluster = {
+        "srun": "--partition=npu --comment={devices}",
+        "copy_project": True,
+        "python": sys.executable,
+        **cluster,
+    }
+    document = {"version": 1, "clusters": {"lab": cluster}, "suites": {"s": {"nodes": 2, **suite}}}
+    login.write("pipelines/ci.yml", json.dumps(document))
+
+
+def test_a_suite_with_two_nodes(login):
+    login.write("test_nodes.py", TESTS)
+    setup = {"setup": "export FROM_SETUP=ready", "keep_exports": True, "artifacts": "weights.txt"}
+    pipeline(login, {"tests": "test_nodes.py", "ranks": 4, **setup})
+    ran = login.run("run", "s")
+    assert (ran.code, ran.outcomes) == (1, {"test_sum": "passed", "test_fails": "failure"})
+    assert "rank 3: failed: assert 3 != 3 [node 1 (npu2)]" in ran.cases["test_fails"].text
+    [log] = login.folder.glob("ci-results/*/s/logs/*test_fails.rank3.log")
+    assert log.read_text() == "on npu2 ready\n"
+    assert (login.folder / "weights.txt").read_text() == "trained"
+
+
+def test_under_srun_no_flag_is_needed(slurm, login):
+    (slurm.shared / "ci.yml").write_text("version: 1\nsuites: {s: {command: 'touch $SLURMD_NODENAME-$RANK'}}")
+    under = ("env", f"--chdir={slurm.shared}", "srun", "--nodes=2")
+    ran = login.run(
+        "run", "s", "-f", "ci.yml", "--junit", "junit.xml", under=under, env={"CI_LIB_NODE_TOKEN": "t"}
+    )
+    assert ran.code == 0
+    assert sorted(file.name for file in slurm.shared.glob("npu*")) == ["npu1-0", "npu2-1"]
+    assert len(list(slurm.shared.glob("ci-results/*/*/journal.jsonl"))) == 1
+
+
+def test_a_folder_that_the_nodes_lack_is_named(login):
+    pipeline(login, {"command": "true"}, copy_project=False)
+    ran = login.run("run", "s")
+    assert (ran.code, "`copy_project: true`" in ran.output) == (2, True)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("partition", ["npu", "closed"])
+def test_cancelling_the_run_cancels_the_job(slurm, login, partition, number):
+    mark = slurm.shared / f"began{number}"
+    pipeline(login, {"command": f"touch {mark}; sleep 9999"}, srun=f"--partition={partition}")
+    process = login.start("run", "s")
+    wait_until(mark.exists if partition == "npu" else lambda: "queued" in process.log.read_text())
+    assert queue(login) == ["R" if partition == "npu" else "PD"]
+    process.send_signal(number)
+    assert login.finish(process).code == (130 if number == signal.SIGINT else -number)
+
+
+def test_a_job_that_the_cluster_ends_is_no_failed_test(slurm, login):
+    mark = slurm.shared / "running"
+    pipeline(login, {"command": f"touch {mark}; sleep 9999"})
+    process = login.start("run", "s")
+    wait_until(mark.exists)
+    login.shell("scancel --name=ci-lib-s")
+    assert login.finish(process).code == 3
+
+
+@pytest.mark.parametrize(
+    ("srun", "said"),
+    [("--partition=closed", "gave no nodes within 2 s"), ("--partition=typo", "Invalid partition")],
+)
+def test_a_job_that_never_starts_says_why(login, srun, said):
+    pipeline(login, {"command": "true"}, srun=srun, wait=2)
+    ran = login.run("run", "s")
+    assert (ran.code, said in ran.output) == (3, True)
