@@ -25,7 +25,7 @@ def test_writers_that_meet_lose_nothing(tmp_path):
     assert len(runs_in(tmp_path / "p")) == 40
 
 
-@pytest.mark.parametrize("order", itertools.permutations(range(3)))
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 def test_a_failure_ends_just_the_earlier_passes_in_any_order_of_merging(tmp_path, order):
     for index, news in enumerate([passed("a", 1), Passes(failures={"a": 2}), passed("a", 3)]):
         passes.add(tmp_path / str(index), JOB, news)
