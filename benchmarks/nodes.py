@@ -75,10 +75,12 @@ def growth():
         with some_hosts(count) as hosts:
             hold = 'touch "$SCRATCH/{0}"; until [ -e "$SCRATCH/after-{0}" ]; do sleep 0.2; done'.format
             commands = [hold("first"), *(f"true {number}" for number in range(COMMANDS)), hold("last")]
-            hosts.write("pipelines/ci.yml", json.dumps({"version": 1, "suites": {"s": {"command": commands}}}))
+            hosts.write(
+                "pipelines/ci.yml", json.dumps({"version": 1, "suites": {"s": {"command": commands}}})
+            )
             processes, readings = start(hosts, "run", "s"), []
             for mark in ("first", "last"):
-                wait_until(lambda mark=mark: all((host.scratch / mark).exists() for host in hosts))  # noqa: B023
+                wait_until(lambda mark=mark: all((host.scratch / mark).exists() for host in hosts))
                 readings.append(list(map(cpu_seconds, processes)))
                 if mark == "last":
                     time.sleep(5)

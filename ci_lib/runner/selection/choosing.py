@@ -77,8 +77,6 @@ class Choosing:
         """`settled` are the verdicts on the tests that were in no batch."""
         passes = [self._holding[batch[0].id] for batch in batches if batch[0].id in self._holding]
         is_green = len(passes) == len(batches) and not any(one.outcome.is_bad for one in settled)
-        passes = [self._holding[batch[0].id] for batch in batches if batch[0].id in self._holding]
-        is_green = len(passes) == len(batches) and not any(one.outcome.is_bad for one in settled)
         if has_session_failed:  # which a session with fewer tests might not
             self.selector.forget(self._ran)
         elif is_green and self._may_stand_for_job():
