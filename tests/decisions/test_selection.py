@@ -57,6 +57,12 @@ def is_affected(source, old, new):
             "import b",
         ),
         (USED.format("1"), "return 1", "return ("),
+        (USED.format("'''\n    # 1\n    '''"), "# 1", "# 2"),
+        (USED.format("'''\n\n'''"), "\n\n", "\n"),
+        (USED.format("'\\\n# 1\\\n'"), "# 1", "# 2"),
+        ("def used():\n    '''\n    # 1\n    '''\n", "# 1", "# 2"),
+        ("def used(a):\n    # type: (int) -> int\n    return a\n", "(int)", "(float)"),
+        ("A = 1\ndef other():\n    '>>> from lib import A'\n" + USED.format("doctest"), "A = 1", "A = 2"),
         ("from a import b\n" + USED.format("patch('pkg.lib.b')"), "import b", "import c"),
         ("from a import b\n" + USED.format("patch.object(lib, 'b')"), "import b", "import c"),
         (WITH_INIT + USED.format("C.other"), "other(self)", "other(self, a)"),
@@ -83,6 +89,9 @@ def test_it_reaches_the_test(source, old, new):
         (WITH_INIT + USED.format("isinstance(a, C)"), "other", "renamed"),
         ("from a import nn\n" + USED.format("torch.nn"), "import nn", "import other"),
         ("if __name__ == '__main__':\n    main(2)\n" + USED.format("1"), "2", "3"),
+        ("def used():\n    '''Words.'''\n    # 1\n    return 0\n", "# 1", "# 2\n\n# 3"),
+        ("def used(\n    # 1\n    a,\n):\n    return a\n", "    # 1\n", ""),
+        ("A = 1\ndef used():\n    '>>> from pkg.lib import A'\n", "A = 1", "A = 2"),
     ],
 )
 def test_it_does_not(source, old, new):

@@ -5,6 +5,7 @@ TOP = "the top level"  # all but the bodies of functions
 EFFECTS = "what it does on import"
 REGISTRATIONS = "a decorator"
 DOCSTRINGS = ".__doc__"
+EXAMPLES = "a docstring"  # as code that doctest runs
 OWN = ":"  # before a key that a part mentions: only in the same file
 
 

@@ -7,11 +7,12 @@ import re
 from collections.abc import Iterable, Iterator
 
 from ci_lib.decisions.selection import keys
-from ci_lib.decisions.selection.effects import last_name
+from ci_lib.decisions.selection.effects import is_docstring, last_name
 from ci_lib.decisions.selection.keys import OWN
 
 _BY_COMPUTED_NAME = ("getattr", "hasattr", "vars", "dir", "getmembers")
 _ANY_MODULE = frozenset(("import_module", "__import__", "locate", "resolve_name"))
+_READERS_OF_DOCSTRINGS = {"getdoc": keys.DOCSTRINGS, "doctest": keys.EXAMPLES}
 _DOTTED = re.compile(r"[^\W\d][\w.]*")
 
 
@@ -36,13 +37,11 @@ class Mentions:
         return self._imported.get(name, name)
 
     def of(self, roots: Iterable[ast.AST]) -> set[str]:
-        found = {key for root in roots for node in ast.walk(root) for key in self._of_node(node)}
+        found = {key for root in roots for node in _walk(root) for key in self._of_node(node)}
         words = {key[1:] for key in found if key[0] in (OWN, ".")}
         if (words & _ANY_MODULE or "sys.modules" in found) and not words.isdisjoint(_BY_COMPUTED_NAME):
             found.add(keys.TOP)
-        if words & {"getdoc", "doctest"}:
-            found.add(keys.DOCSTRINGS)
-        return found
+        return found | {key for word, key in _READERS_OF_DOCSTRINGS.items() if word in words}
 
     def _of_node(self, node: ast.AST) -> Iterator[str]:
         if isinstance(node, ast.Name):
@@ -72,6 +71,16 @@ class Mentions:
             yield from (keys.top_of(path), keys.whole(word))
         elif name == "__subclasses__":
             yield keys.subclasses_of(word if word[:1].isupper() else "")
+
+
+def _walk(root: ast.AST) -> Iterator[ast.AST]:
+    """A docstring's examples run only under doctest."""
+    waiting = [root]
+    while waiting:
+        node = waiting.pop()
+        if not is_docstring(node):
+            yield node
+            waiting += ast.iter_child_nodes(node)
 
 
 def _of_text(text: str) -> Iterator[str]:

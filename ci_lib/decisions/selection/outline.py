@@ -13,10 +13,11 @@ from __future__ import annotations
 import ast
 import copy
 import hashlib
+import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Union
+from typing import Any, Union
 
 from ci_lib.decisions.selection import effects, keys
 from ci_lib.decisions.selection.effects import last_name
@@ -25,6 +26,8 @@ from ci_lib.decisions.selection.mentions import Mentions
 
 Function = Union[ast.FunctionDef, ast.AsyncFunctionDef]
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_WITHOUT_CODE = re.compile(r"\n[ \t]*(#(?! *type:).*)?(?=\n)")  # TorchScript reads type comments
+_OVER_LINES = re.compile("\"\"\"|'''|\\\\\n")
 
 
 class Outline:
@@ -68,13 +71,13 @@ class Outline:
             self._add_import(statement)
             return
         if effects.is_docstring(statement):
-            self._texts[keys.DOCSTRINGS].append(ast.dump(statement))
+            self._add_docstring(statement)
             return
         names = set() if effects.is_main_block(statement) else set(self._names_bound_by(statement))
         for name, function in list(_functions(statement, "")):
             self._add_function(name, function, names)
         if isinstance(statement, ast.ClassDef) and effects.is_docstring(statement.body[0]):
-            self._texts[keys.DOCSTRINGS].append(ast.dump(statement.body.pop(0)))
+            self._add_docstring(statement.body.pop(0))
         text = ast.dump(statement)
         self._put(keys.TOP, text, statement)
         if isinstance(statement, ast.ClassDef):
@@ -140,11 +143,25 @@ class Outline:
         first = min(one.lineno for one in (function, *function.decorator_list))
         key, text = f"{name}()", "\n".join(self._lines[first - 1 : function.end_lineno])
         self.function_at[first] = key
-        self._put(key, text, f"if 1:\n{text}" if function.col_offset else text)
+        docstring = function.body[0] if effects.is_docstring(function.body[0]) else None
+        code = self._without_comments(text, docstring)
+        self._put(key, code, f"if 1:\n{text}" if function.col_offset else text)
         self._named[key].update(OWN + one for owner in owners for one in (owner, keys.whole(owner)))
-        self._texts[keys.DOCSTRINGS] += filter(None, [ast.get_docstring(function, clean=False)])
+        if docstring:
+            self._add_docstring(docstring)
         # A call of a generator does not start its body, so being one counts as a part of the signature.
         function.body = [ast.Pass()] if "yield" in text else []
+
+    def _without_comments(self, text: str, docstring: ast.stmt | None) -> str:
+        """Only whole lines go, and none if one might be within a string. That is much faster than tokenizing."""
+        words = "\n".join(self._lines[docstring.lineno - 1 : docstring.end_lineno]) if docstring else ""
+        code = text.replace(words, "", 1)
+        return text if _OVER_LINES.search(code) else f"{_WITHOUT_CODE.sub('', code)}\0{words}"
+
+    def _add_docstring(self, statement: ast.stmt) -> None:
+        constant: Any = statement.value  # type: ignore[attr-defined]
+        self._put(keys.DOCSTRINGS, str(constant.value), "")
+        self._put(keys.EXAMPLES, str(constant.value), constant)
 
     def _define(self, name: str, text: str, node: ast.AST | str, is_public: bool = True) -> None:
         """What a file merely imports is mentioned through that file, if at all."""

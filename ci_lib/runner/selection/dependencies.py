@@ -117,7 +117,7 @@ class Deriver:
         elif entry.kind == input_log.WHOLE or not path.endswith(".py"):
             yield keys.FILE
         elif entry.kind == OWN_FILE:
-            yield from (keys.TOP, keys.DOCSTRINGS)
+            yield from (keys.TOP, keys.EXAMPLES)
         # Each run's collection shows that the other files can still be imported, whatever has changed in them.
         elif entry.kind == input_log.EXECUTED or name == "conftest" or path not in self._present.collected:
             yield keys.TOP
