@@ -20,6 +20,11 @@ _TEST_FOLDERS = ("test", "tests", "testing")
 _TOOL_FOLDERS = frozenset(
     ("tool", "tools", "script", "scripts", "bin", "ci", "docs", "examples", "benchmarks")
 )
+_FOR_TESTS = (*_TEST_FOLDERS, "dev")
+_REQUIREMENTS = (
+    *("requirements-{}.txt", "requirements_{}.txt", "{}-requirements.txt", "{}_requirements.txt"),
+    *("requirements/{}.txt", "requirements/requirements-{}.txt", "{}/requirements.txt"),
+)
 _NOT_OURS = ("build", "dist", "ci-results", "node_modules", "site-packages", "third_party", "vendor")
 
 _PIPELINE = """\
@@ -135,14 +140,17 @@ def _is_tool(root: Path, file: Path) -> bool:
 
 
 def _own_packages(root: Path) -> Iterator[str]:
-    if (root / "requirements.txt").is_file():
-        yield "--requirement=requirements.txt"
+    """With those that only the tests need: from an extra of the package, or else from a file of their own."""
     pyproject = root / "pyproject.toml"  # which may hold nothing but the settings of tools
-    is_package = pyproject.is_file() and re.search(
-        rb"(?m)^\[(project|build-system)\]", pyproject.read_bytes()
-    )
-    if is_package or (root / "setup.py").is_file():
-        yield "."
+    text = pyproject.read_text("utf-8-sig", "replace") if pyproject.is_file() else ""
+    extras = re.split(r"(?m)^\[", text.partition("[project.optional-dependencies]")[2])[0]
+    extra = next((word for word in _FOR_TESTS if re.search(rf"(?m)^[ \"]*{word}[ \"]*=", extras)), "")
+    names = (form.format(word) for word in _FOR_TESTS for form in _REQUIREMENTS if not extra)
+    for name in ("requirements.txt", next((name for name in names if (root / name).is_file()), "")):
+        if (root / name).is_file():
+            yield f"--requirement={name}"
+    if re.search(r"(?m)^\[(project|build-system)\]", text) or (root / "setup.py").is_file():
+        yield f".[{extra}]" if extra else "."
 
 
 def _list(texts: Sequence[str]) -> str:

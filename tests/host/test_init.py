@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from ci_lib.host.adoption import find_tests
+from ci_lib.host.adoption import find_tests, pipeline_text
 from ci_lib.pipeline import load, plan
 
 
@@ -103,3 +103,25 @@ def test_a_repository_on_github_gets_workflows(repository, sign):
     assert repository.run("init").code == 0
     assert not (repository.folder / ".gitlab-ci.yml").exists()
     assert repository.run("github", "--check").code == 0
+
+
+@pytest.mark.parametrize(
+    ("files", "packages"),
+    [
+        ({"dev-requirements.txt": "", "setup.py": ""}, '"--requirement=dev-requirements.txt", .'),
+        ({"requirements-dev.txt": "", "requirements/test.txt": ""}, '"--requirement=requirements/test.txt"'),
+        ({"pyproject.toml": "\ufeff[project]\r\n[tool.other]\r\ntest = 1\r\n"}, "."),
+        (
+            {
+                "pyproject.toml": "[project]\n[project.optional-dependencies]\ndev = []\ntests = []\n",
+                "requirements-dev.txt": "",
+            },
+            '".[tests]"',
+        ),
+    ],
+)
+def test_the_cpu_job_installs_what_the_tests_need(tmp_path, files, packages):
+    (tmp_path / "requirements").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text, "utf-8")
+    assert f"[torch, numpy, pytest, {packages}]" in pipeline_text(tmp_path, ["tests"], "", "gitlab")
