@@ -26,6 +26,7 @@ from ci_lib.model.slugs import digest
 from ci_lib.model.text import counted
 from ci_lib.pipeline import load, plan
 from ci_lib.reports.failure_text import printable
+from ci_lib.reports.journals import TRIALS_FOLDER
 
 
 def run(args: argparse.Namespace) -> int:
@@ -79,7 +80,7 @@ def _along_axis(jobs: Sequence[Job], args: argparse.Namespace) -> tuple[Job, ...
 
 def _trial(args: argparse.Namespace, pipeline: Pipeline | None, job: Job | None, shared: Run) -> JobRecord:
     """Each has a seed of its own, unless one is given."""
-    run = replace(shared, results=shared.results / "bisect", name=results.new_run_name(), junit=None)
+    run = replace(shared, results=shared.results / TRIALS_FOLDER, name=results.new_run_name(), junit=None)
     run = replace(run, seed=run.seed if args.seed is not None else Run(run.root, run.results).seed)
     with (
         open(os.devnull, "w") as nothing,
@@ -114,7 +115,7 @@ def _search(
     names: Sequence[str], trial: Callable[[int], JobRecord], args: argparse.Namespace, shared: Run
 ) -> int:
     question = {name: value for name, value in vars(args).items() if name not in ("json", "deadline")}
-    kept = shared.results / "bisect" / f"{digest(repr((names, sorted(question.items()))))}.trials"
+    kept = shared.results / TRIALS_FOLDER / f"{digest(repr((names, sorted(question.items()))))}.trials"
     search = Search(names, trial, kept, _say)
     answer = search.find()
     found = _findings(names, answer, search.trials)

@@ -16,7 +16,9 @@ from ci_lib.containers import engine, registries
 from ci_lib.containers.engine import Api
 from ci_lib.containers.recipes import TAG_SHAPE
 from ci_lib.host.executors import images
+from ci_lib.host.results import OTHER_NODE
 from ci_lib.model.events import EVENTS, JOURNAL, JobStarted
+from ci_lib.reports.journals import TRIALS_FOLDER
 
 
 @dataclass(frozen=True)
@@ -29,13 +31,19 @@ class Leftover:
 
 def old_results(base: Path, before: float) -> list[Leftover]:
     """The newest run of each suite stays, however old it is: `--failed` and the report need it."""
-    jobs = [(folder, header) for folder in _job_folders(base) if (header := _header(folder))]
-    newest = {(h.suite, h.cell): h.run for _, h in sorted(jobs, key=lambda job: job[1].started)}
+    jobs = {folder: header for folder in _job_folders(base) if (header := _header(folder))}
+    counted = [header for folder, header in jobs.items() if not folder.is_relative_to(base / TRIALS_FOLDER)]
+    newest = {(one.suite, one.cell): one.run for one in sorted(counted, key=lambda one: one.started)}
+    used = {
+        folder: (folder / JOURNAL).stat().st_mtime
+        for folder, header in jobs.items()
+        if header.run != newest.get((header.suite, header.cell))
+    }
+    used.update((folder, folder.stat().st_mtime) for folder in _folders_of_other_nodes(base))
     return [
-        Leftover(os.path.relpath(folder), _size(folder), used, functools.partial(_remove_job, folder, base))
-        for folder, header in jobs
-        if (used := (folder / JOURNAL).stat().st_mtime) < before
-        and header.run != newest[header.suite, header.cell]
+        Leftover(os.path.relpath(folder), _size(folder), last, functools.partial(_remove_job, folder, base))
+        for folder, last in used.items()
+        if last < before
     ]
 
 
@@ -62,6 +70,13 @@ def _job_folders(base: Path) -> Iterator[Path]:
         if depth == 3 or JOURNAL in files:
             folders.clear()
         folders.sort()
+
+
+def _folders_of_other_nodes(base: Path) -> Iterator[Path]:
+    """They have no journal, since node 0 writes that."""
+    for mark in sorted(base.glob(f"*/*/{OTHER_NODE}")):
+        if not (mark.parent.is_symlink() or mark.parent.parent.is_symlink()):
+            yield mark.parent
 
 
 def _header(folder: Path) -> JobStarted | None:

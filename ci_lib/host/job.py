@@ -134,6 +134,8 @@ def join(request: Request, run: Run, nodes: Nodes) -> Iterator[Event]:
                 log.unlink()
             for empty in filter(Path.exists, (folder / "logs", folder)):
                 empty.rmdir()
+        with contextlib.suppress(OSError):  # unless it was empty, and is gone
+            (folder / results.OTHER_NODE).touch()
 
 
 def _remember_imports(suite: str, learned: Learned, run: Run) -> None:

@@ -19,6 +19,7 @@ from ci_lib.platforms.variables import ci_job
 DEFAULT_BASE = "ci-results"
 DURATIONS = "durations.json"
 IMPORTS = "imports.json"
+OTHER_NODE = ".ci-lib-node"  # marks the folder of a job whose journal is on node 0
 _MOST_SECONDS = 1e9
 Durations = dict[str, dict[str, float]]  # seconds, by suite and test
 

@@ -14,6 +14,8 @@ from ci_lib.model.events import EVENTS, FORMAT, JOURNAL, Collected, Fault, JobSt
 from ci_lib.model.results.job_record import JobRecord
 from ci_lib.model.results.records import Fate, RankResult
 
+TRIALS_FOLDER = "bisect"  # its jobs ran on other commits, so they say nothing about this one
+
 
 def find(folders: Iterable[Path]) -> list[Path]:
     journals = []
@@ -26,6 +28,8 @@ def find(folders: Iterable[Path]) -> list[Path]:
             if JOURNAL in files:
                 journals.append(Path(parent, JOURNAL))
                 children.clear()  # the files that tests left are not ours to read
+            elif TRIALS_FOLDER in children and not Path(parent, TRIALS_FOLDER, JOURNAL).exists():
+                children.remove(TRIALS_FOLDER)
     return sorted(set(journals))
 
 

@@ -124,3 +124,12 @@ def test_the_reports_commands_reproduce_and_bisect_a_matrix_jobs_failure(project
     )
     assert project.run(*reproduce).outcomes == {"test_a": "failure"}
     assert f"first bad: {commits[1]}" in project.run(*find).output
+
+
+def test_trials_are_no_results_of_the_checkout(project):
+    project.write("pipelines/ci.yml", "version: 1\nsuites: {bisect: {tests: test_a.py}}")
+    commits = history(project, [GOOD, BAD])
+    assert project.run("run", "bisect").code == 1
+    assert bisect(project, commits[0], "--suite", "bisect")[1]["first_bad"] == commits[1]
+    assert project.run("report").code == 1
+    assert project.run("run", "bisect", "--failed").code == 1

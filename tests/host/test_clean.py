@@ -1,5 +1,8 @@
+import math
 import os
 
+from ci_lib.host.cleaning import old_results
+from ci_lib.host.results import OTHER_NODE
 from tests.reports.nights import write_job
 
 
@@ -36,3 +39,15 @@ def test_clean_shows_first_and_removes_only_old_results(project):
     assert gone == {"mixed", "old"}
     assert not (base / "old").exists()
     assert [path.name for path in (base / "mixed").iterdir()] == ["notes.txt"]
+
+
+def test_trials_and_other_nodes_leave_nothing_that_stays(tmp_path):
+    write_job(tmp_path, [], run="last")
+    write_job(tmp_path / "bisect", [], run="trial")
+    for name in ("unit.node1", "mine.node1"):
+        (tmp_path / "far" / name).mkdir(parents=True)
+    (tmp_path / "far/unit.node1" / OTHER_NODE).touch()
+    for leftover in old_results(tmp_path, before=math.inf):
+        leftover.remove()
+    assert [path.name for path in tmp_path.glob("[bf]*/*") if path.is_dir()] == ["mine.node1"]
+    assert list(tmp_path.glob("last/*/journal.jsonl"))
