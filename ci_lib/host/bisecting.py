@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from ci_lib.reports.nightly.signatures import signature
 
 TRIALS: Codec[Trial] = Codec(Trial)
 _HANGS = (FailureKind.TIMED_OUT, FailureKind.DEADLOCK)
+_LINE = re.compile(r"\.py:\d+")
 
 
 class NotRunnable(Exception):
@@ -30,14 +32,18 @@ def read_trials(path: Path) -> list[Trial]:
     return trials
 
 
+def _is_same_failure(one: str, other: str) -> bool:
+    """Any commit may move a line, so its number does not count."""
+    return signature("", _LINE.sub(".py", one)) == signature("", _LINE.sub(".py", other))
+
+
 def judge(index: int, job: JobRecord, wanted: str) -> Trial:
     """`wanted` is the cause of the bad end's failure, once that is known."""
     verdicts = [attempt for attempts in job.attempts.values() for attempt in attempts] or job.verdicts()
     bad = [one for one in (*verdicts, *job.verdicts()) if one.outcome.is_bad or one.is_quarantined_failure]
     for verdict in (one for one in bad if not one.infrastructure and one.kind is not FailureKind.NO_RESULT):
-        cause = signature(verdict.test, verdict.cause)
-        if verdict.kind in _HANGS or not wanted or cause == wanted:
-            return Trial(index, FAILED, cause)
+        if verdict.kind in _HANGS or not wanted or _is_same_failure(verdict.cause, wanted):
+            return Trial(index, FAILED, verdict.cause)
     if bad:
         return Trial(index, SET_ASIDE, bad[0].message)
     if any(verdict.outcome is Outcome.PASSED for verdict in verdicts):

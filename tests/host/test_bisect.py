@@ -84,6 +84,16 @@ def test_another_failure_is_set_aside_and_the_ends_are_checked(project):
         assert (ran.code, words in ran.output) == (2, True)
 
 
+def test_a_failure_that_moves_to_another_line_is_the_same_failure(project):
+    crash = "import os\ndef f(): os.abort()"
+    commits = history(project, [GOOD, crash, f"import sys\n{crash}"])
+    ran = project.run("bisect", TEST, "--good", commits[0])
+    assert (ran.code, f"first bad: {commits[1]}" in ran.output) == (0, True)
+    assert "lab.py:2" in ran.output
+    assert "lab.py:3" in ran.output
+    assert "#" not in ran.output
+
+
 def test_it_resumes(project):
     waiting = """
         import os, signal
