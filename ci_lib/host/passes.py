@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ci_lib.host.databases import Format, Unusable
+from ci_lib.model.garbage import collector_paused
 from ci_lib.model.ipc.codec import from_plain, to_plain
 from ci_lib.model.passes import MOST_PER_BATCH, Blob, Pass, Passes
 
@@ -28,7 +29,7 @@ def read(path: Path, job: Job) -> Passes:
     """A file that is not there is no record yet."""
     if not path.exists():
         return Passes()
-    with FORMAT.reading(path) as database:
+    with FORMAT.reading(path) as database, collector_paused():
         return _read(database, job) if FORMAT.has_tables(database) else Passes()
 
 

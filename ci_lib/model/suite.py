@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Optional
 
+from ci_lib.model.garbage import collector_paused
 from ci_lib.model.gates import Gate
 from ci_lib.model.ipc.codec import Codec
 from ci_lib.model.ipc.import_log import Learned
@@ -200,4 +201,16 @@ class JobSpec:
     nodes: Optional[Nodes] = None
 
 
-SPECS: Codec[JobSpec] = Codec(JobSpec)
+class _SpecCodec(Codec[JobSpec]):
+    """A spec may hold a large record of passes."""
+
+    def encode(self, record: JobSpec) -> bytes:
+        with collector_paused():
+            return super().encode(record)
+
+    def decode(self, line: bytes) -> JobSpec:
+        with collector_paused():
+            return super().decode(line)
+
+
+SPECS = _SpecCodec(JobSpec)

@@ -52,6 +52,8 @@ def replacing_folder(old: str, new: str) -> Callable[[bytes], bytes]:
 
 
 def to_plain(value: Any) -> Any:
+    if type(value) in (str, float, int):  # most values, so they are asked for first
+        return value
     if isinstance(value, Enum):
         return value.value
     if isinstance(value, (tuple, list)):
@@ -59,11 +61,8 @@ def to_plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: to_plain(item) for key, item in value.items()}
     if dataclasses.is_dataclass(value):
-        fields = (
-            (name, getattr(value, name), default)
-            for name, default in _defaults(typing.cast(Any, type(value)))
-        )
-        return {name: to_plain(item) for name, item, default in fields if item != default}
+        fields = _defaults(typing.cast(Any, type(value)))
+        return {name: to_plain(item) for name, default in fields if (item := getattr(value, name)) != default}
     return value
 
 

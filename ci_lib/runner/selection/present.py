@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import fnmatch
 import functools
-import gc
 import glob
 import hashlib
 import importlib.util
@@ -19,6 +18,7 @@ from ci_lib.decisions.selection import checking, keys
 from ci_lib.decisions.selection.outline import Outline
 from ci_lib.decisions.selection.usage import Sources
 from ci_lib.imports import kinds
+from ci_lib.model.garbage import collector_paused
 from ci_lib.model.ipc import input_log
 from ci_lib.model.ipc.input_log import ABSENT, FOLDER
 
@@ -91,13 +91,10 @@ class Present:
                 source = importlib.util.decode_source(file.read_bytes())
             except (OSError, SyntaxError, ValueError):  # what cannot be parsed changes as a whole
                 source = f"? {content_of(str(file))}"
-            gc.disable()  # a syntax tree has no cycles, and the collector would take longer than the parser
-            try:
-                is_package = file.stem == "__init__"
-                place = file.parent if is_package else file
+            is_package = file.stem == "__init__"
+            place = file.parent if is_package else file
+            with collector_paused():
                 self.sources.add(path, Outline(source, f"{place.parent.name}.{place.stem}", is_package))
-            finally:
-                gc.enable()
         return self.sources.outlines[path]
 
     def acts_on_import(self, path: str) -> bool:
