@@ -1,4 +1,4 @@
-"""Which imports are done once, and that no test can tell. The libraries here are made up, so torch is not needed."""
+"""Which imports are done once, and that no test can tell. The libraries here are made up."""
 
 import json
 import textwrap
@@ -344,3 +344,22 @@ def test_setuptools_may_change_the_distutils_that_it_ships(by, counts):
     bindings.note(module.__name__, module)
     module.Command = type("Command", (), {"__module__": by})
     assert bool(list(bindings.replaced({by}, default=""))) == counts
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("source", "is_cold"),
+    [
+        ("SEEN = 'ours'", False),
+        ("import torch\nSEEN = torch.compile.__name__", True),
+        ("import helper\nSEEN = helper.seen()", True),
+    ],
+)
+def test_a_change_to_torch_matters_only_to_a_library_that_can_see_it(project, library, source, is_cold):
+    library("helper", "import torch\ndef seen(): return torch.compile.__name__")
+    library("late", source)
+    script = "import torch, helper\ndef ours(): pass\ntorch.compile = ours\nimport late\n"
+    project.write("program.py", script + "assert late.SEEN == 'ours'")
+    write_tests(project, "import late\ndef test_a(): subprocess.check_call([sys.executable, 'program.py'])")
+    ran = project.run("test", "test_a.py")
+    assert (ran.code, "before it imported late" in ran.output) == (0, is_cold)

@@ -102,7 +102,7 @@ def reveal(name: str) -> bool:
                 del hidden[other]
             on_conflict(why)
             return False
-        if why := changed_variable(names, os.environ) or _changed_torch(names):
+        if why := changed_variable(names, os.environ) or _changed_torch(names, everything):
             on_conflict(why)
         sys.modules.update(zip(names, map(hidden.pop, names)))
         for other in names & detached:
@@ -224,8 +224,9 @@ def _moved(names: set[str], everything: frozenset[str]) -> str:
     return ""
 
 
-def _changed_torch(names: set[str]) -> str:
-    if names.isdisjoint(untrusted) or is_preloading:
+def _changed_torch(names: set[str], everything: frozenset[str]) -> str:
+    may_use_torch = "torch" in everything or "torch" not in traces
+    if names.isdisjoint(untrusted) or is_preloading or not may_use_torch:
         return ""
     what = side_effects.change_to_torch(traces)
     return f"the program changed {what} before it imported {min(names & untrusted)}" if what else ""
