@@ -21,6 +21,7 @@ class Trial:
     index: int
     outcome: str
     cause: str = ""  # of a failure, or why it is set aside
+    test: str = ""  # that failed
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from ci_lib.decisions.bisection import FAILED, PASSED, SET_ASIDE, Answer, Trial
 from ci_lib.model.errors import UsageError
 from ci_lib.model.ipc.codec import Codec
 from ci_lib.model.results.job_record import JobRecord
-from ci_lib.model.results.records import FailureKind, Outcome
+from ci_lib.model.results.records import FailureKind, Outcome, Verdict
 from ci_lib.reports.nightly.signatures import signature
 
 TRIALS: Codec[Trial] = Codec(Trial)
@@ -32,18 +32,19 @@ def read_trials(path: Path) -> list[Trial]:
     return trials
 
 
-def _is_same_failure(one: str, other: str) -> bool:
+def _is_same_failure(verdict: Verdict, wanted: Trial) -> bool:
     """Any commit may move a line, so its number does not count."""
-    return signature("", _LINE.sub(".py", one)) == signature("", _LINE.sub(".py", other))
+    found = signature(verdict.test, _LINE.sub(".py", verdict.cause))
+    return found == signature(wanted.test or verdict.test, _LINE.sub(".py", wanted.cause))
 
 
-def judge(index: int, job: JobRecord, wanted: str) -> Trial:
-    """`wanted` is the cause of the bad end's failure, once that is known."""
+def judge(index: int, job: JobRecord, wanted: Trial | None) -> Trial:
+    """`wanted` is the bad end's failure, once that is known."""
     verdicts = [attempt for attempts in job.attempts.values() for attempt in attempts] or job.verdicts()
     bad = [one for one in (*verdicts, *job.verdicts()) if one.outcome.is_bad or one.is_quarantined_failure]
     for verdict in (one for one in bad if not one.infrastructure and one.kind is not FailureKind.NO_RESULT):
-        if verdict.kind in _HANGS or not wanted or _is_same_failure(verdict.cause, wanted):
-            return Trial(index, FAILED, verdict.cause)
+        if verdict.kind in _HANGS or not wanted or _is_same_failure(verdict, wanted):
+            return Trial(index, FAILED, verdict.cause, verdict.test)
     if bad:
         return Trial(index, SET_ASIDE, bad[0].message)
     if any(verdict.outcome is Outcome.PASSED for verdict in verdicts):
@@ -78,7 +79,7 @@ class Search:
 
     def _check_ends(self) -> None:
         last = len(self._names) - 1
-        while not self._cause():
+        while not self._failure():
             if len(self.trials) >= bisection.MOST_AT_BAD_END:
                 raise UsageError(
                     f"The test passed {len(self.trials)} times at the bad end, {self._names[last]}."
@@ -91,12 +92,12 @@ class Search:
         if (trial := self._try(index)).outcome == SET_ASIDE:
             raise UsageError(f"The {end} end, {self._names[index]}, cannot be judged: {trial.cause}")
 
-    def _cause(self) -> str:
-        return next((trial.cause for trial in self.trials if trial.outcome == FAILED), "")
+    def _failure(self) -> Trial | None:
+        return next((trial for trial in self.trials if trial.outcome == FAILED), None)
 
     def _try(self, index: int) -> Trial:
         try:
-            trial = judge(index, self._run(index), self._cause())
+            trial = judge(index, self._run(index), self._failure())
         except NotRunnable as error:
             trial = Trial(index, SET_ASIDE, str(error))
         self.trials.append(trial)

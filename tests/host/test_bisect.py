@@ -23,9 +23,9 @@ def git(project, *words):
     return subprocess.check_output(["git", *identity, *words], cwd=project.folder, text=True).strip()
 
 
-def history(project, sources, file="lab.py"):
+def history(project, sources, file="lab.py", more_tests=""):
     git(project, "init", "--quiet")
-    project.write("test_a.py", "import lab\ndef test_a(): assert lab.f() == 1")
+    project.write("test_a.py", f"import lab\ndef test_a(): assert lab.f() == 1\n{more_tests}")
     commits = []
     for source in sources:
         project.write(file, source)
@@ -92,6 +92,14 @@ def test_a_failure_that_moves_to_another_line_is_the_same_failure(project):
     assert "lab.py:2" in ran.output
     assert "lab.py:3" in ran.output
     assert "#" not in ran.output
+
+
+def test_in_a_whole_file_the_assertion_of_another_test_is_another_failure(project):
+    sources = [f"{GOOD}\nG = 1", f"{GOOD}\nG = 2", f"{BAD}\nG = 1"]
+    commits = history(project, sources, more_tests="def test_b(): assert int(lab.G) == 1")
+    ran = project.run("bisect", "test_a.py", "--good", commits[0], "--json")
+    found = json.loads(ran.output.splitlines()[-1])
+    assert (ran.code, found["suspects"], list(found["set_aside"])) == (1, commits[1:], [commits[1]])
 
 
 def test_it_resumes(project):
