@@ -353,6 +353,9 @@ def test_setuptools_may_change_the_distutils_that_it_ships(by, counts):
         ("SEEN = 'ours'", False),
         ("import torch\nSEEN = torch.compile.__name__", True),
         ("import helper\nSEEN = helper.seen()", True),
+        ("import importlib\nSEEN = importlib.import_module('torch').compile.__name__", True),
+        ("import sys\nSEEN = sys.modules['torch'].compile.__name__ if 'torch' in sys.modules else ''", True),
+        ("import sys\nSEEN = (torch := sys.modules.get('torch')) and torch.compile.__name__", True),
     ],
 )
 def test_a_change_to_torch_matters_only_to_a_library_that_can_see_it(project, library, source, is_cold):

@@ -11,6 +11,7 @@ import contextlib
 import functools
 import importlib.util
 import os
+import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -225,11 +226,21 @@ def _moved(names: set[str], everything: frozenset[str]) -> str:
 
 
 def _changed_torch(names: set[str], everything: frozenset[str]) -> str:
-    may_use_torch = "torch" in everything or "torch" not in traces
-    if names.isdisjoint(untrusted) or is_preloading or not may_use_torch:
+    if names.isdisjoint(untrusted) or is_preloading or not (what := side_effects.change_to_torch(traces)):
         return ""
-    what = side_effects.change_to_torch(traces)
-    return f"the program changed {what} before it imported {min(names & untrusted)}" if what else ""
+    may_import_torch = "torch" in everything or "torch" not in traces
+    if may_import_torch or any(_looks_up_torch(traces[name].origin or "") for name in everything & untrusted):
+        return f"the program changed {what} before it imported {min(names & untrusted)}"
+    return ""
+
+
+def _looks_up_torch(file: str) -> bool:
+    """A look into `sys.modules` cannot be watched, so the source is searched for one."""
+    try:
+        with open(file, "rb") as source:
+            return re.search(rb"modules\W+(get\W+)?torch\b", source.read()) is not None
+    except OSError:
+        return True
 
 
 def _is_usual_finder(finder: object) -> bool:
