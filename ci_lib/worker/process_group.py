@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import itertools
+import os
 import sys
 from time import sleep  # by name: tests patch the module
 from typing import Any
@@ -65,6 +66,9 @@ class Membership:
     def join(self) -> World:
         """Makes the group, unless the last test left it standing."""
         task, rank = self._task, self._task.rank or 0
+        # pytest sets this next. Adding a variable then could move libc's list of them, and crash one of the
+        # backend's new threads in `getenv`. A new value for an existing variable moves nothing.
+        os.environ["PYTEST_CURRENT_TEST"] = ""
         device = set_device(task, task.local_rank)
         if not dist.is_initialized():
             self._store = self._store or self._open_store()

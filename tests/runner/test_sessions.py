@@ -386,3 +386,28 @@ def test_xdists_controller_hears_from_its_workers(project):
         "test_a": "passed",
         "(session)": "error",
     }
+
+
+def test_no_variable_is_added_once_the_group_has_started_its_threads(project):
+    """Adding one may move libc's list of them, which crashes a native thread that is in `getenv`."""
+    project.write(
+        "test_a.py",
+        """
+        import os, pytest, torch.distributed as dist
+
+        init, names = dist.init_process_group, set()
+        def noted_init(*args, **kwargs):
+            names.update(os.environ)
+            init(*args, **kwargs)
+        dist.init_process_group = noted_init
+
+        @pytest.fixture
+        def current(): return os.environ["PYTEST_CURRENT_TEST"]
+
+        @pytest.mark.ranks(2)
+        def test_a(current):
+            assert set(os.environ) - names == set()
+            assert current == "test_a.py::test_a (setup)"
+        """,
+    )
+    assert project.run("test", "test_a.py").outcomes == {"test_a": "passed"}
