@@ -10,7 +10,7 @@ from typing import Any
 from ci_lib import __version__
 from ci_lib.model.durations import parse_duration
 from ci_lib.model.errors import UsageError, suggest
-from ci_lib.model.options import Option, OptionKind, flag_of
+from ci_lib.model.options import AUTO, Option, OptionKind, flag_of
 from ci_lib.model.suite import LAUNCHERS, OPTIONS, Suite
 
 DEFAULT_PIPELINE = "pipelines"
@@ -264,6 +264,7 @@ def _reading(option: Option) -> dict[str, Any]:
         return {"action": "store_true", "default": None}
     readers = {
         OptionKind.COUNT: _number(*option.limits),
+        OptionKind.COUNT_OR_AUTO: _number(*option.limits, or_auto=True),
         OptionKind.SECONDS: _seconds,
         OptionKind.BACKEND: _backend,
         OptionKind.LAUNCHER: _one_of(LAUNCHERS),
@@ -291,10 +292,15 @@ def _one_of(choices: Sequence[str]) -> Callable[[str], str]:
     return check
 
 
-def _number(least: int, most: int) -> Callable[[str], int]:
+def _number(least: int, most: int, or_auto: bool = False) -> Callable[[str], int]:
     def check(text: str) -> int:
+        if or_auto and text == "auto":
+            return AUTO
         if not text.isdecimal() or not least <= int(text) <= most:
-            raise argparse.ArgumentTypeError(f"takes a whole number from {least} to {most}, not {text!r}")
+            auto = "auto, or " if or_auto else ""
+            raise argparse.ArgumentTypeError(
+                f"takes {auto}a whole number from {least} to {most}, not {text!r}"
+            )
         return int(text)
 
     return check

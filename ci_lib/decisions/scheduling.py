@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ci_lib.model.scheduling.batches import Batch, Style
@@ -24,7 +24,7 @@ class Demand:
 @dataclass(frozen=True)
 class Capacity:
     cores: int
-    jobs: int | None = None  # the most batches at once
+    jobs: int | None = None  # the most batches at once, or AUTO. None: unmarked ones keep pytest's order
     installed: int = 0  # devices
     usable: int = 0  # of those: healthy, and not busy outside ci-lib
     widest: int = 0  # the most of those that one process group can have, if that is not all
@@ -39,10 +39,14 @@ class Queued:
     batch: Batch
     devices: int
     demand: Demand
+    keeps_order: bool = (
+        False  # it starts when all before it have ended, and none after it starts until it ends
+    )
+    may_overlap: bool = False  # with another batch
 
     @property
     def is_alone(self) -> bool:
-        return self.batch[0].alone
+        return self.keeps_order or self.batch[0].alone
 
 
 @dataclass(frozen=True)
@@ -70,22 +74,43 @@ def queued(batch: Batch, seconds: float, capacity: Capacity, threads: int, start
         width = min(capacity.cores, ranks * threads)
     else:
         width = min(capacity.cores, first.processes * threads)
-    return Queued(batch, devices, Demand(max(width, capacity.room) if first.alone else width, seconds))
+    keeps_order = capacity.jobs is None and not first.style.is_marked
+    if first.alone or keeps_order:
+        width = max(width, capacity.room)
+    return Queued(batch, devices, Demand(width, seconds), keeps_order)
 
 
 def in_order(queue: Sequence[Queued], capacity: Capacity) -> list[Queued]:
-    """Where only one can run at a time, pytest's order is kept."""
-    if capacity.jobs == 1 or capacity.room <= 1:
+    """Sorts the batches that lie between those that keep pytest's order, and says which of them may overlap."""
+    if capacity.jobs == 1:
         return list(queue)
-    return sorted(queue, key=lambda one: priority(one.demand, capacity.room))
+    ordered: list[Queued] = []
+    for keeps_order, entries in itertools.groupby(queue, lambda entry: entry.keeps_order):
+        stretch = list(entries)
+        if not keeps_order and capacity.room > 1:
+            stretch.sort(key=lambda entry: priority(entry.demand, capacity.room))
+        widths = sorted(entry.demand.width for entry in stretch if not entry.is_alone)
+        for entry in stretch:
+            other = widths[1:2] if widths[:1] == [entry.demand.width] else widths[:1]
+            fits = bool(other) and entry.demand.width + other[0] <= (capacity.installed or capacity.room)
+            ordered.append(replace(entry, may_overlap=fits and not entry.is_alone))
+    return ordered
 
 
-def may_overlap(queue: Sequence[Queued], capacity: Capacity) -> bool:
-    """Whether any two of the batches could ever run side by side."""
-    narrowest = sorted(one.demand.width for one in queue)[:2]
-    return (
-        capacity.jobs != 1 and len(narrowest) > 1 and sum(narrowest) <= (capacity.installed or capacity.room)
-    )
+def duration(queue: Sequence[Queued], capacity: Capacity) -> float:
+    """How long the batches would take, if each took just its expected time."""
+    waiting, now = in_order(queue, capacity), 0.0
+    running: list[tuple[Queued, float]] = []
+    while waiting or running:
+        if (index := choose(waiting, running, capacity, now)) is not None:
+            running.append((waiting.pop(index), now))
+        elif running:
+            running.sort(key=lambda pair: pair[1] + pair[0].demand.seconds)
+            entry, started = running.pop(0)
+            now = started + entry.demand.seconds
+        else:  # too few devices are usable, so it would wait for more
+            now += waiting.pop(0).demand.seconds
+    return now
 
 
 def choose(
@@ -95,13 +120,22 @@ def choose(
     room = capacity.room
     if (capacity.jobs and len(running) >= capacity.jobs) or any(one.is_alone for one, _ in running):
         return None
-    # What needs more devices than are usable now waits until the end.
-    fitting = ((index, one) for index, one in enumerate(queue) if one.devices <= room)
-    nearest = list(itertools.islice(fitting, _LOOKAHEAD if running else 1))
+    nearest = list(itertools.islice(_candidates(queue, room), _LOOKAHEAD if running else 1))
     demands = [replace(one.demand, width=room) if one.is_alone else one.demand for _, one in nearest]
     left = [replace(one.demand, seconds=one.demand.seconds - (now - started)) for one, started in running]
     chosen = next_to_start(demands, left, room)
     return None if chosen is None else nearest[chosen][0]
+
+
+def _candidates(queue: Sequence[Queued], room: int) -> Iterator[tuple[int, Queued]]:
+    """A batch that needs more devices than are usable now waits until the end, unless it keeps its order."""
+    is_first = True
+    for index, entry in enumerate(queue):
+        if entry.devices <= room and (is_first or not entry.keeps_order):
+            yield index, entry
+            is_first = False
+        if entry.keeps_order:
+            return
 
 
 def keep_waiting(wait: DeviceWait | None, patience: float, now: float) -> tuple[DeviceWait, WaitStep]:

@@ -39,6 +39,8 @@ suites:
     tests: {tests}
     ranks: 2  # for tests with a bare @pytest.mark.ranks
     fallback_packages: {packages}  # for the CPU job in CI
+    # To run files side by side, if no test depends on the files or ports of another:
+    # jobs: auto
     # To ask for NPUs, and to run on CPU where there are none:
     # backend: hccl
     # fallback: gloo

@@ -123,7 +123,7 @@ def _across_nodes(request: Request, invocation: Invocation) -> Request:
     if invocation.lead:
         executor = functools.partial(invocation.lead, executor)
     executor = functools.partial(_checked_for_nodes, suite.records_passes, executor)
-    suite = replace(suite, jobs=1, private_folder=False, affected=False, audit_affected=False)
+    suite = replace(suite, jobs=1, affected=False, audit_affected=False)
     return replace(request, suite=suite, executor=executor)
 
 

@@ -69,6 +69,14 @@ class Started:
 
 
 @dataclass(frozen=True)
+class SetAside:
+    """An attempt at a test that is not its verdict."""
+
+    attempt: Verdict
+    why: str
+
+
+@dataclass(frozen=True)
 class Note:
     text: str
     warning: bool = False
@@ -96,7 +104,18 @@ class JobFinished:
 
 
 Event = Union[
-    JobStarted, Described, Collected, Started, Verdict, Note, Listed, Learned, Passes, Fault, JobFinished
+    JobStarted,
+    Described,
+    Collected,
+    Started,
+    Verdict,
+    SetAside,
+    Note,
+    Listed,
+    Learned,
+    Passes,
+    Fault,
+    JobFinished,
 ]
 EVENTS: Codec[Event] = Codec(Event)
 

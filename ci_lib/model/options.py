@@ -10,9 +10,12 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
+AUTO = 0  # in place of a count: as many as fit
+
 
 class OptionKind(Enum):
     COUNT = "N"
+    COUNT_OR_AUTO = "N|auto"
     SECONDS = "SECONDS"
     SWITCH = ""
     BACKEND = "BACKEND"

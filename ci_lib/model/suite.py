@@ -94,8 +94,8 @@ class Suite:
     )
     jobs: Optional[int] = option(
         None,
-        OptionKind.COUNT,
-        "How many tests may run at once. By default, as many as fit.",
+        OptionKind.COUNT_OR_AUTO,
+        "How many files and marked tests may run at once. By default, unmarked files run one at a time.",
         limits=(1, 1024),
     )
     threads: Optional[int] = option(
@@ -124,12 +124,6 @@ class Suite:
     )
     inputs: tuple[str, ...] = ()  # globs and $VARIABLES that the tests depend on, unseen
     preload: tuple[str, ...] = ()
-    private_folder: bool = option(
-        True,
-        OptionKind.SWITCH,
-        "Move what tests add to the top of the working folder to the results.",
-        has_flag=False,
-    )
     private_network: bool = option(
         False, OptionKind.SWITCH, "Give the processes of each test a network namespace.", has_flag=False
     )

@@ -28,6 +28,7 @@ from ci_lib.model.durations import parse_duration
 from ci_lib.model.errors import UsageError, suggest
 from ci_lib.model.gates import Gate
 from ci_lib.model.hardware.versions import COMPONENTS
+from ci_lib.model.options import AUTO
 from ci_lib.model.pipeline import Mount
 from ci_lib.model.suite import CLAIMED_AXES
 from ci_lib.pipeline import axes
@@ -130,14 +131,17 @@ def _filled(value: object) -> str:
     return _text(value).strip()
 
 
-def count(least: int, most: int, or_axis: bool = False) -> GetPydanticSchema:
+def count(least: int, most: int, or_axis: bool = False, or_auto: bool = False) -> GetPydanticSchema:
     """With `or_axis`, a placeholder such as {CHIPS} gives that axis's name."""
 
     def read(text: str) -> int | str:
         if or_axis and (found := re.fullmatch(r"\{(\w+)\}", text)):
             return found[1]
+        if or_auto and text.lower() == "auto":
+            return AUTO
         if not re.fullmatch(r"[0-9]{1,9}", text) or not least <= int(text) <= most:
-            raise UsageError(f"{text!r} does not fit here. Give a whole number from {least} to {most}.")
+            auto = "auto, or " if or_auto else ""
+            raise UsageError(f"{text!r} does not fit here. Give {auto}a whole number from {least} to {most}.")
         return int(text)
 
     return _scalar(read, {"type": ["integer", "string"], "minimum": least, "maximum": most})

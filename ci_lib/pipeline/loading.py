@@ -121,6 +121,11 @@ class _Loader:
         values["tests"], values["excluded"] = tests
         if isinstance(keys.ranks, str):
             values.update(ranks=None, ranks_axis=keys.ranks)
+        if keys.private_folder is not None:
+            self._problems.warn(
+                self._at((*path, "private_folder")),
+                "`private_folder` has no effect: what tests write stays where they wrote it. Remove it.",
+            )
         self._check_env((*path, "env"), keys.env)
         for pattern, override in keys.overrides.items():
             self._check_env((*path, "overrides", pattern, "env"), override.env)

@@ -160,6 +160,7 @@ class OverrideKeys(Model):
 def _type_of(option: Option) -> Any:
     return {
         OptionKind.COUNT: Annotated[int, count(*option.limits)],
+        OptionKind.COUNT_OR_AUTO: Annotated[int, count(*option.limits, or_auto=True)],
         OptionKind.SECONDS: Duration,
         OptionKind.SWITCH: Flag,
         OptionKind.BACKEND: Annotated[str, choice("backend", families.BACKENDS)],
@@ -196,6 +197,7 @@ class SuiteKeys(_OptionKeys):
     cwd: ExistingPath = key("The working folder of the tests. By default, the project's root.", "")
     inputs: Many[Text] = key("For `affected`: globs and $VARIABLES that only native code reads.", ())
     preload: Many[Text] = key("Modules for the warm parent to import.", ())
+    private_folder: Optional[Flag] = key("It has no effect. Remove it.")
 
     default: Optional[DefaultKeys] = key("The image and versions when no cell is named.")
     fallback_packages: Many[Source] = key("What pip installs to run on CPU.", HostedSuite.fallback_packages)

@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import os
+import secrets
+import shutil
+import tempfile
 import time
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -17,7 +22,9 @@ from ci_lib.host import provenance, results
 from ci_lib.model.errors import Exit
 from ci_lib.model.events import FORMAT, Collected, Described, Fault, JobFinished, JobStarted, Started
 from ci_lib.model.hardware.launchers import Launcher
-from ci_lib.model.ipc.protocol import Task, Test
+from ci_lib.model.ipc.protocol import Discarded, Message, Task, Test
+from ci_lib.model.results.records import RankResult
+from ci_lib.model.slugs import digest, slug
 from ci_lib.model.text import clip
 from ci_lib.pytest_plugin.gating import Gates
 from ci_lib.worker.plugins import markers, recorder
@@ -30,21 +37,30 @@ class Launched:
         self._tests, self._launcher, self._machine = tests, launcher, gates.machine
         self._family = gates.family
         self._started = time.monotonic()
-        self._recorder = recorder.Recorder(tell=lambda _: None)
+        self._recorder = recorder.Recorder(self._note_rerun)
+        self._reruns: list[RankResult] = []  # the failures of the present test that a plugin has retried
         self._membership: Any = None
         self._store = _meet(launcher)
         if launcher.rank == 0:
             self._store.set("run", results.new_run_name())
+            self._store.set("workdirs", f"ci-lib-{secrets.token_hex(8)}")
         self._run = self._store.get("run").decode()
+        # One name on every node, so the ranks that share a temporary folder share these too.
+        self._workdirs = Path(tempfile.gettempdir(), self._store.get("workdirs").decode())
+        self._setups: Counter[str] = Counter()  # by test
+        self._kept: Path | None = None
+
+    def _note_rerun(self, message: Message) -> None:
+        if isinstance(message, Discarded):
+            self._reruns.append(message.result)
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Iterator[None]:
         launcher, machine, config = self._launcher, self._machine, session.config
         config.pluginmanager.register(self._recorder)
         base = config.invocation_params.dir / results.DEFAULT_BASE
-        self._journal = results.Journal(
-            results.new_job_folder(base, self._run, f"pytest/rank{launcher.rank}")
-        )
+        folder = results.new_job_folder(base, self._run, f"pytest/rank{launcher.rank}")
+        self._journal, self._kept = results.Journal(folder), folder / "files"
         header = JobStarted(
             FORMAT, self._run, "pytest", time.time(), rank=launcher.rank, world_size=launcher.size
         )
@@ -62,18 +78,23 @@ class Launched:
     def pytest_runtest_protocol(self, item: pytest.Item) -> Iterator[None]:
         started = time.monotonic()
         self._journal.append(Started(item.nodeid))
+        self._reruns = []
         self._recorder.begin(item, self._launcher.rank)
         yield
         if self._membership:  # peers that still wait for this rank fail now, and all meet in a new group
             self._membership.close()
             self._membership = None
-        result = self._recorder.end()
         output = clip("".join(text for _, kind, text in item._report_sections if kind != "log"), 12_000)
-        verdict = joint_verdict(item.nodeid, [result])
-        # Hosts share no monotonic clock.
-        at = time.time() - (time.monotonic() - result.at)
-        result = replace(result, at=at, output=output if verdict.outcome.is_bad else "")
-        self._journal.append(replace(verdict, ranks=(result,), seconds=round(time.monotonic() - started, 3)))
+        for attempt, result in enumerate((*self._reruns, self._recorder.end()), 1):
+            verdict = joint_verdict(item.nodeid, [result])
+            # Hosts share no monotonic clock.
+            at = time.time() - (time.monotonic() - result.at)
+            ranks = (replace(result, at=at, output=output if verdict.outcome.is_bad else ""),)
+            seconds = round(time.monotonic() - started, 3)
+            reason = "a plugin ran it again" if attempt > 1 else ""
+            self._journal.append(
+                replace(verdict, ranks=ranks, seconds=seconds, attempt=attempt, reason=reason)
+            )
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         if self._tests[item].ranks is None:
@@ -85,6 +106,11 @@ class Launched:
         launcher, family = self._launcher, self._family
         task = Task("", "", "", rank=launcher.rank, local_rank=launcher.local_rank, world_size=launcher.size)
         task = replace(task, backend=family.backend, device_type=family.device_type, plugins=family.plugins)
+        self._setups[item.nodeid] += 1
+        workdir = self._workdirs / f"{slug(item.name, 100)}-{digest(item.nodeid)}-{self._setups[item.nodeid]}"
+        self._workdirs.mkdir(0o700, exist_ok=True)
+        workdir.mkdir(exist_ok=True)
+        task = replace(task, workdir=str(workdir))
         is_ours = not dist.is_initialized()  # a group that the suite has made is not ours to end
         membership = Membership(task, dist.PrefixStore(item.nodeid, self._store))
         self._membership = membership if is_ours else None
@@ -101,9 +127,21 @@ class Launched:
         with contextlib.suppress(RuntimeError):
             self._store.set(f"done{rank}", "")
             self._store.wait([f"done{other}" for other in (0, *others)], _PATIENCE)
+            self._keep_files()
             self._store.set(f"gone{rank}", "")
             if rank == 0:
                 self._store.wait([f"gone{other}" for other in others], timedelta(seconds=10))
+
+    def _keep_files(self) -> None:
+        """Moves what the tests have left in their work folders to the results. The first rank to try does."""
+        taken = self._workdirs.with_name(f"{self._workdirs.name}.{self._launcher.rank}")
+        with contextlib.suppress(FileNotFoundError):
+            self._workdirs.rename(taken)
+            for folder in (*taken.iterdir(), taken):
+                with contextlib.suppress(OSError):
+                    folder.rmdir()
+            if self._kept and taken.exists():
+                shutil.move(taken, self._kept)
 
 
 def _meet(launcher: Launcher) -> Any:

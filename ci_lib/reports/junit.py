@@ -9,6 +9,7 @@ from __future__ import annotations
 import xml.etree.ElementTree as ET
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from datetime import datetime, timezone
 
 import junit_xml
@@ -27,11 +28,15 @@ def render(job: JobRecord, strict: bool = False, folder: str = "") -> bytes:
     """`strict` leaves out what Jenkins's schema forbids. `folder` is the job's, from the project's root."""
     verdicts = job.verdicts()
     failures = sum(v.outcome.is_bad for attempts in job.attempts.values() for v in attempts)
+    failures += sum(event.attempt.outcome.is_bad for events in job.set_aside.values() for event in events)
     limit = max(_LEAST_PER_TEXT, min(_MOST_PER_TEXT, _TEXT_PER_FILE // (2 * failures or 1)))
     warned = sum(bool(verdict.warnings) for verdict in verdicts)
     names: Counter[tuple[str, str]] = Counter()
     cases = [_case(verdict, job, names, limit, folder) for verdict in verdicts]
     for case, verdict in zip(cases, verdicts):
+        if history := _history(verdict.test, job):
+            share = min(_MOST_PER_TEXT, max(_LEAST_PER_TEXT, _TEXT_PER_FILE // (2 * len(verdicts))))
+            case.stdout = "\n".join(filter(None, (case.stdout, printable(clip(history, share)))))
         if verdict.warnings:
             case.stderr = printable(
                 clip("\n".join(verdict.warnings), min(_MOST_PER_TEXT, _WARNINGS_PER_FILE // warned))
@@ -106,10 +111,35 @@ def _case(
     return case
 
 
+def _history(test: str, job: JobRecord) -> str:
+    """A line for each attempt, if there were several."""
+    attempts, set_aside = job.attempts.get(test, []), job.set_aside.get(test, [])
+    if len(attempts) < 2 and not set_aside:
+        return ""
+    lines = [f"set aside, since {event.why}: {_in_brief(event.attempt)}" for event in set_aside]
+    lines += (f"attempt {number}: {_in_brief(attempt)}" for number, attempt in enumerate(attempts, 1))
+    return "\n".join(["--- attempts ---", *lines])
+
+
+def _in_brief(attempt: Verdict) -> str:
+    text = f"{attempt.outcome.value} in {attempt.seconds:.2f} s"
+    if attempt.reason:
+        text += f" ({attempt.reason})"
+    return f"{text}: {attempt.message}" if attempt.message else text
+
+
 def _add_earlier_attempts(element: ET.Element, last: Verdict, job: JobRecord, limit: int) -> None:
     """In Surefire's elements, which Jenkins reads."""
-    for attempt in job.attempts.get(last.test, [])[:-1]:
-        tag = "rerun" if last.outcome.is_bad else "flaky"
+    earlier = [
+        ("rerun", replace(event.attempt, message=f"{event.attempt.message} (set aside, since {event.why})"))
+        for event in job.set_aside.get(last.test, [])
+        if event.attempt.outcome.is_bad
+    ]
+    earlier += (
+        ("rerun" if last.outcome.is_bad else "flaky", attempt)
+        for attempt in job.attempts.get(last.test, [])[:-1]
+    )
+    for tag, attempt in earlier:
         tag += "Failure" if attempt.outcome is Outcome.FAILED else "Error"
         child = ET.SubElement(element, tag, type=attempt.outcome.value, message=printable(attempt.message))
         ET.SubElement(child, "stackTrace").text = printable(clip(account(attempt, job), limit))

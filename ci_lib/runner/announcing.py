@@ -43,9 +43,6 @@ def announce(job: JobContext, found: Discovery, choosing: Choosing | None) -> li
     cases = [
         replace(case, why_cold=why) if (why := job.learning.why_cold(case.file)) else case for case in cases
     ]
-    if job.collection.effects.moves_files and job.folder.wants_covers(is_side_by_side=True):
-        moving = job.collection.effects.moves_files
-        cases = [replace(case, is_plain=True, alone=True) if case.file in moving else case for case in cases]
     uncollected = list(found.uncollected.values())
     everything = [*(verdict.test for verdict in uncollected), *(case.id for case in cases)]
     are_files = suite.launch == "script"  # whose tests are not known yet

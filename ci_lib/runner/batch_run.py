@@ -8,13 +8,12 @@ import time
 from collections import deque
 from dataclasses import replace
 from itertools import takewhile
-from typing import Any
 
-from ci_lib.decisions import interference, reuse
+from ci_lib.decisions import reuse
 from ci_lib.decisions.joint_verdict import joint_verdict
 from ci_lib.devices import gates
 from ci_lib.model.errors import InfrastructureError
-from ci_lib.model.events import Collected, Started
+from ci_lib.model.events import Collected, SetAside, Started
 from ci_lib.model.ipc.protocol import Collection, Ready, RunAhead, RunTest, Task
 from ci_lib.model.results import verdicts
 from ci_lib.model.results.records import Fate, Outcome, Phase, RankResult, Verdict
@@ -37,10 +36,10 @@ from ci_lib.runner.gangs.gang import Gang, Lease
 from ci_lib.runner.gangs.judging import explained, judge, judge_late, lost_evidence, why_still_taken
 from ci_lib.runner.gangs.supervision import Supervision
 from ci_lib.runner.gangs.workers import Worker
-from ci_lib.runner.gangs.workspace import Workspace
 from ci_lib.runner.one_off_gangs import OneOffGang
 
 _MANY_TESTS, _REST_SECONDS = 100, 0.03
+_REPEATED = "it ran again for what it leaves to the later tests of its file"
 
 
 class BatchRun:
@@ -51,12 +50,12 @@ class BatchRun:
         lease: Lease,
         held: HeldDevices,
         batch: Batch,
-        is_side_by_side: bool,
+        neighbours: set[str] | None,
     ) -> None:
+        """`neighbours` grows by the files that run beside this batch. It is None if none can."""
         self._held = held
         self._job, self._keepers, self._lease, self._first = job, keepers, lease, batch[0]
-        self._is_side_by_side = is_side_by_side and not batch[0].alone
-        self._is_covered = not batch[0].is_plain and job.folder.wants_covers(self._is_side_by_side)
+        self._neighbours = neighbours
         self._label = batch[0].id if len(batch) == 1 else batch[0].id.partition("::")[0]
         self._pending = deque(batch)
         self._is_retry = False  # the next test has failed, and needs a new gang
@@ -69,27 +68,14 @@ class BatchRun:
 
     async def run(self, first_session: OneOffGang | None = None) -> Batch:
         """Returns the cases that must run again in other surroundings. `first_session` is the gang to begin on."""
-        job = self._job
         while not self._is_done():
-            is_whole = self._is_whole
             keeper = first_session.keeper if first_session else await self._borrow_keeper()
-            workspace = Workspace(
-                job, self._label, keeper.cover, self._is_side_by_side or job.folder.has_other_runs
-            )
-            try:
-                while True:
-                    await self._run_gang(keeper, workspace, first_session.gang if first_session else None)
-                    first_session = None
-                    if not self._is_done() and not await self._held.until_free():
-                        self._put_off = tuple(self._pending) or (self._first,)
-                        self._pending.clear()
-                    # A retry must not stumble on what the failure left.
-                    needs_new_place = self._is_retry or self._is_whole != is_whole
-                    if needs_new_place or not keeper.worker.is_connected or self._is_done():
-                        break
-            finally:
-                workspace.close()
+            await self._run_gang(keeper, first_session.gang if first_session else None)
+            first_session = None
             await self._keepers.take_back(keeper)
+            if not self._is_done() and not await self._held.until_free():
+                self._put_off = tuple(self._pending) or (self._first,)
+                self._pending.clear()
         return self._put_off
 
     def _give(self, verdict: Verdict) -> Verdict:
@@ -99,7 +85,7 @@ class BatchRun:
 
     async def _borrow_keeper(self) -> Keeper:
         return await self._keepers.for_batch(
-            tuple(self._pending), self._lease, self._is_covered, self._is_whole or bool(self._first.env)
+            tuple(self._pending), self._lease, self._is_whole or bool(self._first.env)
         )
 
     def _is_done(self) -> bool:
@@ -125,18 +111,18 @@ class BatchRun:
 
     # One gang
 
-    async def _new_gang(self, workspace: Workspace) -> Gang:
+    async def _new_gang(self) -> Gang:
         job, first = self._job, self._first
         if job.peers and first.nodes > 1:
             return await job.peers.gang_for_batch(
-                job, self._lease, self._label, workspace.workdir, tuple(self._pending), self._is_whole
+                job, self._lease, self._label, tuple(self._pending), self._is_whole
             )
-        return Gang(job, self._lease, self._label, workspace.workdir, first.is_plain)
+        return Gang(job, self._lease, self._label, has_own_tmpdir=self._neighbours is not None)
 
-    async def _run_gang(self, keeper: Keeper, workspace: Workspace, started: Gang | None) -> None:
+    async def _run_gang(self, keeper: Keeper, started: Gang | None) -> None:
         job = self._job
-        gang = started or await self._new_gang(workspace)
-        self._passed, self._has_failed, self._workspace = {}, False, workspace
+        gang = started or await self._new_gang()
+        self._passed, self._has_failed, is_orderly = {}, False, False
         self.gangs.append(gang.scratch)
         self._ledger = Ledger(gang)
         try:
@@ -159,7 +145,7 @@ class BatchRun:
                     "keeps all programs apart, and so does --jobs 1."
                 )
         finally:
-            gang.clean_up(is_first_session=bool(started))
+            gang.clean_up(bool(started), is_orderly)
         if self._has_failed and not any(verdict.outcome.is_bad for verdict in self.given):
             self.given.append(verdicts.without_result(self._label, "it failed outside its tests"))
 
@@ -197,19 +183,19 @@ class BatchRun:
         self._repeat_passed()
 
     def _repeat_passed(self) -> None:
+        job = self._job
+        for case, verdict in self._passed.values():
+            if not case.is_repeat and not job.verdicts[case.id].outcome.is_bad:
+                job.set_aside(verdict, "its process failed after its tests, and a retry runs them all")
         self._pending.extendleft(reversed([case for case, _ in self._passed.values()]))
         self._is_retry = True
 
     async def _finish(self, gang: Gang, is_first_session: bool = False) -> None:
-        folder, folder_use = self._job.folder, self._workspace.folder_use
-        made_by_tests = folder.new_entries() if folder_use and not folder_use.had_company else None
         is_whole = is_first_session and not self._pending
         if (
             not self._pending or len(gang.workers) == 1
         ):  # or else a teardown may wait for a rank that has none
             self._has_failed |= not await session_ends.finish(gang, self._label, is_whole=is_whole)
-        if made_by_tests is not None and folder_use and not folder_use.had_company:
-            folder.leave_in_place(folder.new_entries() - made_by_tests)
 
     def _tasks(self, gang: Gang, keeper: Keeper) -> list[Task]:
         owns_cache = self._keepers.first_session is None
@@ -284,6 +270,8 @@ class BatchRun:
             if not reuse.can_run_another(case.style, after, blames_child) or self._is_retry:
                 return reuse.can_exit_in_order(case.style, after)
             gang.mark_logs()
+            if case.style is Style.REUSED and self._pending:
+                gang.new_workdir(self._pending[0].id)
         return True
 
     def _allow_running_ahead(self, gang: Gang, keeper: Keeper) -> None:
@@ -363,23 +351,30 @@ class BatchRun:
         if timeout < case.timeout and any(result.fate is Fate.TIMED_OUT for result in verdict.ranks):
             hint = f"That was what was left of its file's limit, {job.suite.file_timeout:g} s."
             verdict = replace(verdict, hints=(*verdict.hints, hint))
+        if verdict.outcome.is_bad and self._neighbours and job.suite.jobs is not None:
+            verdict = verdicts.beside(verdict, sorted(self._neighbours))
         if step.ahead or not (self._starts_again(verdict, gang) or self._is_put_off(case, verdict, gang)):
             job.stop = job.stop or step.stop
             for result in () if case.is_repeat else step.discarded:
                 job.retrying[case.id] = self._give(joint_verdict(case.id, [result]))
+                job.reasons[case.id] = "a plugin ran it again"
             retries = 0 if step.ahead else case.retries + step.reruns()  # its process is in the next test
             self._settle(case, self._with_earlier_tests(case, verdict), retries)
         return step, verdict
 
     def _starts_again(self, verdict: Verdict, gang: Gang) -> bool:
-        """A device that is still taken says nothing about the test."""
-        if not (why := why_still_taken(verdict, gang)):
+        """A device that a killed process has not left yet says nothing about the test."""
+        why = why_still_taken(verdict, gang) if self._held.follows_a_kill(verdict.seconds) else ""
+        if not why:
             self._held.have_worked()
             return False
         waited = (
             verdict.seconds if verdict.phase is Phase.SETUP else 0
         )  # a marked test's ranks do that themselves
         self._is_retry = self._held.may_start_again(verdict.test or self._label, why, waited)
+        if self._is_retry:
+            verdict = replace(verdict, test=verdict.test or self._pending[0].id)
+            self._job.set_aside(verdict, f"a killed process had not left its device yet ({why})")
         return self._is_retry
 
     def _with_earlier_tests(self, case: Case, verdict: Verdict) -> Verdict:
@@ -388,42 +383,33 @@ class BatchRun:
         return verdicts.on_reused_ranks(verdict, tuple(self._passed))
 
     def _is_put_off(self, case: Case, verdict: Verdict, gang: Gang) -> bool:
-        """A result that our own changes may have caused does not count. The test runs again without them."""
+        """If a warm start has not held, the attempt is void, whatever its outcome."""
         job, conflicts = self._job, self._ledger.children.conflicts
-        changes: dict[str, Any] = {"is_plain": True, "alone": True}
-        if refused := next((one for one in conflicts if one.needs_real_folder), None):
-            job.warn(f"{case.id} runs again alone, since {refused.why}")
-        elif conflicts and not case.why_cold:
-            why = conflicts[0].why
-            job.learning.start_cold(gang.scratch, conflicts[0].pid, why)
-            job.warn(f"{case.id} runs again, cold, since a warm start may have changed its result: {why}")
-            changes = {"why_cold": why}
-        elif not case.is_plain and (why := self._suspicion(verdict, gang)):
-            job.warn(f"{case.id} failed ({verdict.message}), and runs again alone, since {why}")
-        else:
+        if not conflicts or case.why_cold:
             return False
+        why = conflicts[0].why
+        job.learning.start_cold(gang.scratch, conflicts[0].pid, why)
+        job.warn(f"{case.id} runs again, cold, since a warm start may have changed its result: {why}")
+        job.set_aside(verdict, f"a warm start did not hold: {why}")
         repeats = (replace(earlier, is_repeat=True) for earlier, _ in self._passed.values())
-        self._put_off = tuple(replace(one, **changes) for one in (*repeats, *(self._pending or [case])))
+        self._put_off = tuple(
+            replace(other, why_cold=why) for other in (*repeats, *(self._pending or [case]))
+        )
         self._pending.clear()
         return True
 
-    def _suspicion(self, verdict: Verdict, gang: Gang) -> str:
-        if not verdict.outcome.is_bad:
-            return ""
-        folder_use = self._workspace.folder_use
-        had_company = self._is_side_by_side or bool(folder_use and folder_use.had_company)
-        shared = self._workspace.disturbance(), gang.shared_ports()
-        return interference.suspicion(
-            verdict, interference.Circumstances(self._is_covered, had_company, *shared)
-        )
-
     def _settle(self, case: Case, verdict: Verdict, retries: int) -> None:
         job, self._is_retry = self._job, False
-        verdict = verdict if case.is_repeat else self._give(verdict)
+        if case.is_repeat and not verdict.outcome.is_bad:
+            job.emit(SetAside(verdict, _REPEATED))
+        else:
+            if case.is_repeat and not job.verdicts[case.id].outcome.is_bad:  # no failure is ever dropped
+                job.set_aside(job.verdicts[case.id], _REPEATED)
+            verdict = self._give(verdict)
         if not verdict.outcome.is_bad:
             self._passed[case.id] = case, verdict
-        elif not case.is_repeat:
-            self._has_failed, self._is_retry = True, job.takes_retry(verdict, retries)
+        else:
+            self._has_failed, self._is_retry = True, not case.is_repeat and job.takes_retry(verdict, retries)
         if not self._is_retry:
             self._pending.popleft()
 

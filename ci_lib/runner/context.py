@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ci_lib.devices.family import Family
-from ci_lib.model.events import Collected, Event, Note
+from ci_lib.model.events import Collected, Event, Note, SetAside
 from ci_lib.model.hardware.devices import Machine
 from ci_lib.model.ipc.protocol import Collection
 from ci_lib.model.results import verdicts
@@ -20,7 +21,6 @@ from ci_lib.model.scheduling import batches
 from ci_lib.model.suite import JobSpec, Suite
 from ci_lib.runner.forking.learning import Learning
 from ci_lib.runner.port_leases import Ports
-from ci_lib.runner.working_folder import WorkingFolder
 
 if TYPE_CHECKING:
     from ci_lib.runner.nodes.peers import Peers
@@ -34,7 +34,6 @@ class JobContext:
     emit: Callable[[Event], None]
     scratch: Path
     ports: Ports
-    folder: WorkingFolder
     learning: Learning
     why_cold: str  # if set, every process is a new interpreter
     collection: Collection = field(default_factory=Collection)  # of the whole suite
@@ -43,6 +42,7 @@ class JobContext:
     adopted: set[str] = field(default_factory=set)  # tests that only their own gang collected
     verdicts: dict[str, Verdict] = field(default_factory=dict)  # the last one on each test
     retrying: dict[str, Verdict] = field(default_factory=dict)  # failures that may yet be replaced
+    reasons: dict[str, str] = field(default_factory=dict)  # why a test's next attempt takes place
     retries_used: Counter[str] = field(default_factory=Counter)
     failures: int = 0
     stop: str = ""  # why no further test is to start
@@ -57,6 +57,10 @@ class JobContext:
     @property
     def suite(self) -> Suite:
         return self.spec.suite
+
+    @property
+    def cwd(self) -> str:
+        return os.path.realpath(os.path.join(self.spec.root, self.suite.cwd))
 
     @property
     def node(self) -> int:
@@ -84,6 +88,7 @@ class JobContext:
     def give(self, verdict: Verdict) -> Verdict:
         """It follows a failure as the next attempt, and corrects any other verdict. Returns what counts."""
         last = self.verdicts.get(verdict.test)
+        verdict = replace(verdict, reason=self.reasons.pop(verdict.test, last.reason if last else ""))
         if last:
             verdict = replace(verdict, attempt=last.attempt + last.outcome.is_bad)
             verdict = verdicts.after(self.retrying.pop(verdict.test, None), verdict)
@@ -91,6 +96,11 @@ class JobContext:
         why = self._quarantine_of(verdict.test)
         self.emit(verdicts.quarantined(verdict, why) if why else verdict)
         return verdict
+
+    def set_aside(self, verdict: Verdict, why: str) -> None:
+        """Records an attempt that does not count, and why the test runs again."""
+        self.emit(SetAside(replace(verdict, reason=self.reasons.get(verdict.test, verdict.reason)), why))
+        self.reasons[verdict.test] = why
 
     def _quarantine_of(self, test: str) -> str:
         for override in (
@@ -110,6 +120,7 @@ class JobContext:
             return False
         self.retries_used[failure.test] += 1
         self.retrying[failure.test] = failure
+        self.reasons[failure.test] = f"retry {self.retries_used[failure.test]} of {allowed}"
         return True
 
     def add_case(self, verdict: Verdict) -> None:

@@ -19,6 +19,7 @@ from ci_lib.model.suite import Suite
 POLL_SECONDS = 0.05
 _PROBE_SECONDS = 2.0  # between probes, while chips that no run has leased are busy
 _FRESH_SECONDS = 10.0  # for which a probe is trusted; the vendor's tool takes too long to ask for each gang
+_LINGER_SECONDS = 60.0  # for which a killed process may keep a device, unseen by the vendor's tool
 
 
 class DevicePool:
@@ -31,6 +32,7 @@ class DevicePool:
         self._probed = time.monotonic()  # when the last probe began
         self._probing: asyncio.Lock | None = None
         self.hopeless: set[Device] = set()  # they stayed taken through every pause
+        self.abandoned_at: dict[Device, float] = {}  # when each was last found after a kill
 
     @property
     def pauses(self) -> list[float]:
@@ -116,6 +118,8 @@ class HeldDevices:
             await asyncio.sleep(pause)
             has_probed = await (pool.probe(0) if self.is_abandoned else pool.probe())
             if not has_probed or pool.chips.are_free(self.devices):
+                if self.is_abandoned:
+                    pool.abandoned_at.update(dict.fromkeys(self.devices, time.monotonic()))
                 self.is_abandoned = False
                 pool.stop_waiting()
                 return True
@@ -126,6 +130,11 @@ class HeldDevices:
     @property
     def pauses(self) -> tuple[float, ...]:
         return () if self._pool.hopeless.issuperset(self.devices) else tuple(self._pauses)
+
+    def follows_a_kill(self, seconds_ago: float) -> bool:
+        """Whether a process had been killed on one of the devices shortly before that time."""
+        since = time.monotonic() - seconds_ago - _LINGER_SECONDS
+        return any(self._pool.abandoned_at.get(device, -math.inf) > since for device in self.devices)
 
     def may_start_again(self, what: str, why: str, waited: float) -> bool:
         """After a device has refused a process for `waited` seconds. If so, `until_free` pauses first."""

@@ -62,6 +62,7 @@ async def warm_parent(
 
 def tasks(gang: Gang, ranks: int | None, files: Sequence[str], is_first: bool) -> list[Task]:
     job = gang.job
+    gang.new_workdir(COLLECTION_CASE)
     owns_cache = is_first and not ranks and not job.node
     session = replace(gang.session(files), is_first=is_first, owns_cache=owns_cache, may_be_forked=is_first)
     why_cold = job.why_cold or job.learning.learned.cold.get(job.learning.collection, "")

@@ -14,12 +14,10 @@ from ci_lib.model import references
 from ci_lib.model.hardware.devices import Machine
 from ci_lib.model.ipc.gang_files import (
     CELL_VARIABLE,
-    COVER_VARIABLE,
     FIRST_NODE_VARIABLE,
     INPUTS_VARIABLE,
     LEASE_VARIABLE,
     SEED_VARIABLE,
-    WORKDIR_VARIABLE,
 )
 from ci_lib.model.nodes import LOOPBACK, Layout, ranks_of
 from ci_lib.model.suite import CLAIMED_AXES, JobSpec, Suite
@@ -66,7 +64,6 @@ def for_job(spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:
     outer = (
         "TORCHELASTIC_USE_AGENT_STORE",
         "PYTEST_CURRENT_TEST",
-        COVER_VARIABLE,
         FIRST_NODE_VARIABLE,
         LEASE_VARIABLE,
         INPUTS_VARIABLE,
@@ -150,4 +147,4 @@ def late_variables(suite: Suite, is_ranked: bool) -> tuple[str, ...]:
     keeps_address = suite.nodes == 1 and os.environ.get("MASTER_ADDR", LOOPBACK) == LOOPBACK
     launcher = for_rank(0 if is_ranked else None, 1, layout)
     changed = (name for name in launcher if name != "MASTER_ADDR" or not keeps_address)
-    return (*changed, *from_templates(suite.env, 0, 1, layout, ""), WORKDIR_VARIABLE)
+    return (*changed, *from_templates(suite.env, 0, 1, layout, ""))

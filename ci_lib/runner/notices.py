@@ -37,7 +37,7 @@ def before_tests(job: JobContext, batches: Sequence[Batch]) -> None:
         )
 
 
-def after_tests(job: JobContext, batches: Sequence[Batch]) -> None:
+def after_tests(job: JobContext, batches: Sequence[Batch], seconds_lost_to_order: float) -> None:
     files = {case.file for batch in batches for case in batch if case.style in (Style.FILE, Style.TORCHRUN)}
     if len(files) > 1 and not job.suite.span_files:
         shared = job.collection.shared_state
@@ -54,8 +54,13 @@ def after_tests(job: JobContext, batches: Sequence[Batch]) -> None:
                 f"again, because {why}. --span-files runs all files in one session."
             )
         )
-    if moved := list(dict.fromkeys(job.folder.moved)):
-        job.emit(Note(f"new in the project's folder, and moved to files/ in the results: {_some(moved)}"))
+    if seconds_lost_to_order > _SLOW_SECONDS:
+        job.emit(
+            Note(
+                f"--jobs auto would have saved about {seconds_lost_to_order:.0f} s, by running files side by "
+                "side. Use it if no test depends on the files or ports of another."
+            )
+        )
     starts = job.learning.cold_starts
     if why := job.why_children_start_cold:
         starts = [ColdStart(why, start.seconds) for start in starts]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Awaitable, Callable
 
-from ci_lib.model.events import Event, Note
+from ci_lib.model.events import Event, Note, SetAside
 from ci_lib.model.results import verdicts
 from ci_lib.model.results.records import Outcome, Verdict
 from ci_lib.runner.context import JobContext
@@ -16,11 +16,14 @@ async def repeat(job: JobContext, run_round: Callable[[], Awaitable[None]]) -> N
     runs, failures = Counter[str](), Counter[str]()
     kept: dict[str, Verdict] = {}  # the first failure, or else the first verdict
     of_round: dict[str, Verdict] = {}
+    number = 0
 
     def hold_back(event: Event) -> None:
         if not isinstance(event, Verdict):
             emit(event)
-        elif event.test not in of_round or not _has_failed(of_round[event.test]):  # a retry hides no failure
+            return
+        emit(SetAside(event, f"it is the result of round {number} alone"))
+        if event.test not in of_round or not _has_failed(of_round[event.test]):  # a retry hides no failure
             of_round[event.test] = event
 
     def end_round() -> None:
@@ -34,7 +37,14 @@ async def repeat(job: JobContext, run_round: Callable[[], Awaitable[None]]) -> N
     job.emit = hold_back
     try:
         for number in range(1, job.spec.repeat + 1):
-            for state in (job.verdicts, job.retrying, job.retries_used, job.adopted, job.seconds_by_file):
+            for state in (
+                job.verdicts,
+                job.retrying,
+                job.reasons,
+                job.retries_used,
+                job.adopted,
+                job.seconds_by_file,
+            ):
                 state.clear()
             await run_round()
             end_round()

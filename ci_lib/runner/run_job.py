@@ -36,7 +36,6 @@ from ci_lib.runner.forking.warm_parents import WarmParents
 from ci_lib.runner.port_leases import Ports
 from ci_lib.runner.scheduler import Scheduler
 from ci_lib.runner.script_run import find_scripts
-from ci_lib.runner.working_folder import WorkingFolder
 
 if TYPE_CHECKING:
     from ci_lib.runner.nodes.agent import Agent
@@ -90,14 +89,9 @@ async def _set_up(
     Path(spec.results, "logs").mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
         temporary = Path(root.scratch)
-        folder = stack.enter_context(
-            contextlib.closing(WorkingFolder(spec, temporary, bool(machine.devices)))
-        )
         why_cold = "the suite asks for it, with --cold or `cold`" if spec.suite.cold else ""
         ports = Ports(bool(machine.devices))
-        job = JobContext(
-            spec, family, machine, emit, temporary, ports, folder, Learning(spec), why_cold, peers=peers
-        )
+        job = JobContext(spec, family, machine, emit, temporary, ports, Learning(spec), why_cold, peers=peers)
         parents = stack.enter_context(contextlib.closing(WarmParents(job, root)))
         # Meanwhile the root is starting.
         predicted = prediction.of_suite(spec.files or spec.suite.tests, spec.root, root.env)
@@ -226,7 +220,7 @@ async def _run(
     if job.collection.coverage and runnable:
         await one_off_gangs.report_coverage(job, keepers)
     await keepers.retire_idle()
-    notices.after_tests(job, runnable)
+    notices.after_tests(job, runnable, scheduler.seconds_lost_to_order)
     patch_check.of_workers(job)
     _remember(job)
 

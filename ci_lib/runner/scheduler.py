@@ -8,11 +8,13 @@ import math
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ci_lib.decisions import scheduling
 from ci_lib.decisions.scheduling import Capacity, Queued
 from ci_lib.model.nodes import per_node
+from ci_lib.model.options import AUTO
 from ci_lib.model.scheduling.batches import Batch, Estimates, Style
 from ci_lib.runner import environment
 from ci_lib.runner.batch_run import BatchRun
@@ -26,6 +28,8 @@ from ci_lib.runner.script_run import ScriptRun
 if TYPE_CHECKING:
     from ci_lib.runner.selection.choosing import Choosing
 
+_MUCH_QUICKER = 0.8
+
 
 class Scheduler:
     def __init__(self, job: JobContext, pool: DevicePool, choosing: Choosing | None = None) -> None:
@@ -35,11 +39,23 @@ class Scheduler:
         self._job, self._pool, self._chips = job, pool, pool.chips
         self._keepers: Keepers
         self._first_session: FirstSession | None = None
-        self._is_side_by_side = False
         self._jobs = 1 if job.spec.debug else job.suite.jobs
         self._cores = environment.usable_cores()
         self._running: dict[asyncio.Task[None], tuple[Queued, float]] = {}
         self._batches_left: Counter[str] = Counter()
+        self._neighbours: list[tuple[str, set[str]]] = []  # of each running batch, with its own file
+        self._took: list[tuple[Batch, float]] = []
+
+    @property
+    def seconds_lost_to_order(self) -> float:
+        """What `--jobs auto` would have saved, if that is a good part of the time."""
+        if self._jobs is not None or all(batch[0].style.is_marked for batch, _ in self._took):
+            return 0.0
+        taken, possible = (
+            scheduling.duration([self._entry(*run, capacity) for run in self._took], capacity)
+            for capacity in (self._capacity(), replace(self._capacity(), jobs=AUTO))
+        )
+        return taken - possible if possible < _MUCH_QUICKER * taken else 0.0
 
     @contextlib.asynccontextmanager
     async def lease(self, count: int, purpose: str) -> AsyncIterator[tuple[Lease, HeldDevices]]:
@@ -64,9 +80,10 @@ class Scheduler:
     ) -> None:
         self._keepers, self._first_session = keepers, first_session
         estimates = Estimates(self._job.spec.durations)
-        queue = [self._entry(batch, estimates) for batch in batches]
+        queue = [
+            self._entry(batch, estimates.of(case.id for case in batch), self._capacity()) for batch in batches
+        ]
         self._batches_left = Counter(batch[0].file for batch in batches)
-        self._is_side_by_side = scheduling.may_overlap(queue, self._capacity())
         queue = scheduling.in_order(queue, self._capacity())
         try:
             while queue or self._running:
@@ -100,8 +117,6 @@ class Scheduler:
             await self._pool.probe()
 
     def _choose(self, queue: Sequence[Queued]) -> int | None:
-        if self._running and self._job.folder.is_contested:
-            return None
         return scheduling.choose(queue, list(self._running.values()), self._capacity(), time.monotonic())
 
     async def _run(self, entry: Queued, held: HeldDevices, queue: list[Queued]) -> None:
@@ -110,17 +125,18 @@ class Scheduler:
             queue.insert(0, entry)
             return
         session = await self._first_session.claim(held.devices) if self._first_session else None
-        with job.ports.lease(first.processes) as ports:
+        with job.ports.lease(first.processes) as ports, self._company(entry) as neighbours:
             kind = ScriptRun if first.style is Style.SCRIPT else BatchRun
             lease = session.gang.lease if session else Lease(held.devices, ports, held.pauses)
-            batch_run = kind(job, self._keepers, lease, held, entry.batch, self._is_side_by_side)
+            batch_run = kind(job, self._keepers, lease, held, entry.batch, neighbours)
             started = time.monotonic()
             put_off = await batch_run.run(session)
         whole, runs = self._earlier_parts.pop(first.id, (entry.batch, []))
         runs.append(batch_run)
+        self._took.append((entry.batch, time.monotonic() - started))
         if put_off:
             self._earlier_parts[put_off[0].id] = whole, runs
-            queue.append(self._entry(put_off, Estimates({})))
+            queue.insert(0, replace(entry, batch=put_off))
             self._batches_left[first.file] += 1
         # Not after an exception: the gang may be alive then, and its chips go when the runner has ended it.
         held.release()
@@ -134,11 +150,23 @@ class Scheduler:
         if first.file and not self._batches_left[first.file]:
             await self._keepers.retire_idle(first.file)
 
+    @contextlib.contextmanager
+    def _company(self, entry: Queued) -> Iterator[set[str] | None]:
+        """Gives the files whose tests have run beside this batch so far, or None if there can be none."""
+        own = entry.batch[0].id.partition("::")[0], {file for file, _ in self._neighbours}
+        for _, theirs in self._neighbours:
+            theirs.add(own[0])
+        self._neighbours.append(own)
+        try:
+            yield own[1] if entry.may_overlap else None
+        finally:
+            self._neighbours = [other for other in self._neighbours if other is not own]
+
     def _capacity(self) -> Capacity:
         installed, chips = len(self._job.machine.devices), self._chips
         return Capacity(self._cores, self._jobs, installed, len(chips.usable), chips.widest)
 
-    def _entry(self, batch: Batch, estimates: Estimates) -> Queued:
-        job, seconds = self._job, estimates.of(case.id for case in batch)
+    def _entry(self, batch: Batch, seconds: float, capacity: Capacity) -> Queued:
+        job = self._job
         starts_ranks = batch[0].file in job.collection.effects.starts_processes
-        return scheduling.queued(batch, seconds, self._capacity(), job.suite.threads or 1, starts_ranks)
+        return scheduling.queued(batch, seconds, capacity, job.suite.threads or 1, starts_ranks)

@@ -49,9 +49,9 @@ class ScriptRun(BatchRun):
         lease: Lease,
         held: HeldDevices,
         batch: Batch,
-        is_side_by_side: bool,
+        neighbours: set[str] | None,
     ) -> None:
-        super().__init__(job, keepers, lease, held, batch, is_side_by_side)
+        super().__init__(job, keepers, lease, held, batch, neighbours)
         self._label = os.path.relpath(batch[0].file, job.spec.root)
         self._pending = deque(case for case in batch if case.id != self._label)
         self._first = replace(batch[0], id=self._label, is_repeat=False)
@@ -67,7 +67,7 @@ class ScriptRun(BatchRun):
         return bool(self._has_ended or self._put_off or job.why_stopped or self._time_left(self._first) <= 0)
 
     async def _borrow_keeper(self) -> Keeper:
-        return await self._keepers.for_batch((self._first,), self._lease, self._is_covered)
+        return await self._keepers.for_batch((self._first,), self._lease)
 
     def _tasks(self, gang: Gang, keeper: Keeper) -> list[Task]:
         job, task = self._job, gang.task()
@@ -120,9 +120,7 @@ class ScriptRun(BatchRun):
             self._has_failed |= problem.result.fate is not Fate.SKIPPED
         for test in tests:
             case = settle(test, job.suite)
-            case = replace(
-                case, file=first.file, why_cold=first.why_cold, is_plain=first.is_plain, alone=first.alone
-            )
+            case = replace(case, file=first.file, why_cold=first.why_cold, alone=first.alone)
             if case.env != first.env:
                 job.warn(
                     f"under --launch script, an override's `env` applies only if it covers all of {self._label}"

@@ -40,8 +40,8 @@ def notice(pid: int) -> None:
     write(Noticed(pid))
 
 
-def report_conflict(why: str, needs_real_folder: bool = False) -> None:
-    write(Conflict(getpid(), why, needs_real_folder))
+def report_conflict(why: str) -> None:
+    write(Conflict(getpid(), why))
 
 
 def report_mask(setting: str, needed: int) -> None:

@@ -6,6 +6,7 @@ import importlib
 import itertools
 import os
 import sys
+from pathlib import Path
 from time import sleep  # by name: tests patch the module
 from typing import Any
 
@@ -77,7 +78,7 @@ class Membership:
             # Gloo lets one rank go on while another is still connecting to it.
             store.set(f"ready{rank}", "")
             store.wait([f"ready{other}" for other in range(task.world_size)])
-        return World(rank, task.world_size, device, task.backend)
+        return World(rank, task.world_size, device, task.backend, Path(task.workdir))
 
     def synchronize(self) -> None:
         """A device reports an error only when it is waited for, and the test may not have waited."""

@@ -14,12 +14,12 @@ from ci_lib.linux import boot, namespaces
 from ci_lib.linux.channel import Channel
 from ci_lib.linux.shell import strict_shell
 from ci_lib.model.errors import UsageError
-from ci_lib.model.ipc.gang_files import COVER_VARIABLE, GANG_VARIABLE, KEEPER_VARIABLE, LEASE_VARIABLE
+from ci_lib.model.ipc.gang_files import GANG_VARIABLE, KEEPER_VARIABLE, LEASE_VARIABLE
 from ci_lib.model.ipc.import_log import Import
 from ci_lib.model.ipc.protocol import MESSAGES, Ready, Task
 from ci_lib.worker import gang_env
 from ci_lib.worker.forking import fork_safety, preloaded, preloading, warm_start
-from ci_lib.worker.patches import covered_entries, device_masks, import_hook
+from ci_lib.worker.patches import device_masks, import_hook
 
 
 def take_up(task: Task, kept: Collection[str] = ()) -> None:
@@ -56,10 +56,6 @@ def prepare_keeper(task: Task) -> Ready:
             namespaces.enter_private_network()
     except UsageError as error:
         return Ready(misuse=str(error))
-    if task.cover:
-        namespaces.cover_folder(task.cwd, task.cover.path, task.cover.names)
-        os.environ[COVER_VARIABLE] = task.cwd
-        covered_entries.watch()
     os.environ[KEEPER_VARIABLE] = str(os.getpid())
     patches, wanted = len(preloaded.patches), preloading.lacking(task.preload)
     if unsafe := wanted and preloading.preload(wanted, task.per_process):

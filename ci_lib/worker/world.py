@@ -5,15 +5,12 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
-
-from ci_lib.model.ipc.gang_files import WORKDIR_VARIABLE
 
 if TYPE_CHECKING:
     from ci_lib.kit.groups import Groups
@@ -25,12 +22,12 @@ _attempts: collections.Counter[str] = collections.Counter()  # by test
 class World:
     """One rank's view of its test's ranks. It is made for each test, once the default group stands."""
 
-    def __init__(self, rank: int, size: int, device: torch.device, backend: str) -> None:
+    def __init__(self, rank: int, size: int, device: torch.device, backend: str, workdir: Path) -> None:
         self.rank = rank
         self.size = size
         self.device = device
         self.backend = backend
-        self.workdir = Path(os.environ.get(WORKDIR_VARIABLE, ".")).absolute()
+        self.workdir = workdir
         self._shared_store = dist.distributed_c10d._get_default_store()
         self._store: Any = None
 

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from ci_lib.decisions import scheduling
 from ci_lib.decisions.scheduling import Capacity, Demand, next_to_start, priority
 from ci_lib.model.hardware.ports import blocks_outside
+from ci_lib.model.options import AUTO
 from ci_lib.model.scheduling.batches import Case, Estimates, Style, share_of
 from ci_lib.model.suite import Shard
 
@@ -75,7 +76,8 @@ def test_port_blocks_are_apart_and_outside_the_ephemeral_range(low, high):
     assert all(1024 < port < 65536 and not low <= port <= high for port in ports)
 
 
-CPU, NPUS = Capacity(cores=4), Capacity(cores=4, installed=8, usable=6)
+CPU, NPUS = Capacity(cores=4, jobs=AUTO), Capacity(cores=4, jobs=AUTO, installed=8, usable=6)
+BY_DEFAULT = replace(CPU, jobs=None)
 
 
 def entry(capacity, ranks=2, seconds=1.0, threads=1, starts_ranks=False, **changes):
@@ -109,6 +111,33 @@ def test_what_starts_next():
     assert scheduling.choose([two], [(two, 0)], replace(NPUS, jobs=1), 0) is None
     assert scheduling.choose([alone], [(two, 0)], NPUS, 0) is None
     assert scheduling.choose([two], [(alone, 0)], replace(NPUS, usable=8), 0) is None
+
+
+@given(st.lists(st.tuples(st.sampled_from(Style), st.integers(1, 4), st.integers(1, 9)), max_size=12))
+def test_by_default_only_marked_tests_overlap_or_change_places(kinds):
+    queue = [
+        entry(BY_DEFAULT, ranks, seconds, style=style, id=str(number))
+        for number, (style, ranks, seconds) in enumerate(kinds)
+    ]
+    waiting, running, events = scheduling.in_order(queue, BY_DEFAULT), [], []
+    while waiting or running:
+        if (index := scheduling.choose(waiting, running, BY_DEFAULT, 0)) is None:
+            events.append(int(running.pop()[0].batch[0].id))
+        else:
+            running.append((waiting.pop(index), 0))
+            events.append(int(running[-1][0].batch[0].id))
+            assert len(running) == 1 or all(started.may_overlap for started, _ in running)
+    for number in (number for number, (style, _, _) in enumerate(kinds) if not style.is_marked):
+        assert sorted(events[: 2 * number]) == sorted([*range(number)] * 2)
+        assert events[2 * number : 2 * number + 2] == [number, number]
+
+
+def test_what_running_side_by_side_would_save():
+    def seconds(capacity):
+        files = [entry(capacity, seconds=seconds, style=Style.FILE, devices=2) for seconds in (5, 10, 5)]
+        return scheduling.duration(files, capacity)
+
+    assert (seconds(BY_DEFAULT), seconds(CPU)) == (20, 10)
 
 
 def test_a_gap_shrinks_as_time_passes():

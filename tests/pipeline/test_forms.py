@@ -84,7 +84,7 @@ def test_every_key_of_a_suite_arrives(loaded):
             mounts: [/data, "~/models:/models:ro"]
             shm_size: 2Gi
             shards: 3
-          c: {command: [./a, ./b], private_folder: false}
+          c: {command: [./a, ./b], jobs: Auto}
     """).suites
     suite = hosted["s"].suite
     assert suite.pytest_args == ("-k", "a and b")
@@ -95,7 +95,7 @@ def test_every_key_of_a_suite_arrives(loaded):
     assert hosted["s"].default.axes == {"cann": "8.5.0", "torch": "2.9.0", "torch_npu": "2.9.0"}
     assert hosted["s"].mounts == (Mount("/data", "/data"), Mount("~/models", "/models", read_only=True))
     assert (hosted["s"].shm_size, hosted["s"].shards) == (2 << 30, 3)
-    assert hosted["c"].suite == Suite("c", commands=("./a", "./b"), private_folder=False)
+    assert hosted["c"].suite == Suite("c", commands=("./a", "./b"), jobs=0)
 
 
 def test_a_folder_is_merged_and_paths_start_at_the_repository(repo, monkeypatch):

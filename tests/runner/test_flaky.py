@@ -1,5 +1,7 @@
 """Repeats and quarantines."""
 
+import re
+
 import pytest
 
 THIRD_TIME = """
@@ -22,6 +24,14 @@ def test_one_failure_among_the_repeats_fails_the_test(project, flags, runs):
     assert (ran.code, ran.outcomes) == (1, {"test_third": "failure", "test_steady": "passed"})
     assert f"It failed in 1 of {runs} runs." in ran.cases["test_third"].text
     assert (project.scratch / "calls").read_text() == "." * runs
+    assert ran.cases["test_steady"].text.count("result of round") == runs
+    assert "result of round 3 alone: failed" in ran.cases["test_third"].text
+
+
+def test_a_retry_has_its_reason(project):
+    project.write("test_a.py", THIRD_TIME.replace("!= 3", "!= 1"))
+    text = project.run("test", "test_a.py", "--retries", "2").cases["test_third"].text
+    assert re.search(r"attempt 1: failed in .*\nattempt 2: passed in .* \(retry 1 of 2\)", text)
 
 
 @pytest.mark.parametrize(

@@ -79,8 +79,23 @@ def test_a_killed_gang_costs_the_next_test_nothing(project, npus, standin, log):
     ran = project.run("test", "test_a.py", "--jobs", "1")
     assert ran.outcomes == {"test_dies": "error", "test_next": "passed", "test_marked": "passed"}
     assert "flaky" not in ran.output
+    assert ran.cases["test_next"].text.count("set aside, since a killed process had not left") == 2
     seen = [(one.was_refused, one.found_memory, one.is_finalised) for one in standin.openings(log)]
     assert seen[1:] == [(False, False, False), *[(True, False, False)] * 2, *[(False, False, True)] * 2]
+
+
+def test_the_words_of_a_taken_chip_excuse_no_failure(project, npus):
+    npus(chips=1)
+    project.write(
+        "test_a.py",
+        """
+        import os
+        def test_a():
+            os.mkdir("once")
+            raise RuntimeError("error code is 507033")
+        """,
+    )
+    assert "507033" in project.run("test", "test_a.py").cases["test_a"].message
 
 
 def test_a_chip_that_stays_taken_is_the_machines_fault(project, npus):

@@ -1,11 +1,10 @@
-"""Files that run at once see the project's own folder, and keep out of each other's files and ports."""
+"""Files run one at a time unless `--jobs` says otherwise. Side by side, they keep out of each other's ports."""
 
-import subprocess
+import os
+import shutil
 import sys
 
 import pytest
-
-from tests.support import missing
 
 pytestmark = pytest.mark.slow
 
@@ -23,108 +22,65 @@ def write_pair(project, body):
         project.write(f"test_{me}.py", body.format(me=me, other=other))
 
 
-@pytest.fixture
-def namespaces():
-    if subprocess.run(["unshare", "-rm", "true"], check=False).returncode:
-        missing("the kernel refuses user namespaces")
-
-
-@pytest.fixture
-def refusing(namespaces):
-    """The limit is the new user namespace's own, so the rest of the machine does not notice it."""
-    return ["unshare", "-r", "sh", "-c", 'echo 0 > /proc/sys/user/max_mnt_namespaces && exec "$@"', "-"]
-
-
-SAME_NAME = """
-    import os, pathlib
-    from meeting import meet
-    def test_{me}(pytestconfig):
-        assert pathlib.Path.cwd() == pytestconfig.rootpath == pathlib.Path(__file__).parent
-        assert [str(path) for path in pathlib.Path().rglob("*.bin") if "ci-results" not in str(path)] == ["data/a.bin"]
-        try:
-            os.mkdir("output")
-        finally:
-            meet("{me}", "{other}")
-        pathlib.Path("output/{me}").touch()
-        pathlib.Path("data/{me}").touch()
-"""
-
-
-@pytest.mark.parametrize("is_refused", [False, True], ids=["covers", "no-namespaces"])
-def test_new_entries_stay_apart_and_go_to_the_results(project, refusing, is_refused):
-    project.write("data/a.bin", "")
-    write_pair(project, SAME_NAME)
-    ran = project.run("test", ".", "--jobs", "2", under=refusing if is_refused else ())
-    assert ran.outcomes == {"test_a": "passed", "test_b": "passed"}
-    assert sorted(path.name for path in project.folder.glob("ci-results/*/test/files/*/output/*")) == [
-        "a",
-        "b",
-    ]
-    assert sorted(path.name for path in project.folder.glob("data/*")) == ["a", "a.bin", "b"]
-    assert not (project.folder / "output").exists()
-    assert ("files now run one at a time" in ran.output, "runs again alone" in ran.output) == (
-        is_refused,
-    ) * 2
-
-
-def test_a_pass_on_a_neighbours_file_is_not_silent(project, refusing):
-    body = """
-        import pathlib
-        from meeting import meet
-        def test_{me}():
-            pathlib.Path("{me}.out").touch()
-            meet("{me}", "{other}")
-            assert pathlib.Path("{other}.out").exists()
-    """
-    write_pair(project, body)
-    assert (
-        "may have seen each other's files" in project.run("test", ".", "--jobs", "2", under=refusing).output
-    )
-
-
-def test_what_a_cover_forbids_is_done_alone(project, namespaces):
-    project.write("data/old", "")
-    project.write(
-        "test_a.py", "import os\ndef test_a(): open('new', 'w').close(); os.rename('new', 'data/new')"
-    )
-    project.write("test_b.py", "def test_b(): pass")
-    assert project.run("test", ".", "--jobs", "2").code == 0
-    assert (project.folder / "data/new").exists()
-
-
-def test_a_cover_gives_no_privileges(project, namespaces):
+def test_files_keep_pytests_order_and_the_callers_tmpdir(project):
     body = """
         import os, pytest
-        def test_{me}(tmp_path):
-            assert os.path.ismount(".") or "cover" in open("/proc/self/mountinfo").read()
-            (tmp_path / "secret").touch(0)
-            with pytest.raises(PermissionError): open(tmp_path / "secret")
+        def note(name):
+            with open("order", "a") as file:
+                file.write(name)
+        def test_{name}():
+            assert os.environ["TMPDIR"] == os.environ["SCRATCH"]
+            note("{name}")
+        @pytest.mark.ranks(1)
+        def test_marked_{name}():
+            note("{name}".upper())
+    """
+    for name in "abc":
+        project.write(f"test_{name}.py", body.format(name=name))
+    for _ in range(2):  # the second run knows durations, which must not change the order
+        assert project.run("test", ".", env={"TMPDIR": str(project.scratch)}).code == 0
+    assert (project.folder / "order").read_text() == "aAbBcC" * 2
+
+
+@pytest.mark.parametrize("jobs", ["2", "auto"])
+def test_a_failure_beside_a_neighbour_counts_and_gets_a_hint(project, jobs):
+    if jobs == "auto" and len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("one core has room for one file")
+    body = """
+        import os
+        from meeting import meet
+        def test_{me}():
+            try:
+                os.mkdir("output")
+            finally:
+                print("Address already in use")
+                meet("{me}", "{other}")
     """
     write_pair(project, body)
-    assert (
-        project.run("test", ".", "--jobs", "2", under=["unshare", "--map-user=1000", "--map-group=1000"]).code
-        == 0
-    )
+    ran = project.run("test", ".", "--jobs", jobs)
+    assert sorted(ran.outcomes.values()) == ["failure", "passed"]
+    [failed] = (case for case in ran.cases.values() if case.outcome == "failure")
+    assert "It ran beside tests of test_" in failed.text
+    assert (project.folder / "output").is_dir()
 
 
-def test_reports_of_plugins_stay_in_the_project(project):
+def test_a_stopped_test_loses_nothing_that_it_had_moved_to_its_tmpdir(project):
+    project.write("data/weights", "trained")
+    project.write("test_b.py", "def test_b(): pass")
     project.write(
-        "conftest.py",
+        "test_a.py",
         """
-        def pytest_configure(): open("started.txt", "w").close()
-        def pytest_unconfigure(): open("report.txt", "w").close()
+        import os, shutil
+        def test_a(tmp_path):
+            shutil.move("data", tmp_path)
+            os.kill(os.getpid(), 9)
         """,
     )
-    project.write("test_a.py", "def test_a(): open('left.txt', 'w').close()")
-    assert project.run("test", ".").code == 0
-    assert sorted(path.name for path in project.folder.glob("*.txt")) == ["report.txt", "started.txt"]
-
-
-def test_two_runs_in_one_folder_keep_apart(project, namespaces):
-    write_pair(project, SAME_NAME)
-    project.write("data/a.bin", "")
-    runs = [project.start("test", f"test_{name}.py") for name in "ab"]
-    assert [project.finish(run).code for run in runs] == [0, 0]
+    ran = project.run("test", ".", "--jobs", "2", env={"TMPDIR": str(project.scratch)})
+    [weights] = project.scratch.glob("*/pytest-of-*/pytest-0/test_a0/data/weights")
+    assert weights.read_text() == "trained"
+    assert f"{weights.parents[4]} is not removed" in ran.output
+    shutil.rmtree(weights.parents[4])
 
 
 def test_servers_on_one_port_each_answer_their_own(project):
@@ -146,7 +102,7 @@ def test_servers_on_one_port_each_answer_their_own(project):
     assert "use port 18732" in ran.output
 
 
-def test_a_server_that_we_cannot_move_runs_alone(project):
+def test_a_server_that_we_cannot_move_fails_with_a_hint(project):
     body = f"""
         import subprocess
         from meeting import meet
@@ -160,8 +116,8 @@ def test_a_server_that_we_cannot_move_runs_alone(project):
     """
     write_pair(project, body)
     ran = project.run("test", ".", "--jobs", "2")
-    assert ran.code == 0
-    assert "runs again alone, since tests beside it may have used its port" in ran.output
+    assert sorted(ran.outcomes.values()) == ["failure", "passed"]
+    assert "try --jobs 1" in ran.output
 
 
 def test_a_socket_that_only_just_fits(project):
@@ -176,46 +132,3 @@ def test_a_socket_that_only_just_fits(project):
         """,
     )
     assert project.run("test", ".", env={"TMPDIR": "/tmp"}).code == 0
-
-
-@pytest.mark.parametrize(
-    "move",
-    [
-        "shutil.move(a, b)",
-        "subprocess.run(['mv', a, b], check=True)",
-        "subprocess.run(f'{sys.executable} -c \"import shutil; shutil.move(*%r)\"' % [a, b], shell=True, check=True)",
-    ],
-    ids=["python", "mv", "child"],
-)
-def test_a_folder_of_the_project_can_be_moved_away_and_back(project, namespaces, move):
-    project.write("data/precious", "kept")
-    project.write("test_b.py", "def test_b(): pass")
-    project.write(
-        "test_a.py",
-        f"""
-        import os, shutil, subprocess, sys
-        def move(a, b): {move}
-        def test_a(tmp_path):
-            move("data", f"{{tmp_path}}/data")
-            assert not os.path.exists("data")
-            move(f"{{tmp_path}}/data", "data")
-        """,
-    )
-    assert project.run("test", ".", "--jobs", "2").code == 0
-    assert (project.folder / "data/precious").read_text() == "kept"
-
-
-def test_a_removal_whose_error_is_ignored_still_happens(project, namespaces):
-    project.write("result.txt", "stale")
-    project.write("test_b.py", "def test_b(): pass")
-    project.write(
-        "test_a.py",
-        """
-        import contextlib, pathlib
-        def test_a():
-            with contextlib.suppress(Exception):
-                pathlib.Path("result.txt").unlink()
-            assert pathlib.Path("result.txt").exists()
-        """,
-    )
-    assert project.run("test", ".", "--jobs", "2").outcomes == {"test_a": "failure", "test_b": "passed"}

@@ -174,9 +174,10 @@ def test_session_fixtures_can_span_files(project, span, sessions):
     assert len((project.scratch / "sessions").read_text()) == sessions
 
 
-def test_suite_can_stay_in_the_projects_folder(project):
+def test_private_folder_still_loads_with_one_warning(project):
     project.write("test_a.py", "def test_a(): open('made', 'w').close()")
-    assert run_suite(project, "{tests: test_a.py, private_folder: false}").code == 0
+    ran = run_suite(project, "{tests: test_a.py, private_folder: true}")
+    assert (ran.code, ran.output.count("`private_folder` has no effect")) == (0, 1)
     assert (project.folder / "made").exists()
 
 

@@ -25,6 +25,7 @@ from ci_lib.linux import boot, locks
 from ci_lib.model import references
 from ci_lib.model.errors import InfrastructureError
 from ci_lib.model.events import JOURNAL, Note
+from ci_lib.model.options import AUTO
 from ci_lib.model.pipeline import HostedSuite, Image, Mount
 from ci_lib.model.suite import JobSpec, Suite
 from ci_lib.runner import environment
@@ -118,7 +119,8 @@ def devices_wanted(suite: Suite, usable: int) -> int:
     )
     if not suite.ranks:
         return max(usable, suite.requires.devices, 1)
-    return max(suite.ranks, suite.requires.devices, min(usable, max(widest, suite.ranks * (suite.jobs or 1))))
+    gangs = usable if suite.jobs == AUTO else suite.jobs or 1
+    return max(suite.ranks, suite.requires.devices, min(usable, max(widest, suite.ranks * gangs)))
 
 
 def is_left_out(path: Path, with_git: bool) -> bool:

@@ -83,11 +83,10 @@ class Waiting:
 
 @dataclass(frozen=True)
 class Conflict:
-    """A warm start, or a private folder, has turned out to change what this process does."""
+    """A warm start has turned out to change what this process does."""
 
     pid: int
     why: str
-    needs_real_folder: bool = False
 
 
 @dataclass(frozen=True)

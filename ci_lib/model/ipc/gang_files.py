@@ -9,8 +9,6 @@ LEASE_VARIABLE = "CI_LIB_LEASE"  # its devices, as NAME=MASK
 KEEPER_VARIABLE = "CI_LIB_KEEPER"  # the pid at the root of its process tree
 SEED_VARIABLE = "CI_LIB_SEED"
 CELL_VARIABLE = "CI_LIB_CELL"  # its id; with none named, the backend and the device
-WORKDIR_VARIABLE = "CI_LIB_WORKDIR"
-COVER_VARIABLE = "CI_LIB_COVER"  # the working folder, if it is a private one
 INPUTS_VARIABLE = "CI_LIB_INPUTS"  # under `--affected`, the folder in which processes log their inputs
 RECORD_VARIABLE = "CI_LIB_RECORD_BASELINES"
 
@@ -80,9 +78,9 @@ def claimed_ports_file(gang: str) -> str:
     return f"{gang}/claimed-ports"
 
 
-def alone_file(gang: str) -> str:
-    """Exists if no other gang of the job is running."""
-    return f"{gang}/alone"
+def literal_ports_file(gang: str) -> str:
+    """If it exists, no fixed port is moved, since other nodes could not follow that."""
+    return f"{gang}/literal-ports"
 
 
 def complaints_file(gang: str) -> str:

@@ -44,14 +44,6 @@ class Script:
 
 
 @dataclass(frozen=True)
-class Cover:
-    """A folder to put in the place of the working folder, with these of its entries."""
-
-    path: str
-    names: tuple[str, ...]
-
-
-@dataclass(frozen=True)
 class Task:
     """What a new process is to be."""
 
@@ -70,7 +62,6 @@ class Task:
     keeper: bool = False
     is_root: bool = False  # of the job's process tree
     private_network: bool = False
-    cover: Optional[Cover] = None
     warm_parent: bool = False  # fork one for the tests' children, before the tests are imported
     trial: bool = False  # only prove that the device works after a fork
     rank: Optional[int] = None
@@ -80,6 +71,7 @@ class Task:
     device_type: str = ""
     plugins: tuple[str, ...] = ()  # the modules that teach torch that type
     pauses: tuple[float, ...] = ()  # between tries to open a device that is still taken
+    workdir: str = ""  # what `world.workdir` names
     store_address: str = LOOPBACK
     store_port: int = 0  # filled in by the keeper of rank 0, which binds it
     store_fd: int = -1
@@ -123,13 +115,9 @@ class ImportEffects:
     is_seeded: bool = False
     needs_own_process: str = ""  # why a fork would not do for a file's session
     sets_variables: tuple[str, ...] = ()  # files that set one which torch had read already
-    moves_files: tuple[
-        str, ...
-    ] = ()  # files whose tests seem to run `mv`, which a private folder cannot follow
     starts_processes: tuple[str, ...] = ()  # files whose tests seem to
     imports: tuple[Import, ...] = ()
     path: tuple[str, ...] = ()  # what it added to `sys.path`
-    made: tuple[str, ...] = ()  # new entries of the working folder
     why_cold: str = ""
 
 

@@ -15,6 +15,7 @@ from ci_lib.model.events import (
     JobStarted,
     Listed,
     Note,
+    SetAside,
     Started,
 )
 from ci_lib.model.results.records import Outcome, Phase, Verdict
@@ -31,6 +32,7 @@ class JobRecord:
     header: JobStarted
     machine: Described | None = None
     attempts: dict[str, list[Verdict]] = field(default_factory=dict)  # by test, in the order of collection
+    set_aside: dict[str, list[SetAside]] = field(default_factory=dict)  # by test
     elsewhere: list[str] = field(default_factory=list)  # left to other shards
     left_out: set[str] | None = None
     base: str = ""
@@ -47,6 +49,8 @@ class JobRecord:
             earlier = [v for v in self.attempts.get(event.test, ()) if v.attempt < event.attempt]
             self.attempts[event.test] = [*earlier, after(earlier[-1] if earlier else None, event)]
             self.running.discard(event.test)
+        elif isinstance(event, SetAside):
+            self.set_aside.setdefault(event.attempt.test, []).append(event)
         elif isinstance(event, Started):
             self.running.add(event.test)
         elif isinstance(event, Collected):

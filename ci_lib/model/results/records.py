@@ -132,6 +132,7 @@ class Verdict:
     quarantine: str = (
         ""  # until when, and why. A failure is then recorded as an expected one, with its `kind`.
     )
+    reason: str = ""  # why this attempt took place, if it is not the first
 
     @property
     def is_quarantined_failure(self) -> bool:

@@ -61,7 +61,7 @@ def repeated(verdict: Verdict, runs: int, failures: int) -> Verdict:
     if not runs:
         return verdict
     counts = {"runs": str(runs), "failures": str(failures)}
-    verdict = replace(verdict, attempt=1, properties={**verdict.properties, **counts})
+    verdict = replace(verdict, attempt=1, reason="", properties={**verdict.properties, **counts})
     if failures:
         return replace(verdict, hints=(*verdict.hints, f"It failed in {failures} of {counted(runs, 'run')}."))
     return replace(verdict, message=verdict.message or f"in {counted(runs, 'run')}")
@@ -120,6 +120,15 @@ def on_reused_ranks(verdict: Verdict, earlier: Sequence[str]) -> Verdict:
     return replace(verdict, hints=hints, earlier_tests=tuple(files if unnamed else earlier))
 
 
+def beside(verdict: Verdict, files: Sequence[str]) -> Verdict:
+    more = f" and {len(files) - 3} more" if len(files) > 3 else ""
+    hint = (
+        f"It ran beside tests of {', '.join(files[:3])}{more}, in the same folder. "
+        "If they may share a file or a port, try --jobs 1."
+    )
+    return replace(verdict, hints=(*verdict.hints, hint))
+
+
 def after(earlier: Verdict | None, later: Verdict) -> Verdict:
     """What counts when a test has run again. Only a pass replaces a failure."""
     if (
@@ -131,7 +140,12 @@ def after(earlier: Verdict | None, later: Verdict) -> Verdict:
     if earlier.kind in (FailureKind.NO_RESULT, FailureKind.INTERRUPTED):  # it never got to fail
         return later
     hint = f"It ran again and gave a skip ({later.message}). Only a pass replaces a failure."
-    return replace(earlier, attempt=later.attempt, hints=tuple(dict.fromkeys((*earlier.hints, hint))))
+    return replace(
+        earlier,
+        attempt=later.attempt,
+        reason=later.reason,
+        hints=tuple(dict.fromkeys((*earlier.hints, hint))),
+    )
 
 
 def brief(verdict: Verdict) -> Verdict:

@@ -25,6 +25,10 @@ class Style(Enum):
     SCRIPT = "script"  # a file that starts its tests itself
     COMMAND = "command"
 
+    @property
+    def is_marked(self) -> bool:
+        return self in (Style.FRESH, Style.REUSED)
+
 
 @dataclass(frozen=True)
 class Case:
@@ -45,7 +49,6 @@ class Case:
     env: tuple[tuple[str, str], ...] = ()  # besides the suite's
     xfail: str | None = None
     inputs: tuple[str, ...] = ()  # besides the suite's
-    is_plain: bool = False  # it runs again, alone, in the project's own folder and the caller's TMPDIR
     why_cold: str = ""
     is_repeat: bool = False  # it has its verdict, and runs again only for what it leaves to later tests
     nodes: int = 1
@@ -97,10 +100,10 @@ def settle(test: Test, suite: Suite, xdist_workers: int = 0) -> Case:
 
 
 def _spread(case: Case, nodes: int) -> Case:
-    """Its ranks must find each other's ports and temporary files, so nothing of that is private."""
+    """It runs alone, since its ranks must find each other's ports and temporary files."""
     gates = tuple(gate.on_each_of(nodes) for gate in case.gates)
     devices = case.devices and per_node(case.devices, nodes)
-    return replace(case, nodes=nodes, devices=devices, gates=gates, is_plain=True, alone=True)
+    return replace(case, nodes=nodes, devices=devices, gates=gates, alone=True)
 
 
 def _overridden(case: Case, override: Override) -> Case:

@@ -7,7 +7,6 @@ in the end it hears all verdicts, so that pytest's plugins finish with the whole
 from __future__ import annotations
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from ci_lib.model.hardware.devices import Device
 from ci_lib.model.ipc.protocol import BecomeKeeper
@@ -27,7 +26,6 @@ class FirstSession:
 
     async def prepare_for(self, batches: Sequence[Batch]) -> None:
         job, effects = self._job, self._job.collection.effects
-        job.folder.leave_in_place(job.folder.new_entries() - set(effects.made))
         if effects.why_cold and not job.why_cold:
             job.learning.learned.cold[job.learning.collection] = effects.why_cold
         first = batches[0][0] if len(batches) == 1 else None
@@ -36,12 +34,10 @@ class FirstSession:
         )
         # The trial fork may have failed since this session was forked.
         is_trusted = not job.why_cold or bool(self._waiting and self._waiting.gang.workers[0].task.why_cold)
-        is_in_place = job.suite.private_folder and not job.folder.wants_covers(is_side_by_side=False)
         may_hold_device = effects.hazard and job.machine.devices  # which would then never be found free
         self._is_reserved = bool(
             is_plain_file
             and is_trusted
-            and is_in_place
             and not (job.spec.debug or job.collection.coverage or may_hold_device)
         )
         if not self._is_reserved:
@@ -68,11 +64,9 @@ class FirstSession:
                 await session_ends.finish(self._waiting.gang, "")
             await self._waiting.end(keepers, is_first_session=True)
             self._waiting = None
-            job.folder.leave_in_place(job.folder.new_entries() - set(effects.made))
         elif has_batches and not effects.hazard:
             worker.send(BecomeKeeper())
             keepers.first_session = WarmParent(worker, frozenset(one.module for one in effects.imports))
-        job.folder.clear(Path(job.spec.results, "files", "0-collection"))
         if effects.why_cold and not job.why_cold and has_batches:
             await keepers.parents.start_anew(keepers.view, effects.why_cold)
 

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import os
-import shutil
 from dataclasses import dataclass, replace
 
 from ci_lib.imports import kinds
 from ci_lib.model.errors import InfrastructureError, UsageError
 from ci_lib.model.ipc.import_log import Import
-from ci_lib.model.ipc.protocol import BecomeKeeper, Cover
+from ci_lib.model.ipc.protocol import BecomeKeeper
 from ci_lib.model.scheduling import origins
 from ci_lib.model.scheduling.batches import Batch, Style
 from ci_lib.runner import environment
@@ -28,7 +27,6 @@ _MANY_SESSIONS = 8  # from here on, it pays to preload pytest's plugins
 class Keeper:
     gang: Gang
     parent: WarmParent
-    cover: Cover | None = None
     file: str = ""  # it has imported that file, and so serves only the devices that the import saw
     devices: tuple[int, ...] = ()
     has_collected: bool = False  # so its forks need no session of their own
@@ -46,12 +44,10 @@ class Keepers:
         self._unforkable: set[str] = set()
         self.first_session: WarmParent | None = None  # if tests can be forked from it
 
-    async def for_batch(
-        self, batch: Batch, lease: Lease, is_covered: bool, own_session: bool = False
-    ) -> Keeper:
+    async def for_batch(self, batch: Batch, lease: Lease, own_session: bool = False) -> Keeper:
         job, first = self._job, batch[0]
         if job.why_cold or first.why_cold or first.style is Style.COMMAND:
-            return await self.borrow(self.parents.root, lease, is_covered)
+            return await self.borrow(self.parents.root, lease)
         is_ranked = first.style not in (Style.FILE, Style.SCRIPT)
         changed = self.changed_variables(lease, is_ranked) | dict(first.env).keys()
         later = [
@@ -69,7 +65,7 @@ class Keepers:
                 if not one.folder and (kinds.is_trusted(one.module) or not job.collection.measures_libraries)
             )
             return await self.borrow(
-                await self.parents.holding(self.parents.root, later, changed, self.view), lease, is_covered
+                await self.parents.holding(self.parents.root, later, changed, self.view), lease
             )
         later += job.learning.for_tests(first.file, is_repeated=first.style is Style.FRESH)
         may_fork = (
@@ -81,7 +77,7 @@ class Keepers:
         if may_fork and origins.may_fork_from_first_session(batch, job.collection, changed, job.clashing):
             assert self.first_session
             parent = await self.parents.holding(self.first_session, later, changed, self.view)
-            return await self.borrow(parent, lease, is_covered)
+            return await self.borrow(parent, lease)
         plugins = job.learning.for_sessions() if self.parents.expected_gangs >= _MANY_SESSIONS else []
         wanted = [*job.collection.effects.imports, *plugins]
         certain = {one.module for one in wanted}
@@ -93,19 +89,19 @@ class Keepers:
             and not job.spec.debug
             and first.file not in self._unforkable
         ):
-            if keeper := await self._with_file(parent, lease, is_covered, batch):
+            if keeper := await self._with_file(parent, lease, batch):
                 return keeper
-        return await self.borrow(parent, lease, is_covered)
+        return await self.borrow(parent, lease)
 
     def changed_variables(self, lease: Lease, is_ranked: bool) -> set[str]:
         """Those in which a gang differs from the warm parents."""
         mask = [self._job.family.mask_variable] if lease.devices != self.view.devices else []
         return {*environment.late_variables(self._job.suite, is_ranked), *mask}
 
-    async def borrow(self, parent: WarmParent, lease: Lease, is_covered: bool = False) -> Keeper:
-        if keeper := self._take_idle(parent, is_covered):
+    async def borrow(self, parent: WarmParent, lease: Lease) -> Keeper:
+        if keeper := self._take_idle(parent):
             return keeper
-        keeper = await self._start(parent, lease, is_covered)
+        keeper = await self._start(parent, lease)
         if keeper.worker.ready and not keeper.worker.ready.misuse:
             return replace(
                 keeper,
@@ -114,16 +110,12 @@ class Keepers:
         await self._retire(keeper, patience=1)
         raise UsageError(keeper.worker.ready.misuse) if keeper.worker.ready else self.parents.lost()
 
-    async def _with_file(
-        self, parent: WarmParent, lease: Lease, is_covered: bool, batch: Batch
-    ) -> Keeper | None:
+    async def _with_file(self, parent: WarmParent, lease: Lease, batch: Batch) -> Keeper | None:
         """One that has imported just the batch's file, if that leaves it safe to fork."""
         job, file, devices = self._job, batch[0].file, tuple(device.id for device in lease.devices)
-        if keeper := self._take_idle(parent, is_covered, file, devices):
+        if keeper := self._take_idle(parent, file, devices):
             return keeper
-        keeper = replace(
-            await self._start(parent, lease, is_covered, file), devices=devices, has_collected=True
-        )
+        keeper = replace(await self._start(parent, lease, file), devices=devices, has_collected=True)
         collection = keeper.worker.collection
         hazard = collection and origins.hazard(
             collection.effects, environment.late_variables(job.suite, True)
@@ -161,35 +153,25 @@ class Keepers:
         self._idle = [keeper for keeper in self._idle if keeper not in retiring]
         await asyncio.gather(*(self._retire(keeper, self._job.suite.grace) for keeper in retiring))
 
-    def _take_idle(
-        self, parent: WarmParent, is_covered: bool, file: str = "", devices: tuple[int, ...] = ()
-    ) -> Keeper | None:
+    def _take_idle(self, parent: WarmParent, file: str = "", devices: tuple[int, ...] = ()) -> Keeper | None:
         for keeper in reversed(self._idle):
-            is_alike = (keeper.parent, bool(keeper.cover), keeper.file, keeper.devices) == (
-                parent,
-                is_covered,
-                file,
-                devices,
-            )
+            is_alike = (keeper.parent, keeper.file, keeper.devices) == (parent, file, devices)
             if is_alike and keeper.worker.is_connected:
                 self._idle.remove(keeper)
                 return keeper
         return None
 
-    async def _start(self, parent: WarmParent, lease: Lease, is_covered: bool, file: str = "") -> Keeper:
+    async def _start(self, parent: WarmParent, lease: Lease, file: str = "") -> Keeper:
         job = self._job
         if not parent.worker.is_connected:
             raise self.parents.lost()
         gang = Gang(job, lease, f"import-{os.path.basename(file)}")
-        cover = job.folder.new_cover(next(job.numbers)) if is_covered else None
-        task = replace(gang.task(keeper=True), private_network=job.suite.private_network, cover=cover)
+        task = replace(gang.task(keeper=True), private_network=job.suite.private_network)
         if file:
             task = replace(task, session=replace(gang.session([file]), may_be_forked=True))
         gang.start(parent.worker, [task])
         await Supervision.collection(gang).run()
-        return Keeper(gang, parent, cover, file)
+        return Keeper(gang, parent, file)
 
     async def _retire(self, keeper: Keeper, patience: float) -> None:
         await keeper.gang.end_keeper(keeper.parent.worker, patience)
-        if keeper.cover:
-            shutil.rmtree(keeper.cover.path, ignore_errors=True)

@@ -49,9 +49,7 @@ class WarmParents:
         env = environment.for_machine(job.spec, root.env, job.machine)
         if job.family.log_variable:  # it is read on import
             env[job.family.log_variable] = str(device_logs.folder_of(job.scratch, "root"))
-        task = Task(
-            self._log.path, job.spec.root, job.folder.path, env, required=job.required, why_cold=why_cold
-        )
+        task = Task(self._log.path, job.spec.root, job.cwd, env, required=job.required, why_cold=why_cold)
         worker = self._first = Worker(
             replace(task, keeper=True, is_root=True), Channel(root.channel), self._inbox
         )

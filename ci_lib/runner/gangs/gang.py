@@ -7,7 +7,6 @@ import contextlib
 import linecache
 import os
 import signal
-import tempfile
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -22,13 +21,14 @@ from ci_lib.model.ipc import gang_files as names
 from ci_lib.model.ipc.protocol import Session, Task
 from ci_lib.model.nodes import Layout, ranks_of
 from ci_lib.model.results.records import RankResult, Verdict
+from ci_lib.model.slugs import slug
+from ci_lib.model.text import headline
 from ci_lib.runner import environment
 from ci_lib.runner.context import JobContext
 from ci_lib.runner.gangs.call_logs import CallLogs
 from ci_lib.runner.gangs.device_logs import DeviceLogs
 from ci_lib.runner.gangs.logs import Log
 from ci_lib.runner.gangs.workers import Inbox, Worker
-from ci_lib.runner.gangs.workspace import name_of
 
 _OUTPUT_PER_RANK, _OUTPUT_PER_GANG, _STACK_LIMIT = 12_000, 64_000, 12_000
 # TMPDIR covers Inductor's cache and pytest's `tmp_path`, unless the caller has moved them.
@@ -48,11 +48,8 @@ class Lease:
 
 
 class Gang:
-    def __init__(
-        self, job: JobContext, lease: Lease, label: str, workdir: str = "", is_plain: bool = False
-    ) -> None:
-        """`is_plain`: nothing runs beside it, so it keeps the caller's TMPDIR and its own fixed ports."""
-        self.job, self.lease, self._workdir = job, lease, workdir or job.folder.path
+    def __init__(self, job: JobContext, lease: Lease, label: str, has_own_tmpdir: bool = False) -> None:
+        self.job, self.lease = job, lease
         self._layout, self._node = lease.layout or Layout((lease.ports.base,)), job.node
         self.workers: list[Worker] = []
         self.keeper: Worker  # once it has started
@@ -62,16 +59,17 @@ class Gang:
         self.env: dict[str, str] = {}  # from overrides
         number = next(job.numbers)
         self.scratch = f"{job.scratch}/{number}"
-        self._stem = f"{job.spec.results}/logs/{number}-{name_of(label)}"
+        self._stem = f"{job.spec.results}/logs/{number}-{_name_of(label)}"
         os.mkdir(self.scratch)
-        self._tmpdir = tempfile.gettempdir() if is_plain else scratch.make_tmpdir(self.scratch)
+        self._tmpdir = scratch.make_tmpdir(self.scratch) if has_own_tmpdir else ""
+        self._workdir = scratch.workdir_of(self.scratch)
         self.call_logs = CallLogs(self.scratch)
         self.device_logs = DeviceLogs(
             self.scratch, job.family.log_line, job.spec.results, f"{self._stem}.device"
         )
         Path(names.intact_file(self.scratch)).touch()
-        if is_plain:
-            Path(names.alone_file(self.scratch)).touch()
+        if lease.layout:
+            Path(names.literal_ports_file(self.scratch)).touch()
         if job.suite.ignore_collectives:
             self.ignore_collectives()
 
@@ -98,10 +96,11 @@ class Gang:
         env = {
             **job.family.gang_env(ids, ports.base, self.device_logs.folder),
             **{name: f"{self.scratch}/cache/{name.lower()}" for name in caches if name not in job.suite.env},
-            "TMPDIR": self._tmpdir,
             names.GANG_VARIABLE: self.scratch,
             names.PORTS_VARIABLE: str(ports.base),
         }
+        if self._tmpdir:
+            env["TMPDIR"] = self._tmpdir
         if ids and (mask := job.family.mask_variable):
             env[names.LEASE_VARIABLE] = f"{mask}={env[mask]}"
         if self.lease.layout and not keeper:
@@ -111,7 +110,6 @@ class Gang:
         templated = {}
         if not keeper:
             env.update(environment.for_rank(rank if is_launched else None, size, layout))
-            env[names.WORKDIR_VARIABLE] = self._workdir
             templates = {**job.suite.env, **self.env}
             templated = environment.from_templates(
                 templates, rank or 0, size, layout, self._workdir, self.env
@@ -121,7 +119,7 @@ class Gang:
         return Task(
             self.log_of(rank),
             job.spec.root,
-            job.folder.path,
+            job.cwd,
             env,
             templated,
             job.required,
@@ -129,6 +127,7 @@ class Gang:
             keeper=keeper,
             rank=rank,
             local_rank=self.own_ranks(size).index(rank) if rank else 0,
+            workdir=self._workdir,
             store_address=layout.addresses[0],
             backend=job.family.backend,
             device_type=job.family.device_type,
@@ -152,6 +151,20 @@ class Gang:
         return Session(
             args, spec.seed, tuple(files) or spec.files, job.collection.effects.path if files else ()
         )
+
+    def new_workdir(self, label: str) -> None:
+        """Makes `world.workdir` anew. What is left in it will be kept under this label."""
+        self._keep_workdir()
+        kept = f"{self.job.spec.results}/files/{next(self.job.numbers)}-{_name_of(label)}"
+        scratch.make_workdir(self.scratch, kept)
+
+    def _keep_workdir(self) -> None:
+        try:
+            scratch.keep_workdir(self.scratch)
+        except OSError as error:
+            self.job.warn(
+                f"not all that a test left in `world.workdir` could be kept: {headline(str(error))}"
+            )
 
     def allow_warm_children(self, files: Iterable[str]) -> None:
         self.has_warm_children = True
@@ -266,10 +279,18 @@ class Gang:
             await parent.sweep(only_orphans=True)
         self.clean_up()
 
-    def clean_up(self, is_first_session: bool = False) -> None:
+    def clean_up(self, is_first_session: bool = False, is_orderly: bool = True) -> None:
         for worker in self.workers:
             worker.hang_up()
             self.logs[worker].remove_if_empty()
         self.device_logs.remove()
         self.job.learning.absorb(self.scratch, is_first_session)
-        scratch.remove_gang(self.scratch)
+        self._keep_workdir()
+        if left := scratch.remove_gang(self.scratch, is_orderly):
+            self.job.warn(
+                f"{left} is not removed: a test was stopped, and may have moved files of yours there"
+            )
+
+
+def _name_of(label: str) -> str:
+    return slug(label.rpartition("/")[2], 100)

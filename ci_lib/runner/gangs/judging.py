@@ -114,10 +114,10 @@ def judge_late(verdict: Verdict, children: Sequence[Child], ledger: Ledger, gang
 
 
 def why_still_taken(verdict: Verdict, gang: Gang) -> str:
-    """Empty unless the failure is that of a device which its last process had not left yet."""
+    """Empty unless the driver has raised the error of a device that its last process had not left yet."""
     if not verdict.outcome.is_bad or not verdict.infrastructure:
         return ""
-    explanation = _explanation(verdict.ranks[0], gang)[0] if verdict.ranks else None
+    explanation = gang.job.family.explain(verdict.ranks[0].raised) if verdict.ranks else None
     return explanation.line.partition(":")[0] if explanation and explanation.is_still_taken else ""
 
 

@@ -12,6 +12,8 @@ from ci_lib.runner.gangs.gang import Gang
 
 def prepare(gang: Gang, first: Case, pending: Sequence[Case]) -> None:
     gang.env = dict(first.env)
+    if not gang.workers:  # the first session has one, which its imports may have used
+        gang.new_workdir(pending[0].id if first.style.is_marked else first.file or first.id)
     if first.ignore_collectives:
         gang.ignore_collectives()
     if not gang.job.why_children_start_cold and not first.why_cold and first.style is not Style.COMMAND:
@@ -39,7 +41,7 @@ def tasks(
                 task,
                 session=None if has_collected else session,
                 why_cold=task.why_cold or first.why_cold,
-                world_size=first.processes if first.style in (Style.FRESH, Style.REUSED) else 0,
+                world_size=first.processes if first.style.is_marked else 0,
                 warm_parent=first.style is Style.FILE and gang.has_warm_children,
             )
         )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
@@ -26,7 +25,6 @@ from ci_lib.runner.forking.first_session import FirstSession
 from ci_lib.runner.forking.keepers import Keeper, Keepers
 from ci_lib.runner.gangs import launching
 from ci_lib.runner.gangs.gang import Gang, Lease
-from ci_lib.runner.gangs.workspace import Workspace
 from ci_lib.runner.nodes import facts, messages
 from ci_lib.runner.nodes.connection import Connection, until
 from ci_lib.runner.nodes.forwarding import Forwarder
@@ -113,17 +111,14 @@ class Agent:
             lease,
             held,
         ):
-            keeper = await self._keepers.for_batch(batch, lease, False, order.is_whole or bool(first.env))
+            keeper = await self._keepers.for_batch(batch, lease, order.is_whole or bool(first.env))
             lease, store_port = await self._await_start(lease, keeper)
-            with contextlib.closing(Workspace(job, first.id)) as workspace:
-                gang = Gang(job, lease, first.id, workspace.workdir, is_plain=True)
-                launching.prepare(gang, first, batch)
-                tasks = launching.tasks(
-                    gang, first, batch, order.is_whole, keeper.has_collected, owns_cache=False
-                )
-                await self._run_gang(
-                    gang, keeper, held, [replace(task, store_port=store_port) for task in tasks]
-                )
+            gang = Gang(job, lease, first.id)
+            launching.prepare(gang, first, batch)
+            tasks = launching.tasks(
+                gang, first, batch, order.is_whole, keeper.has_collected, owns_cache=False
+            )
+            await self._run_gang(gang, keeper, held, [replace(task, store_port=store_port) for task in tasks])
 
     def _batch(self, order: Prepare) -> Batch:
         suite = self._job.suite
@@ -138,7 +133,7 @@ class Agent:
         async with self._scheduler.lease(per_node(size, job.suite.nodes), COLLECTION_CASE) as (lease, held):
             parent = await discovery.warm_parent(job, self._keepers, lease, size, predicted)
             keeper = await self._keepers.borrow(parent, lease)
-            gang = Gang(job, (await self._await_start(lease, keeper))[0], "collection", is_plain=True)
+            gang = Gang(job, (await self._await_start(lease, keeper))[0], "collection")
             await self._run_gang(
                 gang, keeper, held, discovery.tasks(gang, size, order.files, order.is_first), order.is_first
             )
@@ -168,7 +163,7 @@ class Agent:
         forwarder.close()
         self._connection.send(GangEnded(leaks))
         self._connection.flush()
-        gang.clean_up(is_first_session)
+        gang.clean_up(is_first_session, end.is_orderly)
         await self._keepers.take_back(keeper)
 
     async def _obey(self, gang: Gang, forwarder: Forwarder, held: HeldDevices) -> EndGang:
@@ -180,6 +175,8 @@ class Agent:
             if isinstance(order, RunTest) and workers[rank] is gang.workers[0]:
                 if has_run_a_test:
                     gang.mark_logs()
+                if has_run_a_test and workers[rank].task.world_size:
+                    gang.new_workdir(order.test)
                 has_run_a_test = True
                 held.show(order.test)
             if isinstance(order, get_args(ToRank)):

@@ -59,7 +59,7 @@ class Peers:
             job.warn("coverage is reported for node 0 alone")
 
     async def gang_for_batch(
-        self, job: JobContext, lease: Lease, label: str, workdir: str, batch: Batch, is_whole: bool
+        self, job: JobContext, lease: Lease, label: str, batch: Batch, is_whole: bool
     ) -> Gang:
         first = batch[0]
         if first.style is Style.COMMAND:
@@ -74,13 +74,13 @@ class Peers:
                 for file in files
             )
             order = Prepare(job.ignored, tests, is_whole=is_whole, why_cold=first.why_cold)
-        return await self._gang(job, lease, label, workdir, order, first.processes)
+        return await self._gang(job, lease, label, order, first.processes)
 
     async def gang_for_collection(
         self, job: JobContext, lease: Lease, label: str, files: Sequence[str], is_first: bool
     ) -> Gang:
         order = Prepare(job.ignored, files=tuple(files), is_first=is_first)
-        return await self._gang(job, lease, label, "", order, job.suite.world_size)
+        return await self._gang(job, lease, label, order, job.suite.world_size)
 
     def dismiss(self) -> None:
         """No test needs them any more, so their loss no longer matters."""
@@ -90,12 +90,10 @@ class Peers:
             peer.connection.send(EndJob())
             peer.connection.flush()
 
-    async def _gang(
-        self, job: JobContext, lease: Lease, label: str, workdir: str, order: Prepare, size: int
-    ) -> Gang:
+    async def _gang(self, job: JobContext, lease: Lease, label: str, order: Prepare, size: int) -> Gang:
         peers = self._peers[: size - 1]
         prepared = await self._all([peer.ask(order) for peer in peers])
-        return SpanningGang(job, lease, label, workdir, size, dict(zip(peers, prepared)), self.check)
+        return SpanningGang(job, lease, label, size, dict(zip(peers, prepared)), self.check)
 
     async def _all(self, answers: Sequence[asyncio.Future[Any]]) -> list[Any]:
         """Without waiting for the others once one is lost."""

@@ -24,7 +24,6 @@ class SpanningGang(Gang):
         job: JobContext,
         lease: Lease,
         label: str,
-        workdir: str,
         size: int,
         prepared: Mapping[Peer, Prepared],
         check_nodes: Callable[[], None],
@@ -33,7 +32,7 @@ class SpanningGang(Gang):
         self._nodes = job.spec.nodes.all[: len(prepared) + 1]
         bases = (lease.ports.base, *(one.base for one in prepared.values()))
         layout = Layout(bases, tuple(node.address for node in self._nodes))
-        super().__init__(job, replace(lease, layout=layout), label, workdir, is_plain=True)
+        super().__init__(job, replace(lease, layout=layout), label)
         self._size, self._prepared, self._check_nodes = size, prepared, check_nodes
         self._parts = {peer.node.index: Part(self, peer, one.chips) for peer, one in prepared.items()}
 
@@ -121,10 +120,10 @@ class SpanningGang(Gang):
         self._check_nodes()
         return tuple(f"{leak} on {part.peer.node}" for part, one in zip(parts, answers) for leak in one.leaks)
 
-    def clean_up(self, is_first_session: bool = False) -> None:
+    def clean_up(self, is_first_session: bool = False, is_orderly: bool = True) -> None:
         for part in self._parts.values():
             part.peer.listener = lambda *_: None
-        super().clean_up(is_first_session)
+        super().clean_up(is_first_session, is_orderly)
 
     async def _look(self, question: Callable[[int], Look]) -> list[Looked]:
         answers = (part.peer.ask(question(node)) for node, part in self._parts.items())

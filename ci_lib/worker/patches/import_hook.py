@@ -14,7 +14,6 @@ from types import ModuleType
 
 from ci_lib.imports import patch_table
 from ci_lib.model.ipc.gang_files import (
-    COVER_VARIABLE,
     INPUTS_VARIABLE,
     LEASE_VARIABLE,
     STACK_SIGNAL,
@@ -51,8 +50,6 @@ def install() -> None:
     sys.meta_path.insert(0, _PatchingFinder())
     with contextlib.suppress(AttributeError):  # the runner has checked it, and says so
         imports.install()
-    if COVER_VARIABLE in os.environ:
-        importlib.import_module("ci_lib.worker.patches.covered_entries").watch()
     for module in imported:
         _patch(module)
 

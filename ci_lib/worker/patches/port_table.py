@@ -13,7 +13,7 @@ from collections.abc import Iterable
 
 from ci_lib.linux import port_claims, ports, processes
 from ci_lib.model.hardware.ports import PortBlock
-from ci_lib.model.ipc.gang_files import KEEPER_VARIABLE, PORTS_VARIABLE, alone_file, shared_ports_file
+from ci_lib.model.ipc.gang_files import KEEPER_VARIABLE, PORTS_VARIABLE, literal_ports_file, shared_ports_file
 from ci_lib.worker import gang_env
 
 _usable: set[tuple[str, int]] = set()  # by gang: ports that no other gang has claimed
@@ -43,7 +43,7 @@ def for_socket(port: int, is_server: bool) -> int:
     for slot, moved in _moves(_lines(_table())).items():
         if moved == port and not ports.is_free(slot):
             return slot
-    if (gang, port) in _usable or os.path.exists(alone_file(gang)):
+    if (gang, port) in _usable or os.path.exists(literal_ports_file(gang)):
         return port
     if port_claims.owner(port) in ("", gang):
         is_a_service = not is_server and not ports.is_free(port) and not _is_held_in_gang(port)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -88,14 +87,12 @@ class ImportWatch:
             hazard,
             tuple(self._read | preloaded.variables_read()),
             needs_own_process=own_process,
-            moves_files=tuple(file for file, files in sources.items() if any(map(_runs_mv, files))),
             sets_variables=tuple(self._sets_variables),
             starts_processes=tuple(
                 file for file, files in sources.items() if any(map(_mentions_processes, files))
             ),
             imports=tuple(self._imports()),
             path=tuple(entry for entry in dict.fromkeys(sys.path) if entry not in self._path),
-            made=tuple(made),
         )
 
     def _imports(self) -> Iterator[Import]:
@@ -140,10 +137,3 @@ def _source_of(thing: Any) -> str:
 @functools.cache
 def _mentions_processes(file: str) -> bool:
     return prediction.may_start_processes(prediction.read(file))
-
-
-@functools.cache
-def _runs_mv(file: str) -> bool:
-    return kinds.is_project(file) and bool(
-        re.search(r"""(["']|[;&] ?)(git )?mv["' ]""", prediction.read(file))
-    )

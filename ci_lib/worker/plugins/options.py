@@ -88,7 +88,7 @@ class Options:
         option: Any = config.option
         is_spread = getattr(option, "numprocesses", 0) or getattr(option, "tx", [])
         if is_spread and not self.xdist_specs:
-            yield "xdist's workers are not started: ci-lib runs files side by side itself. --jobs sets how many."
+            yield "xdist's workers are not started. To run files side by side, give ci-lib --jobs auto."
         if getattr(option, "xmlpath", None):
             yield f"pytest's --junitxml is not written. ci-lib's own --junit {option.xmlpath} writes that file."
         if getattr(option, "basetemp", None):

@@ -98,7 +98,7 @@ class _Session:
         return status
 
     def _start_afresh(self, why: str) -> None:
-        task = replace(self._task, cover=None, private_network=False)  # it has them already
+        task = replace(self._task, private_network=False)  # it has one already
         process_setup.start_afresh(task, self._channel, self._environment, why)
 
     # Collecting
@@ -191,7 +191,8 @@ class _Session:
 
     def _as_fork(self, session: pytest.Session, task: Task, channel: Channel) -> None:
         self._task, self._channel, self._orders = task, channel, OrderReader(task, channel)
-        own_tempdir = tempfile.tempdir if tempfile.tempdir != os.environ.get("TMPDIR") else None
+        noted, tempfile.tempdir = tempfile.tempdir, None
+        own_tempdir = noted if noted and noted != tempfile.gettempdir() else None  # that an import has chosen
         process_setup.take_up(task, self._own_variables)
         tempfile.tempdir = own_tempdir
         if task.keeper:
