@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import traceback
 from collections.abc import Callable, Iterator
-from os import getpid  # by name: tests patch the modules
-from time import monotonic
+from os import getpid  # by name: tests patch the module
 
+from ci_lib.linux.clock import monotonic
 from ci_lib.model.ipc.child_entries import ENTRIES, BeyondLease, Conflict, Ended, Entry, Noticed
 from ci_lib.model.ipc.gang_files import ledger_file
 from ci_lib.model.text import clip, headline

@@ -10,11 +10,11 @@ import subprocess
 import sys
 import traceback
 from collections.abc import Iterator
-from time import monotonic  # by name: tests patch the module
 from types import FrameType
 from typing import Any
 
 from ci_lib.linux import processes
+from ci_lib.linux.clock import monotonic
 from ci_lib.model.ipc.child_entries import Born, Ended, OutputRead, Ranked, TaskFailed
 from ci_lib.model.ipc.gang_files import KEEPER_VARIABLE, ledger_file, programs_file
 from ci_lib.worker import gang_env, ledger

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-import time
 from collections.abc import Generator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 
 import pytest
 
+from ci_lib.linux import clock
 from ci_lib.linux.channel import Channel
 from ci_lib.model.errors import UsageError
 from ci_lib.model.ipc.protocol import Collecting, Collection, Failing, Session, Test, Uncollected
@@ -56,7 +56,7 @@ class Collector:
         if type(collector) is pytest.Module and report.passed:
             self._files[file] = None
         if not report.passed:
-            result = recorder.from_report(report, self._rank, time.monotonic())
+            result = recorder.from_report(report, self._rank, clock.monotonic())
             self._uncollected.append(Uncollected(collector.nodeid or ".", file, result))
             if report.failed and self._rank is not None:
                 self._channel.send(Failing(result))  # the other ranks may be waiting for this one

@@ -8,11 +8,11 @@ import unittest
 import warnings
 from collections.abc import Callable, Generator
 from dataclasses import replace
-from time import monotonic  # by name: tests patch the module
 from typing import Any
 
 import pytest
 
+from ci_lib.linux.clock import monotonic
 from ci_lib.model.ipc.protocol import Discarded, Failing, Message, Raising
 from ci_lib.model.results.records import Fate, Phase, RankResult
 from ci_lib.model.text import clip, headline
