@@ -6,9 +6,10 @@ import collections
 import json
 import math
 import sys
-import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
+
+from ci_lib.linux import clock
 
 _ENDED, _SILENT = "left the test without making this call", "has not made this call yet"
 _STRAGGLER_SECONDS = 5.0  # once the call is bound to fail, how long to wait to complete the picture
@@ -58,10 +59,10 @@ class RankExchange:
 
     def _collect(self, mine: list[Any], peers: list[int]) -> dict[int, list[Any]]:
         notes, pause = {self.rank: mine}, 0.0001
-        remark_at, give_up_at = time.monotonic() + _REMARK_SECONDS, math.inf
+        remark_at, give_up_at = clock.monotonic() + _REMARK_SECONDS, math.inf
         while True:
             notes.update({peer: note for peer in peers if (note := self._read(peer))})
-            peers, now = [peer for peer in peers if peer not in notes], time.monotonic()
+            peers, now = [peer for peer in peers if peer not in notes], clock.monotonic()
             if not peers or now > give_up_at:
                 return notes
             if any(note[0] != mine[0] for note in notes.values()):
@@ -69,7 +70,7 @@ class RankExchange:
             if now > remark_at:  # a slow peer looks like a stuck one; if the test times out, this says why
                 print(f"rank {self.rank} {mine[0]} and waits for {name_ranks(peers)}", file=sys.stderr)
                 remark_at = math.inf
-            time.sleep(pause := min(pause * 2, _LONGEST_PAUSE))
+            clock.sleep(pause := min(pause * 2, _LONGEST_PAUSE))
 
     def _read(self, peer: int) -> Any:
         """Adding 0 is the one way to look at a key without waiting that every torch has."""

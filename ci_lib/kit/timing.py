@@ -7,7 +7,6 @@ import math
 import os
 import statistics
 import sys
-import time
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -18,6 +17,7 @@ import torch.distributed as dist
 
 from ci_lib.kit import baselines
 from ci_lib.kit.rank_exchange import RankExchange
+from ci_lib.linux import clock
 from ci_lib.model.ipc.gang_files import CELL_VARIABLE, RECORD_VARIABLE
 from ci_lib.model.results.timings import as_property
 
@@ -92,10 +92,10 @@ class Stopwatch:
         if self._notes.size > 1:
             dist.barrier()
         self._synchronize()
-        start = time.perf_counter()
+        start = clock.monotonic()
         block()
         self._synchronize()
-        return time.perf_counter() - start
+        return clock.monotonic() - start
 
     def _synchronize(self) -> None:
         if self._device.type != "cpu":

@@ -7,9 +7,10 @@ import ctypes
 import os
 import signal
 import struct
-import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+
+from ci_lib.linux import clock
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER, _PR_GET_CHILD_SUBREAPER = 1, 15, 36, 37
 _PR_SET_MM, _PR_SET_MM_MAP = 35, 14
@@ -129,10 +130,10 @@ def end_descendants(reap: Callable[[], bool] = _reap, spare: Collection[int] = (
 
     The caller must adopt orphans. `reap` collects exits, and says whether any child is left.
     """
-    started, warned, pause = time.monotonic(), set(), 0.001
+    started, warned, pause = clock.monotonic(), set(), 0.001
     while reap():
         # A scan of /proc can miss a process that is being born, so `reap` has the last word.
-        left, waited = descendants(os.getpid(), spare), time.monotonic() - started
+        left, waited = descendants(os.getpid(), spare), clock.monotonic() - started
         if waited > KILL_SECONDS or (spare and not left):
             return left
         for process in left:
@@ -142,7 +143,7 @@ def end_descendants(reap: Callable[[], bool] = _reap, spare: Collection[int] = (
             elif not is_cleaner and process.pid not in warned:
                 warned.add(process.pid)
                 send(process.pid, signal.SIGTERM)
-        time.sleep(pause)
+        clock.sleep(pause)
         pause = min(pause * 2, 0.05)
     return []
 

@@ -12,11 +12,11 @@ import weakref
 from _thread import get_ident
 from collections.abc import Callable, Sequence
 from os import getpid, getppid  # by name: tests patch the modules
-from time import monotonic
 from types import FrameType
 from typing import Any, NamedTuple
 
 from ci_lib.imports import kinds
+from ci_lib.linux.clock import monotonic
 from ci_lib.model.ipc import call_log
 from ci_lib.model.ipc.call_log import CALL, IS_INSIDE, NOBODY, WAIT
 from ci_lib.model.ipc.gang_files import worlds_file

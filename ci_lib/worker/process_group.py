@@ -7,12 +7,12 @@ import itertools
 import os
 import sys
 from pathlib import Path
-from time import sleep  # by name: tests patch the module
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from ci_lib.linux.clock import sleep
 from ci_lib.linux.resolver import without_name_servers
 from ci_lib.model.ipc.protocol import Task
 from ci_lib.worker.forking import fork_safety

@@ -9,10 +9,10 @@ import threading
 import traceback
 import unittest
 from collections.abc import Iterator
-from time import monotonic  # by name: tests patch the module
 from typing import Any
 
 from ci_lib.linux.channel import Channel
+from ci_lib.linux.clock import monotonic
 from ci_lib.model.ipc.protocol import (
     Collecting,
     Collection,

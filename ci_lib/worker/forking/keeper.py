@@ -9,11 +9,10 @@ import os
 import select
 import signal
 import socket
-import time
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ci_lib.linux import memory, processes
+from ci_lib.linux import clock, memory, processes
 from ci_lib.linux.channel import Channel
 from ci_lib.model.errors import explain
 from ci_lib.model.ipc.protocol import Compact, Exited, Finish, Fork, Forked, Ping, Sweep, Swept, Task
@@ -69,7 +68,7 @@ class _KeeperLoop:
             fd, task = self._channel.fds.popleft(), self._with_store(order.task)
             pid = os.fork()
         except OSError as error:  # the job ends with this
-            self._channel.send(Exited(order.serial, 1, time.monotonic(), explain(error)))
+            self._channel.send(Exited(order.serial, 1, clock.monotonic(), explain(error)))
             return None
         if pid == 0:
             processes.die_with_parent()
@@ -112,7 +111,7 @@ class _KeeperLoop:
                 return True
             if pid in self._serials:
                 code = os.waitstatus_to_exitcode(status)
-                self._channel.send(Exited(self._serials.pop(pid), code, time.monotonic()))
+                self._channel.send(Exited(self._serials.pop(pid), code, clock.monotonic()))
 
     def _sweep(self, spare: tuple[int, ...]) -> Swept:
         if not self._reap():

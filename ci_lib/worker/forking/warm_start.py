@@ -15,11 +15,11 @@ import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from time import monotonic  # by name: tests patch the module
 from typing import Any
 
 from ci_lib.imports import kinds
 from ci_lib.linux import boot, processes
+from ci_lib.linux.clock import monotonic
 from ci_lib.model.ipc.import_log import Import
 from ci_lib.worker import ledger
 from ci_lib.worker.forking import (

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import posix  # its functions are those of `os`, which tests patch
 from os import fsencode
-from time import monotonic_ns
 
+from ci_lib.linux.clock import monotonic_ns
 from ci_lib.model.ipc import input_log
 from ci_lib.worker import gang_env
 

@@ -13,11 +13,11 @@ import os
 import signal
 import sys
 from collections.abc import Iterable
-from time import monotonic, sleep  # by name: tests patch the module
 from types import FrameType, MethodType, ModuleType
 from typing import Any
 
 from ci_lib.linux import processes
+from ci_lib.linux.clock import monotonic, sleep
 from ci_lib.model.ipc.child_entries import (
     Born,
     Ended,

@@ -10,9 +10,9 @@ import sys
 from _thread import get_ident
 from collections.abc import Callable
 from os import getpid, getppid  # by name: tests patch the modules
-from time import thread_time
 
 from ci_lib.imports import kinds
+from ci_lib.linux.clock import thread_time
 from ci_lib.model.ipc.gang_files import import_log_file
 from ci_lib.worker import gang_env
 

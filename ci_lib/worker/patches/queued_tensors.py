@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import sys
 import threading
-from time import monotonic, sleep  # by name: tests patch the module
+
+from ci_lib.linux.clock import monotonic, sleep
 
 _LIMIT_SECONDS = 10.0
 

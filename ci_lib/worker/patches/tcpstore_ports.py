@@ -8,11 +8,11 @@ from __future__ import annotations
 import contextlib
 import ipaddress
 import socket
-from time import monotonic, sleep  # by name: tests patch the module
 from types import ModuleType
 from typing import Any
 
 from ci_lib.linux import ports
+from ci_lib.linux.clock import monotonic, sleep
 from ci_lib.linux.resolver import without_name_servers
 from ci_lib.model.ipc.gang_files import PORTS_VARIABLE
 from ci_lib.worker import gang_env
