@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ci_lib.host.databases import Format, Unusable
+from ci_lib.databases import Format, Unusable
 from ci_lib.reports.nightly import history
 from ci_lib.reports.nightly.history import JobHistory, Night
 from ci_lib.reports.nightly.results import Result

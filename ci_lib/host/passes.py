@@ -8,7 +8,7 @@ import sqlite3
 from collections.abc import Iterable
 from pathlib import Path
 
-from ci_lib.host.databases import Format, Unusable
+from ci_lib.databases import Format, Unusable
 from ci_lib.model.garbage import collector_paused
 from ci_lib.model.ipc.codec import from_plain, to_plain
 from ci_lib.model.passes import MOST_PER_BATCH, Blob, Pass, Passes

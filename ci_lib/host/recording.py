@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from ci_lib.databases import Unusable
 from ci_lib.host import passes
 from ci_lib.host.cancellation import Cancellation
-from ci_lib.host.databases import Unusable
 from ci_lib.model.events import Event, Note
 from ci_lib.model.passes import PASSES, Blob, Passes
 from ci_lib.model.suite import JobSpec

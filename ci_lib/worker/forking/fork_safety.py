@@ -15,8 +15,8 @@ from ci_lib.imports import kinds
 from ci_lib.linux import processes
 from ci_lib.model.ipc.gang_files import LEASE_VARIABLE
 from ci_lib.model.ipc.protocol import Task
+from ci_lib.model.unbound import Unbound
 from ci_lib.worker.forking import preloaded
-from ci_lib.worker.patches.unbound import Unbound
 
 _COUNT_SECONDS = 30
 

@@ -12,9 +12,9 @@ from types import FrameType
 
 from ci_lib.imports import kinds
 from ci_lib.model.ipc import input_log
+from ci_lib.model.unbound import Unbound
 from ci_lib.worker import gang_env
 from ci_lib.worker.inputs import log
-from ci_lib.worker.patches.unbound import Unbound
 
 TYPE_CHECKING = False  # `typing` is slow to import
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 # These describe one machine at one moment.
 _NO_INPUTS = ("/proc/", "/sys/", "/dev/", "/run/", "/etc/host", "/etc/resolv", "/etc/passwd", "/etc/mtab")
 _STARTERS = ("multiprocessing.process", "runpy", "threading", "__main__")  # the test's own calls begin here
-_PASSING = ("ci_lib.worker.inputs", "ci_lib.worker.patches.unbound", "_pytest._py")
+_PASSING = ("ci_lib.worker.inputs", "ci_lib.model.unbound", "_pytest._py")
 # What these look at is recorded in another way, or only goes into a message.
 _FINDERS = ("importlib.metadata", "importlib_metadata", "pkg_resources", "traceback", "warnings")
 _IMPORTERS = ("importlib._bootstrap", "_frozen_importlib")

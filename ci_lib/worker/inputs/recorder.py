@@ -11,8 +11,8 @@ from types import CodeType, FunctionType, ModuleType
 
 from ci_lib.imports import kinds
 from ci_lib.model.ipc import input_log
+from ci_lib.model.unbound import Unbound
 from ci_lib.worker.inputs import calls, files, log
-from ci_lib.worker.patches.unbound import Unbound
 
 TYPE_CHECKING = False  # `typing` is slow to import
 if TYPE_CHECKING:
