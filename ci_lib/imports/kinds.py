@@ -6,10 +6,9 @@ import os
 
 _STANDARD = os.path.dirname(os.__file__) + "/"
 _OURS = os.path.dirname(os.path.dirname(__file__)) + "/"
-_TRUSTED = ("torch", "torch_npu", "numpy", "typing_extensions", "pytest", "_pytest", "pluggy", "ci_lib")
+_BASE = ("torch", "torch_npu", "numpy", "typing_extensions", "pytest", "_pytest", "pluggy", "ci_lib")
 # Importing these changes how torch behaves.
-_INTRUSIVE = ("torch.testing._internal.common_utils", "torch_npu.contrib", "torch_npu.testing")
-_UNTRUSTED = (*_INTRUSIVE, "torch.testing._internal.")
+_NOT_BASE = ("torch.testing._internal.", "torch_npu.contrib", "torch_npu.testing")
 
 
 def is_library(path: str) -> bool:
@@ -30,24 +29,8 @@ def is_users(path: str) -> bool:
 
 
 def is_trusted(module: str) -> bool:
-    """Whether its import is known to change nothing for a program that does not use it."""
-    return module.partition(".")[0] in _TRUSTED and not module.startswith(_UNTRUSTED)
-
-
-def is_intrusive(module: str) -> bool:
-    return module.startswith(_INTRUSIVE)
-
-
-def unit_of(module: str) -> str:
-    """What is given up if the module is unsafe to preload: its whole package, unless that is torch."""
-    package = module.partition(".")[0]
-    return module if package in _TRUSTED else package
-
-
-def is_test(module: str) -> bool:
-    """pytest must import these itself, and so must each child."""
-    last = module.rpartition(".")[2]
-    return last.startswith(("test_", "conftest", "__main__")) or last.endswith("_test")
+    """Whether it belongs to the base, whose import changes nothing for a program that does not use it."""
+    return module.partition(".")[0] in _BASE and not module.startswith(_NOT_BASE)
 
 
 def path_of(module: object) -> str:
@@ -57,3 +40,13 @@ def path_of(module: object) -> str:
         return str(names.get("__file__") or next(iter(names["__path__"])))
     except (AttributeError, KeyError, StopIteration, TypeError):
         return ""
+
+
+def is_intrusive(module: str) -> bool:
+    return module.startswith(_NOT_BASE)
+
+
+def is_test(module: str) -> bool:
+    """pytest must import these itself, and so must each child."""
+    last = module.rpartition(".")[2]
+    return last.startswith(("test_", "conftest", "__main__")) or last.endswith("_test")

@@ -19,8 +19,8 @@ from ci_lib.model.results import verdicts
 from ci_lib.model.results.records import Verdict
 from ci_lib.model.scheduling import batches
 from ci_lib.model.suite import JobSpec, Suite
-from ci_lib.runner.forking.learning import Learning
 from ci_lib.runner.port_leases import Ports
+from ci_lib.warm.learning import Learning
 
 if TYPE_CHECKING:
     from ci_lib.runner.nodes.peers import Peers

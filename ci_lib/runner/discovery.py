@@ -36,11 +36,9 @@ class Discovery:
     gangs: list[str] = field(default_factory=list)  # the scratch folders of those that have collected
 
 
-async def discover(
-    job: JobContext, keepers: Keepers, lease: Lease, ranks: int | None, predicted: Sequence[Import]
-) -> Discovery:
+async def discover(job: JobContext, keepers: Keepers, lease: Lease, ranks: int | None) -> Discovery:
     """`ranks`: tests that expect torchrun may need their peers even to be imported."""
-    finder = _Finder(job, keepers, await warm_parent(job, keepers, lease, ranks, predicted), lease, ranks)
+    finder = _Finder(job, keepers, await warm_parent(job, keepers, lease, ranks), lease, ranks)
     found = await finder.find(job.spec.files)
     if len({*(test.file for test in found.tests), *found.uncollected}) > 1 and not job.suite.span_files:
         # Each file will have a process to itself, so it is no fault to clash with another on import.
@@ -50,14 +48,10 @@ async def discover(
     return found
 
 
-async def warm_parent(
-    job: JobContext, keepers: Keepers, lease: Lease, ranks: int | None, predicted: Sequence[Import]
-) -> WarmParent:
-    wanted = [*predicted, *job.learning.for_first_session()]
-    if job.why_cold or job.learning.collection in job.learning.learned.cold:
-        wanted = []
+async def warm_parent(job: JobContext, keepers: Keepers, lease: Lease, ranks: int | None) -> WarmParent:
+    wanted = [] if job.why_cold else job.learning.for_first_session(job.spec.files or job.suite.tests)
     changed, parents = keepers.changed_variables(lease, bool(ranks)), keepers.parents
-    return await parents.holding(parents.root, wanted, changed, keepers.view, {one.module for one in wanted})
+    return await parents.holding(parents.root, list(map(Import, wanted)), changed, keepers.view)
 
 
 def tasks(gang: Gang, ranks: int | None, files: Sequence[str], is_first: bool) -> list[Task]:

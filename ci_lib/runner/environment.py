@@ -21,6 +21,7 @@ from ci_lib.model.ipc.gang_files import (
 )
 from ci_lib.model.nodes import LOOPBACK, Layout, ranks_of
 from ci_lib.model.suite import CLAIMED_AXES, JobSpec, Suite
+from ci_lib.warm import hash_seeds
 
 _PLACEHOLDER = re.compile(r"\{(rank|world_size|master_addr|master_port|endpoints?|port[0-7]|workdir)\}")
 _MAX_THREADS = 8
@@ -55,7 +56,7 @@ def resolved(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def for_job(spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:
-    defaults = {"PYTHONHASHSEED": str(spec.seed % 2**32), "MASTER_ADDR": LOOPBACK}
+    defaults = {"PYTHONHASHSEED": hash_seeds.as_text(spec.seed), "MASTER_ADDR": LOOPBACK}
     for family in FAMILIES:  # all of them, since a test may use the CPU's backend beside its device's
         defaults.update(
             dict.fromkeys(family.interface_variables, spec.nodes.interface if spec.nodes else "lo")
@@ -69,8 +70,8 @@ def for_job(spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:
         INPUTS_VARIABLE,
     )
     env = {**defaults, **{name: value for name, value in inherited.items() if name not in outer}}
-    env.update({"PYTHONUNBUFFERED": "1", SEED_VARIABLE: str(spec.seed)})
-    if not env["PYTHONHASHSEED"].isdecimal():
+    env.update({"PYTHONUNBUFFERED": "1", SEED_VARIABLE: str(spec.seed), hash_seeds.CHOSEN: "1"})
+    if not env["PYTHONHASHSEED"].isdecimal() or hash_seeds.is_ours(env["PYTHONHASHSEED"]):
         env["PYTHONHASHSEED"] = defaults["PYTHONHASHSEED"]
     if spec.suite.threads:
         env["OMP_NUM_THREADS"] = env["MKL_NUM_THREADS"] = str(spec.suite.threads)

@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Sequence
 
-from ci_lib.imports import prediction
+from ci_lib.imports import sources
 from ci_lib.model.events import Note
 from ci_lib.model.ipc.import_log import ColdStart, cold_summary
 from ci_lib.model.scheduling.batches import Batch, Style
@@ -29,7 +29,7 @@ def before_tests(job: JobContext, batches: Sequence[Batch]) -> None:
         job.emit(Note(f"node 0 runs {what} alone. With --launch torchrun, the ranks of all nodes do."))
     for text in (*collection.notices, *collection.warnings):
         job.warn(text)
-    if files := [file for file in collection.files if main_block_does_more(prediction.read(file))]:
+    if files := [file for file in collection.files if main_block_does_more(sources.read(file))]:
         names = _some([os.path.relpath(file, job.spec.root) for file in files])
         job.warn(
             f"the `__main__` block of {names} does more than start the tests, and pytest does not run it. "

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ci_lib.devices import families, gates, probe
 from ci_lib.devices.family import Family
-from ci_lib.imports import prediction
 from ci_lib.model.errors import InfrastructureError, UsageError
 from ci_lib.model.events import Collected, Described, Event, Listed, Note
 from ci_lib.model.gates import Gate
@@ -30,12 +29,12 @@ from ci_lib.runner.device_pool import DevicePool
 from ci_lib.runner.discovery import COLLECTION_CASE, Discovery, discover
 from ci_lib.runner.forking.first_session import FirstSession
 from ci_lib.runner.forking.keepers import Keepers
-from ci_lib.runner.forking.learning import Learning
 from ci_lib.runner.forking.root import Root
 from ci_lib.runner.forking.warm_parents import WarmParents
 from ci_lib.runner.port_leases import Ports
 from ci_lib.runner.scheduler import Scheduler
 from ci_lib.runner.script_run import find_scripts
+from ci_lib.warm.learning import Learning
 
 if TYPE_CHECKING:
     from ci_lib.runner.nodes.agent import Agent
@@ -93,8 +92,6 @@ async def _set_up(
         ports = Ports(bool(machine.devices))
         job = JobContext(spec, family, machine, emit, temporary, ports, Learning(spec), why_cold, peers=peers)
         parents = stack.enter_context(contextlib.closing(WarmParents(job, root)))
-        # Meanwhile the root is starting.
-        predicted = prediction.of_suite(spec.files or spec.suite.tests, spec.root, root.env)
         patch_check.of_python(job)
         pool = DevicePool(family, machine.devices, spec.suite, emit)
         choosing = _choosing(job) if spec.suite.records_passes else None
@@ -104,10 +101,10 @@ async def _set_up(
         scheduler = Scheduler(job, pool, choosing)
         keepers = Keepers(job, parents, stack.enter_context(scheduler.view()))
         if agent:
-            await _serve(job, scheduler, keepers, predicted, agent)
+            await _serve(job, scheduler, keepers, agent)
             return
         stack.callback(lambda: last_failed.update(job.collection.last_failed_file, job.verdicts.values()))
-        await _run(job, scheduler, keepers, predicted, choosing)
+        await _run(job, scheduler, keepers, choosing)
 
 
 def _choosing(job: JobContext) -> Choosing:
@@ -145,19 +142,13 @@ async def _try_fork(job: JobContext, scheduler: Scheduler, keepers: Keepers) -> 
             await one_off_gangs.try_fork(job, keepers, lease, held)
 
 
-async def _serve(
-    job: JobContext, scheduler: Scheduler, keepers: Keepers, predicted: Sequence[Import], agent: Agent
-) -> None:
+async def _serve(job: JobContext, scheduler: Scheduler, keepers: Keepers, agent: Agent) -> None:
     await keepers.parents.wait_for_root()
     await _try_fork(job, scheduler, keepers)
     # Files for torchrun are collected by a gang, which node 0 will ask for.
-    found = (
-        Discovery()
-        if job.suite.launch == "torchrun"
-        else await _find_tests(job, scheduler, keepers, predicted)
-    )
+    found = Discovery() if job.suite.launch == "torchrun" else await _find_tests(job, scheduler, keepers)
     job.coverage_parts.mkdir()
-    await agent.serve(job, scheduler, keepers, found, predicted)
+    await agent.serve(job, scheduler, keepers, found)
     patch_check.of_workers(job)
     _remember(job)
 
@@ -171,7 +162,6 @@ async def _run(
     job: JobContext,
     scheduler: Scheduler,
     keepers: Keepers,
-    predicted: Sequence[Import],
     choosing: Choosing | None,
 ) -> None:
     suite = job.suite
@@ -179,7 +169,7 @@ async def _run(
     may_need_no_device = bool(choosing) and suite.launch != "torchrun"
     if not may_need_no_device:
         await _try_fork(job, scheduler, keepers)
-    found = await _find_tests(job, scheduler, keepers, predicted)
+    found = await _find_tests(job, scheduler, keepers)
     patch_check.of_workers(job)
     if found.output or found.is_listing:
         job.emit(Note(found.output.strip()))
@@ -225,20 +215,20 @@ async def _run(
     _remember(job)
 
 
-async def _find_tests(
-    job: JobContext, scheduler: Scheduler, keepers: Keepers, predicted: Sequence[Import]
-) -> Discovery:
+async def _find_tests(job: JobContext, scheduler: Scheduler, keepers: Keepers) -> Discovery:
     suite = job.suite
     if suite.commands:
         return Discovery([Test(command, "") for command in dict.fromkeys(suite.commands)])
     if suite.launch == "script":
-        job.collection = Collection(effects=ImportEffects(imports=tuple(predicted)))
+        job.collection = Collection(
+            effects=ImportEffects(imports=tuple(map(Import, job.learning.for_first_session(suite.tests))))
+        )
         return Discovery(find_scripts(job.spec))
     if suite.launch == "torchrun":
         async with scheduler.lease(per_node(suite.world_size, suite.nodes), COLLECTION_CASE) as (lease, _):
-            found = await discover(job, keepers, lease, suite.world_size, predicted)
+            found = await discover(job, keepers, lease, suite.world_size)
     else:
-        found = await discover(job, keepers, keepers.view, None, predicted)
+        found = await discover(job, keepers, keepers.view, None)
     if suite.launch and job.collection.xdist_workers:
         raise UsageError("--dist=each and --launch torchrun both start ranks. Remove one of them.")
     if suite.timeout == Suite.timeout and job.collection.timeout > suite.timeout:

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from ci_lib.decisions.joint_verdict import joint_verdict
 from ci_lib.devices import gates
-from ci_lib.imports import prediction
+from ci_lib.imports import sources
 from ci_lib.model.events import Collected
 from ci_lib.model.ipc.protocol import Collection, Exited, Script, Task, Test
 from ci_lib.model.results import verdicts
@@ -31,7 +31,7 @@ _NO_MAIN_BLOCK = "defines tests, but `python FILE` starts none of them. Run it w
 
 def find_scripts(spec: JobSpec) -> list[Test]:
     """The files that are named, and in each folder those that pytest would collect by default."""
-    files = [file for path in spec.suite.tests for file in prediction.test_files(_path_of(path, spec))]
+    files = [file for path in spec.suite.tests for file in sources.test_files(_path_of(path, spec))]
     return [Test(os.path.relpath(file, spec.root), file) for file in dict.fromkeys(files)]
 
 
@@ -150,7 +150,7 @@ class ScriptRun(BatchRun):
 
     def _judge_file(self, verdict: Verdict, exit: Exited | None, has_tests: bool) -> None:
         self._has_ended = True
-        code, source = exit.code if exit else -1, prediction.read(self._first.file)
+        code, source = exit.code if exit else -1, sources.read(self._first.file)
         has_passed = any(one.outcome is Outcome.PASSED for _, one in self._passed.values())
         is_told_already = has_tests and (
             (code == _NO_TESTS and not has_passed) or (code > 0 and self._has_failed)

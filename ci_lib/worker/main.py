@@ -14,16 +14,15 @@ from ci_lib.model.ipc import child_entries, import_log
 from ci_lib.model.ipc.gang_files import GANG_VARIABLE
 from ci_lib.model.ipc.import_log import Import
 from ci_lib.model.ipc.protocol import MESSAGES, Message, Ready, Task
-from ci_lib.worker import process_setup
-from ci_lib.worker.forking import (
-    expectations,
+from ci_lib.warm import (
     fast_exit,
-    keeper,
-    preloaded,
+    hidden,
+    hints,
     preloading,
+    starting,
     variables,
-    warm_start,
 )
+from ci_lib.worker import keeper, process_setup
 
 # What pytest and `multiprocessing` would otherwise import in every process.
 _STANDARD = (
@@ -65,7 +64,7 @@ def _preload_pytest() -> None:
     for module in _STANDARD:
         importlib.import_module(module)
     preloading.preload([Import("ci_lib.worker.plugins.session")])
-    plugins = getattr(preloaded.loaded("_pytest.config"), "default_plugins", ())
+    plugins = getattr(hidden.loaded("_pytest.config"), "default_plugins", ())
     preloading.preload([Import(f"_pytest.{name}") for name in plugins])
     for codec in (MESSAGES, child_entries.ENTRIES, import_log.ENTRIES, import_log.LEARNED):
         codec.prepare()
@@ -78,9 +77,9 @@ def _preload_required(task: Task) -> str:
         _preload_pytest()
     if not task.required:
         return ""
-    unsafe = preloading.preload([Import(module) for module in task.required], is_required=True)
+    hazard = preloading.preload([Import(module) for module in task.required], is_required=True)
     process_setup.preload_for_ranks()
-    return unsafe.why if unsafe else ""
+    return hazard
 
 
 def _forked(task: Task, channel: Channel) -> None:
@@ -101,7 +100,7 @@ def _forked(task: Task, channel: Channel) -> None:
 
 def _carry_out(task: Task, channel: Channel) -> None:
     if task.warm_parent:
-        warm_start.fork_parent([channel.fileno()])
+        starting.fork_parent([channel.fileno()])
     if task.keeper and (ready := process_setup.prepare_keeper(task)).misuse:
         channel.send(ready)
     elif task.trial:
@@ -111,7 +110,7 @@ def _carry_out(task: Task, channel: Channel) -> None:
     elif task.script:
         importlib.import_module("ci_lib.worker.script").run(task, channel)
     else:
-        expectations.begin(import_log.PLUGINS, why_cold=task.why_cold)
+        hints.begin(import_log.PLUGINS, why_cold=task.why_cold)
         sys.exit(importlib.import_module("ci_lib.worker.plugins.session").run(task, channel))
 
 

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from ci_lib.linux.clock import sleep
 from ci_lib.linux.resolver import without_name_servers
 from ci_lib.model.ipc.protocol import Task
-from ci_lib.worker.forking import fork_safety
+from ci_lib.warm import fork_safety
 from ci_lib.worker.world import World
 
 

@@ -17,8 +17,8 @@ from ci_lib.model.errors import UsageError
 from ci_lib.model.ipc.gang_files import GANG_VARIABLE, KEEPER_VARIABLE, LEASE_VARIABLE
 from ci_lib.model.ipc.import_log import Import
 from ci_lib.model.ipc.protocol import MESSAGES, Ready, Task
+from ci_lib.warm import fork_safety, generators, hash_seeds, hidden, preloading, starting
 from ci_lib.worker import gang_env
-from ci_lib.worker.forking import fork_safety, preloaded, preloading, warm_start
 from ci_lib.worker.patches import device_masks, import_hook
 
 
@@ -33,9 +33,10 @@ def take_up(task: Task, kept: Collection[str] = ()) -> None:
         device_masks.take_lease(task.env)
     os.environ.update({k: v for k, v in {**task.env, **task.suite_env}.items() if k not in kept})
     if not task.is_root:
-        preloaded.accepted.update(task.env)
+        hidden.accepted.update(task.env)
     os.chdir(task.cwd)
     tempfile.tempdir = None
+    generators.reseed_own()
     gang_env.note()
     if gang_env.recorder:
         gang_env.recorder.join_gang()
@@ -57,20 +58,19 @@ def prepare_keeper(task: Task) -> Ready:
     except UsageError as error:
         return Ready(misuse=str(error))
     os.environ[KEEPER_VARIABLE] = str(os.getpid())
-    patches, wanted = len(preloaded.patches), preloading.lacking(task.preload)
-    if unsafe := wanted and preloading.preload(wanted, task.per_process):
-        return Ready(unsafe.why, unsafe.module, unsafe.is_lasting)
-    if wanted:
-        preload_for_ranks()
-    read = preloaded.variables_read()
-    if wanted and gang_env.has_devices() and preloaded.loaded("torch"):
-        read |= fork_safety.fixed_mask(task)
-    return Ready(variables=tuple(read), has_patches=len(preloaded.patches) > patches)
+    wanted = [] if starting.has_patched_torch() else preloading.lacking(task.preload)
+    if not wanted:
+        return Ready()
+    if hazard := preloading.preload(wanted):
+        return Ready(hazard)
+    preload_for_ranks()
+    has_backend = gang_env.has_devices() and hidden.loaded("torch")
+    return Ready(variables=tuple(fork_safety.fixed_mask(task)) if has_backend else ())
 
 
 def preload_for_ranks() -> None:
     """What would otherwise be imported in every rank."""
-    if preloaded.loaded("torch"):
+    if hidden.loaded("torch"):
         modules = ("ci_lib.worker.process_group", "numpy.random")
         if wanted := preloading.lacking([Import(module) for module in modules]):
             preloading.preload(wanted)
@@ -78,7 +78,7 @@ def preload_for_ranks() -> None:
 
 def start_afresh(task: Task, channel: Channel, env: dict[str, str], why: str) -> NoReturn:
     """Replaces this process with a new interpreter that has the same task."""
-    warm_start.dismiss_parents()
+    starting.dismiss_parents()
     os.chdir(task.cwd)
     with tempfile.TemporaryFile() as file:
         file.write(MESSAGES.encode(replace(task, why_cold=why)))
@@ -87,7 +87,9 @@ def start_afresh(task: Task, channel: Channel, env: dict[str, str], why: str) ->
             if fd >= 0:
                 os.set_inheritable(fd, True)
         command = boot.command(sys.executable, "ci_lib.worker.main")
-        os.execve(command[0], [*command, str(channel.fileno()), str(file.fileno())], env)
+        os.execve(
+            command[0], [*command, str(channel.fileno()), str(file.fileno())], {**env, hash_seeds.CHOSEN: "1"}
+        )
 
 
 def run_command(command: str) -> NoReturn:

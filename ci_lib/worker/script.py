@@ -25,9 +25,9 @@ from ci_lib.model.ipc.protocol import (
 )
 from ci_lib.model.results.records import Fate, RankResult
 from ci_lib.model.text import clip, headline
+from ci_lib.warm import entry, hidden, hints, program
+from ci_lib.warm.python_command import PythonCommand
 from ci_lib.worker import ledger, process_setup
-from ci_lib.worker.forking import expectations, preloaded, program
-from ci_lib.worker.forking.python_command import PythonCommand
 from ci_lib.worker.orders import OrderReader, unique_name
 from ci_lib.worker.patches import child_processes
 from ci_lib.worker.seeding import Seeder
@@ -41,13 +41,13 @@ def run(task: Task, channel: Channel) -> None:
     channel.send(Collecting())
     name = os.path.relpath(file)
     command = PythonCommand(sys.executable, (), "script", name, args, (sys.executable, name, *args))
-    sys.path[:], sys.argv = program.start_path(command, dict(os.environ), task.cwd), [name, *args]
-    preloaded.on_conflict = functools.partial(process_setup.start_afresh, task, channel, dict(os.environ))
-    expectations.begin_test(file, task)
+    sys.path[:], sys.argv = program.start_path(command, dict(os.environ), task.cwd), command.argv
+    hidden.on_conflict = functools.partial(process_setup.start_afresh, task, channel, dict(os.environ))
+    hints.begin_test(file, task)
     Seeder(task.script.seed)
     child_processes.answer_about_waits()
     _Frameworks(task, channel).take_over()
-    program.run(command)
+    entry.begin(command)(command)
 
 
 class _Frameworks:
@@ -73,7 +73,7 @@ class _Frameworks:
             return result
 
         unittest.TestSuite.run = run  # type: ignore[method-assign,assignment]
-        preloaded.when_loaded("pytest", self._take_over_pytest)
+        hidden.when_loaded("pytest", self._take_over_pytest)
 
     def _take_over_pytest(self, module: Any) -> None:
         pytest_main = module.main
@@ -106,7 +106,7 @@ class _Frameworks:
         ):
             return False
         self._is_running = True
-        preloaded.on_conflict = ledger.report_conflict
+        hidden.on_conflict = ledger.report_conflict
         return True
 
 

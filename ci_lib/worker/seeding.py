@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ci_lib.worker.forking import preloaded
+from ci_lib.warm import hidden
 
 # How to seed each, and a mark that changes with a new seed. Drawing may change it too, which does no harm.
 _GENERATORS: dict[str, tuple[Callable[[Any, int], object], Callable[[Any], object]]] = {
@@ -30,25 +30,26 @@ class Seeder:
     def __init__(self, seed: int) -> None:
         self._seed = seed
         self._marks: dict[str, object] = {}  # by generator, for those that the tests have not seeded
+        self._modules: dict[str, Any] = {}  # a test may take them out of `sys.modules`
         self.is_seeded_by_tests = False
         for name in _GENERATORS:
-            preloaded.when_loaded(name, functools.partial(self._take_over, name))
+            hidden.when_loaded(name, functools.partial(self._take_over, name))
 
     def _take_over(self, name: str, module: Any) -> None:
         seed, mark = _GENERATORS[name]
         with contextlib.suppress(AttributeError):  # the tests have put a stand-in there
             seed(module, self._seed % 2**32)
-            self._marks[name] = mark(module)
+            self._marks[name], self._modules[name] = mark(module), module
 
     def spare_what_the_tests_seeded(self) -> None:
         for name, mark in list(self._marks.items()):
-            if _GENERATORS[name][1](preloaded.loaded(name)) != mark:
+            if _GENERATORS[name][1](self._modules[name]) != mark:
                 del self._marks[name]
                 self.is_seeded_by_tests = True
 
     def seed_rank(self, rank: int) -> None:
         for name in self._marks:
-            _GENERATORS[name][0](preloaded.loaded(name), (self._seed + rank) % 2**32)
+            _GENERATORS[name][0](self._modules[name], (self._seed + rank) % 2**32)
 
     def seed_device(self, device_type: str, rank: int) -> None:
         torch, seed = sys.modules["torch"], (self._seed + rank) % 2**32

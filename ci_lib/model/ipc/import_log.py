@@ -7,7 +7,7 @@ file, the `multiprocessing` children of those tests, or one script.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Union
 
@@ -22,8 +22,9 @@ _BY_ANOTHER_PROGRAM = "started by a shell or another program that is not Python"
 
 @dataclass(frozen=True)
 class Import:
+    """A module of the base, for a warm parent to import."""
+
     module: str
-    folder: str = ""  # for a module of the project, the entry of `sys.path` that holds it
     env: dict[str, str] = field(default_factory=dict)  # what the program sets before it imports the module
 
 
@@ -41,8 +42,7 @@ class ProgramBegan:
 class Imported:
     pid: int
     parent: int
-    module: str
-    folder: str = ""
+    module: str  # empty for one that is not of the base
     seconds: float = 0.0  # of CPU time; none if a warm parent had imported it
     is_cold: bool = False  # the process is a new interpreter
 
@@ -55,22 +55,12 @@ ENTRIES: Codec[Entry] = Codec(Entry)
 class Learned:
     """This record is stored between runs, so it holds the value of no variable."""
 
-    programs: dict[str, dict[str, str]] = field(
-        default_factory=dict
-    )  # each one's modules, with their folders
-    unsafe: dict[str, str] = field(default_factory=dict)  # modules that no warm parent may import, and why
+    programs: dict[str, tuple[str, ...]] = field(default_factory=dict)  # each one's modules of the base
     cold: dict[str, str] = field(default_factory=dict)  # programs that must start cold, and why
 
-    def imports_of(self, program: str) -> list[Import]:
-        modules = self.programs.get(program, {})
-        return [Import(module, folder) for module, folder in modules.items() if not self.is_unsafe(module)]
-
-    def is_unsafe(self, module: str) -> bool:
-        return module in self.unsafe or module.partition(".")[0] in self.unsafe
-
-    def add(self, programs: dict[str, dict[str, str]]) -> None:
+    def add(self, programs: Mapping[str, Iterable[str]]) -> None:
         for program, modules in programs.items():
-            self.programs.setdefault(program, {}).update(modules)
+            self.programs[program] = tuple(dict.fromkeys((*self.programs.get(program, ()), *modules)))
 
 
 LEARNED: Codec[Learned] = Codec(Learned)
@@ -84,7 +74,7 @@ class ImportLog:
     """Reads one gang's entries. An import counts for its process's program, and for those that started it."""
 
     def __init__(self) -> None:
-        self.programs: dict[str, dict[str, str]] = {}
+        self.programs: dict[str, dict[str, None]] = {}
         self.repeats: Counter[str] = Counter()  # by module: the processes that had to import it themselves
         self._begun: dict[int, ProgramBegan] = {}
         self._cold_seconds: dict[int, float] = {}
@@ -93,11 +83,13 @@ class ImportLog:
         if isinstance(entry, ProgramBegan):
             self._begun[entry.pid] = entry
             self.programs.setdefault(entry.program, {})
+            if parent := self._begun.get(entry.parent):
+                self.programs.setdefault(children_of(parent.program), {})
             return
         if entry.pid not in self._begun and entry.parent in self._begun and not entry.is_cold:
             program = children_of(self._begun[entry.parent].program)
             self._begun[entry.pid] = ProgramBegan(entry.pid, entry.parent, program)
-        if entry.seconds:
+        if entry.seconds and entry.module:
             self.repeats[entry.module] += 1
         if entry.is_cold:
             parent = self._begun.get(entry.parent)
@@ -106,9 +98,9 @@ class ImportLog:
                 self._begun[entry.pid] = ProgramBegan(entry.pid, entry.parent, program, parent.why_cold)
             self._cold_seconds[entry.pid] = self._cold_seconds.get(entry.pid, 0.0) + entry.seconds
         pid, seen = entry.pid, set()
-        while pid in self._begun and pid not in seen:
+        while entry.module and pid in self._begun and pid not in seen:
             seen.add(pid)
-            self.programs.setdefault(self._begun[pid].program, {})[entry.module] = entry.folder
+            self.programs.setdefault(self._begun[pid].program, {})[entry.module] = None
             pid = self._begun[pid].parent
 
     def program_of(self, pid: int) -> str:

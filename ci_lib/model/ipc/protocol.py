@@ -54,7 +54,6 @@ class Task:
     suite_env: dict[str, str] = field(default_factory=dict)  # may be read on import, unlike `env`
     required: tuple[str, ...] = ()  # modules that it must have; a fork has them already
     preload: tuple[Import, ...] = ()  # modules that a keeper imports for its forks
-    per_process: tuple[str, ...] = ()  # variables that those modules must not read
     why_cold: str = ""  # if set, the process is a new interpreter
     session: Optional[Session] = None  # None if the keeper has collected already
     script: Optional[Script] = None
@@ -112,6 +111,8 @@ class ImportEffects:
 
     hazard: str = ""  # to any fork
     variables: tuple[str, ...] = ()  # that it read
+    differs_by_rank: str = ""  # what else ranks would wrongly share
+    library_seconds: float = 0.0  # that modules outside the base took
     is_seeded: bool = False
     needs_own_process: str = ""  # why a fork would not do for a file's session
     sets_variables: tuple[str, ...] = ()  # files that set one which torch had read already
@@ -250,10 +251,7 @@ class Ready:
     """A keeper has done its imports. With a hazard, it must not be used."""
 
     hazard: str = ""
-    module: str = ""  # whose import that was
-    is_lasting: bool = False  # it would be one in any run
-    variables: tuple[str, ...] = ()  # that its libraries have read
-    has_patches: bool = False  # one of them has changed another module
+    variables: tuple[str, ...] = ()  # that native code has read, and so its forks cannot change
     misuse: str = ""
 
 

@@ -8,24 +8,29 @@ from collections.abc import Iterable
 from ci_lib.model.ipc.protocol import Collection, ImportEffects
 from ci_lib.model.scheduling.batches import Batch, Style, has_same_tests
 
+_TORCH_SECONDS = 1.5
 
-def hazard(effects: ImportEffects, changed_variables: Iterable[str]) -> str:
+
+def hazard(effects: ImportEffects, changed_variables: Iterable[str], is_ranked: bool) -> str:
     """What the import did that its forks would wrongly share or lack, or nothing."""
     read = sorted(set(effects.variables).intersection(changed_variables))
-    return f"read {read[0]}, which differs from rank to rank" if read else effects.hazard
+    if read:
+        return f"read {read[0]}, which differs from rank to rank"
+    return effects.hazard or (effects.differs_by_rank if is_ranked else "")
 
 
 def may_fork_from_first_session(
     batch: Batch, whole: Collection, changed_variables: Iterable[str], clashing: Names[str]
 ) -> bool:
     effects, files = whole.effects, {case.file for case in batch}
-    if hazard(effects, changed_variables) or not files.isdisjoint(clashing):
+    if hazard(effects, changed_variables, batch[0].style.is_marked) or not files.isdisjoint(clashing):
         return False
     if len(files) == 1 and not files.isdisjoint(effects.sets_variables):
         return False
     if batch[0].style is Style.FILE:
-        # A child is warm only if it comes from a process that has none of the tests' state.
-        return not effects.needs_own_process and files.isdisjoint(effects.starts_processes)
+        # A session of its own imports the libraries again, but spares the file's children one import of torch.
+        pays = effects.library_seconds < _TORCH_SECONDS and not files.isdisjoint(effects.starts_processes)
+        return not effects.needs_own_process and not pays
     # One file's seed would give the ranks of another the same "random" numbers.
     is_seeded_by_another = effects.is_seeded and len(whole.files) > 1
     return batch[0].style in (Style.FRESH, Style.REUSED) and not is_seeded_by_another

@@ -6,7 +6,6 @@ import asyncio
 import os
 from dataclasses import dataclass, replace
 
-from ci_lib.imports import kinds
 from ci_lib.model.errors import InfrastructureError, UsageError
 from ci_lib.model.ipc.import_log import Import
 from ci_lib.model.ipc.protocol import BecomeKeeper
@@ -50,27 +49,12 @@ class Keepers:
             return await self.borrow(self.parents.root, lease)
         is_ranked = first.style not in (Style.FILE, Style.SCRIPT)
         changed = self.changed_variables(lease, is_ranked) | dict(first.env).keys()
-        later = [
-            Import(module)
-            for module in ("torch", *job.family.plugins)
-            if first.style in (Style.FRESH, Style.REUSED)
-        ]
-        if job.collection.coverage:  # which must see the import of whatever it measures
-            later += (
-                one
-                for one in (
-                    *job.collection.effects.imports,
-                    *job.learning.for_tests(first.file, is_repeated=False),
-                )
-                if not one.folder and (kinds.is_trusted(one.module) or not job.collection.measures_libraries)
-            )
-            return await self.borrow(
-                await self.parents.holding(self.parents.root, later, changed, self.view), lease
-            )
-        later += job.learning.for_tests(first.file, is_repeated=first.style is Style.FRESH)
+        backend = ("torch", *job.family.plugins) if first.style.is_marked else ()
+        later = [*map(Import, (*backend, *job.learning.for_tests(first.file, first.style is Style.FRESH)))]
         may_fork = (
             self.first_session
             and not own_session
+            and not job.collection.coverage
             and not job.spec.debug
             and lease.devices == self.view.devices
         )
@@ -79,12 +63,11 @@ class Keepers:
             parent = await self.parents.holding(self.first_session, later, changed, self.view)
             return await self.borrow(parent, lease)
         plugins = job.learning.for_sessions() if self.parents.expected_gangs >= _MANY_SESSIONS else []
-        wanted = [*job.collection.effects.imports, *plugins]
-        certain = {one.module for one in wanted}
-        wanted += later
-        parent = await self.parents.holding(self.parents.root, wanted, changed, self.view, certain)
+        wanted = [*job.collection.effects.imports, *map(Import, plugins), *later]
+        parent = await self.parents.holding(self.parents.root, wanted, changed, self.view)
         if (
             first.style is Style.FRESH
+            and not job.collection.coverage  # which must see each import
             and not own_session
             and not job.spec.debug
             and first.file not in self._unforkable
@@ -118,7 +101,7 @@ class Keepers:
         keeper = replace(await self._start(parent, lease, file), devices=devices, has_collected=True)
         collection = keeper.worker.collection
         hazard = collection and origins.hazard(
-            collection.effects, environment.late_variables(job.suite, True)
+            collection.effects, environment.late_variables(job.suite, True), is_ranked=True
         )
         if collection and not hazard and origins.has_tests_of(file, job.collection, collection):
             keeper.worker.send(BecomeKeeper())

@@ -7,7 +7,6 @@ import sys
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from ci_lib.imports import kinds
 from ci_lib.linux.channel import Channel
 from ci_lib.model.errors import InfrastructureError, UsageError
 from ci_lib.model.ipc.import_log import Import
@@ -29,7 +28,7 @@ _MANY_GANGS = 30
 class WarmParent:
     worker: Worker
     modules: frozenset[str] = frozenset()
-    variables: frozenset[str] = frozenset()  # that its libraries have read
+    variables: frozenset[str] = frozenset()  # that its forks cannot change any more
     origin: WarmParent | None = None  # the first of its line: the root, or a session that has collected
     is_compact: bool = False
 
@@ -86,12 +85,10 @@ class WarmParents:
         wanted: Sequence[Import],
         per_process: Collection[str],
         view: Lease,
-        certain: Collection[str] = (),
     ) -> WarmParent:
         """The one of `origin`'s line that holds the most of `wanted`, after adding to the line what it can.
 
-        `per_process` are variables that its forks will change. A module that changes other modules is
-        preloaded only if the forks are `certain` to import it.
+        `per_process` are variables that its forks will change.
         """
         changed = frozenset(per_process)
         async with self._growing:
@@ -100,9 +97,7 @@ class WarmParents:
                 lacking = [one for one in wanted if self._may_add(one.module, parent, changed)]
                 if not lacking or len(self._grown) >= _MAX_PARENTS:
                     break
-                # torch's own modules go first, since a parent that holds only those suits the most forks.
-                trusted = next((at for at, one in enumerate(lacking) if not kinds.is_trusted(one.module)), 0)
-                await self._grow(parent, origin, lacking[:trusted] or lacking, changed, view, certain)
+                await self._grow(parent, origin, lacking, changed, view)
         if self.expected_gangs >= _MANY_GANGS and not parent.is_compact:
             parent.is_compact = True
             parent.worker.send(Compact())
@@ -114,8 +109,7 @@ class WarmParents:
         return max((origin, *fitting), key=lambda one: len(one.modules & modules))
 
     def _may_add(self, module: str, parent: WarmParent, changed: frozenset[str]) -> bool:
-        is_known = module in parent.modules or self._job.learning.learned.is_unsafe(module)
-        return not is_known and (module, changed) not in self._unsuitable
+        return module not in parent.modules and (module, changed) not in self._unsuitable
 
     async def _grow(
         self,
@@ -124,33 +118,21 @@ class WarmParents:
         imports: Sequence[Import],
         changed: frozenset[str],
         view: Lease,
-        certain: Collection[str],
     ) -> None:
         modules = {one.module for one in imports}
         gang = Gang(self._job, view, "warm-parent")
-        task = replace(gang.task(keeper=True), preload=tuple(imports), per_process=tuple(changed))
+        task = replace(gang.task(keeper=True), preload=tuple(imports))
         gang.start(parent.worker, [task])
         await Supervision.collection(gang).run()
         ready = gang.workers[0].ready
-        doubtful = {module for module in modules.difference(certain) if not kinds.is_trusted(module)}
-        if (
-            ready
-            and not ready.hazard
-            and not (ready.has_patches and doubtful)
-            and changed.isdisjoint(ready.variables)
-        ):
+        if ready and not ready.hazard and changed.isdisjoint(ready.variables):
             self._grown.append(
-                WarmParent(gang.workers[0], parent.modules | modules, frozenset(ready.variables), origin)
+                WarmParent(
+                    gang.workers[0], parent.modules | modules, parent.variables | set(ready.variables), origin
+                )
             )
             return
-        # One more try is all that the others get, since each costs the time of their imports.
-        untrusted = {module for module in modules if not kinds.is_trusted(module)}
-        culprits = {ready.module, *untrusted} if ready and ready.hazard else (ready and doubtful) or modules
-        self._unsuitable.update((module, changed) for module in culprits)
-        if ready and ready.is_lasting:
-            unit = kinds.unit_of(ready.module)
-            self._job.learning.learned.unsafe[unit] = ready.hazard
-            self._job.warn(f"each process imports {unit} itself, which is slower: the import {ready.hazard}")
+        self._unsuitable.update((module, changed) for module in modules)
         await gang.end_keeper(parent.worker, patience=1)
 
     def lost(self) -> InfrastructureError:

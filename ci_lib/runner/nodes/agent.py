@@ -11,7 +11,6 @@ from typing import get_args
 from ci_lib.linux import processes
 from ci_lib.model.events import Event, Note
 from ci_lib.model.hardware.devices import Machine
-from ci_lib.model.ipc.import_log import Import
 from ci_lib.model.ipc.protocol import RunTest, Task, Test
 from ci_lib.model.nodes import Layout, NodeError, Nodes, per_node
 from ci_lib.model.scheduling import batches
@@ -74,7 +73,6 @@ class Agent:
         scheduler: Scheduler,
         keepers: Keepers,
         found: Discovery,
-        predicted: Sequence[Import],
     ) -> None:
         self._job, self._scheduler, self._keepers = job, scheduler, keepers
         cases = (batches.settle(test, job.suite) for test in found.tests)
@@ -89,7 +87,7 @@ class Agent:
             elif isinstance(order, Prepare):
                 job.ignored = order.ignored
                 is_batch = order.tests or order.command is not None
-                await (self._run_batch(order) if is_batch else self._collect(order, predicted))
+                await (self._run_batch(order) if is_batch else self._collect(order))
         await keepers.retire_idle()
         if first_session:
             await first_session.close()
@@ -128,10 +126,10 @@ class Agent:
         cases = (batches.settle(test, suite) for test in tests)
         return tuple(replace(case, why_cold=order.why_cold) for case in cases)
 
-    async def _collect(self, order: Prepare, predicted: Sequence[Import]) -> None:
+    async def _collect(self, order: Prepare) -> None:
         job, size = self._job, self._job.suite.world_size
         async with self._scheduler.lease(per_node(size, job.suite.nodes), COLLECTION_CASE) as (lease, held):
-            parent = await discovery.warm_parent(job, self._keepers, lease, size, predicted)
+            parent = await discovery.warm_parent(job, self._keepers, lease, size)
             keeper = await self._keepers.borrow(parent, lease)
             gang = Gang(job, (await self._await_start(lease, keeper))[0], "collection")
             await self._run_gang(

@@ -28,12 +28,12 @@ _patches = contextlib.ExitStack()
 
 def install(folder: str) -> None:
     files.install()  # first: up to Python 3.10, `pathlib` keeps the functions that it finds on import
-    from ci_lib.worker.forking import variables
+    from ci_lib.warm import variables
 
     log.begin(folder)
     calls.begin()
     begin_program(getattr(sys, "orig_argv", ()))
-    _patches.enter_context(variables.on_read(_note_variable))
+    _patches.enter_context(variables.on_read(lambda name, is_copy: None if is_copy else _note_variable(name)))
     os.register_at_fork(before=flush, after_in_child=log.begin_own)
     atexit.register(finish)
     real_exit = os._exit

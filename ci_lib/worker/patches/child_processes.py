@@ -66,12 +66,12 @@ def watch_processes(module: ModuleType) -> None:
         name = _describe(self)
         self._ci_lib_managed = managed = _module_of(sys._getframe(1)).startswith(_MANAGERS)
         answer_about_waits()
-        if warm_start := sys.modules.get("ci_lib.worker.forking.warm_start"):
+        if starting := sys.modules.get("ci_lib.warm.starting"):
             method = getattr(self, "_start_method", None) or sys.modules["multiprocessing"].get_start_method(
                 allow_none=True
             )
             if method in ("fork", None):
-                warm_start.preload_for_fork(self)
+                starting.preload_for_fork()
         start(self)
         ledger.write(Born(self._popen.pid, os.getpid(), name, managed, ledger.is_in_shared_fixture()))
 
@@ -252,9 +252,6 @@ def _watched_run(run: Any, managed: bool) -> None:
     except BaseException as error:
         _write_end(1, error)
         raise
-    finally:
-        if (preloaded := sys.modules.get("ci_lib.worker.forking.preloaded")) and preloaded.is_a_guess:
-            preloaded.check_patches()
 
 
 def _watched_exit(exit: Any) -> Any:
@@ -299,7 +296,7 @@ def _watched_waitpid(waitpid: Any) -> Any:
     def watched_waitpid(target: int, options: int) -> Any:
         pid, status = waitpid(target, options)
         caller = sys._getframe(1)
-        while caller.f_back and _module_of(caller).startswith("ci_lib.worker.forking.warm_start"):
+        while caller.f_back and _module_of(caller).startswith("ci_lib.warm.starting"):
             caller = caller.f_back
         if status and _module_of(caller).partition(".")[0] not in (*_NOT_THE_TEST, "subprocess"):
             ledger.notice(pid)

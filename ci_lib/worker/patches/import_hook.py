@@ -6,7 +6,6 @@ import contextlib
 import faulthandler
 import importlib
 import os
-import site
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
@@ -14,14 +13,15 @@ from types import ModuleType
 
 from ci_lib.imports import patch_table
 from ci_lib.model.ipc.gang_files import (
+    GANG_VARIABLE,
     INPUTS_VARIABLE,
     LEASE_VARIABLE,
     STACK_SIGNAL,
     complaints_file,
     stack_file,
 )
+from ci_lib.warm import hash_seeds, imports
 from ci_lib.worker import gang_env
-from ci_lib.worker.patches import imports
 
 TYPE_CHECKING = False  # `typing` is slow to import
 if TYPE_CHECKING:
@@ -29,17 +29,18 @@ if TYPE_CHECKING:
 
 _PATCHES = {one.module: one for one in patch_table.TABLE if one.patch}
 
-# The interpreter as it started.
-START_ENV = dict(os.environ)
-STARTING_FINDERS = tuple(sys.meta_path)
-_GIVEN = set(map(os.path.abspath, os.environ.get("PYTHONPATH", "").split(os.pathsep)))
-INSTALLED = tuple(entry for entry in sys.path if entry not in _GIVEN or entry in site.getsitepackages())
-
 _stack_file = -1
 
 
 def install() -> None:
+    hash_seeds.restart_if_inherited(os.environ[GANG_VARIABLE])
     gang_env.note()
+    imports.on_parent, imports.on_environment, imports.on_program = (
+        _begin_parent,
+        keep_to_lease,
+        _begin_program,
+    )
+    imports.on_late_conflict = _report_conflict
     if INPUTS_VARIABLE in os.environ:
         gang_env.recorder = importlib.import_module("ci_lib.worker.inputs.recorder")
         gang_env.recorder.install(os.environ[INPUTS_VARIABLE])
@@ -52,6 +53,24 @@ def install() -> None:
         imports.install()
     for module in imported:
         _patch(module)
+
+
+def _begin_parent() -> None:
+    stop_recording_stacks()
+    if gang_env.recorder:
+        gang_env.recorder.run_no_tests()
+
+
+def _begin_program(words: Sequence[str]) -> None:
+    record_stacks(on_crash=False)
+    watch_if_ranked()
+    gang_env.note_outputs()
+    if gang_env.recorder:
+        gang_env.recorder.begin_program(words)
+
+
+def _report_conflict(why: str) -> None:
+    importlib.import_module("ci_lib.worker.ledger").report_conflict(why)
 
 
 def watch_if_ranked() -> None:

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import os
 import sys
+from _thread import get_ident
 from collections.abc import Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any
@@ -15,7 +16,8 @@ from ci_lib.linux import boot
 from ci_lib.model.ipc.gang_files import GANG_VARIABLE, learned_file
 from ci_lib.worker import gang_env
 
-_last_pickle: list[bytes] = []
+_MOST_PICKLED = 1_000_000
+_pickles: dict[int, bytes] = {}  # by thread
 
 
 def follow_subprocesses(module: ModuleType) -> None:
@@ -113,11 +115,12 @@ def _start_warm() -> None:
     cold = _posixsubprocess.fork_exec
 
     def fork_exec(*args: Any) -> int:
-        if not os.access(learned_file(gang_env.gang()), os.F_OK) or not _may_be_python(args[1], args[4]):
+        pickled = _pickles.pop(get_ident(), None)
+        if not _may_be_python(args[1], args[4]):
             return cold(*args)
-        from ci_lib.worker.forking import warm_start
+        from ci_lib.warm import starting
 
-        return warm_start.fork_exec(cold, args)
+        return starting.fork_exec(cold, args, pickled, os.access(learned_file(gang_env.gang()), os.F_OK))
 
     _posixsubprocess.fork_exec = fork_exec
 
@@ -143,13 +146,9 @@ def keep_last_pickle(module: ModuleType) -> None:
     def noted_dump(thing: object, file: Any, *args: Any, **kwargs: Any) -> None:
         dump(thing, file, *args, **kwargs)
         if hasattr(thing, "_popen") and hasattr(file, "getbuffer"):
-            _last_pickle[:] = [bytes(file.getbuffer()[:100_000])]
+            _pickles[get_ident()] = bytes(file.getbuffer()[:_MOST_PICKLED])
 
     module.dump = noted_dump  # type: ignore[attr-defined]
-
-
-def take_last_pickle() -> bytes:
-    return _last_pickle.pop() if _last_pickle else b""
 
 
 def follow_spawns(module: ModuleType) -> None:

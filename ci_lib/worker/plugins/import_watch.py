@@ -11,11 +11,11 @@ from typing import Any
 
 import pytest
 
-from ci_lib.imports import kinds, prediction
+from ci_lib.imports import kinds
+from ci_lib.imports import sources as source_files
 from ci_lib.model.ipc.import_log import Import
 from ci_lib.model.ipc.protocol import ImportEffects
-from ci_lib.worker.forking import fork_safety, preloaded, variables
-from ci_lib.worker.patches import imports
+from ci_lib.warm import fork_safety, generators, guesses, hidden, imports, variables, watching
 from ci_lib.worker.plugins import shared_state
 
 
@@ -23,23 +23,39 @@ class ImportWatch:
     """Make it before pytest starts, since conftests are imported first."""
 
     def __init__(self) -> None:
-        self._env, self._path, self._first_import = dict(os.environ), list(sys.path), len(imports.logged)
+        self._env, self._path, self._first_import = (
+            dict(os.environ),
+            list(sys.path),
+            len(imports.base_imports),
+        )
+        self._library_seconds = imports.library_seconds
         self._resources = fork_safety.Resources()
         self._folder, self._entries = os.getcwd(), set(os.listdir())
         self._read: set[str] = set()
-        self._has_read_pid = False
+        self._unique: dict[
+            str, str
+        ] = {}  # what each process would have for itself, and a module that read it
         self._sets_variables: list[str] = []
         self._watching = contextlib.ExitStack()
-        self._watching.enter_context(variables.on_read(self._note_read))
-        self._watching.enter_context(fork_safety.on_call(os, "getpid", self._note_pid))
+        self._watching.enter_context(generators.watched())
 
-    def _note_read(self, name: str) -> None:
-        if not kinds.is_trusted(fork_safety.caller(("os", "collections"))[0]):
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_load_initial_conftests(self) -> None:
+        """Installed plugins have been imported by now. They serve the session, and not its tests."""
+        generators.forget_draws()
+        self._watching.enter_context(variables.on_read(self._note_read, self._note_walk))
+        self._watching.enter_context(watching.on_identity(self._note_unique))
+
+    def _note_read(self, name: str, is_copy: bool) -> None:
+        if not is_copy and name not in self._read and watching.is_outside_base():
             self._read.add(name)
 
-    def _note_pid(self) -> None:
-        module, file = fork_safety.caller()
-        self._has_read_pid |= kinds.is_project(file) and not kinds.is_trusted(module)
+    def _note_walk(self) -> None:
+        if watching.is_unchecked():
+            self._note_unique("the whole environment")
+
+    def _note_unique(self, what: str) -> None:
+        self._unique.setdefault(what, watching.importing())
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Iterator[None]:
@@ -67,25 +83,31 @@ class ImportWatch:
         before = dict(os.environ) if isinstance(collector, pytest.Module) and "torch" in sys.modules else None
         yield
         if before is not None and variables.changed(before, now := dict(os.environ)):
-            everything = preloaded.closure("torch")
-            if preloaded.changed_variable(everything, now) != preloaded.changed_variable(everything, before):
+            everything = hidden.closure("torch")
+            if hidden.changed_variable(everything, now) != hidden.changed_variable(everything, before):
                 self._sets_variables.append(str(collector.path))
 
     def effects(self, session: pytest.Session) -> ImportEffects:
         """Ends the watch."""
+        unique = [f"of {module} read {what}" for what, module in self._unique.items()]
+        unique += ["drew from a generator that nobody had seeded"] if generators.has_drawn() else []
         self._watching.close()
         folder, entries = self._folder, self._entries
         made = set(os.listdir(folder)) - entries - shared_state.CACHES
         hazard = self._resources.hazard()
         if made or os.getcwd() != folder:
             hazard = hazard or "changed the work folder"
-        own_process = "an import reads the process's id" if self._has_read_pid else ""
+        own_process = ""
+        if module := self._unique.get(watching.PID):
+            own_process = f"the import of {module} reads {watching.PID}"
         if hook := shared_state.end_hook(session.config):
             own_process = f"{hook} must run at the end of each"
         sources = _sources_by_file(session.items)
         return ImportEffects(
             hazard,
-            tuple(self._read | preloaded.variables_read()),
+            tuple(self._read),
+            differs_by_rank=unique[0] if unique else "",
+            library_seconds=imports.library_seconds - self._library_seconds,
             needs_own_process=own_process,
             sets_variables=tuple(self._sets_variables),
             starts_processes=tuple(
@@ -96,12 +118,10 @@ class ImportWatch:
         )
 
     def _imports(self) -> Iterator[Import]:
-        for one in imports.logged[self._first_import :]:
-            env = {os.fsdecode(name): os.fsdecode(value) for name, value in one.env.items()}
+        for module, before in imports.base_imports[self._first_import :]:
+            env = {os.fsdecode(name): os.fsdecode(value) for name, value in before.items()}
             set_by_then = (name for name in variables.changed(self._env, env) if name in env)
-            yield Import(
-                one.module, one.folder, {name: env[name] for name in set_by_then if "PYTEST" not in name}
-            )
+            yield Import(module, {name: env[name] for name in set_by_then if "PYTEST" not in name})
 
 
 def _sources_by_file(items: Sequence[pytest.Item]) -> dict[str, set[str]]:
@@ -136,4 +156,4 @@ def _source_of(thing: Any) -> str:
 
 @functools.cache
 def _mentions_processes(file: str) -> bool:
-    return prediction.may_start_processes(prediction.read(file))
+    return guesses.starts_processes(source_files.read(file))

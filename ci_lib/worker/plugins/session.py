@@ -34,8 +34,9 @@ from ci_lib.model.ipc.protocol import (
     SessionEnded,
     Task,
 )
-from ci_lib.worker import gang_env, in_flight, ledger, process_setup
-from ci_lib.worker.forking import expectations, fast_exit, keeper, preloaded, variables, warm_start
+from ci_lib.warm import fast_exit, hidden, hints, starting, variables
+from ci_lib.worker import gang_env, in_flight, keeper, ledger, process_setup
+from ci_lib.worker.kept_modules import KeptModules
 from ci_lib.worker.orders import OrderReader
 from ci_lib.worker.patches import child_processes, device_masks, import_hook
 from ci_lib.worker.plugins import coverage, markers, session_end, shared_state, timeouts, xdist_each
@@ -70,6 +71,7 @@ class _Session:
         self._orders = OrderReader(task, channel)
         self._environment = dict(os.environ)
         self._seeder = Seeder(settings.seed)
+        self._torch = KeptModules("torch")
         self._membership: Any = None
         self._watch = ImportWatch() if settings.may_be_forked else None
         self._collector = Collector(settings, task.rank, channel)
@@ -87,7 +89,7 @@ class _Session:
 
     def main(self, main: Any) -> int:
         if not self._task.script:
-            preloaded.on_conflict = self._start_afresh
+            hidden.on_conflict = self._start_afresh
         plugins = [markers, self._options, _Conftests(self._task), *filter(None, [self._watch])]
         try:
             status, error = int(main([*self._settings.args, *OUR_ARGS], plugins=plugins)), ""
@@ -109,7 +111,7 @@ class _Session:
         for complaint in patch_table.check_imported() if self._settings.is_first else ():
             import_hook.complain(*complaint)
         coverage.only_measure(session.config)
-        warm_start.plugins_threads.update(set(threading.enumerate()) - {threading.main_thread()})
+        starting.plugins_threads.update(set(threading.enumerate()) - {threading.main_thread()})
         self._config = session.config
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
@@ -118,9 +120,9 @@ class _Session:
         error = outcome.excinfo[1] if outcome.excinfo else None
         if error is not None and not isinstance(error, pytest.UsageError):
             return
-        if self._settings.is_first and not self._task.script:
-            preloaded.check_patches()
-        preloaded.on_conflict = ledger.report_conflict
+        hidden.on_conflict = ledger.report_conflict
+        if self._task.required:
+            self._torch.put_back()
         for module in self._task.required:
             importlib.import_module(module)
         self._seeder.spare_what_the_tests_seeded()
@@ -169,7 +171,7 @@ class _Session:
         if isinstance(order, BecomeKeeper):
             self._own_variables = set(variables.changed(self._environment, dict(os.environ)))
             fast_exit.note_open_files()
-            warm_start.dismiss_parents()
+            starting.dismiss_parents()
             process_setup.preload_for_ranks()
             order = self._keep(session)
         self.is_over = True
@@ -203,7 +205,7 @@ class _Session:
             channel.send(ready)
             self._keep(session)
             os._exit(0)
-        preloaded.register_exit_handlers_again()
+        hidden.register_exit_handlers_again()
         atexit.register(child_processes.end_children)
         session.testsfailed = 0
         if isinstance(self._obey(session), Finish):
@@ -286,6 +288,7 @@ class _Session:
         if self._task.rank is not None:
             in_flight.answer_when_asked()
         if self._task.world_size:
+            self._torch.put_back()
             from ci_lib.worker.process_group import Membership
 
             self._membership = Membership(self._task)
@@ -297,7 +300,7 @@ class _Session:
     def _run(self, order: RunTest) -> None:
         items = self._collector.items
         item = items[order.test]
-        expectations.begin_test(item.path, self._task)
+        hints.begin_test(item.path, self._task)
         device_masks.apply_again()
         if self._membership:
             self._seeder.seed_rank(self._task.rank or 0)
@@ -320,7 +323,7 @@ class _Conftests:
     @pytest.hookimpl(tryfirst=True)
     def pytest_load_initial_conftests(self) -> None:
         if not self._task.script:
-            expectations.begin(COLLECTION, why_cold=self._task.why_cold)
+            hints.begin(COLLECTION, why_cold=self._task.why_cold)
 
 
 def _unused_loops(config: pytest.Config) -> Iterator[str]:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import ast
 import os
+import re
 import shutil
 import sys
 from collections.abc import Mapping, Sequence
@@ -36,12 +36,15 @@ class PythonCommand:
             return os.path.dirname(os.path.realpath(os.path.join(folder, self.target)))
         return folder if self.kind == "-m" else ""
 
-    def source(self) -> str:
-        """Of `-c`, with each statement on a line of its own."""
-        try:
-            return ast.unparse(ast.parse(self.target))
-        except (SyntaxError, ValueError):
-            return ""
+    @property
+    def tracker_fd(self) -> int | None:
+        """Through which a `spawn` child reaches the resource tracker."""
+        found = re.search(r"tracker_fd=(\d+)", self.target) if self.is_multiprocessing else None
+        return int(found[1]) if found else None
+
+    @property
+    def argv(self) -> list[str]:
+        return [self.target if self.kind == "script" else self.kind, *self.arguments]
 
 
 def parse(file: str, words: Sequence[str], env: Mapping[str, str]) -> PythonCommand | None:

@@ -1,7 +1,7 @@
-"""Modules that a warm parent has imported, kept out of sight until a program imports them.
+"""Modules of the base that a warm parent has imported, kept out of sight until a program imports them.
 
-So `sys.modules` holds what it would hold cold. When the program does import one, all that the real import
-depended on is checked, and all that it did to the process is done again.
+So `sys.modules` holds what it would hold cold. When the program does import one, what the real import
+depended on is checked, and what it did to the process is done again.
 """
 
 from __future__ import annotations
@@ -11,17 +11,16 @@ import contextlib
 import functools
 import importlib.util
 import os
-import re
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.machinery import PathFinder
+from types import FunctionType
 from typing import Any
 
 from ci_lib.imports import kinds
-from ci_lib.worker.forking import side_effects, variables
-from ci_lib.worker.patches import imports
-from ci_lib.worker.patches.import_hook import INSTALLED, STARTING_FINDERS
+from ci_lib.warm import imports, variables
+from ci_lib.warm.imports import INSTALLED, STARTING_FINDERS
 
 
 @dataclass(frozen=True)
@@ -60,24 +59,21 @@ class Trace:
 
 
 traces: dict[str, Trace] = {}
-hidden: dict[str, Any] = {}
+modules: dict[str, Any] = {}
 detached: set[str] = set()  # hidden modules that are no attribute of their package meanwhile
 noteworthy: set[str] = set()  # those whose trace holds more than `needs`
 top_level: set[str] = set()
-untrusted: set[str] = set()
-files: dict[str, int] = {}  # that untrusted imports read, with the time of their last change
-patches: set[side_effects.Patch] = set()
 # The runner has checked these values against the imports, so they count as no change.
 accepted: dict[str, str] = {}
 is_preloading = False
-is_a_guess = False  # this process was given its modules without knowing which it would import
+is_revealing = False
 on_conflict: Callable[[str], None] = lambda why: None  # noqa: E731
 _exit_handlers: list[Effect] = []
 
 
 def loaded(name: str) -> Any:
     """The module, whether it is hidden or not."""
-    return sys.modules.get(name) or hidden.get(name)
+    return sys.modules.get(name) or modules.get(name)
 
 
 @functools.cache
@@ -93,25 +89,25 @@ def closure(name: str) -> frozenset[str]:
 
 def reveal(name: str) -> bool:
     """Imports the module from among the hidden ones, if it is there."""
-    if name not in hidden:
+    if name not in modules:
         return False
-    with _import_lock():
+    with _revealing():
         everything = closure(name)
-        names = hidden.keys() & everything
+        names = modules.keys() & everything
         if why := _moved(names, everything):
             for other in names:  # they are imported anew, from where they are now
-                del hidden[other]
+                del modules[other]
             on_conflict(why)
             return False
-        if why := changed_variable(names, os.environ) or _changed_torch(names, everything):
+        if why := changed_variable(names, os.environ) or _patched_before(name):
             on_conflict(why)
-        sys.modules.update(zip(names, map(hidden.pop, names)))
+        sys.modules.update(zip(names, map(modules.pop, names)))
         for other in names & detached:
             detached.remove(other)
             package, _, attribute = other.rpartition(".")
             with contextlib.suppress(KeyError, AttributeError):
                 setattr(sys.modules[package], attribute, sys.modules[other])
-    side_effects.renew_loggers(names & top_level)
+    _renew_loggers(names & top_level)
     effects = (effect for other in names & noteworthy for effect in traces[other].effects)
     for effect in sorted(effects, key=lambda effect: effect.order):
         if effect.kind == "state" or not is_preloading:
@@ -129,7 +125,7 @@ def when_loaded(name: str, use: Callable[[Any], None]) -> None:
     if module := loaded(name):
         use(module)
     else:
-        imports.after_import[name] = lambda: use(sys.modules[name])
+        imports.after_import.setdefault(name, []).append(lambda: use(sys.modules[name]))
 
 
 def register_exit_handlers_again() -> None:
@@ -138,21 +134,9 @@ def register_exit_handlers_again() -> None:
         effect.repeat()
 
 
-def check_patches() -> None:
-    """Call it when the program has done its imports. It must have imported whatever changed its modules."""
-    for patch in patches:
-        if patch.by in hidden and (patch.target or "torch") in sys.modules.keys() & traces.keys():
-            on_conflict(f"{patch.by} was preloaded and not imported, and it changes {patch.what}")
-            return
-
-
-def variables_read() -> set[str]:
-    return {variable for name in untrusted & noteworthy for variable in traces[name].reads}
-
-
 def changed_variable(names: Collection[str], env: Mapping[str, str]) -> str:
     """Why importing these modules in `env` may give something else than the warm parent got, or nothing."""
-    modules = sorted(noteworthy.intersection(names))
+    noted = sorted(noteworthy.intersection(names))
     now = dict(env)
 
     def differs(variable: str, read: Read) -> bool:
@@ -160,10 +144,10 @@ def changed_variable(names: Collection[str], env: Mapping[str, str]) -> str:
         if value == read.value or (value and accepted.get(variable) == value):
             return False
         # Either the imports would set this value themselves, or they read only what they had set before.
-        writes = (write for name in modules for write in traces[name].writes.get(variable, ()))
+        writes = (write for name in noted for write in traces[name].writes.get(variable, ()))
         return not any(text == value or (text == read.value and order < read.order) for order, text in writes)
 
-    for name in modules:
+    for name in noted:
         trace, package = traces[name], name.partition(".")[0]
         for variable, read in trace.reads.items():
             if differs(variable, read):
@@ -171,7 +155,7 @@ def changed_variable(names: Collection[str], env: Mapping[str, str]) -> str:
         if native := trace.native:
             for variable in variables.changed(native.env, now):
                 is_changed = differs(variable, Read(native.order, native.env.get(variable)))
-                if is_changed and variables.may_be_read_natively(variable, package, native.libraries):
+                if is_changed and variables.may_be_read_by_base(variable, package, native.libraries):
                     return f"{variable} was changed, and importing {package} may read it"
     return ""
 
@@ -184,17 +168,6 @@ def shadowed(path: Sequence[str]) -> str:
         if is_known and name != "ci_lib" and _where(PathFinder.find_spec(name, list(path))) != origin:
             return name
     return "sitecustomize" if "sitecustomize" in _local_names(path) else ""
-
-
-def changed_file() -> str:
-    return next((file for file, changed in files.items() if modified(file) != changed), "")
-
-
-def modified(file: str) -> int:
-    try:
-        return os.stat(file).st_mtime_ns
-    except OSError:
-        return 0
 
 
 def _moved(names: set[str], everything: frozenset[str]) -> str:
@@ -225,22 +198,58 @@ def _moved(names: set[str], everything: frozenset[str]) -> str:
     return ""
 
 
-def _changed_torch(names: set[str], everything: frozenset[str]) -> str:
-    if names.isdisjoint(untrusted) or is_preloading or not (what := side_effects.change_to_torch(traces)):
+def _patched_before(name: str) -> str:
+    """The first import of a package would see, and might keep, what the program has put in the standard library."""
+    package = name.partition(".")[0]
+    if is_preloading or package in sys.modules or package in ("pytest", "_pytest", "pluggy"):
         return ""
-    may_import_torch = "torch" in everything or "torch" not in traces
-    if may_import_torch or any(_looks_up_torch(traces[name].origin or "") for name in everything & untrusted):
-        return f"the program changed {what} before it imported {min(names & untrusted)}"
+    what = patched(other for other, module in list(sys.modules.items()) if _is_standard(other, module))
+    return what and f"the program changed {what} before it imported {package}"
+
+
+def _is_standard(name: str, module: object) -> bool:
+    return name in sys.builtin_module_names or kinds.is_standard(kinds.path_of(module))
+
+
+def patched(names: Iterable[str]) -> str:
+    """A name in one of these modules that holds a mock, or a function of neither Python nor the base."""
+    for name in names:
+        for key, value in list(getattr(sys.modules.get(name), "__dict__", {}).items()):
+            kind = type(value)
+            if kind is FunctionType:
+                if (
+                    value.__globals__.get("__name__") != name
+                    and _is_foreign(value)
+                    and not key.endswith("hook")
+                ):
+                    return f"{name}.{key}"
+            elif kind.__module__ == "unittest.mock" and name != "unittest.mock":
+                return f"{name}.{key}"
     return ""
 
 
-def _looks_up_torch(file: str) -> bool:
-    """A look into `sys.modules` cannot be watched, so the source is searched for one."""
-    try:
-        with open(file, "rb") as source:
-            return re.search(rb"modules\W+(get\W+)?torch\b", source.read()) is not None
-    except OSError:
+def _is_foreign(function: FunctionType) -> bool:
+    """Not by `__module__`, which a wrapper copies from the function that it wraps."""
+    module = str(function.__globals__.get("__name__"))
+    if module == "__main__":
         return True
+    if kinds.is_trusted(module) or module in traces:
+        return False
+    file = str(function.__globals__.get("__file__") or "")
+    return kinds.is_project(file) or kinds.is_library(file)
+
+
+def _renew_loggers(packages: Container[str]) -> None:
+    """Cold, these packages would make their loggers only now: enabled, and writing to the present `sys.stderr`."""
+    logging: Any = sys.modules.get("logging")
+    if not packages or not logging or ("logging.config" not in sys.modules and sys.stderr is sys.__stderr__):
+        return
+    for name, logger in list(logging.root.manager.loggerDict.items()):
+        if name.partition(".")[0] in packages and isinstance(logger, logging.Logger):
+            logger.disabled = False
+            for handler in logger.handlers:
+                if vars(handler).get("stream") is sys.__stderr__:
+                    handler.stream = sys.stderr
 
 
 def _is_usual_finder(finder: object) -> bool:
@@ -273,9 +282,12 @@ def note_origin(name: str) -> None:
 
 
 @contextlib.contextmanager
-def _import_lock() -> Iterator[None]:
+def _revealing() -> Iterator[None]:
+    global is_revealing
     _imp.acquire_lock()
+    was_revealing, is_revealing = is_revealing, True
     try:
         yield
     finally:
+        is_revealing = was_revealing
         _imp.release_lock()

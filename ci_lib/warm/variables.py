@@ -7,12 +7,14 @@ import ctypes
 import functools
 import mmap
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from ci_lib.imports import kinds
 from ci_lib.linux.processes import libc
+from ci_lib.warm.watching import replaced
 
-PER_RANK = frozenset(("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK", "MASTER_PORT"))
+_PER_RANK = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK")
 # By the loader, the C library, the interpreter and its start-up files.
 _READ_AT_START = ("LD_", "MALLOC_", "GLIBC_", "PYTHON", "LANG", "LC_", "TZ", "HOME", "COV_CORE_", "COVERAGE_")
 _FOLLOWED_LATER = ("PYTHONPATH", "PYTHONBREAKPOINT")
@@ -78,44 +80,56 @@ def _library_folders(env: Mapping[str, str]) -> list[str]:
     return list(dict.fromkeys(folder for folder in folders if has_libraries(folder or ".")))
 
 
-def may_be_read_natively(name: str, package: str, libraries: Sequence[str]) -> bool:
-    """Native code cannot be watched, but it can only read a variable whose name it holds."""
-    if name in PER_RANK or name.startswith(_READ_ON_USE + _READ_AT_START):
+def may_be_read_by_base(name: str, package: str, libraries: Sequence[str]) -> bool:
+    """By the native code of a package of the base, or of one that the base imports."""
+    if name in _PER_RANK or name.startswith(_READ_ON_USE + _READ_AT_START):
         return False
     if kinds.is_trusted(package) and not name.startswith(_PERHAPS_READ_BY_TORCH):
         return name.startswith(_READ_BY_TORCH)
-    return any(_holds(library, name) for library in libraries)
+    return any(_holds(library, f"\0{name}\0") for library in libraries)
+
+
+def may_be_read_by(name: str, libraries: Sequence[str]) -> bool:
+    """Native code cannot be watched, but it must hold a variable's name, or a prefix to build the name from."""
+    prefixes = (name[: found.end()] for found in re.finditer("_", name))
+    texts = (f"{name}\0", *(f"\0{prefix}{end}" for prefix in prefixes for end in "\0%"))
+    return any(_holds(library, text) for library in libraries for text in texts)
 
 
 @functools.cache
-def _holds(library: str, name: str) -> bool:
+def _holds(library: str, text: str) -> bool:
     try:
         with open(library, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
-            return content.find(b"\0" + os.fsencode(name) + b"\0") >= 0
+            return content.find(os.fsencode(text)) >= 0
     except (OSError, ValueError):
         return True
 
 
+def loaded_libraries() -> set[str]:
+    with open("/proc/self/maps", errors="surrogateescape") as maps:
+        return {line.split(maxsplit=5)[-1].strip() for line in maps if ".so" in line}
+
+
 @contextlib.contextmanager
-def on_read(note: Callable[[str], None]) -> Iterator[None]:
+def on_read(
+    note: Callable[[str, bool], None], note_walk: Callable[[], None] = lambda: None
+) -> Iterator[None]:
+    """`note` gets each name that is read, and whether that is part of a copy of them all."""
     environ = type(os.environ)
     read, iterate = environ.__getitem__, environ.__iter__
     copied: list[str] = []
 
     def noted_iterate(self: os._Environ[str]) -> Iterator[str]:
+        note_walk()
         copied[:] = reversed(list(iterate(self)))
         return iterate(self)
 
     def noted_read(self: os._Environ[str], name: str) -> str:
-        # A copy reads every variable in turn, and learns nothing from any.
-        if copied and copied[-1] == name:
+        if is_copy := copied[-1:] == [name]:
             copied.pop()
-        elif isinstance(name, str):
-            note(name)
+        if isinstance(name, (str, bytes)):
+            note(os.fsdecode(name), is_copy)
         return read(self, name)
 
-    environ.__getitem__, environ.__iter__ = noted_read, noted_iterate  # type: ignore[method-assign]
-    try:
+    with replaced(environ, "__getitem__", noted_read), replaced(environ, "__iter__", noted_iterate):
         yield
-    finally:
-        environ.__getitem__, environ.__iter__ = read, iterate  # type: ignore[method-assign]

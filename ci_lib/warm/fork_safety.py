@@ -7,22 +7,30 @@ import fcntl
 import os
 import posix
 import signal
-import sys
-from collections.abc import Callable, Iterator, Set
-from typing import Any
+from collections.abc import Iterator, Set
 
 from ci_lib.imports import kinds
 from ci_lib.linux import processes
 from ci_lib.model.ipc.gang_files import LEASE_VARIABLE
 from ci_lib.model.ipc.protocol import Task
-from ci_lib.model.unbound import Unbound
-from ci_lib.worker.forking import preloaded
+from ci_lib.warm import hidden
 
 _COUNT_SECONDS = 30
+is_own_fork = False  # the program would not fork now if it had started cold
+
+
+def fork() -> int:
+    """Passes over the handlers that the program's imports have registered, while they were recorded."""
+    global is_own_fork
+    is_own_fork = True
+    try:
+        return os.fork()
+    finally:
+        is_own_fork = False
 
 
 def device_hazard() -> str:
-    torch = preloaded.loaded("torch")
+    torch = hidden.loaded("torch")
     if torch is None or not kinds.path_of(torch):
         return ""
     if any(hasattr(torch, kind) and getattr(torch, kind).is_initialized() for kind in ("cuda", "npu")):
@@ -34,7 +42,7 @@ def device_hazard() -> str:
 
 def visible_devices(task: Task) -> int | None:
     """As the runtime counts them. Python's own count reads the mask anew, whatever the runtime has settled on."""
-    package = preloaded.loaded((*task.plugins, "torch")[0])
+    package = hidden.loaded((*task.plugins, "torch")[0])
     count = getattr(getattr(package, "_C", None), f"_{task.device_type}_getDeviceCount", None)
     return int(count()) if count else None
 
@@ -70,14 +78,11 @@ class Resources:
     def new_descriptors(self) -> set[int]:
         return _open_fds(self._fds)
 
-    def excuse(self, fd: int) -> None:
-        self._fds.add(fd)
-
     def hazard(self) -> str:
         """Empty if forking is safe."""
         if hazard := device_hazard():
             return hazard
-        if self._has_new_threads():
+        if self.has_new_threads():
             return "started threads"
         if _has_children():
             return "started a process"
@@ -85,39 +90,11 @@ class Resources:
             return "left a file or socket open"
         return ""
 
-    def _has_new_threads(self) -> bool:
+    def has_new_threads(self) -> bool:
         if _threads() - self._threads:
             # OpenBLAS ends its threads before a fork, and starts them again when it needs them.
-            os.waitpid(os.fork() or os._exit(0), 0)
+            posix.waitpid(fork() or posix._exit(0), 0)
         return any(_thread_name(thread) != "jemalloc_bg_thd" for thread in _threads() - self._threads)
-
-
-@contextlib.contextmanager
-def on_call(owner: Any, name: str, note: Callable[..., None]) -> Iterator[None]:
-    """Tells `note` of each call, with its arguments. A module that keeps the function keeps a harmless one."""
-    function, is_on = getattr(owner, name), True
-
-    def noted(*args: Any, **kwargs: Any) -> Any:
-        if is_on:
-            note(*args, **kwargs)
-        return function(*args, **kwargs)
-
-    replacement = Unbound(noted, function)
-    setattr(owner, name, replacement)
-    try:
-        yield
-    finally:
-        is_on = False
-        if getattr(owner, name) is replacement:
-            setattr(owner, name, function)
-
-
-def caller(skipping: tuple[str, ...] = ()) -> tuple[str, str]:
-    """The module and the file of the code that made a noted call, through the modules in `skipping`."""
-    frame = sys._getframe(1)
-    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(("ci_lib.", *skipping)):
-        frame = frame.f_back
-    return str(frame.f_globals.get("__name__")), frame.f_code.co_filename
 
 
 def _threads() -> set[str]:

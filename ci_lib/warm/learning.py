@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import copy
+import itertools
 import os
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 
-from ci_lib.imports import kinds, prediction
+from ci_lib.imports import kinds, sources
 from ci_lib.model.ipc.gang_files import import_log_file, learned_file
 from ci_lib.model.ipc.import_log import (
     COLLECTION,
@@ -17,13 +17,13 @@ from ci_lib.model.ipc.import_log import (
     LEARNED,
     PLUGINS,
     ColdStart,
-    Import,
     ImportLog,
     Learned,
     children_of,
 )
 from ci_lib.model.slugs import digest
 from ci_lib.model.suite import JobSpec
+from ci_lib.warm import guesses
 
 _MAX_PROGRAMS, _MAX_SCRIPTS = 10_000, 300
 _EARLIER = " (found by an earlier run; delete imports.json in the results to try again)"
@@ -36,12 +36,12 @@ class Learning:
         self.collection = (
             f"{COLLECTION} {digest(repr((spec.suite.tests, spec.suite.pytest_args, spec.files)))}"
         )
-        self.learned = replace(
-            copy.deepcopy(spec.learned), programs=self._with_folders(spec.learned.programs, True)
-        )
-
-        for name, why in spec.learned.cold.items():
-            self.learned.cold[name] = why.removesuffix(_EARLIER) + _EARLIER
+        # An old record may name other modules than those of the base.
+        programs = {
+            name: tuple(filter(kinds.is_trusted, modules)) for name, modules in spec.learned.programs.items()
+        }
+        cold = {name: why.removesuffix(_EARLIER) + _EARLIER for name, why in spec.learned.cold.items()}
+        self.learned = Learned(programs, cold)
         self.cold_starts: list[ColdStart] = []
         self._this_run = Learned()
         self._repeats: Counter[str] = Counter()  # by module: the gangs that had to import it
@@ -88,44 +88,34 @@ class Learning:
     def why_cold(self, file: str) -> str:
         return self.learned.cold.get(self.program_of(file), "") if self.learned.cold and file else ""
 
-    def for_first_session(self) -> list[Import]:
-        return [one for one in self.learned.imports_of(self.collection) if not one.folder]
+    def for_first_session(self, paths: Iterable[str]) -> list[str]:
+        """By an earlier run, or else by each path's first test file and its conftests."""
+        if self.collection in self.learned.cold:
+            return []
+        if self.collection in self.learned.programs:
+            return list(self.learned.programs[self.collection])
+        places = dict.fromkeys(
+            os.path.abspath(os.path.join(self._root, path.partition("::")[0])) for path in paths
+        )
+        files = [file for place in places for file in itertools.islice(sources.test_files(place), 1)]
+        conftests = dict.fromkeys(
+            conftest for file in files for conftest in sources.conftests_above(file, self._root)
+        )
+        source = "\n".join(map(sources.read, (*conftests, *files)))
+        return [] if guesses.prepares_for_torch(source) else guesses.on_import(source)
 
-    def for_sessions(self) -> list[Import]:
-        return self.learned.imports_of(PLUGINS)
+    def for_sessions(self) -> list[str]:
+        return list(self.learned.programs.get(PLUGINS, ()))
 
-    def for_tests(self, file: str, is_repeated: bool) -> list[Import]:
+    def for_tests(self, file: str, is_repeated: bool) -> list[str]:
         """What the file's processes will import later on. `is_repeated`: it has many gangs, one after another."""
-        program = self.program_of(file)
-        own = self.learned.imports_of(program)
-        if is_repeated and program not in self.learned.programs:
-            own = prediction.on_use(prediction.read(file))
-        common = (Import(module) for module, count in self._repeats.items() if count > 1)
-        return [
-            *(one for one in own if is_repeated or kinds.is_trusted(one.module)),
-            *(
-                one
-                for one in common
-                if kinds.is_trusted(one.module) and not self.learned.is_unsafe(one.module)
-            ),
-        ]
+        own = self.learned.programs.get(self.program_of(file))
+        if own is None:
+            own = tuple(guesses.on_use(sources.read(file))) if is_repeated else ()
+        return [*own, *(module for module, count in self._repeats.items() if count > 1)]
 
     def to_remember(self) -> Learned:
         """A program that ran is remembered as it ran, so that what it no longer imports is forgotten."""
-        older = {
-            name: one for name, one in self.learned.programs.items() if name not in self._this_run.programs
-        }
-        programs = [(name, one) for name, one in {**older, **self._this_run.programs}.items() if one]
-        return replace(self.learned, programs=self._with_folders(dict(programs[-_MAX_PROGRAMS:]), False))
-
-    def _with_folders(
-        self, programs: dict[str, dict[str, str]], are_absolute: bool
-    ) -> dict[str, dict[str, str]]:
-        def convert(folder: str) -> str:
-            whole = os.path.normpath(os.path.join(self._root, folder))
-            return whole if are_absolute else os.path.relpath(whole, self._root)
-
-        return {
-            name: {module: folder and convert(folder) for module, folder in modules.items()}
-            for name, modules in programs.items()
-        }
+        ran = self._this_run.programs
+        older = {name: modules for name, modules in self.learned.programs.items() if name not in ran}
+        return replace(self.learned, programs=dict(list({**older, **ran}.items())[-_MAX_PROGRAMS:]))

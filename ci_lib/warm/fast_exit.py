@@ -95,9 +95,9 @@ def _flush(stream: object) -> bool:
 
 
 def _destroy_modules(spared: set[str]) -> None:
-    from ci_lib.worker.forking import preloaded
+    from ci_lib.warm import hidden
 
-    names = sys.modules.keys() - spared - preloaded.traces.keys()
+    names = sys.modules.keys() - spared - hidden.traces.keys()
     own = [name for name in names if "main__" in name or kinds.is_project(kinds.path_of(sys.modules[name]))]
     own = [name for name in own if not name.startswith("ci_lib") and type(sys.modules[name]) is type(sys)]
     left = [weakref.ref(sys.modules.pop(name)) for name in own]
@@ -117,7 +117,7 @@ def _status_of(body: Callable[[], object]) -> int:
         return 1
     except BaseException as error:
         frames = error.__traceback__
-        while frames and "/ci_lib/worker/forking/" in frames.tb_frame.f_code.co_filename:
+        while frames and "/ci_lib/warm/" in frames.tb_frame.f_code.co_filename:
             frames = frames.tb_next
         sys.excepthook(type(error), error.with_traceback(frames), frames)
         return -signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1

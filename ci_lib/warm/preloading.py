@@ -1,4 +1,4 @@
-"""Imports modules for later forks, traces what each import depends on and does, and then hides them."""
+"""Imports modules of the base for later forks, traces what each import depends on and does, and then hides them."""
 
 from __future__ import annotations
 
@@ -9,145 +9,95 @@ import functools
 import gc
 import importlib
 import importlib.util
-import io
 import itertools
 import os
-import random
+import posix
 import sys
 import tempfile
 import warnings
-from collections import ChainMap
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from ci_lib.imports import kinds
 from ci_lib.model.ipc.import_log import Import
+from ci_lib.warm import fast_exit, fork_safety, generators, hidden, imports, variables, watching
+from ci_lib.warm.hidden import Effect, NativeCode, Read, Trace
 from ci_lib.worker import gang_env
-from ci_lib.worker.forking import fast_exit, fork_safety, preloaded, side_effects, variables
-from ci_lib.worker.forking.preloaded import Effect, NativeCode, Read, Trace
-from ci_lib.worker.forking.side_effects import Patch
-from ci_lib.worker.patches import imports
 
-_find_spec = importlib.util.find_spec  # which is replaced while tracing
 _LOW_DESCRIPTORS = 100
 _order = itertools.count()
 _spans: dict[str, range] = {}  # when each module's import began and ended
 
 
-@dataclass(frozen=True)
-class Unsafe:
-    """After this, the process is unfit to be forked."""
-
-    module: str
-    why: str
-    is_lasting: bool = False  # it would be so for any program
+def lacking(wanted: Iterable[Import]) -> list[Import]:
+    return [item for item in wanted if item.module not in hidden.traces and item.module not in sys.modules]
 
 
-def lacking(wanted: Sequence[Import]) -> list[Import]:
-    return [one for one in wanted if one.module not in preloaded.traces and one.module not in sys.modules]
+def preload(wanted: Sequence[Import], is_required: bool = False) -> str:
+    """Returns why this process is now unfit to be forked, or nothing.
 
-
-def preload(
-    wanted: Sequence[Import], per_process: Collection[str] = (), is_required: bool = False
-) -> Unsafe | None:
-    """`per_process` are variables that will differ from fork to fork.
-
-    What `is_required` is trusted to be safe, and its errors are raised. Other modules may fail to import.
+    The errors of what `is_required` are raised. Other modules may fail to import.
     """
-    is_checked = not is_required and not all(kinds.is_trusted(one.module) for one in wanted)
     was_collecting, finalizers = gc.isenabled(), fast_exit.finalizers()
     gc.disable()
-    tracer = _Tracer(is_checked, is_required)
+    tracer = _Tracer(is_required)
     try:
         with tracer.tracing():
-            for one in wanted:
-                if unsafe := tracer.run(one, per_process):
-                    return unsafe
+            for item in wanted:
+                if why := tracer.run(item):
+                    return why
         tracer.hide()
         fast_exit.cancel_finalizers(but=finalizers)
+        generators.forget_draws()
     finally:
         gc.freeze()
         if was_collecting:
             gc.enable()
-    return None
+    return ""
 
 
 class _Tracer(imports.Observer):
-    def __init__(self, is_checked: bool, is_required: bool) -> None:
+    def __init__(self, is_required: bool) -> None:
         self._is_required = is_required
         self._visible = set(sys.modules)
-        self._known = {*sys.modules, *preloaded.hidden}
+        self._known = {*sys.modules, *hidden.modules}
         self._stack: list[tuple[str, Trace, int]] = [("", Trace(), 0)]
-        self._wanted: list[str] = []
         self._new: list[str] = []
         self._native: dict[str, NativeCode] = {}
-        self._hazard = self._conflict = ""
-        self._written_to: set[str] = set()  # folders
+        self._conflict = ""
         # What a required import prints must reach the log, in case it crashes.
-        self._output = {} if is_required else {fd: _nameless_file() for fd in (1, 2)}
+        self._output = {} if is_required else {fd: nameless_file() for fd in (1, 2)}
         self._resources: fork_safety.Resources
-        self._bindings = side_effects.Bindings() if is_checked else None
-        self._modules = ChainMap(sys.modules, preloaded.hidden)
-        for name, module in list(self._modules.items()) if self._bindings else ():
-            assert self._bindings
-            self._bindings.note(name, module)
 
-    def run(self, one: Import, per_process: Collection[str]) -> Unsafe | None:
-        self._wanted.append(one.module)
-        os.environ.update(one.env)
-        if one.folder and one.folder not in sys.path:
-            sys.path.append(one.folder)
+    def run(self, item: Import) -> str:
+        os.environ.update(item.env)
         self._path = list(sys.path)
-        first, draws = len(self._new), self._draws()
-        before = side_effects.settings(self._modules) if self._bindings else {}
         try:
-            importlib.import_module(one.module)
+            importlib.import_module(item.module)
         except (Exception, SystemExit):
             if self._is_required:
                 raise
         finally:
-            preloaded.closure.cache_clear()
+            hidden.closure.cache_clear()
         if self._is_required:
-            return Unsafe(one.module, why) if (why := fork_safety.device_hazard()) else None
-        new = self._new[first:]
-        after = side_effects.settings(self._modules) if self._bindings else {}
-        if not kinds.is_trusted(one.module):
-            preloaded.patches.update(
-                Patch(one.module, "", key) for key in before if before[key] != after.get(key)
-            )
-        preloaded.patches.update(Patch(name, "", "torch") for name in new if kinds.is_intrusive(name))
-        for name in (name for name in new if not kinds.is_trusted(name)):
-            for variable in preloaded.traces[name].reads.keys() & per_process:
-                return Unsafe(one.module, f"read {variable}, which differs from process to process")
-        if one.folder and any(draws.get(name, state) != state for name, state in self._draws().items()):
-            self._hazard = "drew random numbers"
-        if any(map(os.path.exists, self._written_to)):  # a probe of the compiler, say, removes its folder
-            self._hazard = "wrote a file"
-        if self._conflict:
-            return Unsafe(one.module, f"came too late: {self._conflict}")
-        self._note_copies_of_output(one.module)
-        why = self._hazard or self._resources.hazard()
-        return Unsafe(one.module, why, is_lasting=True) if why else None
+            return fork_safety.device_hazard()
+        return f"came too late: {self._conflict}" if self._conflict else self._resources.hazard()
 
     def hide(self) -> None:
-        if self._bindings:
-            first = next((name for name in self._wanted if not kinds.is_trusted(name)), "ci_lib")
-            preloaded.patches.update(self._bindings.replaced(preloaded.traces, default=first))
         self._find_native_libraries()
         for name in self._new:
             self._index(name)
-        names = [name for name in sys.modules if name not in self._visible and name in preloaded.traces]
+        names = [name for name in sys.modules if name not in self._visible and name in hidden.traces]
         for name in names:
             package, _, attribute = name.rpartition(".")
             attributes = getattr(sys.modules.get(package), "__dict__", {})
             if attributes.get(attribute) is sys.modules[name] and not self._comes_with_its_package(name):
                 del attributes[attribute]
-                preloaded.detached.add(name)
-        preloaded.hidden.update({name: sys.modules.pop(name) for name in names})
-        preloaded.closure.cache_clear()
+                hidden.detached.add(name)
+        hidden.modules.update({name: sys.modules.pop(name) for name in names})
+        hidden.closure.cache_clear()
         for name in self._stack[0][1].needs:
-            preloaded.closure(name)  # so that no fork has to
+            hidden.closure(name)  # so that no fork has to
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
@@ -164,20 +114,15 @@ class _Tracer(imports.Observer):
             stack.enter_context(variables.on_read(self._note_read))
             for owner, name, value in (
                 (imports, "observer", self),
-                (preloaded, "is_preloading", True),
-                (preloaded, "on_conflict", self._note_conflict),
+                (hidden, "is_preloading", True),
+                (hidden, "on_conflict", self._note_conflict),
                 (builtins, "__import__", self._noting_import(builtins.__import__)),
                 (environ, "__setitem__", self._noting_write(environ.__setitem__)),
                 (environ, "__delitem__", self._noting_write(environ.__delitem__)),
                 (atexit, "register", self._noting_exit_handler(atexit.register)),
             ):
-                stack.enter_context(_replaced(owner, name, value))
-            if self._bindings:
-                stack.enter_context(fork_safety.on_call(importlib.util, "find_spec", self._note_search))
-                stack.enter_context(fork_safety.on_call(os, "getpid", self._note_identity))
-                stack.enter_context(fork_safety.on_call(os, "urandom", self._note_identity))
-                for owner in (builtins, io):
-                    stack.enter_context(fork_safety.on_call(owner, "open", self._note_open))
+                stack.enter_context(watching.replaced(owner, name, value))
+            stack.enter_context(generators.watched())
             self._sizes, self._path = dict.fromkeys(self._output, 0), list(path)
             yield
 
@@ -193,8 +138,8 @@ class _Tracer(imports.Observer):
         self._settle()
         _, trace, begun = self._stack.pop()
         module, package = sys.modules.get(name), name.partition(".")[0]
-        if name in preloaded.traces and (preloaded.traces[name].origin is not None or module is None):
-            preloaded.traces[name].needs |= trace.needs
+        if name in hidden.traces and (hidden.traces[name].origin is not None or module is None):
+            hidden.traces[name].needs |= trace.needs
         elif module is not None and _is_standard(package):  # it stays in sight, so it counts as its importer
             self._trace.needs |= trace.needs
             self._trace.reads.update(trace.reads)
@@ -203,8 +148,6 @@ class _Tracer(imports.Observer):
             _spans[name] = range(begun, next(_order))
             if kinds.path_of(module).endswith(".so") and package not in self._native:
                 trace.native = self._native[package] = NativeCode(next(_order), dict(os.environ), [])
-            if self._bindings and module is not None:
-                self._bindings.note(name, module)
 
     def reuse(self, name: str) -> None:
         self._trace.needs.add(name)
@@ -233,9 +176,9 @@ class _Tracer(imports.Observer):
     def _effect(self, kind: str, function: Callable[..., object], *args: Any, **kwargs: Any) -> None:
         self._trace.effects.append(Effect(next(_order), functools.partial(function, *args, **kwargs), kind))
 
-    def _note_read(self, name: str) -> None:
-        if name not in self._trace.writes:
-            value = os.environb.get(os.fsencode(name))
+    def _note_read(self, name: str, is_copy: bool) -> None:
+        if not is_copy and name not in self._trace.writes:
+            value = posix.environ.get(os.fsencode(name))
             self._trace.reads.setdefault(
                 name, Read(next(_order), None if value is None else os.fsdecode(value))
             )
@@ -261,35 +204,6 @@ class _Tracer(imports.Observer):
             return function
 
         return noted_register
-
-    def _note_search(self, name: str, package: str | None = None) -> None:
-        if "." not in name and name not in self._known and _find_spec(name) is None:
-            self._trace.needs.add(name)
-            if name not in preloaded.traces:
-                self._add(name, Trace())
-
-    def _note_identity(self, *_: object) -> None:
-        module, file = fork_safety.caller(("uuid", "secrets"))
-        if kinds.is_project(file) and not kinds.is_trusted(module):
-            self._hazard = "read the process's id, or a random one"
-
-    def _note_open(self, file: Any = None, mode: str = "r", *_: object, **__: object) -> None:
-        module, source = fork_safety.caller(("pathlib", "logging", "configparser"))
-        if isinstance(file, int) or kinds.is_trusted(module) or file == os.devnull:
-            return
-        path = os.path.abspath(os.fsdecode(file))
-        if set(mode) & set("wax+"):
-            self._written_to.update([os.path.dirname(path)] * kinds.is_project(source))
-        elif kinds.is_project(source) and not path.startswith(("/proc/", "/sys/")):
-            preloaded.files[path] = preloaded.modified(path)
-
-    def _note_copies_of_output(self, module: str) -> None:
-        """A library may keep a descriptor of its own for the standard output, which must be the program's."""
-        for copy in self._resources.new_descriptors() if module in preloaded.traces else ():
-            for fd in (fd for fd in self._output if os.path.sameopenfile(fd, copy)):
-                self._resources.excuse(copy)
-                repeat = functools.partial(os.dup2, fd, copy, inheritable=False)
-                preloaded.traces[module].effects.append(Effect(next(_order), repeat, "output"))
 
     def _note_conflict(self, why: str) -> None:
         self._conflict = why
@@ -346,28 +260,24 @@ class _Tracer(imports.Observer):
     # Putting it away
 
     def _add(self, name: str, trace: Trace) -> None:
-        preloaded.traces[name] = trace
-        preloaded.note_origin(name)
+        hidden.traces[name] = trace
+        hidden.note_origin(name)
         self._new.append(name)
 
     def _index(self, name: str) -> None:
-        trace = preloaded.traces[name]
-        trace.needs &= preloaded.traces.keys()
+        trace = hidden.traces[name]
+        trace.needs &= hidden.traces.keys()
         if trace.reads or trace.effects or trace.native:
-            preloaded.noteworthy.add(name)
+            hidden.noteworthy.add(name)
         if "." not in name and (trace.origin is None or _spans[name]):  # an alias has no span
-            preloaded.top_level.add(name)
-        if self._bindings and trace.origin and not kinds.is_trusted(name):
-            preloaded.untrusted.add(name)
-            preloaded.files[trace.origin] = preloaded.modified(trace.origin)
+            hidden.top_level.add(name)
 
     def _comes_with_its_package(self, name: str) -> bool:
         packages = (name.rpartition(".")[0], name.partition(".")[0])
         return any(one not in self._visible and _spans[name].stop in _spans.get(one, ()) for one in packages)
 
     def _find_native_libraries(self) -> None:
-        with open("/proc/self/maps", errors="surrogateescape") as maps:
-            mapped = {line.split(maxsplit=5)[-1].strip() for line in maps if ".so" in line}
+        mapped = variables.loaded_libraries()
         for package, native in self._native.items():
             place = kinds.path_of(sys.modules.get(package)).removesuffix("/__init__.py")
             native.libraries.extend(
@@ -375,14 +285,6 @@ class _Tracer(imports.Observer):
                     file for file in mapped if file.startswith((f"{place}/", f"{place}.")) or file == place
                 )
             )
-
-    def _draws(self) -> dict[str, object]:
-        states: dict[str, object] = {"random": random.getstate()}
-        if torch := preloaded.loaded("torch"):
-            states["torch"] = bytes(torch.get_rng_state()[:64].tolist())
-        if numpy := preloaded.loaded("numpy.random"):
-            states["numpy"] = numpy.get_state()[2]
-        return states
 
 
 def _is_standard(package: str) -> bool:
@@ -420,18 +322,7 @@ def _remove_from_path(entry: str) -> None:
         sys.path.remove(entry)
 
 
-@contextlib.contextmanager
-def _replaced(owner: Any, name: str, value: object) -> Iterator[None]:
-    original = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        if getattr(owner, name) is value:
-            setattr(owner, name, original)
-
-
-def _nameless_file() -> int:
+def nameless_file() -> int:
     with tempfile.TemporaryFile(dir=gang_env.gang()) as file:
         return os.dup(file.fileno())
 

@@ -1,0 +1,33 @@
+"""What a source text suggests, for a program that has not run yet. A wrong guess costs only time."""
+
+from __future__ import annotations
+
+import re
+
+_ON_IMPORT = {"torch": r"\btorch\b", "torch._dynamo": r"\btorch\.testing\._internal\b"}
+# What torch imports only when it is first used, and takes a second or more.
+_ON_USE = {
+    "torch._dynamo": r"\boptim(?:\.| import )(?:SGD|Ada\w+|RMSprop)\b|\btorch\.compile\(",
+    "torch.distributed.tensor": r"(?<!kit\.)\bassert_close\(",
+}
+
+
+def on_import(source: str) -> list[str]:
+    return [module for module, sign in _ON_IMPORT.items() if re.search(sign, source)]
+
+
+def on_use(source: str) -> list[str]:
+    return [module for module, sign in _ON_USE.items() if re.search(sign, source)]
+
+
+def prepares_for_torch(source: str) -> bool:
+    """Whether it seems to change, before it imports torch, what that import depends on."""
+    first = re.search(r"\b(?:import|from) torch\b", source)
+    changes = (
+        r"(?m)^[^#\s].*(?:environ(?:\[.*\] *=[^=]|\.setdefault|\.update)|putenv|sys\.modules\[|meta_path)"
+    )
+    return bool(first and re.search(changes, source[: first.start()]))
+
+
+def starts_processes(source: str) -> bool:
+    return bool(re.search(r"(?i)multiprocess|subprocess|spawn|torchrun|launch|ProcessPool", source))

@@ -1,0 +1,174 @@
+"""What this process's children are expected to import of the base, and which of them begin alike."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import functools
+import os
+import re
+import stat
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ci_lib.imports import kinds, sources
+from ci_lib.model.ipc.gang_files import import_log_file, learned_file
+from ci_lib.model.ipc.import_log import ENTRIES, LEARNED, ImportLog, Learned, children_of
+from ci_lib.model.ipc.protocol import Task
+from ci_lib.model.slugs import digest
+from ci_lib.warm import entry, guesses, hash_seeds, imports, program
+from ci_lib.warm.program import ProgramRequest
+from ci_lib.warm.python_command import PythonCommand
+from ci_lib.worker import gang_env
+
+_LAUNCHERS = ("torch.distributed.run", "torch.distributed.launch")
+
+
+class _Knowledge:
+    """What the job knew when this gang started, and what the gang has logged since."""
+
+    def __init__(self) -> None:
+        self.gang = gang_env.gang()
+        self._log, self._read_to = ImportLog(), 0
+        self.learned = Learned()
+        with contextlib.suppress(OSError, ValueError), open(learned_file(self.gang), "rb") as file:
+            self.learned = LEARNED.decode(file.read())
+
+    def update(self) -> None:
+        with contextlib.suppress(OSError), open(import_log_file(self.gang), "rb") as file:
+            file.seek(self._read_to)
+            for line in (line for line in file if line.endswith(b"\n")):
+                self._read_to += len(line)
+                with contextlib.suppress(ValueError):
+                    self._log.record(ENTRIES.decode(line))
+        self.learned.add(self._log.programs)
+
+
+_program = ""
+test_file = ""  # of the test that this process is running
+_knowledge: _Knowledge | None = None
+
+
+def begin(name: str, parent: int = 0, why_cold: str = "") -> None:
+    global _program
+    if name != _program or parent:
+        _program = name
+        imports.log_program(name, os.getpid(), parent, why_cold)
+
+
+def begin_test(file: object, task: Task) -> None:
+    global test_file
+    hash_seeds.begin_test()
+    if test_file != str(file):
+        test_file = str(file)
+        begin(os.path.relpath(test_file, task.root), why_cold=task.why_cold)
+
+
+def learned() -> Learned:
+    global _knowledge
+    if _knowledge is None or _knowledge.gang != gang_env.gang():
+        _knowledge = _Knowledge()
+    _knowledge.update()
+    return _knowledge.learned
+
+
+def of_forks() -> list[str]:
+    return [*learned().programs.get(children_of(_program), ()), *_on_use(test_file)]
+
+
+@functools.cache
+def _on_use(file: str) -> list[str]:
+    return guesses.on_use(sources.read(file))
+
+
+def why_cold(name: str) -> str:
+    return learned().cold.get(name, "")
+
+
+def name_of(command: PythonCommand) -> str:
+    """Scripts are often in a new temporary folder each time, so the folder is no part of it."""
+    if command.is_multiprocessing:
+        return children_of(_program)
+    if command.kind == "-c":
+        return f"python -c {digest(re.sub(r'/[^ ]*|[0-9]+', '', command.target))}"
+    files = [os.path.basename(word) for word in command.arguments if word.endswith(".py")]
+    return " ".join(["python", *filter(None, [os.path.basename(command.target)]), *files[:1]])
+
+
+def completed(request: ProgramRequest, fds: Sequence[int]) -> ProgramRequest:
+    command, programs = request.command, learned().programs
+    if command.is_multiprocessing:
+        path, (base, first), has_children = sys.path, _of_multiprocessing(request), False
+    else:
+        path = program.start_path(command, request.env, request.folder)
+        base, first, has_children = _of_program(request)
+    has_children |= not command.is_multiprocessing and children_of(request.program) in programs
+    request = replace(
+        request,
+        path=tuple(folder or request.folder for folder in path),
+        base=tuple(dict.fromkeys((*base, *programs.get(request.program, ())))),
+        has_children=has_children,
+        has_one_output=os.path.sameopenfile(fds[1], fds[2]),
+    )
+    # A launcher must be forked before any import, so that a warm parent for its own children can be.
+    if not first or has_children or (len(fds) > 3 and not request.spawn):
+        return request
+    folder, kinds_of_streams = os.stat(request.folder), [stat.S_IFMT(os.fstat(fd).st_mode) for fd in fds[:3]]
+    place = (request.folder, folder.st_ino, request.path, command.executable, command.options)
+    streams = (kinds_of_streams, request.has_one_output, sorted(request.ignored_signals))
+    return replace(request, key=repr((first, place, streams)))
+
+
+def _of_multiprocessing(request: ProgramRequest) -> tuple[list[str], str]:
+    """Returns the base, and a text that stands for the first imports. A child imports much of what its parent has."""
+    spawn, main = request.spawn, getattr(sys.modules.get("__main__"), "__file__", None)
+    base = [name for name, _ in imports.base_imports if name in sys.modules]
+    if "torch" in sys.modules:
+        base = ["torch", *base, *_on_use(main or test_file)]
+    is_worth_it = spawn and (main or any(map(_is_library, spawn.modules)))
+    return base, repr(
+        (spawn.preparation, spawn.modules, request.command.tracker_fd)
+    ) if spawn and is_worth_it else ""
+
+
+def _of_program(request: ProgramRequest) -> tuple[list[str], str, bool]:
+    """The same, and whether it seems to start Python programs. A launcher runs the scripts that it is given."""
+    command = request.command
+    if command.kind == "-m":
+        source, modules, first = command.target, [command.target], f"-m {command.target}"
+    else:
+        source = (
+            command.target
+            if command.kind == "-c"
+            else sources.read(os.path.join(request.folder, command.target))
+        )
+        statements = entry.first_imports(source)
+        modules = [name for statement in statements for name in _modules_in(statement)]
+        first = "\n".join([command.kind, *(ast.dump(item, include_attributes=True) for item in statements)])
+        first += command.target if command.kind == "script" else ""
+    is_launcher = any(module.startswith(_LAUNCHERS) for module in modules)
+    scripts = (os.path.join(request.folder, word) for word in command.arguments if word.endswith(".py"))
+    texts = "\n".join([source, *(map(sources.read, scripts) if is_launcher else ())])
+    base = [*guesses.on_import(texts), *filter(kinds.is_trusted, modules)]
+    if "torch" in base:
+        base += guesses.on_use(texts)
+    has_children = is_launcher or guesses.starts_processes(source)
+    return base, first if any(map(_is_library, modules)) else "", has_children
+
+
+def prepares_for_torch(command: PythonCommand, folder: str) -> bool:
+    if command.is_multiprocessing or command.kind == "-m":
+        return False
+    source = command.target if command.kind == "-c" else sources.read(os.path.join(folder, command.target))
+    return guesses.prepares_for_torch(source.replace("; ", "\n"))
+
+
+def _modules_in(statement: ast.stmt) -> list[str]:
+    if isinstance(statement, ast.ImportFrom):
+        return [statement.module or ""]
+    return [alias.name for alias in statement.names] if isinstance(statement, ast.Import) else []
+
+
+def _is_library(module: str) -> bool:
+    return not kinds.is_trusted(module) and not entry.is_standard(module)

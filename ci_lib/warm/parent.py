@@ -1,0 +1,277 @@
+"""A process that holds imported modules and none of a test's state, and forks Python programs on request.
+
+It forks twice for each program, and the process that asked adopts the orphan. The program is then truly
+that process's child.
+"""
+
+from __future__ import annotations
+
+import array
+import contextlib
+import itertools
+import os
+import pickle
+import posix
+import signal
+import socket
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NoReturn, Union
+
+from ci_lib.linux import memory, processes
+from ci_lib.model.ipc.import_log import Import
+from ci_lib.warm import (
+    entry,
+    fast_exit,
+    fork_safety,
+    generators,
+    hidden,
+    hints,
+    imports,
+    preloading,
+    program,
+    variables,
+)
+from ci_lib.warm.program import ProgramRequest
+from ci_lib.warm.recording import Recording
+
+MAX_FDS = 250  # what one message can carry
+MAX_BYTES = 150_000
+_MANY_REQUESTS = 40
+
+
+@dataclass(frozen=True)
+class ProgramStarted:
+    pid: int
+
+
+@dataclass(frozen=True)
+class Refused:
+    why: str
+    is_final: bool = False  # no other warm parent would do better
+
+
+@dataclass(frozen=True)
+class RecordingBegan:
+    """Comes with a connection, on which each `Snapshot` follows, and a `Refused` if the base does not suit."""
+
+    pid: int
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Comes with a connection to it."""
+
+    recorder: int  # the process that goes on recording
+
+
+Answer = Union[ProgramStarted, Refused, RecordingBegan, Snapshot]
+
+
+def send(connection: socket.socket, message: ProgramRequest | Answer, fds: Sequence[int] = ()) -> None:
+    rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
+    connection.sendmsg([pickle.dumps(message)], rights, socket.MSG_NOSIGNAL)
+
+
+def receive(connection: socket.socket) -> tuple[ProgramRequest | Answer, list[int]]:
+    """Raises EOFError when the other end has gone. Only this process's own forks hold that end."""
+    data, fds, _, _ = socket.recv_fds(connection, MAX_BYTES, MAX_FDS)
+    return pickle.loads(data), fds
+
+
+def main() -> None:
+    """A new interpreter. Its argument is the descriptor of its connection."""
+    serve_for_ever(socket.socket(fileno=int(sys.argv[1])))
+
+
+def serve_for_ever(connection: socket.socket) -> NoReturn:
+    """Until the connection ends."""
+    os.setpgid(0, 0)  # out of the way of a test that signals its own group
+    processes.set_name(processes.WARM_PARENT_NAME)
+    imports.on_parent()
+    life = _Life(processes.ignored_signals())
+    life.serve(connection)
+    fast_exit.run_then_exit(life.run_program, is_program=True)
+
+
+class _Life:
+    """The state of a parent, which its forks inherit and change: to a recorder's, a snapshot's or a child's."""
+
+    def __init__(self, ignored_signals: frozenset[int]) -> None:
+        self._ignored_signals = ignored_signals
+        self._request: ProgramRequest
+        self._reports: socket.socket | None = None  # of a recorder
+        self._hazard = ""
+
+    def serve(self, connection: socket.socket, recording: Recording | None = None) -> None:
+        """Returns only in a fork: one that is to record, or one that has become the child."""
+        with open(os.devnull, "r+") as nothing:  # so that it holds no pipe open
+            for fd in (0, 1, 2):
+                os.dup2(nothing.fileno(), fd)
+        # A handler that an import has set is the program's, and must not run here.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() if recording else ())
+        try:
+            for count in itertools.count():
+                if count == _MANY_REQUESTS:
+                    memory.use_huge_pages()
+                request, fds = receive(connection)
+                assert isinstance(request, ProgramRequest)
+                if self._answer(connection, request, fds, recording):
+                    break
+        except BaseException:
+            connection.close()
+            with contextlib.suppress(ChildProcessError):
+                while True:  # its snapshots must stay below the process that adopts their children
+                    posix.wait()
+            os._exit(0)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def _answer(
+        self, connection: socket.socket, request: ProgramRequest, fds: list[int], recording: Recording | None
+    ) -> bool:
+        """Returns True in a fork."""
+        self._request = request
+        with contextlib.suppress(ChildProcessError):
+            while posix.waitpid(-1, os.WNOHANG)[0]:
+                pass
+        if refusal := self._refusal(request, {connection.fileno(), *fds}, recording):
+            send(connection, refusal)
+        elif request.records:
+            if self._fork_recorder(connection, fds):
+                return True
+        elif self._fork_child(connection, fds):
+            self._become_child(fds, recording)
+            return True
+        for fd in fds:
+            os.close(fd)
+        return False
+
+    def _refusal(
+        self, request: ProgramRequest, own_fds: set[int], recording: Recording | None
+    ) -> Refused | None:
+        if name := variables.changed_since_start(imports.START_ENV, request.env):
+            return Refused(f"{name} was changed, and an interpreter reads it when it starts")
+        if why := self._hazard or hidden.changed_variable(hidden.noteworthy, request.env):
+            return Refused(why)
+        lacking = preloading.lacking(map(Import, request.base))
+        if recording:
+            if why := "it lacks a part of torch" if lacking else recording.difference(request):
+                return Refused(why)
+        elif name := hidden.shadowed(request.path):
+            return Refused(f"the program has a module of its own named {name}", is_final=True)
+        elif lacking and (why := self._preload(lacking, request)):
+            return Refused(why, is_final=True)
+        if any(fd > 2 and fd not in own_fds and os.path.lexists(f"/proc/self/fd/{fd}") for fd in request.fds):
+            return Refused("it is given a descriptor whose number a library has taken")
+        return None
+
+    def _preload(self, lacking: Sequence[Import], request: ProgramRequest) -> str:
+        os.chdir(request.folder)
+        variables.replace_all(request.env)
+        imports.on_environment(request.env)
+        sys.path[:] = request.path
+        if why := preloading.preload(lacking):
+            self._hazard = f"importing {lacking[0].module} {why}"
+        return self._hazard
+
+    # A child
+
+    def _fork_child(self, connection: socket.socket, fds: list[int]) -> bool:
+        ready, tell = os.pipe()
+        if (middle := fork_safety.fork()) == 0:
+            middle = posix.getpid()
+            if fork_safety.fork():
+                os._exit(0)
+            os.close(ready)
+            connection.close()
+            while posix.getppid() == middle:  # until it is adopted
+                os.sched_yield()
+            os.setsid() if self._request.group is None else os.setpgid(0, self._request.group)
+            os.write(tell, str(posix.getpid()).encode())
+            os.close(tell)
+            return True
+        os.close(tell)
+        with contextlib.suppress(ChildProcessError):  # an import may have set SIGCHLD to be ignored
+            posix.waitpid(middle, 0)
+        with open(ready, "rb") as file:
+            pid = file.read()
+        send(
+            connection,
+            ProgramStarted(int(pid)) if pid else Refused("its warm parent could not fork it", True),
+        )
+        return False
+
+    def _become_child(self, fds: list[int], recording: Recording | None) -> None:
+        from ci_lib.warm import starting
+
+        request = self._request
+        program.take_descriptors(request.fds, fds)
+        if recording:
+            recording.take_over(request)
+        else:
+            program.take_signals(request.ignored_signals, self._ignored_signals)
+            if request.has_children:
+                starting.fork_parent([fd for fd in request.fds if fd > 2])
+            program.prepare(request)
+        program.take_identity(request)
+        hints.begin(request.program, request.parent)
+        if request.command.is_fork_server:
+            os.register_at_fork(before=starting.preload_for_fork, after_in_child=_reseed_unless_imported)
+
+    def run_program(self) -> None:
+        request, recording = self._request, None
+        hidden.on_conflict = imports.on_late_conflict
+        if self._reports:
+            recording = Recording(request, self._snapshot, self._stop_recording)
+            program.take_signals(request.ignored_signals, self._ignored_signals)
+            program.prepare(request)
+            recording.start()
+        try:
+            rest = entry.begin(request.command, request.spawn)
+        except BaseException:
+            if recording:
+                recording.give_up()  # a child will raise it again
+            raise
+        if recording:
+            recording.finish()
+        rest(self._request.command)
+
+    # A recorder, and its snapshots
+
+    def _fork_recorder(self, connection: socket.socket, fds: list[int]) -> bool:
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        if (pid := fork_safety.fork()) == 0:
+            for fd in (*fds, connection.detach(), theirs.detach()):
+                os.close(fd)
+            self._reports = ours
+            return True
+        with ours, theirs:
+            send(connection, RecordingBegan(pid), [theirs.fileno()])
+        return False
+
+    def _snapshot(self, recording: Recording) -> bool:
+        """This process becomes the snapshot, and its fork goes on. So no snapshot is ever an orphan."""
+        assert self._reports
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        if fork_safety.fork() == 0:
+            with ours, theirs:
+                send(self._reports, Snapshot(posix.getpid()), [theirs.fileno()])
+            return False
+        for other in (self._reports, theirs):
+            other.close()
+        self._reports = None
+        imports.on_parent()
+        self.serve(ours, recording)
+        return True
+
+    def _stop_recording(self, conflict: str) -> NoReturn:
+        with contextlib.suppress(OSError):
+            if conflict and self._reports:
+                send(self._reports, Refused(conflict, is_final=True))
+        posix._exit(0)
+
+
+def _reseed_unless_imported() -> None:
+    if "torch" not in sys.modules:
+        generators.reseed_all()

@@ -1,0 +1,127 @@
+"""Sees what an import asks of its process, and knows whose import that is."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import random
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+from ci_lib.imports import kinds
+from ci_lib.model.unbound import Unbound
+
+# What gives each process another answer.
+PID = "the process's id"
+_IDENTITY = {
+    PID: ((os, "getpid"), (os, "getppid"), (os, "getpgrp"), (os, "getsid")),
+    "random bytes": ((os, "urandom"), (os, "getrandom"), (random, "_urandom")),
+}
+# Functions of common libraries that ask, and of which we have checked that a fork may keep the answer.
+_CHECKED = {
+    ("psutil._pslinux", "<module>"),  # learns which files /proc has for a process
+    ("psutil._pslinux", "Process"),
+    ("fsspec.spec", "__init__"),  # notes the id, so as to drop its cache after a fork
+    ("fsspec.spec", "__call__"),
+    ("fsspec.config", "set_conf_env"),  # looks for variables whose names start with FSSPEC_
+    ("scipy.stats._distribution_infrastructure", "draw"),  # makes examples for docstrings
+    ("scipy.stats._distribution_infrastructure", "_draw"),
+}
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, value: object) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if getattr(owner, name) is value:
+            setattr(owner, name, original)
+
+
+@contextlib.contextmanager
+def on_call(owner: Any, name: str, note: Callable[..., None]) -> Iterator[None]:
+    """Tells `note` of each call, with its arguments. A module that keeps the function keeps a harmless one."""
+    if not (function := getattr(owner, name, None)):
+        yield
+        return
+    is_on = True
+
+    def noted(*args: Any, **kwargs: Any) -> Any:
+        if is_on:
+            note(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    with replaced(owner, name, Unbound(noted, function)):
+        try:
+            yield
+        finally:
+            is_on = False
+
+
+@contextlib.contextmanager
+def on_identity(note: Callable[[str], None]) -> Iterator[None]:
+    """Tells `note` what an import has read that differs from process to process."""
+
+    def noting(what: str) -> Callable[..., None]:
+        return lambda *_, **__: note(what) if is_unchecked() else None
+
+    with contextlib.ExitStack() as stack:
+        for what, functions in _IDENTITY.items():
+            for owner, name in functions:
+                stack.enter_context(on_call(owner, name, noting(what)))
+        yield
+
+
+def asker() -> FrameType:
+    """The frame that has called a watched function."""
+    frame = sys._getframe(1)
+    while frame.f_back and module_of(frame).startswith(("ci_lib.warm", "ci_lib.model.unbound")):
+        frame = frame.f_back
+    return frame
+
+
+def is_unchecked() -> bool:
+    """Whether the code that has called a watched function is code that we cannot vouch for."""
+    frame = asker()
+    while frame.f_back and kinds.is_standard(frame.f_code.co_filename):
+        if (
+            frame.f_code.co_name == "_get_default_tempdir"
+        ):  # it tries the folder with a file, and removes that
+            return False
+        frame = frame.f_back
+    is_checked = (
+        module_of(frame).startswith("ci_lib.") or (module_of(frame), frame.f_code.co_name) in _CHECKED
+    )
+    return not is_checked and is_outside_base()
+
+
+def is_outside_base() -> bool:
+    """Whether the import that is running is neither of the base nor of Python. Outside imports, the project counts."""
+    frame: FrameType | None = sys._getframe(1)
+    is_importing = is_in_project = False
+    while frame and frame.f_back:
+        name, file = module_of(frame), frame.f_code.co_filename
+        if frame.f_code.co_name == "<module>" and (name == "__main__" or file != "<string>"):
+            if kinds.is_trusted(name) or (not is_importing and kinds.is_standard(file)):
+                return False
+            is_importing = True
+        elif not is_importing and not name.startswith("ci_lib."):
+            is_in_project = is_in_project or (kinds.is_project(file) and not kinds.is_trusted(name))
+        frame = frame.f_back
+    return is_importing or is_in_project
+
+
+def importing() -> str:
+    """The name of the innermost module that is being imported, or else of the one that has called."""
+    frame: FrameType | None = asker()
+    while frame and frame.f_back and frame.f_code.co_name != "<module>":
+        frame = frame.f_back
+    return module_of(frame if frame and frame.f_back else asker())
+
+
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))

@@ -1,1 +1,0 @@
-"""Starting processes by forking one that has done their imports."""
