@@ -41,8 +41,9 @@ class Inputs:
         """`stop` is called before the imports do what a fork could not repeat, or read what it could not share."""
         self._env, self._arguments, self._stop = dict(env), list(arguments), stop
         self._variables: set[str] = set()
+        self._prefixes: set[str] = set()
         self.written: set[str] = set()
-        self._has_walked = self.has_read_arguments = False
+        self._has_walked = self._is_walk_for_all = self.has_read_arguments = False
         self._files: dict[str, object] = {}
         self._listings: dict[str, set[str]] = {}
         self._module_folders: dict[str, tuple[int, set[str]]] = {}  # each with its time and its entries
@@ -66,7 +67,8 @@ class Inputs:
         of_torch = [library for library in self._libraries if "/torch/" in library]
         others = [library for library in self._libraries if library not in of_torch]
         for name in variables.changed(self._env, env):
-            is_read = name in self._variables or variables.may_be_read_by(name, others)
+            is_read = name in self._variables or name.startswith(tuple(self._prefixes))
+            is_read = is_read or variables.may_be_read_by(name, others)
             if is_read or (of_torch and variables.may_be_read_by_base(name, "torch", of_torch)):
                 return f"its imports read {name}"
         changed = (
@@ -137,11 +139,15 @@ class Inputs:
             self._stop()
 
     def _note_variable(self, name: str, is_copy: bool) -> None:
-        if self._is_listening and name not in self.written and (not is_copy or watching.is_outside_base()):
+        if self._is_listening and name not in self.written and (self._is_walk_for_all or not is_copy):
             self._variables.add(name)
 
     def _note_walk(self) -> None:
-        self._has_walked |= self._is_listening and watching.is_outside_base()
+        if self._is_listening:
+            prefix = watching.sought_prefix()
+            self._prefixes.update(filter(None, [prefix]))
+            self._is_walk_for_all = not prefix and watching.is_outside_base()
+            self._has_walked |= self._is_walk_for_all
 
     @contextlib.contextmanager
     def _watching_arguments(self) -> Iterator[None]:
@@ -207,8 +213,8 @@ class Inputs:
         frame, path = watching.asker(), os.path.abspath(os.fsdecode(path))
         if dir_fd is not None and watching.is_outside_base():
             self._stop()
-        is_constant = _is_volatile(path) or (kinds.is_standard(path) and path.endswith(".py"))
-        if is_constant or watching.module_of(frame).startswith(_OUR_LOGS):
+        is_pythons = "/__pycache__" in path or (kinds.is_standard(path) and path.endswith(".py"))
+        if is_pythons or _is_volatile(path) or watching.module_of(frame).startswith(_OUR_LOGS):
             return
         self.note_source(path)
         is_folder = self._files[path] == stat.S_IFDIR

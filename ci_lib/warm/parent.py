@@ -269,7 +269,7 @@ class _Life:
         with contextlib.suppress(OSError):
             if conflict and self._reports:
                 send(self._reports, Refused(conflict, is_final=True))
-        posix._exit(0)
+        posix._exit(1)
 
 
 def _reseed_unless_imported() -> None:

@@ -130,6 +130,7 @@ class Recording(imports.Observer):
             self.inputs.has_read_arguments |= "argv" in vars(sys) and not self.request.spawn
             self.inputs.note_libraries()
             gc.freeze()
+            self._is_on = False
             self._is_on = not self._snapshot(self)
             if self._is_on:
                 self._begin_anew()

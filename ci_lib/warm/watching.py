@@ -20,15 +20,18 @@ _IDENTITY = {
     "random bytes": ((os, "urandom"), (os, "getrandom"), (random, "_urandom")),
 }
 # Functions of common libraries that ask, and of which we have checked that a fork may keep the answer.
+_PROBE = "_get_default_tempdir"
 _CHECKED = {
+    ("tempfile", _PROBE),  # tries the folder with a file, and removes that
     ("psutil._pslinux", "<module>"),  # learns which files /proc has for a process
     ("psutil._pslinux", "Process"),
     ("fsspec.spec", "__init__"),  # notes the id, so as to drop its cache after a fork
     ("fsspec.spec", "__call__"),
-    ("fsspec.config", "set_conf_env"),  # looks for variables whose names start with FSSPEC_
     ("scipy.stats._distribution_infrastructure", "draw"),  # makes examples for docstrings
     ("scipy.stats._distribution_infrastructure", "_draw"),
 }
+# And those that copy the environment only to look for names with a prefix.
+_PREFIXES = {("fsspec.config", "set_conf_env"): "FSSPEC_"}
 
 
 @contextlib.contextmanager
@@ -84,15 +87,21 @@ def asker() -> FrameType:
     return frame
 
 
+def sought_prefix() -> str:
+    """Of the variables that a walk over the environment is for, if that is known."""
+    frame = _outside_python(asker())
+    return _PREFIXES.get((module_of(frame), frame.f_code.co_name), "")
+
+
+def _outside_python(frame: FrameType) -> FrameType:
+    while frame.f_back and kinds.is_standard(frame.f_code.co_filename) and frame.f_code.co_name != _PROBE:
+        frame = frame.f_back
+    return frame
+
+
 def is_unchecked() -> bool:
     """Whether the code that has called a watched function is code that we cannot vouch for."""
-    frame = asker()
-    while frame.f_back and kinds.is_standard(frame.f_code.co_filename):
-        if (
-            frame.f_code.co_name == "_get_default_tempdir"
-        ):  # it tries the folder with a file, and removes that
-            return False
-        frame = frame.f_back
+    frame = _outside_python(asker())
     is_checked = (
         module_of(frame).startswith("ci_lib.") or (module_of(frame), frame.f_code.co_name) in _CHECKED
     )

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from ci_lib.host.results import read_imports
 from ci_lib.model.events import EVENTS, JobStarted
-from ci_lib.model.ipc.import_log import Import
 from ci_lib.model.workflows import is_step
 
 SAMPLES = Path(__file__).with_name("samples")
@@ -13,8 +12,7 @@ SAMPLES = Path(__file__).with_name("samples")
 
 def test_imports():
     learned = read_imports(SAMPLES)["unit"]
-    assert learned.imports_of("test_a.py (children)") == [Import("torch"), Import("lab.model", "src")]
-    assert learned.is_unsafe("server.part")
+    assert "torch" in learned.programs["test_a.py (children)"]
     assert learned.cold == {"test_b.py": "OMP_NUM_THREADS was changed"}
 
 

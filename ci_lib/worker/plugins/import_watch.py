@@ -51,7 +51,7 @@ class ImportWatch:
             self._read.add(name)
 
     def _note_walk(self) -> None:
-        if watching.is_unchecked():
+        if watching.is_unchecked() and not watching.sought_prefix():
             self._note_unique("the whole environment")
 
     def _note_unique(self, what: str) -> None:

@@ -10,7 +10,11 @@ def read(*entries):
 
 def test_an_import_counts_for_its_program_and_those_that_started_it():
     log = read(ProgramBegan(1, 0, "test_a.py"), ProgramBegan(2, 1, "python x.py"), Imported(2, 1, "torch"))
-    assert log.programs == {"test_a.py": {"torch": ""}, "python x.py": {"torch": ""}}
+    assert log.programs == {
+        "test_a.py": {"torch": None},
+        "python x.py": {"torch": None},
+        "test_a.py (children)": {},
+    }
     assert log.cold_starts() == []
 
 
