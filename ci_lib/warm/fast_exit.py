@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 
 from ci_lib.imports import kinds
 from ci_lib.linux.processes import libc
+from ci_lib.warm import hidden
 from ci_lib.worker import gang_env
 
 _STARTED_AS = os.getpid()
@@ -95,16 +96,24 @@ def _flush(stream: object) -> bool:
 
 
 def _destroy_modules(spared: set[str]) -> None:
-    from ci_lib.warm import hidden
-
-    names = sys.modules.keys() - spared - hidden.traces.keys()
-    own = [name for name in names if "main__" in name or kinds.is_project(kinds.path_of(sys.modules[name]))]
-    own = [name for name in own if not name.startswith("ci_lib") and type(sys.modules[name]) is type(sys)]
+    names = [name for name in sys.modules if name not in spared and name not in hidden.traces]
+    files = {name: kinds.path_of(sys.modules[name]) for name in names if type(sys.modules[name]) is type(sys)}
+    users = [
+        name for name, file in files.items() if not kinds.is_trusted(name) and not kinds.is_standard(file)
+    ]
+    own = [name for name in users if "main__" in name or kinds.is_project(files[name])]
+    libraries = [vars(sys.modules[name]) for name in users if name not in own]
     left = [weakref.ref(sys.modules.pop(name)) for name in own]
     gc.collect()
-    if threading.active_count() == 1:  # a daemon thread would trip over the empty module
-        for module in filter(None, (reference() for reference in left)):
-            vars(module).update(dict.fromkeys(vars(module).keys() - {"__builtins__"}))
+    if threading.active_count() > 1:  # a daemon thread would trip over an empty module
+        return
+    namespaces = [vars(module) for module in filter(None, (reference() for reference in reversed(left)))]
+    # Objects with a destructor go first, while what that needs is still there.
+    for names_in_module in (*namespaces, *reversed(libraries)):
+        for name in [name for name, value in names_in_module.items() if hasattr(type(value), "__del__")]:
+            names_in_module[name] = None
+    for names_in_module in namespaces:
+        names_in_module.update(dict.fromkeys(names_in_module.keys() - {"__builtins__"}))
 
 
 def _status_of(body: Callable[[], object]) -> int:

@@ -7,9 +7,9 @@ import os
 import posix
 import stat
 import sys
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib.machinery import ModuleSpec
+from types import FrameType
 from typing import Any, NoReturn
 
 from ci_lib.imports import kinds
@@ -28,9 +28,6 @@ _CONSTANT = (
     *("/dev/null", "/sys/", "/proc/cpuinfo", "/proc/meminfo", "/proc/stat", "/proc/version", "/proc/mounts"),
     *("/proc/self/maps", "/proc/self/cgroup", "/proc/self/mountinfo"),
 )
-_CLOCKS = [
-    name + unit for name in ("time", "monotonic", "perf_counter", "clock_gettime") for unit in ("", "_ns")
-]
 _OUR_LOGS = ("ci_lib.selection.tracing.writer", "ci_lib.worker.origins")
 
 
@@ -99,8 +96,7 @@ class Inputs:
                 (os, "readlink"),
             ):
                 stack.enter_context(watching.on_call(owner, name, self._note_look))
-            for name in _CLOCKS:
-                stack.enter_context(watching.on_call(time, name, self.note_unique_if_unchecked))
+            stack.enter_context(watching.on_clock(self.note_unique_if_unchecked))
             stack.enter_context(
                 watching.replaced(os, "register_at_fork", _sparing_own_forks(os.register_at_fork))
             )
@@ -118,6 +114,15 @@ class Inputs:
             yield
         finally:
             self._is_on = was_on
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """For our own work. An error of ours must not reach the import, which might catch it and go on."""
+        with self.switched(False):
+            try:
+                yield
+            except Exception:
+                self._stop()
 
     @property
     def _is_listening(self) -> bool:
@@ -175,7 +180,7 @@ class Inputs:
         if event in ("os.putenv", "os.unsetenv"):
             self.written.add(os.fsdecode(args[0]))
         elif not hidden.is_revealing and not self._is_pythons_or_ours():
-            with self.switched(False):
+            with self.paused():
                 is_repeatable = self._note_event(event, args) or not watching.is_outside_base()
             if not is_repeatable:
                 self._stop()
@@ -210,21 +215,19 @@ class Inputs:
     def _note_look(self, path: Any = None, *_: object, dir_fd: int | None = None, **__: object) -> None:
         if not self._is_listening or not isinstance(path, (str, bytes, os.PathLike)):
             return
-        frame, path = watching.asker(), os.path.abspath(os.fsdecode(path))
-        if dir_fd is not None and watching.is_outside_base():
-            self._stop()
+        with self.paused():
+            if dir_fd is not None and watching.is_outside_base():
+                self._stop()
+            self._note_path(os.path.abspath(os.fsdecode(path)), watching.asker())
+
+    def _note_path(self, path: str, frame: FrameType) -> None:
         is_pythons = "/__pycache__" in path or (kinds.is_standard(path) and path.endswith(".py"))
         if is_pythons or _is_volatile(path) or watching.module_of(frame).startswith(_OUR_LOGS):
             return
         self.note_source(path)
-        is_folder = self._files[path] == stat.S_IFDIR
-        if (
-            is_folder
-            and path not in self._module_folders
-            and "importlib._bootstrap" in frame.f_code.co_filename
-        ):
-            with self.switched(False):
-                self._module_folders[path] = _modified(path), _entries(path)
+        is_searched = self._files[path] == stat.S_IFDIR and "importlib._bootstrap" in frame.f_code.co_filename
+        if is_searched and path not in self._module_folders:
+            self._module_folders[path] = _modified(path), _entries(path)
 
 
 def _sparing_own_forks(register: Callable[..., None]) -> Callable[..., None]:

@@ -15,6 +15,7 @@ import posix
 import signal
 import socket
 import sys
+import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NoReturn, Union
@@ -91,7 +92,11 @@ def serve_for_ever(connection: socket.socket) -> NoReturn:
     processes.set_name(processes.WARM_PARENT_NAME)
     imports.on_parent()
     life = _Life(processes.ignored_signals())
-    life.serve(connection)
+    try:
+        life.serve(connection)
+    except BaseException:  # it must not return into the process that it was forked from
+        traceback.print_exc()
+        os._exit(1)
     fast_exit.run_then_exit(life.run_program, is_program=True)
 
 
@@ -124,7 +129,9 @@ class _Life:
             with contextlib.suppress(ChildProcessError):
                 while True:  # its snapshots must stay below the process that adopts their children
                     posix.wait()
-            os._exit(0)
+            os._exit(1)
+        if not request.records:
+            self._become_child(fds, recording)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def _answer(
@@ -141,7 +148,6 @@ class _Life:
             if self._fork_recorder(connection, fds):
                 return True
         elif self._fork_child(connection, fds):
-            self._become_child(fds, recording)
             return True
         for fd in fds:
             os.close(fd)

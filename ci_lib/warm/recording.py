@@ -117,7 +117,7 @@ class Recording(imports.Observer):
     def _try_snapshot(self, seconds: float) -> None:
         if not self._is_on or monotonic() - self._since < seconds:
             return
-        with self.inputs.switched(False):
+        with self.inputs.paused():
             self._stop_if_drawn()
             if _traits() != self._traits or os.lseek(0, 0, os.SEEK_CUR) or fork_safety.device_hazard():
                 self._stop("")
@@ -129,6 +129,7 @@ class Recording(imports.Observer):
             self._output = [os.pread(fd, os.fstat(fd).st_size, 0) for fd in range(1, len(self._streams))]
             self.inputs.has_read_arguments |= "argv" in vars(sys) and not self.request.spawn
             self.inputs.note_libraries()
+        with self.inputs.switched(False):
             gc.freeze()
             self._is_on = False
             self._is_on = not self._snapshot(self)

@@ -371,7 +371,7 @@ def _traits(env: Mapping[str, str]) -> list[object]:
 
 
 def _give_way_to_looks() -> None:
-    """A test that lists its children, or waits for them all, must not find a warm parent."""
+    """A test that lists its children or descriptors, or waits for them all, must not find a warm parent."""
     if hasattr(os.wait, "is_yielding"):
         return
     sys.addaudithook(_dismiss_before_a_listing)
@@ -402,6 +402,8 @@ def _dismiss_before_a_listing(event: str, args: tuple[Any, ...]) -> None:
         is_listing = bool(_LISTS_PROCESSES.search(str(args[:2])))
     else:
         path = os.fsdecode(args[0]) if isinstance(args[0], (str, bytes, os.PathLike)) else ""
-        is_listing = path.rstrip("/") == "/proc" or (path.startswith("/proc/") and path.endswith("/children"))
-    if is_listing and not watching.module_of(watching.asker()).startswith("ci_lib.linux"):
+        is_listing = path.rstrip("/") == "/proc" or (
+            path.startswith("/proc/") and path.endswith(("/children", "/fd"))
+        )
+    if is_listing and not watching.module_of(sys._getframe(1)).startswith("ci_lib."):
         dismiss_parents()

@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import gc
 import os
 import random
 import sys
+import threading
+import time
+import uuid
 from collections.abc import Callable, Iterator
+from datetime import datetime
 from types import FrameType
 from typing import Any
 
@@ -16,15 +22,20 @@ from ci_lib.model.unbound import Unbound
 # What gives each process another answer.
 PID = "the process's id"
 _IDENTITY = {
-    PID: ((os, "getpid"), (os, "getppid"), (os, "getpgrp"), (os, "getsid")),
-    "random bytes": ((os, "urandom"), (os, "getrandom"), (random, "_urandom")),
+    PID: ((os, "getpid"), (os, "getppid"), (os, "getpgrp"), (os, "getsid"), (threading, "get_native_id")),
+    "random bytes": ((os, "urandom"), (os, "getrandom"), (random, "_urandom"), (uuid, "uuid1")),
 }
+_CLOCKS = (
+    *(name + unit for name in ("time", "monotonic", "perf_counter", "clock_gettime") for unit in ("", "_ns")),
+    *("localtime", "gmtime", "ctime", "asctime", "strftime"),
+)
 # Functions of common libraries that ask, and of which we have checked that a fork may keep the answer.
 _PROBE = "_get_default_tempdir"
 _CHECKED = {
     ("tempfile", _PROBE),  # tries the folder with a file, and removes that
     ("psutil._pslinux", "<module>"),  # learns which files /proc has for a process
     ("psutil._pslinux", "Process"),
+    ("dateutil.parser._parser", "__init__"),  # notes the year
     ("fsspec.spec", "__init__"),  # notes the id, so as to drop its cache after a fork
     ("fsspec.spec", "__call__"),
     ("scipy.stats._distribution_infrastructure", "draw"),  # makes examples for docstrings
@@ -66,6 +77,34 @@ def on_call(owner: Any, name: str, note: Callable[..., None]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def on_clock(note: Callable[..., None]) -> Iterator[None]:
+    """`datetime` is a built-in class, whose methods can be replaced only in its namespace itself."""
+    methods = gc.get_referents(vars(datetime))[0]
+    originals = {name: methods[name] for name in ("now", "utcnow")}
+    is_on = True
+
+    def noting(method: Any) -> Any:
+        def noted(cls: type, *args: Any, **kwargs: Any) -> Any:
+            if is_on:
+                note()
+            return method(cls, *args, **kwargs)
+
+        return classmethod(noted)
+
+    def put(values: dict[str, Any]) -> None:
+        methods.update(values)
+        ctypes.pythonapi.PyType_Modified(ctypes.py_object(datetime))
+
+    with contextlib.ExitStack() as stack:
+        for name in _CLOCKS:
+            stack.enter_context(on_call(time, name, note))
+        put({name: noting(method) for name, method in originals.items()})
+        stack.callback(put, originals)
+        yield
+        is_on = False
+
+
+@contextlib.contextmanager
 def on_identity(note: Callable[[str], None]) -> Iterator[None]:
     """Tells `note` what an import has read that differs from process to process."""
 
@@ -103,7 +142,8 @@ def is_unchecked() -> bool:
     """Whether the code that has called a watched function is code that we cannot vouch for."""
     frame = _outside_python(asker())
     is_checked = (
-        module_of(frame).startswith("ci_lib.") or (module_of(frame), frame.f_code.co_name) in _CHECKED
+        module_of(frame).startswith(("ci_lib.", "_pytest."))
+        or (module_of(frame), frame.f_code.co_name) in _CHECKED
     )
     return not is_checked and is_outside_base()
 

@@ -30,6 +30,7 @@ DETERMINED = [
     "import logging; logging.basicConfig(level=logging.ERROR, format='{name} %(message)s')",
     "import signal; signal.signal(signal.SIGUSR1, signal.SIG_IGN)",
     "import atexit; atexit.register(print, 'exit of {name}')",
+    "class Kept:\n    def __del__(self): os.write(1, b'destroyed\\n')\nKEPT = Kept()",
     "print('printed by {name}'); print('and more', file=sys.stderr)",
     "os.write(1, b'written by {name}\\n')",
     "import warnings; warnings.warn('from {name}')",
@@ -56,6 +57,8 @@ UNIQUE = [
     "import random; UNIQUE = random.Random().random",
     "import random; UNIQUE = lambda value=(random.random(), random.getstate()[1][0]): value",
     "UNIQUE = lambda value=time.time_ns(): value",
+    "from datetime import datetime; UNIQUE = lambda value=datetime.now(): value",
+    "import uuid; UNIQUE = lambda value=uuid.uuid1(): value",
     "UNIQUE = lambda value=os.getpid(): value",
 ]
 STATEMENTS = [

@@ -107,10 +107,11 @@ def test_an_import_may_wait_for_the_test(project, library):
         "VALUE = __import__('os').getpid()",
         "VALUE = __import__('random').random()",
         "VALUE = __import__('uuid').uuid4()",
+        "VALUE = __import__('datetime').datetime.now()",
         "with open('count', 'a+') as file: file.write('x'); VALUE = file.tell()",
         "VALUE = open('changing').read()",
     ],
-    ids=["pid", "random", "uuid", "writes", "reads"],
+    ids=["pid", "random", "uuid", "clock", "writes", "reads"],
 )
 def test_a_slow_module_that_differs_each_time_still_does(project, line):
     project.write("slow.py", SLOW + line)

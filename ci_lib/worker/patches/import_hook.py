@@ -108,8 +108,8 @@ def record_stacks(on_crash: bool = True) -> None:
 def stop_recording_stacks() -> None:
     global _stack_file
     faulthandler.unregister(STACK_SIGNAL)
-    faulthandler.disable()
     if _stack_file >= 0:
+        faulthandler.disable()
         os.close(_stack_file)
         _stack_file = -1
 
