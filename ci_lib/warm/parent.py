@@ -130,7 +130,7 @@ class _Life:
                 while True:  # its snapshots must stay below the process that adopts their children
                     posix.wait()
             os._exit(1)
-        if not request.records:
+        if not self._request.records:
             self._become_child(fds, recording)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
