@@ -9,8 +9,7 @@ import os
 import sys
 from pathlib import Path
 
-from ci_lib.host import history, reporting
-from ci_lib.host.results import write_whole
+from ci_lib.host import files, history, reporting
 from ci_lib.model.errors import InfrastructureError
 from ci_lib.model.plan import Plan
 from ci_lib.platforms.variables import GITHUB, ci_job
@@ -29,11 +28,15 @@ def run(args: argparse.Namespace) -> int:
         history.update, Path(args.history) if args.history else None, out / history.HISTORY
     )
     try:
+        reporting.check_out_folder(out, previous)
+        if args.junit:
+            files.refuse_foreign(Path(args.junit), files.JUNIT, "--junit")
         report, documents = reporting.gather(folders, _plan(args), previous, args.junit_strict, remember)
         if args.junit:
-            write_whole(Path(args.junit), junit.merge(documents))
-        reporting.write(report, out)
-        for problem in reporting.merge_passes(folders, Path(args.passes) if args.passes else None, out):
+            files.write_whole(Path(args.junit), junit.merge(documents))
+        problems = reporting.write(report, out)
+        problems += reporting.merge_passes(folders, Path(args.passes) if args.passes else None, out)
+        for problem in problems:
             print(f"warning: {problem}", file=sys.stderr)
     except OSError as error:
         remedy = "The results, and what --out and --junit name, must be writable."

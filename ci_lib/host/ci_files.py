@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from ci_lib.containers.recipes import recipe_for
+from ci_lib.host import files
 from ci_lib.model.errors import UsageError
 from ci_lib.model.pipeline import Pipeline, Platform
 from ci_lib.model.plan import Job, Plan
@@ -76,8 +77,7 @@ def is_current(path: Path, wanted: str) -> bool:
 
 
 def write(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(text.encode())
+    files.write_whole(path, text.encode())
     print(f"Wrote {path}.")
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ci_lib.host import passes, results
+from ci_lib.host import files, passes, results
 from ci_lib.host.history import Histories
 from ci_lib.model import workflows
 from ci_lib.model.errors import UsageError
@@ -24,7 +24,9 @@ from ci_lib.reports.nightly.results import Result, summarise
 
 History = Callable[[Sequence[Result], list[str]], Histories]  # adds the jobs, and may add a notice
 
-PAGE = "report.html"
+PAGE, _SUMMARY, _DATA = "report.html", "report.md", "report.json"
+_BEGINNINGS = {PAGE: page.BEGINNING, _SUMMARY: markdown.BEGINNING, _DATA: stored.BEGINNING}
+_OWN_JUNIT = rb"<\?xml version='1.0' encoding='utf-8'\?>\n<testsuites tests="
 _ROOM = 20_000_000  # characters of tracebacks and output on one page
 
 
@@ -48,10 +50,8 @@ def gather(
     read, documents, unwritten = [], {}, []
     for folder, job in journals.read_jobs(paths):
         name, document = os.path.relpath(folder), junit.render(job, strict)
-        try:
-            results.write_whole(folder / "junit.xml", document)
-        except OSError as error:
-            unwritten.append(f"{folder / 'junit.xml'}: {error.strerror}")
+        if why := _rebuild(folder / "junit.xml", document):
+            unwritten.append(f"{folder / 'junit.xml'}: {why}")
             documents[name] = document
         if (ones := related.get(folder)) and (ones.earlier or ones.later):
             job = reruns.apply(job, folder, ones)
@@ -92,16 +92,39 @@ def gather(
     return report, (documents.get(folder) or Path(folder, "junit.xml").read_bytes() for folder in counting)
 
 
-def write(report: Report, out: Path) -> None:
-    results.write_whole(out / PAGE, page.render(report))
-    results.write_whole(out / "report.md", markdown.render(report))
-    results.write_whole(out / "report.json", stored.render(report))
+def check_out_folder(out: Path, previous: Path | None) -> None:
+    """`previous` may be damaged. The caller has said that it is a report, which this one may replace."""
+    for name, beginning in _BEGINNINGS.items():
+        if not previous or previous.resolve() != (out / name).resolve():
+            files.refuse_foreign(out / name, beginning, "--out")
+
+
+def write(report: Report, out: Path) -> list[str]:
+    """Returns what went wrong, in words."""
+    files.write_whole(out / PAGE, page.render(report))
+    files.write_whole(out / _SUMMARY, markdown.render(report))
+    files.write_whole(out / _DATA, stored.render(report))
     durations: results.Durations = {}
-    with contextlib.suppress(UsageError):  # a damaged record is replaced
+    with contextlib.suppress(UsageError):  # a damaged record is replaced, if it is ours
         durations = results.read_durations(out / results.DURATIONS)
     for suite, tests in analysis.durations(report).items():
         durations.setdefault(suite, {}).update(tests)
-    results.write_durations(out / results.DURATIONS, durations)
+    try:
+        results.write_durations(out / results.DURATIONS, durations)
+    except FileExistsError as error:
+        return [f"{error.filename} stays as it is, since {error.strerror}. Move it away to record durations."]
+    return []
+
+
+def _rebuild(path: Path, document: bytes) -> str:
+    """Returns why it could not."""
+    try:
+        if files.is_foreign(path, _OWN_JUNIT) and not results.is_job_folder(path.parent):
+            return "ci-lib did not write it"
+        files.write_whole(path, document)
+    except OSError as error:
+        return str(error.strerror)
+    return ""
 
 
 def merge_passes(folders: Sequence[Path], earlier: Path | None, out: Path) -> list[str]:
@@ -136,7 +159,7 @@ def _expected(plan: Plan, present: Collection[str]) -> Iterator[jobs.Expected]:
 def _read_previous(path: Path, notices: list[str]) -> list[Result] | None:
     """Never an error: this report replaces that one, so a refusal would repeat every night."""
     try:
-        return stored.parse(path.read_bytes())
+        return files.read_whole(path, stored.parse)
     except (OSError, ValueError) as error:
         why = error.strerror if isinstance(error, OSError) else error
         notices.append(f"Nothing is compared with {path}: {why}.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import itertools
 import json
 import os
@@ -10,8 +11,9 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
+from ci_lib.host import files
 from ci_lib.model.errors import InfrastructureError, UsageError
-from ci_lib.model.events import EVENTS, JOURNAL, Event
+from ci_lib.model.events import EVENTS, JOURNAL, Event, JobStarted
 from ci_lib.model.ipc.codec import from_plain, to_plain
 from ci_lib.model.ipc.import_log import Learned
 from ci_lib.platforms.variables import ci_job
@@ -21,6 +23,7 @@ DURATIONS = "durations.json"
 IMPORTS = "imports.json"
 OTHER_NODE = ".ci-lib-node"  # marks the folder of a job whose journal is on node 0
 _MOST_SECONDS = 1e9
+_BEGINNING = rb'\{\s*("format":\s*1,\s*)?"suites"'  # of both records
 Durations = dict[str, dict[str, float]]  # seconds, by suite and test
 
 
@@ -48,6 +51,16 @@ def new_job_folder(base: Path, run: str, name: str) -> Path:
     return folder
 
 
+def is_job_folder(folder: Path) -> bool:
+    """We make a job's folder within one that has its run's name. A copy of a journal elsewhere is the user's."""
+    with contextlib.suppress(OSError, ValueError), (folder / JOURNAL).open("rb") as file:
+        header = EVENTS.decode(file.readline(1 << 20))
+        if isinstance(header, JobStarted):
+            job = folder.absolute() if header.rank is None else folder.absolute().parent
+            return job.parent.name == header.run
+    return False
+
+
 class Journal:
     """Each event is out of this process before `append` returns, so a kill loses none."""
 
@@ -63,29 +76,18 @@ class Journal:
         os.close(self._fd)
 
 
-def write_whole(path: Path, content: bytes) -> None:
-    """Readers find the old file or the new one, never a part."""
-    if path.exists() and not path.is_file():  # such as /dev/stdout
-        path.write_bytes(content)
-        return
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        draft.write_bytes(content)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
 def read_durations(path: Path) -> Durations:
     """A file that is not there is no record yet."""
     try:
-        suites = json.loads(path.read_bytes())["suites"]
+        suites = files.read_whole(path, json.loads)["suites"]
         return {suite: {test: _seconds(s) for test, s in tests.items()} for suite, tests in suites.items()}
     except FileNotFoundError:
         return {}
-    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise UsageError(f"{path} is not a file of durations ({error}). Delete it to start afresh.") from None
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        why = error.strerror if isinstance(error, OSError) else error
+        raise UsageError(
+            f"{path} is not a file of durations ({why}). Name another, or move it away."
+        ) from None
 
 
 def _seconds(value: str | float) -> float:
@@ -95,13 +97,13 @@ def _seconds(value: str | float) -> float:
 
 
 def write_durations(path: Path, durations: Mapping[str, Mapping[str, float]]) -> None:
-    write_whole(path, json.dumps({"format": 1, "suites": durations}, indent=0, sort_keys=True).encode())
+    _replace(path, json.dumps({"format": 1, "suites": durations}, indent=0, sort_keys=True))
 
 
 def read_imports(base: Path) -> dict[str, Learned]:
     """By suite. The file only saves time, so one that cannot be read counts as none."""
     try:
-        suites = json.loads((base / IMPORTS).read_bytes())["suites"]
+        suites = files.read_whole(base / IMPORTS, json.loads)["suites"]
         return {suite: from_plain(Learned, learned) for suite, learned in suites.items()}
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
         return {}
@@ -109,4 +111,10 @@ def read_imports(base: Path) -> dict[str, Learned]:
 
 def write_imports(base: Path, suite: str, learned: Learned) -> None:
     suites = to_plain({**read_imports(base), suite: learned})
-    write_whole(base / IMPORTS, json.dumps({"format": 1, "suites": suites}, indent=0).encode())
+    _replace(base / IMPORTS, json.dumps({"format": 1, "suites": suites}, indent=0))
+
+
+def _replace(path: Path, text: str) -> None:
+    if files.is_foreign(path, _BEGINNING):
+        raise FileExistsError(errno.EEXIST, "ci-lib did not write it", str(path))
+    files.write_whole(path, text.encode())

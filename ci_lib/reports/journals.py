@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import BinaryIO
 
 from ci_lib.decisions.joint_verdict import joint_verdict
 from ci_lib.model.errors import Exit, UsageError
@@ -15,6 +16,7 @@ from ci_lib.model.results.job_record import JobRecord
 from ci_lib.model.results.records import Fate, RankResult
 
 TRIALS_FOLDER = "bisect"  # its jobs ran on other commits, so they say nothing about this one
+_MAX_LINE_BYTES, _MOST_TORN = 128 << 20, 100
 
 
 def find(folders: Iterable[Path]) -> list[Path]:
@@ -36,28 +38,40 @@ def find(folders: Iterable[Path]) -> list[Path]:
 def read(path: Path) -> JobRecord:
     """A torn line costs only what it said. Since that might have been a failure, it is a fault."""
     with path.open("rb") as file:
-        job = JobRecord(_header(path, file.readline()))
-        for number, line in enumerate(file, 2):
+        lines, torn = _lines(file), 0
+        job = JobRecord(_header(path, next(lines, b"")))
+        for number, line in enumerate(lines, 2):
             try:
                 job.record(EVENTS.decode(line))
-            except ValueError:
+            except (ValueError, MemoryError):
                 job.record(Fault(f"{path}:{number}: this line of the journal is torn", Exit.INFRASTRUCTURE))
+                if (torn := torn + 1) == _MOST_TORN:
+                    break
     return job
 
 
 def read_header(path: Path) -> JobStarted:
     with path.open("rb") as file:
-        return _header(path, file.readline())
+        return _header(path, next(_lines(file), b""))
 
 
 def read_collection(path: Path) -> JobRecord:
     """Only which tests the job had, which is much quicker than all of it."""
     with path.open("rb") as file:
-        job = JobRecord(_header(path, file.readline()))
-        for line in (line for line in file if b'"Collected"' in line[:24]):
-            with contextlib.suppress(ValueError):  # `read` reports it
+        lines = _lines(file)
+        job = JobRecord(_header(path, next(lines, b"")))
+        for line in (line for line in lines if b'"Collected"' in line[:24]):
+            with contextlib.suppress(ValueError, MemoryError):  # `read` reports it
                 job.record(EVENTS.decode(line))
     return job
+
+
+def _lines(file: BinaryIO) -> Iterator[bytes]:
+    """They end with the first one that is too long, of which only the start is given."""
+    while line := file.readline(_MAX_LINE_BYTES):
+        yield line
+        if len(line) == _MAX_LINE_BYTES:
+            return
 
 
 def read_jobs(paths: Iterable[Path]) -> Iterator[tuple[Path, JobRecord]]:
@@ -77,7 +91,7 @@ def read_jobs(paths: Iterable[Path]) -> Iterator[tuple[Path, JobRecord]]:
 def _header(path: Path, line: bytes) -> JobStarted:
     try:
         header = EVENTS.decode(line)
-    except ValueError:
+    except (ValueError, MemoryError):
         header = None
     if not isinstance(header, JobStarted):  # the job died before its first line was out
         return JobStarted(FORMAT, path.parent.parent.name, path.parent.name, path.stat().st_mtime)

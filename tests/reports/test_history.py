@@ -1,11 +1,18 @@
+import contextlib
 import json
+import random
+import resource
 import shutil
+import sqlite3
 from pathlib import Path
 
 import pytest
 
 from ci_lib.cli import main
+from ci_lib.host import history
 from ci_lib.model.results import verdicts
+from ci_lib.model.suite import Cell
+from ci_lib.reports.nightly.results import Result
 from tests.reports.nights import failed, passed, write_job
 
 TEST = "t.py::test_a"
@@ -92,3 +99,104 @@ def test_two_hosts_give_one_notice(tmp_path):
     assert json.loads((tmp_path / "report.json").read_text())["notices"] == [
         "These results come from 2 runs: the newest one of each job, and nothing from 1 other run."
     ]
+
+
+DAY = 86400
+
+
+def add(path, run, day=None, suite="unit", earlier=None):
+    """Returns the notices."""
+    started, notices = (run if day is None else day) * DAY, []
+    job = Result(suite, Cell(""), run=str(run), started=started, marks={TEST: "F"})
+    history.update(earlier, path, [job], notices)
+    return notices
+
+
+def runs(path):
+    with contextlib.closing(sqlite3.connect(path)) as database:
+        return sorted(int(json.loads(run)) for (run,) in database.execute("SELECT run FROM runs"))
+
+
+@pytest.fixture
+def kept(tmp_path):
+    """A history of three runs."""
+    path = tmp_path / "out/history.sqlite"
+    for run in range(3):
+        add(path, run)
+    return path
+
+
+def test_a_disk_that_takes_no_more_costs_no_run(kept):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+    try:
+        [notice] = add(kept, 3)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "stays as it was" in notice
+    assert (add(kept, 4), runs(kept), list(kept.parent.iterdir())) == ([], [0, 1, 2, 4], [kept])
+
+
+@pytest.mark.parametrize("error", [TypeError, KeyError, ValueError, sqlite3.ProgrammingError])
+def test_our_own_fault_is_no_damage(kept, monkeypatch, error):
+    def broken(*_):
+        raise error
+
+    monkeypatch.setattr(history.history, "summarise", broken)
+    with pytest.raises(error):
+        add(kept, 3)
+    assert (runs(kept), list(kept.parent.iterdir())) == ([0, 1, 2], [kept])
+
+
+def test_an_earlier_file_only_adds_runs(kept, tmp_path):
+    earlier = tmp_path / "earlier.sqlite"
+    add(earlier, -1)
+    before = earlier.read_bytes()
+    assert (add(kept, 3, earlier=earlier), runs(kept), earlier.read_bytes()) == ([], [-1, 0, 1, 2, 3], before)
+    assert "there is no file" in add(kept, 4, earlier=tmp_path / "mistyped")[0]
+
+
+def test_no_damage_to_an_earlier_file_costs_a_run_or_spreads(kept, tmp_path):
+    earlier, healthy, dice = tmp_path / "earlier.sqlite", kept.read_bytes(), random.Random(1)
+    for run in range(10, 13):
+        add(earlier, run)
+    content, refusals = earlier.read_bytes(), 0
+    for place in dice.sample([place for place, byte in enumerate(content) if byte], 100):
+        earlier.write_bytes(content[:place] + dice.randbytes(1) + content[place + 1 :])
+        kept.write_bytes(healthy)
+        refusals += bool(add(kept, 20, earlier=earlier))
+        assert add(kept, 21) == []
+        assert {0, 1, 2, 20, 21} <= set(runs(kept))
+    assert refusals
+
+
+@pytest.mark.parametrize(
+    ("statement", "words"),
+    [("PRAGMA user_version = 9", "newer"), ("PRAGMA user_version = 0", "did not write")],
+)
+def test_a_database_that_is_not_for_us_stays_and_is_carried_on(kept, tmp_path, statement, words):
+    with contextlib.closing(sqlite3.connect(kept)) as database:
+        database.execute(statement)
+    before, following = kept.read_bytes(), tmp_path / "next/history.sqlite"
+    assert words in add(kept, 3)[0]
+    add(following, 3, earlier=kept)
+    assert kept.read_bytes() == following.read_bytes() == before
+
+
+@pytest.mark.parametrize("day", [-10_000, 10_000])
+def test_a_wrong_clock_costs_no_run(kept, day):
+    add(kept, 3, day)
+    add(kept, 4, day, suite="other")
+    add(kept, 5)
+    assert runs(kept) == list(range(6))
+
+
+def test_old_runs_go_in_the_order_in_which_they_came(kept, monkeypatch):
+    monkeypatch.setattr(history, "MOST_RUNS", 3)
+    for run in (3, 4, 5):
+        add(kept, run, 10_000 if run == 3 else run, "other")
+    add(kept, 6, suite="other")
+    assert runs(kept) == [0, 1, 2, 4, 5, 6]
+    for run in (200, 201, 202):
+        add(kept, run, suite="other")
+    assert runs(kept) == [200, 201, 202]

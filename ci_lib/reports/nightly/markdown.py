@@ -10,6 +10,7 @@ from ci_lib.reports.failure_text import printable
 from ci_lib.reports.nightly.analysis import Cause, Finding, Report
 from ci_lib.reports.nightly.results import tally
 
+BEGINNING = rb"# .*\n\n\*\*(Passed|Failed|Nothing ran)\.\*\* [\d,]+ jobs?:"
 _MOST_LISTED, _MOST_PER_CAUSE = 15, 3
 _MARKUP = re.compile(r"[\\`*\[\]<>|~&@#!$]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)")
 

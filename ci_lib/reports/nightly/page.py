@@ -22,6 +22,10 @@ from ci_lib.reports.nightly.history import timing_key
 from ci_lib.reports.nightly.results import Failure, Result, tally
 
 Figure = tuple[Timing, str]  # with the points of its history
+BEGINNING = (
+    rb'\s*<!doctype html>\n<html lang="en">\n<head>\n(<meta .*\n){2}<meta http-equiv="Content-Security-Policy" .*\n'
+    rb"<title>.*: (Passed|Failed|Nothing ran)</title>"
+)
 
 
 def render(report: Report) -> bytes:

@@ -11,6 +11,7 @@ from ci_lib.reports.nightly.analysis import Cause, Report
 from ci_lib.reports.nightly.results import ABSENT, WORDS, Result
 
 FORMAT = 1
+BEGINNING = rb'\{\s*"format":\s*\d+,\s*"workflow":'
 
 
 def render(report: Report) -> bytes:
