@@ -35,6 +35,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             f"error: this locale ({error.encoding}) cannot spell {text!r}. Set PYTHONUTF8=1.", file=sys.stderr
         )
         return Exit.USAGE
+    except MemoryError:
+        print("error: ci-lib ran out of memory. Give it smaller input, or more memory.", file=sys.stderr)
+        return Exit.USAGE
     except OSError as error:
         print(f"error: {explain(error)}", file=sys.stderr)
         return Exit.INFRASTRUCTURE

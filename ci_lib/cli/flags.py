@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ci_lib.cli.parser import DEFAULT_PIPELINE, MOST_ROUNDS
-from ci_lib.host import results
+from ci_lib.host import files, results
 from ci_lib.host.job import Run
 from ci_lib.host.placement import Invocation
 from ci_lib.model.options import flag_of
@@ -15,6 +15,8 @@ from ci_lib.model.suite import OPTIONS, Shard
 
 
 def run_of(args: argparse.Namespace, root: Path) -> Run:
+    if args.junit:
+        files.refuse_foreign(Path(args.junit), files.JUNIT, "--junit")
     run = Run(
         root,
         Path(args.results) if args.results else root / results.DEFAULT_BASE,

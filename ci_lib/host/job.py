@@ -14,7 +14,7 @@ from pathlib import Path
 
 from ci_lib.devices import gates
 from ci_lib.devices.families import CPU
-from ci_lib.host import provenance, results
+from ci_lib.host import files, provenance, results
 from ci_lib.host.cancellation import Cancellation, Cancelled
 from ci_lib.host.executors import Executor
 from ci_lib.host.results import new_run_name
@@ -76,8 +76,8 @@ def execute(request: Request, run: Run) -> JobRecord:
     cell = request.cell.id if request.cell else FALLBACK_CELL if request.is_fallback else ""
     shard = f"{request.shard.index}of{request.shard.count}" if request.shard else ""
     name = "-".join(filter(None, (slug(request.suite.name, 60), cell, shard)))
-    if run.junit and run.junit.is_file():
-        run.junit.unlink()  # should this run be killed, the last one's file must not pass for it
+    if run.junit:
+        files.remove_stale(run.junit, files.JUNIT)
     durations = _durations(request, run)
     folder = results.new_job_folder(run.results, run.name, name)
     axes = request.cell.axes if request.cell else {}
@@ -208,7 +208,7 @@ class _JobOutput:
         content = junit.render(self.record, self._run.junit_strict, folder)
         for path in filter(None, (self._run.junit, self._folder / "junit.xml")):
             try:
-                results.write_whole(path, content)
+                files.write_whole(path, content)
             except OSError as error:
                 self._take(Fault(f"cannot write {path}: {error.strerror}", Exit.INFRASTRUCTURE))
                 content = junit.render(self.record, self._run.junit_strict, folder)

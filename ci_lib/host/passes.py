@@ -8,7 +8,7 @@ import sqlite3
 from collections.abc import Iterable
 from pathlib import Path
 
-from ci_lib.databases import Format, Unusable
+from ci_lib.databases import Format, Unusable, decoding
 from ci_lib.model.garbage import collector_paused
 from ci_lib.model.ipc.codec import from_plain, to_plain
 from ci_lib.model.passes import MOST_PER_BATCH, Blob, Pass, Passes
@@ -60,12 +60,15 @@ def prune(path: Path) -> None:
     with FORMAT.writing(path) as database:
         for table in ("passes", "failures"):
             database.execute(f"DELETE FROM {table} WHERE at < (SELECT max(at) FROM passes) - {_MOST_AGE}")
-        needed = {name for (names,) in database.execute("SELECT blobs FROM passes") for name in names.split()}
-        blobs = dict(database.execute("SELECT id, needs FROM blobs"))
-        needed.update(name for one in list(needed) for name in blobs.get(one, "").split())
+        with decoding():
+            rows = database.execute("SELECT blobs FROM passes")
+            needed = {name for (names,) in rows for name in names.split()}
+            blobs = dict(database.execute("SELECT id, needs FROM blobs"))
+            needed.update(name for one in list(needed) for name in blobs.get(one, "").split())
         database.executemany("DELETE FROM blobs WHERE id = ?", ((name,) for name in blobs.keys() - needed))
 
 
+@decoding()
 def _read(database: sqlite3.Connection, job: Job) -> Passes:
     where = "WHERE suite = ? AND cell = ?"
     rows = database.execute(f"SELECT pass FROM passes {where} ORDER BY at DESC", _key(job))
@@ -111,5 +114,6 @@ def _key(job: Job) -> tuple[str, str]:
     return json.dumps(job[0]), json.dumps(job[1])  # SQLite takes no lone surrogate
 
 
+@decoding()
 def _text(stored: str) -> str:
     return str(json.loads(stored))

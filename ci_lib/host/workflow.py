@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ci_lib.host import artifacts, placement, results
+from ci_lib.host import artifacts, files, placement
 from ci_lib.host.cancellation import Cancellation, Cancelled
 from ci_lib.host.failed_tests import Failed, Tests
 from ci_lib.host.job import Request, Run, execute
@@ -40,8 +40,8 @@ class PlanRun:
         run = self.shared
         if not plan.workflow and len(plan.jobs) == 1 and plan.jobs[0].runs:
             return execute(self._request(plan.steps[0].step, plan.jobs[0], only), run).exit_code_of_command()
-        if run.junit and run.junit.is_file():
-            run.junit.unlink()
+        if run.junit:
+            files.remove_stale(run.junit, files.JUNIT)
         lines, documents = [], []
         with run.stop.handled_by(lambda _: None):  # between jobs, a request to stop is only noted
             for step, record in replace(self, shared=replace(run, junit=None))._jobs(plan, only):
@@ -52,7 +52,7 @@ class PlanRun:
             print_summary(plan.workflow, lines, code, run.results / run.name)
             if run.junit:  # only now: the first jobs alone might look like a green run
                 try:
-                    results.write_whole(run.junit, junit.merge(documents))
+                    files.write_whole(run.junit, junit.merge(documents))
                 except OSError as error:
                     raise InfrastructureError(f"cannot write {run.junit}: {error.strerror}") from None
         return code

@@ -64,7 +64,7 @@ def test_signal_stops_everything_and_still_reports(project, number):
 
 
 def test_after_sigkill_the_report_is_rebuilt_from_the_journal(project):
-    stale = project.write("junit.xml", "an earlier run's")
+    stale = project.write("junit.xml", "<testsuites/>")
     process = start_stuck(project, "--junit", stale)
     process.kill()
     assert_nothing_is_left(project)
