@@ -29,12 +29,9 @@ def files(folder: str, pattern: str) -> dict[str, int]:
 
 
 def pack(root: str, results: str, patterns: Sequence[str]) -> None:
-    """What tests add to the top of their folder has been moved to the results, so it is looked for there too."""
-    moved = sorted(glob.glob(os.path.join(glob.escape(results), "files", "*")))
-    found = {name: folder for folder in (root, *moved) for one in patterns for name in files(folder, one)}
-    paths = {name: os.path.join(folder, name) for name, folder in found.items()}
-    own = [name for name, path in paths.items() if found[name] != root or not path.startswith(f"{results}/")]
+    names = {name for pattern in patterns for name in files(root, pattern)}
+    own = sorted(name for name in names if not os.path.join(root, name).startswith(f"{results}/"))
     if own:
         with tarfile.open(os.path.join(results, ARCHIVE), "w") as archive:
-            for name in sorted(own):
-                archive.add(paths[name], name, recursive=False)
+            for name in own:
+                archive.add(os.path.join(root, name), name, recursive=False)
