@@ -8,7 +8,7 @@ from pathlib import Path
 from ci_lib.model.errors import UsageError
 from ci_lib.pipeline.fields import missing
 from ci_lib.pipeline.problems import Place, Problems, Section
-from ci_lib.pipeline.reading import read
+from ci_lib.pipeline.reading import Totals, read
 from ci_lib.pipeline.schema import ANCHOR_PREFIXES
 
 NAMED_SECTIONS = ("suites", "matrices", "workflows", "images", "runners")
@@ -22,7 +22,11 @@ def find_root(source: Path) -> Path:
 
 
 def read_all(path: Path, problems: Problems) -> Section:
-    documents = [read(file, problems) for file in _files(path)]
+    documents, totals = [], Totals()
+    for file in _files(path):
+        documents.append(read(file, problems, totals))
+        if totals.is_too_much:
+            problems.check()
     if None in documents:
         problems.check()  # Checking the rest would blame it for the names that the unread file defines.
     readable = [document for document in documents if document is not None]

@@ -9,6 +9,7 @@ from __future__ import annotations
 import codecs
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ from ci_lib.pipeline.problems import Items, Place, Problems, Section, Unquoted
 MAX_BYTES = 512 * 1024
 MAX_DEPTH = 32
 MAX_VALUES = 100_000  # with every alias expanded
+MAX_CHARACTERS = 8_000_000  # likewise
+MAX_FILES_WORTH = 4  # a folder may hold this many times what one file may
 
 _NULLS = ("", "~", "null", "Null", "NULL")
 _TAGS = {None, "!", *(f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "map", "seq"))}
@@ -39,10 +42,26 @@ class _Refused(Exception):
         self.line = line
 
 
-def read(path: Path, problems: Problems) -> Section | None:
+@dataclass
+class Totals:
+    """What all the files of one pipeline have added up to so far."""
+
+    bytes: int = 0
+    values: int = 0
+    characters: int = 0
+
+    @property
+    def is_too_much(self) -> bool:
+        shares = (self.bytes / MAX_BYTES, self.values / MAX_VALUES, self.characters / MAX_CHARACTERS)
+        return max(shares) > MAX_FILES_WORTH
+
+
+def read(path: Path, problems: Problems, totals: Totals) -> Section | None:
     """The file's top level, or None if its problems leave nothing to check further."""
     try:
-        document = _parse(_text(path), str(path), problems)
+        text = _text(path)
+        totals.bytes += len(text.encode())
+        document = _parse(text, str(path), problems, totals)
     except _Refused as refusal:
         problems.error(Place(str(path), refusal.line), str(refusal))
         return None
@@ -87,9 +106,9 @@ def _text(path: Path) -> str:
     return text
 
 
-def _parse(text: str, file: str, problems: Problems) -> object:
+def _parse(text: str, file: str, problems: Problems, totals: Totals) -> object:
     try:
-        return _Builder(text, file, problems).document()
+        return _Builder(text, file, problems, totals).document()
     except (MarkedYAMLError, _Refused) as error:
         lines = text.split("\n")
         refusal = error if isinstance(error, _Refused) else _explain(error, lines)
@@ -118,12 +137,14 @@ def _explain(error: MarkedYAMLError, lines: list[str]) -> _Refused:
 
 
 class _Builder:
-    def __init__(self, text: str, file: str, problems: Problems) -> None:
+    def __init__(self, text: str, file: str, problems: Problems, totals: Totals) -> None:
         self._events: Iterator[Any] = YAML(typ="safe", pure=True).parse(text)
         self._file = file
         self._problems = problems
-        self._anchors: dict[str, tuple[object, int, int]] = {}  # each with its size and its height
+        self._anchors: dict[str, tuple[object, int, int, int]] = {}  # each with its two sizes and its height
+        self._totals = totals
         self._values = 0
+        self._characters = 0
         self._deepest = 0
 
     def document(self) -> object:
@@ -143,13 +164,14 @@ class _Builder:
             if event.anchor not in self._anchors:
                 remedy = f"Define &{event.anchor} above, or put the text in quotes."
                 raise _Refused(line, f"YAML reads *{event.anchor} as an alias, and finds no anchor. {remedy}")
-            value, size, height = self._anchors[event.anchor]
-            self._count(line, size, depth + height)
+            value, values, characters, height = self._anchors[event.anchor]
+            self._count(line, values, characters, depth + height)
             return value
         if event.tag not in _TAGS:
             raise _Refused(line, f"YAML reads {event.tag} as a tag. Put the text in quotes.")
-        before, deepest_outside, self._deepest = self._values, self._deepest, 0
-        self._count(line, 1, depth)
+        values_before, characters_before = self._values, self._characters
+        deepest_outside, self._deepest = self._deepest, 0
+        self._count(line, 1, len(event.value) if isinstance(event, events.ScalarEvent) else 0, depth)
         if isinstance(event, events.ScalarEvent):
             value = self._scalar(event)
         elif isinstance(event, events.SequenceStartEvent):
@@ -157,17 +179,28 @@ class _Builder:
         else:
             value = self._section(self._place(event), depth + 1)
         if event.anchor:
-            self._anchors[event.anchor] = (value, self._values - before, self._deepest - depth)
+            sizes = (self._values - values_before, self._characters - characters_before)
+            self._anchors[event.anchor] = (value, *sizes, self._deepest - depth)
         self._deepest = max(self._deepest, deepest_outside)
         return value
 
-    def _count(self, line: int, values: int, depth: int) -> None:
+    def _count(self, line: int, values: int, characters: int, depth: int) -> None:
         self._values += values
+        self._characters += characters
+        self._totals.values += values
+        self._totals.characters += characters
         self._deepest = max(self._deepest, depth)
         if depth > MAX_DEPTH:
             raise _Refused(line, _TOO_DEEP)
         if self._values > MAX_VALUES:
             raise _Refused(line, f"The file expands to over {MAX_VALUES:,} values. Nest fewer aliases.")
+        if self._characters > MAX_CHARACTERS:
+            raise _Refused(
+                line, f"The file expands to over {MAX_CHARACTERS:,} characters. Use fewer aliases."
+            )
+        if self._totals.is_too_much:
+            cause = f"The folder's files hold over {MAX_FILES_WORTH} times what one file may."
+            raise _Refused(line, f"{cause} Split them into several pipelines.")
 
     def _scalar(self, event: Any) -> str | None:
         if re.search("[\0\ud800-\udfff]", event.value):
