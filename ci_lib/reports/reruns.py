@@ -2,6 +2,7 @@
 
 A journal takes the place of the earlier ones if it has run all of their tests that still exist. Otherwise it
 amends them. Within one run the code is the same, so there even a replaced journal's failures need a pass.
+In a new run of the same commit, a test that has not run at all keeps its failure.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ class Reruns:
     """Of a journal that stands by itself. Both lists have the oldest first."""
 
     header: JobStarted
-    earlier: list[Path] = field(default_factory=list)  # of its run, and since replaced
+    earlier: list[Path] = field(default_factory=list)  # of its run or commit, and since replaced
     later: list[Path] = field(default_factory=list)  # that amend it
 
 
@@ -69,8 +70,12 @@ def _of_one_job(paths: Sequence[Path], headers: dict[Path, JobStarted]) -> dict[
         found[path] = Reruns(header)
     for path in standing:
         before = (one for one in paths[: paths.index(path)] if one in replaced)
-        found[path].earlier.extend(one for one in before if headers[one].run == headers[path].run)
+        found[path].earlier.extend(one for one in before if _is_same_code(headers[one], headers[path]))
     return found
+
+
+def _is_same_code(earlier: JobStarted, later: JobStarted) -> bool:
+    return earlier.run == later.run or (bool(later.commit) and earlier.commit == later.commit)
 
 
 def are_siblings(one: Shard | None, other: Shard | None) -> bool:
@@ -82,7 +87,8 @@ def apply(job: JobRecord, folder: Path, reruns: Reruns) -> JobRecord:
     earlier, later = ([_read(path, folder) for path in paths] for paths in (reruns.earlier, reruns.later))
     if len({one.base for one in (job, *earlier, *later) if one.attempts}) > 1:
         job, earlier, later = _rebased(job), list(map(_rebased, earlier)), list(map(_rebased, later))
-    job = _with_earlier_failures(job, earlier)
+    job = _with_earlier_failures(job, [other for other in earlier if other.header.run == job.header.run])
+    job = _with_skipped_failures(job, [other for other in earlier if other.header.run != job.header.run])
     for number, part in enumerate(later):
         is_repeated = any(_repeats(again, part) for again in later[number + 1 :])
         job = _amended(job, part, is_repeated)
@@ -102,6 +108,24 @@ def _with_earlier_failures(job: JobRecord, earlier: Sequence[JobRecord]) -> JobR
         if job.attempts.get(test) or (is_lost and old and old[-1].is_own_failure):
             attempts_now[test] = _joined(old, job.attempts.get(test, []), is_same_run=True)
     return replace(job, attempts=attempts_now)
+
+
+def _with_skipped_failures(job: JobRecord, earlier: Sequence[JobRecord]) -> JobRecord:
+    """A skip says nothing about a failure, whether it is of the test or of its whole file."""
+    failures: dict[str, Verdict] = {}
+    for other in (*earlier, job):
+        for test, attempts in other.attempts.items():
+            if attempts and attempts[-1].is_own_failure and other is not job:
+                failures[test] = attempts[-1]
+            elif attempts and attempts[-1].outcome in (Outcome.PASSED, Outcome.XFAILED):
+                failures.pop(test, None)
+                failures.pop(test.partition("::")[0], None)  # so its file imports
+    standing = {}
+    for test, failure in failures.items():
+        last = next((job.attempts[name][-1] for name in containers(test) if job.attempts.get(name)), None)
+        if last and last.outcome is Outcome.SKIPPED and not last.passed_in:
+            standing[test] = [verdicts.after(failure, last)]
+    return replace(job, attempts=job.attempts | standing)
 
 
 def _amended(job: JobRecord, part: JobRecord, is_repeated: bool) -> JobRecord:

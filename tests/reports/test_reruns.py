@@ -94,6 +94,25 @@ def test_after_a_whole_run(parts, data):
     assert (code == 1) == has_failure == has_open_failure(history)
 
 
+@pytest.mark.parametrize(
+    ("later", "commit", "code"),
+    [
+        ([skipped(TESTS[0])], "same", 1),
+        ([skipped("a/test_a.py")], "same", 1),
+        ([skipped(TESTS[0])], "other", 0),
+        ([passed(TESTS[0])], "same", 0),
+        ([MAKERS["X"](TESTS[0])], "same", 0),
+        ([], "same", 0),
+    ],
+)
+def test_a_skip_on_the_same_commit_replaces_no_failure(tmp_path, later, commit, code):
+    write_job(tmp_path, [failed(TESTS[0]), passed(TESTS[2])], run="1", commit="same")
+    for run in ("2", "3"):
+        write_job(tmp_path, [*later, passed(TESTS[2])], run=run, commit=commit)
+        report, documents = reporting.gather([tmp_path], None, None, strict=False)
+        assert (report.exit_code, b"<failure" in b"".join(documents), report.flaky) == (code, bool(code), ())
+
+
 def test_a_whole_new_run_starts_afresh():
     history = [Command(dict.fromkeys(TESTS, "F")), Command(dict(zip(TESTS, "PSP")))]
     assert [reported(history, runs)[0] for runs in ([1, 2], [1, 1])] == [0, 1]
