@@ -7,7 +7,7 @@ import functools
 import os
 import re
 import shutil
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
@@ -16,9 +16,12 @@ from ci_lib.containers import engine, registries
 from ci_lib.containers.engine import Api
 from ci_lib.containers.recipes import TAG_SHAPE
 from ci_lib.host.executors import images
-from ci_lib.host.results import OTHER_NODE
-from ci_lib.model.events import EVENTS, JOURNAL, JobStarted
-from ci_lib.reports.journals import TRIALS_FOLDER
+from ci_lib.host.failed_tests import last_journals
+from ci_lib.host.results import OTHER_NODE, is_job_folder
+from ci_lib.model.events import JOURNAL
+from ci_lib.reports import journals, reruns
+from ci_lib.reports.nightly.jobs import newest
+from ci_lib.reports.nightly.results import Result, summarise
 
 
 @dataclass(frozen=True)
@@ -30,21 +33,52 @@ class Leftover:
 
 
 def old_results(base: Path, before: float) -> list[Leftover]:
-    """The newest run of each suite stays, however old it is: `--failed` and the report need it."""
-    jobs = {folder: header for folder in _job_folders(base) if (header := _header(folder))}
-    counted = [header for folder, header in jobs.items() if not folder.is_relative_to(base / TRIALS_FOLDER)]
-    newest = {(one.suite, one.cell): one.run for one in sorted(counted, key=lambda one: one.started)}
+    """Whatever the report or `--failed` would use stays, however old it is."""
     used = {
-        folder: (folder / JOURNAL).stat().st_mtime
-        for folder, header in jobs.items()
-        if header.run != newest.get((header.suite, header.cell))
+        folder: (folder / JOURNAL).stat().st_mtime for folder in _job_folders(base) if is_job_folder(folder)
     }
+    old = {folder / JOURNAL for folder, last in used.items() if last < before}
+    jobs: dict[tuple[str, str], list[Path]] = {}
+    for path in journals.find([base]) if old else ():
+        header = journals.read_header(path)
+        jobs.setdefault((header.suite, header.cell), []).append(path)
+    for paths in (paths for paths in jobs.values() if not old.isdisjoint(paths)):
+        for path in _needed(paths, old):
+            used.pop(path.parent, None)
     used.update((folder, folder.stat().st_mtime) for folder in _folders_of_other_nodes(base))
     return [
         Leftover(os.path.relpath(folder), _size(folder), last, functools.partial(_remove_job, folder, base))
         for folder, last in used.items()
         if last < before
     ]
+
+
+def _needed(paths: Sequence[Path], old: Collection[Path]) -> Sequence[Path]:
+    """Of one job's journals, returns the fewest that prove to say just what all of them do."""
+    runs = {path: journals.read_header(path).run for path in paths}
+    results, last = said = _what_counts(paths)
+    shown = {result.run for result in results}
+    standing = [found for path, found in reruns.find(paths).items() if runs[path] in shown or path in last]
+    counting = shown | {found.header.run for found in standing}
+    counting |= {runs[path] for found in standing for path in found.later}
+    replaced = {runs[path] for found in standing for path in found.earlier}
+    for wanted in (counting, counting | replaced):
+        kept = [path for path in paths if path not in old or runs[path] in wanted]
+        if kept == paths or _what_counts(kept) == said:
+            return kept
+    return paths
+
+
+def _what_counts(paths: Sequence[Path]) -> tuple[list[Result], list[Path]]:
+    """Returns the results that a report shows, and the journals that `--failed` starts from."""
+    related = {path.parent: found for path, found in reruns.find(paths).items()}
+    absorbed = {part.parent for found in related.values() for part in found.later}
+    results = (
+        summarise(reruns.apply(job, folder, related[folder]) if folder in related else job, str(folder), 0)
+        for folder, job in journals.read_jobs(path for path in paths if path.parent not in absorbed)
+    )
+    shown = [shard for shards in newest(results) for shard in shards]
+    return shown, [path for last in last_journals(paths).values() for path in last]
 
 
 def unused_images(api: Api, before: float, wanted: Collection[str]) -> Iterator[Leftover]:
@@ -77,13 +111,6 @@ def _folders_of_other_nodes(base: Path) -> Iterator[Path]:
     for mark in sorted(base.glob(f"*/*/{OTHER_NODE}")):
         if not (mark.parent.is_symlink() or mark.parent.parent.is_symlink()):
             yield mark.parent
-
-
-def _header(folder: Path) -> JobStarted | None:
-    with contextlib.suppress(OSError, ValueError), (folder / JOURNAL).open("rb") as file:
-        header = EVENTS.decode(file.readline(1 << 20))
-        return header if isinstance(header, JobStarted) else None
-    return None
 
 
 def _size(folder: Path) -> int:

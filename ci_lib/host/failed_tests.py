@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -29,7 +29,7 @@ _Journals = dict[tuple[str, str], dict[Path, Reruns]]
 
 def failures(plan: Plan, base: Path) -> tuple[Plan, Tests]:
     """The jobs that failed when they last ran, those that they held up, and the commands that either need."""
-    last = _last_journals(base)
+    last = last_journals(journals.find([base]) if base.exists() else ())
     tests: Tests = {}
     chosen: set[str] = set()
     has_results = False
@@ -66,10 +66,10 @@ def _failed(records: Sequence[JobRecord]) -> Failed | None:
     return Failed(names if is_known else (), bad) if bad else None
 
 
-def _last_journals(base: Path) -> _Journals:
+def last_journals(paths: Iterable[Path]) -> _Journals:
     """For each suite and cell, the last journal of each shard. The newest come first."""
     last: _Journals = {}
-    for path, related in reversed(reruns.find(journals.find([base]) if base.exists() else ()).items()):
+    for path, related in reversed(reruns.find(paths).items()):
         header = related.header
         newer = last.setdefault((header.suite, header.cell), {})
         if all(reruns.are_siblings(header.shard, other.header.shard) for other in newer.values()):

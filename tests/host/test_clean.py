@@ -1,9 +1,18 @@
 import math
 import os
+import shutil
+import tempfile
+from dataclasses import replace
+from pathlib import Path
 
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ci_lib.host import reporting
 from ci_lib.host.cleaning import old_results
 from ci_lib.host.results import OTHER_NODE
-from tests.reports.nights import write_job
+from tests.reports.nights import failed, passed, skipped, write_job
+from tests.reports.test_reruns import commands, write
 
 
 def test_clean_shows_first_and_removes_only_old_results(project):
@@ -51,3 +60,43 @@ def test_trials_and_other_nodes_leave_nothing_that_stays(tmp_path):
         leftover.remove()
     assert [path.name for path in tmp_path.glob("[bf]*/*") if path.is_dir()] == ["mine.node1"]
     assert list(tmp_path.glob("last/*/journal.jsonl"))
+
+
+def said(base):
+    """All that the report says of its jobs."""
+    report, documents = reporting.gather([base], None, None, strict=False)
+    return replace(report, notices=()), list(documents)
+
+
+def clean(base, before=math.inf):
+    for leftover in old_results(base, before):
+        leftover.remove()
+
+
+@settings(max_examples=60)
+@given(st.lists(st.tuples(commands(), st.integers(0, 4), st.booleans()), min_size=2, max_size=6))
+def test_the_report_says_the_same_afterwards(history):
+    with tempfile.TemporaryDirectory() as folder:
+        for number, (command, run, is_old) in enumerate(history):
+            write(folder, number, str(run), command)
+            os.utime(f"{folder}/{run}/{number}/journal.jsonl", (0, 0 if is_old else 2))
+        before = said(Path(folder))
+        clean(Path(folder), before=1)
+        assert said(Path(folder)) == before
+
+
+def test_a_failure_stays_for_as_long_as_it_stands(tmp_path):
+    for run, verdict in enumerate((failed, skipped)):
+        write_job(tmp_path, [verdict("a.py::a"), passed("a.py::b")], run=str(run), commit="same")
+    clean(tmp_path)
+    assert said(tmp_path)[0].exit_code == 1
+    write_job(tmp_path, [passed("a.py::a"), passed("a.py::b")], run="2", commit="same")
+    clean(tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["2"]
+
+
+def test_a_folder_of_the_users_that_has_a_copy_of_a_journal_stays(tmp_path):
+    shutil.copytree(write_job(tmp_path, [passed("a")], run="old"), tmp_path / "notes/bug")
+    write_job(tmp_path, [passed("a")], run="new")
+    clean(tmp_path)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["new", "notes"]
