@@ -193,6 +193,7 @@ class JobSpec:
     until_failure: bool = False
     explain: bool = False  # only say why each test would run, or would not
     nodes: Optional[Nodes] = None
+    logs_origins: bool = False  # of the code that its processes run from outside `root`
 
 
 class _SpecCodec(Codec[JobSpec]):

@@ -17,6 +17,8 @@ from ci_lib.model.ipc.gang_files import (
     FIRST_NODE_VARIABLE,
     INPUTS_VARIABLE,
     LEASE_VARIABLE,
+    ORIGINS_LOG,
+    ORIGINS_VARIABLE,
     SEED_VARIABLE,
 )
 from ci_lib.model.nodes import LOOPBACK, Layout, ranks_of
@@ -73,6 +75,8 @@ def for_job(spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:
     env.update({"PYTHONUNBUFFERED": "1", SEED_VARIABLE: str(spec.seed), hash_seeds.CHOSEN: "1"})
     if not env["PYTHONHASHSEED"].isdecimal() or hash_seeds.is_ours(env["PYTHONHASHSEED"]):
         env["PYTHONHASHSEED"] = defaults["PYTHONHASHSEED"]
+    if spec.logs_origins:
+        env[ORIGINS_VARIABLE] = f"{spec.root}\n{spec.results}/{ORIGINS_LOG}"
     if spec.suite.threads:
         env["OMP_NUM_THREADS"] = env["MKL_NUM_THREADS"] = str(spec.suite.threads)
     if spec.suite.private_network:

@@ -10,6 +10,8 @@ KEEPER_VARIABLE = "CI_LIB_KEEPER"  # the pid at the root of its process tree
 SEED_VARIABLE = "CI_LIB_SEED"
 CELL_VARIABLE = "CI_LIB_CELL"  # its id; with none named, the backend and the device
 INPUTS_VARIABLE = "CI_LIB_INPUTS"  # under `--affected`, the folder in which processes log their inputs
+ORIGINS_VARIABLE = "CI_LIB_ORIGINS"  # in a trial of `bisect`: the project's folder, a newline, and the log
+ORIGINS_LOG = "origins.log"  # in the job's results
 RECORD_VARIABLE = "CI_LIB_RECORD_BASELINES"
 
 # Real-time signals, which tests do not use.
