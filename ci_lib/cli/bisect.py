@@ -14,10 +14,11 @@ from pathlib import Path
 
 from ci_lib.cli import flags
 from ci_lib.decisions.bisection import FAILED, SET_ASIDE, Answer, Trial
-from ci_lib.host import placement, results, worktrees
+from ci_lib.host import origins, placement, results, worktrees
 from ci_lib.host.bisecting import NotRunnable, Search
 from ci_lib.host.cancellation import Cancelled
 from ci_lib.host.job import Request, Run, execute
+from ci_lib.host.trial_environment import TrialEnvironment
 from ci_lib.model.errors import Exit, UsageError, suggest
 from ci_lib.model.pipeline import Pipeline
 from ci_lib.model.plan import Job
@@ -37,21 +38,35 @@ def run(args: argparse.Namespace) -> int:
     shared = flags.run_of(args, pipeline.root if pipeline else Path.cwd())
     try:
         with shared.stop.on_signals(args.deadline), tempfile.TemporaryDirectory() as scratch:
+            environment = TrialEnvironment(args.python, Path(scratch, "environment"))
             if args.axis:
                 jobs = _along_axis(jobs, args)
                 names = [job.axes[args.axis] for job in jobs]
-                return _search(names, lambda index: _trial(args, pipeline, jobs[index], shared), args, shared)
+
+                def at_version(index: int) -> JobRecord:
+                    environment.discard()
+                    return _trial(args, pipeline, jobs[index], shared, environment)
+
+                return _search(names, at_version, args, shared)
             if len(jobs) > 1:
                 raise UsageError(
                     f"That is {len(jobs)} cells. Name one with --cell, such as {jobs[0].cell_id}."
                 )
             names = worktrees.commits(shared.root, args.good, args.bad or "HEAD")
-            tree = worktrees.Worktree(shared.root, Path(scratch))
-            os.environ["PYTHONPATH"] = tree.python_path(os.environ.get("PYTHONPATH", ""))
+            tree = worktrees.Worktree(shared.root, Path(scratch, "checkout"))
+            job, check = next(iter(jobs), None), origins.Check(tree, names)
+            args.test = tree.in_trial(args.test)
+            is_contained = args.image or (job and job.image and not args.here)
+            given = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+            os.environ["PYTHONPATH"] = tree.python_path(given, () if is_contained else environment.users_path)
 
             def at_commit(index: int) -> JobRecord:
-                tree.check_out(names[index])
-                return _trial(args, pipeline, next(iter(jobs), None), replace(shared, root=tree.root))
+                if tree.commit != names[index]:
+                    environment.discard()
+                    tree.check_out(names[index])
+                record = _trial(args, pipeline, job, replace(shared, root=tree.root), environment)
+                check.refuse_other_code(record)
+                return record
 
             return _search(names, at_commit, args, shared)
     except Cancelled:
@@ -78,7 +93,13 @@ def _along_axis(jobs: Sequence[Job], args: argparse.Namespace) -> tuple[Job, ...
     return tuple(jobs[good : bad + 1] if good < bad else jobs[bad : good + 1][::-1])
 
 
-def _trial(args: argparse.Namespace, pipeline: Pipeline | None, job: Job | None, shared: Run) -> JobRecord:
+def _trial(
+    args: argparse.Namespace,
+    pipeline: Pipeline | None,
+    job: Job | None,
+    shared: Run,
+    environment: TrialEnvironment,
+) -> JobRecord:
     """Each has a seed of its own, unless one is given."""
     run = replace(shared, results=shared.results / TRIALS_FOLDER, name=results.new_run_name(), junit=None)
     run = replace(run, seed=run.seed if args.seed is not None else Run(run.root, run.results).seed)
@@ -87,13 +108,20 @@ def _trial(args: argparse.Namespace, pipeline: Pipeline | None, job: Job | None,
         contextlib.redirect_stdout(nothing),
         contextlib.redirect_stderr(nothing),
     ):
-        record = execute(_request(args, pipeline, job, run), run)
+        request = _request(args, pipeline, job, run, environment)
+        record = execute(request if args.axis else origins.logged(request), run)
     if run.stop.fault:
         raise Cancelled
     return record
 
 
-def _request(args: argparse.Namespace, pipeline: Pipeline | None, job: Job | None, run: Run) -> Request:
+def _request(
+    args: argparse.Namespace,
+    pipeline: Pipeline | None,
+    job: Job | None,
+    run: Run,
+    environment: TrialEnvironment,
+) -> Request:
     invocation = flags.invocation_of(args, run)
     invocation = replace(
         invocation, options={**invocation.options, "affected": False, "audit_affected": False}
@@ -104,7 +132,10 @@ def _request(args: argparse.Namespace, pipeline: Pipeline | None, job: Job | Non
         raise NotRunnable(job.reason)
     # Without an image, `setup` runs only under --here.
     is_here = invocation.here or not (job.image or job.hosted.default)
-    request = placement.request_for(replace(pipeline, root=run.root), job, replace(invocation, here=is_here))
+    invocation = replace(invocation, here=is_here)
+    if is_here and job.hosted.setup and not job.cluster:
+        invocation = replace(invocation, python=environment.activate())
+    request = placement.request_for(replace(pipeline, root=run.root), job, invocation)
     tests = tuple(test for test in request.suite.tests if (run.root / test.partition("::")[0]).exists())
     return replace(
         request, suite=replace(request.suite, tests=tests or request.suite.tests), only=(args.test,)

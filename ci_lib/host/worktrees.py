@@ -2,24 +2,42 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import re
 import subprocess
+from collections.abc import Iterable
 from pathlib import Path
 
+from ci_lib.containers.mirrors import without_logins
 from ci_lib.host.bisecting import NotRunnable
 from ci_lib.model.errors import UsageError
-from ci_lib.model.text import headline
+from ci_lib.model.text import clip
+
+# These would turn a command in our clone on the user's repository. git sets some of them for its hooks.
+_PLACES = (
+    "GIT_DIR",
+    "GIT_WORK_TREE",
+    "GIT_INDEX_FILE",
+    "GIT_COMMON_DIR",
+    "GIT_OBJECT_DIRECTORY",
+)
 
 
 def git(folder: Path, *words: str) -> str:
-    env = {name: value for name, value in os.environ.items() if name not in ("GIT_DIR", "GIT_WORK_TREE")}
+    env = {name: value for name, value in os.environ.items() if name not in _PLACES}
     try:
         done = subprocess.run(["git", *words], cwd=folder, env=env, capture_output=True, check=False)
     except FileNotFoundError:
         raise UsageError("Bisecting commits needs git. Install it.") from None
     if done.returncode:
-        raise UsageError(f"`git {' '.join(words)}` failed: {headline(done.stderr.decode(errors='replace'))}")
+        said = without_logins(" ".join(done.stderr.decode(errors="replace").split()))
+        raise UsageError(f"`git {words[0]}` failed: {clip(said, 1000)}")
     return os.fsdecode(done.stdout).strip()
+
+
+def _entries(folder: Path, command: str, *words: str) -> list[str]:
+    return list(filter(None, git(folder, command, "-z", *words).split("\0")))
 
 
 def commits(root: Path, good: str, bad: str) -> list[str]:
@@ -34,32 +52,92 @@ def commits(root: Path, good: str, bad: str) -> list[str]:
 
 class Worktree:
     def __init__(self, root: Path, scratch: Path) -> None:
-        self._source = Path(git(root, "rev-parse", "--show-toplevel"))
-        self._top, self._commit = scratch / self._source.name, ""
-        self.root = self._top / root.resolve().relative_to(self._source)
-        git(root, "clone", "--quiet", "--shared", "--no-checkout", str(self._source), str(self._top))
+        self.source = Path(git(root, "rev-parse", "--show-toplevel"))
+        self.top, self.commit = scratch.resolve() / self.source.name, ""
+        self.root = self.top / root.resolve().relative_to(self.source)
+        git(
+            root,
+            "clone",
+            "--quiet",
+            "--shared",
+            "--no-checkout",
+            "--origin=origin",
+            str(self.source),
+            str(self.top),
+        )
+        self._copy_remotes()
+
+    def _copy_remotes(self) -> None:
+        """Submodules come from where the user's do. A relative URL starts from that of the remote."""
+        with contextlib.suppress(UsageError):  # with no remote it starts from the checkout, as ours does
+            url = git(self.source, "ls-remote", "--get-url")
+            is_relative = url.startswith(("./", "../"))
+            git(
+                self.top,
+                "config",
+                "remote.origin.url",
+                os.path.normpath(self.source / url) if is_relative else url,
+            )
+        for setting in _entries(self.source, "config", "--local", "--list"):
+            name, _, value = setting.partition("\n")
+            if re.fullmatch(r"submodule\..+\.url|url\..+\.insteadof|protocol\..*allow", name):
+                git(self.top, "config", "--add", name, value)
 
     def check_out(self, commit: str) -> None:
         """Nothing that another commit has built stays."""
-        if commit == self._commit:
+        if commit == self.commit:
             return
-        self._commit = ""
+        self.commit = ""
         try:
-            git(self._top, "checkout", "--quiet", "--force", "--detach", commit)
-            git(self._top, "clean", "--quiet", "-ffdx")
-            if (self._top / ".gitmodules").exists():
-                git(self._top, "submodule", "update", "--init", "--recursive", "--force")
+            git(self.top, "checkout", "--quiet", "--force", "--detach", commit)
+            git(self.top, "clean", "--quiet", "-ffdx")
+            if (self.top / ".gitmodules").exists():
+                git(
+                    self.top,
+                    "submodule",
+                    "--quiet",
+                    "update",
+                    "--init",
+                    "--recursive",
+                    "--force",
+                    "--checkout",
+                )
+                git(self.top, "submodule", "--quiet", "foreach", "--recursive", "git clean --quiet -ffdx")
         except UsageError as error:
             raise NotRunnable(str(error)) from None
         if not self.root.is_dir():
             raise NotRunnable(f"it has no folder {self.root.name}")
-        self._commit = commit
+        self.commit = commit
 
-    def python_path(self, given: str) -> str:
-        """Ahead of the user's own checkout, which may be installed with `pip install -e`."""
-        entries = [Path(entry).resolve() for entry in given.split(os.pathsep) if entry]
-        moved = (
-            self._top / one.relative_to(self._source) if one.is_relative_to(self._source) else one
-            for one in entries
-        )
-        return os.pathsep.join(map(str, dict.fromkeys((*moved, self.root / "src", self.root, self._top))))
+    def files(self) -> list[str]:
+        """Returns those of the commit that is checked out, from the top of the repository."""
+        return _entries(self.top, "ls-files", "--recurse-submodules")
+
+    def users_folders(self) -> set[Path]:
+        """Returns the folders of the user's checkout that have tracked files. An environment there has none."""
+        names = _entries(self.source, "ls-files", "--recurse-submodules")
+        return {self.source / folder for folder in set(map(os.path.dirname, names))}
+
+    def changes(self, first: str, last: str) -> set[str]:
+        """Returns the files and submodules that any of the commits after `first` has changed."""
+        flags = ("--first-parent", "-m", "--name-only", "--no-renames", "--format=")
+        return {name.strip("\n") for name in _entries(self.top, "log", *flags, f"{first}..{last}")}
+
+    def in_trial(self, test: str) -> str:
+        """A test in the user's checkout stands for the commit's own. One elsewhere is the same for all commits."""
+        name, colons, rest = test.partition("::")
+        path = Path(os.path.normpath(self.source / self.root.relative_to(self.top) / name))
+        path = path if path.is_relative_to(self.source) else path.resolve()
+        is_inside = path.is_relative_to(self.source)
+        return (os.path.relpath(self._moved(path), self.root) if is_inside else str(path)) + colons + rest
+
+    def python_path(self, given: Iterable[str], installed: Iterable[str]) -> str:
+        """The commit's folders come ahead of the user's own, which `pip install -e` may have put on the path."""
+        tracked = {path for folder in self.users_folders() for path in (folder, *folder.parents)}
+        paths = [Path(entry).resolve() for entry in given if entry]
+        paths += (path for entry in installed if (path := Path(entry).resolve()) in tracked)
+        usual = (self.root / "src", self.root, self.top)
+        return os.pathsep.join(map(str, dict.fromkeys((*map(self._moved, paths), *usual))))
+
+    def _moved(self, path: Path) -> Path:
+        return self.top / path.relative_to(self.source) if path.is_relative_to(self.source) else path

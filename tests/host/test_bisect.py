@@ -1,9 +1,13 @@
 """`ci-lib bisect`, on real repositories."""
 
 import json
+import os
 import shlex
+import shutil
 import signal
 import subprocess
+import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -151,3 +155,104 @@ def test_trials_are_no_results_of_the_checkout(project):
     assert bisect(project, commits[0], "--suite", "bisect")[1]["first_bad"] == commits[1]
     assert project.run("report").code == 1
     assert project.run("run", "bisect", "--failed").code == 1
+
+
+def users_python(project, *folders):
+    """Returns the interpreter and the site folder of an environment that has all of ours, and these folders."""
+    environment = project.scratch / "environment"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", environment], check=True)
+    [site] = environment.glob("lib/*/site-packages")
+    ours = [entry for entry in sys.path if entry.endswith("-packages")]
+    (site / "more.pth").write_text("\n".join(map(str, [*ours, *folders])))
+    return environment / "bin/python", site
+
+
+def test_an_editable_install_from_any_folder_and_an_absolute_path(project):
+    commits = history(project, [GOOD, BAD, BAD], "python/lab/__init__.py")
+    python, _ = users_python(project, project.folder / "python")
+    (project.scratch / "link").symlink_to(project.folder)
+    test = project.scratch / "link" / TEST
+    ran = project.run("bisect", test, "--good", commits[0], "--python", python)
+    assert (ran.code, f"first bad: {commits[1]}" in ran.output) == (0, True)
+
+
+@pytest.mark.parametrize("way", ["installed", "another clone", "absolute path", "child"])
+def test_code_from_elsewhere_is_refused(project, way):
+    python, site = users_python(project, project.scratch / "clone")
+    folder = project.folder / "python"
+    start = f"import sys; sys.path.insert(0, {str(folder)!r})"
+    if way == "absolute path":
+        project.write("conftest.py", start)
+    if way == "child":
+        code = f"{start}; import lab; exit(lab.f())"
+        project.write(
+            "lab.py",
+            f"import subprocess, sys\ndef f(): return subprocess.call([sys.executable, '-c', {code!r}])",
+        )
+    git(project, "init", "--quiet")
+    git(project, "add", ".")
+    commits = history(project, [GOOD, BAD], "python/lab/__init__.py")
+    if way in ("installed", "another clone"):
+        shutil.copytree(folder / "lab", (site if way == "installed" else project.scratch / "clone") / "lab")
+    ran = project.run("bisect", TEST, "--good", commits[0], "--python", python)
+    assert (ran.code, "lab/__init__.py, which is not from that commit" in ran.output) == (2, True)
+
+
+def test_an_installed_copy_whose_compiled_part_may_be_stale_is_refused(project):
+    import _ctypes_test
+
+    python, site = users_python(project)
+    commits = history(project, [f"from . import _ctypes_test\n{BAD}"] * 2, "python/lab/__init__.py")
+    shutil.copytree(project.folder / "python/lab", site / "lab")
+    shutil.copy(_ctypes_test.__file__, site / "lab")
+    ran = project.run("bisect", TEST, "--good", commits[0], "--python", python)
+    assert (ran.code, ".so, which is not from that commit" in ran.output) == (2, True)
+
+
+def test_setup_installs_nothing_into_the_users_environment(project):
+    def pack(source):
+        with zipfile.ZipFile(project.folder / wheel, "w") as archive:
+            archive.writestr("lab.py", source)
+            archive.writestr("lab-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: lab\nVersion: 1\n")
+            archive.writestr("lab-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+            archive.writestr("lab-1.dist-info/RECORD", "")
+        git(project, "add", wheel)
+        return history(project, [source], "python/lab.py")[0]
+
+    wheel = "lab-1-py3-none-any.whl"
+    install = f"pip install --no-index --force-reinstall {wheel}"
+    project.write("pipelines/ci.yml", f"version: 1\nsuites: {{unit: {{tests: test_a.py, setup: {install}}}}}")
+    python, site = users_python(project)
+    git(project, "init", "--quiet")
+    commits = [pack(GOOD), pack(BAD)]
+    subprocess.run([python, "-m", *install.split()], cwd=project.folder, check=True)
+    before = {path: path.stat().st_ctime_ns for path in site.rglob("*")}
+    assert bisect(project, commits[0], "--suite", "unit", "--python", python)[1]["first_bad"] == commits[1]
+    assert {path: path.stat().st_ctime_ns for path in site.rglob("*")} == before
+
+
+def test_a_submodule_with_a_relative_url_from_within_a_hook_of_git(project):
+    project.env |= {
+        "GIT_CONFIG_COUNT": "1",
+        "GIT_CONFIG_KEY_0": "protocol.file.allow",
+        "GIT_CONFIG_VALUE_0": "always",
+    }
+    versions = history(project, [GOOD, BAD])
+    os.rename(project.folder / ".git", project.scratch / "lab.git")
+    (project.folder / "lab.py").unlink()
+    project.write("pytest.ini", "[pytest]\npythonpath = lib")
+    project.write(".gitmodules", '[submodule "lib"]\npath = lib\nurl = ../lab.git')
+    git(project, "init", "--quiet")
+    git(project, "remote", "add", "origin", str(project.scratch / "project.git"))
+    git(project, "add", ".")
+    for version in versions:
+        git(project, "update-index", "--add", "--cacheinfo", f"160000,{version},lib")
+        git(project, "commit", "--quiet", "-m", "change")
+    index = project.folder / ".git/index"
+    before, project.env["GIT_INDEX_FILE"] = index.read_bytes(), str(index)
+    assert bisect(project, "HEAD~")[1]["first_bad"] == git(project, "rev-parse", "HEAD")
+    assert index.read_bytes() == before
+
+    shutil.rmtree(project.scratch / "lab.git")
+    ran = project.run("bisect", TEST, "--good", "HEAD~")
+    assert (ran.code, "lab.git' does not exist" in ran.output) == (2, True)
