@@ -55,7 +55,8 @@ def run(args: argparse.Namespace) -> int:
             names = worktrees.commits(shared.root, args.good, args.bad or "HEAD")
             tree = worktrees.Worktree(shared.root, Path(scratch, "checkout"))
             job, check = next(iter(jobs), None), origins.Check(tree, names)
-            args.test = tree.in_trial(args.test)
+            if not (job and job.hosted.suite.commands):  # a command is no path
+                args.test = tree.in_trial(args.test)
             is_contained = args.image or (job and job.image and not args.here)
             given = os.environ.get("PYTHONPATH", "").split(os.pathsep)
             os.environ["PYTHONPATH"] = tree.python_path(given, () if is_contained else environment.users_path)

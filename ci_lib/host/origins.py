@@ -60,11 +60,13 @@ class Check:
         modules, copied = _modules(self._tree.files()), set()
         for origin in (origin for origin in origins if origin.fingerprint):
             files = modules.get(origin.module, ())
-            if origin.fingerprint in (_fingerprint(self._tree.top / file) for file in files):
-                copied.add(origin.module.partition(".")[0])
-            # A library may have the name of one of the project's files. That file then has to matter.
-            elif any(map(self._has_changed, files)):
+            same = {file for file in files if _fingerprint(self._tree.top / file) == origin.fingerprint}
+            # A library may have the name of one of the project's files. Only a file that changes matters.
+            changed = set(filter(self._has_changed, files))
+            if changed and changed.isdisjoint(same):
                 yield origin
+            if same:
+                copied.add(origin.module.partition(".")[0])
         # What is compiled cannot be compared. In a copy of our package, it must have been built for the trial.
         for origin in (origin for origin in origins if not origin.fingerprint):
             if origin.module.partition(".")[0] in copied and origin.changed < began:

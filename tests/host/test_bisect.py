@@ -27,13 +27,13 @@ def git(project, *words):
     return subprocess.check_output(["git", *identity, *words], cwd=project.folder, text=True).strip()
 
 
-def history(project, sources, file="lab.py", more_tests=""):
+def history(project, sources, file="lab.py", more_tests="", tracked=()):
     git(project, "init", "--quiet")
     project.write("test_a.py", f"import lab\ndef test_a(): assert lab.f() == 1\n{more_tests}")
     commits = []
     for source in sources:
         project.write(file, source)
-        git(project, "add", "test_a.py", file)
+        git(project, "add", "test_a.py", file, *tracked)
         git(project, "commit", "--quiet", "--allow-empty", "-m", "change")
         commits.append(git(project, "rev-parse", "HEAD"))
     return commits
@@ -189,9 +189,7 @@ def test_code_from_elsewhere_is_refused(project, way):
             "lab.py",
             f"import subprocess, sys\ndef f(): return subprocess.call([sys.executable, '-c', {code!r}])",
         )
-    git(project, "init", "--quiet")
-    git(project, "add", ".")
-    commits = history(project, [GOOD, BAD], "python/lab/__init__.py")
+    commits = history(project, [GOOD, BAD], "python/lab/__init__.py", tracked=["."])
     if way in ("installed", "another clone"):
         shutil.copytree(folder / "lab", (site if way == "installed" else project.scratch / "clone") / "lab")
     ran = project.run("bisect", TEST, "--good", commits[0], "--python", python)
