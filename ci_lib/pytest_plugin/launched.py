@@ -91,10 +91,7 @@ class Launched:
             at = time.time() - (time.monotonic() - result.at)
             ranks = (replace(result, at=at, output=output if verdict.outcome.is_bad else ""),)
             seconds = round(time.monotonic() - started, 3)
-            reason = "a plugin ran it again" if attempt > 1 else ""
-            self._journal.append(
-                replace(verdict, ranks=ranks, seconds=seconds, attempt=attempt, reason=reason)
-            )
+            self._journal.append(replace(verdict, ranks=ranks, seconds=seconds, attempt=attempt))
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         if self._tests[item].ranks is None:

@@ -17,6 +17,7 @@ from ci_lib.model.results.records import Fate, RankResult
 
 TRIALS_FOLDER = "bisect"  # its jobs ran on other commits, so they say nothing about this one
 _MAX_LINE_BYTES, _MOST_TORN = 128 << 20, 100
+_BY_A_PLUGIN = "a plugin ran it again"
 
 
 def find(folders: Iterable[Path]) -> list[Path]:
@@ -113,7 +114,10 @@ def _merge(journals: Sequence[JobRecord]) -> JobRecord:
         if verdicts or any(test in journal.running for journal in journals):
             results = [_part(test, rank, by_rank.get(rank)) for rank in range(first.header.world_size)]
             seconds = max((verdict.seconds for verdict in verdicts), default=0.0)
-            merged.record(replace(joint_verdict(test, results, left=range(len(results))), seconds=seconds))
+            reruns = [attempt for journal in journals for attempt in journal.attempts.get(test, [])[:-1]]
+            last = replace(joint_verdict(test, results, left=range(len(results))), seconds=seconds)
+            for number, attempt in enumerate((*reruns, last), 1):
+                merged.record(replace(attempt, attempt=number, reason=_BY_A_PLUGIN if number > 1 else ""))
     merged.faults = [fault for journal in journals for fault in journal.faults]
     ends = [journal.seconds for journal in journals if journal.seconds is not None]
     merged.seconds = max(ends) if len(ends) == first.header.world_size else None

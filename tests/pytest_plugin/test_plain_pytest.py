@@ -94,6 +94,28 @@ def test_an_options_value_may_be_a_path_too(project):
     assert project.run_pytest("-k", "unit", "unit", "other", "--size=2").code == 0
 
 
+@pytest.mark.slow
+def test_a_plugins_rerun_under_torchrun_keeps_the_failed_attempt(project):
+    body = """
+        import pytest
+        turns = []
+        @pytest.mark.ranks(2)
+        def test_a():
+            turns.append(1)
+            assert len(turns) == 2, "the first time"
+    """
+    project.write("test_a.py", body)
+    launcher = [*TORCHRUN, "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    process = start(
+        project, *launcher, "--local-addr=127.0.0.1", "-m", "pytest", "--reruns=1", GLOO_SOCKET_IFNAME="lo"
+    )
+    assert process.wait(PATIENCE) == 0
+    assert project.run("report", "ci-results").code == 0
+    case = read_junit(next(project.folder.glob("ci-results/*/pytest/junit.xml")))["test_a"]
+    assert "the first time" in case.element.find("flakyFailure").get("message")
+    assert "(a plugin ran it again)" in case.text
+
+
 def test_under_torchrun(project):
     project.write("test_a.py", SUITE)
     launcher = [*TORCHRUN, "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
