@@ -23,9 +23,9 @@ def owner(port: int) -> str:
     return gang
 
 
-def claim(port: int, gang: str) -> bool:
+def claim(port: int, gang: str, instead_of: str = "") -> bool:
     with _exclusively():
-        if not owner(port):
+        if owner(port) in ("", instead_of):
             with open(claimed_ports_file(gang), "a") as file:
                 file.write(f"{_link(port)}\n")
             _link(port).unlink(missing_ok=True)

@@ -38,6 +38,29 @@ class Ended:
     message: str = ""
     detail: str = ""
     skipped: bool = False
+    first_error: str = ""
+
+
+@dataclass(frozen=True)
+class Survived:
+    """An exception has ended a thread, or has made a test's example fail. The process goes on."""
+
+    pid: int
+    at: float
+    message: str
+    detail: str
+    thread: str = ""  # its name; empty for an example
+    is_rank: bool = False
+
+
+@dataclass(frozen=True)
+class ShellEnded:
+    """A call of `os.system` has returned. The pid is the caller's, since the shell's is not known."""
+
+    pid: int
+    code: int
+    at: float
+    is_noticed: bool
 
 
 @dataclass(frozen=True)
@@ -97,5 +120,18 @@ class BeyondLease:
     needed: int
 
 
-Entry = Union[Born, Ranked, Ended, TaskFailed, OutputRead, Noticed, Signalled, Waiting, Conflict, BeyondLease]
+Entry = Union[
+    Born,
+    Ranked,
+    Ended,
+    TaskFailed,
+    OutputRead,
+    Noticed,
+    Signalled,
+    Waiting,
+    Conflict,
+    BeyondLease,
+    Survived,
+    ShellEnded,
+]
 ENTRIES: Codec[Entry] = Codec(Entry)

@@ -85,6 +85,11 @@ def literal_ports_file(gang: str) -> str:
     return f"{gang}/literal-ports"
 
 
+def waits_for_ports_file(gang: str) -> str:
+    """If it exists, a server waits for a fixed port that another gang uses, and is not moved."""
+    return f"{gang}/waits-for-ports"
+
+
 def complaints_file(gang: str) -> str:
     """Patches that could not be made. It is one for the whole job, whose folder holds the numbered gangs."""
     job, _, name = gang.rpartition("/")

@@ -27,6 +27,7 @@ class Session:
     seed: int
     files: tuple[str, ...] = ()  # collect only these, of all that `args` name
     path: tuple[str, ...] = ()  # folders that the other files would have put on `sys.path`
+    ignored: tuple[str, ...] = ()  # files that crash or hang on import, even where `args` name them
     is_first: bool = False  # its collection decides which tests there are
     owns_cache: bool = True  # or else another session tells pytest's cache what has failed
     may_be_forked: bool = False
@@ -267,7 +268,7 @@ class SessionEnded:
     status: int = 0  # what pytest's exit status became after its tests, if not what they gave
     said: str = ""  # by the hooks that ran at the end
     warnings: tuple[str, ...] = ()
-    changed_state: tuple[str, ...] = ()  # of the project's plugins
+    changed_state: tuple[str, ...] = ()  # of plugins
     is_listing: bool = False  # pytest was asked to show something instead of running tests
     worker_output: str = ""  # as JSON, if the session stood for one of xdist's workers
 
@@ -315,6 +316,7 @@ class Finished:
     seconds: float = 0.0
     log_size: int = 0
     reruns: int = 0  # a plugin wants to run the test again, up to this often
+    suite_properties: tuple[tuple[str, ...], ...] = ()
 
 
 Message = Union[

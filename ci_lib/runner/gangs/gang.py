@@ -70,6 +70,8 @@ class Gang:
         Path(names.intact_file(self.scratch)).touch()
         if lease.layout:
             Path(names.literal_ports_file(self.scratch)).touch()
+        if job.suite.jobs in (None, 1):
+            Path(names.waits_for_ports_file(self.scratch)).touch()
         if job.suite.ignore_collectives:
             self.ignore_collectives()
 
@@ -148,9 +150,8 @@ class Gang:
             if path not in files
         )
         args = (*paths, *ignored, *job.suite.pytest_args, *job.collection.pinned_args)
-        return Session(
-            args, spec.seed, tuple(files) or spec.files, job.collection.effects.path if files else ()
-        )
+        path = job.collection.effects.path if files else ()
+        return Session(args, spec.seed, tuple(files) or spec.files, path, job.ignored)
 
     def new_workdir(self, label: str) -> None:
         """Makes `world.workdir` anew. What is left in it will be kept under this label."""
