@@ -20,7 +20,9 @@ from ci_lib.model.ipc.child_entries import (
     Noticed,
     OutputRead,
     Ranked,
+    ShellEnded,
     Signalled,
+    Survived,
     TaskFailed,
     Waiting,
 )
@@ -28,7 +30,7 @@ from ci_lib.model.nodes import pid_text
 from ci_lib.model.results.records import Fate, RankResult
 from ci_lib.model.text import ending
 
-# torch's and torch_npu's test harnesses exit with these to say "skipped".
+# Test harnesses like torch's exit with these to say "skipped". To other programs they are errors.
 SKIP_CODES = range(72, 90)
 
 
@@ -80,6 +82,10 @@ class Child:
     @property
     def has_failed(self) -> bool:
         return self.ended is not None and self.ended.code != 0
+
+    @property
+    def has_skip_code(self) -> bool:
+        return self.ended is not None and self.ended.code in SKIP_CODES and not self.ended.skipped
 
     @property
     def caused(self) -> bool:
@@ -135,7 +141,14 @@ class Child:
             return RankResult(None, Fate.PASSED, child=name, at=ended.at)
         message = ended.message or ending(ended.code)
         return RankResult(
-            None, fate, message, ended.detail, child=name, at=ended.at, signal=max(0, -ended.code)
+            None,
+            fate,
+            message,
+            ended.detail,
+            child=name,
+            at=ended.at,
+            signal=max(0, -ended.code),
+            first_error=ended.first_error,
         )
 
 
@@ -144,6 +157,7 @@ class Children:
         self.by_pid: dict[int, Child] = {}
         self.waits: dict[int, Waiting] = {}
         self.conflicts: list[Conflict] = []
+        self.survived: list[Survived] = []  # since the last test was judged
         self.has_killed = False  # a signal has ended a child, which may have held a device
         self._mask: BeyondLease | None = None
         self._place = 0
@@ -157,6 +171,12 @@ class Children:
             return
         if isinstance(entry, BeyondLease):
             self._mask = self._mask or entry
+            return
+        if isinstance(entry, Survived):
+            self.survived.append(entry)
+            return
+        if isinstance(entry, ShellEnded):
+            self._record_shell(entry, test)
             return
         self.has_killed |= isinstance(entry, Signalled) or (isinstance(entry, Ended) and entry.code < 0)
         self._place += 1
@@ -193,6 +213,20 @@ class Children:
         if child.born is None:
             child.born = Born(entry.pid, entry.ancestors[0], "program", False, False, is_program=True)
             child.born_in, child.born_at, child.is_started_unseen = test, self._place, True
+
+    def _record_shell(self, entry: ShellEnded, test: str) -> None:
+        """The shell is the caller's child that a rank descends from, and that nobody has reported so far."""
+        for rank in list(self.by_pid.values()):
+            line = (rank.pid, *rank.ranked.ancestors) if rank.ranked and rank.born_in == test else ()
+            if entry.pid not in line[1:]:
+                continue
+            pid = line[line.index(entry.pid) - 1]
+            shell = self.by_pid.get(pid)
+            if shell is None or shell.born is None or shell.is_started_unseen:
+                self.record(Born(pid, entry.pid, "program", False, False, is_program=True), test)
+                self.record(Ended(pid, entry.code, entry.at), test)
+                if entry.is_noticed:
+                    self.record(Noticed(pid), test)
 
     def take_mask(self) -> BeyondLease | None:
         mask, self._mask = self._mask, None
@@ -242,19 +276,19 @@ class Children:
         return [
             child
             for child in self.deaths()
-            if not self.is_noticed(child)
-            and not (child.ended and child.ended.code in SKIP_CODES and not child.ended.skipped)
-            and not any(other.excuses(child) for other in others)
+            if not self.is_noticed(child) and not any(other.excuses(child) for other in others)
         ]
 
     def forget_attempt(self, test: str, ended_at: float) -> None:
         """A plugin has discarded it, and has run the test again."""
+        self.survived = [entry for entry in self.survived if entry.at >= ended_at]
         for child in list(self.by_pid.values()):
             if child.test == test and child.ended and child.ended.at < ended_at:
                 del self.by_pid[child.pid]
 
     def forget(self, test: str) -> None:
         """Drops the ended children of a test that has been judged. A launcher's ranks may outlive it."""
+        self.survived = []
         needed = {pid for child in self.living() if child.ranked for pid in child.ranked.ancestors}
         self.by_pid = {
             pid: c for pid, c in self.by_pid.items() if pid in needed or not (c.ended and c.test == test)

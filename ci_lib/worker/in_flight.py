@@ -2,6 +2,9 @@
 
 A rank that raises inside `try: ... finally: dist.barrier()` hangs before pytest hears of it. Its
 main thread is then in native code, where no signal handler runs, so another thread must answer.
+
+The answer is a headline and a traceback. For an exception that the rank only keeps in a variable, as it does
+while it tries again, the headline is empty and the rest is as in a result's `first_error`.
 """
 
 from __future__ import annotations
@@ -12,8 +15,10 @@ import os
 import sys
 import traceback
 
+from ci_lib.imports import kinds
 from ci_lib.model.ipc.gang_files import GANG_VARIABLE, in_flight_files
 from ci_lib.model.text import clip, headline
+from ci_lib.worker import ledger
 
 
 def answer_when_asked() -> None:
@@ -33,6 +38,18 @@ def _answer(question: str, answer: str, main_thread: int) -> None:
         if error is not None:
             lines = traceback.format_exception(type(error), error, error.__traceback__)
             text = f"{headline(f'{type(error).__name__}: {error}')}\n{clip(''.join(lines), 8000)}"
+        elif (kept := _kept(main_thread)) is not None:
+            text = f"\n{ledger.described(kept)}"
         with open(f"{answer}.draft", "w", encoding="utf-8", errors="backslashreplace") as file:
             file.write(text)
         os.rename(f"{answer}.draft", answer)
+
+
+def _kept(thread: int) -> BaseException | None:
+    """One that has been raised, in a local variable of the user's code."""
+    for frame, _ in traceback.walk_stack(sys._current_frames()[thread]):
+        if kinds.is_users(frame.f_code.co_filename) and frame.f_code.co_name != "<module>":
+            for value in list(frame.f_locals.values()):
+                if issubclass(type(value), Exception) and value.__traceback__ and not ledger.is_skip(value):
+                    return value  # type: ignore[no-any-return]
+    return None

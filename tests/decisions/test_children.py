@@ -6,7 +6,16 @@ import pytest
 
 from ci_lib.decisions import waits
 from ci_lib.decisions.children import Children
-from ci_lib.model.ipc.child_entries import Born, Ended, Noticed, OutputRead, Ranked, Signalled, Waiting
+from ci_lib.model.ipc.child_entries import (
+    Born,
+    Ended,
+    Noticed,
+    OutputRead,
+    Ranked,
+    ShellEnded,
+    Signalled,
+    Waiting,
+)
 
 TEST = 1
 
@@ -34,7 +43,7 @@ CASES = {
     "a kill by the test": ([born(2), Signalled(2, KILL), ended(2, -KILL)], []),
     "a kill that comes after a crash": ([born(2), ended(2, -11), Signalled(2, 11)], [2]),
     "a crash despite a kill": ([born(2), Signalled(2, KILL), ended(2, -11)], [2]),
-    "one of torch's skip codes": ([born(2), ended(2, 75)], []),
+    "a skip code that nobody reads": ([born(2), ended(2, 75)], [2]),
     "a death inside a child whose failure is known": ([born(2), born(3, 2), ended(3, 1), Noticed(2)], []),
     "a peer of a killed child": (
         [born(2), born(3), Signalled(2, KILL), ended(2, -KILL), ended(3, 1, LOST)],
@@ -102,6 +111,12 @@ PROGRAMS = {
     "the launcher does not look": ((program(2), program(3, parent=2), *FAILS, ended(2, 0)), True),
     "a shell may have looked": ((program(2), *FAILS, ended(2, 0)), False),
     "a shell fails with it, and nobody looks": ((program(2), *FAILS, ended(2, 1)), True),
+    "os.system fails with it, and nobody looks": ((*FAILS, ShellEnded(TEST, 1, 0.0, False)), True),
+    "the status of os.system is read": ((*FAILS, ShellEnded(TEST, 1, 0.0, True)), False),
+    "a later os.system fails": (
+        (*FAILS, ShellEnded(TEST, 0, 0.0, False), ShellEnded(TEST, 1, 0.0, False)),
+        False,
+    ),
     "it has joined no group": ((program(3), Ranked(3, 1, (TEST,), has_joined=False), FAILS[1]), False),
 }
 

@@ -6,6 +6,7 @@ import os
 import shutil
 import socket
 import subprocess
+import sys
 import xml.etree.ElementTree as ET
 
 import pytest
@@ -43,6 +44,8 @@ RUNS = {
     "hidden-ranks-cold": ["hidden_ranks.py", "--grace", "2", "--cold"],
     "expected-failures": ["expected_failures.py", "--grace", "2"],
     "expected-failures-reused": ["expected_failures.py", "--grace", "2", "--reuse"],
+    "hidden-causes": ["hidden_causes.py", "--grace", "2"],
+    "hidden-causes-cold": ["hidden_causes.py", "--grace", "2", "--cold"],
     "every-rank": ["every_rank.py", "--launch", "torchrun", "--grace", "2"],
 }
 # What a run cannot promise.
@@ -50,6 +53,9 @@ EXEMPT = {"marked-reused": {"test_fresh_processes_and_folder"}}
 # Samples that need at least this version of a component.
 NEEDS = {
     "test_subtest_fails": ("pytest", "9"),
+    "test_a_subtest_is_named": ("pytest", "9"),
+    "test_a_reused_rank_replays": ("python", "3.10"),
+    "test_a_rank_replays_by_hand": ("python", "3.11"),
     "test_unittest_teardown_hides_nothing": ("python", "3.11"),
     "test_finally_does_not_hide_the_failure": ("python", "3.10"),
     "test_second_exits_with_a_skip_code": ("torch", "2.8"),
@@ -128,6 +134,8 @@ def test_verdict(ran, name, expected):
     component, least = NEEDS.get(name, ("python", "3"))
     if not satisfies(component, versions[component], f">={least}"):
         pytest.skip(f"needs {component} {least}")
+    if "hypothesis" in name and cases[name].outcome == "skipped" and sys.executable != PYTHON:
+        pytest.skip("needs hypothesis")
     outcome, *phrases = expected.split(" | ")
     found = {full: case for full, case in cases.items() if full.partition("[")[0] == name}
     assert found

@@ -41,6 +41,16 @@ def test_torchrun_is_not_checked():
     subprocess.run([*TORCHRUN, "train.py", "raises"])
 
 
+def test_the_status_of_os_system_is_dropped():
+    """failure | rank 1 (pid | weights differ | did not check"""
+    os.system(" ".join([*TORCHRUN, "train.py", "raises"]))
+
+
+def test_the_status_of_os_system_is_read():
+    """passed"""
+    assert os.system(" ".join([*TORCHRUN, "train.py", "raises"]))
+
+
 def test_the_statuses_are_dropped():
     """failure | rank 1 (pid | weights differ"""
     both = ranks("raises", stdout=subprocess.PIPE)

@@ -58,6 +58,11 @@ def test_exit_code_alone():
     launch_and_join(exits, 3, count=1)
 
 
+def test_skip_code_in_a_test_that_does_not_skip():
+    """error | rank 0 (pid | exited with code 78"""
+    launch_and_join(exits, os.EX_CONFIG, count=1)
+
+
 def starts_more(rank):
     launch_and_join(second_raises, method="fork")
 
@@ -309,8 +314,9 @@ def test_peer_of_a_killed_rank():
 
 
 def test_skip_exit_code():
-    """passed"""
+    """skipped | no device"""
     launch_and_join(exits, 75)
+    pytest.skip("no device")
 
 
 def second_skips(rank):
@@ -338,7 +344,7 @@ def dawdles(rank, code):
 
 def test_slow_rank_beside_one_that_skipped():
     """passed"""
-    launch_and_join(dawdles, 75)
+    assert launch_and_join(dawdles, 75)[1].exitcode == 75
 
 
 def test_executor_reports_for_itself():

@@ -86,6 +86,9 @@ class RankResult:
     signal: int = 0  # that killed it
     is_waiting: bool = False  # for its peers, when it was stopped
     node: str = ""  # its number and host, in a job with several
+    first_error: str = (
+        ""  # an exception before this fate: the start of a group or a chain, or one that it kept
+    )
 
     @property
     def raised(self) -> str:
@@ -133,6 +136,7 @@ class Verdict:
         ""  # until when, and why. A failure is then recorded as an expected one, with its `kind`.
     )
     reason: str = ""  # why this attempt took place, if it is not the first
+    suite_properties: tuple[tuple[str, ...], ...] = ()  # name and value, from record_testsuite_property
 
     @property
     def is_quarantined_failure(self) -> bool:

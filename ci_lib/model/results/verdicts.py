@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ci_lib.model.results.records import FailureKind, Fate, Outcome, Phase, RankResult, Verdict
@@ -107,6 +107,30 @@ def due_to(child: RankResult, verdict: Verdict) -> Verdict:
     is_echo = child.message in own.raised or "ProcessExitedException" in own.message
     message = f"{child.who}: {child.message}" + ("" if is_echo else f"; then {verdict.message}")
     return replace(verdict, message=headline(message, 600), signal=child.signal)
+
+
+def led_by(cause: RankResult, verdict: Verdict) -> Verdict:
+    """A failure that follows from `cause`. Its message stays if it is that very exception's."""
+    message = f"{cause.who}: {cause.message}"
+    if verdict.message in (message, cause.message):
+        return verdict
+    others = (result for result in verdict.ranks if replace(result, at=cause.at) != cause)
+    return replace(
+        verdict,
+        message=headline(f"{message}; then {verdict.message}", 900),
+        ranks=(cause, *others),
+        rank=cause.rank,
+    )
+
+
+def with_properties(verdict: Verdict, by_rank: Mapping[int, Mapping[str, str]]) -> Verdict:
+    """A name has the value of the lowest rank. Where the ranks differ, the others' values follow."""
+    properties: dict[str, str] = {}
+    for rank, recorded in sorted(by_rank.items()):
+        for name, value in recorded.items():
+            differs = any(other.get(name, value) != value for other in by_rank.values())
+            properties[f"{name} (rank {rank})" if differs and name in properties else name] = value
+    return replace(verdict, properties=properties)
 
 
 def on_reused_ranks(verdict: Verdict, earlier: Sequence[str]) -> Verdict:

@@ -7,11 +7,12 @@ import signal
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ci_lib.decisions import children
+from ci_lib.decisions import children, hidden_causes
 from ci_lib.decisions.children import Child
 from ci_lib.decisions.joint_verdict import joint_verdict, lost_its_peer
 from ci_lib.devices.family import Explanation
 from ci_lib.linux import limits
+from ci_lib.model.nodes import pid_text
 from ci_lib.model.results import verdicts
 from ci_lib.model.results.records import FailureKind, Fate, Outcome, Phase, RankResult, Verdict
 from ci_lib.model.scheduling.batches import Case
@@ -34,7 +35,8 @@ _SHM_SIGNS = (
 def judge(case: Case, step: Supervision, ledger: Ledger | None, gang: Gang) -> Verdict:
     """With no ledger, the test is known to have had no children."""
     verdict = _with_children(case, step, ledger, gang) if ledger else joint_verdict(case.id, step.results())
-    return gang.with_place(replace(verdict, properties=step.properties, warnings=step.warnings))
+    verdict = replace(verdict, suite_properties=step.suite_properties, warnings=step.warnings)
+    return gang.with_place(verdicts.with_properties(verdict, step.properties))
 
 
 def _with_children(case: Case, step: Supervision, ledger: Ledger, gang: Gang) -> Verdict:
@@ -59,17 +61,18 @@ def _with_children(case: Case, step: Supervision, ledger: Ledger, gang: Gang) ->
         known += (child for child in ledger.children.failed_tasks(case.id) if child.ranked)
         known = [child for child in known if child.pid not in (one.pid for one in blamed)]
         verdict = replace(verdict, ranks=(*verdict.ranks, *map(ledger.result, known[:16])))
-    verdict = step.with_collectives(verdict)
+    reported = step.with_collectives(verdict)
+    verdict = hidden_causes.revised(reported, _hidden(step, ledger))
+    has_cause = verdict.message != reported.message
     if ledger.has_lost_evidence() and not verdict.outcome.is_bad:
         verdict = verdicts.without_result(case.id, lost_evidence(gang.job), infrastructure=True)
     if verdict.outcome.is_bad:
         is_unseen = not verdict.calls and not any(
             ledger.children.is_noticed(c) or c.is_pooled for c in blamed
         )
-        verdict = explained(verdict, gang, blames_child=bool(deaths) and is_unseen)
-        if verdict.kind is FailureKind.TIMED_OUT or (
-            verdict.kind is FailureKind.RAISED and not verdict.ranks[0].child
-        ):
+        verdict = explained(verdict, gang, blames_child=bool(deaths) and is_unseen and not has_cause)
+        is_own = verdict.kind is FailureKind.RAISED and not verdict.ranks[0].child
+        if (verdict.kind is FailureKind.TIMED_OUT or is_own) and not has_cause:
             cause = children.behind(verdict.ranks[0], known)
             verdict = verdicts.due_to(cause, verdict) if cause else verdict
     elif verdict.outcome is Outcome.XFAILED:
@@ -84,9 +87,21 @@ def _blamed(case: Case, step: Supervision, ledger: Ledger) -> list[Child]:
     """The children whose ends count against the test."""
     own = [] if case.expect_deaths else [c for c in ledger.unnoticed() if c.test == case.id]
     if not case.expect_deaths and any(result.fate is Fate.SKIPPED for result in step.results()):
+        own = [child for child in own if not child.has_skip_code]
         # Some harnesses call every exit status that they do not know a skip.
         own += (c for c in ledger.children.deaths() if c.test == case.id and c.result().signal)
     return list({child.pid: child for child in (*step.waited_on, *own)}.values())
+
+
+def _hidden(step: Supervision, ledger: Ledger) -> list[hidden_causes.Hidden]:
+    def result_of(pid: int) -> RankResult:
+        child = ledger.children.by_pid.get(pid)
+        if child and child.born and child.ended:
+            return ledger.result(child)
+        name = f"{child.name if child and child.born else 'program'} ({pid_text(pid)})"
+        return step.by_pid().get(pid) or RankResult(None, Fate.STOPPED, child=name)
+
+    return [hidden_causes.Hidden(entry, result_of(entry.pid)) for entry in ledger.children.survived]
 
 
 def lost_evidence(job: JobContext) -> str:
@@ -107,6 +122,7 @@ def judge_late(verdict: Verdict, children: Sequence[Child], ledger: Ledger, gang
         late,
         seconds=verdict.seconds,
         properties=verdict.properties,
+        suite_properties=verdict.suite_properties,
         warnings=verdict.warnings,
         chips=verdict.chips,
     )

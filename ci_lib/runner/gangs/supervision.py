@@ -82,7 +82,8 @@ class Supervision:
         self.discarded: list[RankResult] = []  # by a plugin that has run the test again
         self.discarded_at = 0.0
         self._reruns: dict[int | None, int] = {}  # that a plugin wants, by rank
-        self.properties: dict[str, str] = {}
+        self.properties: dict[int, dict[str, str]] = {}  # by rank
+        self.suite_properties: tuple[tuple[str, ...], ...] = ()
         self.warnings: tuple[str, ...] = ()
         self.stop = ""  # why pytest would run no further test
         self.ahead: Finished | None = None  # if the worker has gone on to the next test
@@ -119,6 +120,9 @@ class Supervision:
 
     def with_output(self) -> list[RankResult]:
         return [*map(self._gang.with_output, self._gang.workers, self.results()), *self._descendants.values()]
+
+    def by_pid(self) -> dict[int, RankResult]:
+        return dict(zip([*(worker.pid for worker in self._gang.workers), *self._descendants], self.results()))
 
     def with_collectives(self, verdict: Verdict) -> Verdict:
         """The verdict, once the ranks' records have had their say. Call it once."""
@@ -192,7 +196,8 @@ class Supervision:
             self._observe(Reported(message.result, is_done=False))
         elif isinstance(message, Finished):
             self._observe(Reported(message.result))
-            self.properties = {**message.properties, **self.properties}
+            self.properties[rank or 0] = message.properties
+            self.suite_properties += message.suite_properties
             self._operations.add(message.operations)
             self.warnings = tuple(dict.fromkeys((*self.warnings, *message.warnings)))
             self.stop = self.stop or message.stop
@@ -265,13 +270,16 @@ class Supervision:
         watch.read_stacks(pids)
         for rank, worker in unfinished.items():
             stack, earlier = gang.stack_of(worker.pid), self._state.last_word(rank)
+            kept = ""
             if (is_timeout or watch.stopped_for) and not earlier and (raised := await gang.in_flight(worker)):
                 message, _, detail = raised.partition("\n")
-                earlier = RankResult(worker.task.rank, Fate.FAILED, message, detail, at=now - 1e-3)
+                if message:
+                    earlier = RankResult(worker.task.rank, Fate.FAILED, message, detail, at=now - 1e-3)
+                else:
+                    kept = detail
             is_waiting = watch.is_waiting(worker.pid)
-            self._stopped[rank] = rules.stopped_result(
-                worker.task.rank, earlier, stop, stack, now, is_waiting
-            )
+            stopped = rules.stopped_result(worker.task.rank, earlier, stop, stack, now, is_waiting)
+            self._stopped[rank] = replace(stopped, first_error=kept) if kept else stopped
         for process in below:
             child = self._ledger.children.by_pid.get(process.pid) if self._ledger else None
             name = f"{child.name if child and child.is_watched else process.name} ({pid_text(process.pid)})"

@@ -15,7 +15,7 @@ from typing import Any
 
 from ci_lib.linux import processes
 from ci_lib.linux.clock import monotonic
-from ci_lib.model.ipc.child_entries import Born, Ended, OutputRead, Ranked, TaskFailed
+from ci_lib.model.ipc.child_entries import Born, Ended, OutputRead, Ranked, ShellEnded, TaskFailed
 from ci_lib.model.ipc.gang_files import KEEPER_VARIABLE, ledger_file, programs_file
 from ci_lib.worker import gang_env, ledger
 from ci_lib.worker.patches import child_processes
@@ -93,6 +93,12 @@ def report_start(popen: Any, stdout: object, stderr: object) -> None:
 
 def report_end(pid: int, code: int) -> None:
     ledger.write(Ended(pid, code, monotonic()), ledger_file if code else programs_file)
+
+
+def report_shell(code: int, caller: FrameType) -> None:
+    if os.access(ledger_file(gang_env.gang()), os.F_OK):  # or else it has started no rank
+        is_noticed = _uses_result(caller) or gang_env.has_redirected_output()
+        ledger.write(ShellEnded(os.getpid(), code, monotonic(), is_noticed))
 
 
 def report_look(pid: int, attribute: str, reader: FrameType) -> bool:
