@@ -51,6 +51,9 @@ def render(job: JobRecord, strict: bool = False, folder: str = "") -> bytes:
     ).build_xml_doc()
 
     del suite.attrib["disabled"]
+    attempts = (attempt for of_test in job.attempts.values() for attempt in of_test)
+    for name, value in dict.fromkeys(pair for attempt in attempts for pair in attempt.suite_properties):
+        _add_property(suite[0], name, value)
     suite.set("time", f"{job.seconds or sum(verdict.seconds for verdict in verdicts):.3f}")
     for element, verdict in zip(suite.iter("testcase"), verdicts):
         element.set("time", f"{verdict.seconds:.3f}")
@@ -61,10 +64,12 @@ def render(job: JobRecord, strict: bool = False, folder: str = "") -> bytes:
             properties = ET.SubElement(element, "properties")
             chips = {"chips": ",".join(map(str, verdict.chips))} if verdict.chips else {}
             for name, value in {**chips, **verdict.properties}.items():
-                ET.SubElement(
-                    properties, "property", name=printable(name), value=printable(clip(value, 1000))
-                )
+                _add_property(properties, name, value)
     return _document([suite])
+
+
+def _add_property(properties: ET.Element, name: str, value: str) -> None:
+    ET.SubElement(properties, "property", name=printable(name), value=printable(clip(value, 1000)))
 
 
 def merge(documents: Iterable[bytes]) -> bytes:

@@ -57,6 +57,26 @@ def test_a_bad_file_costs_only_its_own_tests(project):
     assert "in a conftest" in ran.cases["broken"].text
 
 
+def test_naming_a_bad_file_or_its_test_costs_no_other_file(project):
+    project.write("test_raises.py", "import absent_module")
+    project.write("test_crashes.py", "import os\nos.abort()")
+    project.write("test_exits.py", "import os\nos._exit(3)")
+    project.write("test_skips.py", "import pytest\npytest.importorskip('absent_module')")
+    project.write("test_fine.py", "def test_fine(): pass\ndef test_unnamed(): pass")
+    named = [
+        "test_raises.py::T::test_x",
+        "test_crashes.py::test_x",
+        "test_exits.py",
+        "test_skips.py::test_x[1]",
+    ]
+    assert project.run("test", *named, "test_fine.py::test_fine").outcomes == {
+        **dict.fromkeys(["test_raises", "test_crashes", "test_exits"], "error"),
+        "test_skips": "skipped",
+        "test_fine": "passed",
+    }
+    assert project.run("test", named[-1], "test_fine.py::test_absent").code == 2
+
+
 @pytest.mark.slow
 def test_an_import_that_hangs_has_a_deadline(project):
     project.write("test_hang.py", "import threading\ndef sit(): threading.Event().wait()\nsit()")

@@ -1,6 +1,7 @@
 """pytest's own results, flags and plugins, when files run in processes of their own."""
 
 import json
+import xml.etree.ElementTree as ET
 
 import pytest
 
@@ -323,10 +324,66 @@ def test_a_plugin_can_fail_a_session_whose_tests_pass(project, hook, flags):
     assert project.run("test", ".", *flags).code == 1
 
 
-def test_a_loop_that_cannot_be_honoured_is_named(project):
+def test_a_loop_that_cannot_be_honoured_is_refused(project):
     project.write("conftest.py", "def pytest_runtestloop(session): return True")
     two_files(project)
-    assert "conftest.py is not called" in project.run("test", ".", "--", "-p", "no:capture").output
+    ran = project.run("test", ".", "--", "-p", "no:capture")
+    assert ran.code == 2
+    assert "cannot honour `pytest_runtestloop` in" in ran.output
+
+
+def test_an_installed_plugins_state_is_named_wherever_it_is_kept(project):
+    plugins = {
+        "in_a_global": "seen = set()\ndef pytest_runtest_setup(item): seen.add(item)",
+        "in_a_class": "class Notes: seen = {1: []}\ndef pytest_runtest_setup(): Notes.seen[1].append(1)",
+        "in_the_stash": "import pytest\nKEY = pytest.StashKey()\n"
+        "def pytest_runtest_setup(item): item.config.stash[KEY] = [1]",
+        "in_the_config": "def pytest_runtest_setup(item): item.config.done = [item]",
+        "in_the_session": "class Notes: pass\ndef pytest_runtest_setup(item): item.session.notes = Notes()",
+        "has_none": "NAMES = ['a']\ndef pytest_runtest_setup(item): assert item.name not in NAMES",
+    }
+    for name, source in plugins.items():
+        project.write(f"site-packages/{name}.py", source)
+    two_files(project)
+    env = {"PYTHONPATH": str(project.folder / "site-packages"), "PYTEST_PLUGINS": ",".join(plugins)}
+    [hint] = [
+        line for line in project.run("test", ".", env=env).output.splitlines() if "--span-files" in line
+    ]
+    assert [name for name in plugins if name not in hint] == ["has_none"]
+    assert hint.count("the plugin") == 5
+    assert "more" not in hint
+
+
+def test_properties_reach_junit_from_every_rank(project):
+    project.write(
+        "test_a.py",
+        """
+        import pytest
+        @pytest.mark.ranks(2)
+        def test_ranks(world, record_property, record_testsuite_property):
+            record_testsuite_property("model", "r17")
+            record_testsuite_property("shard", world.rank)
+            record_property("size", world.size)
+            record_property("loss", 10 + world.rank)
+        def test_twice(record_property, record_testsuite_property):
+            record_testsuite_property("model", "r17")
+            record_property("step", 1)
+            record_property("step", 2)
+        """,
+    )
+    ran = project.run("test", ".")
+
+    def properties(element):
+        return [(entry.get("name"), entry.get("value")) for entry in element.find("properties")]
+
+    assert properties(ran.cases["test_ranks"].element) == [
+        ("size", "2"),
+        ("loss", "10"),
+        ("loss (rank 1)", "11"),
+    ]
+    assert properties(ran.cases["test_twice"].element) == [("step", "1"), ("step (2)", "2")]
+    of_suite = properties(ET.parse(ran.junit).find("testsuite"))
+    assert sorted(of_suite[-3:]) == [("model", "r17"), ("shard", "0"), ("shard", "1")]
 
 
 def test_a_failing_teardown_does_not_excuse_a_strict_xfail(project):
@@ -411,3 +468,26 @@ def test_no_variable_is_added_once_the_group_has_started_its_threads(project):
         """,
     )
     assert project.run("test", "test_a.py").outcomes == {"test_a": "passed"}
+
+
+@pytest.mark.parametrize("flags", [[], ["--reuse"]], ids=["fresh", "reused"])
+def test_a_warning_that_is_an_error_counts_at_a_ranks_last_collection(project, flags):
+    project.write("pytest.ini", "[pytest]\nfilterwarnings = error")
+    project.write(
+        "test_a.py",
+        """
+        import gc, pytest
+        @pytest.mark.ranks(2)
+        def test_leaks(world):
+            gc.disable()
+            if world.rank == 1:
+                cycle = [open(__file__)]
+                cycle.append(cycle)
+        @pytest.mark.ranks(2)
+        def test_tidy(): pass
+        """,
+    )
+    ran = project.run("test", ".", *flags)
+    assert ran.outcomes == {"test_leaks": "error", "test_tidy": "passed"}
+    assert ran.cases["test_leaks"].message.startswith("rank 1")
+    assert "ResourceWarning: unclosed file" in ran.cases["test_leaks"].text

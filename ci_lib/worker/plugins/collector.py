@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pytest
 
+from ci_lib.imports import kinds
 from ci_lib.linux import clock
 from ci_lib.linux.channel import Channel
 from ci_lib.model.errors import UsageError
 from ci_lib.model.ipc.protocol import Collecting, Collection, Failing, Session, Test, Uncollected
+from ci_lib.model.scheduling.batches import is_within
 from ci_lib.worker.orders import unique_name
-from ci_lib.worker.plugins import coverage, markers, recorder, timeouts
+from ci_lib.worker.plugins import coverage, markers, recorder, shared_state, timeouts
 
 
 class Collector:
@@ -31,14 +33,15 @@ class Collector:
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> Generator[None, Any, None]:
         """pytest has read all the arguments by now, so their conftests and options are those of the whole."""
-        if self._needed:
-            session.config.args[:] = filter(self._may_hold_a_file, session.config.args)
+        session.config.args[:] = filter(self._may_hold_a_file, session.config.args)
         sys.path += (entry for entry in self._session.path if entry not in sys.path)
         yield
 
     def _may_hold_a_file(self, argument: str) -> bool:
         path = os.path.abspath(argument.partition("::")[0])
-        return path in self._needed or not os.path.exists(path)
+        if self._needed:
+            return path in self._needed or not os.path.exists(path)
+        return path not in self._session.ignored
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
@@ -53,6 +56,8 @@ class Collector:
         elif "::" not in collector.nodeid:
             self._channel.send(Collecting(collector.nodeid, file))
         report = (yield).get_result()
+        if isinstance(collector, pytest.Session):
+            self._pass_over_uncollected_ids(collector)
         if type(collector) is pytest.Module and report.passed:
             self._files[file] = None
         if not report.passed:
@@ -60,6 +65,12 @@ class Collector:
             self._uncollected.append(Uncollected(collector.nodeid or ".", file, result))
             if report.failed and self._rank is not None:
                 self._channel.send(Failing(result))  # the other ranks may be waiting for this one
+
+    def _pass_over_uncollected_ids(self, session: pytest.Session) -> None:
+        """pytest would collect nothing at all. The file that failed or skipped has a case of its own."""
+        names = [problem.file + "".join(problem.id.partition("::")[1:]) for problem in self._uncollected]
+        missing = getattr(session, "_notfound", [])
+        missing[:] = [entry for entry in missing if not any(is_within(entry[0], name) for name in names)]
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         self._made.append(item)
@@ -74,7 +85,8 @@ class Collector:
     def collection(self, session: pytest.Session, error: BaseException | None) -> Collection:
         config = session.config
         tests: list[Test] = []
-        misuses = [str(error)] if isinstance(error, pytest.UsageError) and not self._uncollected else []
+        misuses = [str(error)] if isinstance(error, pytest.UsageError) else []
+        misuses += _own_loops(config)
         for item in session.items:
             try:
                 tests.append(self._register(item))
@@ -106,3 +118,16 @@ class Collector:
         name = unique_name(test.id)
         self.items[name] = item
         return test if name == test.id else replace(test, id=name)
+
+
+def _own_loops(config: pytest.Config) -> Iterator[str]:
+    """Such a hook may repeat, choose or judge the tests, so a run without it would be another run."""
+    for hook in config.hook.pytest_runtestloop.get_hookimpls():
+        is_wrapper = hook.hookwrapper or getattr(hook, "wrapper", False)
+        if not is_wrapper and not kinds.is_trusted(getattr(hook.function, "__module__", "")):
+            file = shared_state.file_of(hook.function)
+            remedy = "Make it a wrapper" if kinds.is_project(file) else f"Pass `-- -p no:{hook.plugin_name}`"
+            yield (
+                f"ci-lib cannot honour `pytest_runtestloop` in {file}, since it runs the tests itself. "
+                f"{remedy}, or run pytest as a suite's `command`."
+            )

@@ -10,7 +10,7 @@ from typing import Any
 import pytest
 
 from ci_lib.model.ipc.protocol import Task
-from ci_lib.worker.plugins import xdist_each
+from ci_lib.worker.plugins import properties, xdist_each
 
 # Output goes straight to the log, where it outlives a crash.
 OUR_ARGS = ("-p", "no:ci_lib", "--capture=no", "--color=no")
@@ -73,6 +73,8 @@ class Options:
             option.maxfail = 0
             for plugin in self._plugins:
                 config.pluginmanager.register(plugin)
+            if config.pluginmanager.has_plugin("junitxml"):
+                config.pluginmanager.register(properties)
         if session and not session.is_first:
             vars(option).update(dict.fromkeys(_CHOICES_BY_HISTORY, False))
             option.log_file_mode = "a"  # the first session has emptied the file of --log-file

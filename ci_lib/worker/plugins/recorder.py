@@ -16,6 +16,8 @@ from ci_lib.linux.clock import monotonic
 from ci_lib.model.ipc.protocol import Discarded, Failing, Message, Raising
 from ci_lib.model.results.records import Fate, Phase, RankResult
 from ci_lib.model.text import clip, headline
+from ci_lib.worker import ledger
+from ci_lib.worker.plugins import markers, session_end
 
 _DETAIL_LIMIT, _WARNING_LIMIT, _MOST_WARNINGS = 16_000, 4000, 20
 _FRAMEWORK = ("_pytest", "pluggy", "unittest", "ci_lib.worker")
@@ -40,6 +42,9 @@ def from_report(report: Any, rank: int | None, at: float = 0.0) -> RankResult:
     crash = getattr(report.longrepr, "reprcrash", None)
     errors = [line[1:] for line in detail.splitlines() if line.startswith("E ")]
     message = headline(crash.message if crash else errors[0] if errors else detail)
+    if hasattr(report, "context"):
+        subtest = headline(f"in subtest {report.head_line.removeprefix(report.location[2]).strip()}")
+        message, detail = f"{message}, {subtest}", f"{subtest}:\n{detail}"
     logged = "".join(f"\n--- {title} ---\n{text}" for title, text in report.sections if " log " in title)
     fate = Fate.FAILED if report.when == "call" else Fate.ERROR
     detail = clip(detail, _DETAIL_LIMIT) + clip(logged, 4000)
@@ -66,14 +71,14 @@ def _from_exception(error: BaseException, rank: int | None, when: str) -> RankRe
     frames = error.__traceback__
     while frames and frames.tb_next and str(frames.tb_frame.f_globals.get("__name__")).startswith(_FRAMEWORK):
         frames = frames.tb_next
-    at, message, lines = monotonic(), type(error).__name__, []
+    at, message, lines, first = monotonic(), type(error).__name__, [], ""
     with contextlib.suppress(Exception):  # its `__str__` may raise, and the test may have mocked anything
         message = headline(f"{message}: {error}")
         lines = traceback.format_exception(type(error), error, frames)
-    fate = Fate.FAILED if when == "call" else Fate.ERROR
-    return RankResult(
-        rank, fate, message, clip("".join(lines), _DETAIL_LIMIT), at=at, phase=_PHASES.get(when, Phase.TEST)
-    )
+        first = ledger.first_error(error)
+    fate, phase = Fate.FAILED if when == "call" else Fate.ERROR, _PHASES.get(when, Phase.TEST)
+    detail = clip("".join(lines), _DETAIL_LIMIT)
+    return RankResult(rank, fate, message, detail, at=at, phase=phase, first_error=first)
 
 
 def _reruns_of(item: pytest.Item) -> int:
@@ -111,6 +116,7 @@ class Recorder:
         self._result: RankResult | None = None
         self._ran = False
         self._at = 0.0
+        self._first_error = ""  # of the exception that is being reported
         self._warnings: dict[str, None] = {}
         self.stop = ""  # why pytest would run no further test
 
@@ -119,6 +125,8 @@ class Recorder:
         self._has_gang = rank is not None
         try:
             item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
+            if markers.WORLD in item.stash:
+                self._collect_garbage(item.config, is_last=following is None)
         except _Rerun:
             self.reruns = _reruns_of(item)
         except (pytest.exit.Exception, KeyboardInterrupt) as error:
@@ -135,6 +143,14 @@ class Recorder:
         if why := item.session.shouldstop or item.session.shouldfail:
             self.stop = self.stop or f"a plugin stopped the session: {why}"
         return self.end()
+
+    def _collect_garbage(self, config: pytest.Config, is_last: bool) -> None:
+        """pytest does so when its session ends, which on a marked test's rank it may never do."""
+        if is_last or any(action == "error" for action, *_ in warnings.filters):
+            try:
+                session_end.raise_late_warnings(config)
+            except Exception as error:
+                self._result = combine(self._result, _from_exception(error, self._rank, "teardown"))
 
     def take_warnings(self) -> tuple[str, ...]:
         taken, self._warnings = self._warnings, {}
@@ -161,8 +177,10 @@ class Recorder:
         self._at = monotonic()  # formatting a traceback takes long enough to change who was first
         earlier, error = self._unlogged, call.excinfo.value if call.excinfo else None
         has_raised = error is not None and not isinstance(error, _NO_FAILURES) and not earlier
+        self._first_error = ""
         if error is not None and has_raised:
             self._unlogged = _from_exception(error, self._rank, call.when)
+            self._first_error = self._unlogged.first_error
             reruns = _reruns_of(item) if self._has_gang and _reruns_any_error(item) else 0
             self._tell(Raising(self._unlogged, bool(item.get_closest_marker("xfail")), reruns))
         outcome = yield
@@ -185,6 +203,8 @@ class Recorder:
             return
         self._ran = self._ran or report.when == "call"
         result = from_report(report, self._rank, self._at or monotonic())
+        if result.fate in _BAD:
+            result = replace(result, first_error=self._first_error)
         self._result = combine(self._result, result)
         if self._unlogged and self._unlogged.phase is _PHASES.get(report.when, Phase.TEST):
             self._unlogged = None

@@ -19,6 +19,11 @@ from ci_lib.model.text import clip
 
 # They write pytest's cache, and must hear of every test to do it right.
 _CACHE_PLUGINS = ("lfplugin", "nfplugin", "stepwiseplugin")
+# From pytest 8.4: a plugin, the key of its queue, and the function that turns that into warnings.
+_LATE_WARNINGS = (
+    ("_pytest.unraisableexception", "unraisable_exceptions", "collect_unraisable"),
+    ("_pytest.threadexception", "thread_exceptions", "collect_thread_exception"),
+)
 
 
 class SessionEnd:
@@ -101,11 +106,12 @@ def last_failed_file(config: pytest.Config) -> str:
 def raise_late_warnings(config: pytest.Config) -> None:
     """An object in a cycle is destroyed only now, and pytest would print its destructor's exception itself."""
     gc.collect()
-    unraisable: Any = sys.modules.get("_pytest.unraisableexception")
-    key: Any = getattr(unraisable, "unraisable_exceptions", None)  # from pytest 8.4
-    if config.stash.get(key, None):
+    for name, queue, collect in _LATE_WARNINGS:
+        plugin: Any = sys.modules.get(name)
+        if not config.stash.get(getattr(plugin, queue, None), None):  # type: ignore[arg-type]
+            continue
         with warnings.catch_warnings(record=True) as caught:
-            unraisable.collect_unraisable(config)
+            getattr(plugin, collect)(config)
         for warning in caught:
             arguments = {"warning_message": warning, "when": "runtest", "nodeid": "", "location": None}
             config.hook.pytest_warning_recorded.call_historic(kwargs=arguments)

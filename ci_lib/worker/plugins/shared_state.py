@@ -1,10 +1,14 @@
-"""What one pytest session would share between files: session fixtures, and the state of the project's plugins."""
+"""What one pytest session would share between files: session fixtures, and the state of plugins."""
 
 from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from types import FunctionType
+from typing import Any
 
 import pytest
 
@@ -12,7 +16,9 @@ from ci_lib.imports import kinds
 
 CACHES = frozenset(("__pycache__", ".pytest_cache", ".hypothesis", ".benchmarks"))
 _END_HOOKS = ("pytest_sessionfinish", "pytest_unconfigure")
-_SIZED = (list, dict, set)
+_SIZED = (list, dict, set, deque)
+_MOST_PARTS = 100
+_RERUNS = "pytest_rerunfailures"  # it counts each test's own runs, which `recorder` follows
 
 
 def file_of(function: object) -> str:
@@ -37,19 +43,59 @@ def between_files(config: pytest.Config, items: Sequence[pytest.Item]) -> dict[s
 
 
 def plugin_state(config: pytest.Config) -> dict[str, object]:
-    """The sizes of the collections, and the numbers, that the project's plugins hold."""
+    """The sizes of the collections, and the numbers, that the plugins hold. pytest's own are left out."""
     state: dict[str, object] = {}
     for plugin in config.pluginmanager.get_plugins():
         module = plugin if inspect.ismodule(plugin) else inspect.getmodule(type(plugin))
-        file = kinds.path_of(module)
-        if kinds.is_project(file) and not kinds.is_trusted(getattr(module, "__name__", "")):
-            for name, value in list(getattr(plugin, "__dict__", {}).items()):
-                if not name.startswith("__") and (
-                    issubclass(type(value), _SIZED) or type(value) in (int, bool)
-                ):
-                    title = f"`{name}` in {os.path.relpath(file, config.rootpath)}"
-                    state[title] = len(value) if isinstance(value, _SIZED) else value
+        file, name = kinds.path_of(module), getattr(module, "__name__", "")
+        if not file or kinds.is_trusted(name) or name == _RERUNS:
+            continue
+        package = name.partition(".")[0]
+        place = os.path.relpath(file, config.rootpath) if kinds.is_project(file) else f"the plugin {name}"
+        for key, value in _variables(plugin).items():
+            state[f"`{key}` in {place}"] = _outline(value, package)
+        state[f"the state of {place}"] = [
+            _outline(kept, package) for kept in _left_with_pytest(plugin, package, config)
+        ]
     return state
+
+
+def _left_with_pytest(plugin: object, package: str, config: pytest.Config) -> Iterator[object]:
+    """What it keeps in the config or the session: under a key of its own, or in an attribute."""
+    holders = [config, *filter(None, [config.pluginmanager.get_plugin("session")])]
+    members = _variables(plugin if inspect.ismodule(plugin) else type(plugin)).values()
+    names = {name for member in members if type(member) is FunctionType for name in member.__code__.co_names}
+    for holder in holders:
+        yield from (holder.stash.get(key, None) for key in members if type(key) is pytest.StashKey)
+        for name, value in _variables(holder).items():
+            if _is_made_by(package, value) or (name in names and issubclass(type(value), _SIZED)):
+                yield value
+
+
+def _outline(value: Any, package: str, depth: int = 3) -> object:
+    """It goes by types alone, since a lazy object would do its work for any question."""
+    if type(value) in (int, bool):
+        return value
+    if issubclass(type(value), _SIZED):
+        parts = dict.values(value) if issubclass(type(value), dict) and depth else ()
+        return len(value), [_outline(part, package, depth - 1) for part in islice(parts, _MOST_PARTS)]
+    if _is_made_by(package, value) and depth:
+        return [_outline(part, package, depth - 1) for part in _variables(value).values()]
+    return None
+
+
+def _is_made_by(package: str, value: object) -> bool:
+    """Whether it is one of the package's classes, or an instance of one."""
+    cls = value if issubclass(type(value), type) else type(value)
+    return str(cls.__module__).partition(".")[0] == package
+
+
+def _variables(owner: Any) -> dict[str, Any]:
+    try:
+        found = vars(owner) if issubclass(type(owner), type) else object.__getattribute__(owner, "__dict__")
+    except AttributeError:
+        return {}
+    return {name: value for name, value in list(found.items()) if not name.startswith("__")}
 
 
 def _project_hooks(config: pytest.Config, names: Sequence[str]) -> list[str]:
