@@ -124,3 +124,18 @@ def test_a_script_that_drives_unittest_itself_keeps_its_meaning(project):
     assert project.run("test", ".", "--launch", "script").code == 0
     project.write("test_five.py", case + "T.ready = True; unittest.main(exit=False); sys.exit(5)")
     assert project.run("test", "test_five.py", "--launch", "script").code == 1
+
+
+def test_failures_that_a_script_drops_fail_its_file(project):
+    case = "import unittest\nclass T(unittest.TestCase):\n def test(self): assert 0, 'lost ' + 'weights'\n# __main__\n"
+    own_suite = "class S(unittest.TestSuite):\n def run(self, result): return super().run(result)\n"
+    bare = "result = unittest.TestResult()\nfor _ in 'ab': unittest.TestSuite([T('test')]).run(result)\n"
+    project.write("test_bare.py", case + bare + "print(result.testsRun); raise SystemExit(0)")
+    project.write("test_read.py", case + bare + "assert not result.wasSuccessful()")
+    project.write(
+        "test_suite.py",
+        case + own_suite + "unittest.TextTestRunner().run(unittest.TestSuite([S([T('test')])]))",
+    )
+    ran = run(project)
+    assert ran.outcomes == {"test_bare": "failure", "test_read": "passed", "test_suite": "failure"}
+    assert "lost weights" in ran.cases["test_bare"].text

@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from tests.support import wait_until
+
 pytestmark = pytest.mark.slow
 
 MEET = """
@@ -132,3 +134,31 @@ def test_a_socket_that_only_just_fits(project):
         """,
     )
     assert project.run("test", ".", env={"TMPDIR": "/tmp"}).code == 0
+
+
+def test_by_default_servers_take_turns_on_a_port_and_keep_it(project):
+    project.write(
+        "test_a.py",
+        """
+        import os, pathlib, socket, time
+        def test_serves():
+            with socket.create_server(("127.0.0.1", 18735)) as server:
+                assert socket.SocketType.getsockname(server)[1] == 18735  # where other programs look for it
+                pathlib.Path(os.environ["SCRATCH"], "up").touch()
+                while not os.path.exists(os.environ["SCRATCH"] + "/go"): time.sleep(0.01)
+        """,
+    )
+    first = project.start("test", ".")
+    wait_until((project.scratch / "up").exists)
+    second = project.start("test", ".")
+    wait_until(
+        lambda: (
+            second.poll() is not None
+            or any(
+                "waiting for port 18735" in log.read_text()
+                for log in project.folder.glob("ci-results/**/*.log")
+            )
+        )
+    )
+    (project.scratch / "go").touch()
+    assert [project.finish(run).code for run in (first, second)] == [0, 0]

@@ -9,13 +9,21 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
+import sys
 from collections.abc import Iterable
 
-from ci_lib.linux import port_claims, ports, processes
+from ci_lib.linux import clock, port_claims, ports, processes
 from ci_lib.model.hardware.ports import PortBlock
-from ci_lib.model.ipc.gang_files import KEEPER_VARIABLE, PORTS_VARIABLE, literal_ports_file, shared_ports_file
+from ci_lib.model.ipc.gang_files import (
+    KEEPER_VARIABLE,
+    PORTS_VARIABLE,
+    literal_ports_file,
+    shared_ports_file,
+    waits_for_ports_file,
+)
 from ci_lib.worker import gang_env
 
+_UNUSED_SECONDS, _PAUSE_SECONDS = 3.0, 0.05
 _usable: set[tuple[str, int]] = set()  # by gang: ports that no other gang has claimed
 
 
@@ -31,7 +39,8 @@ def for_store(port: int) -> int:
 
 
 def for_socket(port: int, is_server: bool) -> int:
-    """Any program may talk to this server, so its port is moved only if another gang uses it too.
+    """Any program may talk to this server, so its port is moved only if the user has asked for gangs side by side, and
+    another one uses it too.
 
     While a moved store listens, a socket finds it, or clashes with it, at the port that it asked for.
     """
@@ -45,6 +54,11 @@ def for_socket(port: int, is_server: bool) -> int:
             return slot
     if (gang, port) in _usable or os.path.exists(literal_ports_file(gang)):
         return port
+    if os.path.exists(waits_for_ports_file(gang)):
+        if is_server:
+            _wait_for_turn(port, gang)
+        # A client that comes before its server must not reach another gang's. Nothing listens on a moved port.
+        return port if port_claims.owner(port) in ("", gang) or _is_held_in_gang(port) else _move(port)
     if port_claims.owner(port) in ("", gang):
         is_a_service = not is_server and not ports.is_free(port) and not _is_held_in_gang(port)
         if is_a_service or port_claims.claim(port, gang):
@@ -52,6 +66,20 @@ def for_socket(port: int, is_server: bool) -> int:
             return port
     gang_env.append(shared_ports_file(gang), f"{port}\n".encode())
     return _move(port)
+
+
+def _wait_for_turn(port: int, gang: str) -> None:
+    """Until the port's gang has ended, or has left it unused for a while."""
+    last_owner, used_at = "", 0.0
+    while not port_claims.claim(port, gang):
+        owner = port_claims.owner(port)
+        if not last_owner:
+            print(f"ci-lib: waiting for port {port}, which another test is using", file=sys.stderr)
+        if owner != last_owner or not ports.is_free(port):
+            last_owner, used_at = owner, clock.monotonic()
+        elif clock.monotonic() - used_at > _UNUSED_SECONDS:
+            port_claims.claim(port, gang, instead_of=owner)
+        clock.sleep(_PAUSE_SECONDS)
 
 
 def _is_own(port: int) -> bool:
