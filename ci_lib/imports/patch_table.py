@@ -18,7 +18,7 @@ class Dependency:
 
     @property
     def is_standard(self) -> bool:
-        return not self.module.startswith(("torch", "_pytest", "pytest"))
+        return not self.module.startswith(("torch", "_pytest", "pytest", "hypothesis"))
 
     def missing_from(self, module: object) -> list[str]:
         return [
@@ -88,7 +88,7 @@ TABLE = (
         "private ports for Python servers",
         patch="socket_ports.map_socket_ports",
     ),
-    Dependency("os", "kill killpg waitpid _exit", _DEATHS, True),
+    Dependency("os", "kill killpg waitpid _exit", _DEATHS, True, "system_calls.watch_system"),
     Dependency("os", "waitid environ._data getpid urandom", _WARM, True),
     Dependency("os", "putenv unsetenv system", "the mapping of a test's device mask into its lease", True),
     Dependency("importlib._bootstrap", "_find_and_load", _WARM, True),
@@ -98,6 +98,12 @@ TABLE = (
     Dependency("sys", "_getframe excepthook", _DEATHS, True),
     Dependency("atexit", "register _clear _run_exitfuncs", _EXIT, True),
     Dependency("threading", "_shutdown Thread._set_native_id", _EXIT, True),
+    Dependency(
+        "threading",
+        "_make_invoke_excepthook",
+        "the exception of a thread whose peers wait for it",
+        patch="unreported.watch_threads",
+    ),
     Dependency("weakref", "finalize._registry finalize._registered_with_atexit", _EXIT, True),
     Dependency("unittest", "TestSuite.run", "a case for each test under `--launch script`", True),
     Dependency(
@@ -149,6 +155,13 @@ TABLE = (
     Dependency("_pytest.tmpdir", "TempPathFactory._basetemp", _SESSIONS, True),
     Dependency("_pytest.python", "Function._fixtureinfo", "the `ranks` marker", True),
     Dependency("_pytest.nodes", "Node._nodeid|Node._id Item._report_sections", "the `ranks` marker", True),
+    Dependency("_pytest.main", "Session._notfound", "the other files' tests, when an id names a broken file"),
+    Dependency(
+        "hypothesis.core",
+        "StateForActualGivenExecution.execute_once",
+        "the failure of a rank that is still replaying it",
+        patch="unreported.watch_examples",
+    ),
     Dependency(
         "pytest_cov.plugin",
         "CovPlugin._should_report CovPlugin._is_worker",
