@@ -27,7 +27,7 @@ from ci_lib.model.results.records import Fate, RankResult
 from ci_lib.model.text import clip, headline
 from ci_lib.warm import entry, hidden, hints, program
 from ci_lib.warm.python_command import PythonCommand
-from ci_lib.worker import ledger, process_setup
+from ci_lib.worker import ledger, process_setup, unread_results
 from ci_lib.worker.orders import OrderReader, unique_name
 from ci_lib.worker.patches import child_processes
 from ci_lib.worker.seeding import Seeder
@@ -47,7 +47,8 @@ def run(task: Task, channel: Channel) -> None:
     Seeder(task.script.seed)
     child_processes.answer_about_waits()
     _Frameworks(task, channel).take_over()
-    entry.begin(command)(command)
+    with unread_results.failing_the_script():
+        entry.begin(command)(command)
 
 
 class _Frameworks:
@@ -59,12 +60,12 @@ class _Frameworks:
         run_suite = unittest.TestSuite.run
 
         def run(suite: unittest.TestSuite, result: Any, debug: bool = False) -> Any:
-            # With a bare `TestResult`, the script judges the tests itself, and may want them to fail.
-            if type(result) is unittest.TestResult or not self._is_outermost():
+            if not self._is_outermost():
                 return run_suite(suite, result, debug)
             try:
-                if _has_own_suites(suite):  # then the file is one case, which its exit code decides
-                    return run_suite(suite, result, debug)
+                if unread_results.is_bare(result) or _has_own_suites(suite):  # then the file is one case
+                    with unread_results.watching(result):
+                        return run_suite(suite, result, debug)
                 directed = _DirectedSuite(self._task, self._channel, suite, result)
                 run_suite(directed, result, debug)
                 directed.end()

@@ -17,7 +17,7 @@ from typing import Any
 
 import pytest
 
-from ci_lib.imports import kinds, patch_table
+from ci_lib.imports import patch_table
 from ci_lib.linux.channel import Channel
 from ci_lib.model.errors import UsageError
 from ci_lib.model.ipc.import_log import COLLECTION
@@ -39,7 +39,15 @@ from ci_lib.worker import gang_env, in_flight, keeper, ledger, process_setup
 from ci_lib.worker.kept_modules import KeptModules
 from ci_lib.worker.orders import OrderReader
 from ci_lib.worker.patches import child_processes, device_masks, import_hook
-from ci_lib.worker.plugins import coverage, markers, session_end, shared_state, timeouts, xdist_each
+from ci_lib.worker.plugins import (
+    coverage,
+    markers,
+    properties,
+    session_end,
+    shared_state,
+    timeouts,
+    xdist_each,
+)
 from ci_lib.worker.plugins.collector import Collector
 from ci_lib.worker.plugins.import_watch import ImportWatch
 from ci_lib.worker.plugins.left_out import LeftOut
@@ -150,7 +158,7 @@ class _Session:
             return replace(collection, misuse=str(misuse))
         return replace(
             collection,
-            notices=(*options.notices, *_unused_loops(config)),
+            notices=tuple(options.notices),
             warnings=warnings,
             left_out=self._left_out.names(session),
             last_failed_file=session_end.last_failed_file(config),
@@ -306,12 +314,11 @@ class _Session:
             self._seeder.seed_rank(self._task.rank or 0)
         result = self._recorder.run(item, items.get(order.following), self._task.rank)
         child_processes.poll_children()
-        properties = {str(name): str(value) for name, value in item.user_properties}
+        recorded = properties.by_name(item.user_properties)
         operations = _operations() if order.following and self._task.rank is not None else 0
-        finished = Finished(result, properties, operations, self._warnings(item.config), self._recorder.stop)
-        self._orders.finish(
-            replace(finished, reruns=self._recorder.reruns) if self._recorder.reruns else finished
-        )
+        finished = Finished(result, recorded, operations, self._warnings(item.config), self._recorder.stop)
+        of_suite = properties.take_those_of_suite()
+        self._orders.finish(replace(finished, reruns=self._recorder.reruns, suite_properties=of_suite))
 
 
 class _Conftests:
@@ -324,14 +331,6 @@ class _Conftests:
     def pytest_load_initial_conftests(self) -> None:
         if not self._task.script:
             hints.begin(COLLECTION, why_cold=self._task.why_cold)
-
-
-def _unused_loops(config: pytest.Config) -> Iterator[str]:
-    for hook in config.hook.pytest_runtestloop.get_hookimpls():
-        is_wrapper = hook.hookwrapper or getattr(hook, "wrapper", False)
-        if not is_wrapper and not kinds.is_trusted(getattr(hook.function, "__module__", "")):
-            file = shared_state.file_of(hook.function)
-            yield f"`pytest_runtestloop` in {file} is not called: ci-lib runs each collected test once, itself."
 
 
 def _operations() -> int:
