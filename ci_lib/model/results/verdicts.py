@@ -114,11 +114,12 @@ def led_by(cause: RankResult, verdict: Verdict) -> Verdict:
     message = f"{cause.who}: {cause.message}"
     if verdict.message in (message, cause.message):
         return verdict
-    others = (result for result in verdict.ranks if replace(result, at=cause.at) != cause)
+    same = [result for result in verdict.ranks if (result.who, result.message) == (cause.who, cause.message)]
+    others = (result for result in verdict.ranks if result not in same)
     return replace(
         verdict,
         message=headline(f"{message}; then {verdict.message}", 900),
-        ranks=(cause, *others),
+        ranks=(*(same or [cause]), *others),
         rank=cause.rank,
     )
 

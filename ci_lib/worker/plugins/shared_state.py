@@ -77,8 +77,10 @@ def _outline(value: Any, package: str, depth: int = 3) -> object:
     if type(value) in (int, bool):
         return value
     if issubclass(type(value), _SIZED):
-        parts = dict.values(value) if issubclass(type(value), dict) and depth else ()
-        return len(value), [_outline(part, package, depth - 1) for part in islice(parts, _MOST_PARTS)]
+        parts = (
+            list(islice(dict.values(value), _MOST_PARTS)) if issubclass(type(value), dict) and depth else []
+        )
+        return len(value), [_outline(part, package, depth - 1) for part in parts]
     if _is_made_by(package, value) and depth:
         return [_outline(part, package, depth - 1) for part in _variables(value).values()]
     return None
