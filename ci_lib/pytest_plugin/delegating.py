@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 import pytest
+from _pytest.junitxml import xml_key
 
 from ci_lib.host.cancellation import Cancellation
 from ci_lib.host.executors import local
@@ -28,6 +29,7 @@ class Delegate:
     def __init__(self, tests: Mapping[pytest.Item, Test]) -> None:
         self._marked = {item: test for item, test in tests.items() if test.ranks is not None}
         self._verdicts: dict[str, tuple[Verdict, JobRecord, str]] = {}
+        self._suite_properties: set[tuple[str, ...]] = set()
         for item in self._marked:
             # The ranks run the test and its fixtures; this process must run neither.
             item.setup = item.teardown = item.runtest = lambda: None  # type: ignore[method-assign]
@@ -49,6 +51,7 @@ class Delegate:
         report.__dict__.pop("wasxfail", None)
         report.outcome, report.longrepr, report.duration = "passed", None, verdict.seconds
         item.user_properties.extend(verdict.properties.items())
+        self._record_for_suite(verdict, item.config)
         if verdict.outcome.is_bad:
             report.outcome, report.longrepr = "failed", printable(account(verdict, job))
             if output := outputs(verdict, folder):
@@ -58,6 +61,13 @@ class Delegate:
             report.longrepr = (str(item.path), (item.location[1] or 0) + 1, verdict.message)
             if verdict.outcome is Outcome.XFAILED:
                 report.wasxfail = verdict.message
+
+    def _record_for_suite(self, verdict: Verdict, config: pytest.Config) -> None:
+        junit = config.stash.get(xml_key, None)
+        for pair in verdict.suite_properties:
+            if junit and pair not in self._suite_properties:
+                self._suite_properties.add(pair)
+                junit.add_global_property(*pair)
 
     def _run(self, item: pytest.Item, tests: list[str]) -> None:
         config, seed = item.config, random.SystemRandom().randrange(1, 1_000_000)

@@ -384,6 +384,8 @@ def test_properties_reach_junit_from_every_rank(project):
     assert properties(ran.cases["test_twice"].element) == [("step", "1"), ("step (2)", "2")]
     of_suite = properties(ET.parse(ran.junit).find("testsuite"))
     assert sorted(of_suite[-3:]) == [("model", "r17"), ("shard", "0"), ("shard", "1")]
+    under_pytest = project.run_pytest("-k", "test_ranks")
+    assert sorted(properties(ET.parse(under_pytest.junit).find("testsuite"))) == sorted(of_suite[-3:])
 
 
 def test_a_failing_teardown_does_not_excuse_a_strict_xfail(project):
