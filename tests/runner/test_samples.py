@@ -54,6 +54,7 @@ EXEMPT = {"marked-reused": {"test_fresh_processes_and_folder"}}
 NEEDS = {
     "test_subtest_fails": ("pytest", "9"),
     "test_a_subtest_is_named": ("pytest", "9"),
+    "test_a_thread_puts_its_rank_out_of_step": ("torch", "2.4"),
     "test_a_reused_rank_replays": ("python", "3.10"),
     "test_a_rank_replays_by_hand": ("python", "3.11"),
     "test_unittest_teardown_hides_nothing": ("python", "3.11"),
