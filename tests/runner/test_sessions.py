@@ -324,8 +324,17 @@ def test_a_plugin_can_fail_a_session_whose_tests_pass(project, hook, flags):
     assert project.run("test", ".", *flags).code == 1
 
 
-def test_a_loop_that_cannot_be_honoured_is_refused(project):
-    project.write("conftest.py", "def pytest_runtestloop(session): return True")
+def test_a_loop_that_only_looks_on_is_called(project):
+    project.write("conftest.py", "def pytest_runtestloop(session): session.config.count = len(session.items)")
+    project.write("test_a.py", "def test_a(pytestconfig): assert pytestconfig.count == 1")
+    assert project.run("test", ".").code == 0
+
+
+@pytest.mark.parametrize(
+    "body", ["return True", "session.ihook.pytest_runtest_protocol(item=session.items[0], nextitem=None)"]
+)
+def test_a_loop_that_cannot_be_honoured_is_refused(project, body):
+    project.write("conftest.py", f"def pytest_runtestloop(session): {body}")
     two_files(project)
     ran = project.run("test", ".", "--", "-p", "no:capture")
     assert ran.code == 2

@@ -42,7 +42,7 @@ def test_fresh_processes_and_folder(turn, world):
     """passed"""
     touched.append(turn)
     assert touched == [turn]
-    Path(f"made-by-{world.rank}").touch(exist_ok=False)
+    Path(world.workdir, f"made-by-{world.rank}").touch(exist_ok=False)
 
 
 @pytest.mark.ranks(1, 3, 5)

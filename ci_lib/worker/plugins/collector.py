@@ -86,7 +86,7 @@ class Collector:
         config = session.config
         tests: list[Test] = []
         misuses = [str(error)] if isinstance(error, pytest.UsageError) else []
-        misuses += _own_loops(config)
+        misuses += _own_loops(session)
         for item in session.items:
             try:
                 tests.append(self._register(item))
@@ -120,11 +120,36 @@ class Collector:
         return test if name == test.id else replace(test, id=name)
 
 
-def _own_loops(config: pytest.Config) -> Iterator[str]:
-    """Such a hook may repeat, choose or judge the tests, so a run without it would be another run."""
-    for hook in config.hook.pytest_runtestloop.get_hookimpls():
+class _NoTestMayRun:
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self) -> None:
+        raise _RunsTests
+
+    pytest_runtest_setup = pytest_runtest_protocol
+
+
+class _RunsTests(pytest.exit.Exception):  # type: ignore[misc,name-defined]
+    """pytest lets only this kind through."""
+
+
+def _leaves_the_tests_to_us(hook: Any, session: pytest.Session) -> bool:
+    """Calls the hook, as pytest would before its own loop."""
+    plugins, guard = session.config.pluginmanager, _NoTestMayRun()
+    plugins.register(guard)
+    try:
+        return hook.function(*[session] * len(hook.argnames)) is None
+    except _RunsTests:
+        return False
+    finally:
+        plugins.unregister(guard)
+
+
+def _own_loops(session: pytest.Session) -> Iterator[str]:
+    """A hook that runs the tests may repeat, choose or judge them, so a run without it would be another run."""
+    for hook in reversed(session.config.hook.pytest_runtestloop.get_hookimpls()):
         is_wrapper = hook.hookwrapper or getattr(hook, "wrapper", False)
-        if not is_wrapper and not kinds.is_trusted(getattr(hook.function, "__module__", "")):
+        is_theirs = not is_wrapper and not kinds.is_trusted(getattr(hook.function, "__module__", ""))
+        if is_theirs and not _leaves_the_tests_to_us(hook, session):
             file = shared_state.file_of(hook.function)
             remedy = "Make it a wrapper" if kinds.is_project(file) else f"Pass `-- -p no:{hook.plugin_name}`"
             yield (
