@@ -66,6 +66,17 @@ class Ran:
         return {name: case.outcome for name, case in self.cases.items()}
 
 
+def leaks(project, *texts):
+    """The files of its commands, with their consoles, whose name or content holds one of the texts."""
+    files = [
+        *project.scratch.glob("output*"),
+        *project.scratch.glob("junit*"),
+        *project.folder.glob("ci-*/**/*"),
+    ]
+    contents = {file: os.fsencode(file) + file.read_bytes() for file in files if file.is_file()}
+    return [file for file, content in contents.items() if any(text.encode() in content for text in texts)]
+
+
 class Project:
     """A user's project in a scratch folder, and real `ci-lib` processes to run in it."""
 

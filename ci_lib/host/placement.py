@@ -70,6 +70,7 @@ def request_for_tests(paths: tuple[str, ...], image: str | None, invocation: Inv
 
 def request_for(pipeline: Pipeline, job: Job, invocation: Invocation) -> Request:
     written, suite = job.hosted.suite, invocation.applied_to(job.hosted.suite)
+    suite = replace(suite, secret_names=pipeline.secret_names)
     is_submitted = bool(job.cluster) and not invocation.nodes
     if job.cell or (is_submitted and "backend" not in invocation.options):
         is_fallback = False
@@ -147,7 +148,8 @@ def request_for_commands(pipeline: Pipeline, step: Step, job: Job, invocation: I
         executor = functools.partial(shell_steps.run_in_image, step, contained)
     if step.artifacts:
         executor = functools.partial(artifacts.keeping, step.artifacts, bool(job.cell), executor)
-    return Request(job.hosted.suite, executor, cell=job.cell, is_step=True)
+    suite = replace(job.hosted.suite, secret_names=pipeline.secret_names)
+    return Request(suite, executor, cell=job.cell, is_step=True)
 
 
 def lacks_devices(job: Job) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ci_lib.model import references
 from ci_lib.model.suite import Cell, Suite
 
 SHIPPED_IMAGES = ("ascend", "cpu", "cuda")
@@ -194,3 +195,10 @@ class Pipeline:
     github: GitHub = field(default_factory=GitHub)
     warnings: tuple[str, ...] = ()
     clusters: tuple[Cluster, ...] = ()
+
+    @property
+    def secret_names(self) -> tuple[str, ...]:
+        """Those of every suite count, since a job outside a container inherits all variables."""
+        suites = self.suites.values()
+        referred = references.names_in(value for hosted in suites for value in hosted.suite.values_of_env)
+        return tuple(sorted({*referred, *(name for hosted in suites for name in hosted.pass_env)}))

@@ -80,6 +80,7 @@ class Suite:
     requires: Gate = field(default_factory=Gate)
     overrides: tuple[Override, ...] = ()
     env: dict[str, str] = field(default_factory=dict)  # values may hold placeholders such as {rank}
+    secret_names: tuple[str, ...] = ()  # the variables whose values are written nowhere
     cwd: str = ""  # the tests' working folder, from the project's root
     timeout: float = option(300.0, OptionKind.SECONDS, "The time limit for each test.", affects_tests=True)
     file_timeout: Optional[float] = option(

@@ -15,6 +15,7 @@ from ci_lib.devices.leases import ChipLease, Chips
 from ci_lib.model.events import Note
 from ci_lib.model.hardware.devices import Device
 from ci_lib.model.suite import Suite
+from ci_lib.runner import environment
 
 POLL_SECONDS = 0.05
 _PROBE_SECONDS = 2.0  # between probes, while chips that no run has leased are busy
@@ -27,6 +28,7 @@ class DevicePool:
         self, family: Family, devices: Sequence[Device], suite: Suite, tell: Callable[[Note], None]
     ) -> None:
         self._family, self._suite, self.tell = family, suite, tell
+        self.secrets = environment.secrets(suite)
         self.chips, self._has_devices = Chips(family, devices), bool(devices)
         self._wait: DeviceWait | None = None
         self._probed = time.monotonic()  # when the last probe began
@@ -48,7 +50,7 @@ class DevicePool:
         """Its holder must call `until_free` before each gang."""
         if not self._has_devices:
             return HeldDevices(self, ChipLease())
-        lease = self.chips.try_take(holders.this_run(self._suite.name, test, count))
+        lease = self.chips.try_take(holders.this_run(self._suite.name, self.secrets.hide(test), count))
         return HeldDevices(self, lease) if lease else None
 
     async def settle(self) -> None:
@@ -103,9 +105,12 @@ class HeldDevices:
 
     def __init__(self, pool: DevicePool, lease: ChipLease) -> None:
         self._pool, self._lease = pool, lease
-        self.devices, self.show = lease.devices, lease.show
+        self.devices = lease.devices
         self.is_abandoned = lease.was_abandoned  # a process may have left without giving its device back
         self._pauses, self._pause = pool.pauses, 0.0
+
+    def show(self, test: str) -> None:
+        self._lease.show(self._pool.secrets.hide(test))
 
     async def until_free(self) -> bool:
         """If they do not come free, the lease has ended."""

@@ -22,6 +22,7 @@ from ci_lib.model.ipc.gang_files import (
     SEED_VARIABLE,
 )
 from ci_lib.model.nodes import LOOPBACK, Layout, ranks_of
+from ci_lib.model.secrets import Secrets
 from ci_lib.model.suite import CLAIMED_AXES, JobSpec, Suite
 from ci_lib.warm import hash_seeds
 
@@ -55,6 +56,10 @@ def literal(spec: JobSpec) -> dict[str, str]:
 
 def resolved(env: Mapping[str, str]) -> dict[str, str]:
     return {name: references.resolve(value, os.environ) for name, value in env.items()}
+
+
+def secrets(suite: Suite) -> Secrets:
+    return Secrets(suite.secret_names, os.environ)
 
 
 def for_job(spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:

@@ -16,6 +16,7 @@ from ci_lib.linux import clock, memory, processes
 from ci_lib.linux.channel import Channel
 from ci_lib.model.errors import explain
 from ci_lib.model.ipc.protocol import Compact, Exited, Finish, Fork, Forked, Ping, Sweep, Swept, Task
+from ci_lib.model.text import headline
 
 # Cancelling a CI job signals every process in it. A keeper stays to sweep.
 _OUTLIVED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -124,9 +125,9 @@ class _KeeperLoop:
 
 
 def _name(process: processes.Process) -> str:
-    command = processes.command_line(process.pid)
+    command = " ".join(processes.command_line(process.pid).split())
     # A forked process still shows the command line of the worker that it came from.
-    return f"{process.name if 'ci_lib.worker' in command else command[:80]} (pid {process.pid})"
+    return f"{process.name if 'ci_lib.worker' in command else headline(command, 80)} (pid {process.pid})"
 
 
 @contextlib.contextmanager

@@ -59,7 +59,7 @@ class Gang:
         self.env: dict[str, str] = {}  # from overrides
         number = next(job.numbers)
         self.scratch = f"{job.scratch}/{number}"
-        self._stem = f"{job.spec.results}/logs/{number}-{_name_of(label)}"
+        self._stem = f"{job.spec.results}/logs/{number}-{_name_of(label, job)}"
         os.mkdir(self.scratch)
         self._tmpdir = scratch.make_tmpdir(self.scratch) if has_own_tmpdir else ""
         self._workdir = scratch.workdir_of(self.scratch)
@@ -156,7 +156,7 @@ class Gang:
     def new_workdir(self, label: str) -> None:
         """Makes `world.workdir` anew. What is left in it will be kept under this label."""
         self._keep_workdir()
-        kept = f"{self.job.spec.results}/files/{next(self.job.numbers)}-{_name_of(label)}"
+        kept = f"{self.job.spec.results}/files/{next(self.job.numbers)}-{_name_of(label, self.job)}"
         scratch.make_workdir(self.scratch, kept)
 
     def _keep_workdir(self) -> None:
@@ -293,5 +293,5 @@ class Gang:
             )
 
 
-def _name_of(label: str) -> str:
-    return slug(label.rpartition("/")[2], 100)
+def _name_of(label: str, job: JobContext) -> str:
+    return slug(environment.secrets(job.suite).hide(label).rpartition("/")[2], 100)

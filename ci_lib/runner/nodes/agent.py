@@ -16,7 +16,7 @@ from ci_lib.model.nodes import Layout, NodeError, Nodes, per_node
 from ci_lib.model.scheduling import batches
 from ci_lib.model.scheduling.batches import Batch
 from ci_lib.model.suite import JobSpec
-from ci_lib.runner import discovery
+from ci_lib.runner import discovery, environment
 from ci_lib.runner.context import JobContext
 from ci_lib.runner.device_pool import HeldDevices
 from ci_lib.runner.discovery import COLLECTION_CASE, Discovery
@@ -50,7 +50,9 @@ from ci_lib.runner.scheduler import Scheduler
 class Agent:
     def __init__(self, spec: JobSpec, known: Nodes, emit: Callable[[Event], None]) -> None:
         self._spec, self._known, self._emit = spec, known, emit
-        self._connection = Connection(messages.REPORTS, messages.ORDERS, self._take)
+        self._connection = Connection(
+            messages.REPORTS, messages.ORDERS, self._take, environment.secrets(spec.suite)
+        )
         self._orders: asyncio.Queue[tuple[int, object]] = asyncio.Queue()
         self._is_cut_off, self._is_dismissed = asyncio.Event(), False
 

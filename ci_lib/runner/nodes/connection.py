@@ -8,13 +8,21 @@ from collections.abc import Awaitable, Callable
 from typing import Any, cast
 
 from ci_lib.model.ipc.codec import Codec, replacing_folder
+from ci_lib.model.secrets import Secrets
 from ci_lib.runner.nodes import messages
 
 
 class Connection(asyncio.Protocol):
-    def __init__(self, sending: Codec[Any], receiving: Codec[Any], take: Callable[[int, Any], None]) -> None:
+    def __init__(
+        self,
+        sending: Codec[Any],
+        receiving: Codec[Any],
+        take: Callable[[int, Any], None],
+        secrets: Secrets | None = None,
+    ) -> None:
         """`take` gets a rank and a record. The record is None at the end, or if a line is none of ours."""
         self._sending, self._receiving, self._take = sending, receiving, take
+        self.secrets = secrets or Secrets((), {})
         self._partial, self._unsent = bytearray(), bytearray()
         self._transport: asyncio.Transport
         self._inward: Callable[[bytes], bytes] = bytes
@@ -33,6 +41,8 @@ class Connection(asyncio.Protocol):
         """The records of one turn of the loop go together."""
         if not self._unsent:
             asyncio.get_running_loop().call_soon(self.flush)
+        if isinstance(record, messages.QUOTING_TESTS):
+            record = self.secrets.hide(record)
         self._unsent += messages.line(rank, self._sending.encode(record))
 
     def flush(self) -> None:

@@ -136,6 +136,7 @@ class Forwarder(Inbox):
                 self._cut.add(worker)
                 gap = f"\n[... {end - start - 2 * half} bytes are only on that node, in {worker.task.log} ...]\n"
                 content += os.fsencode(gap) + os.pread(file.fileno(), half, end - half)
+        content = self._connection.secrets.hide_bytes(content)
         self._connection.send(Output(base64.b64encode(content).decode()), worker.task.rank or 0)
 
 

@@ -186,6 +186,11 @@ Report = Union[Clock, Note, Lost, Answer, Evidence, FromRank]
 ORDERS: Codec[Order] = Codec(Order)
 REPORTS: Codec[Report] = Codec(Report)
 NO_RANK = -1
+# A node takes its secrets out of these, since node 0 may not know them and the link is not encrypted.
+QUOTING_TESTS = (
+    *(Note, Looked, GangEnded, Stack, DeviceLog, Raising, Discarded, Failing, Finished, SessionEnded),
+    *(child_entries.Born, child_entries.Ended, child_entries.TaskFailed),
+)
 
 
 def line(rank: int, record: bytes) -> bytes:
