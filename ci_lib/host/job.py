@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import os
 import random
@@ -14,7 +15,7 @@ from pathlib import Path
 
 from ci_lib.devices import gates
 from ci_lib.devices.families import CPU
-from ci_lib.host import files, provenance, results
+from ci_lib.host import files, provenance, redaction, results
 from ci_lib.host.cancellation import Cancellation, Cancelled
 from ci_lib.host.executors import Executor
 from ci_lib.host.results import new_run_name
@@ -30,6 +31,7 @@ from ci_lib.model.suite import Cell, Debug, JobSpec, Shard, Suite
 from ci_lib.platforms.variables import GITLAB, ci_job
 from ci_lib.reports.console import open_console
 from ci_lib.reports.failure_text import selector
+from ci_lib.runner import environment
 
 FALLBACK_CELL = f"{CPU.name}-{CPU.backend}-fallback"
 
@@ -81,21 +83,23 @@ def execute(request: Request, run: Run) -> JobRecord:
     durations = _durations(request, run)
     folder = results.new_job_folder(run.results, run.name, name)
     axes = request.cell.axes if request.cell else {}
+    secrets = environment.secrets(request.suite)
+    rerun, only = secrets.hide((request.rerun, () if request.is_filtered else request.only or None))
     header = JobStarted(
-        FORMAT, run.name, request.suite.name, time.time(), cell, axes, request.shard, run.seed, request.rerun
+        FORMAT, run.name, request.suite.name, time.time(), cell, axes, request.shard, run.seed, rerun
     )
-    only = () if request.is_filtered else request.only or None
     paths = tuple(_from_root(path, run.root) for path in request.paths)
     header = provenance.added_to(header, run.root)
     job = _JobOutput(replace(header, only=only, is_step=request.is_step, paths=paths), folder, run)
+    executor = functools.partial(redaction.run_redacted, secrets, request.executor)
     try:
         spec = _spec(request, run, folder, durations)
         if request.suite.records_passes:
             from ci_lib.host.recording import with_passes  # SQLite is slow to import
 
-            events = with_passes(request.executor, spec, run.stop, run.results, run.passes, cell)
+            events = with_passes(executor, spec, run.stop, run.results, run.passes, cell)
         else:
-            events = request.executor(spec, run.stop)
+            events = executor(spec, run.stop)
         job.follow(_after_failures(events, request.failures))
     finally:
         job.close()
@@ -124,7 +128,10 @@ def join(request: Request, run: Run, nodes: Nodes) -> Iterator[Event]:
         run.results, run.name, f"{slug(request.suite.name, 60)}.node{nodes.index}"
     )
     try:
-        for event in request.executor(replace(_spec(request, run, folder, {}), nodes=nodes), run.stop):
+        spec = replace(_spec(request, run, folder, {}), nodes=nodes)
+        for event in redaction.run_redacted(
+            environment.secrets(spec.suite), request.executor, spec, run.stop
+        ):
             if isinstance(event, Learned):
                 _remember_imports(request.suite.name, event, run)
             yield event

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ci_lib.containers.mirrors import without_logins
+from ci_lib.host import redaction
 from ci_lib.host.cancellation import Cancellation, Cancelled
 from ci_lib.linux import guard
 from ci_lib.linux.shell import STRICT_SHELL_THERE
@@ -21,6 +22,7 @@ from ci_lib.model import references
 from ci_lib.model.errors import CiLibError, Exit
 from ci_lib.model.events import Note
 from ci_lib.model.pipeline import HostedSuite
+from ci_lib.model.secrets import Secrets
 from ci_lib.model.suite import JobSpec
 from ci_lib.model.text import ending, headline
 from ci_lib.runner import environment
@@ -37,7 +39,7 @@ class SetupError(CiLibError):
 
     def __init__(self, command: str, how: str, last_lines: Iterable[str]) -> None:
         summary = f"the setup command `{headline(command, 100)}` {how}"
-        super().__init__("\n".join([summary, *(line[:500] for line in last_lines)]))
+        super().__init__("\n".join([summary, *last_lines]))
         self.how = how
 
 
@@ -65,7 +67,8 @@ def set_up(
         + " >&9"
     )
     for text in hosted.setup:
-        shown, reported = without_logins(text), list[dict[str, str]]()
+        secrets = Secrets(spec.suite.secret_names, {**os.environ, **exported})
+        shown, reported = secrets.hide(without_logins(text)), list[dict[str, str]]()
         yield Note(f"setup: {shown}")
         script = [references.as_export(environment.stated(spec))]
         script += ["exec 9>&1", report, f"trap {shlex.quote(report)} EXIT"] * hosted.keep_exports
@@ -82,15 +85,18 @@ def set_up(
                     if variables.startswith(" {"):
                         reported.append(json.loads(variables))
                     if said or not variables:
-                        tail.append(without_logins(said))
+                        tail.append(without_logins(secrets.hide(said)))
                         print(tail[-1], file=log)
                 code = 0 if is_late.is_set() or stop.fault else command.wait()
+        changed = reported[-1].items() - reported[0].items() if reported else ()
+        exported.update({name: value for name, value in changed if name not in _SHELLS_OWN})
+        secrets = Secrets(spec.suite.secret_names, exported)  # the command may have shown what it exports
+        redaction.redact_logs(secrets, spec.results)
         if stop.fault:
             raise Cancelled
         if code or is_late.is_set():
-            raise SetupError(shown, ending(code) if code else f"timed out after {limit:g} s", tail)
-        changed = reported[-1].items() - reported[0].items() if reported else ()
-        exported.update({name: value for name, value in changed if name not in _SHELLS_OWN})
+            how = ending(code) if code else f"timed out after {limit:g} s"
+            raise SetupError(shown, how, (secrets.hide(line)[:500] for line in tail))
     return exported
 
 

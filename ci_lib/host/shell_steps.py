@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import IO
 
 from ci_lib.host import setup_commands
 from ci_lib.host.cancellation import Cancellation
@@ -26,11 +27,12 @@ from ci_lib.model.suite import JobSpec
 from ci_lib.model.text import ending, headline
 from ci_lib.model.workflows import variables_of
 from ci_lib.reports.failure_text import printable
+from ci_lib.runner import environment
 from ci_lib.runner.gangs.logs import Log
 
 DEFAULT_SECONDS = 3600  # as on GitLab
 _LOG = "logs/commands.log"
-_EXCERPT = 8000
+_EXCERPT, _MOST_SHOWN = 8000, 64_000
 
 
 def run_commands(step: Step, spec: JobSpec, stop: Cancellation) -> Iterator[Event]:
@@ -86,6 +88,7 @@ def _script(step: Step, spec: JobSpec) -> str:
 
 def _run(step: Step, spec: JobSpec, log: Log, limit: float, stop: Cancellation) -> int | None:
     """The exit code, or None if the time ran out."""
+    secrets = environment.secrets(spec.suite)
     with open(log.path, "ab") as output:
         process = subprocess.Popen(
             guard.command(strict_shell(_script(step, spec))),
@@ -96,11 +99,24 @@ def _run(step: Step, spec: JobSpec, log: Log, limit: float, stop: Cancellation) 
             start_new_session=True,
         )
     deadline, code = time.monotonic() + limit, None
-    with stop.handled_by(lambda _: None), process:  # leaving closes the guard's input, and waits for it
+    # Leaving closes the guard's input, and waits for it.
+    with stop.handled_by(lambda _: None), process, open(log.path, "rb") as reader:
         while code is None and not stop.fault and time.monotonic() < deadline:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 code = process.wait(0.2)
             with contextlib.suppress(OSError):
-                for line in log.new_lines():
-                    print(printable(line), flush=True)
+                for line in _new_lines(reader, has_ended=code is not None):
+                    print(printable(secrets.hide(line)), flush=True)
     return code
+
+
+def _new_lines(reader: IO[bytes], has_ended: bool) -> list[str]:
+    """Returns only whole lines, since half of a secret would not be recognised. Of a flood it returns the end."""
+    start, end = reader.tell(), os.fstat(reader.fileno()).st_size
+    is_flood = end - start > _MOST_SHOWN
+    reader.seek(end - _MOST_SHOWN if is_flood else start)
+    lines = reader.read(end - reader.tell()).splitlines(keepends=True)
+    if lines and not has_ended and not lines[-1].endswith((b"\n", b"\r")):
+        reader.seek(start if len(lines) == 1 else end - len(lines[-1]))
+        lines.pop()
+    return [line.rstrip(b"\r\n").decode(errors="backslashreplace") for line in lines[1 if is_flood else 0 :]]

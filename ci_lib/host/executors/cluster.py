@@ -36,6 +36,7 @@ from ci_lib.model.pipeline import Cluster
 from ci_lib.model.plan import Job
 from ci_lib.model.slugs import slug
 from ci_lib.model.suite import JobSpec
+from ci_lib.model.text import headline
 from ci_lib.pipeline import axes
 from ci_lib.platforms.scripts import USE_CANN
 
@@ -148,7 +149,7 @@ def _events(streams: _Streams, cluster: Cluster, spec: JobSpec, stop: Cancellati
             is_output, text = line
             has_begun |= is_output
             if not is_output:
-                yield Note(said := text.decode(errors="replace").rstrip()[:1000])
+                yield Note(said := headline(text.decode(errors="replace"), 1000))
             elif text.strip() == RESULTS_MARK:
                 results.seek(0)
                 archives.unpack(results, Path(spec.results))

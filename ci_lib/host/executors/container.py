@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import signal
@@ -13,6 +14,7 @@ from pathlib import Path
 
 from ci_lib.containers.container import PROJECT, RESULTS, Container
 from ci_lib.containers.streams import STDOUT
+from ci_lib.host import redaction
 from ci_lib.host.cancellation import Cancellation
 from ci_lib.host.executors import container_setup, local
 from ci_lib.host.executors.container_setup import ContainerJob
@@ -22,6 +24,7 @@ from ci_lib.model.errors import InfrastructureError, UsageError
 from ci_lib.model.events import Event, Note, Started
 from ci_lib.model.ipc.gang_files import RECORD_VARIABLE
 from ci_lib.model.results.records import Verdict
+from ci_lib.model.secrets import Secrets
 from ci_lib.model.suite import SPECS, JobSpec
 from ci_lib.model.text import clip, ending
 
@@ -47,7 +50,11 @@ def run_contained(contained: ContainerJob, shell: str, spec: JobSpec, stop: Canc
         try:
             exported = yield from container_setup.set_up(inside, contained, spec, stop)
             env = {**container_setup.variables(contained, spec), **exported}
-            for event in _run(inside, contained.python, env, spec, inner, stop):
+            # The job knows the caller's secrets, but not those that `setup` has exported.
+            secrets = Secrets(spec.suite.secret_names, exported)
+            stack.callback(redaction.redact_logs, secrets, spec.results)  # once they have been fetched
+            run = functools.partial(_run, inside, contained.python, env, inner)
+            for event in redaction.run_redacted(secrets, run, spec, stop):
                 if isinstance(event, Started):
                     held.show(event.test)
                 if isinstance(event, Verdict) and event.outcome.is_bad:
@@ -85,7 +92,7 @@ def _as_seen_inside(spec: JobSpec) -> JobSpec:
 
 
 def _run(
-    inside: Container, python: str, env: dict[str, str], spec: JobSpec, inner: JobSpec, stop: Cancellation
+    inside: Container, python: str, env: dict[str, str], inner: JobSpec, spec: JobSpec, stop: Cancellation
 ) -> Iterator[Event]:
     runner = inside.start(boot.command(python, "ci_lib.runner.main"), env)
     runner.stream.send(SPECS.encode(inner))

@@ -13,14 +13,16 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 
+from ci_lib.host import redaction
 from ci_lib.host.cancellation import Cancellation
 from ci_lib.linux import boot, liveness
 from ci_lib.linux.processes import KILL_SECONDS
 from ci_lib.model.errors import InfrastructureError, UsageError
 from ci_lib.model.events import EVENTS, Event, Note
 from ci_lib.model.pipeline import HostedSuite
+from ci_lib.model.secrets import Secrets
 from ci_lib.model.suite import SPECS, JobSpec
-from ci_lib.model.text import clip, ending
+from ci_lib.model.text import clip, ending, headline
 
 
 def choose_python(named: str | None, environ: Mapping[str, str] | None = None) -> str:
@@ -59,7 +61,11 @@ def set_up_and_run(
             environ.get("PATH") != os.environ.get("PATH") and not named
         ):  # as when an environment was activated
             python = choose_python(None, environ)
-    yield from run_here(python, spec, stop, environ)
+    # The job knows the caller's secrets, but not those that `setup` has exported.
+    exported = Secrets(spec.suite.secret_names, dict(environ.items() - os.environ.items()))
+    yield from redaction.run_redacted(
+        exported, functools.partial(run_here, python, environ=environ), spec, stop
+    )
 
 
 def run_here(
@@ -132,4 +138,4 @@ def decode(line: bytes) -> Event:
     try:
         return EVENTS.decode(line)
     except ValueError:
-        return Note(line.decode(errors="replace").rstrip()[:1000])
+        return Note(headline(line.decode(errors="replace"), 1000))

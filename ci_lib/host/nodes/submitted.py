@@ -18,6 +18,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from ci_lib.host import redaction
 from ci_lib.host.cancellation import Cancellation, Cancelled
 from ci_lib.host.executors import local
 from ci_lib.host.nodes import places
@@ -32,6 +33,7 @@ from ci_lib.model.events import EVENTS, Event, Fault, fault_of
 from ci_lib.model.ipc.codec import Codec, replacing_folder
 from ci_lib.model.pipeline import HostedSuite
 from ci_lib.model.suite import JobSpec
+from ci_lib.runner import environment
 
 PROJECT = "project"  # within the archive, beside this package
 RESULTS_MARK = b"#"  # begins each line of the results' archive. One with nothing after it is the last.
@@ -100,7 +102,9 @@ def _run(hosted: HostedSuite, spec: JobSpec, stop: Cancellation) -> Iterator[Eve
             f"{places.host_name()} has no folder {spec.root}. Give the cluster `copy_project: true`, "
             "or run from a folder that its nodes share."
         )
-    yield from local.set_up_and_run(sys.executable, None, hosted, "", spec, stop)
+    # Secrets are taken out before anything leaves this node, since a pod's output is kept in its log.
+    run = functools.partial(local.set_up_and_run, sys.executable, None, hosted, "")
+    yield from redaction.run_redacted(environment.secrets(spec.suite), run, spec, stop)
 
 
 def _follow(submission: Submission, spec: JobSpec, place: Place, stop: Cancellation) -> None:
