@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from ci_lib.containers import contexts, engine, registries
+from ci_lib.containers import buildkit, contexts, engine, registries
 from ci_lib.containers.engine import Api, failing_to, patiently
 from ci_lib.containers.mirrors import mirrors_for
 from ci_lib.containers.recipes import DOCKERFILE, Recipe
@@ -41,7 +41,6 @@ class Build:
         needs_command = recipe.dockerfile.needs_buildkit and not engine.is_podman(self._api)
         builder = self._with_command if needs_command else self._with_sdk
         with tempfile.TemporaryFile() as context:
-            contexts.pack({**recipe.files, **self._mirrors.files}, context)
             try:
                 with failing_to(f"build {recipe.tag}"):
                     for line in builder(context):
@@ -62,6 +61,7 @@ class Build:
                     self._api.remove_image(layer)
 
     def _with_sdk(self, context: IO[bytes]) -> Iterator[str]:
+        contexts.pack({**self._recipe.files, **self._mirrors.files}, context)
         build = functools.partial(
             self._api.build,
             fileobj=context,
@@ -99,19 +99,20 @@ class Build:
                 "Install that, with its buildx plugin."
             )
         with tempfile.TemporaryDirectory() as folder:
-            result = Path(folder, "image")
+            result, dockerfile = Path(folder, "image"), Path(folder, "Dockerfile")
+            inputs = buildkit.inputs_for(self._recipe, self._mirrors)
+            dockerfile.write_text(inputs.dockerfile, "utf-8")
+            contexts.pack({**self._recipe.files, **self._mirrors.files, DOCKERFILE: dockerfile}, context)
             command = ["docker", "build", "--progress=plain", f"--file={DOCKERFILE}", f"--iidfile={result}"]
-            # By name alone: anyone on the host can read a command line.
-            command += [f"--build-arg={name}" for name in self._mirrors.arguments]
-            command += [f"--build-arg={name}={value}" for name, value in self._recipe.arguments.items()]
+            command += [f"--build-arg={name}={value}" for name, value in inputs.arguments.items()]
             command += [f"--network={self._mirrors.network}"] * bool(self._mirrors.network)
             command += [f"--platform={self._platform}"] * bool(self._platform)
             process = subprocess.Popen(
-                [*command, "-"],
+                [*command, *inputs.flags, "-"],
                 stdin=context,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                env={**os.environ, **self._mirrors.arguments, "DOCKER_BUILDKIT": "1"},
+                env={**os.environ, **inputs.env, "DOCKER_BUILDKIT": "1"},
                 errors="replace",
             )
             output = process.stdout or ()

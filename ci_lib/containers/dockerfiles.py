@@ -17,6 +17,10 @@ _BUILDKIT_ONLY = re.compile(
       | \$\{?(TARGET|BUILD)(PLATFORM|OS|ARCH|VARIANT)\b""",
     re.IGNORECASE | re.MULTILINE | re.VERBOSE,
 )
+_INSTRUCTION = re.compile(r"[ \t]*#.*\n?|(?:.*\\[ \t]*\n(?:[ \t]*(?:#.*)?\n)*)*.*\n?")
+_HERE_DOCUMENT = re.compile(r"""(?<!<)<<-?["']?([A-Za-z_]\w*)""")
+_GAP = r"(?:[ \t]|\\[ \t]*\n(?:[ \t]*(?:#.*)?\n)*)+"
+_RUN = re.compile(rf"([ \t]*RUN)((?:{_GAP}--[^\s\\]+)*{_GAP})", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -49,8 +53,35 @@ def read(text: str) -> Dockerfile:
     )
 
 
-def last_stage(text: str) -> str:
-    return re.split(r"(?im)^\s*FROM\s", text)[-1]
+def sourcing_secret(text: str, secret: str) -> str:
+    """Returns a Dockerfile in which each RUN first reads this BuildKit secret, which is a shell script."""
+    source = f". /run/secrets/{secret}"
+
+    def rewrite(instruction: str) -> str:
+        if not (run := _RUN.match(instruction)):
+            return instruction
+        command = instruction[run.end() :]
+        if re.match(r'\[\s*"', command):
+            command = json.dumps(["sh", "-c", f'{source}; exec "$@"', "sh"])[:-1] + ", " + command[1:]
+        elif command.startswith("<<"):  # the document is the script, perhaps for another interpreter
+            command = re.sub(r"\A(.*\n)(?!#!)", rf"\1{source}\n", command)
+        else:
+            command = f"{source}; {command}"
+        return f"{run[1]} --mount=type=secret,id={secret},mode=0444{run[2]}{command}"
+
+    return "".join(map(rewrite, _instructions(text)))
+
+
+def _instructions(text: str) -> Iterator[str]:
+    """Divides the text into instructions, each with its continued lines and its here-documents."""
+    start = 0
+    while (found := _INSTRUCTION.match(text, start)) and found[0]:
+        end = found.end()
+        for word in () if found[0].lstrip().startswith("#") else _HERE_DOCUMENT.findall(found[0]):
+            closing = re.compile(rf"^\t*{word}$\n?", re.MULTILINE).search(text, end)
+            end = closing.end() if closing else end
+        yield text[start:end]
+        start = end
 
 
 def _words(text: str) -> list[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import shlex
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ _PIP = ("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL", "PIP_TRUSTED_HOST", "PIP_NO_INDE
 # Docker gives these to every build, and keeps them out of its history.
 _PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy")
 _LOGIN = re.compile(r"(?<=://)[^/\s]+(?=@)")
+_LOGIN_IN_SETTING = re.compile(r"(?:(?<!\S)|(?<=://))([^/\s]+)@")  # a proxy may be named with no scheme
 
 
 @dataclass(frozen=True)
@@ -25,8 +27,23 @@ class Mirrors:
     @property
     def secrets(self) -> set[str]:
         """The password of each URL, or its user where that is a token."""
-        found = {login.split(":", 1)[-1] for login in _LOGIN.findall(" ".join(self.arguments.values()))}
+        found = {
+            login.split(":", 1)[-1] for login in _LOGIN_IN_SETTING.findall(" ".join(self.arguments.values()))
+        }
         return {spelling for secret in found if secret for spelling in (secret, unquote(secret))}
+
+    @property
+    def public_arguments(self) -> dict[str, str]:
+        return {name: _LOGIN_IN_SETTING.sub("", value) for name, value in self.arguments.items()}
+
+    @property
+    def login_script(self) -> str:
+        """This script gives the logins back to those public arguments that a build's step can see."""
+        return "".join(
+            f'[ "${{{name}-}}" != {shlex.quote(public)} ] || export {name}={shlex.quote(self.arguments[name])}\n'
+            for name, public in self.public_arguments.items()
+            if public != self.arguments[name]
+        )
 
     def masked(self, text: str) -> str:
         for secret in self.secrets:

@@ -18,12 +18,13 @@ CARRIED_PASSES = f"{REPORT}/{PASSES}"  # from the default branch to merge reques
 UPLOAD_SECONDS = 300
 
 # -I keeps the tests' PYTHONPATH, and any ci_lib folder in the checkout, out of our own process.
+# The source may hold a token, so pip does not get it on its command line.
 # GitLab's runners up to 19.0 turn every exit code into 1, but for that of an `exit`.
 INSTALL = f"""\
 : "${{CI_LIB_SOURCE:?set it to the path or git URL of ci-lib}}"
 ci_lib_home=$(mktemp -d)
 "${{CI_LIB_PYTHON:-python3}}" -I -m venv "$ci_lib_home"
-"$ci_lib_home/bin/python" -I -m pip install --quiet "$CI_LIB_SOURCE" || {{
+printf '%s\\n' "$CI_LIB_SOURCE" | "$ci_lib_home/bin/python" -I -m pip install --quiet -r /dev/stdin || {{
   echo "Cannot install ci-lib. If its project is private, that must allow this project's token."
   exit {Exit.INFRASTRUCTURE:d}
 }}

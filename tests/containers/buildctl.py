@@ -11,6 +11,7 @@ parser.add_argument("command", choices=["build"])
 parser.add_argument("--frontend", choices=["dockerfile.v0"], required=True)
 parser.add_argument("--progress")
 parser.add_argument("--output")
+parser.add_argument("--secret", action="append", default=[])
 for flag in ("--local", "--opt"):
     parser.add_argument(flag, action="append", type=lambda text: text.split("=", 1))
 args = parser.parse_args()
@@ -21,6 +22,7 @@ build = [*docker, "build", "--progress=plain", "--network=none", f"--platform={o
 build += [
     f"--build-arg={name[10:]}={value}" for name, value in options.items() if name.startswith("build-arg:")
 ]
+build += [f"--secret={secret}" for secret in args.secret]
 build += ["--pull"] * (options.get("image-resolve-mode") == "pull")
 build += ["--file", f"{folders['dockerfile']}/{options['filename']}", folders["context"]]
 output = dict(part.split("=", 1) for part in args.output.split(",")) if args.output else {}

@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import functools
+import hashlib
 import http.server
 import json
 import os
@@ -230,6 +231,28 @@ def test_a_lab_s_index_is_used_and_its_password_is_nowhere(project, lab):
     assert "http://****@127.0.0.1" in ran.output
     written = [path.read_text() for path in project.folder.glob("ci-results/*/*/*.*")]
     assert "hunter2" not in json.dumps([ran.output, written, histories(lab)])
+
+
+@pytest.mark.skipif(IS_PODMAN, reason="it needs Docker's BuildKit")
+@pytest.mark.parametrize("tool", ["buildctl", "docker"])
+def test_buildkit_s_steps_get_a_login_that_is_on_no_command_line(project, lab, tool):
+    real = {"buildctl": REPOSITORY / "tests/containers/buildctl.py", "docker": "/usr/bin/docker"}[tool]
+    project.write(f"bin/{tool}", f'#!/bin/sh\necho "$@" >>$SCRATCH/words\nexec {real} "$@"').chmod(0o755)
+    # A digest, since the steps' own text is in the history.
+    index, proxy = "http://me:hunter2'$x@mirror.invalid/simple", "me:hunter3@proxy.invalid:1"
+    digest = hashlib.md5(f"{index} {proxy}\n".encode()).hexdigest()
+    check = f"echo $PIP_INDEX_URL $HTTP_PROXY | md5sum | grep {digest}"
+    steps = ["ARG PIP_INDEX_URL", f"RUN --mount=type=tmpfs,target=/t \\\n  {check}", "USER 4321"]
+    steps += [f"RUN {json.dumps(['sh', '-c', check])}", f"FROM {lab.base}", 'RUN test -z "$PIP_INDEX_URL"']
+    write_image(project, "\n".join([*steps, "COPY --from=0 /etc/passwd /copy"]), registry=lab.registry)
+    env = {"PIP_INDEX_URL": index, "HTTP_PROXY": proxy, "PATH": f"{project.folder}/bin:/usr/bin"}
+    env["CI_LIB_BUILD_NETWORK"] = "none"
+    ran = project.run(
+        *BUILD, "--push", env={**env, "BUILDKIT_HOST": lab.address if tool == "buildctl" else ""}
+    )
+    words = (project.scratch / "words").read_text()
+    assert (ran.code, "PIP_INDEX_URL=http://mirror.invalid/simple" in words) == (0, True)
+    assert "hunter" not in json.dumps([ran.output, words, histories(lab), lab.api.df()])
 
 
 def test_an_image_whose_history_shows_a_password_is_not_kept(project, lab):

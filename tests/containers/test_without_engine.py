@@ -130,6 +130,24 @@ def test_buildkit_is_used_only_where_it_is_needed(text, needs):
     assert dockerfiles.read(text).needs_buildkit == needs
 
 
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("run a \\\n# why\n  run b\n", "run MOUNT SOURCE; a \\\n# why\n  run b\n"),
+        (
+            "# RUN a \\\nRUN \\\n --network=none [ -f a ]",
+            "# RUN a \\\nRUN MOUNT \\\n --network=none SOURCE; [ -f a ]",
+        ),
+        ("RUN <<END\nrun a\nEND\nRUN b", "RUN MOUNT <<END\nSOURCE\nrun a\nEND\nRUN MOUNT SOURCE; b"),
+        ("RUN <<END\n#!/bin/perl\nEND\n", "RUN MOUNT <<END\n#!/bin/perl\nEND\n"),
+        ("COPY <<'END' /a\nRUN a\nEND\n\n", "COPY <<'END' /a\nRUN a\nEND\n\n"),
+    ],
+)
+def test_only_run_instructions_read_the_secret(text, expected):
+    rewritten = dockerfiles.sourcing_secret(text, "s").replace(". /run/secrets/s", "SOURCE")
+    assert rewritten.replace("--mount=type=secret,id=s,mode=0444", "MOUNT") == expected
+
+
 def test_a_proxy_reaches_every_build_and_its_password_no_log():
     mirrors = mirrors_for([], {"HTTPS_PROXY": "http://me:p%40ss@proxy", "PIP_INDEX_URL": "unasked"})
     assert list(mirrors.arguments) == ["HTTPS_PROXY"]
