@@ -23,7 +23,7 @@ stages:
       : "${CI_LIB_SOURCE:?set it to the path or git URL of ci-lib}"
       ci_lib_home=$(mktemp -d)
       "${CI_LIB_PYTHON:-python3}" -I -m venv "$ci_lib_home"
-      "$ci_lib_home/bin/python" -I -m pip install --quiet "$CI_LIB_SOURCE" || {
+      printf '%s\n' "$CI_LIB_SOURCE" | "$ci_lib_home/bin/python" -I -m pip install --quiet -r /dev/stdin || {
         echo "Cannot install ci-lib. If its project is private, that must allow this project's token."
         exit 3
       }
@@ -78,7 +78,7 @@ stages:
       : "${CI_LIB_SOURCE:?set it to the path or git URL of ci-lib}"
       ci_lib_home=$(mktemp -d)
       "${CI_LIB_PYTHON:-python3}" -I -m venv "$ci_lib_home"
-      "$ci_lib_home/bin/python" -I -m pip install --quiet "$CI_LIB_SOURCE" || {
+      printf '%s\n' "$CI_LIB_SOURCE" | "$ci_lib_home/bin/python" -I -m pip install --quiet -r /dev/stdin || {
         echo "Cannot install ci-lib. If its project is private, that must allow this project's token."
         exit 3
       }

@@ -65,7 +65,7 @@ jobs:
           : "${CI_LIB_SOURCE:?set it to the path or git URL of ci-lib}"
           ci_lib_home=$(mktemp -d)
           "${CI_LIB_PYTHON:-python3}" -I -m venv "$ci_lib_home"
-          "$ci_lib_home/bin/python" -I -m pip install --quiet "$CI_LIB_SOURCE" || {
+          printf '%s\n' "$CI_LIB_SOURCE" | "$ci_lib_home/bin/python" -I -m pip install --quiet -r /dev/stdin || {
             echo "Cannot install ci-lib. If its project is private, that must allow this project's token."
             exit 3
           }
@@ -137,7 +137,7 @@ jobs:
           : "${CI_LIB_SOURCE:?set it to the path or git URL of ci-lib}"
           ci_lib_home=$(mktemp -d)
           "${CI_LIB_PYTHON:-python3}" -I -m venv "$ci_lib_home"
-          "$ci_lib_home/bin/python" -I -m pip install --quiet "$CI_LIB_SOURCE" || {
+          printf '%s\n' "$CI_LIB_SOURCE" | "$ci_lib_home/bin/python" -I -m pip install --quiet -r /dev/stdin || {
             echo "Cannot install ci-lib. If its project is private, that must allow this project's token."
             exit 3
           }
@@ -194,7 +194,7 @@ jobs:
           : "${CI_LIB_SOURCE:?set it to the path or git URL of ci-lib}"
           ci_lib_home=$(mktemp -d)
           "${CI_LIB_PYTHON:-python3}" -I -m venv "$ci_lib_home"
-          "$ci_lib_home/bin/python" -I -m pip install --quiet "$CI_LIB_SOURCE" || {
+          printf '%s\n' "$CI_LIB_SOURCE" | "$ci_lib_home/bin/python" -I -m pip install --quiet -r /dev/stdin || {
             echo "Cannot install ci-lib. If its project is private, that must allow this project's token."
             exit 3
           }
@@ -261,7 +261,7 @@ jobs:
           : "${CI_LIB_SOURCE:?set it to the path or git URL of ci-lib}"
           ci_lib_home=$(mktemp -d)
           "${CI_LIB_PYTHON:-python3}" -I -m venv "$ci_lib_home"
-          "$ci_lib_home/bin/python" -I -m pip install --quiet "$CI_LIB_SOURCE" || {
+          printf '%s\n' "$CI_LIB_SOURCE" | "$ci_lib_home/bin/python" -I -m pip install --quiet -r /dev/stdin || {
             echo "Cannot install ci-lib. If its project is private, that must allow this project's token."
             exit 3
           }

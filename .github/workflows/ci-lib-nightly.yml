@@ -76,7 +76,7 @@ jobs:
           : "${CI_LIB_SOURCE:?set it to the path or git URL of ci-lib}"
           ci_lib_home=$(mktemp -d)
           "${CI_LIB_PYTHON:-python3}" -I -m venv "$ci_lib_home"
-          "$ci_lib_home/bin/python" -I -m pip install --quiet "$CI_LIB_SOURCE" || {
+          printf '%s\n' "$CI_LIB_SOURCE" | "$ci_lib_home/bin/python" -I -m pip install --quiet -r /dev/stdin || {
             echo "Cannot install ci-lib. If its project is private, that must allow this project's token."
             exit 3
           }
@@ -133,7 +133,7 @@ jobs:
           : "${CI_LIB_SOURCE:?set it to the path or git URL of ci-lib}"
           ci_lib_home=$(mktemp -d)
           "${CI_LIB_PYTHON:-python3}" -I -m venv "$ci_lib_home"
-          "$ci_lib_home/bin/python" -I -m pip install --quiet "$CI_LIB_SOURCE" || {
+          printf '%s\n' "$CI_LIB_SOURCE" | "$ci_lib_home/bin/python" -I -m pip install --quiet -r /dev/stdin || {
             echo "Cannot install ci-lib. If its project is private, that must allow this project's token."
             exit 3
           }
@@ -186,7 +186,7 @@ jobs:
           : "${CI_LIB_SOURCE:?set it to the path or git URL of ci-lib}"
           ci_lib_home=$(mktemp -d)
           "${CI_LIB_PYTHON:-python3}" -I -m venv "$ci_lib_home"
-          "$ci_lib_home/bin/python" -I -m pip install --quiet "$CI_LIB_SOURCE" || {
+          printf '%s\n' "$CI_LIB_SOURCE" | "$ci_lib_home/bin/python" -I -m pip install --quiet -r /dev/stdin || {
             echo "Cannot install ci-lib. If its project is private, that must allow this project's token."
             exit 3
           }
@@ -253,7 +253,7 @@ jobs:
           : "${CI_LIB_SOURCE:?set it to the path or git URL of ci-lib}"
           ci_lib_home=$(mktemp -d)
           "${CI_LIB_PYTHON:-python3}" -I -m venv "$ci_lib_home"
-          "$ci_lib_home/bin/python" -I -m pip install --quiet "$CI_LIB_SOURCE" || {
+          printf '%s\n' "$CI_LIB_SOURCE" | "$ci_lib_home/bin/python" -I -m pip install --quiet -r /dev/stdin || {
             echo "Cannot install ci-lib. If its project is private, that must allow this project's token."
             exit 3
           }
@@ -320,7 +320,7 @@ jobs:
           : "${CI_LIB_SOURCE:?set it to the path or git URL of ci-lib}"
           ci_lib_home=$(mktemp -d)
           "${CI_LIB_PYTHON:-python3}" -I -m venv "$ci_lib_home"
-          "$ci_lib_home/bin/python" -I -m pip install --quiet "$CI_LIB_SOURCE" || {
+          printf '%s\n' "$CI_LIB_SOURCE" | "$ci_lib_home/bin/python" -I -m pip install --quiet -r /dev/stdin || {
             echo "Cannot install ci-lib. If its project is private, that must allow this project's token."
             exit 3
           }
@@ -387,7 +387,7 @@ jobs:
           : "${CI_LIB_SOURCE:?set it to the path or git URL of ci-lib}"
           ci_lib_home=$(mktemp -d)
           "${CI_LIB_PYTHON:-python3}" -I -m venv "$ci_lib_home"
-          "$ci_lib_home/bin/python" -I -m pip install --quiet "$CI_LIB_SOURCE" || {
+          printf '%s\n' "$CI_LIB_SOURCE" | "$ci_lib_home/bin/python" -I -m pip install --quiet -r /dev/stdin || {
             echo "Cannot install ci-lib. If its project is private, that must allow this project's token."
             exit 3
           }
@@ -454,7 +454,7 @@ jobs:
           : "${CI_LIB_SOURCE:?set it to the path or git URL of ci-lib}"
           ci_lib_home=$(mktemp -d)
           "${CI_LIB_PYTHON:-python3}" -I -m venv "$ci_lib_home"
-          "$ci_lib_home/bin/python" -I -m pip install --quiet "$CI_LIB_SOURCE" || {
+          printf '%s\n' "$CI_LIB_SOURCE" | "$ci_lib_home/bin/python" -I -m pip install --quiet -r /dev/stdin || {
             echo "Cannot install ci-lib. If its project is private, that must allow this project's token."
             exit 3
           }
@@ -521,7 +521,7 @@ jobs:
           : "${CI_LIB_SOURCE:?set it to the path or git URL of ci-lib}"
           ci_lib_home=$(mktemp -d)
           "${CI_LIB_PYTHON:-python3}" -I -m venv "$ci_lib_home"
-          "$ci_lib_home/bin/python" -I -m pip install --quiet "$CI_LIB_SOURCE" || {
+          printf '%s\n' "$CI_LIB_SOURCE" | "$ci_lib_home/bin/python" -I -m pip install --quiet -r /dev/stdin || {
             echo "Cannot install ci-lib. If its project is private, that must allow this project's token."
             exit 3
           }
@@ -588,7 +588,7 @@ jobs:
           : "${CI_LIB_SOURCE:?set it to the path or git URL of ci-lib}"
           ci_lib_home=$(mktemp -d)
           "${CI_LIB_PYTHON:-python3}" -I -m venv "$ci_lib_home"
-          "$ci_lib_home/bin/python" -I -m pip install --quiet "$CI_LIB_SOURCE" || {
+          printf '%s\n' "$CI_LIB_SOURCE" | "$ci_lib_home/bin/python" -I -m pip install --quiet -r /dev/stdin || {
             echo "Cannot install ci-lib. If its project is private, that must allow this project's token."
             exit 3
           }
@@ -655,7 +655,7 @@ jobs:
           : "${CI_LIB_SOURCE:?set it to the path or git URL of ci-lib}"
           ci_lib_home=$(mktemp -d)
           "${CI_LIB_PYTHON:-python3}" -I -m venv "$ci_lib_home"
-          "$ci_lib_home/bin/python" -I -m pip install --quiet "$CI_LIB_SOURCE" || {
+          printf '%s\n' "$CI_LIB_SOURCE" | "$ci_lib_home/bin/python" -I -m pip install --quiet -r /dev/stdin || {
             echo "Cannot install ci-lib. If its project is private, that must allow this project's token."
             exit 3
           }
@@ -722,7 +722,7 @@ jobs:
           : "${CI_LIB_SOURCE:?set it to the path or git URL of ci-lib}"
           ci_lib_home=$(mktemp -d)
           "${CI_LIB_PYTHON:-python3}" -I -m venv "$ci_lib_home"
-          "$ci_lib_home/bin/python" -I -m pip install --quiet "$CI_LIB_SOURCE" || {
+          printf '%s\n' "$CI_LIB_SOURCE" | "$ci_lib_home/bin/python" -I -m pip install --quiet -r /dev/stdin || {
             echo "Cannot install ci-lib. If its project is private, that must allow this project's token."
             exit 3
           }
@@ -789,7 +789,7 @@ jobs:
           : "${CI_LIB_SOURCE:?set it to the path or git URL of ci-lib}"
           ci_lib_home=$(mktemp -d)
           "${CI_LIB_PYTHON:-python3}" -I -m venv "$ci_lib_home"
-          "$ci_lib_home/bin/python" -I -m pip install --quiet "$CI_LIB_SOURCE" || {
+          printf '%s\n' "$CI_LIB_SOURCE" | "$ci_lib_home/bin/python" -I -m pip install --quiet -r /dev/stdin || {
             echo "Cannot install ci-lib. If its project is private, that must allow this project's token."
             exit 3
           }
@@ -858,7 +858,7 @@ jobs:
           : "${CI_LIB_SOURCE:?set it to the path or git URL of ci-lib}"
           ci_lib_home=$(mktemp -d)
           "${CI_LIB_PYTHON:-python3}" -I -m venv "$ci_lib_home"
-          "$ci_lib_home/bin/python" -I -m pip install --quiet "$CI_LIB_SOURCE" || {
+          printf '%s\n' "$CI_LIB_SOURCE" | "$ci_lib_home/bin/python" -I -m pip install --quiet -r /dev/stdin || {
             echo "Cannot install ci-lib. If its project is private, that must allow this project's token."
             exit 3
           }
@@ -929,7 +929,7 @@ jobs:
           : "${CI_LIB_SOURCE:?set it to the path or git URL of ci-lib}"
           ci_lib_home=$(mktemp -d)
           "${CI_LIB_PYTHON:-python3}" -I -m venv "$ci_lib_home"
-          "$ci_lib_home/bin/python" -I -m pip install --quiet "$CI_LIB_SOURCE" || {
+          printf '%s\n' "$CI_LIB_SOURCE" | "$ci_lib_home/bin/python" -I -m pip install --quiet -r /dev/stdin || {
             echo "Cannot install ci-lib. If its project is private, that must allow this project's token."
             exit 3
           }
@@ -1013,7 +1013,7 @@ jobs:
           : "${CI_LIB_SOURCE:?set it to the path or git URL of ci-lib}"
           ci_lib_home=$(mktemp -d)
           "${CI_LIB_PYTHON:-python3}" -I -m venv "$ci_lib_home"
-          "$ci_lib_home/bin/python" -I -m pip install --quiet "$CI_LIB_SOURCE" || {
+          printf '%s\n' "$CI_LIB_SOURCE" | "$ci_lib_home/bin/python" -I -m pip install --quiet -r /dev/stdin || {
             echo "Cannot install ci-lib. If its project is private, that must allow this project's token."
             exit 3
           }
