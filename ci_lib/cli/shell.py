@@ -10,6 +10,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Generator, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -52,7 +53,8 @@ def run(args: argparse.Namespace) -> int:
     try:
         with stop.on_signals(), contextlib.ExitStack() as stack:
             results = stack.enter_context(tempfile.TemporaryDirectory())
-            spec = JobSpec(job.hosted.suite, str(pipeline.root), results, 0, job.cell)
+            suite = replace(job.hosted.suite, secret_names=pipeline.secret_names)
+            spec = JobSpec(suite, str(pipeline.root), results, 0, job.cell)
             inside, _ = _telling(container_setup.prepare(contained, spec, stack))
             env = {"PYTEST_PLUGINS": "ci_lib.pytest_plugin", **container_setup.variables(contained, spec)}
             try:
