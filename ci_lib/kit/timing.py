@@ -15,13 +15,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ci_lib.kit import baselines
 from ci_lib.kit.rank_exchange import RankExchange
-from ci_lib.linux import clock
+from ci_lib.linux import baselines, clock
 from ci_lib.model.ipc.gang_files import CELL_VARIABLE, RECORD_VARIABLE
 from ci_lib.model.results.timings import as_property
-
-FILE_VARIABLE = "CI_LIB_BASELINES"
 
 
 def figure_of(rounds_by_rank: Iterable[Sequence[float]]) -> float:
@@ -33,10 +30,11 @@ class Stopwatch:
     def __init__(self, item: pytest.Item, notes: RankExchange, device: torch.device, backend: str) -> None:
         self._item, self._notes, self._device = item, notes, device
         self._cell = os.environ.get(CELL_VARIABLE) or f"{backend}-{_name_of(device)}"
-        named = os.environ.get(FILE_VARIABLE)
+        named = os.environ.get(baselines.FILE_VARIABLE)
         self._file: Path = (
             item.config.invocation_params.dir / named if named else item.path.with_name("baselines.json")
         )
+        self._expects_baselines = bool(named) or self._file.exists()
         self._names: set[str] = set()
 
     def __call__(
@@ -55,11 +53,13 @@ class Stopwatch:
         if not isinstance(name, str) or not name or name in self._names:
             raise ValueError(f"Give each figure of a test a name of its own, not {name!r}.")
         self._names.add(name)
-        is_recording, key = _is_recording(), baselines.Key(self._cell, self._test(), name)
+        is_recording = _is_recording()
+        key = baselines.Key(self._cell, self._test(), name, baselines.this_processor())
 
         # Rank 0's reading counts, so that the ranks agree while another job rewrites the file.
         call = f"stopwatch({name!r}, warmup={warmup}, rounds={rounds})"
-        baseline = self._notes.exchange(call, baselines.look_up(self._file, key))[0]
+        reading = baselines.look_up(self._file, key), self._expects_baselines
+        baseline, is_expected = self._notes.exchange(call, reading)[0]
         # Recording would add to the figures. Under plain pytest there is none.
         recording = sys.modules.get("ci_lib.worker.patches.collectives")
         with recording.paused() if recording else contextlib.nullcontext():
@@ -70,11 +70,15 @@ class Stopwatch:
         if is_recording:
             if self._notes.rank == 0:
                 baselines.record(self._file, key, seconds)
+                baselines.log_for_caller(self._file, key, seconds)
         elif baseline is None:
-            warnings.warn(
-                f"No baseline for {name} in cell {key.cell}. {RECORD_VARIABLE}=1 records one in {self._file}.",
-                stacklevel=2,
+            text = (
+                f"No baseline for {name} in cell {key.cell} on {key.processor}. "
+                f"{RECORD_VARIABLE}=1 records one in {self._file}."
             )
+            if is_expected:  # a new version or runner must not end the comparison unseen
+                raise AssertionError(text)
+            warnings.warn(text, stacklevel=2)
         elif seconds > baseline * (1 + tolerance):
             raise AssertionError(
                 f"{name} took {seconds * 1000:.4g} ms, {seconds / baseline:.2f} times its baseline of "

@@ -9,7 +9,7 @@ import pytest
 from ci_lib.decisions.selection.blobs import Blobs
 from ci_lib.host import passes
 from ci_lib.host.results import read_durations
-from ci_lib.kit import baselines
+from ci_lib.linux import baselines
 from ci_lib.model.events import EVENTS
 from ci_lib.model.gates import Gate
 from ci_lib.model.pipeline import Mount

@@ -7,14 +7,14 @@ import sys
 
 import pytest
 
-from ci_lib.kit.baselines import BaselineError, Key, look_up, record
+from ci_lib.linux.baselines import BaselineError, Key, look_up, record
 from tests.support import PATIENCE
 
 KEY = Key("cell", "test", "figure")
 WRITER = """
 import os, sys
 from pathlib import Path
-from ci_lib.kit.baselines import Key, look_up, record
+from ci_lib.linux.baselines import Key, look_up, record
 
 path, children = Path(sys.argv[1]), []
 for job in range(4):
@@ -46,6 +46,18 @@ def test_the_text_is_sorted_with_a_line_for_each_figure(tmp_path):
     assert path.stat().st_mode & 0o777 == 0o664
     assert list(path.parent.iterdir()) == [path]
     assert look_up(path, Key("another cell", "test", "figure")) is None
+
+
+def test_each_processor_has_figures_of_its_own(tmp_path):
+    path = tmp_path / "baselines.json"
+    fast, slow = (Key("cell", "test", "figure", processor) for processor in ("fast", "slow"))
+    path.write_text(holding(5))  # it names no processor, so any may use it
+    assert [look_up(path, key) for key in (fast, slow)] == [5, 5]
+    record(path, slow, 9)
+    assert [look_up(path, key) for key in (fast, slow)] == [None, 9]
+    record(path, fast, 1)
+    assert [look_up(path, key) for key in (fast, slow)] == [1, 9]
+    assert list(json.loads(path.read_text())["seconds"]) == ["cell", "cell on fast"]
 
 
 @pytest.mark.parametrize(

@@ -189,7 +189,7 @@ def test_warm_up_and_stray_rounds_do_not_count(stopwatch):
 
 
 def test_without_a_baseline(stopwatch):
-    with pytest.warns(UserWarning, match="No baseline for step in cell"):
+    with pytest.raises(AssertionError, match="No baseline for step in cell"):
         stopwatch("step", lambda: None)
     with pytest.raises(ValueError, match="a name of its own"):
         stopwatch("step", lambda: None)

@@ -12,7 +12,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ci_lib.model.ipc.codec import Codec
+
 FORMAT_VERSION = 1
+FILE_VARIABLE = "CI_LIB_BASELINES"
+# In a copy of the project, these name that copy and a log of the recordings, which the caller replays.
+COPY_VARIABLE, LOG_VARIABLE, LOG = "CI_LIB_PROJECT_COPY", "CI_LIB_BASELINE_LOG", "baselines.jsonl"
 
 
 class BaselineError(Exception):
@@ -24,11 +29,67 @@ class Key:
     cell: str
     test: str
     figure: str
+    processor: str = ""
+
+
+@dataclass(frozen=True)
+class Recording:
+    file: str  # from the project's root, or absolute if it is outside the project
+    key: Key
+    seconds: float
+
+
+_RECORDINGS: Codec[Recording] = Codec(Recording)
+
+
+def this_processor() -> str:
+    """Returns its model. Arm's have only numbers, for the maker and the part."""
+    lines = Path("/proc/cpuinfo").read_text(errors="replace").splitlines()
+    fields = (line.partition(":") for line in lines)
+    names = ("model name", "CPU implementer", "CPU part")
+    return " ".join(
+        dict.fromkeys(" ".join(value.split()) for name, _, value in fields if name.strip() in names)
+    )
 
 
 def look_up(path: Path, key: Key) -> float | None:
-    seconds: float | None = _load(path).get(key.cell, {}).get(key.test, {}).get(key.figure)
+    document = _load(path)
+    seconds: float | None = (
+        document["seconds"].get(_cell(document, key), {}).get(key.test, {}).get(key.figure)
+    )
     return seconds
+
+
+def _cell(document: Any, key: Key) -> str:
+    """A cell's own name belongs to the first processor that has recorded in it."""
+    first = document.get("processors", {}).get(key.cell, key.processor)
+    return key.cell if first == key.processor else f"{key.cell} on {key.processor}"
+
+
+def log_for_caller(path: Path, key: Key, seconds: float) -> None:
+    if log := os.environ.get(LOG_VARIABLE):
+        path, root = path.resolve(), Path(os.environ[COPY_VARIABLE]).resolve()
+        file = path.relative_to(root) if path.is_relative_to(root) else path
+        with open(log, "ab", buffering=0) as lines:
+            lines.write(_RECORDINGS.encode(Recording(str(file), key, seconds)))
+
+
+def replay(log: Path, root: Path) -> set[Path]:
+    """Records each figure of the log by itself, so that other jobs' figures stay. Returns the files outside `root`."""
+    outside = set()
+    for line in log.read_bytes().splitlines() if log.exists() else ():
+        try:
+            recording = _RECORDINGS.decode(line)
+        except ValueError:
+            raise BaselineError(
+                f"{log} is damaged, so not all baselines were kept. Record them again."
+            ) from None
+        file = Path(recording.file)
+        if file.is_absolute() or ".." in file.parts:
+            outside.add(file)
+        else:
+            record(root / file, recording.key, recording.seconds)
+    return outside
 
 
 def record(path: Path, key: Key, seconds: float) -> None:
@@ -39,9 +100,11 @@ def record(path: Path, key: Key, seconds: float) -> None:
         folder = os.open(path.parent, os.O_RDONLY)
         try:
             fcntl.flock(folder, fcntl.LOCK_EX)
-            cells = _load(path)
-            cells.setdefault(key.cell, {}).setdefault(key.test, {})[key.figure] = float(f"{seconds:.4g}")
-            document = {"format": FORMAT_VERSION, "seconds": cells}
+            document = _load(path)
+            if key.processor:
+                document.setdefault("processors", {}).setdefault(key.cell, key.processor)
+            tests = document["seconds"].setdefault(_cell(document, key), {})
+            tests.setdefault(key.test, {})[key.figure] = float(f"{seconds:.4g}")
             _replace(path, json.dumps(document, indent=2, sort_keys=True) + "\n")
         finally:
             os.close(folder)
@@ -55,7 +118,7 @@ def _load(path: Path) -> Any:
     try:
         return _parse(path.read_text(encoding="utf-8-sig"))
     except FileNotFoundError:
-        return {}
+        return {"format": FORMAT_VERSION, "seconds": {}}
     except OSError as error:
         raise BaselineError(
             f"Cannot read {path}: {error.strerror}. Correct it, or name another file."
@@ -72,10 +135,12 @@ def _parse(text: str) -> Any:
     version = document.get("format") if isinstance(document, dict) else None
     if version != FORMAT_VERSION:
         raise ValueError(f"its format is {version!r}, and this ci-lib reads format {FORMAT_VERSION}")
-    if document.keys() != {"format", "seconds"}:
-        raise ValueError('it must have the keys "format" and "seconds", and no others')
+    if document.keys() - {"processors"} != {"format", "seconds"}:
+        raise ValueError('it must have the keys "format" and "seconds", and no other but "processors"')
+    if not isinstance(document.get("processors", {}), dict):
+        raise ValueError("processors is not a mapping")
     _check(document["seconds"], ["seconds"])
-    return document["seconds"]
+    return document
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
