@@ -76,6 +76,13 @@ class Container:
         with failing_to("copy files into the container"):
             self._api.put_archive(self._name, "/", archive.sealed())
 
+    def put_stamp(self, path: str) -> None:
+        """Makes an empty folder, whose time of change is the present on the engine's own clock."""
+        with tempfile.TemporaryFile() as file:
+            archive = Archive(file)
+            archive.add_folder(path)
+            self.put(archive)
+
     def fetch(self, path: str, folder: Path) -> None:
         with tempfile.TemporaryFile() as file:
             with failing_to("copy the logs out of the container"):

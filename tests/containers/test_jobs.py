@@ -12,9 +12,10 @@ import pytest
 from ci_lib.containers import container
 from ci_lib.devices import families
 from ci_lib.devices.container_access import access_to
+from ci_lib.linux import baselines
 from ci_lib.model.hardware.devices import Device
 from tests.containers.lab import OLD_STACK, Relay, said, write_pipeline
-from tests.support import missing, wait_until
+from tests.support import leaks, missing, wait_until
 
 pytestmark = pytest.mark.xdist_group("containers")
 
@@ -62,8 +63,50 @@ def test_test_runs_in_any_image_and_leaves_the_tree_alone(project, lab):
     assert f"--image {OLD_STACK}" in ran.output
     assert {entry.name for entry in project.folder.iterdir()} == {"helper.py", "test_a.py", "ci-results"}
     assert (project.folder / "helper.py").read_text() == "VALUE = 1"
-    (kept,) = project.folder.glob("ci-results/*/*/files/*/d/f")
+    (kept,) = project.folder.glob("ci-results/*/*/files/project/d/f")
+    assert (kept.parent.parent / "helper.py").read_text() == "VALUE = 2"
+    assert {entry.name for entry in kept.parent.parent.iterdir()} == {"d", "helper.py"}
     assert kept.stat().st_uid == os.getuid()
+
+
+def test_baselines_reach_the_project_beside_those_of_other_jobs(project, lab):
+    test = """
+        import os, time, pytest
+
+        @pytest.mark.ranks(1)
+        def test_a(stopwatch):
+            stopwatch("step", lambda: None, tolerance=1e6)
+            print("timed", flush=True)
+            while os.environ.get("WAIT") and not os.path.exists("/gate/go"):
+                open("/gate/timed", "w").close()
+                time.sleep(0.02)
+        """
+    project.write("tests/test_a.py", test)
+    write_pipeline(project, OLD_STACK, tests="tests", pass_env="WAIT", mounts=f"{project.scratch}:/gate")
+    file = project.folder / "lab/times.json"
+    env = {"CI_LIB_BASELINES": str(file)}
+    run = project.start(*RUN, env={**env, "CI_LIB_RECORD_BASELINES": "1", "WAIT": "1"})
+    wait_until(lambda: (project.scratch / "timed").exists() or run.poll() is not None)
+    baselines.record(file, baselines.Key("other", "test", "figure"), 1)
+    (project.scratch / "go").touch()
+    assert project.finish(run).code == 0
+    cells = json.loads(file.read_text())["seconds"]
+    assert {cell: list(tests) for cell, tests in cells.items()} == {
+        "other": ["test"],
+        "cpu": ["../tests/test_a.py::test_a (world size 1)"],
+    }
+    assert project.run(*RUN, env=env).code == 0  # it would fail without its baseline
+    lost = project.run(*RUN, env={"CI_LIB_BASELINES": "/tmp/times.json", "CI_LIB_RECORD_BASELINES": "1"})
+    assert (lost.code, "are lost with the container" in lost.output) == (2, True)
+
+
+def test_secrets_do_not_leave_a_container(project, lab):
+    suite = {"setup": "echo $A $B; export MADE=zq7$((6 * 7))made", "keep_exports": True, "pass_env": "B"}
+    env = {"A": "{env:MINE}", "C": "{env:MADE}"}
+    write_pipeline(project, lab.base, command="echo $A $B $C; false", env=env, **suite)
+    ran = project.run(*RUN, env={"MINE": "zq7mine", "B": "zq7passed"})
+    assert "{env:MINE} {env:B} {env:MADE}" in ran.output
+    assert leaks(project, "zq7mine", "zq7passed", "zq742") == []
 
 
 def test_a_container_is_unprivileged_and_shares_no_file_with_the_caller(project, lab):

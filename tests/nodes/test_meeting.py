@@ -13,7 +13,7 @@ import pytest
 
 from ci_lib.host.nodes.link import DATA, Link, LinkError
 from tests.nodes.hosts import TOKEN
-from tests.support import PATIENCE, REPOSITORY, wait_until
+from tests.support import PATIENCE, REPOSITORY, leaks, wait_until
 
 HOLD = 'touch "$SCRATCH/began"; until [ -e "$SCRATCH/go" ]; do sleep 0.02; done'
 
@@ -42,6 +42,14 @@ def connect(hosts):
             return socket.create_connection(("127.0.0.1", hosts.port), PATIENCE)
 
     return wait_until(attempt, "node 0 to listen")
+
+
+def test_a_node_hides_a_secret_that_only_it_knows(pair):
+    suite = "{command: 'echo $KEY; test $RANK = 0', ranks: 2, pass_env: KEY}"
+    pair.write("pipelines/ci.yml", f"{{version: 1, suites: {{s: {suite}}}}}")
+    ran = pair.finish([pair.start_one(index, "run", "s", env={"KEY": f"zq7key{index}"}) for index in (0, 1)])
+    assert (ran.code, "{env:KEY}" in ran.output) == (1, True)
+    assert [leaks(host, "zq7key") for host in pair] == [[], []]
 
 
 def test_commands_span_three_nodes_and_only_node_0_has_results(make_hosts):

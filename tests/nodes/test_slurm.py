@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from tests.nodes.hosts import Hosts
-from tests.support import missing, wait_until
+from tests.support import leaks, missing, wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("slurm")]
 
@@ -117,6 +117,34 @@ def test_a_suite_with_two_nodes(login):
     [log] = login.folder.glob("ci-results/*/s/logs/*test_fails.rank3.log")
     assert log.read_text() == "on npu2 ready\n"
     assert (login.folder / "weights.txt").read_text() == "trained"
+
+
+def test_what_is_written_on_any_node_comes_back_and_no_secret_does(login):
+    test = """
+        import os, pathlib, pytest
+
+        @pytest.mark.ranks(2)
+        def test_a(world, stopwatch):
+            stopwatch("step", lambda: None)
+            print(os.environ["KEY"])
+            pathlib.Path("output").write_text(f"rank {world.rank}")
+            (world.workdir / "left").write_text(f"rank {world.rank}")
+            assert world.rank == 0, os.environ["KEY"]
+        """
+    login.write("test_kept.py", test)
+    # Each node has a value that the others do not know.
+    setup = {"setup": "export OWN=zq7-$SLURMD_NODENAME; touch built", "keep_exports": True}
+    pipeline(login, {"tests": "test_kept.py", "env": {"KEY": "{env:OWN}"}, **setup})
+    ran = login.run("run", "s", env={"CI_LIB_RECORD_BASELINES": "1"})
+    assert (ran.code, "{env:OWN}" in ran.cases["test_a"].message) == (1, True)
+    assert leaks(login, "zq7-npu") == []
+    assert "test_kept.py::test_a (world size 2)" in (login.folder / "baselines.json").read_text()
+    [job] = {log.parent.parent for log in login.folder.glob("ci-results/*/s/logs/*test_kept*")}
+    for rank, folder in enumerate([job, job / "node1"]):
+        kept = {
+            path.name: path.read_text() for path in folder.glob("files/*/*") if path.name != "baselines.json"
+        }
+        assert kept == dict.fromkeys(("output", "left"), f"rank {rank}")
 
 
 def test_under_srun_no_flag_is_needed(slurm, login):

@@ -24,7 +24,7 @@ from typing import IO
 
 from ci_lib.containers import archives
 from ci_lib.host.cancellation import Cancellation, Cancelled
-from ci_lib.host.executors import container_setup, images, kubernetes, local
+from ci_lib.host.executors import container_setup, copied_project, images, kubernetes, local
 from ci_lib.host.nodes import places, submitted
 from ci_lib.host.nodes.link import in_background
 from ci_lib.host.nodes.submitted import RESULTS_MARK, SUBMISSIONS, Submission
@@ -64,6 +64,7 @@ def submit(job: Job, registry: str, python: str | None, spec: JobSpec, stop: Can
         else:
             commands, address = [[*_srun(cluster, spec, values), *program]], ""
         env = container_setup.callers_variables(job.hosted, spec) if cluster.pod else {}
+        env |= copied_project.baseline_variables(spec)
         hosted = replace(job.hosted, default=None)
         submission = Submission(
             spec, hosted, secrets.token_hex(32), secrets.choice(places.PORTS), address, env
@@ -72,6 +73,11 @@ def submit(job: Job, registry: str, python: str | None, spec: JobSpec, stop: Can
             contextlib.closing(_Streams(commands, archive, SUBMISSIONS.encode(submission)))
         )
         yield from _events(streams, cluster, spec, stop)
+    yield from copied_project.notes_on_written(spec)
+    if (outside := copied_project.record_baselines(spec)) and cluster.pod:
+        yield Note(
+            f"{min(outside)} was recorded in a pod, and is kept only if it is on a volume", warning=True
+        )
 
 
 def _placeholders(job: Job, cluster: Cluster, registry: str, spec: JobSpec) -> dict[str, str]:

@@ -12,22 +12,23 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from ci_lib.containers.container import PROJECT, RESULTS, Container
+from ci_lib.containers.container import PROJECT, RESULTS, TOP, Container
 from ci_lib.containers.streams import STDOUT
 from ci_lib.host import redaction
 from ci_lib.host.cancellation import Cancellation
-from ci_lib.host.executors import container_setup, local
+from ci_lib.host.executors import container_setup, copied_project, local
 from ci_lib.host.executors.container_setup import ContainerJob
 from ci_lib.host.setup_commands import SetupError
-from ci_lib.linux import boot
+from ci_lib.linux import baselines, boot
 from ci_lib.model.errors import InfrastructureError, UsageError
 from ci_lib.model.events import Event, Note, Started
-from ci_lib.model.ipc.gang_files import RECORD_VARIABLE
 from ci_lib.model.results.records import Verdict
 from ci_lib.model.secrets import Secrets
 from ci_lib.model.suite import SPECS, JobSpec
 from ci_lib.model.text import clip, ending
 
+_STAMP = f"{TOP}/tests-began"
+_BASELINE_LOG = {baselines.COPY_VARIABLE: PROJECT, baselines.LOG_VARIABLE: f"{RESULTS}/{baselines.LOG}"}
 _OUT_OF_MEMORY = (
     "the container ran out of memory, and the kernel killed a process in it\n"
     "Run fewer tests at once, with the suite's `jobs`, or give the engine more memory."
@@ -40,16 +41,13 @@ def run_contained(contained: ContainerJob, shell: str, spec: JobSpec, stop: Canc
         raise UsageError(
             f"a container's rank cannot have the terminal. Debug in `{shell or 'docker run -it'}` instead."
         )
-    is_recording = container_setup.variables(contained, spec).get(RECORD_VARIABLE) == "1"
-    if is_recording and all(mount.read_only for mount in contained.hosted.mounts):
-        remedy = "Add the folder of the baselines to the suite's `mounts`, or run with --here."
-        yield Note(f"baselines that are recorded in a container are lost with it. {remedy}", warning=True)
     inner, has_failed = _as_seen_inside(spec), False
     with contextlib.ExitStack() as stack:
         inside, held = yield from container_setup.prepare(contained, spec, stack)
         try:
             exported = yield from container_setup.set_up(inside, contained, spec, stop)
-            env = {**container_setup.variables(contained, spec), **exported}
+            inside.put_stamp(_STAMP)  # newer files are the tests', and not `setup`'s
+            env = {**container_setup.variables(contained, spec), **exported, **_BASELINE_LOG}
             # The job knows the caller's secrets, but not those that `setup` has exported.
             secrets = Secrets(spec.suite.secret_names, exported)
             stack.callback(redaction.redact_logs, secrets, spec.results)  # once they have been fetched
@@ -67,15 +65,35 @@ def run_contained(contained: ContainerJob, shell: str, spec: JobSpec, stop: Canc
             is_memory = False
             with contextlib.suppress(InfrastructureError):
                 is_memory = inside.ran_out_of_memory()
-                inside.fetch(RESULTS, Path(spec.results))
+                yield from _bring_back(inside, contained, spec)
             if not is_memory:
                 raise
             raise InfrastructureError(_OUT_OF_MEMORY) from None
-        container_setup.fetch_results(inside, contained, spec)
+        yield from _bring_back(inside, contained, spec)
         if has_failed and shell:
             yield Note(f"for a shell in this cell: {shell}")
         if has_failed and inside.ran_out_of_memory():
             raise InfrastructureError(_OUT_OF_MEMORY)
+
+
+def _bring_back(inside: Container, contained: ContainerJob, spec: JobSpec) -> Iterator[Note]:
+    keep = boot.command(contained.python, "ci_lib.linux.project_copy")
+    try:
+        keeping = inside.start([*keep, PROJECT, RESULTS, _STAMP, *contained.hosted.artifacts], {})
+        complaints = [line for _, line in keeping.stream.lines()]
+    finally:  # a container that can start no process still has its logs
+        inside.fetch(RESULTS, Path(spec.results))
+    yield from copied_project.notes_on_written(spec)
+    mounted = [mount.target for mount in contained.hosted.mounts]
+    for file in copied_project.record_baselines(spec):
+        if not any(map(file.is_relative_to, mounted)):
+            raise UsageError(
+                f"the baselines in {file} are lost with the container. Name a file in the project, "
+                "or in one of the suite's `mounts`."
+            )
+    if inside.exit_code(keeping):
+        said = b"".join(complaints[-1:]).decode(errors="replace")
+        raise InfrastructureError(f"could not keep the files that the tests wrote in the container: {said}")
 
 
 def _as_seen_inside(spec: JobSpec) -> JobSpec:

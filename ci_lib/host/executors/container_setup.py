@@ -19,7 +19,7 @@ from ci_lib.devices.family import Family
 from ci_lib.devices.holders import user_name
 from ci_lib.host import setup_commands
 from ci_lib.host.cancellation import Cancellation
-from ci_lib.host.executors import images
+from ci_lib.host.executors import copied_project, images
 from ci_lib.host.results import DEFAULT_BASE
 from ci_lib.linux import boot, locks
 from ci_lib.model import references
@@ -135,7 +135,7 @@ def callers_variables(hosted: HostedSuite, spec: JobSpec) -> dict[str, str]:
     passed = {name: os.environ[name] for name in hosted.pass_env if name in os.environ}
     for name in references.names_in(spec.suite.values_of_env):
         passed[references.CALLERS_PREFIX + name] = os.environ.get(name, "")
-    return passed
+    return {**passed, **copied_project.baseline_variables(spec)}
 
 
 def _family(contained: ContainerJob, spec: JobSpec) -> Family:

@@ -11,7 +11,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from ci_lib.host import redaction
 from ci_lib.host.cancellation import Cancellation
@@ -43,7 +43,13 @@ def choose_python(named: str | None, environ: Mapping[str, str] | None = None) -
 
 
 def set_up_and_run(
-    python: str, named: str | None, hosted: HostedSuite, note: str, spec: JobSpec, stop: Cancellation
+    python: str,
+    named: str | None,
+    hosted: HostedSuite,
+    note: str,
+    spec: JobSpec,
+    stop: Cancellation,
+    after_setup: Callable[[], None] = lambda: None,
 ) -> Iterator[Event]:
     if note:
         yield Note(note, warning=True)
@@ -61,6 +67,7 @@ def set_up_and_run(
             environ.get("PATH") != os.environ.get("PATH") and not named
         ):  # as when an environment was activated
             python = choose_python(None, environ)
+    after_setup()
     # The job knows the caller's secrets, but not those that `setup` has exported.
     exported = Secrets(spec.suite.secret_names, dict(environ.items() - os.environ.items()))
     yield from redaction.run_redacted(

@@ -49,7 +49,14 @@ class JobOver:
     exit_code: int = 0
 
 
-Control = Union[Hello, Goodbye, BeginJob, JobOver]
+@dataclass(frozen=True)
+class KeptFiles:
+    """From a node of a submitted job, whose own results are about to be removed: more of their archive."""
+
+    base64: str
+
+
+Control = Union[Hello, Goodbye, BeginJob, JobOver, KeptFiles]
 CONTROLS: Codec[Control] = Codec(Control)
 
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 from ci_lib.host.cancellation import Cancellation
 from ci_lib.host.executors import Executor
 from ci_lib.host.nodes import places
-from ci_lib.host.nodes.control import CONTROLS, BeginJob, Control, Goodbye, Hello, JobOver
+from ci_lib.host.nodes.control import CONTROLS, BeginJob, Control, Goodbye, Hello, JobOver, KeptFiles
 from ci_lib.host.nodes.link import CONTROL, Link, LinkError, in_background, pass_on, shut
 from ci_lib.host.nodes.places import Place
 from ci_lib.linux.interfaces import interface_of
@@ -24,6 +24,7 @@ from ci_lib.model.errors import Exit
 from ci_lib.model.events import Event, Fault, Note
 from ci_lib.model.nodes import Node, NodeError, Nodes, difference
 from ci_lib.model.suite import JobSpec
+from ci_lib.runner import environment
 from ci_lib.runner.nodes import messages
 
 _MOST_UNPROVEN = 128  # connections at once; a newer one pushes the oldest out
@@ -59,8 +60,16 @@ class _Member:
 
 
 class FirstNode:
-    def __init__(self, place: Place, token: str, facts: Mapping[str, str], wait: float) -> None:
-        """It listens from now on. `wait` is the time that the others have to come."""
+    def __init__(
+        self,
+        place: Place,
+        token: str,
+        facts: Mapping[str, str],
+        wait: float,
+        keep: Callable[[int, KeptFiles], None] = lambda *_: None,
+    ) -> None:
+        """It listens from now on. `wait` is the time that the others have to come. `keep` takes a node's number."""
+        self._keep = keep
         self._place, self._token, self._facts, self._wait = place, token, facts, wait
         self._deadline = time.monotonic() + wait
         self._changed = threading.Condition()
@@ -82,7 +91,8 @@ class FirstNode:
             self._before_supervisor = stop
             stack.callback(self._hear_supervisor)
             for event in executor(replace(spec, nodes=self._begin(spec, stack)), stop):
-                self._fault = self._fault or (event.message if isinstance(event, Fault) else "")
+                if isinstance(event, Fault) and not self._fault:  # the other nodes will show it
+                    self._fault = environment.secrets(spec.suite).hide(event.message)
                 yield event
         yield from self._refusal_notes()
 
@@ -236,9 +246,11 @@ class FirstNode:
             for kind, payload in frames:
                 if kind != CONTROL:
                     member.deliver(payload)
-                elif isinstance(over := CONTROLS.decode(payload), JobOver):
-                    why = over.message or "its supervisor has ended"
-                    member.end_job(f"{member.node}: {why}", over.exit_code or Exit.INFRASTRUCTURE)
+                elif isinstance(message := CONTROLS.decode(payload), KeptFiles):
+                    self._keep(member.node.index, message)
+                elif isinstance(message, JobOver):
+                    why = message.message or "its supervisor has ended"
+                    member.end_job(f"{member.node}: {why}", message.exit_code or Exit.INFRASTRUCTURE)
                     with self._changed:
                         self._changed.notify_all()
         except (LinkError, ValueError) as error:

@@ -7,11 +7,11 @@ import functools
 import queue
 import socket
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from ci_lib.host.cancellation import Cancellation, Cancelled
 from ci_lib.host.nodes import places
-from ci_lib.host.nodes.control import CONTROLS, BeginJob, Goodbye, Hello, JobOver
+from ci_lib.host.nodes.control import CONTROLS, BeginJob, Goodbye, Hello, JobOver, KeptFiles
 from ci_lib.host.nodes.link import CONTROL, Link, LinkError, WrongToken, in_background, pass_on
 from ci_lib.host.nodes.places import Place
 from ci_lib.linux.interfaces import interface_of
@@ -23,7 +23,13 @@ RunJob = Callable[[BeginJob, Nodes], Iterator[Event]]
 
 
 def follow(
-    place: Place, token: str, facts: Mapping[str, str], wait: float, run_job: RunJob, stop: Cancellation
+    place: Place,
+    token: str,
+    facts: Mapping[str, str],
+    wait: float,
+    run_job: RunJob,
+    stop: Cancellation,
+    kept_files: Callable[[], Iterable[KeptFiles]] = tuple,
 ) -> Goodbye:
     """Returns node 0's last word, or what has happened instead."""
     with (
@@ -42,6 +48,8 @@ def follow(
                 fault = _first_fault(run_job, begin, nodes) or stop.fault
             passing.join()
             ours.close()
+            for part in kept_files():
+                link.send(CONTROL, CONTROLS.encode(part))
             link.send(
                 CONTROL, CONTROLS.encode(JobOver(fault.message, fault.exit_code) if fault else JobOver())
             )

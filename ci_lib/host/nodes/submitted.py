@@ -14,20 +14,21 @@ import sys
 import tarfile
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from ci_lib.containers import archives
 from ci_lib.host import redaction
 from ci_lib.host.cancellation import Cancellation, Cancelled
 from ci_lib.host.executors import local
 from ci_lib.host.nodes import places
-from ci_lib.host.nodes.control import facts_of
+from ci_lib.host.nodes.control import KeptFiles, facts_of
 from ci_lib.host.nodes.first_node import FirstNode
 from ci_lib.host.nodes.link import in_background
 from ci_lib.host.nodes.other_node import follow
 from ci_lib.host.nodes.places import Claim, Place
-from ci_lib.linux import artifacts, liveness
+from ci_lib.linux import artifacts, baselines, liveness, project_copy
 from ci_lib.model.errors import CiLibError, Exit, UsageError
 from ci_lib.model.events import EVENTS, Event, Fault, fault_of
 from ci_lib.model.ipc.codec import Codec, replacing_folder
@@ -82,6 +83,10 @@ def main(folder: str) -> None:
     os.environ.update(submission.env)
     root, results = Path(folder, PROJECT), Path(folder, "results")
     results.mkdir()
+    if root.exists():
+        os.environ.update(
+            {baselines.COPY_VARIABLE: str(root), baselines.LOG_VARIABLE: str(results / baselines.LOG)}
+        )
     spec = replace(
         submission.spec, root=str(root) if root.exists() else submission.spec.root, results=str(results)
     )
@@ -103,11 +108,29 @@ def _run(hosted: HostedSuite, spec: JobSpec, stop: Cancellation) -> Iterator[Eve
             "or run from a folder that its nodes share."
         )
     # Secrets are taken out before anything leaves this node, since a pod's output is kept in its log.
-    run = functools.partial(local.set_up_and_run, sys.executable, None, hosted, "")
+    run = functools.partial(
+        local.set_up_and_run, sys.executable, None, hosted, "", after_setup=_stamp(spec).touch
+    )
     yield from redaction.run_redacted(environment.secrets(spec.suite), run, spec, stop)
 
 
+def _stamp(spec: JobSpec) -> Path:
+    return Path(spec.results).with_name("tests-began")
+
+
+def _keep_written(submission: Submission, spec: JobSpec, patterns: Sequence[str]) -> None:
+    if spec.root == submission.spec.root:  # a shared folder, where files stay
+        artifacts.pack(spec.root, spec.results, patterns)
+    else:
+        project_copy.keep_written(spec.root, spec.results, str(_stamp(spec)), patterns)
+
+
 def _follow(submission: Submission, spec: JobSpec, place: Place, stop: Cancellation) -> None:
+    def kept_files() -> Iterator[KeptFiles]:
+        _keep_written(submission, spec, ())
+        if any(path.is_file() and path.stat().st_size for path in Path(spec.results).rglob("*")):
+            yield from (KeptFiles(part.decode()) for part in _packed(spec.results))
+
     facts = facts_of(place, Path(spec.root))
     goodbye = follow(
         place,
@@ -116,13 +139,18 @@ def _follow(submission: Submission, spec: JobSpec, place: Place, stop: Cancellat
         _NODE_WAIT,
         lambda _, nodes: _run(submission.hosted, replace(spec, nodes=nodes), stop),
         stop,
+        kept_files,
     )
     if goodbye.message and stop.fault != _CALLED_OFF:
         print(f"node {place.index}: {goodbye.message}", file=sys.stderr)
 
 
 def _lead(submission: Submission, spec: JobSpec, place: Place, stop: Cancellation) -> None:
-    first = FirstNode(place, submission.token, facts_of(place, Path(spec.root)), _NODE_WAIT)
+    def keep(index: int, part: KeptFiles) -> None:
+        with Path(spec.results, f"node{index}.tar.gz").open("ab") as archive:
+            archive.write(base64.b64decode(part.base64))
+
+    first = FirstNode(place, submission.token, facts_of(place, Path(spec.root)), _NODE_WAIT, keep)
     to_theirs = [
         replacing_folder(spec.results, submission.spec.results),
         replacing_folder(spec.root, submission.spec.root),
@@ -149,18 +177,34 @@ def _lead(submission: Submission, spec: JobSpec, place: Place, stop: Cancellatio
             if stop.fault and stop.fault != _CALLED_OFF:
                 tell(stop.fault)
             first.close(Exit.PASSED)
-            artifacts.pack(spec.root, spec.results, submission.hosted.artifacts)
-            _send_results(spec.results)
+            _keep_written(submission, spec, submission.hosted.artifacts)
+            for problem in _unpack_others(Path(spec.results)):
+                tell(problem)
+            for part in _packed(spec.results):
+                _write(RESULTS_MARK + part + b"\n")
+            _write(RESULTS_MARK + b"\n")
 
 
-def _send_results(results: str) -> None:
+def _unpack_others(results: Path) -> Iterator[Fault]:
+    for archive in sorted(results.glob("node*.tar.gz")):
+        node = archive.name.partition(".")[0]
+        try:
+            with archive.open("rb") as file:
+                archives.unpack(file, results / node)
+        except (tarfile.TarError, EOFError):
+            text = f"not all files of {node} arrived in time. Raise CI_LIB_ANSWER_TIMEOUT, or write fewer."
+            yield Fault(text, Exit.INFRASTRUCTURE)
+        archive.unlink()
+
+
+def _packed(results: str) -> Iterator[bytes]:
+    """Yields an archive of the folder, in parts of base64."""
     with tempfile.TemporaryFile() as file:
         with tarfile.open(fileobj=file, mode="w:gz", compresslevel=1) as archive:
             archive.add(results, "results")
         file.seek(0)
         while chunk := file.read(48_000):
-            _write(RESULTS_MARK + base64.b64encode(chunk) + b"\n")
-    _write(RESULTS_MARK + b"\n")
+            yield base64.b64encode(chunk)
 
 
 def _write(line: bytes) -> None:
