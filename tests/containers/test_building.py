@@ -244,7 +244,8 @@ def test_buildkit_s_steps_get_a_login_that_is_on_no_command_line(project, lab, t
     check = f"echo $PIP_INDEX_URL $HTTP_PROXY | md5sum | grep {digest}"
     steps = ["ARG PIP_INDEX_URL", f"RUN --mount=type=tmpfs,target=/t \\\n  {check}", "USER 4321"]
     steps += [f"RUN {json.dumps(['sh', '-c', check])}", f"FROM {lab.base}", 'RUN test -z "$PIP_INDEX_URL"']
-    write_image(project, "\n".join([*steps, "COPY --from=0 /etc/passwd /copy"]), registry=lab.registry)
+    steps += ["FROM scratch", "COPY --from=0 /etc/passwd /0", "COPY --from=1 /etc/passwd /1"]  # quick to push
+    write_image(project, "\n".join(steps), registry=lab.registry)
     env = {"PIP_INDEX_URL": index, "HTTP_PROXY": proxy, "PATH": f"{project.folder}/bin:/usr/bin"}
     env["CI_LIB_BUILD_NETWORK"] = "none"
     ran = project.run(

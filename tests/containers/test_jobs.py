@@ -76,7 +76,6 @@ def test_baselines_reach_the_project_beside_those_of_other_jobs(project, lab):
         @pytest.mark.ranks(1)
         def test_a(stopwatch):
             stopwatch("step", lambda: None, tolerance=1e6)
-            print("timed", flush=True)
             while os.environ.get("WAIT") and not os.path.exists("/gate/go"):
                 open("/gate/timed", "w").close()
                 time.sleep(0.02)
