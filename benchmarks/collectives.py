@@ -85,7 +85,7 @@ def test_memory(world):
     'The last call differs, to show that the whole record was followed.'
     sizes, calls = [], int(os.environ["SIZE"])
     for number in range(100, calls + 1, 100):
-        tensors = [torch.zeros(1 + (number + one) % 997) for one in range(100)]
+        tensors = [torch.zeros(1 + (number + offset) % 997) for offset in range(100)]
         for work in [dist.all_reduce(tensor, async_op=True) for tensor in tensors]:
             work.wait()
         if number in (calls // 10, calls):
@@ -126,7 +126,7 @@ def main():
         (folder / "test_cost.py").write_text(TESTS)
         if "call" in args.parts:
             off, *others = (seconds * 1e6 for seconds in run(folder, "call").values())
-            empty, bare, on = (one - off for one in others)
+            empty, bare, on = (figure - off for figure in others)
             print(
                 f"a call's CPU time: {off:.0f} us. An empty hook adds {empty:.0f} us, the bare hook {bare:.0f} us "
                 f"and recording {on:.0f} us: {on / bare:.2f}x the bare hook (target 1.5)"

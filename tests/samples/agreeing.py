@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
@@ -89,6 +90,92 @@ def test_another_thread_makes_the_call(world):
     else:
         threading.Thread(target=send_later).start()
         dist.recv(torch.ones(1), 1)
+
+
+def echo(group=None):
+    value = torch.zeros(1)
+    dist.recv(value, 0, group)
+    dist.send(value, 0, group)
+
+
+@two
+@pytest.mark.parametrize("waiter", ["future", "timer", "executor"])
+def test_an_early_receive_and_then_another_wait(world, waiter):
+    """passed"""
+    if world.rank:
+        return echo()
+    work, future = dist.irecv(torch.zeros(1), 1), torch.futures.Future()
+    if waiter == "future":
+        threading.Timer(LONG, future.set_result, [torch.ones(1)]).start()
+        dist.send(future.wait(), 1)
+    elif waiter == "timer":
+        threading.Timer(LONG, dist.send, [torch.ones(1), 1]).start()
+    else:  # no frame of this thread is the user's
+        executor = ThreadPoolExecutor(1)
+        executor.submit(time.sleep, LONG)
+        executor.submit(dist.send, torch.ones(1), 1)
+    work.wait()
+    return None
+
+
+@three
+def test_an_early_receive_and_a_late_peer_in_new_group(world):
+    """passed"""
+    if world.rank == 1:
+        return echo()
+    work = dist.irecv(torch.zeros(1), 1) if world.rank == 0 else time.sleep(LONG)
+    dist.new_group([0, 2], use_local_synchronization=True)
+    if world.rank == 0:
+        dist.send(torch.ones(1), 1)
+        work.wait()
+    return None
+
+
+@three
+def test_a_callback_makes_the_call(world):
+    """passed"""
+    pair = dist.new_group([0, 2])
+    if world.rank == 0:
+        future = dist.all_reduce(torch.ones(1), group=pair, async_op=True).get_future()
+        sent = future.then(lambda _: dist.send(torch.ones(1), 1))
+        dist.recv(torch.ones(1), 1)
+        sent.wait()
+    elif world.rank == 1:
+        echo()
+    else:
+        time.sleep(LONG)
+        dist.all_reduce(torch.ones(1), group=pair)
+
+
+@two
+def test_a_refused_call_takes_no_place(world):
+    """passed"""
+    if world.rank:
+        with pytest.raises(RuntimeError, match="invalid root rank"):
+            dist.group.WORLD.broadcast(torch.ones(1), 7)
+    assert total(1) == 2
+
+
+@two
+def test_one_rank_calls_the_backend_itself(world):
+    """passed"""
+    backend, value = dist.group.WORLD._get_backend(torch.device("cpu")), torch.ones(1)
+    backend.allreduce([value]).wait() if world.rank else dist.all_reduce(value)
+    backend.broadcast(value, 0).wait() if world.rank else dist.broadcast(value, 0)
+    backend.recv([value], 0, 3).wait() if world.rank else dist.send(value, 1, tag=3)
+
+
+@two
+def test_a_work_of_the_programs_own(world):
+    """passed"""
+
+    class Done(dist.Work):
+        def get_future(self):
+            future = torch.futures.Future()
+            future.set_result(world.rank)
+            return future
+
+    assert Done().get_future().then(lambda future: future.value() + 1).wait() == world.rank + 1
 
 
 @two

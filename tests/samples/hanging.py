@@ -1,14 +1,19 @@
 """Faults in collectives, wherever the ranks come from and wherever they wait."""
 
+import contextlib
+import queue
 import subprocess
 import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
-from helpers import forever, launch_and_join, meet, total
+from helpers import forever, launch, launch_and_join, meet, total
 from torch.distributed import _functional_collectives as functional
 
 two, three = pytest.mark.ranks(2), pytest.mark.ranks(3)
@@ -48,7 +53,8 @@ def test_a_group_of_some_ranks(world):
 
 
 @two
-def test_a_guard_on_the_group_is_not_waited_for(world):
+@pytest.mark.timeout(90)
+def test_a_timeout_beyond_the_limit_is_not_waited_for(world):
     """failure | deadlock | stopped by ci-lib"""
     dist.recv(torch.ones(1), 1 - world.rank, dist.new_group(timeout=timedelta(seconds=100)))
 
@@ -65,6 +71,83 @@ def test_ddp_waits_in_native_code(world):
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2), process_group=dist.new_group())
     loss = model(torch.ones(2)).sum()
     dist.barrier() if world.rank else loss.backward()
+
+
+@three
+def test_the_awaited_call_is_named(world):
+    """failure | deadlock: rank 0 waits in barrier on group 1 | rank 1 waits in recv"""
+    pair = dist.new_group([0, 1])
+    if world.rank == 0:
+        offer = dist.irecv(torch.ones(1), 2)
+        dist.barrier(pair, async_op=True).wait()
+        offer.wait()
+    dist.recv(torch.ones(1), 0) if world.rank == 1 else forever()
+
+
+@two
+def test_a_handler_excuses_nothing(world):
+    """failure | the ranks differ in the reduce op"""
+    with contextlib.suppress(Exception):
+        dist.all_reduce(
+            torch.ones(1), [dist.ReduceOp.SUM, dist.ReduceOp.MAX][world.rank], async_op=True
+        ).wait()
+
+
+@two
+def test_a_caught_error_excuses_only_its_own_call(world):
+    """failure | the ranks differ in the reduce op of all_reduce (helpers.py"""
+    work = dist.all_reduce(torch.ones(1), async_op=True) if world.rank else None
+    if work:
+        with pytest.raises(RuntimeError, match="timed out"):
+            work.wait(timedelta(seconds=0.1))
+    dist.recv(torch.ones(1), 1) if world.rank == 0 else dist.send(torch.ones(1), 0)
+    if not work:
+        dist.all_reduce(torch.ones(1))
+    total(1, op=[dist.ReduceOp.SUM, dist.ReduceOp.MAX][world.rank])
+
+
+@two
+@pytest.mark.timeout(8)
+def test_a_thread_puts_the_verdict_off_until_the_limit(world):
+    """failure | deadlock: rank 0 waits in recv | timed out after 8 s"""
+    threading.Thread(target=time.sleep, args=[1000], daemon=True).start()
+    dist.recv(torch.ones(1), 1 - world.rank)
+
+
+@two
+def test_a_frozen_clock_and_an_idle_thread(world, monkeypatch):
+    """failure | deadlock | stopped by ci-lib"""
+    real = time.monotonic
+    for name, module in list(sys.modules.items()):
+        if name.startswith(("time", "ci_lib")):
+            for key in [key for key, value in vars(module).items() if value is real]:
+                monkeypatch.setattr(module, key, lambda: 1.7e9)
+    threading.Thread(target=forever, daemon=True).start()
+    dist.recv(torch.ones(1), 1 - world.rank)
+
+
+@two
+def test_a_group_that_one_rank_makes(world):
+    """failure | deadlock: rank 0 waits in new_group (hanging.py: | rank 1 waits in barrier | stopped by ci-lib"""
+    makes_a_group_alone(world.rank)
+
+
+@two
+def test_a_background_save_on_one_rank(world, tmp_path):
+    """failure | deadlock: rank 0 waits in | on group 1 | rank 1 waits in barrier | stopped by ci-lib"""
+    from torch.distributed import checkpoint
+
+    group = dist.new_group()
+    if world.rank == 0:
+        checkpoint.async_save({"a": torch.ones(1)}, checkpoint_id=tmp_path, process_group=group).result()
+    dist.barrier()
+
+
+@two
+def test_functional_calls_in_a_cycle(world):
+    """failure | deadlock: rank 0 waits in all_reduce on group 1 | stopped by ci-lib"""
+    groups = [dist.new_group(), dist.new_group()]
+    functional.all_reduce(torch.ones(1), "sum", groups[world.rank]).wait()
 
 
 @two
@@ -139,6 +222,20 @@ def dawdles(rank):
     forever() if rank else total(1)
 
 
+def makes_a_group_alone(rank):
+    if not dist.is_initialized():
+        meet(rank)
+    if rank == 0:
+        dist.new_group()
+    dist.barrier()
+
+
+def leaves_a_thread_waiting(rank):
+    meet(rank)
+    if rank == 0:
+        ThreadPoolExecutor(1).submit(total, 1).result()
+
+
 def never_comes(rank):
     forever() if rank else meet(rank)
 
@@ -188,6 +285,26 @@ def test_spawned_ranks_in_a_deadlock():
     launch_and_join(deadlocks)
 
 
+def test_a_group_that_one_spawned_rank_makes():
+    """failure | deadlock: rank 0 waits in new_group | stopped by ci-lib"""
+    mp.spawn(makes_a_group_alone, nprocs=2)
+
+
+def test_a_spawned_rank_leaves_a_thread_waiting():
+    """failure | rank 1 finished and left rank 0 waiting in all_reduce"""
+    mp.spawn(leaves_a_thread_waiting, nprocs=2)
+
+
+def test_a_timeout_of_the_test_that_it_does_not_catch():
+    """failure | deadlock: rank 0 waits in recv"""
+    children = launch(deadlocks)
+    try:
+        queue.Queue().get(timeout=10)
+    finally:
+        for child in children:
+            child.kill()
+
+
 def test_the_record_survives_an_abort():
     """failure | the ranks differ in the element count"""
     mp.spawn(aborts, nprocs=2)
@@ -213,7 +330,7 @@ def test_a_timeout_leads_with_the_child_that_never_came():
 def test_torchrun():
     """failure | the ranks differ in the collective: rank 0 calls all_reduce"""
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", __file__]
-    subprocess.run(command, check=True, timeout=100)
+    subprocess.run(command, check=True, timeout=1000)
 
 
 if __name__ == "__main__":

@@ -1,23 +1,20 @@
-"""Follows the collectives of a gang through one step. This file observes; `decisions.collectives` has the rules."""
+"""Follows the collectives of a gang through one step. This file observes; `collectives.rules` decides."""
 
 from __future__ import annotations
 
-import ast
-import functools
-import linecache
 import time
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
+from ci_lib.collectives.reader import WorldLog
+from ci_lib.collectives.rules import findings, stalls, wording
+from ci_lib.collectives.rules.findings import Finding
+from ci_lib.collectives.rules.stalls import SETTLE_SECONDS, Process, View
+from ci_lib.collectives.rules.verdict import Evidence
 from ci_lib.decisions import stacks
-from ci_lib.decisions.children import Child
-from ci_lib.decisions.collectives import catching, findings
-from ci_lib.decisions.collectives.catching import Catching
-from ci_lib.decisions.collectives.findings import Finding, Process, View
-from ci_lib.decisions.collectives.verdict import Evidence
-from ci_lib.model.ipc.call_log import Call
+from ci_lib.decisions.children import Children
+from ci_lib.model.events import Note
 from ci_lib.model.results.records import Fate, RankResult
-from ci_lib.runner.gangs.call_logs import WorldLog
 from ci_lib.runner.gangs.gang import Gang
 
 _MOST_ANCESTORS = 8
@@ -25,138 +22,111 @@ _MOST_ANCESTORS = 8
 
 class CollectiveWatch:
     def __init__(self, gang: Gang) -> None:
-        self._gang, self._logs = gang, gang.call_logs
-        self._children: Mapping[int, Child] = {}
+        self._gang, self._logs, self._began_at = gang, gang.call_logs, time.monotonic()
+        self._children = Children()
         self._results: Mapping[int, RankResult] = {}  # of the workers that are done, by pid
-        self._ticks: dict[int, int] = {}
-        self._idle: set[int] = set()
-        self._stacks: dict[int, Process] = {}  # what they showed
+        self._finished_at: dict[str, float] = {}  # by the name of the rank's log
+        self._asked_at: dict[int, float] = {}  # the ranks' ancestors that have yet to say what they wait for
+        self._notes: set[str] = set()
+        self._left_to_a_parent: Finding | None = None
+        self._patient_at = 0.0  # when an ancestor was last found in such a wait
         self.stopped_for: Finding | None = None
 
-    def update(self, results: Mapping[int, RankResult], children: Mapping[int, Child]) -> None:
-        self._results, self._children = results, children
+    def update(self, results: Mapping[int, RankResult], children: Children | None) -> None:
+        self._results, self._children = results, children or self._children
         self._logs.update()
-        for log in self._logs.worlds:
-            if log.world.gap:
-                self._gang.job.warn(f"some collectives were not checked, since {log.world.gap}")
+        for known in self._logs.worlds:
+            if known.world.gap:
+                self._gang.job.warn(f"some collectives were not checked, since {known.world.gap}")
 
-    async def finds_a_fault(self, deadline: float, excused: Collection[int]) -> bool:
-        """`excused` have failed as expected, so the calls of their teardown may meet anything.
-
-        Stacks are read only where they could matter, and not from a rank at work, which that can crash.
-        """
-        self._note_idleness()
-        for log in self._logs.worlds:
-            self._stacks = {pid: Process(pid, is_idle_in_torch=True) for pid in self._idle}
-            suspect = findings.while_running(self._view(log), time.monotonic(), deadline, _is_caught)
-            if suspect is None or any(map(suspect.involves, excused)):
-                continue
-            ranks = {rank: suspect.view.processes[rank] for rank in suspect.calls}
-            if not await self.look_at(
-                [one.pid for one in ranks.values() if one.is_inside or one.pid in self._idle]
-            ):
-                continue
-            for rank, one in ranks.items():  # a wait for a device may spin
-                call = suspect.calls[rank].call
-                self._stacks.setdefault(one.pid, Process(one.pid, catching=_catching(call.file, call.line)))
-            self.stopped_for = findings.while_running(self._view(log), time.monotonic(), deadline, _is_caught)
-            if self.stopped_for:
-                return True
-        self._stacks = {}
+    def finds_a_fault(self, deadline: float, excused: Collection[int]) -> bool:
+        """`excused` have failed as expected, so the calls of their teardown may meet anything."""
+        for view in map(self._view, self._logs.worlds):
+            for finding, why_not in findings.while_running(view, time.monotonic(), deadline):
+                if any(map(finding.involves, excused)):
+                    continue
+                reason = why_not or self._parents_timeout(finding, deadline)
+                if reason == "":
+                    self.stopped_for = finding
+                    return True
+                if reason and (note := wording.suspicion(finding, reason)) not in self._notes:
+                    self._notes.add(note)
+                    self._gang.job.emit(Note(note))
+                break
         return False
 
     async def look_at(self, pids: Collection[int]) -> bool:
-        """Says whether all have answered. A test may catch what its children raise, so their parents count too."""
-        lines = {pid: list(self._ancestors(pid)) for pid in pids}
-        everyone = list({*pids, *(one for line in lines.values() for one in line)})
-        have_answered = await self._gang.ask_for_stacks(everyone, patience=0.3)
-        self.read_stacks(pids)
-        for pid, line in lines.items():
-            frames = (frame for one in (pid, *line) for frame in stacks.users_lines(self._gang.stack_of(one)))
-            found = max((_catching(*frame) for frame in frames), default=Catching.NO)
-            self._stacks[pid] = replace(self._stacks[pid], catching=found)
-        return have_answered
-
-    def read_stacks(self, pids: Iterable[int]) -> None:
-        """As they last wrote them."""
-        self._stacks = {
-            pid: Process(
-                pid,
-                is_idle_in_torch=stacks.is_in_torch(stack := self._gang.stack_of(pid)),
-                has_other_threads=stacks.has_other_threads(stack),
-            )
-            for pid in pids
-        }
+        """Ask for the stacks that `is_waiting` needs, and say whether all have come."""
+        return await self._gang.ask_for_stacks(
+            [pid for pid in pids if not self._is_in_a_call(pid)], patience=0.3
+        )
 
     def is_waiting(self, pid: int) -> bool:
-        """For its peers. Its stack must be fresh."""
-        is_recorded = any(findings.is_waiting(view, rank) for view, rank in self._places(pid))
-        return is_recorded or stacks.is_in_rendezvous(self._gang.stack_of(pid))
+        """Say whether it waits for its peers. Only its stack shows that before a world exists, or with no record."""
+        return self._is_in_a_call(pid) or stacks.is_in_rendezvous(self._gang.stack_of(pid))
 
     def times_out_by_design(self, pid: int, deadline: float) -> bool:
-        return any(findings.times_out_by_design(view, rank, deadline) for view, rank in self._places(pid))
+        now = time.monotonic()
+        return any(
+            findings.times_out_by_design(view, rank, now, deadline) for view, rank in self._places(pid)
+        )
 
     def evidence(self, results: Mapping[int, RankResult]) -> Evidence:
-        """Call it once, when the step is over."""
-        views = [self._view(log) for log in self._logs.worlds]
-        for view in views:
-            if all(process.has_finished for process in view.processes.values()):
-                view.world.drain()
-        return Evidence(views, results, time.monotonic(), _is_caught, self.stopped_for)
+        views = [replace(self._view(known), is_over=True) for known in self._logs.worlds]
+        return Evidence(views, results, time.monotonic(), self.stopped_for, self._left_to_a_parent)
 
-    def _places(self, pid: int) -> list[tuple[View, int]]:
-        return [
-            (self._view(log), rank)
-            for log in self._logs.worlds
-            for rank, ring in log.rings.items()
-            if ring.joined.pid == pid and not ring.has_ended
-        ]
+    def _is_in_a_call(self, pid: int) -> bool:
+        return any(stalls.awaited(view, rank) for view, rank in self._places(pid))
 
-    def _view(self, log: WorldLog) -> View:
-        known, shells = {}, {worker.pid for worker in self._gang.workers if worker.task.command}
-        for rank, ring in log.rings.items():
-            pid, left = ring.joined.pid, log.world.ranks[rank].left
-            result = self._results.get(ring.joined.parent if ring.joined.parent in shells else pid)
-            line = [child for child in map(self._children.get, (pid, ring.joined.parent)) if child]
-            line = [child for child in line if not child.ended or child.ended.code]
-            known[rank] = replace(
-                self._stacks.get(pid) or Process(pid),
-                is_inside=ring.is_inside,
-                has_finished=ring.has_ended or pid in self._results,
-                has_failed=bool(left and left.handling)
-                or (result is not None and result.fate not in (Fate.PASSED, Fate.SKIPPED))
-                or any(child.noticed or child.signals or child.ended for child in line),
-                is_noticed=any(child.noticed for child in line),
-            )
-        return View(log.world, known)
+    def _parents_timeout(self, finding: Finding, deadline: float) -> str | None:
+        """A test may start ranks that hang, and catch its own timeout. Return None until that is known."""
+        now, answers = time.monotonic(), self._children.waits
+        parents = {pid for rank in finding.calls for pid in self._ancestors(finding.view.processes[rank].pid)}
+        for pid in parents - self._asked_at.keys():
+            answers.pop(pid, None)
+            self._asked_at[pid] = now if self._gang.ask_about_waits(pid) else 0.0
+        if any(pid not in answers and now - self._asked_at[pid] < SETTLE_SECONDS for pid in parents):
+            return None
+        timeouts = [answers.pop(pid).raises_after for pid in parents if pid in answers]
+        self._asked_at.clear()
+        for seconds in timeouts:
+            if 0 < seconds < deadline - self._began_at:
+                self._left_to_a_parent, self._patient_at = finding, now
+                return f"it may catch the timeout of {seconds:g} s with which it waits for these ranks"
+        # Once it has caught that timeout, it needs a moment to end them.
+        return None if now - self._patient_at < SETTLE_SECONDS else ""
 
-    def _note_idleness(self) -> None:
-        pids = (
-            ring.joined.pid for log in self._logs.worlds for ring in log.rings.values() if not ring.has_ended
-        )
-        earlier = self._ticks
-        self._ticks = {process.pid: process.cpu_ticks for process in map(self._gang.look_up, pids) if process}
-        self._idle = {
-            pid for pid, ticks in self._ticks.items() if pid in earlier and ticks - earlier[pid] <= 1
-        }
-
-    def _ancestors(self, pid: int) -> Iterable[int]:
+    def _ancestors(self, pid: int) -> Iterator[int]:
         workers = {worker.pid for worker in self._gang.workers}
         for _ in range(_MOST_ANCESTORS):
             process = self._gang.look_up(pid)
-            if pid in workers or process is None or pid == 1:
+            if pid in workers or process is None or process.parent == self._gang.keeper.pid:
                 return
-            pid = process.parent
-            yield pid
+            yield (pid := process.parent)
 
+    def _places(self, pid: int) -> list[tuple[View, int]]:
+        return [
+            (self._view(known), rank)
+            for known in self._logs.worlds
+            for rank, log in known.logs.items()
+            if log.joined.pid == pid and not log.has_ended
+        ]
 
-def _is_caught(call: Call) -> bool:
-    return _catching(call.file, call.line) is not Catching.NO
-
-
-@functools.lru_cache(maxsize=256)
-def _catching(file: str, line: int) -> Catching:
-    try:
-        return catching.around(ast.parse("".join(linecache.getlines(file))), line)
-    except (SyntaxError, ValueError, RecursionError):
-        return Catching.NO
+    def _view(self, known: WorldLog) -> View:
+        processes, shells = {}, {worker.pid for worker in self._gang.workers if worker.task.command}
+        for rank, log in known.logs.items():
+            pid, parent = log.joined.pid, log.joined.parent
+            result = self._results.get(parent if parent in shells else pid)
+            line = [child for child in map(self._children.by_pid.get, (pid, parent)) if child]
+            line = [child for child in line if not child.ended or child.ended.code]
+            if log.has_ended or pid in self._results:
+                self._finished_at.setdefault(log.joined.log, time.monotonic())
+            processes[rank] = Process(
+                pid,
+                self._finished_at.get(log.joined.log),
+                has_left=log.has_ended,
+                has_failed=(result is not None and result.fate not in (Fate.PASSED, Fate.SKIPPED))
+                or any(child.noticed or child.signals or child.ended for child in line),
+                is_noticed=any(child.noticed for child in line),
+            )
+        return View(known.world, processes)

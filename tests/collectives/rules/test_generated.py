@@ -5,13 +5,15 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ci_lib.decisions.collectives import findings, wording
-from ci_lib.decisions.collectives.findings import Process, View
-from ci_lib.decisions.collectives.matching import World
-from ci_lib.model.ipc.call_log import NOBODY, Call, Group, Wait
+from ci_lib.collectives.records import NOBODY, Call, Group, Returned, Sample, Wait
+from ci_lib.collectives.rules import findings, wording
+from ci_lib.collectives.rules.matching import World
+from ci_lib.collectives.rules.stalls import Process, View
 
 FOR_EVER, MUCH_LATER = float("inf"), 1000.0
-CALL = Call(0.0, 0, "", "float32", (), (), "", NOBODY, 0, False, True, True, FOR_EVER, "/a.py", 0, "")
+CALL = Call(
+    0.0, 0, 0, 0, "", "float32", (), (), "", NOBODY, 0, NOBODY, 0, False, False, FOR_EVER, "/a.py", 0, ""
+)
 ROOTED = ("broadcast", "reduce")
 KINDS = ("all_reduce", "all_gather", "all_to_all", "barrier", "send", *ROOTED)
 
@@ -27,13 +29,11 @@ def programs(draw, any_source):
         group, kind = draw(st.integers(0, len(groups) - 1)), draw(st.sampled_from(KINDS))
         members, count = groups[group], (10 * line,)  # so that no two operations look alike
         first, second = draw(st.permutations(range(len(members))))[:2]
-        base = CALL._replace(
-            group=group, kind=kind, gives=count, takes=count, is_on_device=is_on_device, line=line
-        )
+        base = CALL._replace(number=line, group=group, kind=kind, gives=count, takes=count, line=line)
         each = dict.fromkeys(range(len(members)), base)
         if kind == "send":
             is_any = any_source and not is_on_device and draw(st.booleans())
-            base = base._replace(tag=line if is_any else draw(st.integers(0, 1)) * (not is_on_device) - 2)
+            base = base._replace(tag=line if is_any else -2 if is_on_device else draw(st.integers(-3, -2)))
             each = {
                 first: base._replace(peer=second),
                 second: base._replace(kind="recv", peer=NOBODY if is_any else first),
@@ -47,11 +47,14 @@ def programs(draw, any_source):
         elif kind == "barrier":
             each = dict.fromkeys(each, base._replace(dtype=f"none{line}", gives=(), takes=()))
         else:
-            op, root = "sum" * ("reduce" in kind), first if kind in ROOTED else NOBODY
+            op, root = "sum" if "reduce" in kind else "", first if kind in ROOTED else NOBODY
             each = dict.fromkeys(each, base._replace(op=op, peer=root))
         for me, call in each.items():
-            calls[members[me]].append(call._replace(is_sync=draw(st.booleans())))
-    return groups, calls
+            thread, stream = draw(st.integers(0, 1)), draw(st.integers(0, 1)) if is_on_device else NOBODY
+            calls[members[me]].append(
+                call._replace(is_sync=draw(st.booleans()), thread=thread, stream=stream)
+            )
+    return groups, calls, is_on_device
 
 
 def meeting(groups, rank, call):
@@ -65,14 +68,14 @@ def meeting(groups, rank, call):
     return (call.group, pair, call.tag), ("send", "recv")
 
 
-def run(groups, calls, random):
-    """Yields a view after every step. Each rank ends by waiting for all its calls."""
+def run(groups, calls, is_on_device, random):
+    """Yield a view after every step, as if all ranks then stood still. Each ends by waiting for all its calls."""
     world, made = World(len(calls)), Counter()
     todo, needs = {rank: list(some) for rank, some in calls.items()}, {rank: [] for rank in calls}
     inside, finished = {}, set()
     for rank in calls:
         for number, members in enumerate(groups):
-            world.record(rank, Group(number, str(number), "backend", members))
+            world.record(rank, Group(0.0, number, str(number), "hccl", members, is_on_device))
 
     def is_met(wanted):
         return all(made[place, role] >= turn for place, roles, turn in wanted for role in roles)
@@ -80,7 +83,7 @@ def run(groups, calls, random):
     while able := [rank for rank in calls if rank not in finished and is_met(inside.get(rank, ()))]:
         rank = random.choice(able)
         if inside.pop(rank, None) is not None:
-            pass
+            world.record(rank, Returned(0.0, 0))
         elif todo[rank]:
             call = todo[rank].pop(0)
             place, roles = meeting(groups, rank, call)
@@ -88,28 +91,37 @@ def run(groups, calls, random):
             made[place, role] += 1
             needs[rank].append((place, roles, made[place, role]))
             world.record(rank, call)
-            if call.is_sync and not call.is_on_device:
+            world.record(rank, Returned(0.0, call.thread))
+            if call.is_sync and not is_on_device:
+                world.record(rank, Wait(0.0, 0, (call.number,)))
                 inside[rank] = needs[rank][-1:]
         elif needs[rank]:
-            world.record(rank, Wait(0.0, is_for_last_call=False))
+            world.record(rank, Wait(0.0, 0, tuple(call.number for call in calls[rank])))
             inside[rank], needs[rank] = needs[rank], []
         else:
             finished.add(rank)
-        yield View(world, {one: Process(one, one in inside, has_finished=one in finished) for one in calls})
+        for rank in calls:
+            world.record(rank, Sample(MUCH_LATER, (), (0,)))
+        yield View(
+            world,
+            {rank: Process(rank, 0.0 if rank in finished else None, rank in finished) for rank in calls},
+        )
 
 
 def alarm(view):
-    if all(process.has_finished for process in view.processes.values()):
-        view.world.drain()
-        return findings.of_a_pass(view, MUCH_LATER, lambda call: False)
-    return findings.while_running(view, MUCH_LATER, FOR_EVER, lambda call: False)
+    if all(process.has_left for process in view.processes.values()):
+        return findings.of_a_pass(view, MUCH_LATER)
+    return next(
+        (finding for finding, why_not in findings.while_running(view, MUCH_LATER, FOR_EVER) if not why_not),
+        None,
+    )
 
 
 @given(programs(any_source=True), st.randoms(use_true_random=True))
 def test_a_legal_program_draws_no_alarm_at_any_moment(program, random):
     for view in run(*program, random):
         assert alarm(view) is None
-    assert all(process.has_finished for process in view.processes.values())
+    assert all(process.has_left for process in view.processes.values())
     assert not list(view.world.open_calls())
 
 
@@ -129,12 +141,12 @@ def changes(call, size):
 
 @given(programs(any_source=False), st.randoms(use_true_random=True))
 def test_one_change_is_found_and_placed(program, random):
-    groups, calls = program
+    groups, calls, _ = program
     rank = random.choice([rank for rank, some in calls.items() if some])
     index = random.randrange(len(calls[rank]))
     call = calls[rank][index]
     calls[rank][index : index + 1] = random.choice(list(changes(call, len(groups[call.group]))))
-    finding = alarm(list(run(groups, calls, random))[-1])
+    finding = alarm(list(run(*program, random))[-1])
     assert f"a.py:{call.line}" in wording.table(finding)
     assert rank in (*finding.calls, *finding.culprits)
     assert "a.py:" in wording.headline(finding)

@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
-from ci_lib.model.ipc import call_log
-from ci_lib.runner.gangs.call_logs import RingReader
-from ci_lib.worker.call_ring import Ring
+from ci_lib.collectives import records
+from ci_lib.collectives.reader import LogReader
+from ci_lib.collectives.writer import FILE_BYTES, LogWriter
 from tests.runner.test_samples import SAMPLES, docstrings
 from tests.support import missing
 
@@ -22,19 +22,26 @@ def is_hooked():
 """
 
 
-def test_a_ring_goes_round_and_says_when_it_was_overrun(tmp_path):
-    ring = Ring(f"{tmp_path}/ring")
-    reader = RingReader(str(tmp_path), call_log.Joined("ring", os.getpid(), 0, "", 1, 2))
-    text = "x" * (call_log.RING_BYTES // 100)
-    for number in range(250):
-        ring.write((call_log.RAISED, float(number), text, True))
-        assert reader.new_events() == [(number, text, True)]
-    for number in range(101):
-        ring.write((call_log.RAISED, float(number), text, True))
-    assert reader.new_events() == [
-        (0, "the record of rank 1 was lost (calls came faster than they could be read)")
-    ]
-    assert not list(tmp_path.iterdir())
+def test_a_slow_reader_loses_nothing_and_leaves_nothing(tmp_path):
+    log, text = LogWriter(f"{tmp_path}/log", pytest.fail), "x" * (FILE_BYTES // 10)
+    reader = LogReader(str(tmp_path), records.Joined("log", os.getpid(), 0, "", 1, 2))
+    for count in (1, 9, 0, 100, 3):
+        for number in range(count):
+            log.write((records.RAISED, float(number), 0, text))
+        assert reader.new_events() == [(number, 0, text) for number in range(count)]
+        assert len(list(tmp_path.iterdir())) == 1
+    log.write((records.LEFT, 0.0, ""))
+    assert (reader.new_events(), reader.has_ended, list(tmp_path.iterdir())) == ([(0.0, "")], True, [])
+
+
+def test_a_log_that_cannot_grow_reports_the_loss(tmp_path):
+    (tmp_path / "gang").mkdir()
+    losses = []
+    log = LogWriter(f"{tmp_path}/gang/log", lambda: losses.append(True))
+    shutil.rmtree(tmp_path / "gang")
+    for _ in range(2):
+        log.write((records.RAISED, 0.0, 0, "x" * (FILE_BYTES // 2)))
+    assert losses == [True]
 
 
 @pytest.mark.slow
@@ -87,12 +94,23 @@ def test_an_old_torch_says_once_that_it_is_not_checked(project):
 
 
 @pytest.mark.slow
-def test_every_fault_is_named_over_hccl(project, standin):
-    project.env.update(standin.environment(chips=4), CI_LIB_LOCKS=str(project.scratch / "locks"))
-    shutil.copy(SAMPLES / "disagreeing.py", project.folder)
-    ran = project.run("test", "disagreeing.py", "--backend", "hccl", "--timeout", "120")
-    assert ran.code == 1
-    for name, expected in docstrings("disagreeing.py").items():
-        outcome, *phrases = expected.split(" | ")
-        assert ran.cases[name].outcome == outcome
-        assert ran.cases[name].message.startswith(tuple(phrases[:1]) or "")
+@pytest.mark.parametrize(
+    ("file", "cann", "chosen"),
+    [
+        ("disagreeing.py", "9.0.0", "test_"),
+        ("on_device.py", "9.0.0", "test_"),
+        ("on_device.py", "8.5.0", "batch"),  # there, torch_npu's batches bypass the dispatcher
+    ],
+)
+def test_verdicts_over_hccl(project, npus, file, cann, chosen):
+    npus(chips=4, cann=cann)
+    shutil.copy(SAMPLES / file, project.folder)
+    ran = project.run("test", file, "--backend", "hccl", "--timeout", "120", "--", "-k", chosen)
+    expected = {name: text for name, text in docstrings(file).items() if chosen in name}
+    assert (ran.code, {name.partition("[")[0] for name in ran.cases}) == (1, expected.keys())
+    for name, case in ran.cases.items():
+        outcome, *phrases = expected[name.partition("[")[0]].split(" | ")
+        assert case.outcome == outcome, case.text
+        assert case.message.startswith(tuple(phrases[:1]) or "")
+        assert "timed out" not in (case.text or "")
+        assert file == "disagreeing.py" or all(phrase in case.message + case.text for phrase in phrases)

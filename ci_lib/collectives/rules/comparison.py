@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Union
 
-from ci_lib.model.ipc.call_log import NOBODY, Call
+from ci_lib.collectives.records import NOBODY, Call
 
 POINT_TO_POINT = ("send", "recv")
 
@@ -29,7 +29,7 @@ Difference = Union[OddOneOut, UnpairedSplit]
 
 
 def compare(calls: Mapping[int, Call], members: Sequence[int]) -> Difference | None:
-    """`calls` may lack some of the group's members."""
+    """`calls` may lack some of the group's members. What is not known of a call agrees with anything."""
     first = next(iter(calls.values()))
     is_pair = first.kind in POINT_TO_POINT
     if is_even(first) and all(_arguments(call) == _arguments(first) for call in calls.values()):
@@ -38,10 +38,10 @@ def compare(calls: Mapping[int, Call], members: Sequence[int]) -> Difference | N
         "kind": lambda call: is_pair or call.kind,
         "dtype": lambda call: call.dtype,
         "reduce op": lambda call: call.op,
-        "root": lambda call: is_pair or peer_of(call, members),
+        "root": lambda call: "" if is_pair or call.peer == NOBODY else peer_of(call, members),
     }
     if all(map(is_even, calls.values())):
-        aspects["element count"] = lambda call: call.gives[0] if call.gives else 0
+        aspects["element count"] = lambda call: call.gives[0] if call.gives else ""
     for aspect, value_of in aspects.items():
         values = {rank: str(value_of(call)) for rank, call in sorted(calls.items()) if value_of(call) != ""}
         if len(set(values.values())) > 1:
@@ -50,7 +50,7 @@ def compare(calls: Mapping[int, Call], members: Sequence[int]) -> Difference | N
 
 
 def is_even(call: Call) -> bool:
-    """Whether it gives to each member, and takes from each, one and the same number of elements."""
+    """Say whether it gives to each member, and takes from each, one and the same number of elements."""
     return bool(call.gives) == bool(call.takes) and len({*call.gives, *call.takes}) <= 1
 
 

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from ci_lib.collectives.rules import findings, wording
+from ci_lib.collectives.rules.findings import Finding
+from ci_lib.collectives.rules.matching import has_raised
+from ci_lib.collectives.rules.stalls import View
 from ci_lib.decisions import stacks
-from ci_lib.decisions.collectives import findings, wording
-from ci_lib.decisions.collectives.findings import Finding, IsCaught, View
 from ci_lib.decisions.joint_verdict import follows_from_another, lost_its_peer
 from ci_lib.model.nodes import pid_text
 from ci_lib.model.results import verdicts
@@ -21,8 +23,8 @@ class Evidence:
     views: Sequence[View]
     results: Mapping[int, RankResult]  # by pid
     now: float
-    is_caught: IsCaught
     stopped_for: Finding | None = None
+    left_to_a_parent: Finding | None = None  # it was certain, but the test might have caught its own timeout
 
 
 def revised(verdict: Verdict, evidence: Evidence) -> Verdict:
@@ -30,23 +32,23 @@ def revised(verdict: Verdict, evidence: Evidence) -> Verdict:
     results = verdict.ranks if len(verdict.ranks) > 1 else tuple(evidence.results.values())
     if evidence.stopped_for and (verdict.kind is FailureKind.INTERRUPTED or not verdict.outcome.is_bad):
         return _verdict(verdict, evidence.stopped_for, results, evidence)
-    if verdict.outcome.is_bad:
-        found = [one for view in evidence.views for one in findings.of_a_failure(view)]
-        found = [one for one in found if _explains(one, verdict, results)]
+    if verdict.outcome.is_bad and evidence.left_to_a_parent:
+        found = [evidence.left_to_a_parent]
+    elif verdict.outcome.is_bad:
+        candidates = (finding for view in evidence.views for finding in findings.of_a_failure(view))
+        found = [finding for finding in candidates if _explains(finding, verdict, results)]
     else:
-        found = [
-            one
-            for view in evidence.views
-            if (one := findings.of_a_pass(view, evidence.now, evidence.is_caught))
-        ]
+        found = [finding for view in evidence.views if (finding := findings.of_a_pass(view, evidence.now))]
     for finding in found:
         if finding.kind is FailureKind.TIMED_OUT:
             return _led_by_awaited(verdict, evidence.results.get(_pid(finding)), finding)
         if finding.kind is not FailureKind.MISMATCH or not _follows_from_a_failure(finding, results):
             return _verdict(verdict, finding, results, evidence)
-    if verdict.kind is FailureKind.TIMED_OUT and any(one.child and one.is_waiting for one in results):
-        # They wait where nothing is recorded, as for a group to be made.
-        late = (one for one in results if one.child.startswith("rank") and not one.is_waiting)
+    if verdict.kind is FailureKind.TIMED_OUT and any(
+        result.child and result.is_waiting for result in results
+    ):
+        # They wait where nothing is recorded, as in `init_process_group`.
+        late = (result for result in results if result.child.startswith("rank") and not result.is_waiting)
         return _led_by_awaited(verdict, next(late, None), None)
     return verdict
 
@@ -60,8 +62,10 @@ def _explains(finding: Finding, verdict: Verdict, results: Sequence[RankResult])
     if finding.kind is FailureKind.TIMED_OUT:
         return verdict.kind is FailureKind.TIMED_OUT
     if finding.kind is FailureKind.MISMATCH:  # an error that the test has caught explains no later failure
-        has_unknown_fault = any(one.is_noticed for one in finding.view.processes.values())
+        has_unknown_fault = any(process.is_noticed for process in finding.view.processes.values())
         return not finding.has_error or has_unknown_fault or any(map(has_its_error, results)) or not faults
+    if not faults and has_raised(finding.calls.values()) and not any(map(has_its_error, results)):
+        return False  # the test has caught that error, and gone on
     return all(has_its_error(result) or lost_its_peer(result) for result in faults)
 
 
@@ -85,10 +89,12 @@ def _verdict(
     results = sorted(results, key=lambda result: not (own and result.who == own.who))
     # A rank's xfail covers what that rank takes part in, and all that the test's own children do.
     involved = [
-        one for pid, one in evidence.results.items() if one.rank is not None and finding.involves(pid)
+        result
+        for pid, result in evidence.results.items()
+        if result.rank is not None and finding.involves(pid)
     ]
-    expected = [one for one in involved or results if one.xfail is not None]
-    if expected and all(one.xfail is not None or follows_from_another(one) for one in results):
+    expected = [result for result in involved or results if result.xfail is not None]
+    if expected and all(result.xfail is not None or follows_from_another(result) for result in results):
         return (
             verdict
             if verdict.outcome is Outcome.XFAILED

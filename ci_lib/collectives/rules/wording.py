@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 
-from ci_lib.decisions.collectives.comparison import POINT_TO_POINT, OddOneOut, UnpairedSplit, peer_of
-from ci_lib.decisions.collectives.findings import Finding
-from ci_lib.decisions.collectives.matching import Channel, Issued
-from ci_lib.model.ipc.call_log import NOBODY, Call
+from ci_lib.collectives.records import BATCH_TAG, NOBODY, Call
+from ci_lib.collectives.rules.comparison import POINT_TO_POINT, OddOneOut, UnpairedSplit, peer_of
+from ci_lib.collectives.rules.findings import Finding
+from ci_lib.collectives.rules.matching import Channel, Issued
 from ci_lib.model.results.records import FailureKind
 from ci_lib.model.text import counted
 
@@ -26,7 +26,9 @@ def headline(finding: Finding, did: str = "finished") -> str:
             f"{counted(split.given, 'element')} to rank {split.taker}, which expects {split.taken}"
         )
     elif finding.kind is FailureKind.DEADLOCK:
-        waits = {rank: f"in {_where(issued)} for {ranks(issued.missing)}" for rank, issued in calls.items()}
+        waits = {
+            rank: f"in {_where(issued)} for {ranks(finding.awaited[rank])}" for rank, issued in calls.items()
+        }
         text = f"deadlock: {_clauses(waits, 'waits', 'wait')}"
     elif finding.kind is FailureKind.LEFT_PEERS:
         text = f"{culprits} {did} and left {ranks(calls)} waiting in {_where(_first(finding))}"
@@ -36,6 +38,11 @@ def headline(finding: Finding, did: str = "finished") -> str:
         text = f"{ranks(calls)} {'waits' if len(calls) == 1 else 'wait'} for it in {_where(_first(finding))}"
     handling = next((issued for issued in calls.values() if issued.call.handling), None)
     return f"{text}; rank {handling.rank} was handling {handling.call.handling}" if handling else text
+
+
+def suspicion(finding: Finding, why: str) -> str:
+    text = headline(finding).removeprefix("deadlock: ")
+    return f"suspected: {text}. The test goes on, because {why}."
 
 
 def table(finding: Finding) -> str:
@@ -80,12 +87,13 @@ def _clauses(texts: Mapping[int, str], singular: str, plural: str) -> str:
     for rank, text in texts.items():
         alike.setdefault(text, []).append(rank)
     clauses = [f"{ranks(who)} {singular if len(who) == 1 else plural} {text}" for text, who in alike.items()]
-    return "; ".join(clauses[:_MOST_CLAUSES]) + "; ..." * (len(clauses) > _MOST_CLAUSES)
+    return "; ".join(_first_few(clauses, _MOST_CLAUSES))
 
 
 def _where(issued: Issued) -> str:
     place = _place(issued.call)
-    return f"{issued.call.kind}{_group(issued.channel)}" + (f" ({place})" if place else "")
+    kind = f"a batched {issued.call.kind}" if issued.call.tag == BATCH_TAG else issued.call.kind
+    return f"{kind}{_group(issued.channel)}" + (f" ({place})" if place else "")
 
 
 def _place(call: Call) -> str:
@@ -93,7 +101,8 @@ def _place(call: Call) -> str:
 
 
 def _group(channel: Channel) -> str:
-    return "" if channel.name == "0" else f" on group {channel.name[:8]}"  # torch names the default one "0"
+    is_named = channel.backend and channel.name != "0"  # torch names the default one "0"
+    return f" on group {channel.name[:8]}" if is_named else ""
 
 
 def _column(finding: Finding, rank: int) -> tuple[str, ...]:
@@ -106,17 +115,23 @@ def _column(finding: Finding, rank: int) -> tuple[str, ...]:
 def _cell(call: Call, channel: Channel) -> str:
     peer = peer_of(call, channel.members)
     words = [call.kind]
-    if call.dtype:
+    if call.kind == "new_group":
+        words.append(_counts(channel.members))
+    elif call.dtype:
         is_alike = call.gives == call.takes or not (call.gives and call.takes)
         sizes = _counts(call.gives or call.takes) + ("" if is_alike else f" -> {_counts(call.takes)}")
         words += [call.dtype + sizes, call.op]
     if call.kind in POINT_TO_POINT:
         words.append(f"{'to' if call.kind == 'send' else 'from'} {'any' if peer == NOBODY else peer}")
-        words.append(f"tag {call.tag}" if call.tag else "")
+        words.append("in a batch" if call.tag == BATCH_TAG else f"tag {call.tag}" if call.tag else "")
     elif peer != NOBODY:
         words.append(f"root {peer}")
     return f"{' '.join(filter(None, words))}{_group(channel)}  {_place(call)}".rstrip()
 
 
 def _counts(counts: Sequence[int]) -> str:
-    return f"[{', '.join(map(str, counts[:_MOST_LISTED]))}{', ...' * (len(counts) > _MOST_LISTED)}]"
+    return f"[{', '.join(_first_few(list(map(str, counts)), _MOST_LISTED))}]"
+
+
+def _first_few(texts: list[str], most: int) -> list[str]:
+    return texts if len(texts) <= most else [*texts[:most], "..."]

@@ -1,6 +1,6 @@
 """What each of torch's `c10d` operators moves, read from its arguments.
 
-Each function gets them and the group. It returns one of the tensors,
+Each function of `OPERATORS` gets them and the group. It returns one of the tensors,
 the element counts that this rank gives, and those that it takes.
 """
 
@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import Any
+
+from ci_lib.collectives.records import NOBODY
 
 Counts = tuple[int, ...]
 Sizes = tuple[Any, Counts, Counts]
@@ -34,7 +36,7 @@ def _second_list(args: Sequence[Any], group: Any) -> Sizes:
     return _first_list(args[1:], group)
 
 
-def _first_tensor(args: Sequence[Any], group: Any) -> Sizes:
+def first_tensor(args: Sequence[Any], group: Any) -> Sizes:
     return _first_list([args[:1]], group)
 
 
@@ -82,7 +84,7 @@ OPERATORS: dict[str, tuple[str, Callable[[Sequence[Any], Any], Sizes]]] = {
     "gather_": ("gather", _gathered),
     "scatter_": ("scatter", _scattered),
     "reduce_scatter_": ("reduce_scatter", _scattered),
-    "_reduce_scatter_base_": ("reduce_scatter", _first_tensor),
+    "_reduce_scatter_base_": ("reduce_scatter", first_tensor),
     "reduce_scatter_tensor_coalesced_": ("reduce_scatter", _first_list),
     "alltoall_": ("all_to_all", _exchanged),
     "alltoall_base_": ("all_to_all", _exchanged_in_splits),
@@ -92,3 +94,29 @@ OPERATORS: dict[str, tuple[str, Callable[[Sequence[Any], Any], Sizes]]] = {
     "recv_": ("recv", _first_list),
     "recv_any_source_": ("recv", _first_list),
 }
+# A device makes one call for each tensor in the list at this place. Gloo joins them into one.
+COALESCED = {
+    "allreduce_coalesced_": 0,
+    "allgather_into_tensor_coalesced_": 1,
+    "reduce_scatter_tensor_coalesced_": 0,
+}
+# The methods of a backend object, which bypass the dispatcher. torch_npu's `gather` uses them, for example.
+BACKEND_METHODS = {name.removesuffix("_"): kind for name, (kind, _) in OPERATORS.items()} | {
+    "recv_anysource": "recv",
+    "batch_isend_irecv": "",
+    "reduce_scatter_tensor_uneven": "reduce_scatter",
+    "all_gather_into_tensor_uneven": "all_gather",
+    "alltoallvc": "all_to_all",
+}
+
+
+def of_backend_method(name: str, args: Sequence[Any]) -> list[tuple[str, Sizes, int, int]]:
+    """Return the kind, sizes, peer and tag of each call. Where overloads vary, only the kind is known."""
+    kind = BACKEND_METHODS[name]
+    if name == "batch_isend_irecv":
+        return [(verb[1:], first_tensor([tensor], None), peer, 0) for verb, tensor, peer in zip(*args)]
+    if kind in ("send", "recv"):
+        return [(kind, _first_list(args, None), NOBODY if name == "recv_anysource" else args[1], args[-1])]
+    if name in ("allgather", "gather") and len(args) > 1 and isinstance(args[1], list):
+        return [(kind, _gathered(args, None), getattr(args[-1], "rootRank", NOBODY), 0)]
+    return [(kind, (None, (), ()), NOBODY, 0)]
