@@ -9,10 +9,11 @@ from itertools import takewhile
 from ci_lib.imports.kinds import is_users
 
 _FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+) in (?P<function>.*)')
-_TORCH = re.compile(r"/torch(_\w+)?/")
 _RENDEZVOUS = re.compile(r"/torch/distributed/(distributed_c10d|rendezvous)\.py$")
 _POOL = re.compile(r"/python[\d.]+t?/(multiprocessing/|concurrent/|asyncio/|threading\.py|selectors\.py)")
-_HARNESS = re.compile(r'\s*File "(.*/(pluggy|unittest)/[^/]*|.*/(_pytest|ci_lib/worker)/.*|<string>)"')
+_HARNESS = re.compile(
+    r'\s*File "(.*/(pluggy|unittest)/[^/]*|.*/(_pytest|ci_lib/(worker|collectives))/.*|<string>)"'
+)
 _EMPTY_THREAD = re.compile(r"^Thread .*first\):\n\n", re.MULTILINE)
 _C_STACK = "Current thread's C stack trace"  # from Python 3.14, after the Python stacks
 
@@ -39,17 +40,8 @@ def place(stack: str) -> str:
     return f" in {frame['function']} ({frame['file'].rpartition('/')[2]}:{frame['line']}){call}"
 
 
-def users_lines(stack: str) -> list[tuple[str, int]]:
-    return [(frame["file"], int(frame["line"])) for frame in _own(_frames(stack))]
-
-
-def is_in_torch(stack: str) -> bool:
-    """So it is not in a `sleep`, nor in one of Python's own waits."""
-    return any(_TORCH.search(frame["file"]) and not is_users(frame["file"]) for frame in _frames(stack)[:1])
-
-
 def is_in_rendezvous(stack: str) -> bool:
-    """Ranks also wait for each other where no record can tell: to make a group, or with recording off."""
+    """Ranks also wait for each other where no record can tell: to make the first group, or with recording off."""
     return any(_RENDEZVOUS.search(frame["file"]) for frame in _frames(stack)[:1])
 
 
@@ -66,11 +58,6 @@ def awaits_pool(stack: str) -> bool:
 
 def _in_pool_code(stack: str) -> Iterator[re.Match[str]]:
     return takewhile(lambda frame: _POOL.search(frame["file"]), _frames(stack))
-
-
-def has_other_threads(stack: str) -> bool:
-    """In the user's code."""
-    return len(_own(list(_FRAME.finditer(stack)))) > len(_own(_frames(stack)))
 
 
 def _frames(stack: str) -> list[re.Match[str]]:

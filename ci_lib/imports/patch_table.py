@@ -115,7 +115,8 @@ TABLE = (
     ),
     Dependency(
         "torch.distributed.distributed_c10d",
-        "_World.default_pg _World.pg_map _World.pg_group_ranks Work.wait ProcessGroup._get_backend",
+        "_World.default_pg _World.pg_map _World.pg_group_ranks _new_process_group_helper Work.wait "
+        "ProcessGroup._get_backend",
         _COLLECTIVES,
     ),
     Dependency(

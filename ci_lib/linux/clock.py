@@ -17,4 +17,5 @@ _time = vars(BuiltinImporter.create_module(ModuleSpec("time", None)))
 monotonic: Callable[[], float] = partial(_time["clock_gettime"], _CLOCK_MONOTONIC)
 monotonic_ns: Callable[[], int] = partial(_time["clock_gettime_ns"], _CLOCK_MONOTONIC)
 thread_time: Callable[[], float] = _time["thread_time"]
+process_time: Callable[[], float] = _time["process_time"]
 sleep: Callable[[float], None] = _time["sleep"]

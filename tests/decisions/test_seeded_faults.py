@@ -1,4 +1,4 @@
-"""The other tests of this folder must notice a wrong rule, and must need nothing but pytest and Hypothesis."""
+"""The tests of the pure rules must notice a wrong rule, and must need nothing but pytest and Hypothesis."""
 
 import os
 import shutil
@@ -26,15 +26,18 @@ FAULTS = [
     ),
     ("scheduling", "demand.seconds <= wait or demand.width <= spare", "True"),
     ("scheduling", " or any(one.is_alone for one, _ in running)", ""),
-    ("collectives/findings", "if not needs[rank] <= stuck | gone", "if False"),
-    ("collectives/matching", "source, destination, call.tag", "source, destination, 0"),
-    ("collectives/comparison", "calls[taker].takes, giver_index", "calls[taker].takes, taker_index"),
+    ("collectives/rules/stalls", "bool(active or native) or not waits", "not waits"),
+    ("collectives/rules/stalls", " and len(rank.streams) == 1", ""),
+    ("collectives/rules/matching", "source, destination, call.tag", "source, destination, 0"),
+    ("collectives/rules/matching", "self._pair_again(channel, inside.calls)", "pass"),
+    ("collectives/rules/findings", "began + seconds < deadline and ", ""),
+    ("collectives/rules/comparison", "calls[taker].takes, giver_index", "calls[taker].takes, taker_index"),
     ("reuse", "after.is_in_step and is_alike", "is_alike"),
 ]
 
 
 def run_decision_tests(folder, fault=None):
-    for part in ("ci_lib", "tests/decisions"):
+    for part in ("ci_lib", "tests/decisions", "tests/collectives/rules"):
         shutil.copytree(
             REPOSITORY / part, folder / part, ignore=shutil.ignore_patterns("__pycache__", "*_faults.py")
         )
@@ -45,7 +48,7 @@ def run_decision_tests(folder, fault=None):
     (folder / "conftest.py").write_text(profile)
     if fault:
         module, right, wrong = fault
-        path = folder / f"ci_lib/decisions/{module}.py"
+        path = folder / "ci_lib" / (f"{module}.py" if "/" in module else f"decisions/{module}.py")
         assert path.read_text().count(right) == 1
         path.write_text(path.read_text().replace(right, wrong))
     env = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}

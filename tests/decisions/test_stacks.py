@@ -30,15 +30,8 @@ def test_place(dump, place):
 
 
 @pytest.mark.parametrize(
-    ("stack", "in_torch", "in_rendezvous", "has_other_threads"),
-    [
-        (MAIN + OWN, False, False, False),
-        (OTHER + MAIN + C10D + OWN, True, True, True),
-        (MAIN + AUTOGRAD + OWN, True, False, False),
-        (MAIN + OWN + AUTOGRAD + OWN, False, False, False),
-    ],
+    ("stack", "in_rendezvous"),
+    [(MAIN + OWN, False), (OTHER + MAIN + C10D + OWN, True), (MAIN + AUTOGRAD + OWN, False)],
 )
-def test_where_it_is(stack, in_torch, in_rendezvous, has_other_threads):
-    assert stacks.is_in_torch(stack) == in_torch
+def test_where_it_is(stack, in_rendezvous):
     assert stacks.is_in_rendezvous(stack) == in_rendezvous
-    assert stacks.has_other_threads(stack) == has_other_threads

@@ -65,6 +65,8 @@ NEEDS = {
     "test_b_fails": ("torch", "2.8"),
     "test_the_peers_wait_for_each_other": ("torch", "2.4"),
     "test_functional": ("torch", "2.10"),
+    "test_functional_calls_in_a_cycle": ("torch", "2.7"),
+    "test_a_background_save_on_one_rank": ("torch", "2.7"),
     "test_fsdp_and_dtensor": ("torch", "2.7"),
     "test_one_leaves_a_collective_unanswered": ("torch", "2.4"),
     "test_one_returns_while_the_other_waits_for_its_work": ("torch", "2.4"),

@@ -102,6 +102,7 @@ class Waiting:
     pid: int
     call: int = 0  # 0: not in an untimed wait
     module: str = ""  # of the function that the test called
+    raises_after: float = 0.0  # the timeout, if the wait then raises an error
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ def build_locks_file(gang: str) -> str:
 
 
 def worlds_file(gang: str) -> str:
-    """Lists the rings in which its ranks record their collectives."""
+    """Lists the logs in which its ranks record their collectives."""
     return f"{gang}/worlds"
 
 

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ci_lib.collectives.reader import CallLogs
 from ci_lib.decisions import stacks
 from ci_lib.linux import processes, scratch
 from ci_lib.linux.processes import Process
@@ -25,7 +26,6 @@ from ci_lib.model.slugs import slug
 from ci_lib.model.text import headline
 from ci_lib.runner import environment
 from ci_lib.runner.context import JobContext
-from ci_lib.runner.gangs.call_logs import CallLogs
 from ci_lib.runner.gangs.device_logs import DeviceLogs
 from ci_lib.runner.gangs.logs import Log
 from ci_lib.runner.gangs.workers import Inbox, Worker

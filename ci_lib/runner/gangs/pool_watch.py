@@ -36,7 +36,7 @@ class PoolWatch:
         living, watch = list(filter(None, map(self._gang.look_up, (parent, *workers)))), self._collectives
         earlier, self._cpu_ticks = self._cpu_ticks, sum(process.cpu_ticks for process in living)
         # Reading the stack of a running thread can crash it.
-        if not 0 <= self._cpu_ticks - earlier <= len(living) or not await watch.look_at(workers):
+        if not 0 <= self._cpu_ticks - earlier <= len(living) or not await watch.look_at([parent, *workers]):
             return None
         waiting = [
             pid for pid in workers if watch.is_waiting(pid) and not watch.times_out_by_design(pid, deadline)

@@ -9,10 +9,10 @@ import asyncio
 import time
 from dataclasses import replace
 
+from ci_lib.collectives.rules.verdict import revised
 from ci_lib.decisions import stacks
 from ci_lib.decisions import supervision as rules
 from ci_lib.decisions.children import Child
-from ci_lib.decisions.collectives.verdict import revised
 from ci_lib.decisions.joint_verdict import lost_its_peer
 from ci_lib.decisions.reuse import Aftermath
 from ci_lib.decisions.supervision import (
@@ -164,7 +164,7 @@ class Supervision:
             tick = time.monotonic() + _TICK_SECONDS
             self._show_output()
             self._update_collectives()
-            stop = self._observe(Silence()) or await self._check_children() or await self._check_collectives()
+            stop = self._observe(Silence()) or await self._check_children() or self._check_collectives()
             if stop := stop or await self._sample():
                 return stop
         return None
@@ -234,12 +234,12 @@ class Supervision:
         if self._ledger:
             self._ledger.update()
         done = {self._gang.workers[rank].pid: self._state.results[rank] for rank in self._state.done}
-        self._collectives.update(done, self._ledger.children.by_pid if self._ledger else {})
+        self._collectives.update(done, self._ledger.children if self._ledger else None)
 
-    async def _check_collectives(self) -> Stop | None:
+    def _check_collectives(self) -> Stop | None:
         results = self._state.results.items()
         excused = [self._gang.workers[rank].pid for rank, result in results if result.is_expected_failure]
-        if not self._debug and await self._collectives.finds_a_fault(self._state.deadline, excused):
+        if not self._debug and self._collectives.finds_a_fault(self._state.deadline, excused):
             return Stop(Fate.STOPPED, rules.STOPPED)
         return None
 
@@ -267,7 +267,6 @@ class Supervision:
         await gang.ask_for_stacks(pids, patience=3.0 if is_timeout else 0.3)
         watch = self._collectives
         self._update_collectives()
-        watch.read_stacks(pids)
         for rank, worker in unfinished.items():
             stack, earlier = gang.stack_of(worker.pid), self._state.last_word(rank)
             kept = ""

@@ -8,13 +8,14 @@ import contextlib
 import os
 from collections.abc import Iterable
 
+from ci_lib.collectives import records
+from ci_lib.collectives.reader import LogReader
 from ci_lib.linux import processes
 from ci_lib.linux.processes import Process
-from ci_lib.model.ipc import call_log, gang_files
+from ci_lib.model.ipc import gang_files
 from ci_lib.model.ipc.child_entries import Born, Entry
 from ci_lib.model.ipc.protocol import Exited, Failing, Finished, Message, Raising
 from ci_lib.model.results.records import Fate
-from ci_lib.runner.gangs.call_logs import RingReader
 from ci_lib.runner.gangs.child_ledger import LedgerFiles
 from ci_lib.runner.gangs.gang import Gang
 from ci_lib.runner.gangs.logs import Log
@@ -33,7 +34,7 @@ class Forwarder(Inbox):
         self._sent: dict[Worker, int] = {}  # bytes of its log
         self._cut: set[Worker] = set()
         self._stacks: dict[str, tuple[int, int]] = {}  # size and time
-        self._rings: dict[RingReader, bool] = {}  # whether node 0 takes it to be inside a call
+        self._call_logs: list[LogReader] = []
         self._children: set[int] = set()
         self._is_closed = False
         self.processes: dict[int, Process] = {}
@@ -73,7 +74,7 @@ class Forwarder(Inbox):
     def _send_processes(self) -> None:
         # What a child says of its own end is in the ledger by the time it is a zombie.
         entries, pids = self._new_entries(), tuple(worker.pid for worker in self._gang.workers)
-        self.processes = self._look_up([*pids, *self._children, *(ring.joined.pid for ring in self._rings)])
+        self.processes = self._look_up([*pids, *self._children, *(log.joined.pid for log in self._call_logs)])
         self._children &= self.processes.keys()
         for entry in (*entries, *self._new_entries()):
             self._connection.send(entry)
@@ -102,15 +103,11 @@ class Forwarder(Inbox):
 
     def _send_calls(self) -> None:
         newcomers = self._gang.call_logs.newcomers()
-        for ring in (*self._rings, *newcomers):
-            events = [*[ring.joined] * (ring in newcomers), *ring.new_events()]
-            if events or ring.has_ended or ring.is_inside != self._rings[ring]:
-                self._connection.send(
-                    Calls(ring.joined.ring, call_log.as_text(events), ring.is_inside, ring.has_ended)
-                )
-            self._rings[ring] = ring.is_inside
-            if ring.has_ended:
-                del self._rings[ring]
+        for log in (*self._call_logs, *newcomers):
+            events = [log.joined, *log.new_events()] if log in newcomers else log.new_events()
+            if events or log.has_ended:
+                self._connection.send(Calls(log.joined.log, records.as_text(events), log.has_ended))
+        self._call_logs = [log for log in (*self._call_logs, *newcomers) if not log.has_ended]
 
     def _send_stacks(self) -> None:
         stem = gang_files.stack_file(self._gang.scratch, 0).removesuffix("0")

@@ -154,11 +154,10 @@ class Stack:
 
 @dataclass(frozen=True)
 class Calls:
-    """More of one ring, in `call_log.as_text`. The first of a ring begins with its `Joined`."""
+    """More of one rank's log, in `records.as_text`. The first of a log begins with its `Joined`."""
 
-    ring: str
+    log: str
     events: str
-    is_inside: bool = False
     has_ended: bool = False
 
 

@@ -8,9 +8,10 @@ import time
 from pathlib import Path
 from typing import Any, get_args
 
+from ci_lib.collectives import records
+from ci_lib.collectives.records import Event, Joined
 from ci_lib.linux.processes import Process
-from ci_lib.model.ipc import call_log, child_entries, gang_files
-from ci_lib.model.ipc.call_log import Event, Joined
+from ci_lib.model.ipc import child_entries, gang_files
 from ci_lib.model.ipc.protocol import Exited, Message, Task
 from ci_lib.model.slugs import slug
 from ci_lib.model.text import headline
@@ -35,19 +36,19 @@ class RemoteWorker(Worker):
         self._is_open = False
 
 
-class _RemoteRing:
+class _RemoteLog:
     def __init__(self, joined: Joined) -> None:
-        self.joined, self.is_inside, self.has_ended = joined, False, False
+        self.joined, self.has_ended = joined, False
         self._events: list[Event] = []
-        self._state = (False, False)
+        self._will_end = False
 
     def add(self, events: list[Event], calls: Calls) -> None:
         self._events += events
-        self._state = calls.is_inside, calls.has_ended
+        self._will_end = calls.has_ended
 
     def new_events(self) -> list[Event]:
-        """Its state changes only with them, as that of a ring in a file does."""
-        events, self._events, (self.is_inside, self.has_ended) = self._events, [], self._state
+        """Its state changes only with them, as that of a log in a file does."""
+        events, self._events, self.has_ended = self._events, [], self._will_end
         return events
 
 
@@ -56,7 +57,7 @@ class Part:
         self._gang, self.peer, self.chips = gang, peer, chips
         self.workers: dict[int, RemoteWorker] = {}
         self.processes: dict[int, Process] = {}
-        self._rings: dict[str, _RemoteRing] = {}
+        self._call_logs: dict[str, _RemoteLog] = {}
 
     def take(self, rank: int, report: Any) -> None:
         scratch = self._gang.scratch
@@ -92,11 +93,11 @@ class Part:
             self._lose_evidence()
 
     def _take_calls(self, calls: Calls) -> None:
-        events = [self.peer.translated(event) for event in call_log.from_text(calls.events)]
-        if calls.ring not in self._rings:
-            self._rings[calls.ring] = _RemoteRing(events.pop(0))
-            self._gang.call_logs.add(self._rings[calls.ring])
-        self._rings[calls.ring].add(events, calls)
+        events = [self.peer.translated(event) for event in records.from_text(calls.events)]
+        if calls.log not in self._call_logs:
+            self._call_logs[calls.log] = _RemoteLog(events.pop(0))
+            self._gang.call_logs.add(self._call_logs[calls.log])
+        self._call_logs[calls.log].add(events, calls)
 
     def _write(self, path: str, mode: str, content: bytes) -> None:
         try:

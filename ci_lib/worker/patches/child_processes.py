@@ -32,6 +32,15 @@ from ci_lib.worker.patches import caught_skips, import_hook, queued_tensors
 _MANAGERS = ("multiprocessing.pool", "multiprocessing.managers", "concurrent.futures.", "torch.utils.data.")
 _NOT_THE_TEST = ("multiprocessing", "concurrent", "torch", "ci_lib")
 _WAITERS = ("multiprocessing", "concurrent", "threading", "queue", "selectors", "socket", "ci_lib")
+# These raise an error at their timeout, which a test may be waiting to catch.
+_RAISING_WAITS = {
+    "subprocess": ("wait", "communicate"),
+    "concurrent.futures._base": ("result", "exception", "as_completed"),
+    "multiprocessing.pool": ("get", "next"),
+    "multiprocessing.queues": ("get",),
+    "queue": ("get",),
+    "asyncio.base_events": ("_run_once",),
+}
 
 _is_watching_signals = False
 _MOST_TASK_FAILURES = 100
@@ -316,7 +325,7 @@ def _recipients(target: int) -> list[int]:
 def _tell_wait(_number: int, frame: FrameType | None) -> None:
     """Runs in the main thread, on top of whatever wait the signal interrupted."""
     global _last_wait
-    waits, polling = [], False
+    waits, polling, raises_after = [], False, _seconds_to_error(frame)
     while frame is not None and _module_of(frame).partition(".")[0] in _WAITERS:
         polling = polling or _module_of(frame).startswith("multiprocessing.popen_")
         waits.append(frame)
@@ -336,11 +345,22 @@ def _tell_wait(_number: int, frame: FrameType | None) -> None:
         or _has_timeout(waits[-1])
         or (frame and _module_of(frame).startswith(("subprocess", "asyncio")))
     ):
-        ledger.write(Waiting(os.getpid()))
+        ledger.write(Waiting(os.getpid(), raises_after=raises_after))
         return
     if _last_wait[0] is not waits[-1]:
         _last_wait = (waits[-1], next(_calls))
     ledger.write(Waiting(os.getpid(), _last_wait[1], _module_of(waits[-1])))
+
+
+def _seconds_to_error(frame: FrameType | None) -> float:
+    """Return the timeout at which the wait on this stack raises an error, or 0 if it never does."""
+    seconds = 0.0
+    while frame is not None:
+        if frame.f_code.co_name in _RAISING_WAITS.get(_module_of(frame), ()):
+            timeout = frame.f_locals.get("timeout")
+            seconds = float(timeout) if isinstance(timeout, (int, float)) else seconds
+        frame = frame.f_back
+    return seconds
 
 
 def _has_timeout(call: FrameType) -> bool:

@@ -85,6 +85,7 @@ def _ancestors() -> Iterator[int]:
 
 def report_start(popen: Any, stdout: object, stderr: object) -> None:
     child_processes.watch_signals()
+    child_processes.answer_about_waits()
     born = Born(popen.pid, os.getpid(), "program", False, ledger.is_in_shared_fixture(), is_program=True)
     ledger.write(born, programs_file)
     if _is_kept(stdout) or _is_kept(stderr) or gang_env.has_redirected_output():
