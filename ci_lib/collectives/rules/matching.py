@@ -95,6 +95,10 @@ class Rank:
     def find(self, numbers: Iterable[int]) -> tuple[Issued, ...]:
         return tuple(filter(None, (self.calls.get(number) or self.open.get(number) for number in numbers)))
 
+    def forget_order(self) -> None:
+        """Note that the device has got through its calls, whatever their order seemed to say."""
+        self.streams, self.links = dict.fromkeys(self.streams, ()), {}
+
     def hold(self, stream: int, calls: tuple[Issued, ...]) -> None:
         """Make later work on the stream wait for these calls, and so for all that they wait for."""
         implied = {earlier for issued in calls for earlier in (issued, *issued.after)}
@@ -134,6 +138,8 @@ class World:
             if (inside := rank.inside.pop(event.thread, None)) and inside.wait:
                 for issued in inside.calls:
                     issued.has_completed = not issued.channel.is_queued
+                    if issued.channel.is_queued and issued.call.kind == "barrier":  # its wait blocks the host
+                        rank.forget_order()
         elif isinstance(event, records.Raised):
             self._fail(rank, event)
         elif isinstance(event, records.FutureTaken):
@@ -158,6 +164,7 @@ class World:
         self._disagreements.clear()
         for rank in self.ranks.values():
             rank.error, rank.failed = "", ()
+            rank.forget_order()
 
     def _issue(self, number: int, call: Call) -> None:
         rank = self.ranks[number]

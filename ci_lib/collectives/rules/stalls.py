@@ -52,6 +52,7 @@ class _State:
     waits: tuple[tuple[Issued, ...], ...] = ()  # it can act once all calls of one of these have completed
     held: tuple[Issued, ...] = ()  # its next call on the device would be queued behind these
     needs: tuple[Issued, ...] = ()  # the test cannot end well unless these complete
+    is_still: bool = False  # none of its threads is at work
 
 
 def certain(view: View, now: float) -> dict[int, Issued]:
@@ -152,7 +153,7 @@ def _certain_state(view: View, number: int, now: float) -> _State:
         or issued.call.kind != "recv"
         or (is_parked and not is_free and len(waits) == 1)
     )
-    return _State(is_free, (*waits.values(), *callbacks), held, (*needs, *on_device))
+    return _State(is_free, (*waits.values(), *callbacks), held, (*needs, *on_device), not active)
 
 
 def _stuck(view: View, states: Mapping[int, _State], is_certain: bool) -> dict[int, Issued]:
@@ -166,13 +167,12 @@ def _stuck(view: View, states: Mapping[int, _State], is_certain: bool) -> dict[i
         return can_act and (not issued.channel.is_queued or pending.isdisjoint(state.held))
 
     def can_complete(issued: Issued) -> bool:
-        if (
-            is_certain
-            and issued not in on_host
-            and (_may_be_buffered(issued) or has_raised(issued.slot.values()))
-        ):
+        partners = issued.slot.values()
+        if is_certain and issued.is_paired and not all(states[partner.rank].is_still for partner in partners):
+            return True  # the order on a device is only inferred, so it never counts against a rank at work
+        if is_certain and issued not in on_host and (_may_be_buffered(issued) or has_raised(partners)):
             return pending.isdisjoint(issued.after)
-        have_started = all(pending.isdisjoint(partner.after) for partner in issued.slot.values())
+        have_started = all(pending.isdisjoint(partner.after) for partner in partners)
         return have_started and (
             issued.is_paired or any(can_answer(states[peer], issued) for peer in issued.missing)
         )

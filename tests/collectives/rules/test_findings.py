@@ -179,10 +179,16 @@ WHILE_RUNNING = {
     ),
     "tags that differ": ([waits_in(send(1, tag=1)), waits_in(recv(0))], DEADLOCK),
     "a timeout before the limit": (cycle(timeout=60.0), SUSPECTED),
+    "a timeout beyond the limit": (cycle(timeout=DEADLINE), DEADLOCK),
     "a timeout of the wait": (cycle(WAIT._replace(timeout=60.0)), SUSPECTED),
     "a timeout that the backend ignores": (cycle(timeout=1.0), DEADLOCK),
     "groups in opposite order on one stream": (on_devices(crossed), DEADLOCK),
     "the same, while the hosts are at work": (both(crossed), None),
+    "the same, while one host is at work": ([[*crossed(1), IN_NATIVE_CODE], crossed(0)], SUSPECTED),
+    "the same, once a barrier has returned": (
+        on_devices(lambda peer: [*crossed(peer), *makes(BARRIER, group=HCCL), *makes(SUM, group=HCCL)]),
+        None,
+    ),
     "the same, on two streams": (on_devices(lambda peer: crossed(peer, second_stream=1)), None),
     "the same, with no wait between": (
         on_devices(lambda peer: issues(SUM, group=HCCL + peer) + makes(SUM, group=HCCL_2 - peer)),
@@ -193,7 +199,13 @@ WHILE_RUNNING = {
         DEADLOCK,
     ),
     "the same, in a program with two streams": (
-        on_devices(lambda peer: makes(SUM, group=HCCL) + makes(SUM, group=HCCL + peer, stream=1)),
+        on_devices(
+            lambda peer: [
+                *makes(SUM, group=HCCL),
+                *makes(SUM, group=HCCL, stream=1),
+                *makes(SUM, group=HCCL + peer),
+            ]
+        ),
         SUSPECTED,
     ),
     "a host that may go past its device": (
