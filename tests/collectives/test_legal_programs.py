@@ -6,7 +6,7 @@ import pytest
 
 from tests.runner.test_samples import SAMPLES
 
-QUICK, MANY, PER_RUN = 3, 203, 20
+QUICK, MANY, PER_RUN = 4, 204, 20
 RUNS = [
     pytest.param(range(QUICK), marks=pytest.mark.slow, id="quick"),
     *(

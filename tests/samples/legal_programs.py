@@ -21,7 +21,7 @@ BRIEF, LONG = (
     0.6,
     3.5,
 )  # seconds: more than the supervisor's pause between readings, and more than an alarm takes
-KINDS = ("all_reduce", "all_reduce", "broadcast", "all_gather", "message", "message", "barrier")
+KINDS = ("all_reduce", "all_reduce", "broadcast", "all_gather") * 3 + ("message", "message", "barrier")
 
 
 def prepare(world, step, kind, members, group):
@@ -66,15 +66,19 @@ def test_program(world, seed):
     shared, own = random.Random(seed), random.Random(f"{seed} {world.rank}")
     groups = [dist.new_group(sorted(members)) for members in MEMBERS]
     on_host, pool = world.device.type == "cpu", ThreadPoolExecutor(1)
-    long_step, ends, results = shared.randrange(STEPS), [], []
+    long_step, ends, results = shared.randrange(STEPS // 2), [], []
 
     def open_device():
         if not on_host:
             torch.npu.set_device(world.device)
 
     pool.submit(open_device).result()
+    for members, group in zip(MEMBERS, groups):  # a device connects on first use, and no rank gets ahead then
+        if world.rank in members:
+            dist.all_reduce(torch.ones(1).to(world.device), group=group)
     for step in range(STEPS):
-        index, kind = shared.randrange(len(MEMBERS)), shared.choice(KINDS)
+        index = shared.choice([0, 0, 0, 0, 1, 2, 3])
+        kind = "message" if step == long_step and on_host else shared.choice(KINDS)
         members = shared.sample(MEMBERS[index], len(MEMBERS[index]))
         delay = LONG if step == long_step else shared.choice([0, 0, 0, 0, 0, BRIEF])
         if world.rank not in members:
@@ -84,10 +88,14 @@ def test_program(world, seed):
         if call is None:
             continue
         results.append((output, expected))
-        if kind == "message" and on_host and own.random() < 0.6:  # its tag lets it come at any time
+        if kind == "message" and on_host and world.rank == members[0]:  # its tag lets it come at any time
             timer = threading.Timer(delay, lambda call=call: call().wait())
             timer.start()
             ends.append(timer.join)
+            continue
+        if kind != "message" and own.random() < 0.6:
+            time.sleep(delay)
+            call(async_op=False)
             continue
         way = own.choice(["main", "pool", "backward"])
         if way == "pool":
