@@ -129,11 +129,11 @@ def main():
             empty, bare, on = (figure - off for figure in others)
             print(
                 f"a call's CPU time: {off:.0f} us. An empty hook adds {empty:.0f} us, the bare hook {bare:.0f} us "
-                f"and recording {on:.0f} us: {on / bare:.2f}x the bare hook (target 1.5)"
+                f"and recording {on:.0f} us: {on / bare:.2f}x the bare hook"
             )
         for batch in (64, 512) if "ddp" in args.parts else ():
             off, on = run(folder, "ddp", size=batch).values()
-            print(f"a DDP step of {off * 1e3:.0f} ms: recording adds {on / off - 1:.1%} (target 3%)")
+            print(f"a DDP step of {off * 1e3:.0f} ms: recording adds {on / off - 1:.1%}")
         if "stopwatch" in args.parts:
             pairs = [
                 [run(folder, "stopwatch", *flag) for flag in (["--ignore-collectives"], [])] for _ in range(5)
