@@ -117,7 +117,7 @@ def install() -> None:
 
 
 def as_importlibs_own(function: Callable[..., object]) -> Callable[..., object]:
-    """Tracebacks and a warning's `stacklevel` pass over the frames of importlib."""
+    """Tracebacks, a warning's `stacklevel` and `torch.compile` pass over the frames of importlib."""
     function.__code__ = function.__code__.replace(co_filename="<frozen importlib._bootstrap>")
     return function
 

@@ -13,7 +13,7 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from ci_lib.imports import kinds
-from ci_lib.warm import fork_safety, hidden, variables, watching
+from ci_lib.warm import fork_safety, hidden, imports, variables, watching
 
 _stat = posix.stat
 # Audit events that neither read nor change anything outside the process. Any other ends the recording.
@@ -174,6 +174,7 @@ class Inputs:
             del names["__getattr__"]
             names.update({name: value for name, value in taken.items() if name not in names})
 
+    @imports.as_importlibs_own  # it stays for the life of each child
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
         if not self._is_on or event.startswith(_HARMLESS):
             return

@@ -374,7 +374,7 @@ def _give_way_to_looks() -> None:
     """A test that lists its children or descriptors, or waits for them all, must not find a warm parent."""
     if hasattr(os.wait, "is_yielding"):
         return
-    sys.addaudithook(_dismiss_before_a_listing)
+    sys.addaudithook(imports.as_importlibs_own(_dismiss_before_a_listing))
 
     def yielding(wait: Any, is_for_any: Callable[..., bool]) -> Any:
         def yielding_wait(*args: Any, **kwargs: Any) -> Any:
