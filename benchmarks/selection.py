@@ -1,6 +1,7 @@
 """What `--affected` saves, misses and costs. docs/selection.md has the figures.
 
 Usage: python benchmarks/selection.py history CHECKOUT PATH...    the last 30 commits, against full runs
+       python benchmarks/selection.py estimate CHECKOUT PATH...   the same saving, from one run at the last commit
        python benchmarks/selection.py seeded CHECKOUT PATH...     random faults, which must all be found
        python benchmarks/selection.py overhead FOLDER [SUITE...]  on the public suites
        python benchmarks/selection.py scale                       20,000 tests
@@ -9,6 +10,7 @@ CHECKOUT is changed, so give it a clone that has no other use.
 
 import argparse
 import ast
+import functools
 import os
 import random
 import shutil
@@ -22,18 +24,17 @@ from pathlib import Path
 import tomllib
 from compare import ALIKE, Suite, under_ci_lib
 
-from ci_lib.decisions.selection.blobs import Blobs
-from ci_lib.decisions.selection.checking import Checker
-from ci_lib.host import passes
-from ci_lib.model.ipc import input_log
-from ci_lib.model.passes import Pass, Passes
+from ci_lib.model.passes import RULE, Pass, Passes
 from ci_lib.model.results import verdicts
 from ci_lib.model.suite import SPECS, JobSpec
 from ci_lib.model.suite import Suite as OurSuite
 from ci_lib.reports import journals
-from ci_lib.runner.selection.dependencies import Dependencies, Deriver
-from ci_lib.runner.selection.present import Present
-from ci_lib.runner.selection.traces import Entry
+from ci_lib.selection import dependencies, log, rules, store
+from ci_lib.selection.blobs import Blobs
+from ci_lib.selection.outline import Outline
+from ci_lib.selection.present import Present
+from ci_lib.selection.rules import Checker
+from ci_lib.selection.traces import Entry
 
 
 def run(args, results, *flags, env=()):
@@ -74,6 +75,61 @@ def history(args, scratch):
                 *((t, ours.get(t), full.get(t)) for t in wrong),
             )
         sys.stdout.flush()
+
+
+def estimate(args, scratch):
+    """Holds each commit's changes against what the tests depend on at the last one. It runs the suite only once."""
+    report_estimate(args, scratch, run(args, scratch, "--affected")[1])
+
+
+def report_estimate(args, results, ran):
+    record = store.read(Path(results, "passes.sqlite"), ("test", ""))
+    blobs, total, saved = Blobs(record.blobs), 0.0, 0.0
+
+    @functools.cache
+    def outline(commit, path):
+        show = subprocess.run(
+            ["git", "show", f"{commit}:{path}"], cwd=args.checkout, capture_output=True, check=False
+        )
+        return Outline(show.stdout)
+
+    def is_changed(commit, key, state, changes):
+        kind, _, path = key.partition(" ")
+        if kind == rules.COLLECTION:
+            return any(status != "M" and name.endswith(".py") for name, status in changes.items())
+        if kind == rules.SOURCE and path in changes:
+            before, after = outline(f"{commit}^", path), outline(commit, path)
+            return any(before.digest(part) != after.digest(part) for part in state[1])
+        if kind == rules.LISTING:
+            return any(status != "M" and f"./{name}".count(f"{path}/") for name, status in changes.items())
+        return path in changes and kind != rules.MODE
+
+    sure = [earlier for earlier in record.passes if not earlier.doubt]
+    for commit in git(args, "rev-list", "--first-parent", "-30", "--reverse", "HEAD"):
+        words = git(args, "diff", "--no-renames", "--name-status", f"{commit}^", commit)
+        changes, files = (
+            dict(zip(words[1::2], words[::2])),
+            set(git(args, "ls-tree", "-r", "--name-only", commit)),
+        )
+        present = {test: verdict.seconds for test, verdict in ran.items() if test.partition("::")[0] in files}
+        left_out = sum(
+            present.get(verdict.test, 0)
+            for earlier in sure
+            if not any(
+                is_changed(commit, *item, changes)
+                for name in earlier.inputs
+                for item in blobs.get(name).items()
+            )
+            for verdict in earlier.verdicts
+        )
+        total, saved = total + sum(present.values()), saved + left_out
+        print(
+            f"{commit[:8]}: {left_out / sum(present.values()):4.0%} left out; so far {saved / total:.0%} saved"
+        )
+    recorded = sum(verdict.seconds for earlier in sure for verdict in earlier.verdicts)
+    print(
+        f"With no change, {recorded / sum(verdict.seconds for verdict in ran.values()):.0%} would be saved."
+    )
 
 
 def faults(file):
@@ -131,13 +187,16 @@ def seed_fault(args, chooser, sources):
 def seeded(args, scratch):
     """A fault is missed if a test that was left out fails in the full run."""
     assert not run(args, f"{scratch}/base", "--affected")[0].exit_code(), "the tests must pass to begin with"
-    record = passes.read(Path(scratch, "base/passes.sqlite"), ("test", ""))
+    record = store.read(Path(scratch, "base/passes.sqlite"), ("test", ""))
     blobs, used = Blobs(record.blobs), set()
-    for one in record.passes:  # faults go into the files of which some function runs
+    for earlier in record.passes:  # faults go into the files of which some function runs
+        inputs = (item for name in earlier.inputs for item in blobs.get(name).items())
         used.update(
-            use.partition(":")[0] for name in one.uses for use in blobs.get(name) if use.endswith("()")
+            key.partition(" ")[2] for key, state in inputs if key.startswith(rules.SOURCE) and any(state[1])
         )
-    used = {path for path in used if not os.path.isabs(path)}  # other checkouts are not ours to change
+    used = {
+        path for path in used if not path.startswith(("/", "../"))
+    }  # other checkouts are not ours to change
     sources, chooser, counts = [args.checkout / path for path in sorted(used)], random.Random(1), Counter()
     for number in range(1, args.count + 1):
         kind, env = seed_fault(args, chooser, sources)
@@ -174,22 +233,21 @@ def scale(_args, scratch):
     for file in files:
         file.write_text("".join(f"def function{number}():\n    return 1\n" for number in range(20)))
     present, blobs = Present(str(root), {}, time.time_ns()), Blobs({})
-    present.collected = {file.name for file in files}
-    deriver, settings = Deriver(present, blobs, lambda _: False), blobs.put({})
-    shared = deriver.extend(Dependencies(), {Entry(input_log.IMPORTED, str(file)) for file in files})
+    settings, imported = blobs.put({}), {Entry(log.SOURCE, str(file)) for file in files}
+    shared = dependencies.extend(dependencies.Dependencies(), imported, present, blobs)
     recorded = []
     for test in map(str, range(20_000)):
         ran = {
-            Entry(input_log.RAN, str(chooser.choice(files)), str(chooser.randrange(1, 40, 2)))
-            for _ in range(40)
+            Entry(log.RAN, str(chooser.choice(files)), str(chooser.randrange(1, 40, 2))) for _ in range(40)
         }
-        own = deriver.extend(shared, ran)
-        recorded.append(Pass(test, "run", 1.0, (verdicts.passed(test),), 1.0, settings, own.inputs, own.uses))
-    passes.add(record, ("unit", ""), Passes(tuple(recorded), blobs.take_new()))
+        own = dependencies.extend(shared, ran, present, blobs)
+        given = (verdicts.passed(test),)
+        recorded.append(Pass(test, "run", 1.0, given, 1.0, settings, own.inputs, own.sought, rule=RULE))
+    store.add(record, ("unit", ""), Passes(tuple(recorded), blobs.take_new()))
     files[0].write_text(files[0].read_text().replace("return 1", "return 2", 1))
 
     started = time.process_time()
-    spec = JobSpec(OurSuite("unit"), str(root), "", 1, passes=passes.read(record, ("unit", "")))
+    spec = JobSpec(OurSuite("unit"), str(root), "", 1, passes=store.read(record, ("unit", "")))
     stored = SPECS.decode(SPECS.encode(spec)).passes
     checker = Checker(Blobs(stored.blobs), Present(str(root), {}, time.time_ns()))
     chosen = sum(bool(checker.why_stale(one, settings)) for one in stored.passes)
@@ -202,7 +260,7 @@ def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("what", choices=["history", "seeded", "overhead", "scale"])
+    parser.add_argument("what", choices=["history", "estimate", "seeded", "overhead", "scale"])
     parser.add_argument("checkout", type=Path, nargs="?")
     parser.add_argument("paths", nargs="*")
     parser.add_argument("--timeout", type=int, default=60)

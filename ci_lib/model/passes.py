@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from ci_lib.model.results.records import Verdict
 
 PASSES = "passes.sqlite"
+AUDIT_CASE = "(selection)"
+RULE = 2  # of what a pass depends on. A pass that was recorded by another rule does not hold.
 MOST_PER_BATCH = 3  # so that a change can be undone, or another branch tried
 
 
@@ -29,8 +31,9 @@ class Pass:
     seconds: float
     settings: str  # these three are the ids of blobs
     inputs: tuple[str, ...]
-    uses: tuple[str, ...]
+    uses: tuple[str, ...]  # the modules that were looked for
     doubt: str = ""  # why it must run all the same
+    rule: int = 1
 
     @property
     def blobs(self) -> tuple[str, ...]:
@@ -43,4 +46,6 @@ class Passes:
 
     passes: tuple[Pass, ...] = ()  # the newest first
     blobs: dict[str, Blob] = field(default_factory=dict)
-    failures: dict[str, float] = field(default_factory=dict)  # by batch: no pass before this time counts
+    failures: dict[str, float] = field(
+        default_factory=dict
+    )  # by test, file or folder: no earlier pass counts

@@ -6,8 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from ci_lib.decisions.selection.blobs import Blobs
-from ci_lib.host import passes
 from ci_lib.host.results import read_durations
 from ci_lib.linux import baselines
 from ci_lib.model.events import EVENTS
@@ -17,6 +15,8 @@ from ci_lib.model.suite import Override
 from ci_lib.pipeline import load, plan
 from ci_lib.reports import journals
 from ci_lib.reports.nightly import stored
+from ci_lib.selection import store
+from ci_lib.selection.blobs import Blobs
 
 FIRST = Path(__file__).with_name("1")
 
@@ -65,7 +65,7 @@ def test_baselines():
 
 
 def test_passes(tmp_path):
-    record = passes.read(Path(shutil.copy(FIRST / "passes.sqlite", tmp_path)), ("test", ""))
+    record = store.read(Path(shutil.copy(FIRST / "passes.sqlite", tmp_path)), ("test", ""))
     [one], blobs = record.passes, Blobs(record.blobs)
     assert [(verdict.test, verdict.outcome.value) for verdict in one.verdicts] == [
         ("test_a.py::test_a", "passed")

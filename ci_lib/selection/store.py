@@ -8,10 +8,12 @@ import sqlite3
 from collections.abc import Iterable
 from pathlib import Path
 
-from ci_lib.databases import Format, Unusable, decoding
+from ci_lib.databases import Format, decoding
+from ci_lib.databases import Unusable as Unusable
 from ci_lib.model.garbage import collector_paused
 from ci_lib.model.ipc.codec import from_plain, to_plain
 from ci_lib.model.passes import MOST_PER_BATCH, Blob, Pass, Passes
+from ci_lib.selection import rules
 
 Job = tuple[str, str]  # a suite and a cell
 
@@ -64,7 +66,7 @@ def prune(path: Path) -> None:
             rows = database.execute("SELECT blobs FROM passes")
             needed = {name for (names,) in rows for name in names.split()}
             blobs = dict(database.execute("SELECT id, needs FROM blobs"))
-            needed.update(name for one in list(needed) for name in blobs.get(one, "").split())
+            needed.update(name for table in list(needed) for name in blobs.get(table, "").split())
         database.executemany("DELETE FROM blobs WHERE id = ?", ((name,) for name in blobs.keys() - needed))
 
 
@@ -73,13 +75,14 @@ def _read(database: sqlite3.Connection, job: Job) -> Passes:
     where = "WHERE suite = ? AND cell = ?"
     rows = database.execute(f"SELECT pass FROM passes {where} ORDER BY at DESC", _key(job))
     passes = tuple(from_plain(Pass, json.loads(text)) for (text,) in rows)
-    blobs, wanted = {}, {name for one in passes for name in one.blobs}
+    blobs, wanted = {}, {name for earlier in passes for name in earlier.blobs}
     while wanted:
         name = wanted.pop()
         for content, needs in database.execute("SELECT content, needs FROM blobs WHERE id = ?", (name,)):
             blobs[name] = Blob(str(content), tuple(needs.split()))
             wanted.update(other for other in blobs[name].needs if other not in blobs)
-    return Passes(passes, blobs, dict(database.execute(f"SELECT batch, at FROM failures {where}", _key(job))))
+    failures = dict(database.execute(f"SELECT batch, at FROM failures {where}", _key(job)))
+    return Passes(rules.standing(passes, failures), blobs, failures)
 
 
 def _add(database: sqlite3.Connection, job: Job, news: Passes) -> None:
@@ -92,21 +95,21 @@ def _add(database: sqlite3.Connection, job: Job, news: Passes) -> None:
     database.executemany(
         "INSERT INTO failures VALUES (?, ?, ?, ?) ON CONFLICT (suite, cell, batch) "
         "DO UPDATE SET at = max(at, excluded.at)",
-        ((*_key(job), *failure) for failure in news.failures.items()),
+        ((*_key(job), name, at) for name, at in news.failures.items()),
     )
     database.executemany(
         """INSERT INTO passes VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (suite, cell, batch, blobs)
            DO UPDATE SET at = excluded.at, pass = excluded.pass WHERE excluded.at > at""",
         (
-            (*_key(job), one.batch, " ".join(one.blobs), one.at, json.dumps(to_plain(one)))
-            for one in news.passes
+            (*_key(job), new.batch, " ".join(new.blobs), new.at, json.dumps(to_plain(new)))
+            for new in news.passes
         ),
     )
     same = "suite = ?1 AND cell = ?2 AND batch = ?3"
     database.executemany(
-        f"""DELETE FROM passes WHERE {same} AND (at <= (SELECT at FROM failures WHERE {same})
-            OR rowid NOT IN (SELECT rowid FROM passes WHERE {same} ORDER BY at DESC LIMIT {MOST_PER_BATCH}))""",
-        ((*_key(job), batch) for batch in {*news.failures, *(one.batch for one in news.passes)}),
+        f"""DELETE FROM passes WHERE {same}
+            AND rowid NOT IN (SELECT rowid FROM passes WHERE {same} ORDER BY at DESC LIMIT {MOST_PER_BATCH})""",
+        ((*_key(job), batch) for batch in {new.batch for new in news.passes}),
     )
 
 

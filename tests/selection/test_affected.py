@@ -3,9 +3,11 @@
 import re
 import shutil
 import signal
+import tempfile
 
 import pytest
 
+from ci_lib.selection import store
 from tests.support import Project, wait_until
 
 LIBRARY = """
@@ -136,6 +138,12 @@ def edit(project, path, old, new):
     file.write_text(file.read_text().replace(old, new))
 
 
+def reasons(project, *flags, **options):
+    """Why each test would run."""
+    said = project.run("test", "tests", "--explain", *flags, **options).output
+    return dict(re.findall(r"^run   \S+::test_(\w+): (.*)", said, re.MULTILINE))
+
+
 def test_an_unchanged_test_names_its_run_and_never_shows_as_having_run(checkout):
     [first] = [folder.name for folder in (checkout.folder / "ci-results").iterdir() if folder.is_dir()]
     ran = run(checkout, *checkout.flags)
@@ -161,33 +169,128 @@ def test_each_kind_of_change_runs_just_the_tests_that_it_can_affect(checkout):
 
 
 def test_explain_gives_each_reason_and_runs_nothing(checkout):
-    edit(checkout, "lab/core.py", "LIMIT = 3\nUNUSED = 4", "LIMIT = 33\nUNUSED = 44\ndef added(): pass")
     edit(checkout, "lab/core.py", "program():\n    return 1", "program():\n    return 22")
+    edit(checkout, "tests/test_spawn.py", "def child", "LIMIT = 1\ndef child")
     checkout.write("data/a.txt", "b")
-    checkout.write("tests/test_new.py", "def test_new(): raise SystemExit")
-    ran = checkout.run("test", "tests", "--explain", *checkout.flags)
-    reasons = dict(re.findall(r"^run   \S+::test_(\w+): (.*)", ran.output, re.MULTILINE))
-    assert reasons == {
-        "parent": "lab/core.py: LIMIT has changed",
-        "program": "lab/core.py: in_program() has changed",
-        "killed": "lab/core.py: LIMIT has changed",  # what a killed process ran is not known
-        "data": "data/a.txt has changed",
-        "new": "it is new, or shares its process with other tests than before",
-    }
-    assert (ran.code, ran.output.count("nothing has changed since run")) == (0, 7)
+    checkout.write("out.txt", "y")
+    found = reasons(checkout, *checkout.flags)
+    assert (checkout.folder / "out.txt").read_text() == "y"
+    assert found["program"] == "lab/core.py: in_program() has changed"
+    assert found["spawn"] == "tests/test_spawn.py has changed outside the bodies of its functions"
+    assert found["killed"] == "lab/core.py has changed"  # what a killed process ran is not known
+    assert "fork" not in found
+
+
+def test_a_top_level_counts_for_just_the_tests_whose_processes_import_it(project):
+    project.write("lab.py", "LIMIT = 1")
+    project.write("tests/test_a.py", "def test_a(): import lab")
+    project.write("tests/test_b.py", "def test_b(): pass")
+    assert run(project).code == 0
+    project.write("lab.py", "LIMIT = 1\ndef added(): pass")
+    assert reasons(project) == {"a": "lab.py has changed outside the bodies of its functions"}
 
 
 @pytest.mark.parametrize(
     ("path", "text"),
     [
         ("tests/conftest.py", "import pytest\n@pytest.fixture(autouse=True)\ndef everywhere(): pass"),
-        ("tests/test_acting.py", "import sys\nsys.setrecursionlimit(2000)"),
         ("pytest.ini", "[pytest]\nfilterwarnings = error"),
     ],
 )
 def test_a_new_file_that_acts_on_all_tests_runs_them_all(checkout, path, text):
     checkout.write(path, text)
-    assert "skip  " not in checkout.run("test", "tests", "--explain", *checkout.flags).output
+    assert reasons(checkout, *checkout.flags).keys() == TESTS.keys()
+
+
+def test_what_another_test_file_does_on_import_counts(project):
+    project.write("tests/test_a.py", "import sys\ndef test_a(): assert sys.getrecursionlimit() != 2000")
+    project.write("tests/test_b.py", "def test_b(): pass")
+    assert run(project).code == 0
+    project.write("tests/test_acting.py", "import sys\nsys.setrecursionlimit(2000)")
+    assert run(project).outcomes["test_a"] == "failure"
+
+
+def test_pytests_files_of_options_and_a_plugin_that_is_named_like_a_test_count(project):
+    project.write("pytest.ini", "[pytest]\npythonpath = .\naddopts = @options.txt")
+    project.write("options.txt", "--strict-markers")
+    project.write("conftest.py", "pytest_plugins = ['test_plugin']")
+    project.write("test_plugin.py", "")
+    project.write("tests/test_a.py", "def test_a(): pass")
+    assert run(project).code == 0
+    project.write("test_plugin.py", "import pytest\n@pytest.fixture(autouse=True)\ndef everywhere(): pass")
+    assert reasons(project) == {"a": "test_plugin.py has changed outside the bodies of its functions"}
+    project.write("options.txt", "-Werror")
+    assert reasons(project) == {"a": "options.txt has changed"}
+
+
+def test_a_file_that_one_test_leaves_for_another(project):
+    project.write("lab.py", "def weight(): return '1'")
+    project.write("tests/test_1.py", "import lab\ndef test_train(): open('weights', 'w').write(lab.weight())")
+    project.write("tests/test_2.py", "def test_load(): assert open('weights').read() == '1'")
+    assert [that_ran(run(project)) for _ in range(2)] == [{"train", "load"}, {"load"}]
+    project.write("lab.py", "def weight(): return '22'")
+    assert run(project).outcomes == {"test_train": "passed", "test_load": "failure"}
+    project.write("lab.py", "def weight(): return '1'")  # its first pass would hold, but for what it left
+    assert run(project).outcomes == {"test_train": "passed", "test_load": "passed"}
+
+
+def test_no_name_or_place_hides_an_input(project):
+    """Each is like something that is not traced: an installed package, a module of Python's, a probe."""
+    files = {
+        "vendor/site-packages/vendored.py": "def value(): return 1",
+        "warnings_helper.py": "def value(): return int(open('helper.txt').read())",
+        "helper.txt": "1",
+        "platform_tools.py": "import subprocess\ndef value(): return 1 + subprocess.call('true')",
+    }
+    for path, text in files.items():
+        project.write(path, text)
+    for module in ("vendored", "warnings_helper", "platform_tools"):
+        source = f"import sys; sys.path.append('vendor/site-packages'); import {module}; {module}.value()"
+        project.write(f"tests/test_{module}.py", f"def test_{module}(): {source}")
+    with tempfile.NamedTemporaryFile("w", dir="/dev/shm") as in_memory:
+        project.write("tests/test_memory.py", f"def test_memory(): open({in_memory.name!r}).read()")
+        assert run(project).code == 0
+        print("more", file=in_memory, flush=True)
+        edit(project, "vendor/site-packages/vendored.py", "1", "22")
+        project.write("helper.txt", "2")
+        assert reasons(project) == {
+            "vendored": "vendor/site-packages/vendored.py: value() has changed",
+            "warnings_helper": "helper.txt has changed",
+            "platform_tools": "it starts true, which is not Python",
+            "memory": f"{in_memory.name} has changed",
+        }
+
+
+def test_a_walk_over_the_environment_reads_all_but_what_the_suite_rules_out(project):
+    project.write("tests/test_a.py", "import os\ndef test_walk(): dict(os.environ)")
+    project.write("tests/test_b.py", "import os\ndef test_named(): os.getenv('JOB_NAME')")
+    project.write(
+        "tests/test_c.py",
+        "import subprocess, sys\ndef test_program(): subprocess.run([sys.executable, '-c', ''], check=True)",
+    )
+    flags = ["--input", "!$JOB_*"]
+    assert run(project, *flags).code == 0
+    assert reasons(project, *flags, env={"JOB_NAME": "2"}) == {"named": "the variable JOB_NAME has changed"}
+    assert reasons(project, *flags, env={"OTHER": "1"}) == {
+        "walk": "it goes through all variables, and one has changed"
+    }
+
+
+@pytest.mark.parametrize("env", [{}, {"GITLAB_CI": "true", "CI": "true"}], ids=["here", "in CI"])
+def test_a_failure_without_the_flag_ends_a_pass(project, env):
+    project.write(
+        "tests/test_a.py", "import ctypes\ndef test_a(): assert ctypes.CDLL(None).access(b'stop', 0)"
+    )
+    project.write("tests/test_b.py", "def test_b(): pass")
+    assert run(project).code == 0
+    project.write("stop", "")
+    record = project.folder / "ci-results/passes.sqlite"
+    if env:  # where a job has no record, and the report brings the two together
+        record = record.rename(project.scratch / "carried.sqlite")
+    assert project.run("test", "tests", env=env).code == 1
+    if env:
+        project.run("report", "--passes", record)
+    assert reasons(project) == {"a": "it failed, or was flaky, when it last ran"}
 
 
 def test_shards_divide_what_is_left_and_the_report_merges_their_passes(checkout):
@@ -228,11 +331,9 @@ def test_in_doubt_a_test_runs(project):
     )
     project.write("tests/test_plain.py", "def test_plain(): pass")
     assert run(project, "--retries", "1").code == 0
-    said = project.run("test", "tests", "--explain").output
-    assert dict(re.findall(r"^run   \S+::test_(\w+): (.*)", said, re.MULTILINE)).keys() == {
-        *("shell", "system", "hidden", "flaky")
-    }
-    assert "test_flaky: it failed, or was flaky" in said
+    found = reasons(project)
+    assert found.keys() == {"shell", "system", "hidden", "flaky"}
+    assert found["flaky"] == "it failed, or was flaky, when it last ran"
 
 
 def test_an_audit_names_what_native_code_hid_and_an_input_mends_it(project):
@@ -265,10 +366,15 @@ def test_two_jobs_at_once_and_a_killed_one_lose_nothing(project):
     first, second = (project.start("test", name, "--affected", "--jobs", "1") for name in "ab")
     wait_until((project.scratch / "stuck").exists)
     project.finish(first)
-    wait_until(lambda: "skip  b/test_b.py" in project.run("test", "b", "--explain").output)
+
+    def passed():
+        record = store.read(project.folder / "ci-results/passes.sqlite", ("test", ""))
+        return {earlier.verdicts[0].test for earlier in record.passes}
+
+    wait_until(lambda: "b/test_b.py::test_b" in passed())
     second.send_signal(signal.SIGKILL)
-    assert "run   b/test_stuck.py" in project.run("test", "b", "--explain").output
-    assert "skip  a/test_a.py" in project.run("test", "a", "--explain").output
+    second.wait()
+    assert passed() == {"a/test_a.py::test_a", "b/test_b.py::test_b"}
 
 
 def test_a_variable_that_an_override_passes_on_under_another_name(project):

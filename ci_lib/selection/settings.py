@@ -8,17 +8,19 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import fields
 from pathlib import Path
 
-from ci_lib.decisions.selection import checking
-from ci_lib.imports import kinds
 from ci_lib.linux import boot
 from ci_lib.model import references
 from ci_lib.model.hardware.devices import Machine
+from ci_lib.model.ipc.protocol import Collection
+from ci_lib.model.scheduling.batches import Batch
 from ci_lib.model.suite import JobSpec
-from ci_lib.runner.selection.present import Present, content_of, digest
+from ci_lib.selection import log, rules
+from ci_lib.selection.present import Present, content_of, digest
+from ci_lib.selection.traces import Entry
 
 # These choose, order or repeat tests, or are in each batch's own settings.
 _WITHOUT_EFFECT = (
@@ -51,33 +53,50 @@ def of_job(spec: JobSpec, machine: Machine, present: Present) -> dict[str, str]:
     ]
     values: dict[str, object] = {
         **{
-            f"the suite's `{one.name}`": getattr(suite, one.name)
-            for one in fields(suite)
-            if one.name not in _WITHOUT_EFFECT
+            f"the suite's `{field.name}`": getattr(suite, field.name)
+            for field in fields(suite)
+            if field.name not in _WITHOUT_EFFECT
         },
-        **{f"the variable {name}": present.state(f"{checking.VARIABLE} {name}") for name in variables},
+        **{f"the variable {name}": present.state(f"{rules.VARIABLE} {name}") for name in variables},
         **{f"the version of {name}": version for name, version in machine.versions.items()},
         **dict(_packages()),
         "the variable PYTHONPATH": path,
+        "the interpreter": sys.version,
         "the cell": spec.cell,
         "the machine's kind": (
             machine.backend,
             [device.name for device in machine.devices],
             os.uname().machine,
         ),
-        "ci-lib": [content_of(str(file)) for file in sorted(boot.PACKAGE.rglob("*.py")) if _is_in_jobs(file)],
+        "ci-lib": [content_of(str(file)) for file in sorted(boot.PACKAGE.rglob("*.py"))],
     }
     return {name: digest(present.without_root(repr(value))) for name, value in values.items()}
 
 
-def _is_in_jobs(file: Path) -> bool:
-    return file.relative_to(boot.PACKAGE).parts[0] in ("worker", "runner", "decisions", "kit", "model")
+def of_collection(collection: Collection, entries: Iterable[Entry], present: Present) -> dict[str, str]:
+    """The session that collects all files passes these on to the sessions of single files."""
+    paths = sorted({entry.detail for entry in entries if entry.kind == log.COLLECTED})
+    folders = (os.path.realpath(folder) for path in paths for folder in path.split("\n"))
+    values = {
+        "pytest's configuration": (collection.rootdir, collection.inifile),
+        "the project's part of sys.path": list(dict.fromkeys(filter(present.is_in_project, folders))),
+    }
+    return {name: digest(present.without_root(repr(value))) for name, value in values.items()}
+
+
+def of_batch(batch: Batch) -> str:
+    kinds = {
+        (
+            (case.style.value, case.processes, case.devices, case.timeout, case.env),
+            (case.xfail, case.inputs, case.expect_deaths, case.ignore_collectives),
+        )
+        for case in batch
+    }
+    return repr(sorted(map(repr, kinds)))
 
 
 def _packages() -> Iterator[tuple[str, object]]:
-    for folder in (
-        Path(entry) for entry in sys.path if kinds.is_library(f"{entry}/") and os.path.isdir(entry)
-    ):
+    for folder in map(Path, log.package_folders()):
         unlisted = {entry.name for entry in folder.iterdir()} - {"__pycache__"}
         for info in sorted(folder.glob("*.dist-info")):
             with contextlib.suppress(OSError):

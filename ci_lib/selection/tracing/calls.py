@@ -8,17 +8,15 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Iterator
 from types import CodeType
 
-from ci_lib.model.ipc import input_log
-from ci_lib.worker.inputs import log
+from ci_lib.selection import bytecode, log
+from ci_lib.selection.tracing import writer
 
 TYPE_CHECKING = False  # `typing` is slow to import
 if TYPE_CHECKING:
     from typing import Any
 
-_IS_FUNCTION = 1  # CO_OPTIMIZED
 _TOOL = 4  # one of the two ids of `sys.monitoring` that are not reserved
 
 # The functions that have not run, by id. Holding a code object keeps its memory readable.
@@ -39,7 +37,7 @@ def begin() -> None:
 
 
 def watch(module: CodeType, file: str) -> None:
-    for code in _functions(module) if is_working else ():
+    for code in bytecode.functions(module) if is_working else ():
         counter = None if _monitoring else ctypes.c_short.from_address(id(code) + _offset)
         _waiting[id(code)] = code, file, counter
         if _monitoring:
@@ -48,15 +46,15 @@ def watch(module: CodeType, file: str) -> None:
 
 def count_as_run(code: CodeType) -> None:
     if found := _waiting.pop(id(code), None):
-        log.write(input_log.RAN, found[1], str(code.co_firstlineno))
+        writer.note(log.RAN, found[1], str(code.co_firstlineno))
 
 
 def flush() -> None:
     if not _monitoring:
-        ran = [(key, one) for key, one in list(_waiting.items()) if one[2].value != _unused]
-        log.write_all([(input_log.RAN, file, str(code.co_firstlineno)) for _, (code, file, _) in ran])
-        for key, _ in ran:
-            _waiting.pop(key, None)
+        ran = [(code, file) for code, file, counter in list(_waiting.values()) if counter.value != _unused]
+        writer.write((log.RAN, file, str(code.co_firstlineno)) for code, file in ran)
+        for code, _ in ran:
+            _waiting.pop(id(code), None)
 
 
 def _on_start(code: CodeType, _offset: int) -> object:
@@ -64,18 +62,8 @@ def _on_start(code: CodeType, _offset: int) -> object:
     return _monitoring.DISABLE
 
 
-def _functions(scope: CodeType) -> Iterator[CodeType]:
-    """Not those within others, which count as a part of the outer one."""
-    for code in scope.co_consts:
-        if isinstance(code, CodeType):
-            if code.co_flags & _IS_FUNCTION and not code.co_name.startswith("<generic"):
-                yield code
-            else:
-                yield from _functions(code)
-
-
 def _find_counter() -> bool:
-    """By trial, so that no layout is assumed."""
+    """It is found by trial, so that no layout is assumed."""
     global _offset, _unused
     function = eval("lambda: None")
     fields = (ctypes.c_short * (CodeType.__basicsize__ // 2)).from_address(id(function.__code__))

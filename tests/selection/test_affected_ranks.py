@@ -3,7 +3,7 @@
 import pytest
 
 from tests.runner.chips import chips_of, hold
-from tests.runner.test_affected import edit, run, that_ran
+from tests.selection.test_affected import edit, run, that_ran
 
 pytestmark = pytest.mark.slow
 

@@ -1,1 +1,0 @@
-"""Records what a process depends on, for `--affected`."""
