@@ -32,6 +32,7 @@ from ci_lib.platforms.variables import GITLAB, ci_job
 from ci_lib.reports.console import open_console
 from ci_lib.reports.failure_text import selector
 from ci_lib.runner import environment
+from ci_lib.selection.recording import with_passes
 
 FALLBACK_CELL = f"{CPU.name}-{CPU.backend}-fallback"
 
@@ -94,12 +95,10 @@ def execute(request: Request, run: Run) -> JobRecord:
     executor = functools.partial(redaction.run_redacted, secrets, request.executor)
     try:
         spec = _spec(request, run, folder, durations)
-        if request.suite.records_passes:
-            from ci_lib.host.recording import with_passes  # SQLite is slow to import
-
-            events = with_passes(executor, spec, run.stop, run.results, run.passes, cell)
-        else:
-            events = executor(spec, run.stop)
+        is_in_ci = bool(ci_job(os.environ).platform)
+        events = with_passes(
+            lambda spec: executor(spec, run.stop), spec, run.results, run.passes, cell, is_in_ci
+        )
         job.follow(_after_failures(events, request.failures))
     finally:
         job.close()

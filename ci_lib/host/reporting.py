@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ci_lib.host import files, passes, results
+from ci_lib.host import files, results
 from ci_lib.host.history import Histories
 from ci_lib.model import workflows
 from ci_lib.model.errors import UsageError
@@ -21,6 +21,7 @@ from ci_lib.reports import journals, junit, reruns
 from ci_lib.reports.nightly import analysis, jobs, markdown, page, stored
 from ci_lib.reports.nightly.analysis import Report
 from ci_lib.reports.nightly.results import Result, summarise
+from ci_lib.selection import store
 
 History = Callable[[Sequence[Result], list[str]], Histories]  # adds the jobs, and may add a notice
 
@@ -130,7 +131,7 @@ def _rebuild(path: Path, document: bytes) -> str:
 def merge_passes(folders: Sequence[Path], earlier: Path | None, out: Path) -> list[str]:
     """Returns what went wrong, in words."""
     of_jobs = [journal.with_name(PASSES) for journal in journals.find(folders)]
-    return passes.merge([*filter(None, [earlier]), *of_jobs], out / PASSES)
+    return store.merge([*filter(None, [earlier]), *of_jobs], out / PASSES)
 
 
 def _last_runs(folders: Sequence[Path], read: Sequence[Result], plan: Plan, amending: set[str]) -> set[str]:

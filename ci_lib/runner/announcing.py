@@ -19,7 +19,7 @@ from ci_lib.runner.context import JobContext
 from ci_lib.runner.discovery import COLLECTION_CASE, Discovery
 
 if TYPE_CHECKING:
-    from ci_lib.runner.selection.choosing import Choosing
+    from ci_lib.selection.selector import Selector
 
 
 def only_notes(job: JobContext) -> Callable[[Event], None]:
@@ -32,7 +32,7 @@ def only_notes(job: JobContext) -> Callable[[Event], None]:
     return emit
 
 
-def announce(job: JobContext, found: Discovery, choosing: Choosing | None) -> list[Case]:
+def announce(job: JobContext, found: Discovery, selector: Selector | None) -> list[Case]:
     """Says which tests are this job's, settles those that will not run, and returns the others."""
     spec, suite = job.spec, job.suite
     cases = [
@@ -52,7 +52,7 @@ def announce(job: JobContext, found: Discovery, choosing: Choosing | None) -> li
     elif spec.shard:
         units: tuple[list[list[str]], ...] = ([], [[verdict.test] for verdict in uncollected])
         for batch in batches.group(cases, suite.span_files):
-            units[not choosing or choosing.is_affected_everywhere(batch)].append([case.id for case in batch])
+            units[not selector or selector.is_affected_everywhere(batch)].append([case.id for case in batch])
         estimates = Estimates(batches.by_file(spec.durations) if are_files else spec.durations)
         mine = {test for kind in units for test in batches.share_of(spec.shard, kind, estimates)}
     elsewhere = tuple(test for test in everything if test not in mine) if spec.shard else ()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,14 +16,13 @@ from ci_lib.model.errors import InfrastructureError, UsageError
 from ci_lib.model.events import Collected, Described, Event, Listed, Note
 from ci_lib.model.gates import Gate
 from ci_lib.model.hardware.devices import Machine
-from ci_lib.model.ipc import input_log
 from ci_lib.model.ipc.import_log import Import
 from ci_lib.model.ipc.protocol import Collection, ImportEffects, Test
 from ci_lib.model.nodes import per_node
 from ci_lib.model.results import verdicts
-from ci_lib.model.scheduling import batches
+from ci_lib.model.scheduling import batches, origins
 from ci_lib.model.suite import JobSpec, Suite
-from ci_lib.runner import last_failed, notices, one_off_gangs, patch_check, repeating
+from ci_lib.runner import environment, last_failed, notices, one_off_gangs, patch_check, repeating
 from ci_lib.runner.announcing import announce, only_notes
 from ci_lib.runner.context import JobContext
 from ci_lib.runner.device_pool import DevicePool
@@ -39,7 +39,7 @@ from ci_lib.warm.learning import Learning
 if TYPE_CHECKING:
     from ci_lib.runner.nodes.agent import Agent
     from ci_lib.runner.nodes.peers import Peers
-    from ci_lib.runner.selection.choosing import Choosing
+    from ci_lib.selection.selector import Selector
 
 
 async def run_job(spec: JobSpec, root: Root, emit: Callable[[Event], None]) -> None:
@@ -94,24 +94,28 @@ async def _set_up(
         parents = stack.enter_context(contextlib.closing(WarmParents(job, root)))
         patch_check.of_python(job)
         pool = DevicePool(family, machine.devices, spec.suite, emit)
-        choosing = _choosing(job) if spec.suite.records_passes else None
-        if choosing and choosing.leaves_out_everything():
+        selector = _selector(job) if spec.suite.records_passes else None
+        if selector and selector.leaves_out_job():
             return
         await pool.settle()
-        scheduler = Scheduler(job, pool, choosing)
+        scheduler = Scheduler(job, pool, selector)
         keepers = Keepers(job, parents, stack.enter_context(scheduler.view()))
         if agent:
             await _serve(job, scheduler, keepers, agent)
             return
         stack.callback(lambda: last_failed.update(job.collection.last_failed_file, job.verdicts.values()))
-        await _run(job, scheduler, keepers, choosing)
+        await _run(job, scheduler, keepers, selector)
 
 
-def _choosing(job: JobContext) -> Choosing:
-    from ci_lib.runner.selection.choosing import Choosing  # other jobs should not pay for the import
-    from ci_lib.runner.selection.selector import Selector
+def _selector(job: JobContext) -> Selector:
+    from ci_lib.selection.selector import Selector  # other jobs should not pay for the import
 
-    return Choosing(job, Selector(job, input_log.folder_in(str(job.scratch))))
+    return Selector(job.spec, job.machine, str(job.scratch), job.emit)
+
+
+def _is_forked_from_collection(job: JobContext, batch: batches.Batch) -> bool:
+    changed = environment.late_variables(job.suite, batch[0].style is not batches.Style.FILE)
+    return origins.may_fork_from_first_session(batch, job.collection, changed, job.clashing)
 
 
 def _check(spec: JobSpec, family: Family, machine: Machine) -> None:
@@ -162,11 +166,11 @@ async def _run(
     job: JobContext,
     scheduler: Scheduler,
     keepers: Keepers,
-    choosing: Choosing | None,
+    selector: Selector | None,
 ) -> None:
     suite = job.suite
     await keepers.parents.wait_for_root()
-    may_need_no_device = bool(choosing) and suite.launch != "torchrun"
+    may_need_no_device = bool(selector) and suite.launch != "torchrun"
     if not may_need_no_device:
         await _try_fork(job, scheduler, keepers)
     found = await _find_tests(job, scheduler, keepers)
@@ -179,17 +183,21 @@ async def _run(
     if job.peers:
         await job.peers.compare_tests(job, found)
     job.coverage_parts.mkdir()
-    if choosing and found.gangs:
-        choosing.selector.take_collection(found.gangs)
-    if choosing and job.spec.explain:
-        choosing.explain(
-            batches.group(announce(replace(job, emit=only_notes(job)), found, choosing), suite.span_files)
+    if selector and found.gangs:
+        selector.take_collection(
+            found.gangs, job.collection, functools.partial(_is_forked_from_collection, job)
+        )
+    if selector and job.spec.explain:
+        selector.explain(
+            batches.group(announce(replace(job, emit=only_notes(job)), found, selector), suite.span_files)
         )
         return
-    runnable = every_batch = batches.group(announce(job, found, choosing), suite.span_files)
+    runnable = every_batch = batches.group(announce(job, found, selector), suite.span_files)
     settled = [*found.uncollected.values(), *job.verdicts.values()]
-    if choosing:
-        runnable = choosing.to_run(every_batch)
+    if selector and not any(map(selector.must_run, every_batch)):  # or else each is decided in its turn
+        for batch in every_batch:
+            selector.leave_out(batch)
+        runnable = []
     if runnable and may_need_no_device:
         await _try_fork(job, scheduler, keepers)
     notices.before_tests(job, runnable)
@@ -204,9 +212,10 @@ async def _run(
     if job.peers:
         job.peers.dismiss()
     await keepers.retire_idle()
-    has_session_failed = bool(first_session and not await first_session.finish())
-    if choosing:
-        choosing.finish(every_batch, has_session_failed, settled)
+    if first_session:
+        await first_session.finish()
+    if selector:
+        selector.finish(every_batch, settled)
     if job.collection.coverage and runnable:
         await one_off_gangs.report_coverage(job, keepers)
     await keepers.retire_idle()

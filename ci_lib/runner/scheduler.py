@@ -26,14 +26,14 @@ from ci_lib.runner.gangs.gang import Lease
 from ci_lib.runner.script_run import ScriptRun
 
 if TYPE_CHECKING:
-    from ci_lib.runner.selection.choosing import Choosing
+    from ci_lib.selection.selector import Selector
 
 _MUCH_QUICKER = 0.8
 
 
 class Scheduler:
-    def __init__(self, job: JobContext, pool: DevicePool, choosing: Choosing | None = None) -> None:
-        self._choosing = choosing
+    def __init__(self, job: JobContext, pool: DevicePool, selector: Selector | None = None) -> None:
+        self._selector = selector
         # Of batches that were put off, by their first test.
         self._earlier_parts: dict[str, tuple[Batch, list[BatchRun]]] = {}
         self._job, self._pool, self._chips = job, pool, pool.chips
@@ -45,6 +45,7 @@ class Scheduler:
         self._batches_left: Counter[str] = Counter()
         self._neighbours: list[tuple[str, set[str]]] = []  # of each running batch, with its own file
         self._took: list[tuple[Batch, float]] = []
+        self._unchanged: list[Queued] = []  # so far: a running batch may yet rewrite their inputs
 
     @property
     def seconds_lost_to_order(self) -> float:
@@ -88,6 +89,8 @@ class Scheduler:
         try:
             while queue or self._running:
                 await self._turn(queue)
+                if not self._running:
+                    queue[:0], self._unchanged = self._unchanged, []
         finally:
             for task in self._running:
                 task.cancel()
@@ -97,6 +100,9 @@ class Scheduler:
     async def _turn(self, queue: list[Queued]) -> None:
         index, patience = self._choose(queue), self._pool.seconds_to_probe if queue else math.inf
         entry = queue[index or 0] if queue else None
+        if entry and self._sets_aside(entry):
+            del queue[index or 0]
+            return
         if entry and index is not None and (held := self._pool.try_take(entry.devices, entry.batch[0].id)):
             del queue[index]
             self._running[asyncio.ensure_future(self._run(entry, held, queue))] = entry, time.monotonic()
@@ -115,6 +121,14 @@ class Scheduler:
             task.result()
         if queue and self._pool.seconds_to_probe <= 0:
             await self._pool.probe()
+
+    def _sets_aside(self, entry: Queued) -> bool:
+        """A batch is left out only in its turn, when all that came before it has ended."""
+        selector, batch = self._selector, entry.batch
+        if not selector or batch[0].id in self._earlier_parts or selector.must_run(batch):
+            return False
+        self._unchanged.append(entry) if self._running else selector.leave_out(batch)
+        return True
 
     def _choose(self, queue: Sequence[Queued]) -> int | None:
         return scheduling.choose(queue, list(self._running.values()), self._capacity(), time.monotonic())
@@ -140,12 +154,12 @@ class Scheduler:
             self._batches_left[first.file] += 1
         # Not after an exception: the gang may be alive then, and its chips go when the runner has ended it.
         held.release()
-        if self._choosing and not put_off:
+        if self._selector and not put_off:
             gangs, given = (
                 [gang for run in runs for gang in run.gangs],
                 [one for run in runs for one in run.given],
             )
-            self._choosing.has_run(whole, gangs, given, time.monotonic() - started)
+            self._selector.observe(whole, gangs, given, time.monotonic() - started, bool(job.why_stopped))
         self._batches_left[first.file] -= 1
         if first.file and not self._batches_left[first.file]:
             await self._keepers.retire_idle(first.file)

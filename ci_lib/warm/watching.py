@@ -19,6 +19,7 @@ from typing import Any
 from ci_lib.imports import kinds
 from ci_lib.model.unbound import Unbound
 
+_WRAPPERS = ("ci_lib.warm", "ci_lib.model.unbound", "ci_lib.selection.tracing.tracer")
 # What gives each process another answer.
 PID = "the process's id"
 _IDENTITY = {
@@ -121,7 +122,7 @@ def on_identity(note: Callable[[str], None]) -> Iterator[None]:
 def asker() -> FrameType:
     """The frame that has called a watched function."""
     frame = sys._getframe(1)
-    while frame.f_back and module_of(frame).startswith(("ci_lib.warm", "ci_lib.model.unbound")):
+    while frame.f_back and module_of(frame).startswith(_WRAPPERS):
         frame = frame.f_back
     return frame
 

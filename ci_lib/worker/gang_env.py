@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 variables: dict[str, str] = {}
-recorder: Any = None  # `worker.inputs.recorder`, if this process records its inputs
+recorder: Any = None  # `selection.tracing.tracer`, if this process records its inputs
 worker_pid = 0  # of the process that the runner has started
 _outputs: list[object] = []
 

@@ -12,10 +12,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ci_lib.linux import boot, processes, scratch
-from ci_lib.model.ipc import input_log
 from ci_lib.model.ipc.gang_files import GANG_VARIABLE, INPUTS_VARIABLE
 from ci_lib.model.suite import JobSpec
 from ci_lib.runner import environment
+from ci_lib.selection import log
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,7 @@ def started(spec: JobSpec) -> Iterator[Root]:
     try:
         env = {**environment.for_job(spec, os.environ), GANG_VARIABLE: folder}
         if spec.suite.records_passes:
-            env[INPUTS_VARIABLE] = input_log.folder_in(folder)
-            os.mkdir(env[INPUTS_VARIABLE])
-            os.close(os.open(input_log.start_file(env[INPUTS_VARIABLE]), os.O_CREAT))
+            env[INPUTS_VARIABLE] = log.create(folder, spec.root, spec.results)
         ours, theirs = socket.socketpair()
         with theirs:
             process = subprocess.Popen(

@@ -42,7 +42,7 @@ def install() -> None:
     )
     imports.on_late_conflict = _report_conflict
     if INPUTS_VARIABLE in os.environ:
-        gang_env.recorder = importlib.import_module("ci_lib.worker.inputs.recorder")
+        gang_env.recorder = importlib.import_module("ci_lib.selection.tracing.tracer")
         gang_env.recorder.install(os.environ[INPUTS_VARIABLE])
     record_stacks(on_crash=False)
     watch_if_ranked()
@@ -139,8 +139,6 @@ class _PatchingFinder:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if gang_env.recorder:
-            gang_env.recorder.search(name, path)
         if name not in _PATCHES:
             return None
         others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))

@@ -135,7 +135,7 @@ class _Session:
             importlib.import_module(module)
         self._seeder.spare_what_the_tests_seeded()
         if gang_env.recorder:
-            gang_env.recorder.end_collection(self._settings.is_first and not self._task.script)
+            gang_env.recorder.end_collection(not self._settings.files and not self._task.script)
         self._channel.send(self._collection(session, error))
         if not self._settings.owns_cache:
             session_end.leave_the_cache_alone(session.config)
