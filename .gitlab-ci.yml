@@ -1138,6 +1138,15 @@ nightly/compat:
   needs: []
   image: condaforge/miniforge3
 
+nightly/exhaustive:
+  extends: .nightly
+  stage: nightly/test
+  script:
+    - pip install -q nox
+    - nox -s tests -- -m exhaustive
+  needs: []
+  image: 'python:3.11'
+
 nightly/report:
   extends: [.ci-lib, .nightly]
   stage: ci-lib/report

@@ -979,9 +979,22 @@ jobs:
           conda install -qy micromamba nox
           eval 'apt-get update -qq && apt-get install -qqy debian-archive-keyring mmdebstrap'
           nox -s compat
+  exhaustive:
+    name: exhaustive
+    runs-on: ubuntu-latest
+    container:
+      image: 'python:3.11'
+    steps:
+      - uses: actions/checkout@v4
+        with: {persist-credentials: false}
+      - name: Run
+        run: |
+          git config --global --add safe.directory "$PWD" 2>/dev/null || true
+          pip install -q nox
+          nox -s tests -- -m exhaustive
   result:
     name: nightly result
-    needs: [prepare, images-a2, images-a3, hccl-2rank-a2, hccl-2rank-a3, model-parallel-a2, model-parallel-a3, silent-check-a2, silent-check-a3, compile-cache-a2, compile-cache-a3, parity-a2, parity-a3, latency-a2, latency-a3, compat]
+    needs: [prepare, images-a2, images-a3, hccl-2rank-a2, hccl-2rank-a3, model-parallel-a2, model-parallel-a3, silent-check-a2, silent-check-a3, compile-cache-a2, compile-cache-a3, parity-a2, parity-a3, latency-a2, latency-a3, compat, exhaustive]
     if: always()
     runs-on: ubuntu-latest
     timeout-minutes: 30

@@ -40,13 +40,3 @@ def path_of(module: object) -> str:
         return str(names.get("__file__") or next(iter(names["__path__"])))
     except (AttributeError, KeyError, StopIteration, TypeError):
         return ""
-
-
-def is_intrusive(module: str) -> bool:
-    return module.startswith(_NOT_BASE)
-
-
-def is_test(module: str) -> bool:
-    """pytest must import these itself, and so must each child."""
-    last = module.rpartition(".")[2]
-    return last.startswith(("test_", "conftest", "__main__")) or last.endswith("_test")

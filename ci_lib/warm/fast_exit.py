@@ -15,9 +15,9 @@ from collections.abc import Callable, Set
 from typing import Any, NoReturn
 
 from ci_lib.imports import kinds
+from ci_lib.linux import gang_env
 from ci_lib.linux.processes import libc
 from ci_lib.warm import hidden
-from ci_lib.worker import gang_env
 
 _STARTED_AS = os.getpid()
 _FAILED_TO_FLUSH = 120

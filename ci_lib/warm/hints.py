@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ci_lib.imports import kinds, sources
+from ci_lib.linux import gang_env
 from ci_lib.model.ipc.gang_files import import_log_file, learned_file
 from ci_lib.model.ipc.import_log import ENTRIES, LEARNED, ImportLog, Learned, children_of
 from ci_lib.model.ipc.protocol import Task
@@ -20,7 +21,6 @@ from ci_lib.model.slugs import digest
 from ci_lib.warm import entry, guesses, hash_seeds, imports, program
 from ci_lib.warm.program import ProgramRequest
 from ci_lib.warm.python_command import PythonCommand
-from ci_lib.worker import gang_env
 
 _LAUNCHERS = ("torch.distributed.run", "torch.distributed.launch")
 

@@ -13,9 +13,9 @@ from collections.abc import Callable, Sequence
 from os import getpid, getppid  # by name: tests patch the modules
 
 from ci_lib.imports import kinds
+from ci_lib.linux import gang_env
 from ci_lib.linux.clock import thread_time
 from ci_lib.model.ipc.gang_files import import_log_file
-from ci_lib.worker import gang_env
 
 _SLOW_SECONDS = 0.015
 
@@ -56,7 +56,6 @@ class _Logger(Observer):
         self._stack.append(_Timed(name, is_preloaded))
 
     def end(self, name: str) -> None:
-        global library_seconds
         done = self._stack.pop()
         seconds = thread_time() - done.started - done.logged
         is_outermost = not any(outer.is_base or not done.is_base for outer in self._stack)
@@ -64,8 +63,6 @@ class _Logger(Observer):
         if is_outermost and is_slow and not name.startswith("ci_lib") and not _is_standard(name):
             if done.is_base:
                 base_imports.append((name, done.env))
-            else:
-                library_seconds += seconds
             done.logged += seconds
             _log_import(name if done.is_base else "", 0.0 if done.is_preloaded else round(seconds, 3))
         if self._stack:
@@ -91,7 +88,6 @@ on_program: Callable[[Sequence[str]], None]
 on_late_conflict: Callable[[str], None]
 after_import: dict[str, list[Callable[[], None]]] = {}  # by module; each is called once
 base_imports: list[tuple[str, dict[bytes, bytes]]] = []  # each with the environment before it
-library_seconds = 0.0  # that all other imports took
 _started_as = getpid()
 
 

@@ -19,10 +19,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from ci_lib.imports import kinds
+from ci_lib.linux import gang_env
 from ci_lib.model.ipc.import_log import Import
 from ci_lib.warm import fast_exit, fork_safety, generators, hidden, imports, variables, watching
 from ci_lib.warm.hidden import Effect, NativeCode, Read, Trace
-from ci_lib.worker import gang_env
 
 _LOW_DESCRIPTORS = 100
 _order = itertools.count()

@@ -42,8 +42,8 @@ _CHECKED = {
     ("scipy.stats._distribution_infrastructure", "draw"),  # makes examples for docstrings
     ("scipy.stats._distribution_infrastructure", "_draw"),
 }
-# And those that copy the environment only to look for names with a prefix.
-_PREFIXES = {("fsspec.config", "set_conf_env"): "FSSPEC_"}
+# And modules that copy the environment only to look for names with a prefix.
+_PREFIXES = {"fsspec.config": "FSSPEC_", "tqdm.utils": "TQDM_"}
 
 
 @contextlib.contextmanager
@@ -129,8 +129,7 @@ def asker() -> FrameType:
 
 def sought_prefix() -> str:
     """Of the variables that a walk over the environment is for, if that is known."""
-    frame = _outside_python(asker())
-    return _PREFIXES.get((module_of(frame), frame.f_code.co_name), "")
+    return _PREFIXES.get(module_of(_outside_python(asker())), "")
 
 
 def _outside_python(frame: FrameType) -> FrameType:

@@ -8,11 +8,11 @@ import traceback
 from collections.abc import Callable, Iterator
 from os import getpid  # by name: tests patch the module
 
+from ci_lib.linux import gang_env
 from ci_lib.linux.clock import monotonic
 from ci_lib.model.ipc.child_entries import ENTRIES, BeyondLease, Conflict, Ended, Entry, Noticed, Survived
 from ci_lib.model.ipc.gang_files import ledger_file
 from ci_lib.model.text import clip, headline
-from ci_lib.worker import gang_env
 
 _SKIPS = ("SkipTest", "Skipped")
 _shared_fixtures = 0  # how many are being set up

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from os import access, getpid, stat  # by name: tests patch the module
 
+from ci_lib.linux import gang_env
 from ci_lib.linux.channel import Channel
 from ci_lib.linux.clock import monotonic
 from ci_lib.model.ipc.gang_files import intact_file, ledger_file, worlds_file
 from ci_lib.model.ipc.protocol import Finished, Message, RunAhead, RunTest, Task
 from ci_lib.model.results.records import Fate
-from ci_lib.worker import gang_env
 
 _names: set[str] = set()
 

@@ -10,7 +10,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import NoReturn
 
-from ci_lib.linux import boot, namespaces
+from ci_lib.linux import boot, gang_env, namespaces
 from ci_lib.linux.channel import Channel
 from ci_lib.linux.shell import strict_shell
 from ci_lib.model.errors import UsageError
@@ -18,7 +18,6 @@ from ci_lib.model.ipc.gang_files import GANG_VARIABLE, KEEPER_VARIABLE, LEASE_VA
 from ci_lib.model.ipc.import_log import Import
 from ci_lib.model.ipc.protocol import MESSAGES, Ready, Task
 from ci_lib.warm import fork_safety, generators, hash_seeds, hidden, preloading, starting
-from ci_lib.worker import gang_env
 from ci_lib.worker.patches import device_masks, import_hook
 
 

@@ -5,9 +5,9 @@ import os
 from types import SimpleNamespace
 
 from ci_lib.imports import patch_table
+from ci_lib.linux import gang_env
 from ci_lib.model.ipc.child_entries import ENTRIES, Waiting
 from ci_lib.model.ipc.gang_files import GANG_VARIABLE
-from ci_lib.worker import gang_env
 from ci_lib.worker.patches import child_processes
 from tests.support import REPOSITORY
 

@@ -113,7 +113,6 @@ class ImportEffects:
     hazard: str = ""  # to any fork
     variables: tuple[str, ...] = ()  # that it read
     differs_by_rank: str = ""  # what else ranks would wrongly share
-    library_seconds: float = 0.0  # that modules outside the base took
     is_seeded: bool = False
     needs_own_process: str = ""  # why a fork would not do for a file's session
     sets_variables: tuple[str, ...] = ()  # files that set one which torch had read already

@@ -9,9 +9,8 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from ci_lib.linux import build_locks
+from ci_lib.linux import build_locks, gang_env
 from ci_lib.model.ipc.gang_files import build_locks_file
-from ci_lib.worker import gang_env
 
 
 def watch_batons(module: ModuleType) -> None:

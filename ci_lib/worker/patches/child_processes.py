@@ -16,7 +16,7 @@ from collections.abc import Iterable
 from types import FrameType, MethodType, ModuleType
 from typing import Any
 
-from ci_lib.linux import processes
+from ci_lib.linux import gang_env, processes
 from ci_lib.linux.clock import monotonic, sleep
 from ci_lib.model.ipc.child_entries import (
     Born,
@@ -26,7 +26,7 @@ from ci_lib.model.ipc.child_entries import (
     Waiting,
 )
 from ci_lib.model.ipc.gang_files import WAIT_SIGNAL, finished_tests_file
-from ci_lib.worker import gang_env, ledger
+from ci_lib.worker import ledger
 from ci_lib.worker.patches import caught_skips, import_hook, queued_tensors
 
 _MANAGERS = ("multiprocessing.pool", "multiprocessing.managers", "concurrent.futures.", "torch.utils.data.")

@@ -13,9 +13,9 @@ from ci_lib.collectives import records
 from ci_lib.collectives.hooks import Hooks
 from ci_lib.collectives.recorder import CallRecorder
 from ci_lib.collectives.writer import LogWriter
+from ci_lib.linux import gang_env
 from ci_lib.linux.clock import monotonic
 from ci_lib.model.ipc.gang_files import ignore_collectives_file, worlds_file
-from ci_lib.worker import gang_env
 from ci_lib.worker.patches import import_hook
 
 _LEAST_TORCH = (2, 4)

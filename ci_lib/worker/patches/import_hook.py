@@ -12,6 +12,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from ci_lib.imports import patch_table
+from ci_lib.linux import gang_env
 from ci_lib.model.ipc.gang_files import (
     GANG_VARIABLE,
     INPUTS_VARIABLE,
@@ -21,7 +22,6 @@ from ci_lib.model.ipc.gang_files import (
     stack_file,
 )
 from ci_lib.warm import hash_seeds, imports
-from ci_lib.worker import gang_env
 
 TYPE_CHECKING = False  # `typing` is slow to import
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ import os
 import sys
 from collections.abc import Iterable
 
-from ci_lib.linux import clock, port_claims, ports, processes
+from ci_lib.linux import clock, gang_env, port_claims, ports, processes
 from ci_lib.model.hardware.ports import PortBlock
 from ci_lib.model.ipc.gang_files import (
     KEEPER_VARIABLE,
@@ -21,7 +21,6 @@ from ci_lib.model.ipc.gang_files import (
     shared_ports_file,
     waits_for_ports_file,
 )
-from ci_lib.worker import gang_env
 
 _UNUSED_SECONDS, _PAUSE_SECONDS = 3.0, 0.05
 _usable: set[tuple[str, int]] = set()  # by gang: ports that no other gang has claimed

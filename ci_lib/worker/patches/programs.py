@@ -13,11 +13,11 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from ci_lib.linux import processes
+from ci_lib.linux import gang_env, processes
 from ci_lib.linux.clock import monotonic
 from ci_lib.model.ipc.child_entries import Born, Ended, OutputRead, Ranked, ShellEnded, TaskFailed
 from ci_lib.model.ipc.gang_files import KEEPER_VARIABLE, ledger_file, programs_file
-from ci_lib.worker import gang_env, ledger
+from ci_lib.worker import ledger
 from ci_lib.worker.patches import child_processes
 
 _MOST_ANCESTORS = 16

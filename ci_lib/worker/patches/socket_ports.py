@@ -6,8 +6,8 @@ import contextlib
 from types import ModuleType
 from typing import Any
 
+from ci_lib.linux import gang_env
 from ci_lib.model.ipc.gang_files import PORTS_VARIABLE
-from ci_lib.worker import gang_env
 
 _THIS_HOST = ("", "0.0.0.0", "::", "::1", "127.0.0.1", "localhost")
 

@@ -12,9 +12,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
-from ci_lib.linux import boot
+from ci_lib.linux import boot, gang_env
 from ci_lib.model.ipc.gang_files import GANG_VARIABLE, learned_file
-from ci_lib.worker import gang_env
 
 _MOST_PICKLED = 1_000_000
 _pickles: dict[int, bytes] = {}  # by thread

@@ -11,11 +11,10 @@ import socket
 from types import ModuleType
 from typing import Any
 
-from ci_lib.linux import ports
+from ci_lib.linux import gang_env, ports
 from ci_lib.linux.clock import monotonic, sleep
 from ci_lib.linux.resolver import without_name_servers
 from ci_lib.model.ipc.gang_files import PORTS_VARIABLE
-from ci_lib.worker import gang_env
 from ci_lib.worker.patches import port_table
 
 _SERVER_WAIT_SECONDS = 1.0

@@ -28,7 +28,6 @@ class ImportWatch:
             list(sys.path),
             len(imports.base_imports),
         )
-        self._library_seconds = imports.library_seconds
         self._resources = fork_safety.Resources()
         self._folder, self._entries = os.getcwd(), set(os.listdir())
         self._read: set[str] = set()
@@ -107,7 +106,6 @@ class ImportWatch:
             hazard,
             tuple(self._read),
             differs_by_rank=unique[0] if unique else "",
-            library_seconds=imports.library_seconds - self._library_seconds,
             needs_own_process=own_process,
             sets_variables=tuple(self._sets_variables),
             starts_processes=tuple(

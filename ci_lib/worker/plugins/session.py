@@ -18,6 +18,7 @@ from typing import Any
 import pytest
 
 from ci_lib.imports import patch_table
+from ci_lib.linux import gang_env
 from ci_lib.linux.channel import Channel
 from ci_lib.model.errors import UsageError
 from ci_lib.model.ipc.import_log import COLLECTION
@@ -35,7 +36,7 @@ from ci_lib.model.ipc.protocol import (
     Task,
 )
 from ci_lib.warm import fast_exit, hidden, hints, starting, variables
-from ci_lib.worker import gang_env, in_flight, keeper, ledger, process_setup
+from ci_lib.worker import in_flight, keeper, ledger, process_setup
 from ci_lib.worker.kept_modules import KeptModules
 from ci_lib.worker.orders import OrderReader
 from ci_lib.worker.patches import child_processes, device_masks, import_hook
