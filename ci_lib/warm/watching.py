@@ -129,7 +129,9 @@ def asker() -> FrameType:
 
 def sought_prefix() -> str:
     """Of the variables that a walk over the environment is for, if that is known."""
-    return _PREFIXES.get(module_of(_outside_python(asker())), "")
+    module = module_of(_outside_python(asker()))
+    is_for_itself = importing().partition(".")[0] == module.partition(".")[0]
+    return _PREFIXES.get(module, "") if is_for_itself else ""
 
 
 def _outside_python(frame: FrameType) -> FrameType:

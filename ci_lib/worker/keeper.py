@@ -127,7 +127,8 @@ class _KeeperLoop:
 def _name(process: processes.Process) -> str:
     command = " ".join(processes.command_line(process.pid).split())
     # A forked process still shows the command line of the worker that it came from.
-    return f"{process.name if 'ci_lib.worker' in command else headline(command, 80)} (pid {process.pid})"
+    is_fork = "ci_lib.worker" in command or "ci_lib.warm" in command
+    return f"{process.name if is_fork else headline(command, 80)} (pid {process.pid})"
 
 
 @contextlib.contextmanager

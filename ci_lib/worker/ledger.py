@@ -85,7 +85,9 @@ def is_skip(error: BaseException | None) -> bool:
 def ended_by(error: BaseException, code: int = 1) -> Ended:
     message = headline(str(error) if is_skip(error) else f"{type(error).__name__}: {error}")
     frames = error.__traceback__
-    while frames and str(frames.tb_frame.f_globals.get("__name__")).startswith("ci_lib.worker"):
+    while frames and str(frames.tb_frame.f_globals.get("__name__")).startswith(
+        ("ci_lib.worker", "ci_lib.warm")
+    ):
         frames = frames.tb_next
     detail = clip("".join(traceback.format_exception(type(error), error, frames)), 16_000)
     return Ended(getpid(), code, monotonic(), message, detail, is_skip(error), first_error(error))

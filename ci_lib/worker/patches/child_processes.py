@@ -337,7 +337,7 @@ def _tell_wait(_number: int, frame: FrameType | None) -> None:
         waits.append(frame)  # a semaphore's or a lock's, which has no frame of its own
     if not polling:  # or we would take an exit status from under the interrupted call
         poll_children()
-    if any(_module_of(wait).startswith("ci_lib.warm") for wait in waits):  # it is starting another child
+    if any(wait.f_code.co_name == "fork_exec" for wait in waits):  # it is starting another child
         waits = []
     # The outermost of these frames is the call that the test made. A slow program is no dead child.
     if (
