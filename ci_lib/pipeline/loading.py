@@ -69,6 +69,7 @@ class _Loader:
             name: self._suite(name, keys, tests[name], images)
             for name, keys in self._entries("suites", schema.SuiteKeys)
         }
+        self._warn_of_private_folder()
         grids = matrices.with_distinct_ids(dict(self._matrices(images)))
         flows = {
             name: self._workflow(name, keys, grids, suites)
@@ -121,11 +122,6 @@ class _Loader:
         values["tests"], values["excluded"] = tests
         if isinstance(keys.ranks, str):
             values.update(ranks=None, ranks_axis=keys.ranks)
-        if keys.private_folder is not None:
-            self._problems.warn(
-                self._at((*path, "private_folder")),
-                "`private_folder` has no effect: what tests write stays where they wrote it. Remove it.",
-            )
         self._check_env((*path, "env"), keys.env)
         for pattern, override in keys.overrides.items():
             self._check_env((*path, "overrides", pattern, "env"), override.env)
@@ -160,6 +156,17 @@ class _Loader:
         if entries and not tests and errors == self._problems.count():
             self._error(path, "This leaves no test. Name some, and exclude fewer.")
         return tests, excluded
+
+    def _warn_of_private_folder(self) -> None:
+        """It warns once, however many suites have the key."""
+        for name in self._names("suites"):
+            keys = self._document["suites"][name]
+            if isinstance(keys, Section) and "private_folder" in keys:
+                text = (
+                    "`private_folder` has no effect: what tests write stays where they wrote it. Remove it."
+                )
+                self._problems.warn(self._at(("suites", name, "private_folder")), text)
+                return
 
     def _check_env(self, path: tuple[Key, ...], env: Mapping[str, str]) -> None:
         for name, value in env.items():
