@@ -47,7 +47,7 @@ def test_test_runs_in_any_image_and_leaves_the_tree_alone(project, lab):
 
         @pytest.mark.ranks(2)
         def test_old(world):
-            assert torch.__version__.startswith("2.3.1")
+            (world.workdir / f"{torch.__version__[:5]}-{world.rank}").touch(exist_ok=False)
 
         def test_litter():
             pathlib.Path(helper.__file__).write_text("VALUE = 2")
@@ -63,6 +63,10 @@ def test_test_runs_in_any_image_and_leaves_the_tree_alone(project, lab):
     assert f"--image {OLD_STACK}" in ran.output
     assert {entry.name for entry in project.folder.iterdir()} == {"helper.py", "test_a.py", "ci-results"}
     assert (project.folder / "helper.py").read_text() == "VALUE = 1"
+    assert {path.name for path in project.folder.glob("ci-results/*/*/files/*test_old/*")} == {
+        "2.3.1-0",
+        "2.3.1-1",
+    }
     (kept,) = project.folder.glob("ci-results/*/*/files/project/d/f")
     assert (kept.parent.parent / "helper.py").read_text() == "VALUE = 2"
     assert {entry.name for entry in kept.parent.parent.iterdir()} == {"d", "helper.py"}

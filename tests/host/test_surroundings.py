@@ -101,7 +101,7 @@ def test_read_only_checkout(project):
     assert refused.code == 3
     assert "Read-only file system. Name another folder with --results" in refused.output
     ran = project.run("test", "test_a.py", "--results", project.scratch / "results", under=read_only)
-    assert (ran.code, ran.outcomes) == (0, {"test_a": "passed", "test_b": "passed"})
+    assert (ran.code, ran.outcomes) == (0, {"test_a": "passed"})
 
 
 def test_ranks_ask_no_name_server_but_tests_still_can(project):

@@ -14,7 +14,7 @@ HAZARDS = {
     "openmp": ("torch.set_num_threads(2); torch.ones(1_000_000).sum()", "True", "started threads"),
     "rank": ("RANK = os.environ.get('RANK')", "RANK == str(world.rank)", "read RANK"),
     "reader": ("file = open(__file__)", "file.read(6) == 'import'", "left a file or socket open"),
-    "writer": ("open('made', 'w').close()", "os.path.exists('made')", "changed the work folder"),
+    "writer": ("open('made', 'w').close()", "os.path.exists('made')", ""),
     "process": ("helper = subprocess.Popen(['true'])", "helper.wait() == 0", "started a process"),
     "variable": ("", "not torch.jit._state._enabled", ""),
     "seeded": ("torch.manual_seed(5)", "torch.initial_seed() == 5", ""),

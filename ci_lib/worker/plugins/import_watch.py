@@ -29,7 +29,7 @@ class ImportWatch:
             len(imports.base_imports),
         )
         self._resources = fork_safety.Resources()
-        self._folder, self._entries = os.getcwd(), set(os.listdir())
+        self._folder = os.getcwd()
         self._read: set[str] = set()
         self._unique: dict[
             str, str
@@ -72,10 +72,6 @@ class ImportWatch:
 
         return excused
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_collection(self) -> None:
-        self._entries = set(os.listdir(self._folder))
-
     @pytest.hookimpl(hookwrapper=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Iterator[None]:
         """Alone, the file would have set the variable in time. An earlier file has imported torch."""
@@ -91,10 +87,8 @@ class ImportWatch:
         unique = [f"of {module} read {what}" for what, module in self._unique.items()]
         unique += ["drew from a generator that nobody had seeded"] if generators.has_drawn() else []
         self._watching.close()
-        folder, entries = self._folder, self._entries
-        made = set(os.listdir(folder)) - entries - shared_state.CACHES
         hazard = self._resources.hazard()
-        if made or os.getcwd() != folder:
+        if os.getcwd() != self._folder:
             hazard = hazard or "changed the work folder"
         own_process = ""
         if module := self._unique.get(watching.PID):

@@ -14,7 +14,6 @@ import pytest
 
 from ci_lib.imports import kinds
 
-CACHES = frozenset(("__pycache__", ".pytest_cache", ".hypothesis", ".benchmarks"))
 _END_HOOKS = ("pytest_sessionfinish", "pytest_unconfigure")
 _SIZED = (list, dict, set, deque)
 _MOST_PARTS = 100
