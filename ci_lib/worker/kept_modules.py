@@ -5,15 +5,24 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from ci_lib.warm import imports
+from ci_lib.warm import hidden, imports
 
 
 class KeptModules:
     def __init__(self, package: str) -> None:
         self._package = package
         self._modules: dict[str, Any] = {}
-        imports.after_import.setdefault(package, []).append(lambda: self._modules.update(sys.modules))
         self._earlier = set(sys.modules)
+        self._await_import()
+
+    def _await_import(self) -> None:
+        imports.after_import.setdefault(self._package, []).append(self._note)
+
+    def _note(self) -> None:
+        if hidden.is_preloading:  # it is about to be hidden, and the program has yet to import it
+            self._await_import()
+        else:
+            self._modules = dict(sys.modules)
 
     def put_back(self) -> None:
         """Call it before our own code imports the package."""

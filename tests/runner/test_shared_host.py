@@ -79,7 +79,8 @@ def test_a_killed_gang_costs_the_next_test_nothing(project, npus, standin, log):
     ran = project.run("test", "test_a.py", "--jobs", "1")
     assert ran.outcomes == {"test_dies": "error", "test_next": "passed", "test_marked": "passed"}
     assert "flaky" not in ran.output
-    assert ran.cases["test_next"].text.count("set aside, since a killed process had not left") == 2
+    attempts = ran.cases["test_next"].element.findtext("system-out")
+    assert attempts.count("set aside, since a killed process had not left") == 2
     seen = [(one.was_refused, one.found_memory, one.is_finalised) for one in standin.openings(log)]
     assert seen[1:] == [(False, False, False), *[(True, False, False)] * 2, *[(False, False, True)] * 2]
 

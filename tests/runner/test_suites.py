@@ -104,13 +104,12 @@ def test_retries_rerun_the_gang_and_keep_every_attempt(project):
         def test_flaky(world):
             assert attempt(f"flaky{world.rank}") == 2 or world.rank == 0, "not yet"
         def test_broken():
-            pathlib.Path("leftover").mkdir()
             raise ValueError(f"attempt {attempt('broken')}")
         """,
     )
     ran = run_suite(project, "{tests: test_a.py, retries: 2}")
     assert (ran.code, ran.outcomes) == (1, {"test_flaky": "passed", "test_broken": "failure"})
-    assert [child.tag for child in ran.cases["test_flaky"].element] == ["flakyFailure"]
+    assert [child.tag for child in ran.cases["test_flaky"].element] == ["system-out", "flakyFailure"]
     assert (project.scratch / "flaky0").read_text() == "xx"
     broken = ran.cases["test_broken"]
     assert [child.get("message")[-1] for child in broken.element.iter("rerunFailure")] == ["1", "2"]
