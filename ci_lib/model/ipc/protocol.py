@@ -113,6 +113,7 @@ class ImportEffects:
     hazard: str = ""  # to any fork
     variables: tuple[str, ...] = ()  # that it read
     differs_by_rank: str = ""  # what else ranks would wrongly share
+    library_modules: int = 0  # that it imported from outside the base
     is_seeded: bool = False
     needs_own_process: str = ""  # why a fork would not do for a file's session
     sets_variables: tuple[str, ...] = ()  # files that set one which torch had read already

@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from ci_lib.model.ipc.protocol import Collection, ImportEffects
 from ci_lib.model.scheduling.batches import Batch, Style, has_same_tests
 
+_FEW_MODULES = 200  # a count, since a time would give one run another answer than the next
+
 
 def hazard(effects: ImportEffects, changed_variables: Iterable[str], is_ranked: bool) -> str:
     """What the import did that its forks would wrongly share or lack, or nothing."""
@@ -27,7 +29,8 @@ def may_fork_from_first_session(
         return False
     if batch[0].style is Style.FILE:
         # A session of its own imports the libraries again, but spares the file's children one import of torch.
-        return not effects.needs_own_process and files.isdisjoint(effects.starts_processes)
+        pays = effects.library_modules < _FEW_MODULES and not files.isdisjoint(effects.starts_processes)
+        return not effects.needs_own_process and not pays
     # One file's seed would give the ranks of another the same "random" numbers.
     is_seeded_by_another = effects.is_seeded and len(whole.files) > 1
     return batch[0].style in (Style.FRESH, Style.REUSED) and not is_seeded_by_another

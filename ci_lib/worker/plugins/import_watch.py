@@ -31,6 +31,7 @@ class ImportWatch:
         self._resources = fork_safety.Resources()
         self._folder = os.getcwd()
         self._read: set[str] = set()
+        self._earlier_modules: set[str] = set()
         self._unique: dict[
             str, str
         ] = {}  # what each process would have for itself, and a module that read it
@@ -42,6 +43,7 @@ class ImportWatch:
     def pytest_load_initial_conftests(self) -> None:
         """Installed plugins have been imported by now. They serve the session, and not its tests."""
         generators.forget_draws()
+        self._earlier_modules = _library_modules()
         self._watching.enter_context(variables.on_read(self._note_read, self._note_walk))
         self._watching.enter_context(watching.on_identity(self._note_unique))
 
@@ -100,6 +102,7 @@ class ImportWatch:
             hazard,
             tuple(self._read),
             differs_by_rank=unique[0] if unique else "",
+            library_modules=len(_library_modules() - self._earlier_modules),
             needs_own_process=own_process,
             sets_variables=tuple(self._sets_variables),
             starts_processes=tuple(
@@ -114,6 +117,11 @@ class ImportWatch:
             env = {os.fsdecode(name): os.fsdecode(value) for name, value in before.items()}
             set_by_then = (name for name in variables.changed(self._env, env) if name in env)
             yield Import(module, {name: env[name] for name in set_by_then if "PYTEST" not in name})
+
+
+def _library_modules() -> set[str]:
+    modules = (pair for pair in list(sys.modules.items()) if not kinds.is_trusted(pair[0]))
+    return {name for name, module in modules if kinds.is_library(kinds.path_of(module))}
 
 
 def _sources_by_file(items: Sequence[pytest.Item]) -> dict[str, set[str]]:
