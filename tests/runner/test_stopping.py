@@ -21,7 +21,8 @@ STUCK = """
     def test_stuck(world):
         subprocess.Popen(["sleep", "600"], start_new_session=True)
         print("so far so good")
-        Path(os.environ["SCRATCH"], f"stuck{world.rank}").write_text("{TMPDIR} {CI_LIB_GANG}".format(**os.environ))
+        (world.workdir / f"left{world.rank}").touch()
+        Path(os.environ["SCRATCH"], f"stuck{world.rank}").write_text(os.environ["CI_LIB_GANG"])
         threading.Event().wait()
 
     def test_after(): pass
@@ -44,9 +45,9 @@ def runner_of(project):
 
 def assert_nothing_is_left(project):
     wait_until(lambda: not project.processes(), "every process to end")
-    tmpdir, gang = map(Path, (project.scratch / "stuck0").read_text().split())
-    assert not tmpdir.exists()
-    assert not gang.parent.exists()
+    assert not Path((project.scratch / "stuck0").read_text()).parent.exists()
+    kept = project.folder.glob("ci-results/*/test/files/*test_stuck/*")
+    assert sorted(path.name for path in kept) == ["left0", "left1"]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
