@@ -36,7 +36,14 @@ def watched() -> Iterator[None]:
 
 def has_drawn() -> bool:
     """From one of those, since the last `forget_draws`."""
-    return _has_drawn or any(_state(generator) != state for generator, state in _unseeded.items())
+    # sympy, which torch's compiler imports, draws the order in which it tries rules, and a first index for names.
+    dummy = getattr(hidden.loaded("sympy.core.symbol"), "Dummy", None)
+    harmless = (
+        getattr(hidden.loaded("sympy.core.random"), "_assumptions_rng", None),
+        getattr(dummy, "_prng", None),
+    )
+    states = ((generator, state) for generator, state in _unseeded.items() if generator not in harmless)
+    return _has_drawn or any(_state(generator) != state for generator, state in states)
 
 
 def forget_draws() -> None:

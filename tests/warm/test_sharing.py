@@ -307,7 +307,7 @@ def test_ranks_share_nothing_that_a_library_drew(project, library):
     library("named", "import uuid\nNAME = uuid.uuid4().hex")
     library("drawing", "import random\ndraw = random.Random().random")
     body = """
-        import pytest, torch.distributed as dist, {0}
+        import pytest, torch._dynamo, torch.distributed as dist, {0}
         @pytest.mark.ranks(2)
         def test_{0}():
             values = [None, None]
