@@ -39,9 +39,8 @@ _CHECKED = {
     ("dateutil.parser._parser", "__init__"),  # notes the year
     ("fsspec.spec", "__init__"),  # notes the id, so as to drop its cache after a fork
     ("fsspec.spec", "__call__"),
-    ("scipy.stats._distribution_infrastructure", "draw"),  # makes examples for docstrings
-    ("scipy.stats._distribution_infrastructure", "_draw"),
 }
+_CHECKED_IMPORT = "scipy.stats._new_distributions"  # draws examples for its docstrings
 # And modules that copy the environment only to look for names with a prefix.
 _PREFIXES = {"fsspec.config": "FSSPEC_", "tqdm.utils": "TQDM_"}
 
@@ -147,7 +146,7 @@ def is_unchecked() -> bool:
         module_of(frame).startswith(("ci_lib.", "_pytest."))
         or (module_of(frame), frame.f_code.co_name) in _CHECKED
     )
-    return not is_checked and is_outside_base()
+    return not is_checked and is_outside_base() and importing() != _CHECKED_IMPORT
 
 
 def is_outside_base() -> bool:
