@@ -30,9 +30,7 @@ def main():
             f"{dict(Counter(ours.verdicts.values()))}",
             flush=True,
         )
-    print(
-        f"median {statistics.median(ratios):.1f}x (target 5), worst {min(ratios):.1f}x (target {1 / 1.15:.2f})"
-    )
+    print(f"median {statistics.median(ratios):.1f}x, worst {min(ratios):.1f}x")
 
 
 if __name__ == "__main__":
