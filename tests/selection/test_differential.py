@@ -10,6 +10,8 @@ from tests.selection import generated_edits
 from tests.selection.generated_edits import SHARED_EDITS
 from tests.selection.test_affected import run, that_ran
 
+pytestmark = pytest.mark.slow
+
 LONG = pytest.mark.exhaustive
 
 

@@ -6,6 +6,8 @@ import pytest
 
 from tests.warm.generated_libraries import generate
 
+pytestmark = pytest.mark.slow
+
 QUICK, MANY = (0, 1, 3), 100
 
 
