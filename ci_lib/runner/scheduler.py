@@ -100,7 +100,7 @@ class Scheduler:
     async def _turn(self, queue: list[Queued]) -> None:
         index, patience = self._choose(queue), self._pool.seconds_to_probe if queue else math.inf
         entry = queue[index or 0] if queue else None
-        if entry and self._sets_aside(entry):
+        if entry and self._passes_over(entry):
             del queue[index or 0]
             return
         if entry and index is not None and (held := self._pool.try_take(entry.devices, entry.batch[0].id)):
@@ -122,12 +122,15 @@ class Scheduler:
         if queue and self._pool.seconds_to_probe <= 0:
             await self._pool.probe()
 
-    def _sets_aside(self, entry: Queued) -> bool:
+    def _passes_over(self, entry: Queued) -> bool:
         """A batch is left out only in its turn, when all that came before it has ended."""
         selector, batch = self._selector, entry.batch
         if not selector or batch[0].id in self._earlier_parts or selector.must_run(batch):
             return False
-        self._unchanged.append(entry) if self._running else selector.leave_out(batch)
+        if self._running:
+            self._unchanged.append(entry)
+        else:
+            selector.leave_out(batch)
         return True
 
     def _choose(self, queue: Sequence[Queued]) -> int | None:

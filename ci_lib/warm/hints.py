@@ -126,10 +126,9 @@ def _of_multiprocessing(request: ProgramRequest) -> tuple[list[str], str]:
     base = [name for name, _ in imports.base_imports if name in sys.modules]
     if "torch" in sys.modules:
         base = ["torch", *base, *_on_use(main or test_file)]
-    is_worth_it = spawn and (main or any(map(_is_library, spawn.modules)))
-    return base, repr(
-        (spawn.preparation, spawn.modules, request.command.tracker_fd)
-    ) if spawn and is_worth_it else ""
+    if not spawn or not (main or any(map(_is_library, spawn.modules))):
+        return base, ""
+    return base, repr((spawn.preparation, spawn.modules, request.command.tracker_fd))
 
 
 def _of_program(request: ProgramRequest) -> tuple[list[str], str, bool]:
@@ -138,11 +137,7 @@ def _of_program(request: ProgramRequest) -> tuple[list[str], str, bool]:
     if command.kind == "-m":
         source, modules, first = command.target, [command.target], f"-m {command.target}"
     else:
-        source = (
-            command.target
-            if command.kind == "-c"
-            else sources.read(os.path.join(request.folder, command.target))
-        )
+        source = _source_of(command, request.folder)
         statements = entry.first_imports(source)
         modules = [name for statement in statements for name in _modules_in(statement)]
         first = "\n".join([command.kind, *(ast.dump(item, include_attributes=True) for item in statements)])
@@ -160,8 +155,11 @@ def _of_program(request: ProgramRequest) -> tuple[list[str], str, bool]:
 def prepares_for_torch(command: PythonCommand, folder: str) -> bool:
     if command.is_multiprocessing or command.kind == "-m":
         return False
-    source = command.target if command.kind == "-c" else sources.read(os.path.join(folder, command.target))
-    return guesses.prepares_for_torch(source.replace("; ", "\n"))
+    return guesses.prepares_for_torch(_source_of(command, folder).replace("; ", "\n"))
+
+
+def _source_of(command: PythonCommand, folder: str) -> str:
+    return command.target if command.kind == "-c" else sources.read(os.path.join(folder, command.target))
 
 
 def _modules_in(statement: ast.stmt) -> list[str]:

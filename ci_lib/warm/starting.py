@@ -61,9 +61,8 @@ class _Parent:
     connection: socket.socket
     inode: int  # of the socket, whose descriptor a test may close and use again
     traits: list[object]
-    pid: int = (
-        0  # of a parent that holds only the base. It is this process's child, and leads a process group.
-    )
+    # A parent that holds only the base is this process's child, and leads a process group. A snapshot has 0.
+    pid: int = 0
     key: str = ""  # of a snapshot
     spent: set[str] = field(default_factory=set)  # keys whose recording gave no snapshot
 
@@ -76,9 +75,12 @@ class _Parent:
 class _State:
     def __init__(self) -> None:
         self.parents: list[_Parent] = []  # the one that was used last comes first
-        self.own_children: list[int] = []
         self.cold: dict[str, str] = {}  # by key: why the base does not suit the program's first imports
         self.lock = threading.RLock()
+
+    @property
+    def own_children(self) -> list[int]:
+        return [known.pid for known in self.parents if known.pid]
 
 
 _state = _State()
@@ -334,7 +336,6 @@ def _new_interpreter(request: ProgramRequest) -> _Parent:
 
 
 def _add_base(connection: socket.socket, pid: int, env: Mapping[str, str]) -> _Parent:
-    _state.own_children.append(pid)
     _give_way_to_looks()
     return _add(connection, _traits(env), pid=pid)
 
@@ -352,10 +353,10 @@ def _add(connection: socket.socket, traits: list[object], pid: int = 0, key: str
 
 def _drop(known: _Parent) -> None:
     known.close()
-    _state.parents[:] = [other for other in _state.parents if other is not known]
-    if known.pid in _state.own_children:
-        _state.own_children.remove(known.pid)
-        _end(known.pid)
+    if known in _state.parents:
+        _state.parents.remove(known)
+        if known.pid:
+            _end(known.pid)
 
 
 def _is_source(file: str) -> bool:
