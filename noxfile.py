@@ -62,7 +62,7 @@ def compat(session: nox.Session, stack: str) -> None:
     """Run the verdict samples and CPython's own tests on another stack. It needs micromamba and mmdebstrap."""
     session.install("-e", ".", "hypothesis", "pytest", "pytest-xdist")
     python = _install_stack(session, stack)
-    files = ("tests/runner/test_samples.py", "tests/runner/test_transparency.py")
+    files = ("tests/supervisor/test_samples.py", "tests/supervisor/test_transparency.py")
     options = ("-m", "compat", "--numprocesses", "2", "--dist", "loadgroup")
     env = {"CI_LIB_TEST_PYTHON": str(python), "CI_LIB_COMPLETE": "1"}
     session.run("pytest", *files, *options, *session.posargs, env=env)

@@ -19,7 +19,7 @@ TESTS = """
 import contextlib, json, os, statistics, time
 from pathlib import Path
 import pytest, torch, torch.distributed as dist
-from ci_lib.worker.patches.collectives import paused
+from ci_lib.collectives.patch import paused
 
 pytestmark = pytest.mark.ranks(2)
 
@@ -77,7 +77,7 @@ def resident(pid):
 
 def supervisor():
     pid = os.getpid()
-    while b"ci_lib.runner" not in Path(f"/proc/{pid}/cmdline").read_bytes():
+    while b"ci_lib.supervisor" not in Path(f"/proc/{pid}/cmdline").read_bytes():
         pid = int(Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()[1])
     return pid
 

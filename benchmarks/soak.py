@@ -53,7 +53,7 @@ SUITE = """
         os.remove(name)
 
     def supervisor(pid):
-        is_it = "ci_lib.runner.main" in processes.command_line(pid)
+        is_it = "ci_lib.supervisor.main" in processes.command_line(pid)
         return pid if is_it else supervisor(processes.look_up(pid).parent)
 
     FAULTS = {{

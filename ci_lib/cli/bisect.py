@@ -13,9 +13,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from ci_lib.cli import flags
-from ci_lib.decisions.bisection import FAILED, SET_ASIDE, Answer, Trial
 from ci_lib.host import origins, placement, results, worktrees
 from ci_lib.host.bisecting import NotRunnable, Search
+from ci_lib.host.bisection import FAILED, SET_ASIDE, Answer, Trial
 from ci_lib.host.cancellation import Cancelled
 from ci_lib.host.job import Request, Run, execute
 from ci_lib.host.trial_environment import TrialEnvironment

@@ -26,7 +26,7 @@ from ci_lib.model.pipeline import Pipeline
 from ci_lib.model.plan import Job
 from ci_lib.model.suite import JobSpec
 from ci_lib.pipeline import load, plan
-from ci_lib.runner.environment import stated
+from ci_lib.supervisor.environment import stated
 
 T = TypeVar("T")
 

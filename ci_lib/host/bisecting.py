@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ci_lib.decisions import bisection
-from ci_lib.decisions.bisection import FAILED, PASSED, SET_ASIDE, Answer, Trial
+from ci_lib.host import bisection
+from ci_lib.host.bisection import FAILED, PASSED, SET_ASIDE, Answer, Trial
 from ci_lib.model.errors import UsageError
 from ci_lib.model.ipc.codec import Codec
 from ci_lib.model.results.job_record import JobRecord

@@ -31,8 +31,8 @@ from ci_lib.model.suite import Cell, Debug, JobSpec, Shard, Suite
 from ci_lib.platforms.variables import GITLAB, ci_job
 from ci_lib.reports.console import open_console
 from ci_lib.reports.failure_text import selector
-from ci_lib.runner import environment
 from ci_lib.selection.recording import with_passes
+from ci_lib.supervisor import environment
 
 FALLBACK_CELL = f"{CPU.name}-{CPU.backend}-fallback"
 

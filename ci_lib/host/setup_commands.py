@@ -25,7 +25,7 @@ from ci_lib.model.pipeline import HostedSuite
 from ci_lib.model.secrets import Secrets
 from ci_lib.model.suite import JobSpec
 from ci_lib.model.text import ending, headline
-from ci_lib.runner import environment
+from ci_lib.supervisor import environment
 
 LOG = "setup.log"
 _SECONDS = 3600  # for each command of a suite that has no `job_timeout`

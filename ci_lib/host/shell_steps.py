@@ -27,8 +27,8 @@ from ci_lib.model.suite import JobSpec
 from ci_lib.model.text import ending, headline
 from ci_lib.model.workflows import variables_of
 from ci_lib.reports.failure_text import printable
-from ci_lib.runner import environment
-from ci_lib.runner.gangs.logs import Log
+from ci_lib.supervisor import environment
+from ci_lib.supervisor.gangs.logs import Log
 
 DEFAULT_SECONDS = 3600  # as on GitLab
 _LOG = "logs/commands.log"

@@ -1,1 +1,1 @@
-"""What the runner and its workers both know about Python modules: their kinds, and who will import them."""
+"""What the supervisor and its workers both know about Python modules: their kinds, and who will import them."""

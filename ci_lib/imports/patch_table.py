@@ -14,7 +14,7 @@ class Dependency:
         self.module, self.names = module, names.split()  # a | in a name parts two spellings
         self.lost = lost  # what does not work without them
         self.is_vital = is_vital  # so no verdict can be trusted without them
-        self.patch = patch  # the function in worker.patches that gets the module once it is imported
+        self.patch = patch  # the function of ours that gets the module once it is imported
 
     @property
     def is_standard(self) -> bool:
@@ -42,37 +42,55 @@ TABLE = (
         "BaseProcess.start BaseProcess._bootstrap BaseProcess.exitcode BaseProcess._popen BaseProcess._target",
         _DEATHS,
         True,
-        "child_processes.watch_processes",
+        "children.patches.child_processes.watch_processes",
     ),
-    Dependency("multiprocessing.popen_fork", "Popen.poll", _DEATHS, True, "child_processes.watch_exits"),
     Dependency(
-        "multiprocessing.popen_forkserver", "Popen.poll", _DEATHS, True, "child_processes.watch_exits"
+        "multiprocessing.popen_fork",
+        "Popen.poll",
+        _DEATHS,
+        True,
+        "children.patches.child_processes.watch_exits",
+    ),
+    Dependency(
+        "multiprocessing.popen_forkserver",
+        "Popen.poll",
+        _DEATHS,
+        True,
+        "children.patches.child_processes.watch_exits",
     ),
     Dependency(
         "multiprocessing.util",
         "spawnv_passfds _exit_function",
         _DEATHS,
         True,
-        "subprocess_env.follow_spawns",
+        "worker.patches.subprocess_env.follow_spawns",
     ),
     Dependency(
         "subprocess",
         "Popen._execute_child Popen._handle_exitstatus Popen._child_created",
         _DEATHS,
         True,
-        "subprocess_env.follow_subprocesses",
+        "worker.patches.subprocess_env.follow_subprocesses",
     ),
-    Dependency("multiprocessing.pool", "ExceptionWithTraceback", _POOLS, patch="child_processes.watch_pools"),
     Dependency(
-        "concurrent.futures.process", "_ExceptionWithTraceback", _POOLS, patch="child_processes.watch_pools"
+        "multiprocessing.pool",
+        "ExceptionWithTraceback",
+        _POOLS,
+        patch="children.patches.child_processes.watch_pools",
     ),
-    Dependency("unittest.case", "SkipTest", _SKIPS, patch="caught_skips.watch_skips"),
+    Dependency(
+        "concurrent.futures.process",
+        "_ExceptionWithTraceback",
+        _POOLS,
+        patch="children.patches.child_processes.watch_pools",
+    ),
+    Dependency("unittest.case", "SkipTest", _SKIPS, patch="children.patches.caught_skips.watch_skips"),
     Dependency("_posixsubprocess", "fork_exec", _WARM, True),
     Dependency(
         "multiprocessing.reduction",
         "dump",
         "snapshots for `spawn` children",
-        patch="subprocess_env.keep_last_pickle",
+        patch="worker.patches.subprocess_env.keep_last_pickle",
     ),
     Dependency("multiprocessing.resource_tracker", "_resource_tracker._fd", _WARM, True),
     Dependency("random", "_urandom", _WARM, True),
@@ -86,9 +104,11 @@ TABLE = (
         "socket",
         "socket.bind socket.connect",
         "private ports for Python servers",
-        patch="socket_ports.map_socket_ports",
+        patch="ports.socket_patch.map_socket_ports",
     ),
-    Dependency("os", "kill killpg waitpid _exit", _DEATHS, True, "system_calls.watch_system"),
+    Dependency(
+        "os", "kill killpg waitpid _exit", _DEATHS, True, "children.patches.system_calls.watch_system"
+    ),
     Dependency("os", "waitid environ._data getpid urandom", _WARM, True),
     Dependency("os", "putenv unsetenv system", "the mapping of a test's device mask into its lease", True),
     Dependency("importlib._bootstrap", "_find_and_load", _WARM, True),
@@ -102,7 +122,7 @@ TABLE = (
         "threading",
         "_make_invoke_excepthook",
         "the exception of a thread whose peers wait for it",
-        patch="unreported.watch_threads",
+        patch="children.patches.unreported.watch_threads",
     ),
     Dependency("weakref", "finalize._registry finalize._registered_with_atexit", _EXIT, True),
     Dependency("unittest", "TestSuite.run", "a case for each test under `--launch script`", True),
@@ -111,7 +131,7 @@ TABLE = (
         "TCPStore.port distributed_c10d._get_default_store distributed_c10d._world",
         "marked tests, and private ports for torch's stores",
         True,
-        "tcpstore_ports.map_store_ports",
+        "ports.tcpstore_patch.map_store_ports",
     ),
     Dependency(
         "torch.distributed.distributed_c10d",
@@ -124,32 +144,32 @@ TABLE = (
         "_C._dispatch_library _C._dispatch_find_schema_or_throw _C._dispatch_keyset_full_after _C.DisableTorchFunction "
         "_C.Future.wait",
         _COLLECTIVES,
-        patch="collectives.record_collectives",
+        patch="collectives.patch.record_collectives",
     ),
     Dependency(
         "torch.multiprocessing.spawn",
         "ProcessContext.join ProcessException",
         "the knowledge of which deaths `mp.spawn` has reported",
         True,
-        "child_processes.watch_torch_spawn",
+        "children.patches.child_processes.watch_torch_spawn",
     ),
     Dependency(
         "torch.testing._internal.common_distributed",
         "MultiProcessTestCase._join_processes TEST_SKIPS",
         "the reading of torch's test harnesses",
         True,
-        "child_processes.watch_torch_harness",
+        "children.patches.child_processes.watch_torch_harness",
     ),
     Dependency(
         "torch.utils.file_baton",
         "FileBaton.try_acquire FileBaton.release",
         "the removal of an extension's build lock after a kill",
-        patch="build_locks.watch_batons",
+        patch="worker.patches.build_locks.watch_batons",
     ),
     Dependency(
         "torch_npu", "_C._npu_getDeviceCount", "the check that a forked process obeys its device mask"
     ),
-    Dependency("_pytest.outcomes", "Skipped", _SKIPS, patch="caught_skips.watch_skips"),
+    Dependency("_pytest.outcomes", "Skipped", _SKIPS, patch="children.patches.caught_skips.watch_skips"),
     Dependency("_pytest.config", "create_terminal_writer", _SESSIONS, True),
     Dependency("_pytest.config", "default_plugins", "the preloading of pytest's own plugins"),
     Dependency("_pytest.terminal", "TerminalReporter._tw", _SESSIONS, True),
@@ -161,7 +181,7 @@ TABLE = (
         "hypothesis.core",
         "StateForActualGivenExecution.execute_once",
         "the failure of a rank that is still replaying it",
-        patch="unreported.watch_examples",
+        patch="children.patches.unreported.watch_examples",
     ),
     Dependency(
         "pytest_cov.plugin",

@@ -61,7 +61,7 @@ class Stopwatch:
         reading = baselines.look_up(self._file, key), self._expects_baselines
         baseline, is_expected = self._notes.exchange(call, reading)[0]
         # Recording would add to the figures. Under plain pytest there is none.
-        recording = sys.modules.get("ci_lib.worker.patches.collectives")
+        recording = sys.modules.get("ci_lib.collectives.patch")
         with recording.paused() if recording else contextlib.nullcontext():
             times = [self._time(block) for _ in range(warmup + rounds)][warmup:]
         seconds = figure_of(self._notes.exchange(call, times).values())

@@ -1,1 +1,1 @@
-"""What the runner and its workers both need from the system. Standard library only, Python 3.9+."""
+"""What the supervisor and its workers both need from the system. Standard library only, Python 3.9+."""

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 variables: dict[str, str] = {}
 recorder: Any = None  # `selection.tracing.tracer`, if this process records its inputs
-worker_pid = 0  # of the process that the runner has started
+worker_pid = 0  # of the process that the supervisor has started
 _outputs: list[object] = []
 
 

@@ -8,7 +8,8 @@ import os
 import shutil
 import tempfile
 
-from ci_lib.linux import build_locks, port_claims
+from ci_lib.linux import build_locks
+from ci_lib.ports import claims as port_claims
 
 
 def make_tmpdir(gang: str) -> str:

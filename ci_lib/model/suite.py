@@ -1,4 +1,4 @@
-"""A suite and a job, as the runner is told about them. Times are in seconds."""
+"""A suite and a job, as the supervisor is told about them. Times are in seconds."""
 
 from __future__ import annotations
 
@@ -174,7 +174,7 @@ class Debug:
 
 @dataclass(frozen=True)
 class JobSpec:
-    """All that the runner needs. Paths are absolute, as the runner sees them."""
+    """All that the supervisor needs. Paths are absolute, as the supervisor sees them."""
 
     suite: Suite
     root: str  # where pytest starts, and what the suite's paths are relative to

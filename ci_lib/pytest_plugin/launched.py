@@ -17,8 +17,8 @@ from typing import Any
 
 import pytest
 
-from ci_lib.decisions.joint_verdict import joint_verdict
 from ci_lib.host import provenance, results
+from ci_lib.judging.joint_verdict import joint_verdict
 from ci_lib.model.errors import Exit
 from ci_lib.model.events import FORMAT, Collected, Described, Fault, JobFinished, JobStarted, Started
 from ci_lib.model.hardware.launchers import Launcher

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
-from ci_lib.decisions.joint_verdict import joint_verdict
+from ci_lib.judging.joint_verdict import joint_verdict
 from ci_lib.model.errors import Exit, UsageError
 from ci_lib.model.events import EVENTS, FORMAT, JOURNAL, Collected, Fault, JobStarted
 from ci_lib.model.results.job_record import JobRecord

@@ -63,7 +63,7 @@ modules: dict[str, Any] = {}
 detached: set[str] = set()  # hidden modules that are no attribute of their package meanwhile
 noteworthy: set[str] = set()  # those whose trace holds more than `needs`
 top_level: set[str] = set()
-# The runner has checked these values against the imports, so they count as no change.
+# The supervisor has checked these values against the imports, so they count as no change.
 accepted: dict[str, str] = {}
 is_preloading = False
 is_revealing = False

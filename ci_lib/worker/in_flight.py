@@ -1,4 +1,4 @@
-"""Tells the runner of an exception that a rank is still handling.
+"""Tells the supervisor of an exception that a rank is still handling.
 
 A rank that raises inside `try: ... finally: dist.barrier()` hangs before pytest hears of it. Its
 main thread is then in native code, where no signal handler runs, so another thread must answer.
@@ -15,10 +15,10 @@ import os
 import sys
 import traceback
 
+from ci_lib.children import ledger
 from ci_lib.imports import kinds
 from ci_lib.model.ipc.gang_files import GANG_VARIABLE, in_flight_files
 from ci_lib.model.text import clip, headline
-from ci_lib.worker import ledger
 
 
 def answer_when_asked() -> None:

@@ -1,4 +1,4 @@
-"""A keeper forks on request, reports exits, and leaves nothing behind when the runner goes."""
+"""A keeper forks on request, reports exits, and leaves nothing behind when the supervisor goes."""
 
 from __future__ import annotations
 

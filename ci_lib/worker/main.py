@@ -8,9 +8,10 @@ import importlib
 import os
 import sys
 
+from ci_lib.children import entries as child_entries
 from ci_lib.linux import processes, scratch
 from ci_lib.linux.channel import Channel
-from ci_lib.model.ipc import child_entries, import_log
+from ci_lib.model.ipc import import_log
 from ci_lib.model.ipc.gang_files import GANG_VARIABLE
 from ci_lib.model.ipc.import_log import Import
 from ci_lib.model.ipc.protocol import MESSAGES, Message, Ready, Task
@@ -33,7 +34,7 @@ _STANDARD = (
         "multiprocessing.queues",
         "encodings.idna",
     ),
-    "ci_lib.worker.patches.port_table",
+    "ci_lib.ports.table",
 )
 
 
@@ -47,7 +48,7 @@ def main() -> None:
     else:
         _preload_pytest()
         task = channel.receive()
-    if not isinstance(task, Task):  # the runner has gone
+    if not isinstance(task, Task):  # the supervisor has gone
         scratch.remove(os.environ[GANG_VARIABLE])
         return
     processes.die_with_parent()
@@ -120,6 +121,6 @@ def _keep(task: Task, channel: Channel, hazard: str = "") -> None:
     served = keeper.serve(channel)
     if isinstance(served, tuple):
         fast_exit.run_then_exit(functools.partial(_forked, *served), is_program=bool(served[0].script))
-    if task.is_root:  # also when the runner was killed, and cannot do it
+    if task.is_root:  # also when the supervisor was killed, and cannot do it
         scratch.remove(os.environ[GANG_VARIABLE])
     os._exit(0)

@@ -1,4 +1,4 @@
-"""A test process's side of its conversation with the runner, whichever framework runs the tests."""
+"""A test process's side of its conversation with the supervisor, whichever framework runs the tests."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class OrderReader:
         self._ahead: RunTest | None = None
 
     def __iter__(self) -> Iterator[Message]:
-        """Ends when the runner hangs up."""
+        """Ends when the supervisor hangs up."""
         while message := self._ahead or self._channel.receive():
             self._ahead = None
             if isinstance(message, RunAhead):

@@ -1,4 +1,4 @@
-"""Runs a file as `python FILE` does. When it starts `unittest` or pytest, the runner names the tests to run."""
+"""Runs a file as `python FILE` does. When it starts `unittest` or pytest, the supervisor names the tests to run."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ import unittest
 from collections.abc import Iterator
 from typing import Any
 
+from ci_lib.children import ledger
+from ci_lib.children.patches import child_processes
 from ci_lib.linux.channel import Channel
 from ci_lib.linux.clock import monotonic
 from ci_lib.model.ipc.protocol import (
@@ -27,9 +29,8 @@ from ci_lib.model.results.records import Fate, RankResult
 from ci_lib.model.text import clip, headline
 from ci_lib.warm import entry, hidden, hints, program
 from ci_lib.warm.python_command import PythonCommand
-from ci_lib.worker import ledger, process_setup, unread_results
+from ci_lib.worker import process_setup, unread_results
 from ci_lib.worker.orders import OrderReader, unique_name
-from ci_lib.worker.patches import child_processes
 from ci_lib.worker.seeding import Seeder
 
 _BAD = (Fate.FAILED, Fate.ERROR)

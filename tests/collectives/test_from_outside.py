@@ -8,7 +8,7 @@ import pytest
 from ci_lib.collectives import records
 from ci_lib.collectives.reader import LogReader
 from ci_lib.collectives.writer import FILE_BYTES, LogWriter
-from tests.runner.test_samples import SAMPLES, docstrings
+from tests.supervisor.test_samples import SAMPLES, docstrings
 from tests.support import missing
 
 DISAGREE = """

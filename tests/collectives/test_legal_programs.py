@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.runner.test_samples import SAMPLES
+from tests.supervisor.test_samples import SAMPLES
 
 QUICK, MANY, PER_RUN = 4, 204, 20
 RUNS = [

@@ -4,9 +4,7 @@ import signal
 
 import pytest
 
-from ci_lib.decisions import waits
-from ci_lib.decisions.children import Children
-from ci_lib.model.ipc.child_entries import (
+from ci_lib.children.entries import (
     Born,
     Ended,
     Noticed,
@@ -16,6 +14,8 @@ from ci_lib.model.ipc.child_entries import (
     Signalled,
     Waiting,
 )
+from ci_lib.children.rules import waits
+from ci_lib.children.rules.deaths import Children
 
 TEST = 1
 

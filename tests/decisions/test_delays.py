@@ -3,10 +3,10 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ci_lib.decisions import supervision as rules
-from ci_lib.decisions.joint_verdict import joint_verdict
-from ci_lib.decisions.supervision import ProcessEnded, Release, Reported, Sample, Silence, Terms
+from ci_lib.judging.joint_verdict import joint_verdict
 from ci_lib.model.results.records import Fate, Outcome, RankResult
+from ci_lib.supervisor.rules import supervision as rules
+from ci_lib.supervisor.rules.supervision import ProcessEnded, Release, Reported, Sample, Silence, Terms
 
 ENDS = {
     "passes": (Fate.PASSED, None),

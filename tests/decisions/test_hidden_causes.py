@@ -2,9 +2,9 @@
 
 import pytest
 
-from ci_lib.decisions.hidden_causes import Hidden, revised
-from ci_lib.decisions.joint_verdict import joint_verdict
-from ci_lib.model.ipc.child_entries import Survived
+from ci_lib.children.entries import Survived
+from ci_lib.children.rules.hidden_causes import Hidden, revised
+from ci_lib.judging.joint_verdict import joint_verdict
 from ci_lib.model.results.records import Fate, Outcome, RankResult
 
 LOST = "RuntimeError: Connection closed by peer"

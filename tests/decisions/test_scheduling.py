@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ci_lib.decisions import scheduling
-from ci_lib.decisions.scheduling import Capacity, Demand, next_to_start, priority
 from ci_lib.model.hardware.ports import blocks_outside
 from ci_lib.model.options import AUTO
 from ci_lib.model.scheduling.batches import Case, Estimates, Style, share_of
 from ci_lib.model.suite import Shard
+from ci_lib.supervisor.rules import scheduling
+from ci_lib.supervisor.rules.scheduling import Capacity, Demand, next_to_start, priority
 
 ROOM = 8
 demands = st.builds(Demand, st.integers(1, ROOM), st.integers(1, 20).map(float))

@@ -10,29 +10,29 @@ import pytest
 from tests.support import PATIENCE, REPOSITORY
 
 FAULTS = [
-    ("supervision", "else min(failed_at, now)", "else now"),
-    ("supervision", "failed_at if is_excused else min", "min"),
-    ("joint_verdict", "and result.is_waiting", ""),
-    ("supervision", "len(state.results) == terms.size", "len(state.results) > 0"),
-    ("supervision", "was_idle and sample.in_collective", "was_idle"),
-    ("supervision", "seen.result.rank in state.left", "seen.result.rank in state.done"),
-    ("waits", "known and known.call == answer.call", "known"),
-    ("children", "-self.ended.code in self.signals", "bool(self.signals)"),
-    ("joint_verdict", "if not lost_its_peer(result)]", "]"),
+    ("supervisor/rules/supervision", "else min(failed_at, now)", "else now"),
+    ("supervisor/rules/supervision", "failed_at if is_excused else min", "min"),
+    ("judging/joint_verdict", "and result.is_waiting", ""),
+    ("supervisor/rules/supervision", "len(state.results) == terms.size", "len(state.results) > 0"),
+    ("supervisor/rules/supervision", "was_idle and sample.in_collective", "was_idle"),
+    ("supervisor/rules/supervision", "seen.result.rank in state.left", "seen.result.rank in state.done"),
+    ("children/rules/waits", "known and known.call == answer.call", "known"),
+    ("children/rules/deaths", "-self.ended.code in self.signals", "bool(self.signals)"),
+    ("judging/joint_verdict", "if not lost_its_peer(result)]", "]"),
     (
-        "joint_verdict",
+        "judging/joint_verdict",
         "all(r.fate is Fate.FAILED for r in uncovered)",
         "any(r.fate is Fate.FAILED for r in uncovered)",
     ),
-    ("scheduling", "demand.seconds <= wait or demand.width <= spare", "True"),
-    ("scheduling", " or any(one.is_alone for one, _ in running)", ""),
+    ("supervisor/rules/scheduling", "demand.seconds <= wait or demand.width <= spare", "True"),
+    ("supervisor/rules/scheduling", " or any(one.is_alone for one, _ in running)", ""),
     ("collectives/rules/stalls", "bool(active or native) or not waits", "not waits"),
     ("collectives/rules/stalls", " and len(rank.streams) == 1", ""),
     ("collectives/rules/matching", "source, destination, call.tag", "source, destination, 0"),
     ("collectives/rules/matching", "self._pair_again(channel, inside.calls)", "pass"),
     ("collectives/rules/findings", "began + seconds < deadline and ", ""),
     ("collectives/rules/comparison", "calls[taker].takes, giver_index", "calls[taker].takes, taker_index"),
-    ("reuse", "after.is_in_step and is_alike", "is_alike"),
+    ("supervisor/rules/reuse", "after.is_in_step and is_alike", "is_alike"),
 ]
 
 
@@ -48,7 +48,7 @@ def run_decision_tests(folder, fault=None):
     (folder / "conftest.py").write_text(profile)
     if fault:
         module, right, wrong = fault
-        path = folder / "ci_lib" / (f"{module}.py" if "/" in module else f"decisions/{module}.py")
+        path = folder / "ci_lib" / f"{module}.py"
         assert path.read_text().count(right) == 1
         path.write_text(path.read_text().replace(right, wrong))
     env = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}

@@ -2,7 +2,7 @@ import ast
 
 import pytest
 
-from ci_lib.decisions.skips import ends_the_process
+from ci_lib.children.rules.skips import ends_the_process
 
 TRY = "def harness():\n  try:\n    body()\n  except SkipTest:\n    "
 HARNESSES = {

@@ -1,6 +1,6 @@
 import pytest
 
-from ci_lib.decisions import stacks
+from ci_lib.judging import stacks
 
 C10D = '  File "/env/site-packages/torch/distributed/distributed_c10d.py", line 3252 in all_reduce\n'
 AUTOGRAD = '  File "/env/site-packages/torch/autograd/graph.py", line 9 in _engine_run_backward\n'

@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ci_lib.decisions import supervision as rules
-from ci_lib.decisions.supervision import (
+from ci_lib.model.results.records import Fate, RankResult
+from ci_lib.supervisor.rules import supervision as rules
+from ci_lib.supervisor.rules.supervision import (
     NewLimit,
     ProcessEnded,
     Raised,
@@ -16,7 +17,6 @@ from ci_lib.decisions.supervision import (
     Stop,
     Terms,
 )
-from ci_lib.model.results.records import Fate, RankResult
 
 TIMED_OUT = Stop(Fate.TIMED_OUT, "timed out after 60 s")
 STOPPED = Stop(Fate.STOPPED, "stopped by ci-lib")

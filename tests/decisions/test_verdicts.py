@@ -3,7 +3,7 @@ from dataclasses import replace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ci_lib.decisions.joint_verdict import joint_verdict
+from ci_lib.judging.joint_verdict import joint_verdict
 from ci_lib.model.errors import Exit
 from ci_lib.model.events import EVENTS, FORMAT, Collected, Fault, JobFinished, JobStarted, Started
 from ci_lib.model.results.job_record import JobRecord

@@ -13,8 +13,8 @@ from ci_lib.model.ipc.codec import replacing_folder
 from ci_lib.model.nodes import Layout, Node
 from ci_lib.model.scheduling.batches import settle
 from ci_lib.model.suite import Suite
-from ci_lib.runner import environment
-from ci_lib.runner.nodes import messages
+from ci_lib.supervisor import environment
+from ci_lib.supervisor.nodes import messages
 
 SLURM = {"SLURM_STEP_NUM_NODES": "2", "SLURM_STEP_NUM_TASKS": "2", "SLURM_NODEID": "1", "MASTER_PORT": "7"}
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.runner.chips import chips_of, hold
 from tests.selection.test_affected import edit, run, that_ran
+from tests.supervisor.chips import chips_of, hold
 
 pytestmark = pytest.mark.slow
 

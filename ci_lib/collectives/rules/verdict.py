@@ -9,8 +9,8 @@ from ci_lib.collectives.rules import findings, wording
 from ci_lib.collectives.rules.findings import Finding
 from ci_lib.collectives.rules.matching import has_raised
 from ci_lib.collectives.rules.stalls import View
-from ci_lib.decisions import stacks
-from ci_lib.decisions.joint_verdict import follows_from_another, lost_its_peer
+from ci_lib.judging import stacks
+from ci_lib.judging.joint_verdict import follows_from_another, lost_its_peer
 from ci_lib.model.nodes import pid_text
 from ci_lib.model.results import verdicts
 from ci_lib.model.results.records import FailureKind, Fate, Outcome, RankResult, Verdict

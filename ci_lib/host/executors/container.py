@@ -112,7 +112,7 @@ def _as_seen_inside(spec: JobSpec) -> JobSpec:
 def _run(
     inside: Container, python: str, env: dict[str, str], inner: JobSpec, spec: JobSpec, stop: Cancellation
 ) -> Iterator[Event]:
-    runner = inside.start(boot.command(python, "ci_lib.runner.main"), env)
+    runner = inside.start(boot.command(python, "ci_lib.supervisor.main"), env)
     runner.stream.send(SPECS.encode(inner))
     complaints: deque[bytes] = deque(maxlen=100)
     has_spoken = False

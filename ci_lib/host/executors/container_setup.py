@@ -28,8 +28,8 @@ from ci_lib.model.events import JOURNAL, Note
 from ci_lib.model.options import AUTO
 from ci_lib.model.pipeline import HostedSuite, Image, Mount
 from ci_lib.model.suite import JobSpec, Suite
-from ci_lib.runner import environment
-from ci_lib.runner.device_pool import DevicePool, HeldDevices
+from ci_lib.supervisor import environment
+from ci_lib.supervisor.device_pool import DevicePool, HeldDevices
 
 _NEVER_COPIED = frozenset((DEFAULT_BASE, ".nox", ".tox", ".cache", "__pycache__"))
 # By these a folder shows that it is an environment, a cache or a job's results.

@@ -56,7 +56,7 @@ def set_up_and_run(
     environ = dict(os.environ)
     if hosted.setup:
         from ci_lib.host import setup_commands
-        from ci_lib.runner.environment import literal
+        from ci_lib.supervisor.environment import literal
 
         path = os.pathsep.join([os.path.dirname(python), *os.get_exec_path()])  # for the right `pip`
         start = functools.partial(
@@ -83,7 +83,7 @@ def run_here(
         env["PATH"] = os.pathsep.join(dict.fromkeys([os.path.dirname(python), *os.get_exec_path(environ)]))
     with tempfile.TemporaryFile() as complaints:
         runner = subprocess.Popen(
-            boot.command(python, "ci_lib.runner.main"),
+            boot.command(python, "ci_lib.supervisor.main"),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=complaints,

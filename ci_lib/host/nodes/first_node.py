@@ -24,8 +24,8 @@ from ci_lib.model.errors import Exit
 from ci_lib.model.events import Event, Fault, Note
 from ci_lib.model.nodes import Node, NodeError, Nodes, difference
 from ci_lib.model.suite import JobSpec
-from ci_lib.runner import environment
-from ci_lib.runner.nodes import messages
+from ci_lib.supervisor import environment
+from ci_lib.supervisor.nodes import messages
 
 _MOST_UNPROVEN = 128  # connections at once; a newer one pushes the oldest out
 _QUIET_SECONDS, _GOODBYE_SECONDS = 2.0, 10.0

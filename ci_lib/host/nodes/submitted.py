@@ -34,7 +34,7 @@ from ci_lib.model.events import EVENTS, Event, Fault, fault_of
 from ci_lib.model.ipc.codec import Codec, replacing_folder
 from ci_lib.model.pipeline import HostedSuite
 from ci_lib.model.suite import JobSpec
-from ci_lib.runner import environment
+from ci_lib.supervisor import environment
 
 PROJECT = "project"  # within the archive, beside this package
 RESULTS_MARK = b"#"  # begins each line of the results' archive. One with nothing after it is the last.

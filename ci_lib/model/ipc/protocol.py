@@ -1,6 +1,6 @@
-"""What the runner and its workers say to each other.
+"""What the supervisor and its workers say to each other.
 
-Every process that the runner starts is a worker with a `Task`. A worker may collect tests, and
+Every process that the supervisor starts is a worker with a `Task`. A worker may collect tests, and
 then either runs them or becomes a *keeper*: it forks the ranks of one gang at a time, reports
 their exits, and adopts whatever they orphan, so that it can sweep up after them.
 """
@@ -312,7 +312,7 @@ class Finished:
     operations: int = 0  # issued on the default group so far
     warnings: tuple[str, ...] = ()
     stop: str = ""  # why pytest would run no further test
-    is_ahead: bool = False  # the next test has begun, so the runner cannot measure the following
+    is_ahead: bool = False  # the next test has begun, so the supervisor cannot measure the following
     seconds: float = 0.0
     log_size: int = 0
     reruns: int = 0  # a plugin wants to run the test again, up to this often

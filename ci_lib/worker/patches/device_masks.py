@@ -90,7 +90,7 @@ def _assignments(written: str) -> str:
 def _confined(written: str | None) -> str:
     mapped, needed = masks.confine(written, _lease)
     if needed:
-        from ci_lib.worker import ledger
+        from ci_lib.children import ledger
 
         ledger.report_mask(f"{_name}={written}", needed)
     return mapped

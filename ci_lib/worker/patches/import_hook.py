@@ -49,7 +49,7 @@ def install() -> None:
     keep_to_lease(dict(os.environ))
     imported = [sys.modules[name] for name in _PATCHES if name in sys.modules]
     sys.meta_path.insert(0, _PatchingFinder())
-    with contextlib.suppress(AttributeError):  # the runner has checked it, and says so
+    with contextlib.suppress(AttributeError):  # the supervisor has checked it, and says so
         imports.install()
     for module in imported:
         _patch(module)
@@ -70,7 +70,7 @@ def _begin_program(words: Sequence[str]) -> None:
 
 
 def _report_conflict(why: str) -> None:
-    importlib.import_module("ci_lib.worker.ledger").report_conflict(why)
+    importlib.import_module("ci_lib.children.ledger").report_conflict(why)
 
 
 def watch_if_ranked() -> None:
@@ -79,7 +79,7 @@ def watch_if_ranked() -> None:
 
     def report_and_show(kind: Any, error: BaseException, frames: Any) -> None:
         with contextlib.suppress(Exception):
-            importlib.import_module("ci_lib.worker.patches.programs").report_exception(error, int(rank))
+            importlib.import_module("ci_lib.children.patches.programs").report_exception(error, int(rank))
         show(kind, error, frames)
 
     if rank.isdecimal() and "WORLD_SIZE" in os.environ:
@@ -93,7 +93,7 @@ def keep_to_lease(env: dict[str, str]) -> None:
 
 
 def record_stacks(on_crash: bool = True) -> None:
-    """Lets the runner ask for this process's stack, even while it is stuck in native code."""
+    """Lets the supervisor ask for this process's stack, even while it is stuck in native code."""
     global _stack_file
     try:
         path = stack_file(gang_env.gang(), os.getpid())
@@ -123,14 +123,14 @@ def complain(text: str, is_vital: bool) -> None:
 def _patch(module: ModuleType) -> None:
     """Whatever goes wrong here, the user's import must go on."""
     dependency = _PATCHES[module.__name__]
-    file, function = dependency.patch.split(".")
+    file, function = dependency.patch.rsplit(".", 1)
     if not getattr(module, "is_available", lambda: True)():  # a torch without distributed support
         return
     try:
         if missing := dependency.missing_from(module):
             complain(dependency.complaint(f"{', '.join(missing)} is missing"), dependency.is_vital)
         else:
-            getattr(importlib.import_module(f"ci_lib.worker.patches.{file}"), function)(module)
+            getattr(importlib.import_module(f"ci_lib.{file}"), function)(module)
     except Exception as error:
         complain(dependency.complaint(repr(error)), dependency.is_vital)
 

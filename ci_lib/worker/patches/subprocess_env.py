@@ -105,7 +105,7 @@ class _Watched:
 
 def _programs() -> Any:
     """Not imported before it is needed, since most processes start no program."""
-    from ci_lib.worker.patches import programs
+    from ci_lib.children.patches import programs
 
     return programs
 

@@ -1,4 +1,4 @@
-"""A pytest plugin that tells the runner what a session has collected, and keeps a session to some files."""
+"""A pytest plugin that tells the supervisor what a session has collected, and keeps a session to some files."""
 
 from __future__ import annotations
 

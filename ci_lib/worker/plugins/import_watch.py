@@ -1,4 +1,4 @@
-"""A pytest plugin that notes what importing the tests does, so that the runner can tell who may be forked."""
+"""A pytest plugin that notes what importing the tests does, so that the supervisor can tell who may be forked."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A pytest plugin that turns off what the runner does instead, and says which flags that overrules."""
+"""A pytest plugin that turns off what the supervisor does instead, and says which flags that overrules."""
 
 from __future__ import annotations
 
@@ -81,7 +81,7 @@ class Options:
         if session and session.worker_input:
             xdist_each.become_worker(config, json.loads(session.worker_input))
         if self._task.has_terminal:
-            option.no_header = option.no_summary = True  # the runner sums up
+            option.no_header = option.no_summary = True  # the supervisor sums up
         else:
             option.usepdb = option.trace = False
         yield

@@ -12,15 +12,15 @@ from typing import Any
 
 import pytest
 
+from ci_lib.children import ledger
 from ci_lib.linux.clock import monotonic
 from ci_lib.model.ipc.protocol import Discarded, Failing, Message, Raising
 from ci_lib.model.results.records import Fate, Phase, RankResult
 from ci_lib.model.text import clip, headline
-from ci_lib.worker import ledger
 from ci_lib.worker.plugins import markers, session_end
 
 _DETAIL_LIMIT, _WARNING_LIMIT, _MOST_WARNINGS = 16_000, 4000, 20
-_FRAMEWORK = ("_pytest", "pluggy", "unittest", "ci_lib.worker")
+_FRAMEWORK = ("_pytest", "pluggy", "unittest", "ci_lib.worker", "ci_lib.children")
 _NO_FAILURES = (pytest.skip.Exception, pytest.xfail.Exception, unittest.SkipTest)
 _BAD = (Fate.FAILED, Fate.ERROR)
 _PHASES = {"collect": Phase.IMPORT, "setup": Phase.SETUP, "teardown": Phase.TEARDOWN}

@@ -1,4 +1,4 @@
-"""A pytest session that collects, and then does as the runner says: it runs tests, or forks processes that do."""
+"""A pytest session that collects, and then does as the supervisor says: it runs tests, or forks processes that do."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ from typing import Any
 
 import pytest
 
+from ci_lib.children import ledger
+from ci_lib.children.patches import child_processes
 from ci_lib.imports import patch_table
 from ci_lib.linux import gang_env
 from ci_lib.linux.channel import Channel
@@ -36,10 +38,10 @@ from ci_lib.model.ipc.protocol import (
     Task,
 )
 from ci_lib.warm import fast_exit, hidden, hints, starting, variables
-from ci_lib.worker import in_flight, keeper, ledger, process_setup
+from ci_lib.worker import in_flight, keeper, process_setup
 from ci_lib.worker.kept_modules import KeptModules
 from ci_lib.worker.orders import OrderReader
-from ci_lib.worker.patches import child_processes, device_masks, import_hook
+from ci_lib.worker.patches import device_masks, import_hook
 from ci_lib.worker.plugins import (
     coverage,
     markers,
@@ -58,7 +60,7 @@ from ci_lib.worker.seeding import Seeder
 
 
 def run(task: Task, channel: Channel) -> int:
-    """Returns the process's exit code, which after an orderly end is 0: the runner knows the rest."""
+    """Returns the process's exit code, which after an orderly end is 0: the supervisor knows the rest."""
     assert task.session
     if task.session.coverage_parts:
         return coverage.report([*task.session.args, *OUR_ARGS], task.session.coverage_parts, Options(task))

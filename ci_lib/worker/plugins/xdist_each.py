@@ -1,6 +1,6 @@
 """xdist's `--dist=each`, in which every worker runs every test. Some suites make those workers their ranks.
 
-The runner starts the workers as one gang. Each gets what xdist would tell it about itself.
+The supervisor starts the workers as one gang. Each gets what xdist would tell it about itself.
 """
 
 from __future__ import annotations

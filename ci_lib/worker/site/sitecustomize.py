@@ -1,4 +1,4 @@
-"""Runs at the start of every Python process under the runner, since its folder is on PYTHONPATH.
+"""Runs at the start of every Python process under the supervisor, since its folder is on PYTHONPATH.
 
 It makes `ci_lib` importable without exposing what is installed beside it, and brings the process
 under its gang's watch. Tests may start any Python at all, so this file keeps to old syntax.

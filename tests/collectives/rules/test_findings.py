@@ -21,7 +21,7 @@ from ci_lib.collectives.rules import findings, matching, wording
 from ci_lib.collectives.rules.matching import World
 from ci_lib.collectives.rules.stalls import Process, View
 from ci_lib.collectives.rules.verdict import Evidence, revised
-from ci_lib.decisions.joint_verdict import joint_verdict
+from ci_lib.judging.joint_verdict import joint_verdict
 from ci_lib.model.results.records import FailureKind, Fate, Outcome, RankResult
 
 NOW, DEADLINE = 10.0, 300.0

@@ -1,0 +1,93 @@
+"""The writing end of the gang's ledger. `children.rules.deaths` decides what the entries mean."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from os import getpid  # by name: tests patch the module
+
+from ci_lib.children.entries import ENTRIES, BeyondLease, Conflict, Ended, Entry, Noticed, Survived
+from ci_lib.linux import gang_env
+from ci_lib.linux.clock import monotonic
+from ci_lib.model.ipc.gang_files import ledger_file
+from ci_lib.model.text import clip, headline
+
+_SKIPS = ("SkipTest", "Skipped")
+_shared_fixtures = 0  # how many are being set up
+
+
+@contextlib.contextmanager
+def shared_fixture() -> Iterator[None]:
+    """What starts meanwhile will serve later tests too."""
+    global _shared_fixtures
+    _shared_fixtures += 1
+    try:
+        yield
+    finally:
+        _shared_fixtures -= 1
+
+
+def is_in_shared_fixture() -> bool:
+    return _shared_fixtures > 0
+
+
+def write(entry: Entry, file: Callable[[str], str] = ledger_file) -> None:
+    gang_env.append_evidence(file(gang_env.gang()), ENTRIES.encode(entry))
+
+
+def notice(pid: int) -> None:
+    write(Noticed(pid))
+
+
+def report_conflict(why: str) -> None:
+    write(Conflict(getpid(), why))
+
+
+def report_mask(setting: str, needed: int) -> None:
+    write(BeyondLease(setting, needed))
+
+
+def report_survived(error: BaseException, thread: str) -> None:
+    """Without a thread it is an example's, which can mislead only where there are peers."""
+    is_rank = getattr(sys.modules.get("torch.distributed"), "is_initialized", bool)()
+    if thread or (is_rank and not is_skip(error)):
+        end = ended_by(error)
+        write(Survived(end.pid, end.at, end.message, end.detail, thread, bool(is_rank)))
+
+
+def first_error(error: BaseException) -> str:
+    """The exception that a group or a chain of them began with. Empty for a lone one."""
+    line = [error]
+    while (earlier := _before(line[-1])) is not None and all(earlier is not seen for seen in line):
+        line.append(earlier)
+    first = line[-1]
+    return "" if first is error or is_skip(first) else described(first)
+
+
+def described(error: BaseException) -> str:
+    """Its own words first, and then its frames."""
+    said = "".join(traceback.format_exception_only(type(error), error))
+    return clip(said + "".join(traceback.format_tb(error.__traceback__)), 8000)
+
+
+def _before(error: BaseException) -> BaseException | None:
+    if any(cls.__name__ == "BaseExceptionGroup" for cls in type(error).__mro__):  # perhaps the backport's
+        return error.exceptions[0]  # type: ignore[attr-defined,no-any-return]
+    return error.__cause__ if error.__suppress_context__ else error.__context__
+
+
+def is_skip(error: BaseException | None) -> bool:
+    return any(cls.__name__ in _SKIPS for cls in type(error).__mro__)
+
+
+def ended_by(error: BaseException, code: int = 1) -> Ended:
+    message = headline(str(error) if is_skip(error) else f"{type(error).__name__}: {error}")
+    frames = error.__traceback__
+    while frames and str(frames.tb_frame.f_globals.get("__name__")).startswith(
+        ("ci_lib.worker", "ci_lib.warm", "ci_lib.children")
+    ):
+        frames = frames.tb_next
+    detail = clip("".join(traceback.format_exception(type(error), error, frames)), 16_000)
+    return Ended(getpid(), code, monotonic(), message, detail, is_skip(error), first_error(error))

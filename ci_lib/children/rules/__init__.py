@@ -1,0 +1,1 @@
+"""What the ledger means. These functions touch no clock, file or process."""

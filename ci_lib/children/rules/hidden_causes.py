@@ -1,0 +1,103 @@
+"""Whether an exception that no process gave as its result is the cause of a test's failure.
+
+A thread may die while its process goes on. A rank may hold its exception while it tries again or tidies up,
+and then meet a second one. What the test reports is then only that ranks waited for each other, or were cut off.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from ci_lib.children.entries import Survived
+from ci_lib.judging.joint_verdict import lost_its_peer
+from ci_lib.model.results import verdicts
+from ci_lib.model.results.records import FailureKind, Fate, Outcome, RankResult, Verdict
+from ci_lib.model.text import headline
+
+_MOST_SHOWN = 8
+_GAVE_UP_WAITING = re.compile(r"Timed out waiting \d+ ?ms|DistStoreError")  # gloo, and a store
+_OWN_FAULTS = (FailureKind.RAISED, FailureKind.DIED, FailureKind.STRICT_XFAIL, FailureKind.NO_RESULT)
+
+
+@dataclass(frozen=True)
+class Hidden:
+    entry: Survived
+    process: RankResult  # what became of the process that it was raised in
+
+    @property
+    def result(self) -> RankResult:
+        entry, process = self.entry, self.process
+        name = f"{process.who}'s thread {entry.thread!r}" if entry.thread else process.child
+        return RankResult(process.rank, Fate.FAILED, entry.message, entry.detail, child=name, at=entry.at)
+
+
+def revised(verdict: Verdict, hidden: Sequence[Hidden]) -> Verdict:
+    hidden = sorted(hidden, key=lambda found: found.entry.at)
+    threads = [found.result for found in hidden if found.entry.thread]
+    if verdict.outcome is Outcome.PASSED:
+        return _with_stranded_threads(verdict, hidden)
+    if not verdict.outcome.is_bad or not verdict.ranks:
+        return verdict
+    first, is_symptom = verdict.ranks[0], _is_symptom(verdict)
+    first_errors = list(_first_errors(verdict))
+    causes = [result for result in (*threads, *first_errors) if is_symptom and _is_own(result)]
+    if verdict.kind is FailureKind.TIMED_OUT:  # a rank may have failed before it hung
+        causes = [result for result in causes if result.at <= first.at]
+    # A rank that replays an example feeds its peers wrong values, so they may fail in any way.
+    causes += (result for result in _replayed(hidden) if is_symptom or result.at < first.at)
+    if cause := min(causes, key=lambda result: result.at, default=None):
+        verdict = verdicts.led_by(cause, verdict)
+    others = [thread for thread in threads if thread != cause and not lost_its_peer(thread)]
+    others += (replace(error, child=f"{error.who}, earlier") for error in first_errors if error != cause)
+    return replace(verdict, ranks=(*verdict.ranks, *others[:_MOST_SHOWN]))
+
+
+def _is_symptom(verdict: Verdict) -> bool:
+    return verdict.kind not in _OWN_FAULTS or not _is_own(verdict.ranks[0])
+
+
+def _is_own(result: RankResult) -> bool:
+    return not lost_its_peer(result) and not _GAVE_UP_WAITING.search(result.raised)
+
+
+def _first_errors(verdict: Verdict) -> Iterator[RankResult]:
+    """Of the ranks that were then cut off or left waiting. One that all ranks keep puts none out of step."""
+    is_uneven = not all(result.first_error for result in verdict.ranks)
+    for result in verdict.ranks:
+        last, text = replace(result, fate=Fate.FAILED), result.first_error
+        first = replace(last, message=headline(text), detail=text, output="", log="")
+        if text and _is_own(first) and (not _is_own(last) or (result.is_waiting and is_uneven)):
+            yield first
+
+
+def _replayed(hidden: Sequence[Hidden]) -> Iterator[RankResult]:
+    """A process's own account is better if it has got that far, since it has the smallest example."""
+    for found in hidden:
+        process, kind = found.process, found.entry.message.partition(":")[0]
+        if found.entry.thread or process.fate in (Fate.PASSED, Fate.SKIPPED) or not _is_own(found.result):
+            continue
+        is_told = process.fate is Fate.FAILED and _is_own(process) and kind in process.message
+        yield replace(process, at=found.entry.at) if is_told else found.result
+
+
+def _with_stranded_threads(verdict: Verdict, hidden: Sequence[Hidden]) -> Verdict:
+    """Ranks whose threads make the collectives all pass, even when one thread's death cuts off the others."""
+    threads = [found for found in hidden if found.entry.thread]
+    dead = next((found for found in threads if _is_own(found.result)), None)
+    if dead is None or dead.process.xfail is not None:
+        return verdict
+    stranded = [
+        found.result
+        for found in threads
+        if found.entry.pid != dead.entry.pid
+        and found.entry.is_rank
+        and found.entry.at > dead.entry.at
+        and not _is_own(found.result)
+        and not found.result.message.startswith(("ConnectionResetError", "BrokenPipeError"))
+    ]
+    if not stranded or not dead.entry.is_rank:
+        return verdict
+    victims = (replace(result, fate=Fate.LOST_PEER) for result in stranded)
+    return verdicts.failure(verdict.test, Outcome.FAILED, (dead.result, *victims))

@@ -1,0 +1,160 @@
+"""Keepers, each lent to one batch at a time, and the choice of the process that they are forked from."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from dataclasses import dataclass, replace
+
+from ci_lib.model.errors import InfrastructureError, UsageError
+from ci_lib.model.ipc.import_log import Import
+from ci_lib.model.ipc.protocol import BecomeKeeper
+from ci_lib.model.scheduling import origins
+from ci_lib.model.scheduling.batches import Batch, Style
+from ci_lib.supervisor import environment
+from ci_lib.supervisor.context import JobContext
+from ci_lib.supervisor.forking.warm_parents import WarmParent, WarmParents
+from ci_lib.supervisor.gangs.gang import Gang, Lease
+from ci_lib.supervisor.gangs.supervision import Supervision
+from ci_lib.supervisor.gangs.workers import Worker
+
+_MAX_IDLE = 32
+_MANY_SESSIONS = 8  # from here on, it pays to preload pytest's plugins
+
+
+@dataclass(frozen=True)
+class Keeper:
+    gang: Gang
+    parent: WarmParent
+    file: str = ""  # it has imported that file, and so serves only the devices that the import saw
+    devices: tuple[int, ...] = ()
+    has_collected: bool = False  # so its forks need no session of their own
+
+    @property
+    def worker(self) -> Worker:
+        return self.gang.workers[0]
+
+
+class Keepers:
+    def __init__(self, job: JobContext, parents: WarmParents, view: Lease) -> None:
+        """`view` holds the devices that warm parents see while they import."""
+        self._job, self.parents, self.view = job, parents, view
+        self._idle: list[Keeper] = []
+        self._unforkable: set[str] = set()
+        self.first_session: WarmParent | None = None  # if tests can be forked from it
+
+    async def for_batch(self, batch: Batch, lease: Lease, own_session: bool = False) -> Keeper:
+        job, first = self._job, batch[0]
+        if job.why_cold or first.why_cold or first.style is Style.COMMAND:
+            return await self.borrow(self.parents.root, lease)
+        is_ranked = first.style not in (Style.FILE, Style.SCRIPT)
+        changed = self.changed_variables(lease, is_ranked) | dict(first.env).keys()
+        backend = ("torch", *job.family.plugins) if first.style.is_marked else ()
+        later = [*map(Import, (*backend, *job.learning.for_tests(first.file, first.style is Style.FRESH)))]
+        may_fork = (
+            self.first_session
+            and not own_session
+            and not job.collection.coverage
+            and not job.spec.debug
+            and lease.devices == self.view.devices
+        )
+        if may_fork and origins.may_fork_from_first_session(batch, job.collection, changed, job.clashing):
+            assert self.first_session
+            parent = await self.parents.holding(self.first_session, later, changed, self.view)
+            return await self.borrow(parent, lease)
+        plugins = job.learning.for_sessions() if self.parents.expected_gangs >= _MANY_SESSIONS else []
+        wanted = [*job.collection.effects.imports, *map(Import, plugins), *later]
+        parent = await self.parents.holding(self.parents.root, wanted, changed, self.view)
+        if (
+            first.style is Style.FRESH
+            and not job.collection.coverage  # which must see each import
+            and not own_session
+            and not job.spec.debug
+            and first.file not in self._unforkable
+        ):
+            if keeper := await self._with_file(parent, lease, batch):
+                return keeper
+        return await self.borrow(parent, lease)
+
+    def changed_variables(self, lease: Lease, is_ranked: bool) -> set[str]:
+        """Those in which a gang differs from the warm parents."""
+        mask = [self._job.family.mask_variable] if lease.devices != self.view.devices else []
+        return {*environment.late_variables(self._job.suite, is_ranked), *mask}
+
+    async def borrow(self, parent: WarmParent, lease: Lease) -> Keeper:
+        if keeper := self._take_idle(parent):
+            return keeper
+        keeper = await self._start(parent, lease)
+        if keeper.worker.ready and not keeper.worker.ready.misuse:
+            return replace(
+                keeper,
+                has_collected=self.first_session in (parent, parent.origin) and bool(self.first_session),
+            )
+        await self._retire(keeper, patience=1)
+        raise UsageError(keeper.worker.ready.misuse) if keeper.worker.ready else self.parents.lost()
+
+    async def _with_file(self, parent: WarmParent, lease: Lease, batch: Batch) -> Keeper | None:
+        """One that has imported just the batch's file, if that leaves it safe to fork."""
+        job, file, devices = self._job, batch[0].file, tuple(device.id for device in lease.devices)
+        if keeper := self._take_idle(parent, file, devices):
+            return keeper
+        keeper = replace(await self._start(parent, lease, file), devices=devices, has_collected=True)
+        collection = keeper.worker.collection
+        hazard = collection and origins.hazard(
+            collection.effects, environment.late_variables(job.suite, True), is_ranked=True
+        )
+        if collection and not hazard and origins.has_tests_of(file, job.collection, collection):
+            keeper.worker.send(BecomeKeeper())
+            return keeper
+        await self._retire(keeper, patience=1)
+        if hazard:
+            name = os.path.relpath(file, job.spec.root)
+            job.warn(f"each rank imports {name} itself, which is slower: the import {hazard}")
+        self._unforkable.add(file)
+        return None
+
+    async def sweep(self, keeper: Keeper, gang: Gang, is_orderly: bool = True) -> tuple[str, ...]:
+        """Ends all that the gang started, and names what it had left running."""
+        swept, elsewhere = await asyncio.gather(keeper.worker.sweep(), gang.sweep_elsewhere(is_orderly))
+        if swept.survivors:
+            raise InfrastructureError(
+                f"SIGKILL did not end {', '.join(swept.survivors)}, which may still hold a device. "
+                "That is usually a fault in the driver."
+            )
+        return (*swept.leaks, *elsewhere)
+
+    async def take_back(self, keeper: Keeper) -> None:
+        if keeper.worker.is_connected:
+            self._idle.append(keeper)
+        else:
+            await self._retire(keeper, patience=0)
+        if len(self._idle) > _MAX_IDLE:
+            await self._retire(self._idle.pop(0), self._job.suite.grace)
+
+    async def retire_idle(self, file: str | None = None) -> None:
+        retiring = [keeper for keeper in self._idle if file in (None, keeper.file)]
+        self._idle = [keeper for keeper in self._idle if keeper not in retiring]
+        await asyncio.gather(*(self._retire(keeper, self._job.suite.grace) for keeper in retiring))
+
+    def _take_idle(self, parent: WarmParent, file: str = "", devices: tuple[int, ...] = ()) -> Keeper | None:
+        for keeper in reversed(self._idle):
+            is_alike = (keeper.parent, keeper.file, keeper.devices) == (parent, file, devices)
+            if is_alike and keeper.worker.is_connected:
+                self._idle.remove(keeper)
+                return keeper
+        return None
+
+    async def _start(self, parent: WarmParent, lease: Lease, file: str = "") -> Keeper:
+        job = self._job
+        if not parent.worker.is_connected:
+            raise self.parents.lost()
+        gang = Gang(job, lease, f"import-{os.path.basename(file)}")
+        task = replace(gang.task(keeper=True), private_network=job.suite.private_network)
+        if file:
+            task = replace(task, session=replace(gang.session([file]), may_be_forked=True))
+        gang.start(parent.worker, [task])
+        await Supervision.collection(gang).run()
+        return Keeper(gang, parent, file)
+
+    async def _retire(self, keeper: Keeper, patience: float) -> None:
+        await keeper.gang.end_keeper(keeper.parent.worker, patience)

@@ -1,0 +1,297 @@
+"""A gang: processes that start together, with a lease, and whose every descendant ends with them."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import linecache
+import os
+import signal
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ci_lib.collectives.reader import CallLogs
+from ci_lib.judging import stacks
+from ci_lib.linux import processes, scratch
+from ci_lib.linux.processes import Process
+from ci_lib.model.hardware.devices import Device
+from ci_lib.model.hardware.ports import PortBlock
+from ci_lib.model.ipc import gang_files as names
+from ci_lib.model.ipc.protocol import Session, Task
+from ci_lib.model.nodes import Layout, ranks_of
+from ci_lib.model.results.records import RankResult, Verdict
+from ci_lib.model.slugs import slug
+from ci_lib.model.text import headline
+from ci_lib.supervisor import environment
+from ci_lib.supervisor.context import JobContext
+from ci_lib.supervisor.gangs.device_logs import DeviceLogs
+from ci_lib.supervisor.gangs.logs import Log
+from ci_lib.supervisor.gangs.workers import Inbox, Worker
+
+_OUTPUT_PER_RANK, _OUTPUT_PER_GANG, _STACK_LIMIT = 12_000, 64_000, 12_000
+# TMPDIR covers Inductor's cache and pytest's `tmp_path`, unless the caller has moved them.
+_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+
+
+@dataclass(frozen=True)
+class Lease:
+    devices: tuple[Device, ...]
+    ports: PortBlock
+    pauses: tuple[float, ...] = ()  # between tries to open a device that is still taken
+    layout: Layout | None = None  # if its gang has ranks on other nodes too
+
+    @property
+    def chips(self) -> tuple[int, ...]:
+        return tuple(device.number for device in self.devices)
+
+
+class Gang:
+    def __init__(self, job: JobContext, lease: Lease, label: str, has_own_tmpdir: bool = False) -> None:
+        self.job, self.lease = job, lease
+        self._layout, self._node = lease.layout or Layout((lease.ports.base,)), job.node
+        self.workers: list[Worker] = []
+        self.keeper: Worker  # once it has started
+        self.logs: dict[Worker, Log] = {}
+        self.inbox = Inbox()
+        self.has_warm_children = False
+        self.env: dict[str, str] = {}  # from overrides
+        number = next(job.numbers)
+        self.scratch = f"{job.scratch}/{number}"
+        self._stem = f"{job.spec.results}/logs/{number}-{_name_of(label, job)}"
+        os.mkdir(self.scratch)
+        self._tmpdir = scratch.make_tmpdir(self.scratch) if has_own_tmpdir else ""
+        self._workdir = scratch.workdir_of(self.scratch)
+        self.call_logs = CallLogs(self.scratch)
+        self.device_logs = DeviceLogs(
+            self.scratch, job.family.log_line, job.spec.results, f"{self._stem}.device"
+        )
+        Path(names.intact_file(self.scratch)).touch()
+        if lease.layout:
+            Path(names.literal_ports_file(self.scratch)).touch()
+        if job.suite.jobs in (None, 1):
+            Path(names.waits_for_ports_file(self.scratch)).touch()
+        if job.suite.ignore_collectives:
+            self.ignore_collectives()
+
+    def with_place(self, verdict: Verdict) -> Verdict:
+        return replace(verdict, chips=self.lease.chips)
+
+    def own_ranks(self, size: int) -> range:
+        """Those on this node."""
+        return ranks_of(self._node, size, self._layout.count)
+
+    def log_of(self, rank: int | None) -> str:
+        return f"{self._stem}.log" if rank is None else f"{self._stem}.rank{rank}.log"
+
+    def ignore_collectives(self) -> None:
+        Path(names.ignore_collectives_file(self.scratch)).touch()
+
+    def task(
+        self, rank: int | None = None, size: int = 1, keeper: bool = False, is_launched: bool = True
+    ) -> Task:
+        """A rank's surroundings. The caller adds what it is to do. `is_launched`: it gets torchrun's variables."""
+        job, ports, layout = self.job, self.lease.ports, self._layout
+        ids = [device.id for device in self.lease.devices]
+        caches = (*_CACHES, *job.family.cache_variables)
+        env = {
+            **job.family.gang_env(ids, ports.base, self.device_logs.folder),
+            **{name: f"{self.scratch}/cache/{name.lower()}" for name in caches if name not in job.suite.env},
+            names.GANG_VARIABLE: self.scratch,
+            names.PORTS_VARIABLE: str(ports.base),
+        }
+        if self._tmpdir:
+            env["TMPDIR"] = self._tmpdir
+        if ids and (mask := job.family.mask_variable):
+            env[names.LEASE_VARIABLE] = f"{mask}={env[mask]}"
+        if self.lease.layout and not keeper:
+            env[names.FIRST_NODE_VARIABLE] = f"{layout.addresses[0]}:{layout.ports.base}"
+        if job.collection.coverage:
+            env["COVERAGE_FILE"] = f"{job.coverage_parts}/{os.path.basename(self.scratch)}-{rank}"
+        templated = {}
+        if not keeper:
+            env.update(environment.for_rank(rank if is_launched else None, size, layout))
+            templates = {**job.suite.env, **self.env}
+            templated = environment.from_templates(
+                templates, rank or 0, size, layout, self._workdir, self.env
+            )
+            if "PYTHONPATH" in self.env:
+                templated = environment.with_our_path(templated, job.spec.root)
+        return Task(
+            self.log_of(rank),
+            job.spec.root,
+            job.cwd,
+            env,
+            templated,
+            job.required,
+            why_cold="" if keeper else job.why_cold,
+            keeper=keeper,
+            rank=rank,
+            local_rank=self.own_ranks(size).index(rank) if rank else 0,
+            workdir=self._workdir,
+            store_address=layout.addresses[0],
+            backend=job.family.backend,
+            device_type=job.family.device_type,
+            plugins=job.family.plugins,
+            pauses=self.lease.pauses,
+        )
+
+    def session(self, files: Sequence[str] = ()) -> Session:
+        """It has all the suite's arguments, and collects these files of them, or else all."""
+        job, spec = self.job, self.job.spec
+        paths = (
+            (os.path.join(spec.root, path) for path in job.suite.tests) if job.suite.cwd else job.suite.tests
+        )
+        excluded = (os.path.join(spec.root, path) for path in job.suite.excluded if "::" not in path)
+        ignored = (
+            f"--ignore={path}"
+            for path in (f"{spec.root}/ci-results", *excluded, *job.ignored)
+            if path not in files
+        )
+        args = (*paths, *ignored, *job.suite.pytest_args, *job.collection.pinned_args)
+        path = job.collection.effects.path if files else ()
+        return Session(args, spec.seed, tuple(files) or spec.files, path, job.ignored)
+
+    def new_workdir(self, label: str) -> None:
+        """Makes `world.workdir` anew. What is left in it will be kept under this label."""
+        self._keep_workdir()
+        kept = f"{self.job.spec.results}/files/{next(self.job.numbers)}-{_name_of(label, self.job)}"
+        scratch.make_workdir(self.scratch, kept)
+
+    def _keep_workdir(self) -> None:
+        try:
+            scratch.keep_workdir(self.scratch)
+        except OSError as error:
+            self.job.warn(
+                f"not all that a test left in `world.workdir` could be kept: {headline(str(error))}"
+            )
+
+    def allow_warm_children(self, files: Iterable[str]) -> None:
+        self.has_warm_children = True
+        self.job.learning.tell(self.scratch, files)
+
+    def shared_ports(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(Log(names.shared_ports_file(self.scratch)).excerpt(4000).split()))
+
+    def start(self, keeper: Worker, tasks: Iterable[Task]) -> None:
+        self.keeper = keeper
+        for task in tasks:
+            self.adopt(keeper.fork(task, self.inbox))
+
+    async def launch(self, keeper: Worker, tasks: Sequence[Task]) -> None:
+        """Like `start`, but on all its nodes."""
+        self.start(keeper, tasks)
+
+    def adopt(self, worker: Worker) -> None:
+        self.workers.append(worker)
+        self.logs[worker] = Log(worker.task.log)
+
+    def mark_logs(self) -> None:
+        """What follows is the next test's."""
+        for log in self.logs.values():
+            log.mark()
+        if self.lease.devices:
+            self.device_logs.mark()
+
+    def with_output(self, worker: Worker, result: RankResult) -> RankResult:
+        log = self.logs[worker]
+        output = log.excerpt(min(_OUTPUT_PER_RANK, _OUTPUT_PER_GANG // len(self.workers)))
+        return replace(
+            result, output=output, log=os.path.relpath(log.path, self.job.spec.results) if output else ""
+        )
+
+    def look_up(self, pid: int) -> Process | None:
+        return processes.look_up(pid)
+
+    def is_alive(self, pid: int) -> bool:
+        process = self.look_up(pid)
+        return process is not None and process.exit_code is None
+
+    async def descendants(self, pids: Sequence[int]) -> list[Process]:
+        """Without the helpers of Python and torch."""
+        below = (process for pid in filter(None, pids) for process in processes.descendants(pid))
+        return [process for process in below if not processes.is_helper(process)]
+
+    def ask_about_waits(self, pid: int) -> bool:
+        return processes.ask(pid, names.WAIT_SIGNAL)
+
+    async def refresh(self) -> None:
+        """Brings what is known of other nodes up to date."""
+
+    async def ping(self) -> None:
+        """Raises if a keeper is frozen."""
+        await self.keeper.ping()
+
+    async def sweep_elsewhere(self, is_orderly: bool) -> tuple[str, ...]:
+        """Ends all that it started on other nodes, and names the leaks."""
+        return ()
+
+    def stack_of(self, pid: int) -> str:
+        """What the process last wrote: on a crash, or when asked."""
+        return stacks.tidy(Log(names.stack_file(self.scratch, pid)).excerpt(_STACK_LIMIT), linecache.getline)
+
+    async def ask_for_stacks(self, pids: Sequence[int], patience: float) -> bool:
+        """Says whether all that could be asked have answered."""
+        logs = []
+        for pid in filter(None, pids):
+            with contextlib.suppress(OSError):
+                os.truncate(names.stack_file(self.scratch, pid), 0)
+                if processes.ask(pid, names.STACK_SIGNAL):
+                    logs.append(Log(names.stack_file(self.scratch, pid)))
+        deadline, sizes = time.monotonic() + patience, [0] * len(logs)
+        while logs and time.monotonic() < deadline:
+            await asyncio.sleep(0.02)
+            earlier, sizes = sizes, [log.size() for log in logs]
+            if all(sizes) and sizes == earlier:
+                return True
+        return not logs
+
+    async def in_flight(self, worker: Worker) -> str:
+        """The exception that a stuck rank is handling, if any: a headline, and then the traceback."""
+        question, answer = names.in_flight_files(self.scratch, worker.pid)
+        with contextlib.suppress(OSError):
+            os.close(os.open(question, os.O_WRONLY | os.O_NONBLOCK))
+            deadline = time.monotonic() + 0.5
+            while not os.path.exists(answer) and time.monotonic() < deadline:
+                await asyncio.sleep(0.01)
+        return Log(answer).excerpt(_STACK_LIMIT)
+
+    async def wait_for(self, condition: Callable[[Worker], bool], patience: float) -> list[Worker]:
+        """Returns the workers of which it has not come true in time."""
+        deadline = time.monotonic() + patience
+        while (late := [w for w in self.workers if not condition(w)]) and await self.inbox.get(deadline):
+            pass
+        return late
+
+    async def dismiss(self, patience: float) -> list[Worker]:
+        """Lets the workers exit by themselves, and returns those that have not in time."""
+        for worker in self.workers:
+            worker.hang_up()
+        return await self.wait_for(lambda worker: worker.exit is not None, patience)
+
+    async def end_keeper(self, parent: Worker, patience: float) -> None:
+        """For a gang that is one keeper."""
+        worker = self.workers[0]
+        if await self.dismiss(patience) and worker.pid:
+            processes.send(worker.pid, signal.SIGKILL)
+            await self.dismiss(self.job.suite.grace)
+        if not worker.exit or worker.exit.code:
+            await parent.sweep(only_orphans=True)
+        self.clean_up()
+
+    def clean_up(self, is_first_session: bool = False, is_orderly: bool = True) -> None:
+        for worker in self.workers:
+            worker.hang_up()
+            self.logs[worker].remove_if_empty()
+        self.device_logs.remove()
+        self.job.learning.absorb(self.scratch, is_first_session)
+        self._keep_workdir()
+        if left := scratch.remove_gang(self.scratch, is_orderly):
+            self.job.warn(
+                f"{left} is not removed: a test was stopped, and may have moved files of yours there"
+            )
+
+
+def _name_of(label: str, job: JobContext) -> str:
+    return slug(environment.secrets(job.suite).hide(label).rpartition("/")[2], 100)

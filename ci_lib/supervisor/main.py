@@ -1,0 +1,34 @@
+"""The supervisor's process. It reads a `JobSpec` from standard input and writes events to standard output.
+
+It stops when its input ends, so it cannot outlive whoever started it, even across a container's wall.
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+
+from ci_lib.linux import liveness, processes
+from ci_lib.model.suite import SPECS
+from ci_lib.supervisor import environment
+from ci_lib.supervisor.forking import root
+
+
+def main() -> None:
+    spec = SPECS.decode(sys.stdin.buffer.readline())
+    os.chdir(spec.root)
+    os.environ.update(environment.resolved(environment.stated(spec)))
+    processes.adopt_orphans()
+    try:
+        liveness.start_beating()
+        with root.started(spec) as started:
+            importlib.import_module("ci_lib.supervisor.event_loop").run(spec, started)
+    except OSError as error:
+        from ci_lib.model.errors import Exit, explain
+        from ci_lib.model.events import EVENTS, Fault
+
+        with liveness.writing:
+            os.write(
+                1, EVENTS.encode(Fault(f"ci-lib could not go on: {explain(error)}", Exit.INFRASTRUCTURE))
+            )

@@ -1,0 +1,89 @@
+"""Gangs that work for the job's own sake: a collection, the trial fork, the coverage report."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from ci_lib.judging.joint_verdict import joint_verdict
+from ci_lib.model.events import Note
+from ci_lib.model.ipc.protocol import Task
+from ci_lib.model.results.records import Verdict
+from ci_lib.supervisor.context import JobContext
+from ci_lib.supervisor.device_pool import HeldDevices
+from ci_lib.supervisor.forking.keepers import Keeper, Keepers
+from ci_lib.supervisor.forking.warm_parents import WarmParent
+from ci_lib.supervisor.gangs.gang import Gang, Lease
+from ci_lib.supervisor.gangs.judging import explained
+from ci_lib.supervisor.gangs.supervision import Supervision
+
+_TRIAL_SECONDS = 60.0
+TRIAL, COVERAGE_CASE = "trial-fork", "(coverage)"
+
+
+@dataclass(frozen=True)
+class OneOffGang:
+    """After its first step. The verdict on that step holds the output, whatever its outcome."""
+
+    keeper: Keeper
+    gang: Gang
+    verdict: Verdict
+    is_complete: bool
+
+    async def end(self, keepers: Keepers, is_first_session: bool = False) -> None:
+        if self.is_complete:
+            await self.gang.dismiss(self.gang.job.suite.grace)
+        await keepers.sweep(self.keeper, self.gang, self.is_complete)
+        await keepers.take_back(self.keeper)
+        self.gang.clean_up(is_first_session)
+
+
+async def start(
+    keepers: Keepers,
+    parent: WarmParent,
+    gang: Gang,
+    name: str,
+    tasks: Sequence[Task],
+    step: Callable[[Gang], Supervision] = Supervision.collection,
+) -> OneOffGang:
+    keeper = await keepers.borrow(parent, gang.lease)
+    await gang.launch(keeper.worker, tasks)
+    waiting = step(gang)
+    await waiting.run()
+    results = waiting.with_output()
+    verdict = explained(joint_verdict(name, results), gang)
+    return OneOffGang(
+        keeper, gang, replace(verdict, ranks=verdict.ranks or tuple(results)), waiting.is_complete
+    )
+
+
+async def try_fork(job: JobContext, keepers: Keepers, lease: Lease, held: HeldDevices) -> None:
+    """Whether a driver survives a fork is not documented, so each run finds out."""
+    gang, seconds = (
+        Gang(job, lease, TRIAL),
+        min(_TRIAL_SECONDS, max(job.suite.timeout, 20)) + sum(lease.pauses),
+    )
+    tasks = [replace(gang.task(), trial=True)]
+    trial = await start(
+        keepers, keepers.parents.root, gang, TRIAL, tasks, lambda gang: Supervision(gang, seconds)
+    )
+    await trial.end(keepers)
+    held.is_abandoned = trial.verdict.outcome.is_bad
+    if trial.verdict.outcome.is_bad:
+        job.why_cold = "a forked process could not use its device"
+        last_words = trial.verdict.ranks[0].output.strip().rpartition("\n")[2]
+        job.warn(f"starting cold: {job.why_cold} ({trial.verdict.message}) {last_words}")
+
+
+async def report_coverage(job: JobContext, keepers: Keepers) -> None:
+    gang = Gang(job, keepers.view, COVERAGE_CASE)
+    task, session = gang.task(), replace(gang.session(), coverage_parts=str(job.coverage_parts))
+    env = {name: value for name, value in task.env.items() if name != "COVERAGE_FILE"}
+    report = await start(
+        keepers, keepers.parents.root, gang, COVERAGE_CASE, [replace(task, env=env, session=session)]
+    )
+    await report.end(keepers)
+    if report.verdict.outcome.is_bad:
+        job.add_case(report.verdict)
+    else:
+        job.emit(Note(report.verdict.ranks[0].output.strip()))

@@ -1,0 +1,1 @@
+"""What the supervisor decides. These functions touch no clock, file or process."""
