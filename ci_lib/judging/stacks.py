@@ -12,7 +12,8 @@ _FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+) in (?P<function>.*
 _RENDEZVOUS = re.compile(r"/torch/distributed/(distributed_c10d|rendezvous)\.py$")
 _POOL = re.compile(r"/python[\d.]+t?/(multiprocessing/|concurrent/|asyncio/|threading\.py|selectors\.py)")
 _HARNESS = re.compile(
-    r'\s*File "(.*/(pluggy|unittest)/[^/]*|.*/(_pytest|ci_lib/(worker|warm|collectives))/.*|<string>)"'
+    r'\s*File "(.*/(pluggy|unittest)/[^/]*|.*/_pytest/.*|<string>'
+    r'|.*/ci_lib/(worker|warm|collectives|children|ports)/.*)"'
 )
 _EMPTY_THREAD = re.compile(r"^Thread .*first\):\n\n", re.MULTILINE)
 _C_STACK = "Current thread's C stack trace"  # from Python 3.14, after the Python stacks
