@@ -8,9 +8,12 @@ from pathlib import Path
 
 from ci_lib.cli.parser import DEFAULT_PIPELINE, MOST_ROUNDS
 from ci_lib.host import files, results
+from ci_lib.host.executors import Executor
 from ci_lib.host.job import Run
 from ci_lib.host.placement import Invocation
 from ci_lib.model.options import flag_of
+from ci_lib.model.pipeline import Pipeline
+from ci_lib.model.plan import Job
 from ci_lib.model.suite import OPTIONS, Shard
 
 
@@ -48,7 +51,14 @@ def invocation_of(args: argparse.Namespace, run: Run, nodes: int = 0) -> Invocat
         (*("--nnodes", str(nodes)) * bool(nodes), *_repeated_flags(args, run)),
         tuple(args.input or ()),
         nodes,
+        cluster_executor=_cluster_executor,
     )
+
+
+def _cluster_executor(pipeline: Pipeline, job: Job, python: str | None) -> Executor:
+    from ci_lib.nodes import cluster  # it is slow to import, and few jobs need it
+
+    return cluster.executor_for(pipeline, job, python)
 
 
 def _repeated_flags(args: argparse.Namespace, run: Run) -> tuple[str, ...]:

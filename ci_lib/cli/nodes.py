@@ -15,17 +15,17 @@ from ci_lib.cli import flags
 from ci_lib.host import job
 from ci_lib.host.cancellation import Cancellation
 from ci_lib.host.job import Request, Run
-from ci_lib.host.nodes import places
-from ci_lib.host.nodes.places import TOKEN_VARIABLE, Claim, Place
 from ci_lib.host.placement import Invocation
 from ci_lib.model.errors import CiLibError, Exit, UsageError
 from ci_lib.model.events import Event, Note
 from ci_lib.model.nodes import Nodes
 from ci_lib.model.slugs import slug
+from ci_lib.nodes import places
+from ci_lib.nodes.places import TOKEN_VARIABLE, Claim, Place
 from ci_lib.reports.failure_text import printable
 
 if TYPE_CHECKING:
-    from ci_lib.host.nodes.control import BeginJob
+    from ci_lib.nodes.control import BeginJob
 
 
 @dataclass(frozen=True)
@@ -66,8 +66,8 @@ def _execute(args: argparse.Namespace, command: Command, nodes: int = 0, **chang
 
 
 def _lead(args: argparse.Namespace, prepare: Prepare, place: Place, token: str, wait: float) -> int:
-    from ci_lib.host.nodes.control import facts_of
-    from ci_lib.host.nodes.first_node import FirstNode
+    from ci_lib.nodes.control import facts_of
+    from ci_lib.nodes.first_node import FirstNode
 
     first = FirstNode(place, token, facts_of(place, Path.cwd()), wait)
     try:
@@ -80,8 +80,8 @@ def _lead(args: argparse.Namespace, prepare: Prepare, place: Place, token: str, 
 
 
 def _follow(args: argparse.Namespace, prepare: Prepare, place: Place, token: str, wait: float) -> int:
-    from ci_lib.host.nodes.control import facts_of
-    from ci_lib.host.nodes.other_node import follow
+    from ci_lib.nodes.control import facts_of
+    from ci_lib.nodes.other_node import follow
 
     stop, prepared = Cancellation(), functools.cache(lambda: prepare(args, place.count))
 

@@ -43,6 +43,7 @@ class Invocation:
     inputs: tuple[str, ...] = ()  # besides the suite's own
     nodes: int = 0  # that run this command, if it says so or is one of several
     lead: Callable[[Executor, JobSpec, Cancellation], Iterator[Event]] | None = None  # on node 0 of several
+    cluster_executor: Callable[[Pipeline, Job, str | None], Executor] = field(kw_only=True)
 
     def applied_to(self, suite: Suite) -> Suite:
         added = {
@@ -85,7 +86,10 @@ def request_for(pipeline: Pipeline, job: Job, invocation: Invocation) -> Request
     rerun = ("ci-lib", "run", job.suite, *invocation.file_flag, *cell, "--only", "{test}")
     added = "" if "PYTEST_ADDOPTS" in suite.env else os.environ.get("PYTEST_ADDOPTS", "")
     if is_submitted:
-        job, executor = select.for_cluster(pipeline, job, invocation.python)
+        from ci_lib.pipeline import in_default_cell
+
+        job = in_default_cell(pipeline, job)
+        executor = invocation.cluster_executor(pipeline, job, invocation.python)
     elif suite.nodes > 1 and job.image and not invocation.here:
         raise UsageError(f"{_NO_CONTAINERS} in the cell's image, and add --here.")
     else:

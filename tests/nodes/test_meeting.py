@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from ci_lib.host.nodes.link import DATA, Link, LinkError
+from ci_lib.nodes.link import DATA, Link, LinkError
 from tests.nodes.hosts import TOKEN
 from tests.support import PATIENCE, REPOSITORY, leaks, wait_until
 

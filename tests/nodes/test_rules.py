@@ -4,7 +4,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ci_lib.host.nodes.places import Claim, Place, first_of, place_of
 from ci_lib.model import nodes
 from ci_lib.model.errors import UsageError
 from ci_lib.model.gates import Gate
@@ -13,6 +12,7 @@ from ci_lib.model.ipc.codec import replacing_folder
 from ci_lib.model.nodes import Layout, Node
 from ci_lib.model.scheduling.batches import settle
 from ci_lib.model.suite import Suite
+from ci_lib.nodes.places import Claim, Place, first_of, place_of
 from ci_lib.supervisor import environment
 from ci_lib.supervisor.nodes import messages
 

@@ -45,14 +45,6 @@ def for_job(
     return job, functools.partial(local.set_up_and_run, local.choose_python(python), python, hosted, note)
 
 
-def for_cluster(pipeline: Pipeline, job: Job, python: str | None) -> tuple[Job, Executor]:
-    from ci_lib.host.executors import cluster, images
-    from ci_lib.pipeline import in_default_cell
-
-    job = in_default_cell(pipeline, job)
-    return job, functools.partial(cluster.submit, job, images.registry_of(pipeline), python)
-
-
 def for_tests(suite: Suite, image: str | None, python: str | None) -> Executor:
     """With no pipeline."""
     if not image:

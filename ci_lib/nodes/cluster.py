@@ -24,26 +24,32 @@ from typing import IO
 
 from ci_lib.containers import archives
 from ci_lib.host.cancellation import Cancellation, Cancelled
-from ci_lib.host.executors import container_setup, copied_project, images, kubernetes, local
-from ci_lib.host.nodes import places, submitted
-from ci_lib.host.nodes.link import in_background
-from ci_lib.host.nodes.submitted import RESULTS_MARK, SUBMISSIONS, Submission
+from ci_lib.host.executors import Executor, container_setup, copied_project, images, local
 from ci_lib.linux import boot, liveness, processes
 from ci_lib.model.errors import InfrastructureError, UsageError
 from ci_lib.model.events import Event, Note
 from ci_lib.model.nodes import NodeError, per_node
-from ci_lib.model.pipeline import Cluster
+from ci_lib.model.pipeline import Cluster, Pipeline
 from ci_lib.model.plan import Job
 from ci_lib.model.slugs import slug
 from ci_lib.model.suite import JobSpec
 from ci_lib.model.text import headline
+from ci_lib.nodes import kubernetes, places, submitted
+from ci_lib.nodes.link import in_background
+from ci_lib.nodes.submitted import RESULTS_MARK, SUBMISSIONS, Submission
 from ci_lib.pipeline import axes
 from ci_lib.platforms.scripts import USE_CANN
 
 _BEAT_SECONDS, _EXIT_SECONDS = 5, 15
 
 
-def submit(job: Job, registry: str, python: str | None, spec: JobSpec, stop: Cancellation) -> Iterator[Event]:
+def executor_for(pipeline: Pipeline, job: Job, python: str | None) -> Executor:
+    return functools.partial(_submit, job, images.registry_of(pipeline), python)
+
+
+def _submit(
+    job: Job, registry: str, python: str | None, spec: JobSpec, stop: Cancellation
+) -> Iterator[Event]:
     cluster = job.cluster
     assert cluster
     tool = "kubectl" if cluster.pod else "srun"

@@ -10,14 +10,14 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from ci_lib.host.cancellation import Cancellation, Cancelled
-from ci_lib.host.nodes import places
-from ci_lib.host.nodes.control import CONTROLS, BeginJob, Goodbye, Hello, JobOver, KeptFiles
-from ci_lib.host.nodes.link import CONTROL, Link, LinkError, WrongToken, in_background, pass_on
-from ci_lib.host.nodes.places import Place
 from ci_lib.linux.interfaces import interface_of
 from ci_lib.model.errors import CiLibError, Exit, UsageError, explain
 from ci_lib.model.events import Event, Fault
 from ci_lib.model.nodes import NodeError, Nodes
+from ci_lib.nodes import places
+from ci_lib.nodes.control import CONTROLS, BeginJob, Goodbye, Hello, JobOver, KeptFiles
+from ci_lib.nodes.link import CONTROL, Link, LinkError, WrongToken, in_background, pass_on
+from ci_lib.nodes.places import Place
 
 RunJob = Callable[[BeginJob, Nodes], Iterator[Event]]
 

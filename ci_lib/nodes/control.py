@@ -9,10 +9,10 @@ from typing import Union
 
 from ci_lib import __version__
 from ci_lib.host import provenance
-from ci_lib.host.nodes.places import Place
 from ci_lib.linux.boot import PACKAGE
 from ci_lib.model.ipc.codec import Codec
 from ci_lib.model.nodes import Node
+from ci_lib.nodes.places import Place
 
 
 @dataclass(frozen=True)

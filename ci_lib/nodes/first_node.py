@@ -14,16 +14,16 @@ from dataclasses import dataclass, field, replace
 
 from ci_lib.host.cancellation import Cancellation
 from ci_lib.host.executors import Executor
-from ci_lib.host.nodes import places
-from ci_lib.host.nodes.control import CONTROLS, BeginJob, Control, Goodbye, Hello, JobOver, KeptFiles
-from ci_lib.host.nodes.link import CONTROL, Link, LinkError, in_background, pass_on, shut
-from ci_lib.host.nodes.places import Place
 from ci_lib.linux.interfaces import interface_of
 from ci_lib.linux.liveness import answer_seconds
 from ci_lib.model.errors import Exit
 from ci_lib.model.events import Event, Fault, Note
 from ci_lib.model.nodes import Node, NodeError, Nodes, difference
 from ci_lib.model.suite import JobSpec
+from ci_lib.nodes import places
+from ci_lib.nodes.control import CONTROLS, BeginJob, Control, Goodbye, Hello, JobOver, KeptFiles
+from ci_lib.nodes.link import CONTROL, Link, LinkError, in_background, pass_on, shut
+from ci_lib.nodes.places import Place
 from ci_lib.supervisor import environment
 from ci_lib.supervisor.nodes import messages
 

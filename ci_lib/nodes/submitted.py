@@ -22,18 +22,18 @@ from ci_lib.containers import archives
 from ci_lib.host import redaction
 from ci_lib.host.cancellation import Cancellation, Cancelled
 from ci_lib.host.executors import local
-from ci_lib.host.nodes import places
-from ci_lib.host.nodes.control import KeptFiles, facts_of
-from ci_lib.host.nodes.first_node import FirstNode
-from ci_lib.host.nodes.link import in_background
-from ci_lib.host.nodes.other_node import follow
-from ci_lib.host.nodes.places import Claim, Place
 from ci_lib.linux import artifacts, baselines, liveness, project_copy
 from ci_lib.model.errors import CiLibError, Exit, UsageError
 from ci_lib.model.events import EVENTS, Event, Fault, fault_of
 from ci_lib.model.ipc.codec import Codec, replacing_folder
 from ci_lib.model.pipeline import HostedSuite
 from ci_lib.model.suite import JobSpec
+from ci_lib.nodes import places
+from ci_lib.nodes.control import KeptFiles, facts_of
+from ci_lib.nodes.first_node import FirstNode
+from ci_lib.nodes.link import in_background
+from ci_lib.nodes.other_node import follow
+from ci_lib.nodes.places import Claim, Place
 from ci_lib.supervisor import environment
 
 PROJECT = "project"  # within the archive, beside this package
@@ -55,7 +55,7 @@ try:
         tarfile.TarFile.extraction_filter = staticmethod(lambda entry, _: entry)
         tarfile.open(fileobj=file).extractall(folder)
     sys.path[:1] = [folder]
-    from ci_lib.host.nodes.submitted import main
+    from ci_lib.nodes.submitted import main
     main(folder)
 finally:
     shutil.rmtree(folder, ignore_errors=True)
