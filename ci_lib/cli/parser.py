@@ -10,8 +10,8 @@ from typing import Any
 from ci_lib import __version__
 from ci_lib.model.durations import parse_duration
 from ci_lib.model.errors import UsageError, suggest
-from ci_lib.model.options import AUTO, Option, OptionKind, flag_of
-from ci_lib.model.suite import LAUNCHERS, OPTIONS, Suite
+from ci_lib.model.options import AUTO, LAUNCHERS, Option, OptionKind, flag_of
+from ci_lib.model.suite import OPTIONS, Suite
 
 DEFAULT_PIPELINE = "pipelines"
 MOST_ROUNDS = 10_000

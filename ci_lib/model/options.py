@@ -8,9 +8,13 @@ from __future__ import annotations
 import dataclasses
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any
+from typing import Annotated, Any, Optional
+
+from ci_lib.model.keys import Backend, Choice, Count, Duration, Key
 
 AUTO = 0  # in place of a count: as many as fit
+# "torchrun": every rank runs the unmarked tests. "script": each file runs as `python FILE`.
+LAUNCHERS = ("torchrun", "script")
 
 
 class OptionKind(Enum):
@@ -29,14 +33,31 @@ class Option:
     limits: tuple[int, int] = (0, 0)  # of a count
     has_flag: bool = True
     affects_tests: bool = False  # so its flag belongs in the command that reproduces a test
+    may_be_axis: bool = False  # in a pipeline, a count may come from an axis of the matrix
+    only_with: str = ""  # `tests` or `command`
+
+    @property
+    def written(self) -> Any:
+        """The type of its key in a pipeline file."""
+        return {
+            OptionKind.COUNT: Annotated[int, Count(*self.limits, or_axis=self.may_be_axis)],
+            OptionKind.COUNT_OR_AUTO: Annotated[int, Count(*self.limits, or_auto=True)],
+            OptionKind.SECONDS: Duration,
+            OptionKind.SWITCH: bool,
+            OptionKind.BACKEND: Backend,
+            OptionKind.LAUNCHER: Annotated[str, Choice("launcher", LAUNCHERS)],
+        }[self.kind]
 
 
 def option(default: object, kind: OptionKind, help: str, **details: Any) -> Any:
-    return dataclasses.field(default=default, metadata={Option: Option(kind, help, **details)})
+    declared = Option(kind, help, **details)
+    as_key = Key(help, written=Optional[declared.written], only_with=declared.only_with)
+    return dataclasses.field(default=default, metadata={Option: declared, Key: as_key})
 
 
 def options_of(record: Any) -> dict[str, Option]:
-    return {field.name: field.metadata[Option] for field in dataclasses.fields(record) if field.metadata}
+    fields = dataclasses.fields(record)
+    return {field.name: field.metadata[Option] for field in fields if Option in field.metadata}
 
 
 def flag_of(name: str) -> str:

@@ -3,19 +3,33 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Optional
+from typing import Annotated, Optional
 
 from ci_lib.model.garbage import collector_paused
 from ci_lib.model.gates import Gate
 from ci_lib.model.ipc.codec import Codec
 from ci_lib.model.ipc.import_log import Learned
+from ci_lib.model.keys import (
+    AnyText,
+    Arguments,
+    Count,
+    CpuBackend,
+    Day,
+    Duration,
+    ExistingPath,
+    Reason,
+    Variable,
+    key,
+)
 from ci_lib.model.nodes import MAX_NODES, Nodes
 from ci_lib.model.options import OptionKind, option, options_of
 from ci_lib.model.passes import Passes
 
 DEFAULT_RANKS, MAX_RANKS = 2, 256
-# "torchrun": every rank runs the unmarked tests. "script": each file runs as `python FILE`.
-LAUNCHERS = ("torchrun", "script")
+MAX_RETRIES = 10
+
+DeviceCount = Annotated[int, Count(1, MAX_RANKS)]
+Retries = Annotated[int, Count(0, MAX_RETRIES)]
 
 
 @dataclass(frozen=True)
@@ -23,19 +37,25 @@ class Override:
     """Settings for the tests whose id matches `pattern`, in which `*` and `?` are wildcards."""
 
     pattern: str
-    requires: Gate = field(default_factory=Gate)
-    timeout: Optional[float] = None
-    devices: Optional[int] = None
-    alone: bool = False
-    disabled: Optional[str] = None  # the reason
-    expect_deaths: bool = False
-    retries: Optional[int] = None
-    ignore_collectives: bool = False
-    env: dict[str, str] = field(default_factory=dict)
-    xfail: Optional[str] = None  # the reason
-    inputs: tuple[str, ...] = ()
-    quarantine: Optional[str] = None  # the reason
-    until: str = ""  # the quarantine's last day, in UTC, as YYYY-MM-DD
+    requires: Gate = key("Further gates for these tests.", factory=Gate)
+    timeout: Optional[Duration] = key("In place of the suite's.", None)
+    devices: Optional[DeviceCount] = key("The devices that these tests lease.", None)
+    alone: bool = key("Run nothing beside these tests.", False)
+    disabled: Optional[Reason] = key("Skip these tests, for this reason.", None)
+    expect_deaths: bool = key("A child process that dies is no failure.", False)
+    retries: Optional[Retries] = key("In place of the suite's.", None)
+    ignore_collectives: bool = key("Do not record or check these tests' collectives.", False)
+    env: dict[Variable, AnyText] = key(
+        "Further variables. These tests get processes of their own.", factory=dict
+    )
+    xfail: Optional[Reason] = key("These tests are expected to fail, for this reason.", None)
+    inputs: tuple[str, ...] = key(
+        "For `affected`: further globs and $VARIABLES that these tests depend on.", ()
+    )
+    quarantine: Optional[Reason] = key(
+        "These tests run, but their failures do not count, for this reason.", None
+    )
+    until: Day = key("The last day of the quarantine, in UTC.", "")
 
 
 @dataclass(frozen=True)
@@ -43,15 +63,22 @@ class Suite:
     """Which tests to run, and how. It has either `tests` or `commands`."""
 
     name: str
-    tests: tuple[str, ...] = ()  # paths or pytest node ids
+    tests: tuple[str, ...] = key(
+        "Files, folders, pytest node ids and globs. ! excludes, and @ reads a file.", (), is_form=True
+    )
     excluded: tuple[str, ...] = ()  # paths or node ids within `tests`
-    commands: tuple[str, ...] = ()  # shell commands, each run as `ranks` processes
-    pytest_args: tuple[str, ...] = ()
+    commands: tuple[str, ...] = key(
+        "Shell commands. Each is one case, run as `ranks` processes.", (), name="command", is_form=True
+    )
+    pytest_args: Arguments = key(
+        "A list of arguments, or one text to split as a shell does.", (), only_with="tests"
+    )
     ranks: Optional[int] = option(
         None,
         OptionKind.COUNT,
         "The default world size, and the devices that an unmarked test gets.",
         limits=(1, MAX_RANKS),
+        may_be_axis=True,
         affects_tests=True,
     )
     nodes: int = option(
@@ -64,24 +91,32 @@ class Suite:
     backend: Optional[str] = option(
         None, OptionKind.BACKEND, "By default, that of the machine's devices.", affects_tests=True
     )
-    fallback: Optional[str] = None
+    fallback: Optional[CpuBackend] = key(
+        "The backend when no cell is named and the machine has no device.", None
+    )
     launch: Optional[str] = option(
         None,
         OptionKind.LAUNCHER,
         "torchrun: every rank runs each file. script: each file runs as `python FILE`.",
+        only_with="tests",
         affects_tests=True,
     )
     span_files: bool = option(
         False,
         OptionKind.SWITCH,
         "Give all files one pytest session, as plain pytest does.",
+        only_with="tests",
         affects_tests=True,
     )
-    requires: Gate = field(default_factory=Gate)
-    overrides: tuple[Override, ...] = ()
-    env: dict[str, str] = field(default_factory=dict)  # values may hold placeholders such as {rank}
+    requires: Gate = key("Gates on devices and versions.", factory=Gate)
+    overrides: tuple[Override, ...] = key(
+        "Settings for the tests whose id matches a pattern.", (), written=dict[str, Override]
+    )
+    env: dict[Variable, AnyText] = key(
+        "Values may hold placeholders such as {rank}, and {env:NAME}.", factory=dict
+    )
     secret_names: tuple[str, ...] = ()  # the variables whose values are written nowhere
-    cwd: str = ""  # the tests' working folder, from the project's root
+    cwd: ExistingPath = key("The working folder of the tests. By default, the project's root.", "")
     timeout: float = option(300.0, OptionKind.SECONDS, "The time limit for each test.", affects_tests=True)
     file_timeout: Optional[float] = option(
         None, OptionKind.SECONDS, "The time limit for all the tests of one file."
@@ -91,7 +126,7 @@ class Suite:
     )
     device_wait: float = option(600.0, OptionKind.SECONDS, "How long to wait for free devices.")
     retries: int = option(
-        0, OptionKind.COUNT, "How many more times to try a test that fails.", limits=(0, 10)
+        0, OptionKind.COUNT, "How many more times to try a test that fails.", limits=(0, MAX_RETRIES)
     )
     jobs: Optional[int] = option(
         None,
@@ -123,8 +158,8 @@ class Suite:
     audit_affected: bool = option(
         False, OptionKind.SWITCH, "Run every test, and report the failures that `affected` would have missed."
     )
-    inputs: tuple[str, ...] = ()  # globs and $VARIABLES that the tests depend on, unseen
-    preload: tuple[str, ...] = ()
+    inputs: tuple[str, ...] = key("For `affected`: globs and $VARIABLES that only native code reads.", ())
+    preload: tuple[str, ...] = key("Modules for the warm parent to import.", ())
     private_network: bool = option(
         False, OptionKind.SWITCH, "Give the processes of each test a network namespace.", has_flag=False
     )

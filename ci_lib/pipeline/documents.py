@@ -9,13 +9,11 @@ from ci_lib.model.errors import UsageError
 from ci_lib.pipeline.fields import missing
 from ci_lib.pipeline.problems import Place, Problems, Section
 from ci_lib.pipeline.reading import Totals, read
-from ci_lib.pipeline.schema import ANCHOR_PREFIXES
-
-NAMED_SECTIONS = ("suites", "matrices", "workflows", "images", "runners")
+from ci_lib.pipeline.schema import ANCHOR_PREFIXES, SECTIONS
 
 
 def find_root(source: Path) -> Path:
-    """The repository that holds the pipeline, else the one that we are in, else the current folder."""
+    """Return the repository that holds the pipeline, else the one that we are in, else the current folder."""
     here = Path.cwd()
     folders = (source, *source.parents, here, *here.parents)
     return next((folder for folder in folders if os.path.exists(folder / ".git")), here)
@@ -54,7 +52,7 @@ def _files(path: Path) -> list[Path]:
 
 
 def _merge(merged: Section, key: str, value: object, place: Place, problems: Problems) -> None:
-    if key in NAMED_SECTIONS and isinstance(value, Section):
+    if key in SECTIONS and isinstance(value, Section):
         if key not in merged:
             merged.put(key, Section(place), place)
         if isinstance(merged[key], Section):

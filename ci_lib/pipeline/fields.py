@@ -1,29 +1,28 @@
-"""The kinds of value in a pipeline file. Each reads text, and words its own complaints."""
+"""The reader of each type in `model.keys`. Each reads text, and words its own complaints."""
 
 from __future__ import annotations
 
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+import shlex
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, get_args, get_origin
 
 from pydantic import (
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     GetJsonSchemaHandler,
     GetPydanticSchema,
     ValidationInfo,
-    model_validator,
 )
 from pydantic_core import core_schema
 
 from ci_lib.devices import gates, names
-from ci_lib.devices.families import BACKENDS
+from ci_lib.devices.families import BACKENDS, CPU
+from ci_lib.model import keys
 from ci_lib.model.durations import parse_duration
 from ci_lib.model.errors import UsageError, suggest
 from ci_lib.model.gates import Gate
@@ -34,10 +33,8 @@ from ci_lib.model.suite import CLAIMED_AXES
 from ci_lib.pipeline import axes
 from ci_lib.pipeline.problems import Items, Problems, Section, Unquoted
 
-T = TypeVar("T")
-
 # An editor's YAML parser turns some of our texts into numbers and booleans.
-SCALAR = {"type": ["string", "number", "boolean"]}
+_SCALAR = {"type": ["string", "number", "boolean"]}
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -50,59 +47,40 @@ class Context:
     problems: Problems
 
 
-class Model(BaseModel):
-    """A mapping with fixed keys. A key without a value counts as absent."""
-
-    # Most files use few of the models, and every run pays for those that are built.
-    model_config = ConfigDict(defer_build=True, extra="forbid", frozen=True)
-
-    # Each leading key rules out the others, and the keys listed with it make sense only beside it.
-    forms: ClassVar[dict[str, tuple[str, ...]]] = {}
-    needs_a_form: ClassVar[bool] = True
-
-    @model_validator(mode="before")
-    @classmethod
-    def _check_keys(cls, data: object, info: ValidationInfo) -> object:
-        """Complains without raising, so that the values are checked too."""
-        if not isinstance(data, Section):
-            if data is None and cls.forms:
-                raise ValueError(f"This is empty. Give it {' or '.join(f'`{key}`' for key in cls.forms)}.")
-            return {} if data is None else data
-        problems = _context(info).problems
-        for key in data:
-            if key not in cls.model_fields:
-                problems.error(data.places[key], f"Unknown key {key!r}. {suggest(key, cls.model_fields)}")
-        known = {key: value for key, value in data.items() if key in cls.model_fields and value is not None}
-        filled = [key for key, value in known.items() if value != []]
-        for key, text in cls._misfits(filled, has_unknown=not set(data) <= set(cls.model_fields)):
-            problems.error(data.places.get(key, data.place), text)
-        return known
-
-    @classmethod
-    def _misfits(cls, keys: list[str], has_unknown: bool) -> Iterator[tuple[str, str]]:
-        leading = [key for key in keys if key in cls.forms]
-        if len(leading) > 1:
-            yield leading[1], f"`{leading[0]}` and `{leading[1]}` rule each other out. Keep one of them."
-        elif cls.forms and cls.needs_a_form and not leading:
-            if not has_unknown:  # which is probably the missing key, misspelled
-                yield "", f"This has neither {' nor '.join(f'`{key}`' for key in cls.forms)}. Add one."
-        else:
-            for form, followers in cls.forms.items():
-                for key in (key for key in keys if key in followers and form not in leading):
-                    yield key, f"`{key}` goes only with `{form}`. Remove it."
+def reader_of(written: Any) -> GetPydanticSchema | None:
+    """Return the reader of a type, or None if the type is made of other types."""
+    detail = get_args(written)[1] if get_origin(written) is Annotated else None
+    if isinstance(detail, keys.Count):
+        return _count(detail)
+    if isinstance(detail, keys.Choice):
+        return _choice(detail)
+    if isinstance(detail, keys.Reference):
+        return _reference(detail.kind)
+    if isinstance(detail, keys.Version):
+        return _scalar(lambda text: axes.spell(detail.component, text))
+    return _READERS.get(written)
 
 
-def _context(info: ValidationInfo) -> Context:
+def one_or_list(item: Any) -> Any:
+    """Return the type of a list for which one value may stand."""
+    return Annotated[
+        tuple[item, ...],
+        BeforeValidator(lambda value: value if isinstance(value, list) else [value]),
+        GetPydanticSchema(get_pydantic_json_schema=_list_schema),
+    ]
+
+
+def context_of(info: ValidationInfo) -> Context:
     assert isinstance(info.context, Context)
     return info.context
 
 
-def _kind(read: Callable[[Any, Context], object], schema: dict[str, Any]) -> GetPydanticSchema:
-    """A kind of value: how to read it, and how to describe it to an editor."""
+def _reader(read: Callable[[Any, Context], object], schema: dict[str, Any]) -> GetPydanticSchema:
+    """Join the function that reads a value with the schema that describes it to an editor."""
 
     def validate(value: object, info: ValidationInfo) -> object:
         try:
-            return read(value, _context(info))
+            return read(value, context_of(info))
         except UsageError as error:
             raise ValueError(str(error)) from None
 
@@ -111,8 +89,8 @@ def _kind(read: Callable[[Any, Context], object], schema: dict[str, Any]) -> Get
     )
 
 
-def _scalar(read: Callable[[str], object], schema: dict[str, Any] = SCALAR) -> GetPydanticSchema:
-    return _kind(lambda value, _: read(_filled(value)), schema)
+def _scalar(read: Callable[[str], object], schema: dict[str, Any] = _SCALAR) -> GetPydanticSchema:
+    return _reader(lambda value, _: read(_filled(value)), schema)
 
 
 def _text(value: object) -> str:
@@ -131,39 +109,50 @@ def _filled(value: object) -> str:
     return _text(value).strip()
 
 
-def count(least: int, most: int, or_axis: bool = False, or_auto: bool = False) -> GetPydanticSchema:
-    """With `or_axis`, a placeholder such as {CHIPS} gives that axis's name."""
+def _count(count: keys.Count) -> GetPydanticSchema:
+    least, most = count.least, count.most
 
     def read(text: str) -> int | str:
-        if or_axis and (found := re.fullmatch(r"\{(\w+)\}", text)):
+        if count.or_axis and (found := re.fullmatch(r"\{(\w+)\}", text)):
             return found[1]
-        if or_auto and text.lower() == "auto":
+        if count.or_auto and text.lower() == "auto":
             return AUTO
         if not re.fullmatch(r"[0-9]{1,9}", text) or not least <= int(text) <= most:
-            auto = "auto, or " if or_auto else ""
+            auto = "auto, or " if count.or_auto else ""
             raise UsageError(f"{text!r} does not fit here. Give {auto}a whole number from {least} to {most}.")
         return int(text)
 
     return _scalar(read, {"type": ["integer", "string"], "minimum": least, "maximum": most})
 
 
-def choice(what: str, known: tuple[str, ...], **synonyms: str) -> GetPydanticSchema:
+def _choice(choice: keys.Choice) -> GetPydanticSchema:
+    known, synonyms = choice.known, dict(choice.synonyms)
+
     def read(text: str) -> str:
         if text.lower() not in (*known, *synonyms):
-            raise UsageError(f"Unknown {what} {text!r}. {suggest(text, known)}")
+            raise UsageError(f"Unknown {choice.what} {text!r}. {suggest(text, known)}")
         return synonyms.get(text.lower(), text.lower())
 
     return _scalar(read, {"enum": [*known, *synonyms]})
 
 
-def reference(kind: str) -> GetPydanticSchema:
+def _reference(kind: str) -> GetPydanticSchema:
     def read(value: object, context: Context) -> str:
         name = _filled(value)
         if name not in context.names[kind]:
             raise UsageError(f"Unknown {kind} {name!r}. {suggest(name, context.names[kind])}")
         return name
 
-    return _kind(read, SCALAR)
+    return _reader(read, _SCALAR)
+
+
+def _arguments(value: object, _: Context) -> tuple[str, ...]:
+    if isinstance(value, list):
+        return tuple(map(_text, value))
+    try:
+        return tuple(shlex.split(_text(value)))
+    except ValueError as error:
+        raise UsageError(f"{error}. Write the arguments as a list.") from None
 
 
 def _flag(text: str) -> bool:
@@ -228,7 +217,7 @@ def _registry(text: str) -> str:
 
 
 def missing(root: Path, text: str) -> str | None:
-    """A complaint if there is no such path, naming the nearest one that there is."""
+    """Return a complaint if there is no such path. It names the nearest path that exists."""
     path = root / text
     if os.path.exists(path):
         return None
@@ -308,7 +297,7 @@ def _gate(value: object, context: Context) -> Gate:
     return gates.parse_gate(sound)
 
 
-def _choices(value: object, context: Context) -> dict[str, tuple[str, ...]]:
+def _axes(value: object, context: Context) -> dict[str, tuple[str, ...]]:
     if not isinstance(value, Section):
         raise UsageError("Expected a mapping of axes. Write it like {cann: [8.5.0, 9.0.0], torch: 2.9.0}.")
     choices = {}
@@ -331,24 +320,20 @@ def _choices(value: object, context: Context) -> dict[str, tuple[str, ...]]:
     return choices
 
 
-def version(component: str) -> GetPydanticSchema:
-    return _scalar(lambda text: axes.spell(component, text))
-
-
-def one_or_more(schema: dict[str, Any]) -> dict[str, Any]:
+def _one_or_more(schema: dict[str, Any]) -> dict[str, Any]:
     return {"anyOf": [schema, {"type": "array", "items": schema}]}
 
 
 def _list_schema(schema: core_schema.CoreSchema, handler: GetJsonSchemaHandler) -> dict[str, Any]:
-    return one_or_more(handler(schema)["items"])
+    return _one_or_more(handler(schema)["items"])
 
 
 _GATE_SCHEMAS = {
-    "device": one_or_more({"type": "string"}),
+    "device": _one_or_more({"type": "string"}),
     "devices": {"type": ["integer", "string"], "minimum": 1},
-    "backend": one_or_more({"enum": list(BACKENDS)}),
-    "cann_modules": {"type": "object", "additionalProperties": SCALAR},
-    **dict.fromkeys(COMPONENTS, SCALAR),
+    "backend": _one_or_more({"enum": list(BACKENDS)}),
+    "cann_modules": {"type": "object", "additionalProperties": _SCALAR},
+    **dict.fromkeys(COMPONENTS, _SCALAR),
 }
 _GATE_SCHEMA = {
     "type": "object",
@@ -357,33 +342,33 @@ _GATE_SCHEMA = {
 }
 _AXES_SCHEMA = {
     "type": "object",
-    "properties": dict.fromkeys(CLAIMED_AXES, one_or_more(SCALAR)),
-    "additionalProperties": one_or_more(SCALAR),
+    "properties": dict.fromkeys(CLAIMED_AXES, _one_or_more(_SCALAR)),
+    "additionalProperties": _one_or_more(_SCALAR),
 }
 
-Many = Annotated[
-    tuple[T, ...],
-    BeforeValidator(lambda value: value if isinstance(value, list) else [value]),
-    GetPydanticSchema(get_pydantic_json_schema=_list_schema),
-]
-Text = Annotated[str, _scalar(str)]
-AnyText = Annotated[str, _kind(lambda value, _: _text(value), SCALAR)]  # kept as written, and may be empty
-Name = Annotated[str, _kind(_name, SCALAR)]
-Variable = Annotated[str, _scalar(_variable, {"type": "string"})]
-Flag = Annotated[bool, _scalar(_flag, {"type": "boolean"})]
-Reason = Annotated[str, _scalar(_reason, {"type": "string"})]
-Format = Annotated[int, _scalar(_format, {"enum": [1, "1"]})]
-Duration = Annotated[float, _scalar(parse_duration, {"type": ["string", "number"]})]
-Size = Annotated[int, _scalar(_size)]
-MountText = Annotated[Mount, _scalar(_mount)]
-Source = Annotated[str, _scalar(_source)]
-Registry = Annotated[str, _scalar(_registry)]
-ExistingPath = Annotated[str, _kind(_path, SCALAR)]
-InnerPath = Annotated[str, _scalar(_inner_path)]
-Label = Annotated[str, _scalar(_label)]
-Cron = Annotated[str, _scalar(_cron)]
-Day = Annotated[str, _scalar(_day, {"type": "string"})]
-Release = Annotated[tuple[int, int], _scalar(_release)]
-PassedThrough = Annotated[dict[str, object], _kind(_passed_through, {"type": "object"})]
-Requires = Annotated[Gate, _kind(_gate, _GATE_SCHEMA)]
-Choices = Annotated[dict[str, tuple[str, ...]], _kind(_choices, _AXES_SCHEMA)]
+_READERS: dict[object, GetPydanticSchema] = {
+    str: _scalar(str),
+    bool: _scalar(_flag, {"type": "boolean"}),
+    Gate: _reader(_gate, _GATE_SCHEMA),
+    Mount: _scalar(_mount),
+    keys.AnyText: _reader(lambda value, _: _text(value), _SCALAR),
+    keys.Arguments: _reader(_arguments, _one_or_more(_SCALAR)),
+    keys.Axes: _reader(_axes, _AXES_SCHEMA),
+    keys.Backend: _choice(keys.Choice("backend", BACKENDS)),
+    keys.CpuBackend: _choice(keys.Choice("fallback", (CPU.backend,))),
+    keys.Cron: _scalar(_cron),
+    keys.Day: _scalar(_day, {"type": "string"}),
+    keys.Duration: _scalar(parse_duration, {"type": ["string", "number"]}),
+    keys.ExistingPath: _reader(_path, _SCALAR),
+    keys.Format: _scalar(_format, {"enum": [1, "1"]}),
+    keys.InnerPath: _scalar(_inner_path),
+    keys.Label: _scalar(_label),
+    keys.Name: _reader(_name, _SCALAR),
+    keys.PassedThrough: _reader(_passed_through, {"type": "object"}),
+    keys.Reason: _scalar(_reason, {"type": "string"}),
+    keys.Registry: _scalar(_registry),
+    keys.Release: _scalar(_release),
+    keys.Size: _scalar(_size),
+    keys.Source: _scalar(_source),
+    keys.Variable: _scalar(_variable, {"type": "string"}),
+}

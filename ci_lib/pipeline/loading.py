@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import os
 import re
-import shlex
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import fields
+from dataclasses import asdict, fields, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -20,11 +19,10 @@ from ci_lib.model.pipeline import (
     SHIPPED_IMAGES,
     Cluster,
     DefaultCell,
-    GitHub,
-    GitLab,
     HostedSuite,
     Image,
     Matrix,
+    MatrixRules,
     Pipeline,
     Runner,
     Workflow,
@@ -32,15 +30,15 @@ from ci_lib.model.pipeline import (
 from ci_lib.model.suite import Override, Suite
 from ci_lib.pipeline import axes, matrices, schema, suite_paths, workflows
 from ci_lib.pipeline.documents import find_root, read_all
-from ci_lib.pipeline.fields import Context, Model, missing
+from ci_lib.pipeline.fields import Context, missing
 from ci_lib.pipeline.problems import Items, Key, Place, Problems, Section, locate
+from ci_lib.pipeline.schema import Values
 
 Names = tuple[str, ...]
-M = TypeVar("M", bound=Model)
 
 
 def load(path: Path) -> Pipeline:
-    """Reads a file, or a folder of them. Raises one UsageError that lists every error."""
+    """Read a file, or a folder of them. Raises one UsageError that lists every error."""
     problems = Problems()
     if not os.path.lexists(path) and (from_root := find_root(Path.cwd()) / path).exists():
         path = Path(os.path.relpath(from_root))
@@ -63,87 +61,84 @@ class _Loader:
     def pipeline(self, source: Path) -> Pipeline:
         top = self._top_level()
         images = {name: Image(name) for name in SHIPPED_IMAGES}
-        images |= {name: self._image(name, keys) for name, keys in self._entries("images", schema.ImageKeys)}
+        images |= {
+            name: self._image(Image(name, **values)) for name, values in self._entries("images", Image)
+        }
         tests = {name: self._tests(name) for name in self._names("suites")}
         suites = {
-            name: self._suite(name, keys, tests[name], images)
-            for name, keys in self._entries("suites", schema.SuiteKeys)
+            name: self._suite(name, values, tests[name], images)
+            for name, values in self._entries("suites", HostedSuite)
         }
         self._warn_of_private_folder()
         grids = matrices.with_distinct_ids(dict(self._matrices(images)))
         flows = {
-            name: self._workflow(name, keys, grids, suites)
-            for name, keys in self._entries("workflows", schema.WorkflowKeys)
+            name: self._workflow(name, values, grids, suites)
+            for name, values in self._entries("workflows", Workflow)
         }
         runners = tuple(runner for device in self._names("runners") for runner in self._runners(device))
-        gitlab = GitLab(**dict(top.gitlab)) if top and top.gitlab else GitLab()
-        github = GitHub(**dict(top.github)) if top and top.github else GitHub()
-        registry = top.registry if top else ""
-        clusters = tuple(
-            self._cluster(name, keys) for name, keys in self._entries("clusters", schema.ClusterKeys)
-        )
-        warnings = self._problems.warnings()
+        clusters = tuple(self._cluster(name, values) for name, values in self._entries("clusters", Cluster))
         return Pipeline(
             self._root,
             source,
-            suites,
-            grids,
-            flows,
-            images,
-            runners,
-            registry,
-            gitlab,
-            github,
-            warnings,
-            clusters,
+            **{field: value for field, value in top.items() if field not in schema.SECTIONS},
+            suites=suites,
+            matrices=grids,
+            workflows=flows,
+            images=images,
+            runners=runners,
+            clusters=clusters,
+            warnings=self._problems.warnings(),
         )
 
-    def _top_level(self) -> schema.TopKeys | None:
+    def _top_level(self) -> Values:
         if not self._document.get("suites"):
             self._error(("suites",), "There is no suite. Add one, like `suites: {unit: {tests: tests}}`.")
-        return self._validate(schema.TopKeys, self._document, ())
+        return self._validate(Pipeline, self._document, ()) or {}
 
-    def _image(self, name: str, keys: schema.ImageKeys) -> Image:
-        path = ("images", name)
-        if keys.context and (complaint := missing(self._root, f"{keys.context}/{keys.dockerfile}")):
+    def _image(self, image: Image) -> Image:
+        path = ("images", image.name)
+        if image.context and (complaint := missing(self._root, f"{image.context}/{image.dockerfile}")):
             self._error((*path, "dockerfile"), complaint)
-        if keys.image and keys.args:
+        if image.ready and image.args:
             self._error((*path, "args"), "A ready image is not built, so it takes no `args`. Remove them.")
-        if not keys.context and not keys.image and name not in SHIPPED_IMAGES:
+        if not image.context and not image.ready and image.name not in SHIPPED_IMAGES:
             self._error(path, "This has neither `context` nor `image`. Add one.")
-        return Image(name, keys.context, keys.dockerfile, dict(keys.args), keys.image)
+        return image
 
     def _suite(
-        self, name: str, keys: schema.SuiteKeys, tests: tuple[Names, Names], images: Mapping[str, Image]
+        self, name: str, values: Values, tests: tuple[Names, Names], images: Mapping[str, Image]
     ) -> HostedSuite:
         path = ("suites", name)
-        values = {**dict(keys), "name": name, "commands": keys.command, "default": None}
-        values["overrides"] = tuple(Override(pattern, **dict(one)) for pattern, one in keys.overrides.items())
         values["tests"], values["excluded"] = tests
-        if isinstance(keys.ranks, str):
-            values.update(ranks=None, ranks_axis=keys.ranks)
-        self._check_env((*path, "env"), keys.env)
-        for pattern, override in keys.overrides.items():
-            self._check_env((*path, "overrides", pattern, "env"), override.env)
+        overrides = values.get("overrides", {})
+        values["overrides"] = tuple(Override(pattern, **settings) for pattern, settings in overrides.items())
+        if isinstance(values.get("ranks"), str):
+            values["ranks_axis"] = values.pop("ranks")
+        if (default := values.pop("default", None)) and default.image in images:
+            versions = axes.completed(
+                {axis: text for axis, text in asdict(default).items() if text and axis != "image"}
+            )
+            values["default"] = DefaultCell(images[default.image], versions)
+            self._check_points((*path, "default"), [{**versions, "device": ""}], images[default.image])
+        suite = Suite(name, **_fields_of(Suite, values))
+        self._check_suite(path, suite)
+        return HostedSuite(suite, **_fields_of(HostedSuite, values))
+
+    def _check_suite(self, path: tuple[Key, ...], suite: Suite) -> None:
+        self._check_env((*path, "env"), suite.env)
+        for override in suite.overrides:
+            override_path = (*path, "overrides", override.pattern)
+            self._check_env((*override_path, "env"), override.env)
             if bool(override.quarantine) != bool(override.until):
                 remedy = "Give both, like {quarantine: hangs on A3, until: 2027-01-31}."
-                self._error(
-                    (*path, "overrides", pattern), f"A quarantine has a reason and a last day. {remedy}"
-                )
-        written = self._document["suites"][name].get("pytest_args")
-        values["pytest_args"] = self._words((*path, "pytest_args"), written, keys.pytest_args)
-        if values["nodes"] != 1 and values["private_network"]:
+                self._error(override_path, f"A quarantine has a reason and a last day. {remedy}")
+        if suite.nodes != 1 and suite.private_network:
             self._error(
                 (*path, "private_network"), "Ranks on several `nodes` need the real network. Remove this."
             )
-        if keys.default and keys.default.image in images:
-            versions = axes.completed({axis: text for axis, text in keys.default if text and axis != "image"})
-            values["default"] = DefaultCell(images[keys.default.image], versions)
-            self._check_points((*path, "default"), [{**versions, "device": ""}], images[keys.default.image])
-        return HostedSuite(Suite(**_fields_of(Suite, values)), **_fields_of(HostedSuite, values))
 
     def _tests(self, suite: str) -> tuple[Names, Names]:
-        """And those that are excluded. They are looked for also in a suite that has other slips."""
+        """Return the tests and the exclusions. They are looked for also in a suite that has other slips."""
         path, keys = ("suites", suite, "tests"), self._document["suites"][suite]
         written = keys.get("tests") if isinstance(keys, Section) else None
         entries = [
@@ -175,32 +170,32 @@ class _Loader:
                 self._problems.warn(self._at((*path, name)), f"{found[0]} stays as text in {name}. {remedy}")
 
     def _matrices(self, images: Mapping[str, Image]) -> Iterator[tuple[str, Matrix]]:
-        entries = dict(self._entries("matrices", schema.MatrixKeys))
-        sizes = {name: matrices.size(keys.axes, keys.include) for name, keys in entries.items()}
+        entries = {name: MatrixRules(**values) for name, values in self._entries("matrices", MatrixRules)}
+        sizes = {name: matrices.size(rules.axes, rules.include) for name, rules in entries.items()}
         if sum(sizes.values()) > matrices.MAX_CELLS:
             self._error(
                 ("matrices", max(sizes, key=sizes.__getitem__)),
                 f"The matrices have over {matrices.MAX_CELLS:,} combinations. Give the axes fewer values.",
             )
             return
-        for name, keys in entries.items():
+        for name, rules in entries.items():
             # An axis without values was complained about, and would only lead to more complaints here.
-            if all(all(choices.values()) for choices in (keys.axes, *keys.exclude, *keys.include)):
-                yield name, self._matrix(name, keys, images.get(keys.image))
+            if all(all(choices.values()) for choices in (rules.axes, *rules.exclude, *rules.include)):
+                yield name, self._matrix(name, rules, images.get(rules.image))
 
-    def _matrix(self, name: str, keys: schema.MatrixKeys, image: Image | None) -> Matrix:
+    def _matrix(self, name: str, rules: MatrixRules, image: Image | None) -> Matrix:
         path = ("matrices", name)
-        found = matrices.expand(keys.axes, keys.exclude, keys.include, keys.listed_only)
-        known = {*keys.axes, *(axis for point in found.points for axis in point)}
+        found = matrices.expand(rules.axes, rules.exclude, rules.include, rules.listed_only)
+        known = {*rules.axes, *(axis for point in found.points for axis in point)}
         for index in found.idle_excludes:
             place = (*path, "exclude", index)
-            for axis in sorted(set(keys.exclude[index]) - known):
+            for axis in sorted(set(rules.exclude[index]) - known):
                 self._error((*place, axis), f"This matrix has no axis {axis!r}. {suggest(axis, known)}")
             self._problems.warn(self._at(place), "This excludes nothing. Correct it or remove it.")
         if not found.points:
             self._error(path, "Every cell of this matrix is left out. Check `exclude` and `listed_only`.")
         self._check_points(path, found.points, image)
-        return Matrix(name, matrices.cells(found.points, keys.image), image, found.gaps)
+        return Matrix(name, matrices.cells(found.points, rules.image), image, found.gaps)
 
     def _check_points(self, path: tuple[Key, ...], points: Iterable[axes.Axes], image: Image | None) -> None:
         place = self._at(path)
@@ -215,14 +210,14 @@ class _Loader:
     def _workflow(
         self,
         name: str,
-        keys: schema.WorkflowKeys,
+        values: Values,
         grids: Mapping[str, Matrix],
         suites: Mapping[str, HostedSuite],
     ) -> Workflow:
         if name in self._context.names["suite"]:
             self._error(("workflows", name), f"A suite is named {name!r} too. Rename one of them.")
         return workflows.workflow(
-            name, keys, grids, suites, lambda path: self._at(("workflows", name, *path)), self._problems
+            name, values, grids, suites, lambda path: self._at(("workflows", name, *path)), self._problems
         )
 
     def _runners(self, device: str) -> Iterator[Runner]:
@@ -230,48 +225,38 @@ class _Loader:
         if doubt := names.doubt(device):
             self._problems.warn(self._at(path), doubt)
         sizes = (
-            [((*path, at), one) for at, one in enumerate(written)]
+            [((*path, index), size) for index, size in enumerate(written)]
             if isinstance(written, Items)
             else [(path, written)]
         )
         for place, size in sizes:
-            if (keys := self._validate(schema.RunnerKeys, size, place)) is not None:
-                yield Runner(axes.spell("device", device), **dict(keys))
+            if (values := self._validate(Runner, size, place)) is not None:
+                yield Runner(axes.spell("device", device), **values)
 
-    def _cluster(self, name: str, keys: schema.ClusterKeys) -> Cluster:
-        path, values = ("clusters", name), dict(keys)
-        for key in ("srun", "kubectl"):
-            values[key] = self._words((*path, key), self._document["clusters"][name].get(key), values[key])
-        if keys.device and (doubt := names.doubt(keys.device)):
+    def _cluster(self, name: str, values: Values) -> Cluster:
+        path, cluster = ("clusters", name), Cluster(name, **values)
+        if cluster.device and (doubt := names.doubt(cluster.device)):
             self._problems.warn(self._at((*path, "device")), doubt)
-        containers = keys.pod.get("containers")
+        containers = cluster.pod.get("containers")
         has_container = isinstance(containers, list) and containers and isinstance(containers[0], dict)
-        if "pod" in keys.model_fields_set and not has_container:
+        if "pod" in values and not has_container:
             remedy = "Write the pod's `spec` here, like {containers: [{resources: {limits: {cpu: 8}}}]}."
             self._error((*path, "pod"), f"This has no list of `containers`. {remedy}")
-        return Cluster(name, **{**values, "device": keys.device and axes.spell("device", keys.device)})
-
-    def _words(self, path: tuple[Key, ...], written: object, words: Names) -> Names:
-        """Arguments are a list, or one text that is split as a shell does."""
-        try:
-            return tuple(shlex.split(words[0])) if isinstance(written, str) else words
-        except ValueError as error:
-            self._error(path, f"{error}. Write the arguments as a list.")
-            return words
+        return replace(cluster, device=cluster.device and axes.spell("device", cluster.device))
 
     def _names(self, section: str) -> list[str]:
         entries = self._document.get(section)
         return list(entries) if isinstance(entries, Section) else []
 
-    def _entries(self, section: str, model: type[M]) -> Iterator[tuple[str, M]]:
+    def _entries(self, section: str, record: type) -> Iterator[tuple[str, Values]]:
         for name in self._names(section):
-            keys = self._validate(model, self._document[section][name], (section, name))
-            if keys is not None:
-                yield name, keys
+            values = self._validate(record, self._document[section][name], (section, name))
+            if values is not None:
+                yield name, values
 
-    def _validate(self, model: type[M], data: object, path: tuple[Key, ...]) -> M | None:
+    def _validate(self, record: type, data: object, path: tuple[Key, ...]) -> Values | None:
         try:
-            return model.model_validate(data, context=self._context)
+            return schema.validate(record, data, self._context)
         except ValidationError as error:
             for details in error.errors():
                 self._error((*path, *details["loc"]), _complaint(details, (*path, *details["loc"])))
@@ -303,6 +288,6 @@ def _complaint(details: ErrorDetails, path: tuple[Key, ...]) -> str:
 def _unlisted(point: axes.Axes) -> str:
     pair = {axis: point[axis] for axis in ("cann", "torch")}
     # Name no more than it takes to be unlisted, so that cells with one cause share one warning.
-    shown = pair if not axes.is_listed(pair) else {a: v for a, v in point.items() if a in COMPONENTS}
+    shown = pair if not axes.is_listed(pair) else {axis: point[axis] for axis in point if axis in COMPONENTS}
     remedy = "It may still work." if "torch_npu" in point else "Name a torch_npu for it, or leave it out."
     return f"Huawei does not list {' with '.join(f'{axis} {text}' for axis, text in shown.items())}. {remedy}"

@@ -5,28 +5,31 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
 
 from ci_lib.model.errors import suggest
-from ci_lib.model.pipeline import Cache, HostedSuite, Matrix, Step, Workflow
+from ci_lib.model.pipeline import HostedSuite, Matrix, Step, Workflow
 from ci_lib.model.suite import MAX_RANKS
 from ci_lib.pipeline.problems import Key, Place, Problems
-from ci_lib.pipeline.schema import WorkflowKeys
+from ci_lib.pipeline.schema import Values
 
 Locator = Callable[[tuple[Key, ...]], Place]
 
 
 def workflow(
     name: str,
-    keys: WorkflowKeys,
+    values: Values,
     matrices: Mapping[str, Matrix],
     suites: Mapping[str, HostedSuite],
     at: Locator,
     problems: Problems,
 ) -> Workflow:
+    written = values.pop("steps")
+    declared = Workflow(name, **values)
     steps: dict[str, Step] = {}
     paths: dict[str, tuple[Key, ...]] = {}
-    for step, path in _steps(keys):
+    for step, path in _steps(written):
         if not step.name:
             if step.run:  # With neither that nor a suite, it was complained about already.
                 problems.error(at(path), "This step has no name. Add one, like `name: lint`.")
@@ -35,10 +38,10 @@ def workflow(
             problems.error(at(path), f"The step {step.name!r} is already on line {first}. Give it a `name`.")
         else:
             steps[step.name], paths[step.name] = step, path
-    if not any(keys.stages.values()):
+    if not any(written.values()):
         problems.error(at(("stages",)), "This workflow has no steps. Add one, like `test: [{suite: NAME}]`.")
 
-    stages = {stage: number for number, stage in enumerate(keys.stages)}
+    stages = {stage: number for number, stage in enumerate(written)}
     for step in steps.values():
         for index, need in enumerate(step.needs):
             place = (*paths[step.name], "needs", index)
@@ -52,7 +55,7 @@ def workflow(
                 problems.error(
                     at(place), f"{need!r} runs only after a failure, and then this does not. {remedy}"
                 )
-        for key, complaint in _misfits(step, matrices.get(step.matrix), suites.get(step.suite)):
+        for key, complaint in _conflicts(step, matrices.get(step.matrix), suites.get(step.suite)):
             problems.error(at((*paths[step.name], key)), complaint)
     for step, complaint in _repeats(steps, matrices):
         problems.error(at(paths[step.name]), complaint)
@@ -63,34 +66,33 @@ def workflow(
         cycle = error.args[1][::-1]
         chain = " needs ".join(map(repr, cycle))
         problems.error(at((*paths[cycle[0]], "needs")), f"There is a cycle: {chain}. Drop one of the needs.")
-        return Workflow(name, keys.when, ())
+        return declared
     order = sorted(steps.values(), key=lambda step: (stages[step.stage], depths[step.name]))
-    return Workflow(name, tuple(dict.fromkeys(keys.when)), tuple(order), keys.allow_empty, keys.cron)
+    return replace(declared, when=tuple(dict.fromkeys(declared.when)), steps=tuple(order))
 
 
-def _steps(keys: WorkflowKeys) -> Iterator[tuple[Step, tuple[Key, ...]]]:
-    uses = Counter(step.suite for steps in keys.stages.values() for step in steps if not step.name)
-    earlier: tuple[str, ...] = ()
-    for stage, steps in keys.stages.items():
-        names = [
-            step.name
-            or (f"{step.suite}-{step.matrix}" if step.matrix and uses[step.suite] > 1 else step.suite)
-            for step in steps
-        ]
-        for index, (name, step) in enumerate(zip(names, steps)):
-            needs = earlier if step.needs is None else tuple(dict.fromkeys(step.needs))
-            values = {
-                **dict(step),
-                "name": name,
-                "needs": needs,
-                "cache": tuple(Cache(**dict(one)) for one in step.cache),
-            }
-            yield Step(**values, stage=stage), ("stages", stage, index)
-        earlier += tuple(name for name, step in zip(names, steps) if name and step.when != "failure")
+def _steps(stages: Mapping[str, tuple[Values, ...]]) -> Iterator[tuple[Step, tuple[Key, ...]]]:
+    """Yield each step with its name and its needs filled in, and its path in the workflow."""
+    uses = Counter(
+        values.get("suite") for stage in stages.values() for values in stage if "name" not in values
+    )
+    earlier: list[str] = []
+    for stage, entries in stages.items():
+        default_needs = tuple(earlier)
+        for index, values in enumerate(entries):
+            step = Step(stage=stage, **values)
+            default_name = (
+                f"{step.suite}-{step.matrix}" if step.matrix and uses[step.suite] > 1 else step.suite
+            )
+            needs = tuple(dict.fromkeys(step.needs)) if "needs" in values else default_needs
+            step = replace(step, name=step.name or default_name, needs=needs)
+            if step.name and step.when != "failure":
+                earlier.append(step.name)
+            yield step, ("stages", stage, index)
 
 
-def _misfits(step: Step, matrix: Matrix | None, hosted: HostedSuite | None) -> Iterator[tuple[str, str]]:
-    """Each with the key to blame."""
+def _conflicts(step: Step, matrix: Matrix | None, hosted: HostedSuite | None) -> Iterator[tuple[str, str]]:
+    """Yield each complaint about the step, after the key to blame."""
     if step.when == "failure" and not step.needs:
         yield "when", "This step needs no other, so it would never run. Move it to a later stage."
     if step.image and matrix and matrix.image:
@@ -103,7 +105,7 @@ def _misfits(step: Step, matrix: Matrix | None, hosted: HostedSuite | None) -> I
 
 
 def _depths(steps: Mapping[str, Step]) -> dict[str, int]:
-    """For each step, the longest chain of needs that leads to it within its own stage."""
+    """Return for each step the longest chain of needs that leads to it within its own stage."""
     peers = {
         name: [need for need in step.needs if need in steps and steps[need].stage == step.stage]
         for name, step in steps.items()
