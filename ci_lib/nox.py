@@ -13,7 +13,7 @@ from pathlib import Path
 import nox
 
 from ci_lib import cli
-from ci_lib.host.executors.select import CPU_MARK
+from ci_lib.host.executor_choice import CPU_MARK
 from ci_lib.host.placement import needs_fallback
 from ci_lib.model.errors import CiLibError
 from ci_lib.model.pipeline import HostedSuite

@@ -13,12 +13,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from ci_lib.cli import flags
-from ci_lib.host import origins, placement, results, worktrees
-from ci_lib.host.bisecting import NotRunnable, Search
-from ci_lib.host.bisection import FAILED, SET_ASIDE, Answer, Trial
-from ci_lib.host.cancellation import Cancelled
+from ci_lib.execution.cancellation import Cancelled
+from ci_lib.host import placement, results
+from ci_lib.host.bisect import origins, worktrees
+from ci_lib.host.bisect.environment import TrialEnvironment
+from ci_lib.host.bisect.rules import FAILED, SET_ASIDE, Answer, Trial
+from ci_lib.host.bisect.search import NotRunnable, Search
 from ci_lib.host.job import Request, Run, execute
-from ci_lib.host.trial_environment import TrialEnvironment
 from ci_lib.model.errors import Exit, UsageError, suggest
 from ci_lib.model.pipeline import Pipeline
 from ci_lib.model.plan import Job

@@ -8,9 +8,9 @@ import platform
 import sys
 from pathlib import Path
 
-from ci_lib.containers import buildkit, engine
-from ci_lib.host.cancellation import Cancellation, Cancelled
-from ci_lib.host.executors import images, select
+from ci_lib.containers import buildkit, engine, images
+from ci_lib.execution.cancellation import Cancellation, Cancelled
+from ci_lib.host import executor_choice
 from ci_lib.model.errors import CiLibError, Exit, UsageError, worst_exit
 from ci_lib.model.pipeline import Pipeline
 from ci_lib.model.plan import Job
@@ -34,7 +34,9 @@ def run(args: argparse.Namespace) -> int:
         with stop.on_signals(), contextlib.ExitStack() as stack:
             api = None if args.push and buildkit.is_chosen() else stack.enter_context(engine.connect())
             arch = args.arch or (engine.architecture(api) if api else _OWN_ARCH)
-            wanted = [images.wanted(pipeline.root, j.image, j.axes, arch, registry) for j in jobs if j.image]
+            wanted = [
+                images.image_for_cell(pipeline.root, j.image, j.axes, arch, registry) for j in jobs if j.image
+            ]
             for image in {image.name: image for image in wanted}.values():
                 codes.append(_get(api, image, push=args.push and image.recipe is not None))
     except Cancelled:
@@ -48,7 +50,7 @@ def _as_it_would_run(pipeline: Pipeline, job: Job, device: str | None) -> Job:
         return job
     if device:
         return default_job(pipeline, job.suite, device)
-    return select.with_default_cell(pipeline, job, job.hosted.suite.backend) or job
+    return executor_choice.with_default_cell(pipeline, job, job.hosted.suite.backend) or job
 
 
 def _get(api: engine.Api | None, image: images.CellImage, push: bool) -> int:

@@ -10,10 +10,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ci_lib.cli.parser import DEFAULT_PIPELINE
-from ci_lib.containers import engine
-from ci_lib.host import cleaning, results
-from ci_lib.host.cleaning import Leftover
-from ci_lib.host.executors import images
+from ci_lib.containers import engine, images
+from ci_lib.host import clean, results
+from ci_lib.host.clean import Leftover
 from ci_lib.model.errors import CiLibError, Exit, InfrastructureError, explain
 from ci_lib.model.pipeline import Pipeline
 from ci_lib.model.text import counted
@@ -27,12 +26,12 @@ def run(args: argparse.Namespace) -> int:
     pipeline = load(Path(args.file)) if args.file != DEFAULT_PIPELINE or Path(args.file).exists() else None
     base = Path(args.results or (pipeline.root if pipeline else Path()) / results.DEFAULT_BASE)
     before = time.time() - args.days * _DAY
-    found = cleaning.old_results(base, before)
+    found = clean.old_results(base, before)
     with contextlib.ExitStack() as stack:
         try:
             api = stack.enter_context(engine.connect())
             wanted = set(_wanted(pipeline, engine.architecture(api))) if pipeline else set()
-            found += cleaning.unused_images(api, before, wanted)
+            found += clean.unused_images(api, before, wanted)
         except InfrastructureError:
             print("Images are not looked at, because Docker does not answer.")
         for one in found:
@@ -55,7 +54,7 @@ def _wanted(pipeline: Pipeline, arch: str) -> Iterator[str]:
     for job in (job for workflow in pipeline.workflows for job in plan(pipeline, workflow).all_jobs):
         with contextlib.suppress(CiLibError):  # then no run can have built it
             if job.image:
-                yield images.wanted(pipeline.root, job.image, job.axes, arch, "").name
+                yield images.image_for_cell(pipeline.root, job.image, job.axes, arch, "").name
 
 
 def _agrees() -> bool:

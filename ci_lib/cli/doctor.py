@@ -7,9 +7,9 @@ import json
 from collections.abc import Iterator
 
 from ci_lib.devices.holders import Holder
+from ci_lib.execution import local
 from ci_lib.host import diagnosis
 from ci_lib.host.diagnosis import Diagnosis
-from ci_lib.host.executors import local
 from ci_lib.model.errors import Exit
 from ci_lib.reports.failure_text import printable
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from ci_lib.cli.parser import DEFAULT_PIPELINE, MOST_ROUNDS
+from ci_lib.execution import Executor
 from ci_lib.host import files, results
-from ci_lib.host.executors import Executor
 from ci_lib.host.job import Run
 from ci_lib.host.placement import Invocation
 from ci_lib.model.options import flag_of

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 
 from ci_lib.cli import github, gitlab
-from ci_lib.host import adoption
+from ci_lib.host import init
 from ci_lib.model.errors import Exit, UsageError
 from ci_lib.pipeline import find_root, load
 from ci_lib.platforms.github import FOLDER
@@ -18,7 +18,7 @@ from ci_lib.platforms.variables import GITHUB
 def run(args: argparse.Namespace) -> int:
     root = find_root(Path.cwd())
     os.chdir(root)
-    file, platform = Path(args.file), adoption.platform_of(root)
+    file, platform = Path(args.file), init.platform_of(root)
     if _is_taken(file):
         print(f"Kept {file}.")
     else:
@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
     except UsageError as error:
         raise UsageError(f"{error}\nIf {file} is not for ci-lib, run `ci-lib init -f ci-lib.yml`.") from None
 
-    noxfile = adoption.noxfile_text(args.file)
+    noxfile = init.noxfile_text(args.file)
     if not os.path.lexists("noxfile.py"):
         _create(Path("noxfile.py"), noxfile)
     else:
@@ -56,10 +56,10 @@ def _write_gitlab_file(file: str) -> None:
 
 
 def _write_pipeline(root: Path, path: Path, platform: str) -> None:
-    tests, source = adoption.find_tests(root), adoption.own_source(root)
+    tests, source = init.find_tests(root), init.own_source(root)
     if not tests:
         raise UsageError(f"{root} has no test_*.py or *_test.py. Write a first test, and run this again.")
-    _create(path, adoption.pipeline_text(root, tests, source, platform))
+    _create(path, init.pipeline_text(root, tests, source, platform))
     if source.startswith(("/", "git+file:")):
         print(f"CI jobs will install ci-lib from {source}. If they cannot reach it, change `install`.")
 

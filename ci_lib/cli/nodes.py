@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ci_lib.cli import flags
+from ci_lib.execution.cancellation import Cancellation
 from ci_lib.host import job
-from ci_lib.host.cancellation import Cancellation
 from ci_lib.host.job import Request, Run
 from ci_lib.host.placement import Invocation
 from ci_lib.model.errors import CiLibError, Exit, UsageError

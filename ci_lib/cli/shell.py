@@ -14,11 +14,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
+from ci_lib.containers import container_setup, images
 from ci_lib.containers.container import Container, Exec
-from ci_lib.host import placement
-from ci_lib.host.cancellation import Cancellation, Cancelled
-from ci_lib.host.executors import container_setup, images, select
-from ci_lib.host.setup_commands import SetupError
+from ci_lib.execution.cancellation import Cancellation, Cancelled
+from ci_lib.execution.setup_commands import SetupError
+from ci_lib.host import executor_choice, placement
 from ci_lib.model import references
 from ci_lib.model.errors import UsageError, suggest
 from ci_lib.model.events import Note
@@ -80,7 +80,7 @@ def _the_job(pipeline: Pipeline, args: argparse.Namespace) -> Job:
         cells = ", ".join(one.cell_id for one in (job, *others[:9]))
         raise UsageError(f"That is {1 + len(others)} cells. Name one with --cell: {cells}.")
     if not job.cell:
-        job = select.with_default_cell(pipeline, job, job.hosted.suite.backend) or job
+        job = executor_choice.with_default_cell(pipeline, job, job.hosted.suite.backend) or job
     if not job.image:
         raise UsageError("That job runs in no container here. Name a cell that has an image, with --cell.")
     return job

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import IO
 
 from ci_lib.containers import buildkit, contexts, engine, registries
-from ci_lib.containers.engine import Api, failing_to, patiently
+from ci_lib.containers.engine import Api, failing_to, stream_with_timeout
 from ci_lib.containers.mirrors import mirrors_for
 from ci_lib.containers.recipes import DOCKERFILE, Recipe
 from ci_lib.model.errors import InfrastructureError, UsageError
@@ -75,7 +75,7 @@ class Build:
             decode=True,
         )
         unfinished, last_stage = "", ""
-        for message in patiently(self._api, build):
+        for message in stream_with_timeout(self._api, build):
             error = registries.error_in(message)
             last_stage = message.get("aux", {}).get("ID", last_stage)
             if progress := registries.progress_in(message):
@@ -117,7 +117,7 @@ class Build:
             )
             output = process.stdout or ()
             try:
-                yield from filter(None, map(str.rstrip, patiently(self._api, lambda: output)))
+                yield from filter(None, map(str.rstrip, stream_with_timeout(self._api, lambda: output)))
                 if process.wait():
                     raise self._failed(f"`docker build` exited with code {process.returncode}")
             finally:

@@ -19,7 +19,14 @@ from pathlib import Path
 
 from ci_lib.containers import archives
 from ci_lib.containers.archives import Archive
-from ci_lib.containers.engine import Api, confirm_alive, failing_to, in_time, is_podman, patiently
+from ci_lib.containers.engine import (
+    Api,
+    call_with_timeout,
+    confirm_alive,
+    failing_to,
+    is_podman,
+    stream_with_timeout,
+)
 from ci_lib.containers.streams import Stream
 from ci_lib.devices.family import Access
 from ci_lib.model.errors import InfrastructureError, UsageError
@@ -87,7 +94,9 @@ class Container:
         with tempfile.TemporaryFile() as file:
             with failing_to("copy the logs out of the container"):
                 api = self._api
-                file.writelines(patiently(api, lambda: api.get_archive(self._name, path)[0], api.timeout))
+                file.writelines(
+                    stream_with_timeout(api, lambda: api.get_archive(self._name, path)[0], api.timeout)
+                )
             file.seek(0)
             archives.unpack(file, folder)
 
@@ -143,7 +152,9 @@ class Container:
         with failing_to("say how the job ended"):
             now = self._api.info()["SystemTime"]
             wanted = {"container": self._name, "event": "oom"}
-            return in_time(self._api, lambda: any(self._api.events(1, _seconds(now), wanted, decode=True)))
+            return call_with_timeout(
+                self._api, lambda: any(self._api.events(1, _seconds(now), wanted, decode=True))
+            )
 
     def confirm_alive(self) -> None:
         """That is, the engine."""
@@ -160,7 +171,9 @@ def running(api: Api, image: str, options: RunOptions) -> Iterator[Container]:
     try:
         _create(api, name, image, options)
         with failing_to(f"start a container of {image}"):
-            attached = in_time(api, lambda: api.attach_socket(name, {"stdin": 1, "stdout": 1, "stream": 1}))
+            attached = call_with_timeout(
+                api, lambda: api.attach_socket(name, {"stdin": 1, "stdout": 1, "stream": 1})
+            )
             lifeline = Stream(attached, api.ping)
             api.start(name)
         threading.Thread(target=_beat, args=(lifeline, done), daemon=True).start()

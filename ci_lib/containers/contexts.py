@@ -17,7 +17,7 @@ Files = Mapping[str, Path]  # by name in the archive
 _IGNORED = (".git", ".nox", ".venv", ".*_cache", "**/__pycache__", "ci-results", ".gitlab-ci.yml")
 
 
-def taken(folder: Path, sources: Sequence[str]) -> dict[str, Path]:
+def context_files(folder: Path, sources: Sequence[str]) -> dict[str, Path]:
     """What `sources` name, less what .dockerignore leaves out."""
     own = folder / ".dockerignore"
     lines = own.read_text("utf-8-sig", errors="replace").splitlines() if own.is_file() else []

@@ -100,9 +100,9 @@ def cause(error: BaseException) -> str:
     return getattr(error, "strerror", None) or str(error) or type(error).__name__
 
 
-def in_time(api: Api, request: Callable[[], _Item]) -> _Item:
+def call_with_timeout(api: Api, request: Callable[[], _Item]) -> _Item:
     """For a request that the SDK makes with no deadline."""
-    return next(patiently(api, lambda: [request()], api.timeout))
+    return next(stream_with_timeout(api, lambda: [request()], api.timeout))
 
 
 def confirm_alive(api: Api) -> None:
@@ -118,7 +118,7 @@ def confirm_alive(api: Api) -> None:
         api.timeout = usual
 
 
-def patiently(
+def stream_with_timeout(
     api: Api, request: Callable[[], Iterable[_Item]], silence: float = _SILENCE_SECONDS
 ) -> Iterator[_Item]:
     """The SDK's streams have no deadline. While one is silent, the engine must still answer."""

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
 
+from ci_lib.execution.redaction import without_logins
 from ci_lib.model.errors import UsageError
 
 _PIP = ("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL", "PIP_TRUSTED_HOST", "PIP_NO_INDEX")
 # Docker gives these to every build, and keeps them out of its history.
 _PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy")
-_LOGIN = re.compile(r"(?<=://)[^/\s]+(?=@)")
 _LOGIN_IN_SETTING = re.compile(r"(?:(?<!\S)|(?<=://))([^/\s]+)@")  # a proxy may be named with no scheme
 
 
@@ -49,10 +49,6 @@ class Mirrors:
         for secret in self.secrets:
             text = text.replace(secret, "****")
         return without_logins(text)
-
-
-def without_logins(text: str) -> str:
-    return _LOGIN.sub("****", text)
 
 
 def mirrors_for(declared: Collection[str], env: Mapping[str, str]) -> Mirrors:

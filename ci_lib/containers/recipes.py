@@ -57,7 +57,7 @@ def recipe_for(root: Path, image: Image, axes: Mapping[str, str], arch: str) -> 
     path = (folder / image.dockerfile).resolve()
     try:
         dockerfile = dockerfiles.read(path.read_text("utf-8-sig", errors="replace"))
-        files = {**contexts.taken(folder, dockerfile.sources), DOCKERFILE: path}
+        files = {**contexts.context_files(folder, dockerfile.sources), DOCKERFILE: path}
         fingerprint = contexts.fingerprint(files)
     except OSError as error:
         raise UsageError(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from ci_lib.containers.engine import Api, confirm_alive, failing_to, is_podman, patiently
+from ci_lib.containers.engine import Api, confirm_alive, failing_to, is_podman, stream_with_timeout
 from ci_lib.model.errors import InfrastructureError
 
 _MILESTONES = ("Pull complete", "Pushed")
@@ -70,7 +70,7 @@ def progress_in(message: dict[str, Any]) -> str:
 
 
 def _progress(api: Api, request: Callable[[], Iterable[dict[str, Any]]], action: str) -> Iterator[str]:
-    for message in patiently(api, request):
+    for message in stream_with_timeout(api, request):
         if error := error_in(message):
             raise InfrastructureError(f"Docker could not {action}: {error}")
         if line := progress_in(message):

@@ -9,8 +9,8 @@ import tarfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from ci_lib.host.cancellation import Cancellation
-from ci_lib.host.executors import Executor
+from ci_lib.execution import Executor
+from ci_lib.execution.cancellation import Cancellation
 from ci_lib.linux import artifacts
 from ci_lib.model.errors import InfrastructureError
 from ci_lib.model.events import Event, Note

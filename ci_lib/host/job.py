@@ -15,9 +15,9 @@ from pathlib import Path
 
 from ci_lib.devices import gates
 from ci_lib.devices.families import CPU
-from ci_lib.host import files, provenance, redaction, results
-from ci_lib.host.cancellation import Cancellation, Cancelled
-from ci_lib.host.executors import Executor
+from ci_lib.execution import Executor, redaction
+from ci_lib.execution.cancellation import Cancellation, Cancelled
+from ci_lib.host import files, provenance, results
 from ci_lib.host.results import new_run_name
 from ci_lib.model.errors import CiLibError, Exit, UsageError, explain
 from ci_lib.model.events import FORMAT, Described, Event, Fault, JobFinished, JobStarted, fault_of

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field, replace
 
 from ci_lib.containers import engine
 from ci_lib.devices import families, gates, probe
-from ci_lib.host import diagnosis
-from ci_lib.host.cancellation import Cancellation
-from ci_lib.host.executors import Executor, local, select
+from ci_lib.execution import Executor, local
+from ci_lib.execution.cancellation import Cancellation
+from ci_lib.host import diagnosis, executor_choice
 from ci_lib.host.job import Request
 from ci_lib.model.errors import Exit, InfrastructureError, UsageError
 from ci_lib.model.events import Event, Fault, Note
@@ -65,7 +65,7 @@ def request_for_tests(paths: tuple[str, ...], image: str | None, invocation: Inv
     if image and suite.nodes > 1:
         raise UsageError(f"{_NO_CONTAINERS}, without --image.")
     rerun = ("ci-lib", "test", "{path}", *(("--image", image) if image else ()), *invocation.repeated_flags)
-    executor = select.for_tests(suite, image, invocation.python)
+    executor = executor_choice.for_tests(suite, image, invocation.python)
     return _across_nodes(Request(suite, executor, rerun, shard=invocation.shard, paths=paths), invocation)
 
 
@@ -94,7 +94,7 @@ def request_for(pipeline: Pipeline, job: Job, invocation: Invocation) -> Request
         raise UsageError(f"{_NO_CONTAINERS} in the cell's image, and add --here.")
     else:
         job = replace(job, hosted=replace(job.hosted, default=None)) if suite.nodes > 1 else job
-        job, executor = select.for_job(
+        job, executor = executor_choice.for_job(
             pipeline, job, backend, invocation.python, invocation.here, invocation.file_flag
         )
     if job.hosted.artifacts:
@@ -143,8 +143,8 @@ def _checked_for_nodes(
 
 
 def request_for_commands(pipeline: Pipeline, step: Step, job: Job, invocation: Invocation) -> Request:
+    from ci_lib.containers import container_setup, images
     from ci_lib.host import artifacts, shell_steps
-    from ci_lib.host.executors import container_setup, images
 
     executor: Executor = functools.partial(shell_steps.run_commands, step)
     if job.image and not invocation.here:

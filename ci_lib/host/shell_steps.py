@@ -12,11 +12,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
-from ci_lib.host import setup_commands
-from ci_lib.host.cancellation import Cancellation
-from ci_lib.host.executors import container_setup
-from ci_lib.host.executors.container_setup import ContainerJob
-from ci_lib.host.setup_commands import SetupError
+from ci_lib.containers import container_setup
+from ci_lib.containers.container_setup import ContainerJob
+from ci_lib.execution import setup_commands
+from ci_lib.execution.cancellation import Cancellation
+from ci_lib.execution.setup_commands import SetupError
 from ci_lib.linux import guard
 from ci_lib.linux.shell import exports, strict_shell
 from ci_lib.model.events import Collected, Event, Started

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ci_lib.execution.cancellation import Cancellation, Cancelled
 from ci_lib.host import artifacts, files, placement
-from ci_lib.host.cancellation import Cancellation, Cancelled
 from ci_lib.host.failed_tests import Failed, Tests
 from ci_lib.host.job import Request, Run, execute
 from ci_lib.host.placement import Invocation

@@ -22,9 +22,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
-from ci_lib.containers import archives
-from ci_lib.host.cancellation import Cancellation, Cancelled
-from ci_lib.host.executors import Executor, container_setup, copied_project, images, local
+from ci_lib.containers import archives, container_setup, images
+from ci_lib.execution import Executor, copied_project, local
+from ci_lib.execution.cancellation import Cancellation, Cancelled
 from ci_lib.linux import boot, liveness, processes
 from ci_lib.model.errors import InfrastructureError, UsageError
 from ci_lib.model.events import Event, Note
@@ -94,7 +94,7 @@ def _placeholders(job: Job, cluster: Cluster, registry: str, spec: JobSpec) -> d
     devices = per_node(max(suite.world_size, suite.requires.devices, *of_tests), suite.nodes)
     values = {**job.axes, "nodes": str(suite.nodes), "devices": str(devices)}
     if job.image and cluster.uses_images:
-        image = images.wanted(Path(spec.root), job.image, job.axes, cluster.arch, registry)
+        image = images.image_for_cell(Path(spec.root), job.image, job.axes, cluster.arch, registry)
         if image.recipe and not registry:
             raise UsageError(
                 "a cluster pulls its images. Set `registry` in the pipeline, and run `ci-lib build --push`."

@@ -12,8 +12,8 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from ci_lib.host.cancellation import Cancellation
-from ci_lib.host.executors import Executor
+from ci_lib.execution import Executor
+from ci_lib.execution.cancellation import Cancellation
 from ci_lib.linux.interfaces import interface_of
 from ci_lib.linux.liveness import answer_seconds
 from ci_lib.model.errors import Exit

@@ -9,7 +9,7 @@ import socket
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
-from ci_lib.host.cancellation import Cancellation, Cancelled
+from ci_lib.execution.cancellation import Cancellation, Cancelled
 from ci_lib.linux.interfaces import interface_of
 from ci_lib.model.errors import CiLibError, Exit, UsageError, explain
 from ci_lib.model.events import Event, Fault

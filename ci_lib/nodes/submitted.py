@@ -19,9 +19,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ci_lib.containers import archives
-from ci_lib.host import redaction
-from ci_lib.host.cancellation import Cancellation, Cancelled
-from ci_lib.host.executors import local
+from ci_lib.execution import local, redaction
+from ci_lib.execution.cancellation import Cancellation, Cancelled
 from ci_lib.linux import artifacts, baselines, liveness, project_copy
 from ci_lib.model.errors import CiLibError, Exit, UsageError
 from ci_lib.model.events import EVENTS, Event, Fault, fault_of

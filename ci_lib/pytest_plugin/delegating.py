@@ -13,8 +13,8 @@ from typing import Any
 import pytest
 from _pytest.junitxml import xml_key
 
-from ci_lib.host.cancellation import Cancellation
-from ci_lib.host.executors import local
+from ci_lib.execution import local
+from ci_lib.execution.cancellation import Cancellation
 from ci_lib.model.errors import CiLibError
 from ci_lib.model.events import FORMAT, Collected, Fault, JobFinished, JobStarted
 from ci_lib.model.ipc.protocol import Test

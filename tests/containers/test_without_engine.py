@@ -13,12 +13,12 @@ import zipfile
 import pytest
 
 from ci_lib.containers import dockerfiles, engine
+from ci_lib.containers.container_setup import devices_wanted
 from ci_lib.containers.mirrors import mirrors_for
 from ci_lib.containers.recipes import recipe_for
 from ci_lib.devices import families
 from ci_lib.devices.container_access import access_to
-from ci_lib.host.executors.container_setup import devices_wanted
-from ci_lib.host.executors.select import CPU_MARK
+from ci_lib.host.executor_choice import CPU_MARK
 from ci_lib.model.gates import Gate
 from ci_lib.model.hardware.devices import Device
 from ci_lib.model.pipeline import SHIPPED_IMAGES, Image
@@ -221,7 +221,7 @@ def test_a_setup_that_hangs_is_ended(project):
 def test_a_local_run_does_not_import_docker(project):
     write_pipeline(project, "any:1", command="true", backend="gloo")
     ran = project.run("run", "s", env={"PYTHONPROFILEIMPORTTIME": "1"})
-    assert "ci_lib.host.executors.select" in ran.output
+    assert "ci_lib.host.executor_choice" in ran.output
     assert not re.search(r"\| +docker$", ran.output, re.MULTILINE)
 
 

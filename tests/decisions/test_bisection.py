@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from ci_lib.host.bisection import FAILED, PASSED, SET_ASIDE, Answer, Trial, next_step
+from ci_lib.host.bisect.rules import FAILED, PASSED, SET_ASIDE, Answer, Trial, next_step
 
 
 def search(count, first_bad, rate, chooser, broken=()):

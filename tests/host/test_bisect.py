@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from ci_lib.host.bisecting import read_trials
-from ci_lib.host.bisection import FAILED, Trial
+from ci_lib.host.bisect.rules import FAILED, Trial
+from ci_lib.host.bisect.search import read_trials
 from tests.support import wait_until
 
 pytestmark = pytest.mark.slow

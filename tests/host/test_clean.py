@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ci_lib.host import reporting
-from ci_lib.host.cleaning import old_results
+from ci_lib.host.clean import old_results
 from ci_lib.host.results import OTHER_NODE
 from tests.reports.nights import failed, passed, skipped, write_job
 from tests.reports.test_reruns import commands, write

@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from ci_lib.host.adoption import find_tests, pipeline_text
+from ci_lib.host.init import find_tests, pipeline_text
 from ci_lib.pipeline import load, plan
 
 

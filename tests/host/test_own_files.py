@@ -6,8 +6,8 @@ import tarfile
 import pytest
 
 from ci_lib.cli import main
+from ci_lib.execution.cancellation import Cancellation
 from ci_lib.host import artifacts
-from ci_lib.host.cancellation import Cancellation
 from ci_lib.linux import artifacts as packing
 from ci_lib.linux import build_locks
 from ci_lib.model.suite import JobSpec, Suite

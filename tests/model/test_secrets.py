@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ci_lib.host import redaction
+from ci_lib.execution import redaction
 from ci_lib.model.results.records import Fate, Outcome, RankResult, Verdict
 from ci_lib.model.secrets import Secrets
 from ci_lib.model.text import clip, headline

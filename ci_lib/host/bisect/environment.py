@@ -11,7 +11,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from ci_lib.host.executors import local
+from ci_lib.execution import local
 from ci_lib.model.errors import UsageError
 from ci_lib.model.text import headline
 

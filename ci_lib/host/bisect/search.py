@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ci_lib.host import bisection
-from ci_lib.host.bisection import FAILED, PASSED, SET_ASIDE, Answer, Trial
+from ci_lib.host.bisect import rules
+from ci_lib.host.bisect.rules import FAILED, PASSED, SET_ASIDE, Answer, Trial
 from ci_lib.model.errors import UsageError
 from ci_lib.model.ipc.codec import Codec
 from ci_lib.model.results.job_record import JobRecord
@@ -65,7 +65,7 @@ class Search:
             self._say(f"resuming after trial {len(self.trials)}")
         try:
             self._check_ends()
-            while not isinstance(step := bisection.next_step(len(self._names), self.trials), Answer):
+            while not isinstance(step := rules.next_step(len(self._names), self.trials), Answer):
                 self._try(step)
             if step.suspects[0] == 0:
                 raise UsageError(
@@ -80,7 +80,7 @@ class Search:
     def _check_ends(self) -> None:
         last = len(self._names) - 1
         while not self._failure():
-            if len(self.trials) >= bisection.MOST_AT_BAD_END:
+            if len(self.trials) >= rules.MOST_AT_BAD_END:
                 raise UsageError(
                     f"The test passed {len(self.trials)} times at the bad end, {self._names[last]}."
                 )

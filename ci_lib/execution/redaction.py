@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Generator, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from ci_lib.host.cancellation import Cancellation
-from ci_lib.host.executors import Executor
+from ci_lib.execution import Executor
+from ci_lib.execution.cancellation import Cancellation
 from ci_lib.model.errors import CiLibError
 from ci_lib.model.events import Described, Event
 from ci_lib.model.ipc.import_log import Learned
@@ -16,6 +17,12 @@ from ci_lib.model.secrets import Secrets
 from ci_lib.model.suite import JobSpec
 
 _CHUNK = 1 << 20
+_LOGIN = re.compile(r"(?<=://)[^/\s]+(?=@)")
+
+
+def without_logins(text: str) -> str:
+    """Return the text with the user and the password of each URL hidden."""
+    return _LOGIN.sub("****", text)
 
 
 def run_redacted(

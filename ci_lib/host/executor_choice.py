@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ci_lib.containers import engine
-from ci_lib.host.executors import Executor, local
+from ci_lib.execution import Executor, local
 from ci_lib.model.errors import CiLibError
 from ci_lib.model.pipeline import HostedSuite, Image, Pipeline
 from ci_lib.model.plan import Job
@@ -33,14 +33,14 @@ def for_job(
         answers, why_not = engine.status()
         job, note = (default, "") if answers else (job, f"using this machine's torch_npu, since {why_not}")
     if job.image and not here:
-        from ci_lib.host.executors import container, container_setup, images
+        from ci_lib.containers import container_setup, executor, images
 
         cell = ("--matrix", job.matrix, "--cell", job.cell_id) if job.matrix else ()
         shell = shlex.join(["ci-lib", "shell", job.suite, *file, *cell])
         contained = container_setup.ContainerJob(
             job.image, job.hosted, images.registry_of(pipeline), named or "python3"
         )
-        return job, functools.partial(container.run_contained, contained, shell)
+        return job, functools.partial(executor.run_contained, contained, shell)
     hosted = job.hosted if here or is_ours else replace(job.hosted, setup=())
     return job, functools.partial(local.set_up_and_run, local.choose_python(python), python, hosted, note)
 
@@ -49,12 +49,12 @@ def for_tests(suite: Suite, image: str | None, python: str | None) -> Executor:
     """With no pipeline."""
     if not image:
         return functools.partial(local.run_here, local.choose_python(python))
-    from ci_lib.host.executors import container, container_setup
+    from ci_lib.containers import container_setup, executor
 
     contained = container_setup.ContainerJob(
         Image("", ready=image), HostedSuite(suite), python=python or "python3"
     )
-    return functools.partial(container.run_contained, contained, "")
+    return functools.partial(executor.run_contained, contained, "")
 
 
 def with_default_cell(pipeline: Pipeline, job: Job, backend: str | None) -> Job | None:

@@ -52,7 +52,7 @@ class CellImage:
         return f"{self.registry}/{self.name}"
 
 
-def wanted(root: Path, image: Image, axes: Mapping[str, str], arch: str, registry: str) -> CellImage:
+def image_for_cell(root: Path, image: Image, axes: Mapping[str, str], arch: str, registry: str) -> CellImage:
     recipe = None if image.ready else recipe_for(root, image, axes, arch)
     if recipe and (missing := recipe.missing_axes):
         raise UsageError(

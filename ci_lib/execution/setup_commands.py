@@ -13,9 +13,9 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Se
 from dataclasses import dataclass
 from pathlib import Path
 
-from ci_lib.containers.mirrors import without_logins
-from ci_lib.host import redaction
-from ci_lib.host.cancellation import Cancellation, Cancelled
+from ci_lib.execution import redaction
+from ci_lib.execution.cancellation import Cancellation, Cancelled
+from ci_lib.execution.redaction import without_logins
 from ci_lib.linux import guard
 from ci_lib.linux.shell import STRICT_SHELL_THERE
 from ci_lib.model import references

@@ -9,8 +9,8 @@ import subprocess
 from collections.abc import Iterable
 from pathlib import Path
 
-from ci_lib.containers.mirrors import without_logins
-from ci_lib.host.bisecting import NotRunnable
+from ci_lib.execution.redaction import without_logins
+from ci_lib.host.bisect.search import NotRunnable
 from ci_lib.model.errors import UsageError
 from ci_lib.model.text import clip
 

@@ -10,17 +10,15 @@ from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ci_lib.containers import container, engine
+from ci_lib.containers import container, engine, images
 from ci_lib.containers.archives import Archive
 from ci_lib.containers.container import DEFAULT_SHM, PROJECT, RESULTS, TOP, Container, RunOptions
 from ci_lib.devices import families, gates, probe
 from ci_lib.devices.container_access import access_to
 from ci_lib.devices.family import Family
 from ci_lib.devices.holders import user_name
-from ci_lib.host import setup_commands
-from ci_lib.host.cancellation import Cancellation
-from ci_lib.host.executors import copied_project, images
-from ci_lib.host.results import DEFAULT_BASE
+from ci_lib.execution import copied_project, setup_commands
+from ci_lib.execution.cancellation import Cancellation
 from ci_lib.linux import boot, locks
 from ci_lib.model import references
 from ci_lib.model.errors import InfrastructureError
@@ -31,7 +29,7 @@ from ci_lib.model.suite import JobSpec, Suite
 from ci_lib.supervisor import environment
 from ci_lib.supervisor.device_pool import DevicePool, HeldDevices
 
-_NEVER_COPIED = frozenset((DEFAULT_BASE, ".nox", ".tox", ".cache", "__pycache__"))
+_NEVER_COPIED = frozenset(("ci-results", ".nox", ".tox", ".cache", "__pycache__"))
 # By these a folder shows that it is an environment, a cache or a job's results.
 _SIGNS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG", JOURNAL)
 
@@ -57,7 +55,7 @@ def prepare(
     if contained.takes_devices:
         _check_devices(family, spec)  # before a build of many gigabytes
     axes = spec.cell.axes if spec.cell else {}
-    image = images.wanted(root, contained.image, axes, engine.architecture(api), contained.registry)
+    image = images.image_for_cell(root, contained.image, axes, engine.architecture(api), contained.registry)
     yield from map(Note, images.provide(api, image))
     held = yield from _lease(family, spec.suite, stack)
     devices = held.devices

@@ -12,13 +12,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from ci_lib.containers import container_setup
 from ci_lib.containers.container import PROJECT, RESULTS, TOP, Container
+from ci_lib.containers.container_setup import ContainerJob
 from ci_lib.containers.streams import STDOUT
-from ci_lib.host import redaction
-from ci_lib.host.cancellation import Cancellation
-from ci_lib.host.executors import container_setup, copied_project, local
-from ci_lib.host.executors.container_setup import ContainerJob
-from ci_lib.host.setup_commands import SetupError
+from ci_lib.execution import copied_project, local, redaction
+from ci_lib.execution.cancellation import Cancellation
+from ci_lib.execution.setup_commands import SetupError
 from ci_lib.linux import baselines, boot
 from ci_lib.model.errors import InfrastructureError, UsageError
 from ci_lib.model.events import Event, Note, Started

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ci_lib.host.bisect.worktrees import Worktree
 from ci_lib.host.job import Request
-from ci_lib.host.worktrees import Worktree
 from ci_lib.linux import boot
 from ci_lib.model.errors import UsageError
 from ci_lib.model.ipc.gang_files import ORIGINS_LOG

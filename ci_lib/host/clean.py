@@ -12,10 +12,9 @@ from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
 
-from ci_lib.containers import engine, registries
+from ci_lib.containers import engine, images, registries
 from ci_lib.containers.engine import Api
 from ci_lib.containers.recipes import TAG_SHAPE
-from ci_lib.host.executors import images
 from ci_lib.host.failed_tests import last_journals
 from ci_lib.host.results import OTHER_NODE, is_job_folder
 from ci_lib.model.events import JOURNAL

@@ -13,8 +13,8 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 
-from ci_lib.host import redaction
-from ci_lib.host.cancellation import Cancellation
+from ci_lib.execution import redaction
+from ci_lib.execution.cancellation import Cancellation
 from ci_lib.linux import boot, liveness
 from ci_lib.linux.processes import KILL_SECONDS
 from ci_lib.model.errors import InfrastructureError, UsageError
@@ -55,7 +55,7 @@ def set_up_and_run(
         yield Note(note, warning=True)
     environ = dict(os.environ)
     if hosted.setup:
-        from ci_lib.host import setup_commands
+        from ci_lib.execution import setup_commands
         from ci_lib.supervisor.environment import literal
 
         path = os.pathsep.join([os.path.dirname(python), *os.get_exec_path()])  # for the right `pip`
