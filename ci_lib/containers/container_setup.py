@@ -151,7 +151,7 @@ def _lease(family: Family, suite: Suite, stack: contextlib.ExitStack) -> Generat
     notes: list[Note] = []
     pool = DevicePool(family, family.devices(), suite, notes.append)
     stack.callback(pool.chips.leave_queue)
-    asyncio.run(pool.settle())
+    asyncio.run(pool.wait_for_busy_chips())
     count = min(devices_wanted(suite, pool.chips.widest), len(pool.chips.installed))
     while (held := asyncio.run(pool.attempt(count, ""))) is None:
         yield from notes

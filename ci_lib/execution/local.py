@@ -83,7 +83,7 @@ def run_here(
         env["PATH"] = os.pathsep.join(dict.fromkeys([os.path.dirname(python), *os.get_exec_path(environ)]))
     with tempfile.TemporaryFile() as complaints:
         runner = subprocess.Popen(
-            boot.command(python, "ci_lib.supervisor.main"),
+            boot.command(python, "ci_lib.nodes.supervisor.main" if spec.nodes else "ci_lib.supervisor.main"),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=complaints,

@@ -24,8 +24,8 @@ from ci_lib.nodes import places
 from ci_lib.nodes.control import CONTROLS, BeginJob, Control, Goodbye, Hello, JobOver, KeptFiles
 from ci_lib.nodes.link import CONTROL, Link, LinkError, in_background, pass_on, shut
 from ci_lib.nodes.places import Place
+from ci_lib.nodes.supervisor import messages
 from ci_lib.supervisor import environment
-from ci_lib.supervisor.nodes import messages
 
 _MOST_UNPROVEN = 128  # connections at once; a newer one pushes the oldest out
 _QUIET_SECONDS, _GOODBYE_SECONDS = 2.0, 10.0

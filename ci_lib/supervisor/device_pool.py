@@ -12,6 +12,7 @@ from ci_lib.devices.family import Family
 from ci_lib.devices.leases import ChipLease, Chips
 from ci_lib.model.events import Note
 from ci_lib.model.hardware.devices import Device
+from ci_lib.model.nodes import per_node
 from ci_lib.model.suite import Suite
 from ci_lib.supervisor import environment
 from ci_lib.supervisor.rules import scheduling
@@ -29,7 +30,7 @@ class DevicePool:
     ) -> None:
         self._family, self._suite, self.tell = family, suite, tell
         self.secrets = environment.secrets(suite)
-        self.chips, self._has_devices = Chips(family, devices), bool(devices)
+        self.chips, self._devices = Chips(family, devices), devices
         self._wait: DeviceWait | None = None
         self._probed = time.monotonic()  # when the last probe began
         self._probing: asyncio.Lock | None = None
@@ -46,14 +47,20 @@ class DevicePool:
         is_lacking = len(self.chips.usable) < len(self.chips.installed)
         return self._probed + _FRESH_SECONDS - time.monotonic() if is_lacking else math.inf
 
+    def devices_for_collection(self) -> tuple[Device, ...]:
+        """Return devices to count but not to use. Collection must see as many as the tests will, at once."""
+        usable = self.chips.usable
+        wanted = per_node(self._suite.ranks or 0, self._suite.nodes) or self.chips.widest or 1
+        return tuple((usable if len(usable) >= wanted else self._devices)[:wanted])
+
     def try_take(self, count: int, test: str) -> HeldDevices | None:
         """Its holder must call `until_free` before each gang."""
-        if not self._has_devices:
+        if not self._devices:
             return HeldDevices(self, ChipLease())
         lease = self.chips.try_take(holders.this_run(self._suite.name, self.secrets.hide(test), count))
         return HeldDevices(self, lease) if lease else None
 
-    async def settle(self) -> None:
+    async def wait_for_busy_chips(self) -> None:
         """Waits for the chips that a killed run has left busy, so that the job knows how many it can have."""
         for pause in self.pauses:
             if not self.chips.lingering():

@@ -6,27 +6,32 @@ import asyncio
 import contextlib
 import os
 import signal
+from collections.abc import Awaitable, Callable
 
 from ci_lib.linux import liveness
 from ci_lib.model.errors import CiLibError
-from ci_lib.model.events import EVENTS, Event, Fault, fault_of
-from ci_lib.model.suite import JobSpec
+from ci_lib.model.events import EVENTS, Event, Fault, Note, fault_of
 from ci_lib.model.text import signal_name
-from ci_lib.supervisor.forking.root import Root
-from ci_lib.supervisor.run_job import run_job
+
+RunJob = Callable[[Callable[[Event], None]], Awaitable[None]]
 
 _unwritten = bytearray()
+_warnings: set[str] = set()
 
 
-def run(spec: JobSpec, root: Root) -> None:
+def run(run_job: RunJob) -> None:
     try:
-        asyncio.run(_run(spec, root))
+        asyncio.run(_run(run_job))
     finally:
         _write()
 
 
 def _emit(event: Event) -> None:
-    """The events of one turn of the loop are written together."""
+    """The events of one turn of the loop are written together. A warning is written only once."""
+    if isinstance(event, Note) and event.warning:
+        if event.text in _warnings:
+            return
+        _warnings.add(event.text)
     if not _unwritten:
         asyncio.get_running_loop().call_soon(_write)
     _unwritten.extend(EVENTS.encode(event))
@@ -39,8 +44,8 @@ def _write() -> None:
     _unwritten.clear()
 
 
-async def _run(spec: JobSpec, root: Root) -> None:
-    loop, job = asyncio.get_running_loop(), asyncio.ensure_future(run_job(spec, root, _emit))
+async def _run(run_job: RunJob) -> None:
+    loop, job = asyncio.get_running_loop(), asyncio.ensure_future(run_job(_emit))
 
     def stop(number: int | None = None) -> None:
         # Only once: a second cancellation would cut the clean-up short.

@@ -5,6 +5,7 @@ It stops when its input ends, so it cannot outlive whoever started it, even acro
 
 from __future__ import annotations
 
+import functools
 import importlib
 import os
 import sys
@@ -15,7 +16,8 @@ from ci_lib.supervisor import environment
 from ci_lib.supervisor.forking import root
 
 
-def main() -> None:
+def main(module: str = "ci_lib.supervisor.run_job") -> None:
+    """`module` has the coroutine `run_job`. It is imported late, so that the root can import meanwhile."""
     spec = SPECS.decode(sys.stdin.buffer.readline())
     os.chdir(spec.root)
     os.environ.update(environment.resolved(environment.stated(spec)))
@@ -23,7 +25,10 @@ def main() -> None:
     try:
         liveness.start_beating()
         with root.started(spec) as started:
-            importlib.import_module("ci_lib.supervisor.event_loop").run(spec, started)
+            run_job = importlib.import_module(module).run_job
+            importlib.import_module("ci_lib.supervisor.event_loop").run(
+                functools.partial(run_job, spec, started)
+            )
     except OSError as error:
         from ci_lib.model.errors import Exit, explain
         from ci_lib.model.events import EVENTS, Fault

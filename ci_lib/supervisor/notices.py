@@ -11,8 +11,8 @@ from ci_lib.imports import sources
 from ci_lib.model.events import Note
 from ci_lib.model.ipc.import_log import ColdStart, cold_summary
 from ci_lib.model.scheduling.batches import Batch, Style
-from ci_lib.model.text import counted
-from ci_lib.supervisor.context import JobContext
+from ci_lib.supervisor.job import Job
+from ci_lib.supervisor.launcher import Sessions
 
 _MOST_NAMED = 5
 _SLOW_SECONDS = 5
@@ -21,12 +21,8 @@ _STARTS_TESTS = re.compile(r"main|run_tests?|test\w*")
 _PASSES_ON = ("exit", "SystemExit")
 
 
-def before_tests(job: JobContext, batches: Sequence[Batch]) -> None:
+def before_tests(job: Job) -> None:
     collection = job.collection
-    alone = sum(len(batch) for batch in batches if batch[0].style in (Style.FILE, Style.SCRIPT))
-    if alone and job.peers:
-        what = counted(alone, "file" if job.suite.launch else "unmarked test")
-        job.emit(Note(f"node 0 runs {what} alone. With --launch torchrun, the ranks of all nodes do."))
     for text in (*collection.notices, *collection.warnings):
         job.warn(text)
     if files := [file for file in collection.files if main_block_does_more(sources.read(file))]:
@@ -37,20 +33,21 @@ def before_tests(job: JobContext, batches: Sequence[Batch]) -> None:
         )
 
 
-def after_tests(job: JobContext, batches: Sequence[Batch], seconds_lost_to_order: float) -> None:
+def after_tests(job: Job, batches: Sequence[Batch], sessions: Sessions, seconds_lost_to_order: float) -> None:
     files = {case.file for batch in batches for case in batch if case.style in (Style.FILE, Style.TORCHRUN)}
     if len(files) > 1 and not job.suite.span_files:
         shared = job.collection.shared_state
         split = [what for what, users in shared.items() if len(files.intersection(users)) > 1]
-        if split := [*split, *sorted(job.changed_state)]:
+        if split := [*split, *sorted(sessions.changed_state)]:
             job.warn(
                 f"each file ran in a process of its own, so {_some(split)} saw one file at a time. "
                 "--span-files runs them all in one session, as plain pytest does."
             )
-    if sum(job.collection_seconds) > _SLOW_SECONDS and (why := _why_own_sessions(job)):
+    seconds = sessions.collection_seconds
+    if sum(seconds) > _SLOW_SECONDS and (why := _why_own_sessions(job)):
         job.emit(
             Note(
-                f"{len(job.collection_seconds)} sessions spent {sum(job.collection_seconds):.0f} s collecting "
+                f"{len(seconds)} sessions spent {sum(seconds):.0f} s collecting "
                 f"again, because {why}. --span-files runs all files in one session."
             )
         )
@@ -68,7 +65,7 @@ def after_tests(job: JobContext, batches: Sequence[Batch], seconds_lost_to_order
         job.emit(Note(summary))
 
 
-def _why_own_sessions(job: JobContext) -> str:
+def _why_own_sessions(job: Job) -> str:
     effects = job.collection.effects
     if job.suite.span_files or job.why_cold:
         return ""

@@ -9,13 +9,13 @@ from ci_lib.judging.joint_verdict import joint_verdict
 from ci_lib.model.events import Note
 from ci_lib.model.ipc.protocol import Task
 from ci_lib.model.results.records import Verdict
-from ci_lib.supervisor.context import JobContext
 from ci_lib.supervisor.device_pool import HeldDevices
 from ci_lib.supervisor.forking.keepers import Keeper, Keepers
 from ci_lib.supervisor.forking.warm_parents import WarmParent
 from ci_lib.supervisor.gangs.gang import Gang, Lease
 from ci_lib.supervisor.gangs.judging import explained
 from ci_lib.supervisor.gangs.supervision import Supervision
+from ci_lib.supervisor.job import Job
 
 _TRIAL_SECONDS = 60.0
 TRIAL, COVERAGE_CASE = "trial-fork", "(coverage)"
@@ -23,7 +23,7 @@ TRIAL, COVERAGE_CASE = "trial-fork", "(coverage)"
 
 @dataclass(frozen=True)
 class OneOffGang:
-    """After its first step. The verdict on that step holds the output, whatever its outcome."""
+    """A gang that has taken its first step. The verdict on that step holds the output, whatever its outcome."""
 
     keeper: Keeper
     gang: Gang
@@ -46,7 +46,7 @@ async def start(
     tasks: Sequence[Task],
     step: Callable[[Gang], Supervision] = Supervision.collection,
 ) -> OneOffGang:
-    keeper = await keepers.borrow(parent, gang.lease)
+    keeper = await keepers.borrow(gang.job, parent, gang.lease)
     await gang.launch(keeper.worker, tasks)
     waiting = step(gang)
     await waiting.run()
@@ -57,26 +57,27 @@ async def start(
     )
 
 
-async def try_fork(job: JobContext, keepers: Keepers, lease: Lease, held: HeldDevices) -> None:
-    """Whether a driver survives a fork is not documented, so each run finds out."""
-    gang, seconds = (
-        Gang(job, lease, TRIAL),
-        min(_TRIAL_SECONDS, max(job.suite.timeout, 20)) + sum(lease.pauses),
-    )
+async def try_fork(job: Job, keepers: Keepers, lease: Lease, held: HeldDevices) -> str:
+    """Return why the job must start cold, if it must. No driver documents whether it survives a fork."""
+    gang = Gang(job, lease, TRIAL)
+    seconds = min(_TRIAL_SECONDS, max(job.suite.timeout, 20)) + sum(lease.pauses)
     tasks = [replace(gang.task(), trial=True)]
     trial = await start(
         keepers, keepers.parents.root, gang, TRIAL, tasks, lambda gang: Supervision(gang, seconds)
     )
     await trial.end(keepers)
     held.is_abandoned = trial.verdict.outcome.is_bad
-    if trial.verdict.outcome.is_bad:
-        job.why_cold = "a forked process could not use its device"
-        last_words = trial.verdict.ranks[0].output.strip().rpartition("\n")[2]
-        job.warn(f"starting cold: {job.why_cold} ({trial.verdict.message}) {last_words}")
+    if not trial.verdict.outcome.is_bad:
+        return ""
+    why_cold = "a forked process could not use its device"
+    last_words = trial.verdict.ranks[0].output.strip().rpartition("\n")[2]
+    job.warn(f"starting cold: {why_cold} ({trial.verdict.message}) {last_words}")
+    return why_cold
 
 
-async def report_coverage(job: JobContext, keepers: Keepers) -> None:
-    gang = Gang(job, keepers.view, COVERAGE_CASE)
+async def report_coverage(job: Job, keepers: Keepers) -> list[Verdict]:
+    """Show the report, or else return what has gone wrong."""
+    gang = Gang(job, keepers.collection_lease, COVERAGE_CASE)
     task, session = gang.task(), replace(gang.session(), coverage_parts=str(job.coverage_parts))
     env = {name: value for name, value in task.env.items() if name != "COVERAGE_FILE"}
     report = await start(
@@ -84,6 +85,6 @@ async def report_coverage(job: JobContext, keepers: Keepers) -> None:
     )
     await report.end(keepers)
     if report.verdict.outcome.is_bad:
-        job.add_case(report.verdict)
-    else:
-        job.emit(Note(report.verdict.ranks[0].output.strip()))
+        return [report.verdict]
+    job.emit(Note(report.verdict.ranks[0].output.strip()))
+    return []

@@ -8,20 +8,20 @@ import json
 from ci_lib.imports import patch_table
 from ci_lib.model.errors import UsageError
 from ci_lib.model.ipc.gang_files import complaints_file
-from ci_lib.supervisor.context import JobContext
+from ci_lib.supervisor.job import Job
 
 
-def of_python(job: JobContext) -> None:
+def of_python(job: Job) -> None:
     _report(job, patch_table.check([one for one in patch_table.TABLE if one.is_standard]))
 
 
-def of_workers(job: JobContext) -> None:
+def of_workers(job: Job) -> None:
     """They check torch and pytest, which this process never imports."""
     with contextlib.suppress(FileNotFoundError), open(complaints_file(str(job.scratch))) as file:
         _report(job, [json.loads(line) for line in file if line.endswith("\n")])
 
 
-def _report(job: JobContext, complaints: list[tuple[str, bool]]) -> None:
+def _report(job: Job, complaints: list[tuple[str, bool]]) -> None:
     for text, is_vital in complaints:
         if is_vital:
             remedy = "Upgrade ci-lib, or use an older version of that package."

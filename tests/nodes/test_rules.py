@@ -10,11 +10,11 @@ from ci_lib.model.gates import Gate
 from ci_lib.model.ipc import protocol
 from ci_lib.model.ipc.codec import replacing_folder
 from ci_lib.model.nodes import Layout, Node
-from ci_lib.model.scheduling.batches import settle
+from ci_lib.model.scheduling.batches import resolve_case
 from ci_lib.model.suite import Suite
 from ci_lib.nodes.places import Claim, Place, first_of, place_of
+from ci_lib.nodes.supervisor import messages
 from ci_lib.supervisor import environment
-from ci_lib.supervisor.nodes import messages
 
 SLURM = {"SLURM_STEP_NUM_NODES": "2", "SLURM_STEP_NUM_TASKS": "2", "SLURM_NODEID": "1", "MASTER_PORT": "7"}
 
@@ -57,7 +57,7 @@ def test_a_ranks_variables_are_those_of_torchrun():
     [(16, 0, (16, 4, 4)), (0, 0, (4, 4, 1)), (2, 0, (2, 2, 1)), (4, 32, (4, 4, 8)), (None, 0, (1, 1, None))],
 )
 def test_counts_are_for_all_nodes_together(ranks, gate, expected):
-    case = settle(protocol.Test("t", "f", ranks, (Gate(devices=gate),)), Suite("s", nodes=4))
+    case = resolve_case(protocol.Test("t", "f", ranks, (Gate(devices=gate),)), Suite("s", nodes=4))
     assert (case.processes, case.nodes, case.devices) == expected
 
 

@@ -46,7 +46,15 @@ def excused(verdict: Verdict, reason: str) -> Verdict:
     if verdict.outcome is Outcome.ERROR and verdict.kind is not FailureKind.RAISED:
         return verdict
     expected = expected_failure(verdict.test, [replace(verdict.ranks[0], xfail=reason)])
-    return replace(verdict, outcome=expected.outcome, message=expected.message, ranks=(), hints=(), kind=None)
+    return replace(
+        verdict,
+        outcome=expected.outcome,
+        message=expected.message,
+        ranks=(),
+        hints=(),
+        kind=None,
+        earlier_tests=(),
+    )
 
 
 def quarantined(verdict: Verdict, why: str) -> Verdict:

@@ -50,7 +50,6 @@ class Case:
     xfail: str | None = None
     inputs: tuple[str, ...] = ()  # besides the suite's
     why_cold: str = ""
-    is_repeat: bool = False  # it has its verdict, and runs again only for what it leaves to later tests
     nodes: int = 1
 
 
@@ -73,7 +72,7 @@ def containers(name: str) -> list[str]:
     return [name, *(name[: found.start()] for found in re.finditer(r"::|/|\[", name)), "."]
 
 
-def settle(test: Test, suite: Suite, xdist_workers: int = 0) -> Case:
+def resolve_case(test: Test, suite: Suite, xdist_workers: int = 0) -> Case:
     ranks = suite.world_size
     if suite.commands:
         style, processes = Style.COMMAND, suite.ranks or suite.nodes

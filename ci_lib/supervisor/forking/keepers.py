@@ -12,11 +12,12 @@ from ci_lib.model.ipc.protocol import BecomeKeeper
 from ci_lib.model.scheduling import origins
 from ci_lib.model.scheduling.batches import Batch, Style
 from ci_lib.supervisor import environment
-from ci_lib.supervisor.context import JobContext
 from ci_lib.supervisor.forking.warm_parents import WarmParent, WarmParents
 from ci_lib.supervisor.gangs.gang import Gang, Lease
 from ci_lib.supervisor.gangs.supervision import Supervision
 from ci_lib.supervisor.gangs.workers import Worker
+from ci_lib.supervisor.job import Job
+from ci_lib.supervisor.rules.units import Unit
 
 _MAX_IDLE = 32
 _MANY_SESSIONS = 8  # from here on, it pays to preload pytest's plugins
@@ -36,19 +37,20 @@ class Keeper:
 
 
 class Keepers:
-    def __init__(self, job: JobContext, parents: WarmParents, view: Lease) -> None:
-        """`view` holds the devices that warm parents see while they import."""
-        self._job, self.parents, self.view = job, parents, view
+    def __init__(self, parents: WarmParents, collection_lease: Lease) -> None:
+        """`collection_lease` has the devices that the collection and warm parents see while they import."""
+        self.parents, self.collection_lease = parents, collection_lease
         self._idle: list[Keeper] = []
         self._unforkable: set[str] = set()
         self.first_session: WarmParent | None = None  # if tests can be forked from it
 
-    async def for_batch(self, batch: Batch, lease: Lease, own_session: bool = False) -> Keeper:
-        job, first = self._job, batch[0]
+    async def for_unit(self, job: Job, unit: Unit, lease: Lease) -> Keeper:
+        first, batch = unit.first, (unit.first,) if unit.is_script else unit.cases
+        own_session = unit.collects_all_files or bool(first.env)
         if job.why_cold or first.why_cold or first.style is Style.COMMAND:
-            return await self.borrow(self.parents.root, lease)
+            return await self.borrow(job, self.parents.root, lease)
         is_ranked = first.style not in (Style.FILE, Style.SCRIPT)
-        changed = self.changed_variables(lease, is_ranked) | dict(first.env).keys()
+        changed = self.changed_variables(job, lease, is_ranked) | dict(first.env).keys()
         backend = ("torch", *job.family.plugins) if first.style.is_marked else ()
         later = [*map(Import, (*backend, *job.learning.for_tests(first.file, first.style is Style.FRESH)))]
         may_fork = (
@@ -56,15 +58,15 @@ class Keepers:
             and not own_session
             and not job.collection.coverage
             and not job.spec.debug
-            and lease.devices == self.view.devices
+            and lease.devices == self.collection_lease.devices
         )
         if may_fork and origins.may_fork_from_first_session(batch, job.collection, changed, job.clashing):
             assert self.first_session
-            parent = await self.parents.holding(self.first_session, later, changed, self.view)
-            return await self.borrow(parent, lease)
+            parent = await self.parents.holding(self.first_session, later, changed, self.collection_lease)
+            return await self.borrow(job, parent, lease)
         plugins = job.learning.for_sessions() if self.parents.expected_gangs >= _MANY_SESSIONS else []
         wanted = [*job.collection.effects.imports, *map(Import, plugins), *later]
-        parent = await self.parents.holding(self.parents.root, wanted, changed, self.view)
+        parent = await self.parents.holding(self.parents.root, wanted, changed, self.collection_lease)
         if (
             first.style is Style.FRESH
             and not job.collection.coverage  # which must see each import
@@ -72,19 +74,19 @@ class Keepers:
             and not job.spec.debug
             and first.file not in self._unforkable
         ):
-            if keeper := await self._with_file(parent, lease, batch):
+            if keeper := await self._with_file(job, parent, lease, batch):
                 return keeper
-        return await self.borrow(parent, lease)
+        return await self.borrow(job, parent, lease)
 
-    def changed_variables(self, lease: Lease, is_ranked: bool) -> set[str]:
-        """Those in which a gang differs from the warm parents."""
-        mask = [self._job.family.mask_variable] if lease.devices != self.view.devices else []
-        return {*environment.late_variables(self._job.suite, is_ranked), *mask}
+    def changed_variables(self, job: Job, lease: Lease, is_ranked: bool) -> set[str]:
+        """Name the variables in which a gang differs from the warm parents."""
+        mask = [job.family.mask_variable] if lease.devices != self.collection_lease.devices else []
+        return {*environment.late_variables(job.suite, is_ranked), *mask}
 
-    async def borrow(self, parent: WarmParent, lease: Lease) -> Keeper:
+    async def borrow(self, job: Job, parent: WarmParent, lease: Lease) -> Keeper:
         if keeper := self._take_idle(parent):
             return keeper
-        keeper = await self._start(parent, lease)
+        keeper = await self._start(job, parent, lease)
         if keeper.worker.ready and not keeper.worker.ready.misuse:
             return replace(
                 keeper,
@@ -93,12 +95,12 @@ class Keepers:
         await self._retire(keeper, patience=1)
         raise UsageError(keeper.worker.ready.misuse) if keeper.worker.ready else self.parents.lost()
 
-    async def _with_file(self, parent: WarmParent, lease: Lease, batch: Batch) -> Keeper | None:
-        """One that has imported just the batch's file, if that leaves it safe to fork."""
-        job, file, devices = self._job, batch[0].file, tuple(device.id for device in lease.devices)
+    async def _with_file(self, job: Job, parent: WarmParent, lease: Lease, batch: Batch) -> Keeper | None:
+        """Return a keeper that has imported just the batch's file, if that leaves it safe to fork."""
+        file, devices = batch[0].file, tuple(device.id for device in lease.devices)
         if keeper := self._take_idle(parent, file, devices):
             return keeper
-        keeper = replace(await self._start(parent, lease, file), devices=devices, has_collected=True)
+        keeper = replace(await self._start(job, parent, lease, file), devices=devices, has_collected=True)
         collection = keeper.worker.collection
         hazard = collection and origins.hazard(
             collection.effects, environment.late_variables(job.suite, True), is_ranked=True
@@ -114,7 +116,7 @@ class Keepers:
         return None
 
     async def sweep(self, keeper: Keeper, gang: Gang, is_orderly: bool = True) -> tuple[str, ...]:
-        """Ends all that the gang started, and names what it had left running."""
+        """End all that the gang started, and name what it had left running."""
         swept, elsewhere = await asyncio.gather(keeper.worker.sweep(), gang.sweep_elsewhere(is_orderly))
         if swept.survivors:
             raise InfrastructureError(
@@ -129,12 +131,12 @@ class Keepers:
         else:
             await self._retire(keeper, patience=0)
         if len(self._idle) > _MAX_IDLE:
-            await self._retire(self._idle.pop(0), self._job.suite.grace)
+            await self._retire(self._idle.pop(0))
 
     async def retire_idle(self, file: str | None = None) -> None:
         retiring = [keeper for keeper in self._idle if file in (None, keeper.file)]
         self._idle = [keeper for keeper in self._idle if keeper not in retiring]
-        await asyncio.gather(*(self._retire(keeper, self._job.suite.grace) for keeper in retiring))
+        await asyncio.gather(*(self._retire(keeper) for keeper in retiring))
 
     def _take_idle(self, parent: WarmParent, file: str = "", devices: tuple[int, ...] = ()) -> Keeper | None:
         for keeper in reversed(self._idle):
@@ -144,8 +146,7 @@ class Keepers:
                 return keeper
         return None
 
-    async def _start(self, parent: WarmParent, lease: Lease, file: str = "") -> Keeper:
-        job = self._job
+    async def _start(self, job: Job, parent: WarmParent, lease: Lease, file: str = "") -> Keeper:
         if not parent.worker.is_connected:
             raise self.parents.lost()
         gang = Gang(job, lease, f"import-{os.path.basename(file)}")
@@ -156,5 +157,6 @@ class Keepers:
         await Supervision.collection(gang).run()
         return Keeper(gang, parent, file)
 
-    async def _retire(self, keeper: Keeper, patience: float) -> None:
-        await keeper.gang.end_keeper(keeper.parent.worker, patience)
+    async def _retire(self, keeper: Keeper, patience: float | None = None) -> None:
+        grace = keeper.gang.job.suite.grace
+        await keeper.gang.end_keeper(keeper.parent.worker, grace if patience is None else patience)

@@ -12,13 +12,13 @@ from ci_lib.model.errors import InfrastructureError, UsageError
 from ci_lib.model.ipc.import_log import Import
 from ci_lib.model.ipc.protocol import Compact, Task
 from ci_lib.supervisor import environment
-from ci_lib.supervisor.context import JobContext
 from ci_lib.supervisor.forking.root import Root
 from ci_lib.supervisor.gangs import device_logs
 from ci_lib.supervisor.gangs.gang import Gang, Lease
 from ci_lib.supervisor.gangs.logs import Log
 from ci_lib.supervisor.gangs.supervision import START_SECONDS, Supervision
 from ci_lib.supervisor.gangs.workers import Inbox, Worker
+from ci_lib.supervisor.job import Job
 
 _MAX_PARENTS = 24
 _MANY_GANGS = 30
@@ -34,7 +34,7 @@ class WarmParent:
 
 
 class WarmParents:
-    def __init__(self, job: JobContext, root: Root) -> None:
+    def __init__(self, job: Job, root: Root) -> None:
         self._job = job
         self._inbox = Inbox()
         self._log = Log(f"{job.spec.results}/logs/0-warm-parent.log")
@@ -55,7 +55,8 @@ class WarmParents:
         worker.send(worker.task)
         self.root = WarmParent(worker, frozenset(job.required))
 
-    async def wait_for_root(self) -> None:
+    async def wait_for_root(self) -> str:
+        """Return why the job must start cold, if it must."""
         loop, root = asyncio.get_running_loop(), self.root.worker
         deadline = loop.time() + START_SECONDS
         while root.is_connected and not root.ready and loop.time() < deadline:
@@ -67,9 +68,11 @@ class WarmParents:
             if last_line.startswith("ModuleNotFoundError"):
                 raise UsageError(f"{what} failed: {last_line}. Install it there.")
             raise InfrastructureError(f"{what} {'hung' if root.is_connected else 'failed'}:\n{output}")
-        if root.ready.hazard:
-            self._job.why_cold = f"importing the suite's `preload` {root.ready.hazard}"
-            self._job.warn(f"starting cold: {self._job.why_cold}")
+        if not root.ready.hazard:
+            return ""
+        why_cold = f"importing the suite's `preload` {root.ready.hazard}"
+        self._job.warn(f"starting cold: {why_cold}")
+        return why_cold
 
     async def start_anew(self, view: Lease, why: str) -> None:
         """Replaces the root with a new interpreter, since what the root has imported does not suit the tests."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import itertools
 import linecache
 import os
 import signal
@@ -25,14 +26,16 @@ from ci_lib.model.results.records import RankResult, Verdict
 from ci_lib.model.slugs import slug
 from ci_lib.model.text import headline
 from ci_lib.supervisor import environment
-from ci_lib.supervisor.context import JobContext
 from ci_lib.supervisor.gangs.device_logs import DeviceLogs
 from ci_lib.supervisor.gangs.logs import Log
 from ci_lib.supervisor.gangs.workers import Inbox, Worker
+from ci_lib.supervisor.job import Job
 
 _OUTPUT_PER_RANK, _OUTPUT_PER_GANG, _STACK_LIMIT = 12_000, 64_000, 12_000
 # TMPDIR covers Inductor's cache and pytest's `tmp_path`, unless the caller has moved them.
 _CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+
+_numbers = itertools.count(1)  # of the job's gangs and kept folders
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,7 @@ class Lease:
 
 
 class Gang:
-    def __init__(self, job: JobContext, lease: Lease, label: str, has_own_tmpdir: bool = False) -> None:
+    def __init__(self, job: Job, lease: Lease, label: str, has_own_tmpdir: bool = False) -> None:
         self.job, self.lease = job, lease
         self._layout, self._node = lease.layout or Layout((lease.ports.base,)), job.node
         self.workers: list[Worker] = []
@@ -57,7 +60,7 @@ class Gang:
         self.inbox = Inbox()
         self.has_warm_children = False
         self.env: dict[str, str] = {}  # from overrides
-        number = next(job.numbers)
+        number = next(_numbers)
         self.scratch = f"{job.scratch}/{number}"
         self._stem = f"{job.spec.results}/logs/{number}-{_name_of(label, job)}"
         os.mkdir(self.scratch)
@@ -156,7 +159,7 @@ class Gang:
     def new_workdir(self, label: str) -> None:
         """Makes `world.workdir` anew. What is left in it will be kept under this label."""
         self._keep_workdir()
-        kept = f"{self.job.spec.results}/files/{next(self.job.numbers)}-{_name_of(label, self.job)}"
+        kept = f"{self.job.spec.results}/files/{next(_numbers)}-{_name_of(label, self.job)}"
         scratch.make_workdir(self.scratch, kept)
 
     def _keep_workdir(self) -> None:
@@ -293,5 +296,5 @@ class Gang:
             )
 
 
-def _name_of(label: str, job: JobContext) -> str:
+def _name_of(label: str, job: Job) -> str:
     return slug(environment.secrets(job.suite).hide(label).rpartition("/")[2], 100)

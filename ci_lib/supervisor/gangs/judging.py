@@ -17,10 +17,10 @@ from ci_lib.model.nodes import pid_text
 from ci_lib.model.results import verdicts
 from ci_lib.model.results.records import FailureKind, Fate, Outcome, Phase, RankResult, Verdict
 from ci_lib.model.scheduling.batches import Case
-from ci_lib.supervisor.context import JobContext
 from ci_lib.supervisor.gangs.child_ledger import Ledger
 from ci_lib.supervisor.gangs.gang import Gang
 from ci_lib.supervisor.gangs.supervision import Supervision
+from ci_lib.supervisor.job import Job
 
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT)
 _UNNOTICED = "The test did not check how this process ended."
@@ -105,7 +105,7 @@ def _hidden(step: Supervision, ledger: Ledger) -> list[hidden_causes.Hidden]:
     return [hidden_causes.Hidden(entry, result_of(entry.pid)) for entry in ledger.children.survived]
 
 
-def lost_evidence(job: JobContext) -> str:
+def lost_evidence(job: Job) -> str:
     why = (
         limits.full_folder([str(job.scratch.parent)])
         or "The disk may have been full, or too many files open."

@@ -1,32 +1,34 @@
-"""What the processes of a batch's gang are to be. Each node of a job works that out from its own suite."""
+"""What the processes of a unit's gang are to be. Each node of a job works that out from its own suite."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 
-from ci_lib.model.ipc.protocol import Task
-from ci_lib.model.scheduling.batches import Case, Style
+from ci_lib.model.ipc.protocol import Script, Task
+from ci_lib.model.scheduling.batches import Style
 from ci_lib.supervisor.gangs.gang import Gang
+from ci_lib.supervisor.rules.units import Unit
 
 
-def prepare(gang: Gang, first: Case, pending: Sequence[Case]) -> None:
+def prepare(gang: Gang, unit: Unit) -> None:
+    first = unit.first
     gang.env = dict(first.env)
     if not gang.workers:  # the first session has one, which its imports may have used
-        gang.new_workdir(pending[0].id if first.style.is_marked else first.file or first.id)
+        gang.new_workdir(unit.cases[0].id if first.style.is_marked else first.file or first.id)
     if first.ignore_collectives:
         gang.ignore_collectives()
     if not gang.job.why_children_start_cold and not first.why_cold and first.style is not Style.COMMAND:
-        gang.allow_warm_children({first.file, *(case.file for case in pending)})
+        gang.allow_warm_children({first.file, *(case.file for case in unit.cases)})
 
 
-def tasks(
-    gang: Gang, first: Case, pending: Sequence[Case], is_whole: bool, has_collected: bool, owns_cache: bool
-) -> list[Task]:
-    """`is_whole`: its sessions collect all the files. `has_collected`: its keeper has, so it needs no session."""
-    job, found = gang.job, []
-    files = tuple(dict.fromkeys(case.file for case in pending))
-    session = replace(gang.session(() if is_whole or len(files) > 1 else files), owns_cache=owns_cache)
+def tasks(gang: Gang, unit: Unit, has_collected: bool, owns_cache: bool) -> list[Task]:
+    """`has_collected` says that the gang's keeper has, so that its processes need no session of their own."""
+    if unit.is_script:
+        return [_script_task(gang, unit)]
+    job, first, found = gang.job, unit.first, []
+    files = tuple(dict.fromkeys(case.file for case in unit.cases))
+    session = gang.session(() if unit.collects_all_files or len(files) > 1 else files)
+    session = replace(session, owns_cache=owns_cache)
     xdist_workers = job.collection.xdist_workers if first.style is Style.TORCHRUN else ()
     for rank in [None] if first.style is Style.FILE else gang.own_ranks(first.processes):
         task = replace(gang.task(rank, first.processes, is_launched=not xdist_workers), debug=job.spec.debug)
@@ -46,3 +48,14 @@ def tasks(
             )
         )
     return found
+
+
+def _script_task(gang: Gang, unit: Unit) -> Task:
+    job, task = gang.job, gang.task()
+    return replace(
+        task,
+        script=Script(unit.first.file, job.suite.pytest_args, job.spec.seed),
+        why_cold=task.why_cold or unit.first.why_cold,
+        warm_parent=gang.has_warm_children,
+        debug=job.spec.debug,
+    )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from ci_lib.judging import stacks
@@ -23,13 +22,15 @@ _SPAN_HINT = (
 )
 
 
-async def finish(gang: Gang, label: str, verdicts: Sequence[Verdict] = (), is_whole: bool = False) -> bool:
-    """Says whether it went well. `is_whole`: the session has heard of all the job's tests."""
+async def finish(
+    gang: Gang, label: str, is_whole: bool = False, order: Finish | None = None
+) -> Verdict | None:
+    """Return a verdict if it goes wrong. `is_whole` says that the session has heard of all the job's tests."""
     job = gang.job
     seconds = max(job.suite.timeout, job.suite.grace)
     for worker in gang.workers:
         worker.ending = None
-        worker.send(Finish(tuple(verdicts), tuple(job.worker_outputs) if is_whole else ()))
+        worker.send(order or Finish())
     late = await gang.wait_for(lambda worker: bool(worker.ending or worker.exit), seconds)
     await gang.ask_for_stacks([worker.pid for worker in late], patience=1)
     results = []
@@ -41,19 +42,17 @@ async def finish(gang: Gang, label: str, verdicts: Sequence[Verdict] = (), is_wh
                 gang.with_output(worker, RankResult(worker.task.rank, Fate.TIMED_OUT, message, stack))
             )
         elif worker.ending:
-            results += _hear(gang, worker, worker.ending, is_whole)
-    if results:
-        verdict = joint_verdict("(session)" if is_whole or not label else f"{label} (session)", results)
-        is_split = not is_whole and not job.suite.span_files and len(job.collection.files) > 1
-        verdict = explained(in_phase(Phase.SESSION_END, verdict), gang)
-        job.add_case(replace(verdict, hints=(*verdict.hints, _SPAN_HINT)) if is_split else verdict)
-    return not results
+            results += _take_ending(gang, worker, worker.ending, is_whole)
+    if not results:
+        return None
+    verdict = joint_verdict("(session)" if is_whole or not label else f"{label} (session)", results)
+    is_split = not is_whole and not job.suite.span_files and len(job.collection.files) > 1
+    verdict = explained(in_phase(Phase.SESSION_END, verdict), gang)
+    return replace(verdict, hints=(*verdict.hints, _SPAN_HINT)) if is_split else verdict
 
 
-def _hear(gang: Gang, worker: Worker, ended: SessionEnded, is_whole: bool) -> list[RankResult]:
+def _take_ending(gang: Gang, worker: Worker, ended: SessionEnded, is_whole: bool) -> list[RankResult]:
     job = gang.job
-    job.changed_state.update(ended.changed_state)
-    job.worker_outputs += filter(None, [ended.worker_output])
     for warning in ended.warnings:
         job.warn(warning)
     if ended.status not in (0, _NOTHING_COLLECTED):
@@ -67,8 +66,8 @@ def _hear(gang: Gang, worker: Worker, ended: SessionEnded, is_whole: bool) -> li
     return []
 
 
-async def see_out(gang: Gang, label: str) -> Verdict | None:
-    """Returns a verdict if a process crashes. Under plain pytest that would not be a green run."""
+async def wait_for_exit(gang: Gang, label: str) -> Verdict | None:
+    """Return a verdict if a process crashes. Under plain pytest that would not be a green run."""
     job, grace = gang.job, gang.job.suite.grace
     if staying := await gang.dismiss(grace):
         await gang.ping()

@@ -16,12 +16,12 @@ from ci_lib.linux.processes import Process
 from ci_lib.model.ipc import gang_files
 from ci_lib.model.ipc.protocol import Exited, Failing, Finished, Message, Raising
 from ci_lib.model.results.records import Fate
+from ci_lib.nodes.supervisor.connection import Connection
+from ci_lib.nodes.supervisor.messages import Calls, DeviceLog, Output, Processes, Stack
 from ci_lib.supervisor.gangs.child_ledger import LedgerFiles
 from ci_lib.supervisor.gangs.gang import Gang
 from ci_lib.supervisor.gangs.logs import Log
 from ci_lib.supervisor.gangs.workers import Inbox, Worker
-from ci_lib.supervisor.nodes.connection import Connection
-from ci_lib.supervisor.nodes.messages import Calls, DeviceLog, Output, Processes, Stack
 
 _MOST_OUTPUT = 8 << 20  # of all its ranks at once, or a flood would hold up the news of a failure
 _MOST_STACK, _MOST_DEVICE_LOG, _MOST_ANCESTORS = 1 << 16, 1 << 20, 8

@@ -4,30 +4,21 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import get_args
 
 from ci_lib.linux import processes
 from ci_lib.model.events import Event, Note
-from ci_lib.model.hardware.devices import Machine
 from ci_lib.model.ipc.protocol import RunTest, Task, Test
 from ci_lib.model.nodes import Layout, NodeError, Nodes, per_node
 from ci_lib.model.scheduling import batches
 from ci_lib.model.scheduling.batches import Batch
-from ci_lib.model.suite import JobSpec
-from ci_lib.supervisor import discovery, environment
-from ci_lib.supervisor.context import JobContext
-from ci_lib.supervisor.device_pool import HeldDevices
-from ci_lib.supervisor.discovery import COLLECTION_CASE, Discovery
-from ci_lib.supervisor.forking.first_session import FirstSession
-from ci_lib.supervisor.forking.keepers import Keeper, Keepers
-from ci_lib.supervisor.gangs import launching
-from ci_lib.supervisor.gangs.gang import Gang, Lease
-from ci_lib.supervisor.nodes import facts, messages
-from ci_lib.supervisor.nodes.connection import Connection, until
-from ci_lib.supervisor.nodes.forwarding import Forwarder
-from ci_lib.supervisor.nodes.messages import (
+from ci_lib.model.suite import JobSpec, Suite
+from ci_lib.nodes.supervisor import facts, messages
+from ci_lib.nodes.supervisor.connection import Connection, until
+from ci_lib.nodes.supervisor.forwarding import Forwarder
+from ci_lib.nodes.supervisor.messages import (
     AskAboutWaits,
     Clock,
     DescribeTests,
@@ -44,11 +35,21 @@ from ci_lib.supervisor.nodes.messages import (
     Start,
     ToRank,
 )
-from ci_lib.supervisor.scheduler import Scheduler
+from ci_lib.supervisor import collect, environment, machine, run_job
+from ci_lib.supervisor.collect import COLLECTION_CASE, Found
+from ci_lib.supervisor.device_pool import HeldDevices
+from ci_lib.supervisor.forking.keepers import Keeper
+from ci_lib.supervisor.forking.root import Root
+from ci_lib.supervisor.gangs import launching
+from ci_lib.supervisor.gangs.gang import Gang, Lease
+from ci_lib.supervisor.job import Job
+from ci_lib.supervisor.launcher import LocalLauncher
+from ci_lib.supervisor.rules.units import Unit
 
 
 class Agent:
-    def __init__(self, spec: JobSpec, known: Nodes, emit: Callable[[Event], None]) -> None:
+    def __init__(self, spec: JobSpec, known: Nodes, root: Root, emit: Callable[[Event], None]) -> None:
+        self._root, self._launcher = root, LocalLauncher(root)
         self._spec, self._known, self._emit = spec, known, emit
         self._connection = Connection(
             messages.REPORTS, messages.ORDERS, self._take, environment.secrets(spec.suite)
@@ -56,43 +57,40 @@ class Agent:
         self._orders: asyncio.Queue[tuple[int, object]] = asyncio.Queue()
         self._is_cut_off, self._is_dismissed = asyncio.Event(), False
 
-    async def follow(self, job: Awaitable[None]) -> None:
-        """The job ends with node 0's."""
+    async def follow(self) -> None:
+        """Serve node 0, until its job ends."""
         await self._connection.open(self._known.fds[0])
-        await until(self._is_cut_off.wait(), job)
+        await until(self._is_cut_off.wait(), self._run())
 
-    def emit(self, event: Event) -> None:
+    def _pass_on(self, event: Event) -> None:
         """The run's one console is node 0's."""
         self._connection.send(event) if isinstance(event, Note) else self._emit(event)
 
-    def describe(self, machine: Machine) -> None:
-        self._connection.send(Facts(facts.of_machine(machine, self._spec.suite), self._spec.root))
+    async def _run(self) -> None:
+        job = machine.describe(self._spec, self._root.scratch, self._pass_on)
+        self._connection.send(Facts(facts.of_machine(job.machine, job.suite), self._spec.root))
         self._connection.flush()
+        machine.check(job)
+        async with self._launcher.running(job, run_job.set_up(job)) as job:
+            job = await self._launcher.try_fork(job)
+            # Files for torchrun are collected by a gang, which node 0 will ask for.
+            found = Found(job) if job.suite.launch == "torchrun" else await self._launcher.collect(job)
+            run_job.wrap_up(await self._serve(found), self._pass_on)
 
-    async def serve(
-        self,
-        job: JobContext,
-        scheduler: Scheduler,
-        keepers: Keepers,
-        found: Discovery,
-    ) -> None:
-        self._job, self._scheduler, self._keepers = job, scheduler, keepers
-        cases = (batches.settle(test, job.suite) for test in found.tests)
+    async def _serve(self, found: Found) -> Job:
+        job = found.job
+        cases = (batches.resolve_case(test, job.suite) for test in found.tests)
         expected = batches.group((case for case in cases if case.nodes > job.node), job.suite.span_files)
-        keepers.parents.expected_gangs = len(expected)
-        first_session = FirstSession(job, keepers, found.session) if found.session else None
-        if first_session:
-            await first_session.prepare_for(expected)
+        await self._launcher.prepare_for(job, expected)  # node 0's own session has the same faults to report
         while not isinstance(order := (await self._orders.get())[1], EndJob):
             if isinstance(order, DescribeTests):
-                self._connection.send(Facts(facts.of_tests(job, found)))
+                self._connection.send(Facts(facts.of_tests(replace(found, job=job))))
+            elif isinstance(order, Prepare) and (order.tests or order.command is not None):
+                await self._run_batch(replace(job, ignored=order.ignored), order)
             elif isinstance(order, Prepare):
-                job.ignored = order.ignored
-                is_batch = order.tests or order.command is not None
-                await (self._run_batch(order) if is_batch else self._collect(order))
-        await keepers.retire_idle()
-        if first_session:
-            await first_session.close()
+                job = await self._collect(replace(job, ignored=order.ignored), order)
+        await self._launcher.close_sessions()
+        return job
 
     def _take(self, rank: int, order: object) -> None:
         if isinstance(order, ReadClock):
@@ -104,41 +102,34 @@ class Agent:
         elif not self._is_dismissed:
             self._is_cut_off.set()
 
-    async def _run_batch(self, order: Prepare) -> None:
-        job, batch = self._job, self._batch(order)
+    async def _run_batch(self, job: Job, order: Prepare) -> None:
+        batch = self._batch(job.suite, order)
         first = batch[0]
-        async with self._scheduler.lease(first.devices or len(job.machine.devices), first.id) as (
-            lease,
-            held,
-        ):
-            keeper = await self._keepers.for_batch(batch, lease, order.is_whole or bool(first.env))
+        unit = Unit(first.id, first, batch, collects_all_files=order.is_whole)
+        async with self._launcher.lease(first.devices or len(job.machine.devices), first.id) as (lease, held):
+            keeper = await self._launcher.keepers.for_unit(job, unit, lease)
             lease, store_port = await self._await_start(lease, keeper)
-            gang = Gang(job, lease, first.id)
-            launching.prepare(gang, first, batch)
-            tasks = launching.tasks(
-                gang, first, batch, order.is_whole, keeper.has_collected, owns_cache=False
-            )
+            gang = Gang(job, lease, unit.label)
+            launching.prepare(gang, unit)
+            tasks = launching.tasks(gang, unit, keeper.has_collected, owns_cache=False)
             await self._run_gang(gang, keeper, held, [replace(task, store_port=store_port) for task in tasks])
 
-    def _batch(self, order: Prepare) -> Batch:
-        suite = self._job.suite
+    def _batch(self, suite: Suite, order: Prepare) -> Batch:
         tests = order.tests if order.command is None else [Test(suite.commands[order.command], "")]
         if suite.commands and tests[0].id not in suite.commands:
             raise NodeError(f"node 0 asked for {tests[0].id!r}, which is no command of this suite")
-        cases = (batches.settle(test, suite) for test in tests)
+        cases = (batches.resolve_case(test, suite) for test in tests)
         return tuple(replace(case, why_cold=order.why_cold) for case in cases)
 
-    async def _collect(self, order: Prepare) -> None:
-        job, size = self._job, self._job.suite.world_size
-        async with self._scheduler.lease(per_node(size, job.suite.nodes), COLLECTION_CASE) as (lease, held):
-            parent = await discovery.warm_parent(job, self._keepers, lease, size)
-            keeper = await self._keepers.borrow(parent, lease)
+    async def _collect(self, job: Job, order: Prepare) -> Job:
+        keepers, devices = self._launcher.keepers, per_node(job.suite.world_size, job.suite.nodes)
+        async with self._launcher.lease(devices, COLLECTION_CASE) as (lease, held):
+            keeper = await keepers.borrow(job, await collect.warm_parent(job, keepers, lease), lease)
             gang = Gang(job, (await self._await_start(lease, keeper))[0], "collection")
-            await self._run_gang(
-                gang, keeper, held, discovery.tasks(gang, size, order.files, order.is_first), order.is_first
-            )
-        if order.is_first and gang.workers[0].collection:
-            job.collection = gang.workers[0].collection
+            tasks = collect.tasks(gang, order.files, order.is_first)
+            await self._run_gang(gang, keeper, held, tasks, order.is_first)
+        collection = gang.workers[0].collection
+        return replace(job, collection=collection) if order.is_first and collection else job
 
     async def _await_start(self, lease: Lease, keeper: Keeper) -> tuple[Lease, int]:
         self._connection.send(Prepared(lease.ports.base, lease.chips, keeper.has_collected))
@@ -158,13 +149,13 @@ class Agent:
         forwarder = gang.inbox = Forwarder(gang, self._connection)
         gang.start(keeper.worker, tasks)
         end = await self._obey(gang, forwarder, held)
-        leaks = await self._keepers.sweep(keeper, gang)
+        leaks = await self._launcher.keepers.sweep(keeper, gang)
         held.is_abandoned = bool(leaks) or not end.is_orderly
         forwarder.close()
         self._connection.send(GangEnded(leaks))
         self._connection.flush()
         gang.clean_up(is_first_session, end.is_orderly)
-        await self._keepers.take_back(keeper)
+        await self._launcher.keepers.take_back(keeper)
 
     async def _obey(self, gang: Gang, forwarder: Forwarder, held: HeldDevices) -> EndGang:
         workers, has_run_a_test = {worker.task.rank: worker for worker in gang.workers}, False

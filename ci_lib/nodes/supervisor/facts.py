@@ -9,8 +9,7 @@ from pathlib import Path
 
 from ci_lib.model.hardware.devices import Machine
 from ci_lib.model.suite import Suite
-from ci_lib.supervisor.context import JobContext
-from ci_lib.supervisor.discovery import Discovery
+from ci_lib.supervisor.collect import Found
 
 _SHOWN = ("ranks", "launch", "span_files", "reuse", "cold", "ignore_collectives")
 _DIGESTED = ("commands", "env", "overrides")  # their text stays on its node
@@ -30,10 +29,10 @@ def of_machine(machine: Machine, suite: Suite) -> dict[str, str]:
     }
 
 
-def of_tests(job: JobContext, found: Discovery) -> dict[str, str]:
-    facts = {}
+def of_tests(found: Found) -> dict[str, str]:
+    job, facts = found.job, {}
     if not job.suite.commands and job.suite.launch != "torchrun":  # whose ranks' tests are compared already
-        for verdict in found.uncollected.values():
+        for verdict in job.uncollected.values():
             facts[f"a problem with importing {verdict.test}"] = f"{verdict.outcome.value}: {verdict.message}"
         for test in found.tests:
             facts[f"the test {test.id}"] = f"marked {test.marks}" if test.marks else ""

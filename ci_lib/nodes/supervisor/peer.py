@@ -12,9 +12,9 @@ from typing import Any, TypeVar, get_args
 from ci_lib.model.errors import Exit
 from ci_lib.model.events import Note
 from ci_lib.model.nodes import Node, NodeError, global_pid
-from ci_lib.supervisor.nodes import messages
-from ci_lib.supervisor.nodes.connection import Connection
-from ci_lib.supervisor.nodes.messages import Answer, Clock, Facts, Lost, Order, ReadClock
+from ci_lib.nodes.supervisor import messages
+from ci_lib.nodes.supervisor.connection import Connection
+from ci_lib.nodes.supervisor.messages import Answer, Clock, Facts, Lost, Order, ReadClock
 
 T = TypeVar("T")
 _FIRST_READINGS, _READINGS_KEPT = 8, 32

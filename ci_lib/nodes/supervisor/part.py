@@ -16,9 +16,7 @@ from ci_lib.model.ipc import gang_files
 from ci_lib.model.ipc.protocol import Exited, Message, Task
 from ci_lib.model.slugs import slug
 from ci_lib.model.text import headline
-from ci_lib.supervisor.gangs.gang import Gang
-from ci_lib.supervisor.gangs.workers import Inbox, Worker
-from ci_lib.supervisor.nodes.messages import (
+from ci_lib.nodes.supervisor.messages import (
     Calls,
     DeviceLog,
     FromRank,
@@ -28,7 +26,9 @@ from ci_lib.supervisor.nodes.messages import (
     Processes,
     Stack,
 )
-from ci_lib.supervisor.nodes.peer import Peer
+from ci_lib.nodes.supervisor.peer import Peer
+from ci_lib.supervisor.gangs.gang import Gang
+from ci_lib.supervisor.gangs.workers import Inbox, Worker
 
 
 class RemoteWorker(Worker):

@@ -12,16 +12,17 @@ from ci_lib.model.events import Event
 from ci_lib.model.hardware.devices import Machine
 from ci_lib.model.ipc.protocol import Test
 from ci_lib.model.nodes import NodeError, Nodes
-from ci_lib.model.scheduling.batches import Batch, Style
+from ci_lib.model.scheduling.batches import Style
 from ci_lib.model.suite import JobSpec
-from ci_lib.supervisor.context import JobContext
-from ci_lib.supervisor.discovery import Discovery
+from ci_lib.nodes.supervisor import facts
+from ci_lib.nodes.supervisor.connection import until
+from ci_lib.nodes.supervisor.messages import DescribeTests, EndJob, Facts, Prepare
+from ci_lib.nodes.supervisor.peer import Peer
+from ci_lib.nodes.supervisor.spanning_gang import SpanningGang
+from ci_lib.supervisor.collect import Found
 from ci_lib.supervisor.gangs.gang import Gang, Lease
-from ci_lib.supervisor.nodes import facts
-from ci_lib.supervisor.nodes.connection import until
-from ci_lib.supervisor.nodes.messages import DescribeTests, EndJob, Facts, Prepare
-from ci_lib.supervisor.nodes.peer import Peer
-from ci_lib.supervisor.nodes.spanning_gang import SpanningGang
+from ci_lib.supervisor.job import Job
+from ci_lib.supervisor.rules.units import Unit
 
 _VERDICT_SECONDS = 5.0  # for the test that was running on a lost node to be judged
 
@@ -50,18 +51,17 @@ class Peers:
             peer.read_clock()
         self._compare(facts.of_machine(machine, self._spec.suite), answers)
 
-    async def compare_tests(self, job: JobContext, found: Discovery) -> None:
+    async def compare_tests(self, found: Found) -> None:
+        job = found.job
         answers = await self._all([peer.ask(DescribeTests()) for peer in self._peers])
-        self._compare(facts.of_tests(job, found), answers)
+        self._compare(facts.of_tests(found), answers)
         if job.collection.xdist_workers:
             raise UsageError("--dist=each starts its workers on one node. Use --launch torchrun instead.")
         if job.collection.coverage:
             job.warn("coverage is reported for node 0 alone")
 
-    async def gang_for_batch(
-        self, job: JobContext, lease: Lease, label: str, batch: Batch, is_whole: bool
-    ) -> Gang:
-        first = batch[0]
+    async def gang_for_unit(self, job: Job, lease: Lease, unit: Unit) -> Gang:
+        batch, first = unit.cases, unit.cases[0]
         if first.style is Style.COMMAND:
             order = Prepare(command=job.suite.commands.index(first.id))
         else:
@@ -73,11 +73,11 @@ class Peers:
                 known.get(firsts[file]) or Test(firsts[file], file, ranks, reuse=first.style is Style.REUSED)
                 for file in files
             )
-            order = Prepare(job.ignored, tests, is_whole=is_whole, why_cold=first.why_cold)
-        return await self._gang(job, lease, label, order, first.processes)
+            order = Prepare(job.ignored, tests, is_whole=unit.collects_all_files, why_cold=first.why_cold)
+        return await self._gang(job, lease, unit.label, order, first.processes)
 
     async def gang_for_collection(
-        self, job: JobContext, lease: Lease, label: str, files: Sequence[str], is_first: bool
+        self, job: Job, lease: Lease, label: str, files: Sequence[str], is_first: bool
     ) -> Gang:
         order = Prepare(job.ignored, files=tuple(files), is_first=is_first)
         return await self._gang(job, lease, label, order, job.suite.world_size)
@@ -90,7 +90,7 @@ class Peers:
             peer.connection.send(EndJob())
             peer.connection.flush()
 
-    async def _gang(self, job: JobContext, lease: Lease, label: str, order: Prepare, size: int) -> Gang:
+    async def _gang(self, job: Job, lease: Lease, label: str, order: Prepare, size: int) -> Gang:
         peers = self._peers[: size - 1]
         prepared = await self._all([peer.ask(order) for peer in peers])
         return SpanningGang(job, lease, label, size, dict(zip(peers, prepared)), self.check)

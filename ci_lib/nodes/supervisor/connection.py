@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from ci_lib.model.ipc.codec import Codec, replacing_folder
 from ci_lib.model.secrets import Secrets
-from ci_lib.supervisor.nodes import messages
+from ci_lib.nodes.supervisor import messages
 
 
 class Connection(asyncio.Protocol):

@@ -10,18 +10,18 @@ from ci_lib.linux.processes import Process
 from ci_lib.model.ipc.protocol import Session, Task
 from ci_lib.model.nodes import Layout, ranks_of, split_pid
 from ci_lib.model.results.records import RankResult, Verdict
-from ci_lib.supervisor.context import JobContext
+from ci_lib.nodes.supervisor.messages import AskAboutWaits, EndGang, Look, Looked, Prepared, Start
+from ci_lib.nodes.supervisor.part import Part, RemoteWorker
+from ci_lib.nodes.supervisor.peer import Peer
 from ci_lib.supervisor.gangs.gang import Gang, Lease
 from ci_lib.supervisor.gangs.workers import Worker
-from ci_lib.supervisor.nodes.messages import AskAboutWaits, EndGang, Look, Looked, Prepared, Start
-from ci_lib.supervisor.nodes.part import Part, RemoteWorker
-from ci_lib.supervisor.nodes.peer import Peer
+from ci_lib.supervisor.job import Job
 
 
 class SpanningGang(Gang):
     def __init__(
         self,
-        job: JobContext,
+        job: Job,
         lease: Lease,
         label: str,
         size: int,

@@ -1,0 +1,124 @@
+"""The life of a gang that runs one file as `python FILE`. Its tests become known only when the file starts them."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from dataclasses import replace
+
+from ci_lib.imports import sources
+from ci_lib.judging.joint_verdict import joint_verdict
+from ci_lib.model.ipc.protocol import Collection, Test
+from ci_lib.model.results import verdicts
+from ci_lib.model.results.records import Fate, Verdict
+from ci_lib.model.scheduling.batches import is_within, resolve_case
+from ci_lib.model.suite import JobSpec
+from ci_lib.supervisor.gangs.judging import judge
+from ci_lib.supervisor.gangs.supervision import Supervision
+from ci_lib.supervisor.gangs.turns import Turns
+from ci_lib.supervisor.rules import reports
+from ci_lib.supervisor.rules.reports import Attempt, GangEnd
+
+_NO_TESTS = 5  # the exit status of pytest, and of `unittest` from Python 3.12
+_NO_MAIN_BLOCK = "defines tests, but `python FILE` starts none of them. Run it without --launch script."
+_IS_MARKED = "a marked test gets its ranks only without --launch script"
+
+
+def find(spec: JobSpec) -> list[Test]:
+    """Return the files that are named, and in each folder those that pytest would collect by default."""
+    files = [file for path in spec.suite.tests for file in sources.test_files(_path_of(path, spec))]
+    return [Test(os.path.relpath(file, spec.root), file) for file in dict.fromkeys(files)]
+
+
+async def run(turns: Turns) -> GangEnd:
+    """Follow the file, which may start several suites, one after another."""
+    worker, has_tests = turns.gang.workers[0], False
+    while True:
+        worker.collection = None
+        verdict = await _run_own_code(turns)
+        if worker.collection is None or verdict.outcome.is_bad:
+            return _ending(turns, verdict, has_tests)
+        has_tests = True
+        _adopt(turns, worker.collection)
+        if turns.pending and turns.pending[0].id in worker.collection.by_id:
+            if (end := await turns.run()) or turns.pending:
+                return end or reports.Unfit()
+        await turns.finish_session()
+
+
+async def _run_own_code(turns: Turns) -> Verdict:
+    gang, script, started = turns.gang, turns.unit.first, time.monotonic()
+    turns.ledger.test = script.id
+    timeout = min(script.timeout, max(round(turns.standings.time_left(script), 1), gang.job.suite.grace))
+    step = Supervision(gang, timeout, turns.ledger, script.expect_deaths, by_exit_code=True)
+    await step.run()
+    seconds = round(time.monotonic() - started, 3)
+    turns.report(reports.TimeSpent(script.file, seconds))
+    return replace(judge(script, step, turns.ledger, gang), seconds=seconds)
+
+
+def _ending(turns: Turns, verdict: Verdict, has_tests: bool) -> GangEnd:
+    script, exit = turns.unit.first, turns.gang.workers[0].exit
+    if turns.void_if_device_was_taken(script, verdict):
+        return reports.Done() if exit else reports.Unfit()
+    if end := turns.failed_warm_start(script, verdict):
+        return end
+    code = exit.code if exit else -1
+    is_told_already = has_tests and (
+        (code == _NO_TESTS and not turns.has_a_pass) or (code > 0 and turns.has_failed)
+    )
+    own: Verdict | None = verdict
+    if not verdict.outcome.is_bad or (is_told_already and not verdict.ranks[0].child):
+        if has_tests:
+            own = None
+        elif _only_defines_tests(sources.read(script.file)):
+            own = verdicts.without_result(script.id, _NO_MAIN_BLOCK)
+    return reports.ScriptEnded(script, own, turns.earlier, tuple(turns.pending))
+
+
+def _only_defines_tests(source: str) -> bool:
+    return "__main__" not in source and bool(re.search(r"^\s*def test", source, re.MULTILINE))
+
+
+def _adopt(turns: Turns, collection: Collection) -> None:
+    """Take on the tests that the file has started, except those that an earlier process of it has."""
+    job, script = turns.gang.job, turns.unit.first
+    named = {test.id for test in collection.tests if _is_named(test.id, script.file, job.spec)}
+    tests = [test for test in collection.tests if test.id in named and turns.is_new(test.id)]
+    problems = [problem for problem in collection.uncollected if turns.is_new(problem.id)]
+    of_problems = [replace(script, id=problem.id) for problem in problems]
+    cases = [
+        replace(resolve_case(test, job.suite), file=script.file, why_cold=script.why_cold, alone=script.alone)
+        for test in tests
+    ]
+    unnamed = (test.id for test in collection.tests if test.id not in named)
+    turns.report(reports.Adopted((*of_problems, *cases), (*collection.left_out, *unnamed), script.id))
+    for problem, case in zip(problems, of_problems):
+        turns.report(Attempt(case, joint_verdict(problem.id, [problem.result])))
+        turns.has_failed |= problem.result.fate is not Fate.SKIPPED
+    for test, case in zip(tests, cases):
+        if case.env != script.env:
+            job.warn(
+                f"under --launch script, an override's `env` applies only if it covers all of {script.id}"
+            )
+        if test.ranks is None:
+            turns.take_on(case)
+        else:
+            turns.report(Attempt(case, verdicts.without_result(case.id, _IS_MARKED)))
+
+
+def _is_named(test: str, file: str, spec: JobSpec) -> bool:
+    """Say whether the suite's paths, and `only`, take the test in."""
+    own = test.partition("::")[2].partition(" (copy ")[0]
+
+    def covers(name: str) -> bool:
+        rest = name.partition("::")[2]
+        return is_within(file, _path_of(name, spec)) and (not rest or is_within(own, rest))
+
+    is_in_suite = any(map(covers, spec.suite.tests)) and not any(map(covers, spec.suite.excluded))
+    return is_in_suite and (not spec.only or any(map(covers, spec.only)))
+
+
+def _path_of(name: str, spec: JobSpec) -> str:
+    return os.path.normpath(os.path.join(spec.root, name.partition("::")[0]))
