@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 REPOSITORY = Path(__file__).resolve().parent.parent
-PATIENCE = 600  # seconds; reached only when something is wrong
+PATIENCE = 300  # seconds; reached only when something is wrong
 PYTHON = os.environ.get("CI_LIB_TEST_PYTHON", sys.executable)  # under test, for `nox -s compat`
 
 

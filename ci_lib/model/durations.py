@@ -13,7 +13,7 @@ _DURATION = re.compile(rf"(?:{_NUMBER} ?h ?)?(?:{_NUMBER} ?m(?:in)? ?)?(?:{_NUMB
 
 
 def parse_duration(text: str) -> float:
-    """Seconds, from `90`, `90s`, `5m` or `1h30m`. Raises UsageError for anything else."""
+    """Return the seconds in `90`, `90s`, `5m` or `1h30m`. Anything else raises UsageError."""
     lower = text.strip().lower()
     # Only a lone number goes without its unit: 1h30 does not mean an hour and 30 seconds.
     found = _DURATION.fullmatch(lower + "s" if re.fullmatch(_NUMBER, lower) else lower)

@@ -35,7 +35,7 @@ class InfrastructureError(CiLibError):
 
 
 def explain(error: OSError) -> str:
-    """For an error in ci-lib's own work."""
+    """Put an error of ci-lib's own work into words."""
     remedies = {
         errno.EMFILE: "Raise the limit on open files, with `ulimit -n`.",
         errno.EAGAIN: "Raise the limit on processes, with `ulimit -u` or in the container.",
@@ -45,7 +45,7 @@ def explain(error: OSError) -> str:
 
 
 def closest(word: str, known: Iterable[str]) -> str | None:
-    """The known word of which `word` is probably a typo or the start. "cache" is not a typo of "grace"."""
+    """Return the known word of which `word` is probably a typo or the start. "cache" is not a typo of "grace"."""
     choices = {choice.lower().lstrip("-"): choice for choice in sorted(known)}
     word = word.lower().lstrip("-")
     longer = [choice for choice in choices if len(word) >= 3 and choice.startswith(word)]
@@ -54,7 +54,7 @@ def closest(word: str, known: Iterable[str]) -> str | None:
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """The sentence that follows a complaint about an unknown `word`."""
+    """Return the sentence that follows a complaint about an unknown `word`."""
     choices = sorted(known)
     if close := closest(word, choices):
         return f"Did you mean {close!r}?"
@@ -62,7 +62,7 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 
 def worst_exit(codes: Iterable[int]) -> int:
-    """The exit code of several jobs. A failed test outranks a fault that a retry might cure."""
+    """Return the exit code of several jobs. A failed test outranks a fault that a retry might cure."""
     order = [Exit.NOTHING_RAN, Exit.PASSED, Exit.INFRASTRUCTURE, Exit.FAILED, Exit.USAGE]
     ranks = {int(code): rank for rank, code in enumerate(order)}
     return max(codes, key=lambda code: ranks.get(code, len(order)), default=Exit.NOTHING_RAN)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """For ci-lib's own processes only, since a test may set the collector as it likes."""
+    """Pause it. This is for ci-lib's own processes only, since a test may set the collector as it likes."""
     gc.disable()
     try:
         yield

@@ -38,7 +38,7 @@ class Option:
 
     @property
     def written(self) -> Any:
-        """The type of its key in a pipeline file."""
+        """Return the type of its key in a pipeline file."""
         return {
             OptionKind.COUNT: Annotated[int, Count(*self.limits, or_axis=self.may_be_axis)],
             OptionKind.COUNT_OR_AUTO: Annotated[int, Count(*self.limits, or_auto=True)],

@@ -26,7 +26,7 @@ def resolve(value: str, environ: Mapping[str, str]) -> str:
 
 
 def as_export(env: Mapping[str, str]) -> str:
-    """A shell command that does the same, for those values that have a reference."""
+    """Return a shell command that does the same, for those values that have a reference."""
     settings = [f"{name}={as_word(value)}" for name, value in env.items() if names_in([value])]
     return f"export {' '.join(settings)}" if settings else ":"
 

@@ -44,14 +44,14 @@ class Secrets:
         return bool(self._values)
 
     def hide(self, record: T) -> T:
-        """Takes a text, or a record with texts at any depth."""
+        """Take a text, or a record with texts at any depth."""
         return _map_texts(self._hide_text, record) if self else record
 
     def hide_bytes(self, data: bytes) -> bytes:
         return os.fsencode(self._hide_text(os.fsdecode(data))) if self else data
 
     def reveal(self, record: T) -> T:
-        """Undoes `hide`, for the ids that an earlier run has written."""
+        """Undo `hide`, for the ids that an earlier run has written."""
         return _map_texts(self._reveal_text, record) if self else record
 
     def _hide_text(self, text: str) -> str:
@@ -81,7 +81,7 @@ def _spellings(value: str) -> list[str]:
 
 
 def _overlap(left: str, right: str) -> int:
-    """Returns the length of the longest end of `left` that begins `right`, or 0 if that is short."""
+    """Return the length of the longest end of `left` that begins `right`, or 0 if that is short."""
     at = max(0, len(left) - len(right)) - 1
     while len(right) >= SHORTEST and (at := left.find(right[:SHORTEST], at + 1)) >= 0:
         if right.startswith(left[at:]):

@@ -7,7 +7,7 @@ import re
 
 
 def slug(text: str, limit: int) -> str:
-    """Letters of any script, digits and `_.+-`, in at most `limit` bytes. Two texts may share one."""
+    """Keep letters of any script, digits and `_.+-`, in at most `limit` bytes. Two texts may get one slug."""
     safe = re.sub(r"[^\w.+-]+", "-", text).strip(".-")
     if safe and len(safe.encode()) <= limit:
         return safe

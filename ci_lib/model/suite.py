@@ -166,7 +166,7 @@ class Suite:
 
     @property
     def world_size(self) -> int:
-        """Of a test that needs ranks, and does not say how many."""
+        """Return the size for a test that needs ranks, and does not say how many."""
         return self.ranks or max(DEFAULT_RANKS, self.nodes)
 
     @property
@@ -175,7 +175,10 @@ class Suite:
 
     @property
     def values_of_env(self) -> list[str]:
-        return [*self.env.values(), *(value for one in self.overrides for value in one.env.values())]
+        return [
+            *self.env.values(),
+            *(value for override in self.overrides for value in override.env.values()),
+        ]
 
 
 OPTIONS = options_of(Suite)

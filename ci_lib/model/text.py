@@ -6,7 +6,7 @@ import signal
 
 
 def clip(text: str, limit: int) -> str:
-    """At most about `limit` characters. Most of them come from the end, where the cause usually is."""
+    """Keep at most about `limit` characters. Most of them come from the end, where the cause usually is."""
     if len(text) <= limit:
         return text
     head = limit // 4
@@ -14,7 +14,7 @@ def clip(text: str, limit: int) -> str:
 
 
 def headline(text: str, limit: int = 400) -> str:
-    """The first line that says something."""
+    """Return the first line that says something."""
     line = text.lstrip()[: limit + 1].partition("\n")[0].rstrip()
     return line if len(line) <= limit else line[:limit] + "..."
 
@@ -27,7 +27,7 @@ def signal_name(number: int) -> str:
 
 
 def ending(code: int) -> str:
-    """An exit status in words. Negative means a signal, as in `subprocess`."""
+    """Put an exit status into words. A negative one means a signal, as in `subprocess`."""
     return f"killed by {signal_name(-code)}" if code < 0 else f"exited with code {code}"
 
 

@@ -30,7 +30,7 @@ class Console:
     """Plain lines. Subclasses change how they are shown, never what they say."""
 
     def __init__(self, job: JobRecord, folder: str, can_fold: bool = False) -> None:
-        """`can_fold`: the log is GitLab's, which has sections that open on a click."""
+        """`can_fold` says that the log is GitLab's, which has sections that open on a click."""
         self._job, self._folder, self._can_fold = job, folder, can_fold
 
     def show(self, event: Event) -> None:
@@ -93,7 +93,7 @@ class Console:
         self.write(f"results: {self._folder}")
 
     def _show_warnings(self) -> None:
-        """Each once, with the tests that gave it. Lost exceptions come first."""
+        """Show each once, with the tests that gave it. Lost exceptions come first."""
         tests: dict[str, list[str]] = {}
         for verdict in self._job.verdicts():
             for warning in verdict.warnings:
@@ -120,7 +120,7 @@ class Console:
         self._print(f"\x1b[0Ksection_end:{mark}\r\x1b[0K")
 
     def close(self) -> None:
-        """Gives the terminal back."""
+        """Give the terminal back."""
 
     def _print(self, text: str, is_error: bool = False) -> None:
         # The journal and the exit code must not depend on anybody reading this.

@@ -20,13 +20,13 @@ _OUR_SUFFIX = re.compile(r" \((exit|session|copy \d+)\)$")
 
 
 def printable(text: str) -> str:
-    """Safe for a terminal and for XML. Colours go; other control characters are spelled out."""
+    """Make a text safe for a terminal and for XML. Colours go, and other control characters are spelled out."""
     text = _COLOUR.sub("", text.replace("\r\n", "\n").replace("\r", "\n"))
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def account(verdict: Verdict, job: JobRecord) -> str:
-    """The cause and its traceback, then every process's fate, then the others' tracebacks and stacks."""
+    """Give the cause and its traceback, then every process's fate, then the others' tracebacks and stacks."""
     parts = [
         verdict.message,
         verdict.calls,
@@ -57,8 +57,9 @@ def account(verdict: Verdict, job: JobRecord) -> str:
 
 
 def where(chips: Sequence[int], host: str, commit: str) -> str:
-    devices = f"chip{'s' * (len(chips) > 1)} {', '.join(map(str, chips))}" if chips else ""
-    return " of ".join(filter(None, (devices, host))) + f", at commit {commit[:12]}" * bool(commit)
+    devices = f"chip{'s' if len(chips) > 1 else ''} {', '.join(map(str, chips))}" if chips else ""
+    place = " of ".join(filter(None, (devices, host)))
+    return f"{place}, at commit {commit[:12]}" if commit else place
 
 
 def _on(result: RankResult) -> str:
@@ -71,7 +72,7 @@ def _identity(result: RankResult) -> tuple[str, ...]:
 
 
 def _is_quoted(result: RankResult, text: str) -> bool:
-    """Whether the text holds this child's traceback, as `mp.spawn`'s exception and the child's output do."""
+    """Say whether the text holds this child's traceback, as `mp.spawn`'s exception and the child's output do."""
     places = _PLACE.findall(result.detail)
     return bool(result.child and places) and places[-1] in text and result.message in text
 
@@ -80,7 +81,7 @@ def _without_shown_tracebacks(output: str, verdict: Verdict) -> str:
     shown = [result for result in verdict.ranks if result.fate is not Fate.LOST_PEER]
     return _TRACEBACK.sub(
         lambda found: (
-            "(the traceback above)" if any(_is_quoted(one, found[0]) for one in shown) else found[0]
+            "(the traceback above)" if any(_is_quoted(text, found[0]) for text in shown) else found[0]
         ),
         output,
     )
@@ -93,7 +94,7 @@ def fate(result: RankResult) -> str:
 
 
 def outputs(verdict: Verdict, folder: str = "") -> str:
-    """What each process printed. `folder` is the job's, which the names of the logs start from."""
+    """Give what each process printed. `folder` is the job's, which the names of the logs start from."""
     return "\n".join(
         f"--- output of {result.who} ({os.path.join(folder, result.log)}) ---\n"
         + _without_shown_tracebacks(result.output, verdict).rstrip()
@@ -103,7 +104,7 @@ def outputs(verdict: Verdict, folder: str = "") -> str:
 
 
 def selector(test: str) -> str:
-    """What runs this case again. Empty for a case that stands for the job, or for a step of it."""
+    """Return the name that runs this case again. A case that stands for the job, or for a step of it, has none."""
     return "" if test.startswith("(") else _OUR_SUFFIX.sub("", test)
 
 
@@ -116,7 +117,7 @@ def rerun_command(verdict: Verdict, job: JobRecord) -> str:
     for word in job.header.rerun:
         if word == "{test}":  # its flag is repeated with it
             flag = words.pop()
-            words += (one for name in tests for one in (flag, name))
+            words += (word for name in tests for word in (flag, name))
         else:
             words += (os.path.join(job.base, name) for name in tests) if word == "{path}" else [word]
     return shlex.join(words)

@@ -27,7 +27,7 @@ class JobScope:
         return not self._searched.isdisjoint(containers(name))
 
     def covers(self, test: str) -> bool:
-        """Whether the job has run this case of another job, or would have if it still existed."""
+        """Say whether the job has run this case of another job, or would have if it still existed."""
         name = selector(test)
         if not name or test in self.tests:
             return test not in self._left_out

@@ -57,7 +57,7 @@ def read_header(path: Path) -> JobStarted:
 
 
 def read_collection(path: Path) -> JobRecord:
-    """Only which tests the job had, which is much quicker than all of it."""
+    """Read only which tests the job had, which is much quicker than reading all of it."""
     with path.open("rb") as file:
         lines = _lines(file)
         job = JobRecord(_header(path, next(lines, b"")))
@@ -68,7 +68,7 @@ def read_collection(path: Path) -> JobRecord:
 
 
 def _lines(file: BinaryIO) -> Iterator[bytes]:
-    """They end with the first one that is too long, of which only the start is given."""
+    """Give the lines, up to the first one that is too long, of which only the start is given."""
     while line := file.readline(_MAX_LINE_BYTES):
         yield line
         if len(line) == _MAX_LINE_BYTES:
@@ -76,7 +76,7 @@ def _lines(file: BinaryIO) -> Iterator[bytes]:
 
 
 def read_jobs(paths: Iterable[Path]) -> Iterator[tuple[Path, JobRecord]]:
-    """Each job with its folder. The ranks of an outside launcher, which write a journal each, are one job."""
+    """Read each job with its folder. The ranks of an outside launcher, which write a journal each, are one job."""
     launched: dict[Path, list[JobRecord]] = {}
     for path in paths:
         job = read(path)

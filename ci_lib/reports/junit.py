@@ -85,7 +85,7 @@ def _document(suites: Sequence[ET.Element]) -> bytes:
 
 
 def names_of(test: str, suite: str) -> tuple[str, str, str | None]:
-    """Classname, name and file, as pytest has them."""
+    """Return the classname, the name and the file, as pytest has them."""
     address, bracket, parameters = test.partition("[")
     file, *scopes = address.split("::")
     if not scopes and (" " in file or not file.endswith(".py")):  # a command, or a step of the job
@@ -117,7 +117,7 @@ def _case(
 
 
 def _history(test: str, job: JobRecord) -> str:
-    """A line for each attempt, if there were several."""
+    """Return a line for each attempt, if there were several."""
     attempts, set_aside = job.attempts.get(test, []), job.set_aside.get(test, [])
     if len(attempts) < 2 and not set_aside:
         return ""
@@ -134,7 +134,7 @@ def _in_brief(attempt: Verdict) -> str:
 
 
 def _add_earlier_attempts(element: ET.Element, last: Verdict, job: JobRecord, limit: int) -> None:
-    """In Surefire's elements, which Jenkins reads."""
+    """Add them in Surefire's elements, which Jenkins reads."""
     earlier = [
         ("rerun", replace(event.attempt, message=f"{event.attempt.message} (set aside, since {event.why})"))
         for event in job.set_aside.get(last.test, [])

@@ -47,7 +47,7 @@ class LiveConsole(Console):
         self._live.stop()
 
     def _display(self) -> rich.console.RenderableType:
-        """Runs in rich's thread, so it works on copies."""
+        """This runs in rich's thread, so it works on copies."""
         failed, total, now = list(self._failed.values()), len(self._job.attempts), time.monotonic()
         progress = f"{len(failed)}/{total}" if total else "starting"
         line = Table.grid(padding=(0, 2))

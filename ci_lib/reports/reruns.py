@@ -25,7 +25,7 @@ from ci_lib.reports.job_scope import JobScope, from_root
 
 @dataclass(frozen=True)
 class Reruns:
-    """Of a journal that stands by itself. Both lists have the oldest first."""
+    """The other journals of one that stands by itself. Both lists have the oldest first."""
 
     header: JobStarted
     earlier: list[Path] = field(default_factory=list)  # of its run or commit, and since replaced
@@ -33,7 +33,7 @@ class Reruns:
 
 
 def find(paths: Iterable[Path]) -> dict[Path, Reruns]:
-    """Every journal that stands by itself. For each job, the one that was written or amended last comes last."""
+    """Find every journal that stands by itself. For each job, the one that was written or amended last comes last."""
     headers = {path: journals.read_header(path) for path in paths}
     jobs: dict[tuple[str, str], list[Path]] = {}
     for path in sorted(headers, key=lambda path: headers[path].started):
@@ -63,14 +63,14 @@ def _of_one_job(paths: Sequence[Path], headers: dict[Path, JobStarted]) -> dict[
                 found[amended] = found.pop(amended)
                 found[amended].later.append(path)
             continue
-        for old in [one for one in standing if not are_siblings(header.shard, headers[one].shard)]:
+        for old in [other for other in standing if not are_siblings(header.shard, headers[other].shard)]:
             standing.remove(old)
             replaced.update((old, *found[old].later))
         standing.append(path)
         found[path] = Reruns(header)
     for path in standing:
-        before = (one for one in paths[: paths.index(path)] if one in replaced)
-        found[path].earlier.extend(one for one in before if _is_same_code(headers[one], headers[path]))
+        before = (other for other in paths[: paths.index(path)] if other in replaced)
+        found[path].earlier.extend(other for other in before if _is_same_code(headers[other], headers[path]))
     return found
 
 
@@ -78,14 +78,14 @@ def _is_same_code(earlier: JobStarted, later: JobStarted) -> bool:
     return earlier.run == later.run or (bool(later.commit) and earlier.commit == later.commit)
 
 
-def are_siblings(one: Shard | None, other: Shard | None) -> bool:
-    return bool(one and other and one.count == other.count and one.index != other.index)
+def are_siblings(first: Shard | None, other: Shard | None) -> bool:
+    return bool(first and other and first.count == other.count and first.index != other.index)
 
 
 def apply(job: JobRecord, folder: Path, reruns: Reruns) -> JobRecord:
-    """`job` has been read from `folder`."""
+    """Add the other journals to `job`, which has been read from `folder`."""
     earlier, later = ([_read(path, folder) for path in paths] for paths in (reruns.earlier, reruns.later))
-    if len({one.base for one in (job, *earlier, *later) if one.attempts}) > 1:
+    if len({other.base for other in (job, *earlier, *later) if other.attempts}) > 1:
         job, earlier, later = _rebased(job), list(map(_rebased, earlier)), list(map(_rebased, later))
     job = _with_earlier_failures(job, [other for other in earlier if other.header.run == job.header.run])
     job = _with_skipped_failures(job, [other for other in earlier if other.header.run != job.header.run])
@@ -97,8 +97,8 @@ def apply(job: JobRecord, folder: Path, reruns: Reruns) -> JobRecord:
 
 def _with_earlier_failures(job: JobRecord, earlier: Sequence[JobRecord]) -> JobRecord:
     history: dict[str, list[Verdict]] = {}
-    for one in earlier:
-        for test, attempts in one.attempts.items():
+    for other in earlier:
+        for test, attempts in other.attempts.items():
             history[test] = _joined(history.get(test, []), attempts, is_same_run=True)
     attempts_now, elsewhere = dict(job.attempts), set(job.elsewhere)
     for test, old in history.items():
@@ -129,8 +129,8 @@ def _with_skipped_failures(job: JobRecord, earlier: Sequence[JobRecord]) -> JobR
 
 
 def _amended(job: JobRecord, part: JobRecord, is_repeated: bool) -> JobRecord:
-    """`is_repeated`: a later part has run the same, and answers for what went wrong outside the tests."""
-    last = {one.test: one for one in part.verdicts() if selector(one.test) or not is_repeated}
+    """Add a partial run. If `is_repeated`, a later one has run the same, and answers for faults outside the tests."""
+    last = {verdict.test: verdict for verdict in part.verdicts() if selector(verdict.test) or not is_repeated}
     news = {test: part.attempts.get(test) or [verdict] for test, verdict in last.items()}
     scope, is_same_run = JobScope(part), part.header.run == job.header.run
     not_passed = {test for test, verdict in last.items() if verdict.outcome is not Outcome.PASSED}
@@ -150,7 +150,7 @@ def _amended(job: JobRecord, part: JobRecord, is_repeated: bool) -> JobRecord:
     }
     if not job.header.shard or job.header.shard.index == 1:  # some shard must take the new tests
         known = {*attempts, *job.elsewhere}
-        attempts |= {test: one for test, one in news.items() if test not in known}
+        attempts |= {test: added for test, added in news.items() if test not in known}
     return replace(
         job,
         attempts=attempts,
@@ -160,14 +160,14 @@ def _amended(job: JobRecord, part: JobRecord, is_repeated: bool) -> JobRecord:
 
 
 def _joined(old: Sequence[Verdict], new: Sequence[Verdict], is_same_run: bool) -> list[Verdict]:
-    """A test's attempts. Within one run, a failure that a pass follows makes the test flaky."""
+    """Join a test's attempts. Within one run, a failure that a pass follows makes the test flaky."""
     if not old or not new:
         return [*old, *new]
     if old[-1].is_own_failure and new[-1].outcome.is_bad and not new[-1].is_own_failure:  # it did not run
         return list(old)
     last = verdicts.after(old[-1], new[-1])
     is_flaky = is_same_run and last.outcome is Outcome.PASSED
-    return [*(one for one in old if one.is_own_failure and is_flaky), *new[:-1], last]
+    return [*(verdict for verdict in old if verdict.is_own_failure and is_flaky), *new[:-1], last]
 
 
 def _repeats(job: JobRecord, earlier: JobRecord) -> bool:
@@ -177,14 +177,14 @@ def _repeats(job: JobRecord, earlier: JobRecord) -> bool:
 
 
 def _read(path: Path, folder: Path) -> JobRecord:
-    """With the paths of its logs starting from `folder`."""
+    """Read a journal, with the paths of its logs starting from `folder`."""
     job, way = journals.read(path), os.path.relpath(path.parent, folder)
 
     def moved(verdict: Verdict) -> Verdict:
         ranks = tuple(replace(rank, log=rank.log and os.path.join(way, rank.log)) for rank in verdict.ranks)
         return replace(verdict, ranks=ranks) if ranks else verdict
 
-    return replace(job, attempts={test: list(map(moved, ones)) for test, ones in job.attempts.items()})
+    return replace(job, attempts={test: list(map(moved, given)) for test, given in job.attempts.items()})
 
 
 def _rebased(job: JobRecord) -> JobRecord:
@@ -194,7 +194,7 @@ def _rebased(job: JobRecord) -> JobRecord:
         earlier = tuple(from_root(test, job.base) for test in verdict.earlier_tests)
         return replace(verdict, test=from_root(verdict.test, job.base), earlier_tests=earlier)
 
-    attempts = {from_root(test, job.base): list(map(rebased, ones)) for test, ones in job.attempts.items()}
+    attempts = {from_root(test, job.base): list(map(rebased, given)) for test, given in job.attempts.items()}
     elsewhere = [from_root(test, job.base) for test in job.elsewhere]
     left_out = job.left_out and {from_root(name, job.base) for name in job.left_out}
     return replace(job, base="", attempts=attempts, elsewhere=elsewhere, left_out=left_out)

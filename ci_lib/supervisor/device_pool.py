@@ -43,7 +43,7 @@ class DevicePool:
 
     @property
     def seconds_to_probe(self) -> float:
-        """Until it is time to see whether busy chips have come free."""
+        """Return the time until the next look at whether busy chips have come free."""
         is_lacking = len(self.chips.usable) < len(self.chips.installed)
         return self._probed + _FRESH_SECONDS - time.monotonic() if is_lacking else math.inf
 
@@ -54,14 +54,14 @@ class DevicePool:
         return tuple((usable if len(usable) >= wanted else self._devices)[:wanted])
 
     def try_take(self, count: int, test: str) -> HeldDevices | None:
-        """Its holder must call `until_free` before each gang."""
+        """Lease devices if enough are free. Their holder must call `until_free` before each gang."""
         if not self._devices:
             return HeldDevices(self, ChipLease())
         lease = self.chips.try_take(holders.this_run(self._suite.name, self.secrets.hide(test), count))
         return HeldDevices(self, lease) if lease else None
 
     async def wait_for_busy_chips(self) -> None:
-        """Waits for the chips that a killed run has left busy, so that the job knows how many it can have."""
+        """Wait for the chips that a killed run has left busy, so that the job knows how many it can have."""
         for pause in self.pauses:
             if not self.chips.lingering():
                 return
@@ -70,7 +70,7 @@ class DevicePool:
         self.chips.write_off()
 
     async def attempt(self, count: int, test: str) -> HeldDevices | None:
-        """Returns free devices, or else waits for a moment."""
+        """Return free devices, or else wait for a moment."""
         held = self.try_take(count, test)
         if held and await held.until_free():
             return held
@@ -78,7 +78,7 @@ class DevicePool:
         return None
 
     async def wait(self, count: int) -> None:
-        """For a moment. Raises InfrastructureError once the waits add up to the suite's `device_wait`."""
+        """Wait for a moment. Once the waits add up to the suite's `device_wait`, raise InfrastructureError."""
         now, patience = time.monotonic(), self._suite.device_wait
         self._wait, step = scheduling.keep_waiting(self._wait, patience, now)
         if step.gives_up:
@@ -94,7 +94,7 @@ class DevicePool:
         self._wait = None
 
     async def probe(self, unless_within: float = _FRESH_SECONDS) -> bool:
-        """Says whether a probe has ended since the call."""
+        """Ask the vendor's tool, unless it has answered lately. Say whether a probe has ended since the call."""
         asked, before = time.monotonic(), self._probed
         if before > asked - unless_within:
             return False
@@ -120,7 +120,7 @@ class HeldDevices:
         self._lease.show(self._pool.secrets.hide(test))
 
     async def until_free(self) -> bool:
-        """If they do not come free, the lease has ended."""
+        """Wait until the devices are free, and say whether they are. If not, the lease has ended."""
         pool = self._pool
         if not self.devices:
             return True
@@ -144,12 +144,15 @@ class HeldDevices:
         return () if self._pool.hopeless.issuperset(self.devices) else tuple(self._pauses)
 
     def follows_a_kill(self, seconds_ago: float) -> bool:
-        """Whether a process had been killed on one of the devices shortly before that time."""
+        """Say whether a process had been killed on one of the devices shortly before that time."""
         since = time.monotonic() - seconds_ago - _LINGER_SECONDS
         return any(self._pool.abandoned_at.get(device, -math.inf) > since for device in self.devices)
 
     def may_start_again(self, what: str, why: str, waited: float) -> bool:
-        """After a device has refused a process for `waited` seconds. If so, `until_free` pauses first."""
+        """Say whether to try again after a device has refused a process for `waited` seconds.
+
+        If so, `until_free` pauses first.
+        """
         pool = self._pool
         if waited >= sum(self.pauses):
             pool.hopeless.update(self.devices)

@@ -31,7 +31,7 @@ _MAX_THREADS = 8
 
 
 def usable_cores() -> int:
-    """Within the container's quota, which is often far below what it can see."""
+    """Count the cores within the container's quota, which is often far below what it can see."""
     cores = len(os.sched_getaffinity(0))
     for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         try:
@@ -44,7 +44,7 @@ def usable_cores() -> int:
 
 
 def stated(spec: JobSpec) -> dict[str, str]:
-    """What the pipeline sets alike for every process. The values may hold references."""
+    """Return what the pipeline sets alike for every process. The values may hold references."""
     axes = spec.cell.axes if spec.cell else {}
     own_axes = {name: value for name, value in axes.items() if name not in CLAIMED_AXES}
     return {**{k: v for k, v in spec.suite.env.items() if not _PLACEHOLDER.search(v)}, **own_axes}
@@ -96,21 +96,26 @@ def with_our_path(env: Mapping[str, str], root: str) -> dict[str, str]:
 
 
 def for_machine(spec: JobSpec, env: Mapping[str, str], machine: Machine) -> dict[str, str]:
-    """What is added to `for_job`'s once the devices are known."""
+    """Return what is added to `for_job`'s once the devices are known."""
     devices = len(machine.devices)
     unnamed_cell = f"{machine.backend}-{machine.devices[0].name if devices else 'cpu'}"
     # Without devices the scheduler starts as many ranks as there are cores.
     threads = max(1, min(usable_cores() // devices, _MAX_THREADS)) if devices else 1
-    installed = (one for one in FAMILIES if any(plugin in machine.versions for plugin in one.plugins))
+    installed = (
+        family for family in FAMILIES if any(plugin in machine.versions for plugin in family.plugins)
+    )
     return {
-        **{name: env.get(name, value) for one in installed for name, value in one.plugin_env.items()},
+        **{name: env.get(name, value) for family in installed for name, value in family.plugin_env.items()},
         "OMP_NUM_THREADS": env.get("OMP_NUM_THREADS", str(threads)),
         CELL_VARIABLE: spec.cell.id if spec.cell else unnamed_cell,
     }
 
 
 def for_rank(rank: int | None, size: int, layout: Layout) -> dict[str, str]:
-    """What torchrun sets. A test that starts its own ranks gets only a port, unless the caller has named one."""
+    """Return what torchrun sets.
+
+    A test that starts its own ranks gets only a port, unless the caller has named one.
+    """
     if rank is None:
         return {} if "MASTER_PORT" in os.environ else {"MASTER_PORT": str(layout.ports.master)}
     node = layout.node_of(rank, size)
@@ -152,7 +157,7 @@ def from_templates(
 
 
 def late_variables(suite: Suite, is_ranked: bool) -> tuple[str, ...]:
-    """The names that differ from rank to rank, or from gang to gang."""
+    """Name the variables that differ from rank to rank, or from gang to gang."""
     layout = Layout((0,))
     keeps_address = suite.nodes == 1 and os.environ.get("MASTER_ADDR", LOOPBACK) == LOOPBACK
     launcher = for_rank(0 if is_ranked else None, 1, layout)

@@ -12,11 +12,13 @@ from ci_lib.supervisor.job import Job
 
 
 def of_python(job: Job) -> None:
-    _report(job, patch_table.check([one for one in patch_table.TABLE if one.is_standard]))
+    _report(
+        job, patch_table.check([dependency for dependency in patch_table.TABLE if dependency.is_standard])
+    )
 
 
 def of_workers(job: Job) -> None:
-    """They check torch and pytest, which this process never imports."""
+    """Report what the workers have found. They check torch and pytest, which this process never imports."""
     with contextlib.suppress(FileNotFoundError), open(complaints_file(str(job.scratch))) as file:
         _report(job, [json.loads(line) for line in file if line.endswith("\n")])
 

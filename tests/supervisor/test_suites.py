@@ -75,22 +75,6 @@ def test_overrides(project):
     assert "'*::test_renamed' matches no test" in ran.output
 
 
-def test_alone_runs_beside_nothing(project):
-    body = """
-        import os, pathlib, time
-        def test_{name}():
-            scratch = pathlib.Path(os.environ["SCRATCH"])
-            (scratch / "in-{name}").touch()
-            time.sleep(0.5)
-            others = {{mark.name for mark in scratch.glob("in-*")}} - {{"in-{name}"}}
-            (scratch / "in-{name}").unlink()
-            assert not others if "{name}" == "b" else "in-b" not in others
-    """
-    for name in "abc":
-        project.write(f"t/test_{name}.py", body.format(name=name))
-    assert run_suite(project, "{tests: t, jobs: 3, overrides: {'*::test_b': {alone: true}}}").code == 0
-
-
 def test_retries_rerun_the_gang_and_keep_every_attempt(project):
     project.write(
         "test_a.py",

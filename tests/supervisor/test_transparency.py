@@ -5,6 +5,8 @@ import subprocess
 
 import pytest
 
+from ci_lib.model.results.records import Outcome
+from ci_lib.reports import journals
 from tests.support import PATIENCE, PYTHON, missing
 
 MULTIPROCESSING = """
@@ -13,12 +15,15 @@ MULTIPROCESSING = """
 """
 LEFT_OUT = (
     "ScandirThreadingTest",  # a race that can crash CPython 3.14 under plain pytest too
-    "test_empty_env",  # finds the variables through which a Python child is watched
-    "test_stderr_flush",  # lets a child die, and never looks
-    "test_pass_fds_redirected",  # finds the descriptor through which ci-lib asks for a stack
     "WithThreads",  # these two repeat the tests of `multiprocessing`, and start no processes of their own
     "WithManager",
 )
+# These pass under plain pytest, and may notice ci-lib. Each must fail for its known reason, or not at all.
+NOTICE_US = {
+    "test_empty_env": "CI_LIB_GANG",  # finds the variables through which a Python child is watched
+    "test_stderr_flush": "ZeroDivisionError",  # lets a child die, and never looks
+    "test_pass_fds_redirected": "Items in the",  # finds the descriptor through which ci-lib asks for a stack
+}
 
 
 @pytest.mark.compat
@@ -34,13 +39,27 @@ def test_cpythons_tests_pass(project):
     ran = project.finish(
         project.start("test", ".", "--python", PYTHON, "--jobs", "4", "--", "-k", choice), 1800
     )
-    assert ran.output.count("PASS ") > 500
+    [journal] = project.folder.glob("ci-results/*/*/journal.jsonl")
+    verdicts = journals.read(journal).verdicts()
+    assert sum(verdict.outcome is Outcome.PASSED for verdict in verdicts) > 500
+    failures = [verdict for verdict in verdicts if verdict.outcome.is_bad]
+    assert ran.code == bool(failures)
+    assert len(failures) < 60
+    for failure in failures:
+        if reason := NOTICE_US.get(failure.test.rpartition("::")[2]):
+            assert any(reason in rank.raised for rank in failure.ranks), failure.message
+        else:
+            assert fails_alike_under_pytest(project, failure), f"{failure.test}: {failure.message}"
 
-    # CPython's tests are written for its own runner and build, so a few fail under plain pytest too.
-    failed = sorted(set(re.findall(r"^(?:FAIL|ERROR) +[\d.]+s  (.*)$", ran.output, re.MULTILINE)))
-    assert ran.code == bool(failed)
-    assert len(failed) < 60
-    for test in failed:
-        command = [PYTHON, "-m", "pytest", "-q", test]
-        plain = subprocess.run(command, cwd=project.folder, env=project.env, timeout=PATIENCE, check=False)
-        assert plain.returncode == 1 or plain.returncode < 0, f"{test} fails only under ci-lib"
+
+def fails_alike_under_pytest(project, failure):
+    """CPython's tests are written for its own runner and build, so a few fail under plain pytest too."""
+    command = [PYTHON, "-m", "pytest", "-q", failure.test]
+    plain = subprocess.run(
+        command, cwd=project.folder, env=project.env, timeout=PATIENCE, capture_output=True, check=False
+    )
+    if plain.returncode < 0:
+        return failure.signal == -plain.returncode
+    theirs = set(re.findall(r"^E +([\w.]+)", plain.stdout.decode(errors="replace"), re.MULTILINE))
+    ours = {word for rank in failure.ranks for word in re.findall(r"[\w.]+", rank.raised)}
+    return plain.returncode == 1 and not theirs.isdisjoint(ours)

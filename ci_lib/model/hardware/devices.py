@@ -16,7 +16,7 @@ class Device:
 
     @property
     def number(self) -> int:
-        """The same inside a container and outside."""
+        """Return the number that is the same inside a container and outside."""
         return self.id if self.physical_id is None else self.physical_id
 
 

@@ -14,7 +14,7 @@ _ASSIGNMENTS = r"(?:(?:export|env|exec|then|do|else)\s+|\w+=[^\s;&|]*\s+)*"
 
 
 def confine(mask: str | None, lease: Sequence[int]) -> tuple[str, int]:
-    """The mask to give the runtime; and if the test's goes beyond the lease, how many devices it needs."""
+    """Return the mask to give the runtime and, if the test's goes beyond the lease, how many devices it needs."""
     if mask is None:
         return ",".join(map(str, lease)), 0
     spare = iter(number for number in lease if number >= len(lease))
@@ -34,7 +34,7 @@ def confine(mask: str | None, lease: Sequence[int]) -> tuple[str, int]:
 
 
 def in_shell_line(line: str, name: str, replace: Callable[[str], str]) -> str:
-    """Puts `replace(mask)` for each assignment to the variable with which a command starts."""
+    """Put `replace(mask)` for each assignment to the variable with which a command starts."""
     pattern = rf"""((?:^|[;&|({{\n])\s*{_ASSIGNMENTS}){name}=(['"]?)(\d[\d,]*)\2(?=[\s;&|)]|$)"""
     quoted = [found.span() for found in re.finditer(r"""'[^']*'|"(?:\\.|[^"\\])*\"""", line)]
 

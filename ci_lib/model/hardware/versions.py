@@ -55,12 +55,12 @@ def is_cann(component: str) -> bool:
 
 
 def cann_module(name: str) -> str:
-    """The component for one of CANN's modules, which Huawei writes in either case and with - or _."""
+    """Name the component for one of CANN's modules, which Huawei writes in either case and with - or _."""
     return "cann." + name.lower().replace("-", "_")
 
 
 def spell(component: str, text: str) -> str:
-    """`text` in its maker's spelling. No digit is added or dropped. Raises UsageError if malformed."""
+    """Return `text` in its maker's spelling, with no digit added or dropped. A malformed one raises UsageError."""
     sort_key(component, text)
     lower = text.strip().lower()
     if is_cann(component):
@@ -70,7 +70,10 @@ def spell(component: str, text: str) -> str:
 
 @cache
 def sort_key(component: str, text: str) -> Key:
-    """Sorts in release order. A line sorts ahead of its releases. Raises UsageError if malformed."""
+    """Return a key for the order of release, with a line ahead of its releases.
+
+    A malformed text raises UsageError.
+    """
     lower = text.strip().lower()
     if component == "torch":
         lower = re.sub(r"\.post\d+$", "", lower)  # a packager's build number: conda has 2.3.1.post100
@@ -90,18 +93,18 @@ def is_version(component: str, text: str) -> bool:
 
 
 def agrees(component: str, claimed: str, found: str) -> bool:
-    """Whether `found` is the release that `claimed` names, or belongs to the line that it names."""
+    """Say whether `found` is the release that `claimed` names, or belongs to the line that it names."""
     claim = sort_key(component, claimed)
     return is_version(component, found) and sort_key(component, found)[: len(claim)] == claim
 
 
 def check_range(component: str, wanted: str) -> None:
-    """Raises UsageError if `wanted` is not a range such as ">=8.3.RC1,<9"."""
+    """Raise UsageError if `wanted` is not a range such as ">=8.3.RC1,<9"."""
     _clauses(component, wanted)
 
 
 def satisfies(component: str, found: str, wanted: str) -> bool:
-    """Whether `found` is in the range. If it is a line, a bound inside that line does not exclude it."""
+    """Say whether `found` is in the range. If it is a line, a bound inside that line does not exclude it."""
     clauses = _clauses(component, wanted)
     if not is_version(component, found):
         return False

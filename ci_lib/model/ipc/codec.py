@@ -25,7 +25,7 @@ class Codec(Generic[T]):
         self._classes = {cls.__name__: cls for cls in typing.get_args(union) or (union,)}
 
     def prepare(self) -> None:
-        """Reads the annotations now, so that forked processes need not each do it."""
+        """Read the annotations now, so that forked processes need not each do it."""
         for cls in self._classes.values():
             _reader(cls)
             _defaults(cls)
@@ -35,7 +35,7 @@ class Codec(Generic[T]):
         return json.dumps(tagged, separators=(",", ":")).encode() + b"\n"
 
     def decode(self, line: bytes) -> T:
-        """Raises ValueError for a line that is torn or is none of ours."""
+        """Raise ValueError for a line that is torn or is none of ours."""
         try:
             plain = json.loads(line)
             return typing.cast(T, from_plain(self._classes[plain["type"]], plain))
@@ -44,7 +44,7 @@ class Codec(Generic[T]):
 
 
 def replacing_folder(old: str, new: str) -> Callable[[bytes], bytes]:
-    """For encoded records from a place where the same files are in another folder."""
+    """Rewrite encoded records that come from a place where the same files are in another folder."""
     old_text, new_text = (json.dumps(f"{folder}/")[1:-1].encode() for folder in (old, new))
     pattern = re.compile(rb"(?:(?<![\w/.+-])|(?<=\\n))" + re.escape(old_text))
     is_needed = old != new and "/" not in (old, new)

@@ -28,7 +28,7 @@ def ledger_file(gang: str) -> str:
 
 
 def programs_file(gang: str) -> str:
-    """The ledger's entries about subprocesses that have done nothing to be judged."""
+    """This file has the ledger's entries about subprocesses that have done nothing to be judged."""
     return f"{gang}/programs"
 
 
@@ -38,22 +38,22 @@ def intact_file(gang: str) -> str:
 
 
 def finished_tests_file(gang: str, pid: int) -> str:
-    """Of a rank of torch's continuous harness."""
+    """This file lists the tests that a rank of torch's continuous harness has finished."""
     return f"{gang}/finished.{pid}"
 
 
 def build_locks_file(gang: str) -> str:
-    """Lists the locks that its processes have taken to build torch extensions."""
+    """This file lists the locks that the gang's processes have taken to build torch extensions."""
     return f"{gang}/build-locks"
 
 
 def worlds_file(gang: str) -> str:
-    """Lists the logs in which its ranks record their collectives."""
+    """This file lists the logs in which the gang's ranks record their collectives."""
     return f"{gang}/worlds"
 
 
 def ignore_collectives_file(gang: str) -> str:
-    """If it exists, they record none."""
+    """If this file exists, the gang's ranks record no collectives."""
     return f"{gang}/ignore-collectives"
 
 
@@ -67,12 +67,12 @@ def import_log_file(gang: str) -> str:
 
 
 def learned_file(gang: str) -> str:
-    """What the job knows of imports. Without this file, the gang's children start cold."""
+    """This file has what the job knows of imports. Without it, the gang's children start cold."""
     return f"{gang}/learned"
 
 
 def shared_ports_file(gang: str) -> str:
-    """Lists the fixed ports that were moved because another gang uses them."""
+    """This file lists the fixed ports that were moved because another gang uses them."""
     return f"{gang}/shared-ports"
 
 
@@ -91,6 +91,6 @@ def waits_for_ports_file(gang: str) -> str:
 
 
 def complaints_file(gang: str) -> str:
-    """Patches that could not be made. It is one for the whole job, whose folder holds the numbered gangs."""
+    """This file lists the patches that could not be made. It is in the job's folder, above the numbered gangs."""
     job, _, name = gang.rpartition("/")
     return f"{job if name.isdecimal() else gang}/complaints"

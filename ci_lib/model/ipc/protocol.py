@@ -168,7 +168,7 @@ class Collection:
 
 @dataclass(frozen=True)
 class Fork:
-    """Comes with the new process's end of its channel."""
+    """Start a process. The new process's end of its channel comes with this message."""
 
     serial: int
     task: Task
@@ -283,7 +283,10 @@ class Collecting:
 
 @dataclass(frozen=True)
 class Raising:
-    """Sent before pytest formats a traceback, which can take minutes. A plugin may yet change the outcome."""
+    """A test has raised.
+
+    This comes before pytest formats the traceback, which can take minutes. A plugin may yet change the outcome.
+    """
 
     result: Optional[RankResult] = None  # None: it has not become a failure
     may_be_expected: bool = False
@@ -300,7 +303,7 @@ class Discarded:
 
 @dataclass(frozen=True)
 class Failing:
-    """Sent at once, since the teardown that comes before `Finished` may hang."""
+    """A test has failed. This is sent at once, since the teardown that comes before `Finished` may hang."""
 
     result: RankResult
 

@@ -79,12 +79,12 @@ class JobRecord:
 
     @property
     def is_partial(self) -> bool:
-        """Its caller asked for only some of the suite's tests, and others may exist."""
+        """Say whether its caller asked for only some of the suite's tests, while others may exist."""
         return self.header.only is not None and self.left_out != set()
 
     @property
     def platform(self) -> str:
-        """What it ran on, in words that never let a stand-in pass for the real thing."""
+        """Say what it ran on, in words that never let a stand-in pass for the real thing."""
         machine = self.machine
         if machine is None:
             return ""
@@ -97,7 +97,7 @@ class JobRecord:
         return self.faults or ([_CUT_SHORT] if self.seconds is None else [])
 
     def verdicts(self) -> list[Verdict]:
-        """The last word on every test. A missing result is an error, and so is a fault of the job."""
+        """Return the last word on every test. A missing result is an error, and so is a fault of the job."""
         faults = self.all_faults()
         why = headline(faults[0].message) if faults else "ci-lib got no result for it"
         verdicts, missing = [], False
@@ -134,12 +134,12 @@ class JobRecord:
         return int(Exit.PASSED) if self.is_listing and code == Exit.NOTHING_RAN else code
 
     def summary(self) -> str:
-        """By last outcome, in which a flaky test counts as passed too."""
+        """Count the tests by their last outcome. A flaky test counts as passed too."""
         flaky = sum(map(self.is_flaky, self.attempts))
         return ", ".join([*_counts(self.verdicts()), *([f"{flaky} flaky"] if flaky else [])])
 
     def tally(self) -> str:
-        """Its numbers add up to the tests that were collected. What went wrong outside them follows."""
+        """Count each collected test once, and then what went wrong outside the tests."""
         verdicts = self.verdicts()
         outside = [v for v in verdicts if v.test == JOB_CASE or v.phase in (Phase.SESSION_END, Phase.EXIT)]
         if not outside and not any(map(self.is_flaky, self.attempts)):

@@ -64,7 +64,7 @@ class Phase(Enum):
 
     @property
     def prefix(self) -> str:
-        """For a message. Within a test, the traceback shows the phase."""
+        """Return the start of a message. Within a test there is none, since the traceback shows the phase."""
         return "" if self in (Phase.SETUP, Phase.TEST, Phase.TEARDOWN) else f"{self.value}: "
 
 
@@ -92,7 +92,7 @@ class RankResult:
 
     @property
     def raised(self) -> str:
-        """Its exceptions' whole texts, without the source code and the values that a traceback quotes."""
+        """Return its exceptions' whole texts, without the source code and the values that a traceback quotes."""
         lines = self.detail.splitlines()
         marked = [line for line in lines if line.startswith("E ")]  # by pytest
         return "\n".join([self.message, *(marked or (line for line in lines if not line.startswith(" ")))])
@@ -144,12 +144,12 @@ class Verdict:
 
     @property
     def is_own_failure(self) -> bool:
-        """The test ran and failed, and the machine is not to blame."""
+        """Say whether the test ran and failed, and the machine is not to blame."""
         return self.outcome.is_bad and not self.infrastructure and self.kind is not FailureKind.NO_RESULT
 
     @property
     def cause(self) -> str:
-        """The message without the rank, so that one fault reads alike on whichever rank it strikes."""
+        """Return the message without the rank, so that one fault reads alike on whichever rank it strikes."""
         first = self.ranks[0] if self.ranks else None
         if first and first.rank is not None and first.message and self.kind not in _BETWEEN_RANKS:
             return self.phase.prefix + first.message

@@ -25,7 +25,7 @@ def skipped(test: str, reason: str) -> Verdict:
 
 
 def unchanged(earlier: Verdict, run: str, seconds: float) -> Verdict:
-    """For a test that does not run, since nothing that it depends on has changed."""
+    """Skip a test, since nothing that it depends on has changed."""
     if earlier.outcome is Outcome.SKIPPED:
         return replace(skipped(earlier.test, f"{earlier.message} (as in run {run})"), saved=seconds)
     what = "passed" if earlier.outcome is Outcome.PASSED else "failed as expected"
@@ -40,7 +40,7 @@ def expected_failure(test: str, ranks: Sequence[RankResult]) -> Verdict:
 
 
 def excused(verdict: Verdict, reason: str) -> Verdict:
-    """For a test that an override expects to fail. As under pytest, that covers no crash and no timeout."""
+    """Excuse a failure that an override expects. As under pytest, that covers no crash and no timeout."""
     if not verdict.outcome.is_bad or verdict.infrastructure or not verdict.ranks:
         return verdict
     if verdict.outcome is Outcome.ERROR and verdict.kind is not FailureKind.RAISED:
@@ -58,7 +58,10 @@ def excused(verdict: Verdict, reason: str) -> Verdict:
 
 
 def quarantined(verdict: Verdict, why: str) -> Verdict:
-    """Unlike `xfail`, it covers a crash and a timeout too, and keeps the evidence."""
+    """Excuse a failure in quarantine.
+
+    Unlike `xfail`, that covers a crash and a timeout too, and keeps the evidence.
+    """
     if not verdict.is_own_failure:
         return replace(verdict, quarantine=why)
     message, kind = f"quarantined {why}: {verdict.message}", verdict.kind or FailureKind.RAISED
@@ -76,7 +79,7 @@ def repeated(verdict: Verdict, runs: int, failures: int) -> Verdict:
 
 
 def without_result(test: str, why: str, infrastructure: bool = False) -> Verdict:
-    """A test that should have run, and gave no result."""
+    """Fail a test that should have run, and gave no result."""
     return Verdict(test, Outcome.ERROR, why, infrastructure=infrastructure, kind=FailureKind.NO_RESULT)
 
 
@@ -105,12 +108,12 @@ def failure(
 
 
 def in_phase(phase: Phase, verdict: Verdict, test: str | None = None) -> Verdict:
-    """A failure that happened outside the test itself, perhaps given to another test."""
+    """Mark a failure as one from outside the test itself, and perhaps give it to another test."""
     return replace(verdict, test=test or verdict.test, phase=phase, message=phase.prefix + verdict.message)
 
 
 def due_to(child: RankResult, verdict: Verdict) -> Verdict:
-    """A failure that tells of a child's, in words of its own that follow unless they only repeat it."""
+    """Put a child's failure first. The test's own words follow, unless they only repeat the child's."""
     own = verdict.ranks[0]
     is_echo = child.message in own.raised or "ProcessExitedException" in own.message
     message = f"{child.who}: {child.message}" + ("" if is_echo else f"; then {verdict.message}")
@@ -118,7 +121,7 @@ def due_to(child: RankResult, verdict: Verdict) -> Verdict:
 
 
 def led_by(cause: RankResult, verdict: Verdict) -> Verdict:
-    """A failure that follows from `cause`. Its message stays if it is that very exception's."""
+    """Put `cause` ahead of the failure that follows from it. The message stays if it is that very exception's."""
     message = f"{cause.who}: {cause.message}"
     if verdict.message in (message, cause.message):
         return verdict
@@ -143,7 +146,10 @@ def with_properties(verdict: Verdict, by_rank: Mapping[int, Mapping[str, str]]) 
 
 
 def on_reused_ranks(verdict: Verdict, earlier: Sequence[str]) -> Verdict:
-    """What `earlier` tests have left in the processes may be the cause. Very many are recorded as their files."""
+    """Name the `earlier` tests, since what they left in the processes may be the cause.
+
+    Very many are recorded as their files.
+    """
     if not earlier:
         return verdict
     unnamed = max(0, len(earlier) - _MOST_NAMED)
@@ -163,7 +169,7 @@ def beside(verdict: Verdict, files: Sequence[str]) -> Verdict:
 
 
 def after(earlier: Verdict | None, later: Verdict) -> Verdict:
-    """What counts when a test has run again. Only a pass replaces a failure."""
+    """Return what counts when a test has run again. Only a pass replaces a failure."""
     if (
         earlier is None
         or not earlier.outcome.is_bad
@@ -182,7 +188,7 @@ def after(earlier: Verdict | None, later: Verdict) -> Verdict:
 
 
 def brief(verdict: Verdict) -> Verdict:
-    """Without the texts that take up memory."""
+    """Drop the texts that take up memory."""
     return replace(verdict, ranks=(), hints=(), warnings=(), calls="", earlier_tests=())
 
 

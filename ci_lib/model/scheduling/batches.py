@@ -63,12 +63,12 @@ def matches(override: Override, test: str) -> bool:
 
 
 def is_within(test: str, name: str) -> bool:
-    """Whether `name` is the test's own id, or that of its function, class, file or folder."""
+    """Say whether `name` is the test's own id, or that of its function, class, file or folder."""
     return test == name or test.startswith((f"{name}[", f"{name}::", f"{name}/"))
 
 
 def containers(name: str) -> list[str]:
-    """The name itself, and those of the function, class, file and folders that hold it. "." holds all."""
+    """Return the name itself, and those of the function, class, file and folders that hold it. "." holds all."""
     return [name, *(name[: found.start()] for found in re.finditer(r"::|/|\[", name)), "."]
 
 
@@ -99,7 +99,7 @@ def resolve_case(test: Test, suite: Suite, xdist_workers: int = 0) -> Case:
 
 
 def _spread(case: Case, nodes: int) -> Case:
-    """It runs alone, since its ranks must find each other's ports and temporary files."""
+    """Spread a case over nodes. It runs alone, since its ranks must find each other's ports and temporary files."""
     gates = tuple(gate.on_each_of(nodes) for gate in case.gates)
     devices = case.devices and per_node(case.devices, nodes)
     return replace(case, nodes=nodes, devices=devices, gates=gates, alone=True)
@@ -123,19 +123,19 @@ def _overridden(case: Case, override: Override) -> Case:
 
 
 def local_name(name: str, whole: Collection, local: Collection) -> str | None:
-    """What another process calls the test. Ids that hold a time or an address differ, so order decides."""
+    """Return what another process calls the test. Ids that hold a time or an address differ, so order decides."""
     if name in local.by_id:
         return name
     function = name.partition("[")[0] + "["
     there, here = (
-        [test.id for test in one.tests if test.id.startswith(function) and test.id not in other.by_id]
-        for one, other in ((whole, local), (local, whole))
+        [test.id for test in own.tests if test.id.startswith(function) and test.id not in other.by_id]
+        for own, other in ((whole, local), (local, whole))
     )
     return dict(zip(there, here)).get(name) if len(there) == len(here) else None
 
 
 def extra_tests(whole: Collection, local: Collection) -> list[Test]:
-    """Those of `local` that stand for no test of `whole`."""
+    """Return the tests of `local` that stand for no test of `whole`."""
     if local.by_id.keys() <= whole.by_id.keys():
         return []
     files, left_out = {test.file for test in local.tests}, set(whole.left_out)
@@ -145,7 +145,7 @@ def extra_tests(whole: Collection, local: Collection) -> list[Test]:
 
 
 def has_same_tests(names: Iterable[str], whole: Collection, local: Collection) -> bool:
-    """Whether a session over some of the files has these tests, with the marks that they have among all."""
+    """Say whether a session over some of the files has these tests, with the marks that they have among all."""
     for name in (name for name in names if name in whole.by_id):
         theirs = local.by_id.get(local_name(name, whole, local) or "")
         if theirs is None or theirs.marks != whole.by_id[name].marks:
@@ -154,7 +154,7 @@ def has_same_tests(names: Iterable[str], whole: Collection, local: Collection) -
 
 
 def group(cases: Iterable[Case], span_files: bool) -> list[Batch]:
-    """Cases that can share their processes, in the order of collection."""
+    """Group the cases that can share their processes, in the order of collection."""
     batches: dict[object, list[Case]] = {}
     for case in cases:
         own = case.id if case.style in (Style.FRESH, Style.SCRIPT, Style.COMMAND) else ""
@@ -191,7 +191,7 @@ def by_file(durations: Mapping[str, float]) -> dict[str, float]:
 
 
 def share_of(shard: Shard, units: Sequence[Sequence[str]], estimates: Estimates) -> set[str]:
-    """One shard's tests. It depends on nothing but the arguments, so shards agree without talking."""
+    """Return one shard's tests. They depend on nothing but the arguments, so shards agree without talking."""
     loads = [(0.0, index) for index in range(1, shard.count + 1)]
     mine: set[str] = set()
     for unit in sorted(map(sorted, units), key=lambda unit: (-estimates.of(unit), unit)):

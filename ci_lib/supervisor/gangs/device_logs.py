@@ -37,7 +37,7 @@ class DeviceLogs:
         self._read_to, self.from_other_nodes = dict(self._sizes()), {}
 
     def take(self) -> dict[Path, list[bytes]]:
-        """The lines since the mark, by the file that they belong in."""
+        """Return the lines since the mark, by the file that they belong in."""
         pids, files = self._pids(), dict(self.from_other_nodes)
         for path, size in sorted(self._sizes()):
             with contextlib.suppress(OSError):
@@ -47,7 +47,7 @@ class DeviceLogs:
         return files
 
     def keep(self) -> str:
-        """Returns the first errors and the name of their file, as a hint for the user."""
+        """Return the first errors and the name of their file, as a hint for the user."""
         files = []
         for path, lines in self.take().items():
             with contextlib.suppress(OSError):

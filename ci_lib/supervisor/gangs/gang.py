@@ -82,7 +82,7 @@ class Gang:
         return replace(verdict, chips=self.lease.chips)
 
     def own_ranks(self, size: int) -> range:
-        """Those on this node."""
+        """Return the ranks on this node."""
         return ranks_of(self._node, size, self._layout.count)
 
     def log_of(self, rank: int | None) -> str:
@@ -94,7 +94,10 @@ class Gang:
     def task(
         self, rank: int | None = None, size: int = 1, keeper: bool = False, is_launched: bool = True
     ) -> Task:
-        """A rank's surroundings. The caller adds what it is to do. `is_launched`: it gets torchrun's variables."""
+        """Return a rank's surroundings, to which the caller adds what it is to do.
+
+        If `is_launched`, it gets torchrun's variables.
+        """
         job, ports, layout = self.job, self.lease.ports, self._layout
         ids = [device.id for device in self.lease.devices]
         caches = (*_CACHES, *job.family.cache_variables)
@@ -141,7 +144,7 @@ class Gang:
         )
 
     def session(self, files: Sequence[str] = ()) -> Session:
-        """It has all the suite's arguments, and collects these files of them, or else all."""
+        """Return a session that has all the suite's arguments, and collects these files of them, or else all."""
         job, spec = self.job, self.job.spec
         paths = (
             (os.path.join(spec.root, path) for path in job.suite.tests) if job.suite.cwd else job.suite.tests
@@ -157,7 +160,7 @@ class Gang:
         return Session(args, spec.seed, tuple(files) or spec.files, path, job.ignored)
 
     def new_workdir(self, label: str) -> None:
-        """Makes `world.workdir` anew. What is left in it will be kept under this label."""
+        """Make `world.workdir` anew. What is left in it will be kept under this label."""
         self._keep_workdir()
         kept = f"{self.job.spec.results}/files/{next(_numbers)}-{_name_of(label, self.job)}"
         scratch.make_workdir(self.scratch, kept)
@@ -183,7 +186,7 @@ class Gang:
             self.adopt(keeper.fork(task, self.inbox))
 
     async def launch(self, keeper: Worker, tasks: Sequence[Task]) -> None:
-        """Like `start`, but on all its nodes."""
+        """Start the tasks, on all the gang's nodes."""
         self.start(keeper, tasks)
 
     def adopt(self, worker: Worker) -> None:
@@ -212,7 +215,7 @@ class Gang:
         return process is not None and process.exit_code is None
 
     async def descendants(self, pids: Sequence[int]) -> list[Process]:
-        """Without the helpers of Python and torch."""
+        """Return the processes below these, without the helpers of Python and torch."""
         below = (process for pid in filter(None, pids) for process in processes.descendants(pid))
         return [process for process in below if not processes.is_helper(process)]
 
@@ -220,22 +223,22 @@ class Gang:
         return processes.ask(pid, names.WAIT_SIGNAL)
 
     async def refresh(self) -> None:
-        """Brings what is known of other nodes up to date."""
+        """Bring what is known of other nodes up to date."""
 
     async def ping(self) -> None:
-        """Raises if a keeper is frozen."""
+        """Raise if a keeper is frozen."""
         await self.keeper.ping()
 
     async def sweep_elsewhere(self, is_orderly: bool) -> tuple[str, ...]:
-        """Ends all that it started on other nodes, and names the leaks."""
+        """End all that it started on other nodes, and name the leaks."""
         return ()
 
     def stack_of(self, pid: int) -> str:
-        """What the process last wrote: on a crash, or when asked."""
+        """Return what the process last wrote, on a crash or when it was asked."""
         return stacks.tidy(Log(names.stack_file(self.scratch, pid)).excerpt(_STACK_LIMIT), linecache.getline)
 
     async def ask_for_stacks(self, pids: Sequence[int], patience: float) -> bool:
-        """Says whether all that could be asked have answered."""
+        """Say whether all that could be asked have answered."""
         logs = []
         for pid in filter(None, pids):
             with contextlib.suppress(OSError):
@@ -251,7 +254,7 @@ class Gang:
         return not logs
 
     async def in_flight(self, worker: Worker) -> str:
-        """The exception that a stuck rank is handling, if any: a headline, and then the traceback."""
+        """Return the exception that a stuck rank is handling, if any: a headline, and then the traceback."""
         question, answer = names.in_flight_files(self.scratch, worker.pid)
         with contextlib.suppress(OSError):
             os.close(os.open(question, os.O_WRONLY | os.O_NONBLOCK))
@@ -261,20 +264,20 @@ class Gang:
         return Log(answer).excerpt(_STACK_LIMIT)
 
     async def wait_for(self, condition: Callable[[Worker], bool], patience: float) -> list[Worker]:
-        """Returns the workers of which it has not come true in time."""
+        """Wait for a condition on each worker. Return those of which it has not come true in time."""
         deadline = time.monotonic() + patience
         while (late := [w for w in self.workers if not condition(w)]) and await self.inbox.get(deadline):
             pass
         return late
 
     async def dismiss(self, patience: float) -> list[Worker]:
-        """Lets the workers exit by themselves, and returns those that have not in time."""
+        """Let the workers exit by themselves, and return those that have not in time."""
         for worker in self.workers:
             worker.hang_up()
         return await self.wait_for(lambda worker: worker.exit is not None, patience)
 
     async def end_keeper(self, parent: Worker, patience: float) -> None:
-        """For a gang that is one keeper."""
+        """End a gang that is one keeper."""
         worker = self.workers[0]
         if await self.dismiss(patience) and worker.pid:
             processes.send(worker.pid, signal.SIGKILL)

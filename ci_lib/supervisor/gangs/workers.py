@@ -47,7 +47,7 @@ class Inbox:
         return bool(self._letters)
 
     async def get(self, deadline: float) -> tuple[Worker, Message] | None:
-        """None if nothing comes by `deadline`, which is on the monotonic clock."""
+        """Return the next message, or None if none comes by `deadline`, which is on the monotonic clock."""
         if not self._letters:
             self._arrival.clear()
             alarm = asyncio.get_running_loop().call_at(deadline, self._arrival.set)
@@ -60,7 +60,7 @@ class Inbox:
 
 class Worker:
     def __init__(self, task: Task, channel: Channel | None, inbox: Inbox) -> None:
-        """One on another node has no channel."""
+        """A worker on another node has no channel."""
         self.task = task
         self.pid = self.store_port = 0  # until its keeper has said
         self.exit: Exited | None = None
@@ -100,7 +100,7 @@ class Worker:
         return await self._ask(Sweep(only_orphans), answer_seconds() + KILL_SECONDS)
 
     async def ping(self) -> None:
-        """For a keeper. Raises if it is frozen."""
+        """Ask a keeper for an answer, and raise if it is frozen."""
         await self._ask(Ping(), answer_seconds() + KILL_SECONDS * bool(self._sweeps))
 
     async def _ask(self, question: Message, seconds: float) -> Swept:
@@ -118,7 +118,7 @@ class Worker:
         )
 
     def rest(self, seconds: float) -> None:
-        """Lets its messages pile up. Waking this process for each would cost the worker more than a quick test."""
+        """Let its messages pile up. Waking this process for each would cost the worker more than a quick test."""
         loop = asyncio.get_running_loop()
         if self._is_open and loop.remove_reader(self._channel.fileno()):
             loop.call_later(

@@ -62,7 +62,7 @@ class WaitStep:
 
 
 def queued(batch: Batch, seconds: float, capacity: Capacity, threads: int, starts_ranks: bool) -> Queued:
-    """`starts_ranks`: its file seems to start processes of its own."""
+    """Work out the room that a batch takes. `starts_ranks` says that its file seems to start processes."""
     first, devices = batch[0], 0
     if capacity.installed:
         wanted = (gate.devices for case in batch for gate in case.gates)
@@ -81,7 +81,7 @@ def queued(batch: Batch, seconds: float, capacity: Capacity, threads: int, start
 
 
 def in_order(queue: Sequence[Queued], capacity: Capacity) -> list[Queued]:
-    """Sorts the batches that lie between those that keep pytest's order, and says which of them may overlap."""
+    """Sort the batches that lie between those that keep pytest's order, and say which of them may overlap."""
     if capacity.jobs == 1:
         return list(queue)
     ordered: list[Queued] = []
@@ -98,7 +98,7 @@ def in_order(queue: Sequence[Queued], capacity: Capacity) -> list[Queued]:
 
 
 def duration(queue: Sequence[Queued], capacity: Capacity) -> float:
-    """How long the batches would take, if each took just its expected time."""
+    """Return how long the batches would take, if each took just its expected time."""
     waiting, now = in_order(queue, capacity), 0.0
     running: list[tuple[Queued, float]] = []
     while waiting or running:
@@ -116,13 +116,15 @@ def duration(queue: Sequence[Queued], capacity: Capacity) -> float:
 def choose(
     queue: Sequence[Queued], running: Sequence[tuple[Queued, float]], capacity: Capacity, now: float
 ) -> int | None:
-    """The index of the batch to start now, if any. `running` has each batch with the time of its start."""
+    """Return the index of the batch to start now, if any. `running` has each batch with the time of its start."""
     room = capacity.room
-    if (capacity.jobs and len(running) >= capacity.jobs) or any(one.is_alone for one, _ in running):
+    if (capacity.jobs and len(running) >= capacity.jobs) or any(entry.is_alone for entry, _ in running):
         return None
     nearest = list(itertools.islice(_candidates(queue, room), _LOOKAHEAD if running else 1))
-    demands = [replace(one.demand, width=room) if one.is_alone else one.demand for _, one in nearest]
-    left = [replace(one.demand, seconds=one.demand.seconds - (now - started)) for one, started in running]
+    demands = [replace(entry.demand, width=room) if entry.is_alone else entry.demand for _, entry in nearest]
+    left = [
+        replace(entry.demand, seconds=entry.demand.seconds - (now - started)) for entry, started in running
+    ]
     chosen = next_to_start(demands, left, room)
     return None if chosen is None else nearest[chosen][0]
 
@@ -139,25 +141,28 @@ def _candidates(queue: Sequence[Queued], room: int) -> Iterator[tuple[int, Queue
 
 
 def keep_waiting(wait: DeviceWait | None, patience: float, now: float) -> tuple[DeviceWait, WaitStep]:
-    """For each turn on which the devices that the next batch needs are busy."""
+    """Decide what to do on a turn on which the devices that the next batch needs are busy."""
     wait = wait or DeviceWait(now)
     tells = not wait.has_told and now - wait.since > _QUIET_SECONDS
     return replace(wait, has_told=wait.has_told or tells), WaitStep(now - wait.since > patience, tells)
 
 
 def pauses(patience: float) -> list[float]:
-    """Between looks at a device that its last process has not freed yet. Huawei's advice is to wait 10 s."""
+    """Return the pauses between looks at a device that its last process has not freed. Huawei advises 10 s."""
     doubling = [0.25 * 2**turn for turn in range(7)]
     return [pause for pause, total in zip(doubling, itertools.accumulate(doubling)) if total <= patience]
 
 
 def priority(demand: Demand, room: int) -> tuple[bool, float, int]:
-    """Lowest first: what fills the machine packs with nothing, then the longest, then the widest."""
+    """Return a sort key.
+
+    What fills the machine packs with nothing and comes first, then the longest, then the widest.
+    """
     return demand.width < room, -max(demand.seconds, _SHORT_SECONDS), -demand.width
 
 
 def next_to_start(queue: Sequence[Demand], running: Sequence[Demand], room: int) -> int | None:
-    """An index into `queue`. A batch overtakes the first only if that does not delay it."""
+    """Return an index into `queue`. A batch overtakes the first only if that does not delay it."""
     free = room - sum(demand.width for demand in running)
     if not queue or free <= 0:
         return None

@@ -42,13 +42,18 @@ class FakeLauncher:
         self._plays, self._gangs, self._turns = plays, list(gangs), Counter()
         self.units = []
         self.ran = []  # the tests that each gang began, by their short names
+        self._running = set()
+        self.together = set()  # the labels of gangs that ran at one time
         self.now = 0.0
         self.has_failed = False
 
     async def run_gang(self, job, unit, held, standings, report):
         self.units.append(unit)
         self.ran.append(ran := [])
+        self._running.add(unit.label)
         await asyncio.sleep(0)  # so that other gangs start meanwhile
+        self.together.add(" ".join(sorted(self._running)))
+        self._running.remove(unit.label)
         word = self._gangs.pop(0) if self._gangs else "-"
         if word == "differs":
             return reports.CollectedDifferently(), ""

@@ -147,6 +147,14 @@ def test_a_failure_names_the_files_that_ran_beside_it(jobs, is_named):
     assert any("beside tests of g.py" in hint for hint in failed.hints) == is_named
 
 
+@pytest.mark.parametrize(("alone", "is_beside"), [(False, True), (True, False)])
+def test_alone_runs_beside_nothing(alone, is_beside):
+    plays = dict.fromkeys(["f.py::a", "g.py::b", "h.py::c"], "pass")
+    together = dispatch(plays, jobs=3, overrides=(Override("*::b", alone=alone),)).launcher.together
+    assert any("g.py::b" in labels and labels != "g.py::b" for labels in together) == is_beside
+    assert any("f.py::a" in labels and "h.py::c" in labels for labels in together)
+
+
 WORDS = st.sampled_from(["pass", "pass", "skip", "fail", "crash", "stop", "rerun", "busy", "stale"])
 LAST_WORDS = st.sampled_from(["pass", "skip", "fail", "crash"])
 PLAYS = st.builds(lambda words, last: " ".join([*words, last]), st.lists(WORDS, max_size=3), LAST_WORDS)
