@@ -1,4 +1,4 @@
-"""The manual's examples work. Pipelines are checked in tests/pipeline, and the kit's page in tests/kit."""
+"""The manual is true. Its pipelines are checked in tests/pipeline, and its Python examples in tests/kit."""
 
 import re
 import shlex
@@ -6,9 +6,12 @@ import shlex
 import pytest
 
 from ci_lib.cli.parser import parse
+from ci_lib.model.suite import CLAIMED_AXES, Cell
+from ci_lib.model.workflows import variables_of
 from tests.support import REPOSITORY
 
-PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+PAGES = sorted([*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*.md")])
+REFERENCE = (REPOSITORY / "docs/reference.md").read_text()
 
 
 def blocks(page, language):
@@ -36,10 +39,59 @@ def test_links_lead_somewhere(page):
             ]
 
 
-def test_first_example_passes(project):
-    project.write("test_example.py", blocks(REPOSITORY / "docs/writing-tests.md", "python")[0])
-    ran = project.run("test", "test_example.py", "--backend", "gloo")
-    assert ran.outcomes == {"test_all_reduce[ranks2]": "passed", "test_all_reduce[ranks4]": "passed"}
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.*?\]\(docs/(.*?)\)", (REPOSITORY / "README.md").read_text(), re.MULTILINE)
+    assert sorted(listed) == sorted(page.name for page in REPOSITORY.glob("docs/*.md"))
+
+
+def test_pages_that_the_source_names_exist():
+    files = [*REPOSITORY.glob("ci_lib/**/*.py"), *REPOSITORY.glob("images/*/Dockerfile")]
+    named = {page for file in files for page in re.findall(r"docs/[\w-]+\.md", file.read_text())}
+    assert named
+    assert {page for page in named if not (REPOSITORY / page).exists()} == set()
+
+
+def help_of(capsys, *command):
+    with pytest.raises(SystemExit):
+        parse([*command, "--help"])
+    return capsys.readouterr().out
+
+
+def numeric_default(text):
+    return re.findall(r"\(default:\s+(\d+)\)", text)
+
+
+def documented_flags():
+    """Return the numeric default of each (command, flag) in the reference's tables."""
+    flags = {}
+    for section in REFERENCE.split("\n## "):
+        commands_in_heading = re.findall(r"`(\w+)`", section.partition("\n")[0])
+        for row in re.findall(r"^\| (`-.*) \|$", section, re.MULTILINE):
+            names, *others, meaning = row.split(" | ")
+            for command in commands_in_heading or others[0].split(", "):
+                for flag in re.findall(r"--[\w-]+", names):
+                    flags[command, flag] = numeric_default(meaning)
+    return flags
+
+
+def test_the_reference_has_every_command_and_flag(capsys):
+    commands = re.findall(r"^    (\w+) ", help_of(capsys), re.MULTILINE)
+    assert set(re.findall(r"`ci-lib (\w+)", REFERENCE)) == set(commands)
+
+    flags = {}
+    for command in commands:
+        for entry in re.split(r"\n  (?=-)", help_of(capsys, command))[1:]:
+            flag = re.search(r"--[\w-]+", entry)[0]
+            if flag != "--help":
+                flags[command, flag] = numeric_default(entry)
+    assert documented_flags() == flags
+
+
+def test_the_reference_has_every_variable():
+    source = "".join(file.read_text() for file in REPOSITORY.glob("ci_lib/**/*.py"))
+    cell = Cell("cell", dict.fromkeys(CLAIMED_AXES, "1"))
+    name = re.compile(r"CI_LIB_[A-Z_]+")
+    assert set(name.findall(REFERENCE)) == {*name.findall(source), *variables_of(cell)}
 
 
 def test_readme_shows_a_real_failure(project):
