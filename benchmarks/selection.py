@@ -1,4 +1,4 @@
-"""What `--affected` saves, misses and costs. docs/selection.md has the figures.
+"""What `--affected` saves, misses and costs. docs/benchmarks.md has the figures.
 
 Usage: python benchmarks/selection.py history CHECKOUT PATH...    the last 30 commits, against full runs
        python benchmarks/selection.py estimate CHECKOUT PATH...   the same saving, from one run at the last commit

@@ -1,6 +1,6 @@
 """Helpers for device tests that need no ranks. The others are the `world` and `stopwatch` fixtures.
 
-Only the names below are public. docs/kit.md describes them.
+Only the names below are public. docs/writing-tests.md describes them.
 """
 
 from ci_lib.kit.operators import assert_operators

@@ -1,4 +1,4 @@
-"""The examples in docs/kit.md run."""
+"""The examples in docs/writing-tests.md run."""
 
 import re
 
@@ -13,11 +13,16 @@ def test_the_kit_is_not_loaded(world):
 
 
 def test_the_examples_pass(project):
-    examples = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs/kit.md").read_text(), re.DOTALL)
+    examples = re.findall(
+        r"```python\n(.*?)```", (REPOSITORY / "docs/writing-tests.md").read_text(), re.DOTALL
+    )
     project.write("test_examples.py", "\n\n".join(examples))
     ran = project.run("test", "test_examples.py")
     assert ran.code == 0
-    assert list(ran.outcomes.values()) == ["passed"] * "".join(examples).count("def test_")
+    assert set(ran.outcomes.values()) == {"passed"}
+    assert {"test_all_reduce[ranks2]", "test_all_reduce[ranks4]"} <= set(ran.outcomes)
+    ran_functions = {name.partition("[")[0] for name in ran.outcomes}
+    assert ran_functions == set(re.findall(r"def (test_\w+)", "".join(examples)))
 
 
 def test_a_test_that_does_not_use_the_kit_does_not_load_it(project):

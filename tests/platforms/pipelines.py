@@ -5,7 +5,9 @@ import re
 
 from tests.support import REPOSITORY
 
-LAB = re.search(r"```yaml\n(version: 1.*?)```", (REPOSITORY / "docs/lab.md").read_text(), re.DOTALL)[1]
+LAB = re.search(
+    r"```yaml\n(version: 1.*?)```", (REPOSITORY / "docs/getting-started.md").read_text(), re.DOTALL
+)[1]
 LAB_FILES = (
     "tests/unit/test_a.py",
     "tests/e2e/test_b.py",

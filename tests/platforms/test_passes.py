@@ -18,7 +18,7 @@ from tests.support import REPOSITORY
 
 @pytest.fixture(autouse=True)
 def _pipeline(repository):
-    [text] = re.findall(r"```yaml\n(.*?)```", (REPOSITORY / "docs/selection.md").read_text(), re.DOTALL)
+    [text] = re.findall(r"```yaml\n(.*?)```", (REPOSITORY / "docs/speed.md").read_text(), re.DOTALL)
     Path("pipelines/ci.yml").write_text(text)
 
 

@@ -1,4 +1,4 @@
-"""A stand-in for an Ascend host, on which the real torch_npu runs. docs/ascend.md says what it proves.
+"""A stand-in for an Ascend host, on which the real torch_npu runs. CONTRIBUTING.md says what it proves.
 
 Build it with `python -m tests.standin`, then add `environment()` to the variables of a child process.
 """

@@ -18,7 +18,7 @@ def remove_at_start(project, statement):
 
 
 def test_the_manual_lists_them_all():
-    page = (REPOSITORY / "docs/architecture.md").read_text()
+    page = (REPOSITORY / "CONTRIBUTING.md").read_text()
     for one in patch_table.TABLE:
         names = ", ".join(f"`{name}`".replace("|", "` or `") for name in one.names)
         assert f"| `{one.module}` | {names} | {one.lost} | {'fault' if one.is_vital else 'warning'} |" in page

@@ -56,7 +56,7 @@ def generate(setting: Setting, graphs: Sequence[Graph], include_as: str = "") ->
     if not all(node.has_builder for node in images):
         setting.warn(
             "With no `builders`, images are built with Docker-in-Docker. "
-            "Its service must be privileged on the runners that use them: see docs/gitlab.md."
+            "Its service must be privileged on the runners that use them: see docs/ci.md."
         )
 
     entries: dict[str, object] = {} if include_as else {"workflow": _ONE_PIPELINE_A_COMMIT}

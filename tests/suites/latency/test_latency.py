@@ -1,4 +1,4 @@
-"""How long collectives take, against the baselines of this cell. docs/kit.md says how to record them."""
+"""How long collectives take, against the baselines of this cell. The manual says how to record them."""
 
 import pytest
 import torch
