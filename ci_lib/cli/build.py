@@ -8,7 +8,7 @@ import platform
 import sys
 from pathlib import Path
 
-from ci_lib.containers import buildkit, engine, images
+from ci_lib.containers import building, engine, images
 from ci_lib.execution.cancellation import Cancellation, Cancelled
 from ci_lib.host import executor_choice
 from ci_lib.model.errors import CiLibError, Exit, UsageError, worst_exit
@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
     stop, codes = Cancellation(), []
     try:
         with stop.on_signals(), contextlib.ExitStack() as stack:
-            api = None if args.push and buildkit.is_chosen() else stack.enter_context(engine.connect())
+            api = None if args.push and building.uses_buildctl() else stack.enter_context(engine.connect())
             arch = args.arch or (engine.architecture(api) if api else _OWN_ARCH)
             wanted = [
                 images.image_for_cell(pipeline.root, j.image, j.axes, arch, registry) for j in jobs if j.image
@@ -56,7 +56,7 @@ def _as_it_would_run(pipeline: Pipeline, job: Job, device: str | None) -> Job:
 def _get(api: engine.Api | None, image: images.CellImage, push: bool) -> int:
     """One image that fails does not keep the others from being built."""
     if api is None:
-        progress = images.publish_with_buildkit(image)
+        progress = images.publish_with_buildctl(image)
     else:
         progress = images.publish(api, image) if push else images.refresh(api, image)
     try:

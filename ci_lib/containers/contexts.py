@@ -7,6 +7,8 @@ import os
 import posixpath
 import re
 import tarfile
+import tempfile
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO
@@ -72,6 +74,20 @@ def pack(files: Files, into: IO[bytes]) -> None:
             else:
                 archive.addfile(entry)
     into.seek(0)
+
+
+def copy(files: Files, folder: Path) -> None:
+    """Write the files into an empty folder, with the present time.
+
+    BuildKit keeps the last context, and takes a file of the same size and time to be unchanged.
+    """
+    with tempfile.TemporaryFile() as packed:
+        pack(files, packed)
+        with tarfile.open(fileobj=packed) as archive:
+            for entry in archive:
+                entry.mtime = time.time()
+            archive.extractall(folder, filter="tar")
+    (folder / ".dockerignore").unlink(missing_ok=True)  # it has been applied
 
 
 def _entry(name: str, path: Path) -> tarfile.TarInfo:

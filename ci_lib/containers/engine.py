@@ -119,9 +119,9 @@ def confirm_alive(api: Api) -> None:
 
 
 def stream_with_timeout(
-    api: Api, request: Callable[[], Iterable[_Item]], silence: float = _SILENCE_SECONDS
+    api: Api | None, request: Callable[[], Iterable[_Item]], silence: float = _SILENCE_SECONDS
 ) -> Iterator[_Item]:
-    """The SDK's streams have no deadline. While one is silent, the engine must still answer."""
+    """The SDK's streams have no deadline. While one is silent, the engine must still answer, if there is one."""
     items: queue.SimpleQueue[list[_Item] | Exception] = queue.SimpleQueue()
 
     def read() -> None:
@@ -140,7 +140,8 @@ def stream_with_timeout(
         except queue.Empty:
             if time.monotonic() >= deadline:
                 raise TimeoutError(f"nothing came for {silence:g} s") from None
-            confirm_alive(api)
+            if api:
+                confirm_alive(api)
             continue
         deadline = time.monotonic() + silence
         if isinstance(found, Exception):

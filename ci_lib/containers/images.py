@@ -10,8 +10,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from ci_lib.containers import buildkit, container, engine, registries
-from ci_lib.containers.building import Build
+from ci_lib.containers import building, container, engine, registries
 from ci_lib.containers.engine import Api
 from ci_lib.containers.recipes import Recipe, recipe_for
 from ci_lib.containers.streams import STDOUT
@@ -122,18 +121,18 @@ def _pull_or_build(api: Api, image: CellImage, recipe: Recipe) -> Iterator[str]:
             return
         yield f"not to be had from {image.registry}: {why_not}"
     yield f"building {image.name}"
-    with contextlib.closing(Build(api, recipe)) as build:
+    with contextlib.closing(building.Build(api, recipe)) as build:
         yield from build.run()
         _check(api, build.image, image)
         registries.rename(api, build.image, image.name)  # only now, so that a wrong image is never found
 
 
-def publish_with_buildkit(image: CellImage) -> Iterator[str]:
-    if image.recipe and not buildkit.has(image.remote, image.recipe.arch):
+def publish_with_buildctl(image: CellImage) -> Iterator[str]:
+    if image.recipe and not building.is_in_registry(image.remote, image.recipe.arch):
         yield f"building {image.name}"
         if _claimed(image):
-            _check_answer((yield from buildkit.ask(image.recipe, _PROBE)), image)
-        yield from buildkit.push(image.recipe, image.remote)
+            _check_answer((yield from building.build_and_probe(image.recipe, _PROBE)), image)
+        yield from building.build_and_push(image.recipe, image.remote)
 
 
 def _claimed(image: CellImage) -> dict[str, str]:

@@ -12,7 +12,7 @@ import zipfile
 
 import pytest
 
-from ci_lib.containers import dockerfiles, engine
+from ci_lib.containers import contexts, dockerfiles, engine
 from ci_lib.containers.container_setup import devices_wanted
 from ci_lib.containers.mirrors import mirrors_for
 from ci_lib.containers.recipes import recipe_for
@@ -90,6 +90,18 @@ def test_one_byte_changes_the_tag_and_nothing_else_does(project, tmp_path, monke
     wanted.write_text("numpy==2")
     os.utime(wanted, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert own(project.folder).tag != first
+
+
+def test_buildkit_can_tell_an_edit_that_keeps_the_size_and_the_time(project, tmp_path):
+    """It sends a file again only if one of those two differs from its last build's."""
+    project.write("Dockerfile", "FROM base\nCOPY list.txt /\n")
+    times = set()
+    for text in ("numpy==1", "numpy==2"):
+        os.utime(project.write("list.txt", text), (0, 0))
+        contexts.copy(own(project.folder).files, tmp_path / text)
+        assert (tmp_path / text / "list.txt").read_text() == text
+        times.add((tmp_path / text / "list.txt").stat().st_mtime_ns)
+    assert len(times) == 2
 
 
 @pytest.mark.parametrize(
