@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import shlex
-import subprocess
-import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ci_lib.execution import redaction
+from ci_lib.execution import commands, redaction
 from ci_lib.execution.cancellation import Cancellation, Cancelled
 from ci_lib.execution.redaction import without_logins
-from ci_lib.linux import guard
 from ci_lib.linux.shell import STRICT_SHELL_THERE
 from ci_lib.model import references
 from ci_lib.model.errors import CiLibError, Exit
@@ -71,15 +67,15 @@ def set_up(
         shown, reported = secrets.hide(without_logins(text)), list[dict[str, str]]()
         yield Note(f"setup: {shown}")
         script = [references.as_export(environment.stated(spec))]
-        script += ["exec 9>&1", report, f"trap {shlex.quote(report)} EXIT"] * hosted.keep_exports
-        shell = (
-            STRICT_SHELL_THERE if is_strict or hosted.keep_exports else ("sh", "-ec")
-        )  # `source` needs bash
+        if hosted.keep_exports:
+            script += ["exec 9>&1", report, f"trap {shlex.quote(report)} EXIT"]
+        # With `keep_exports` the commands often use `source`, which needs bash.
+        shell = STRICT_SHELL_THERE if is_strict or hosted.keep_exports else ("sh", "-ec")
         with Path(spec.results, LOG).open("a", encoding="utf-8", buffering=1) as log:
             print(f"$ {shown}", file=log)
             tail: deque[str] = deque(maxlen=20)
             command = start([*shell, "\n".join(["exec </dev/null 2>&1", *script, text])], exported)
-            with _at_most(limit, command, stop) as is_late:
+            with commands.time_limit(limit, command.abandon, stop) as is_late:
                 for line in command.output:
                     said, _, variables = line.decode(errors="replace").rstrip().partition(mark)
                     if variables.startswith(" {"):
@@ -100,35 +96,8 @@ def set_up(
     return exported
 
 
-@contextlib.contextmanager
-def _at_most(seconds: float, command: Command, stop: Cancellation) -> Iterator[threading.Event]:
-    is_late = threading.Event()
-
-    def give_up() -> None:
-        is_late.set()
-        command.abandon()
-
-    timer = threading.Timer(seconds, give_up)
-    timer.daemon = True
-    try:
-        # First, since a signal would otherwise raise inside `start`, and leave the timer running.
-        with stop.handled_by(lambda _: command.abandon()):
-            timer.start()
-            yield is_late
-    finally:
-        timer.cancel()
-
-
 def start_here(root: str, env: Mapping[str, str], words: Sequence[str], added: Mapping[str, str]) -> Command:
-    process = subprocess.Popen(
-        guard.command(words),
-        cwd=root,
-        env={**env, **added},
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        start_new_session=True,
-    )
+    process = commands.start_guarded(words, root, {**env, **added})
 
     def output() -> Iterator[bytes]:
         with process:

@@ -14,10 +14,9 @@ from typing import IO
 
 from ci_lib.containers import container_setup
 from ci_lib.containers.container_setup import ContainerJob
-from ci_lib.execution import setup_commands
+from ci_lib.execution import commands, setup_commands
 from ci_lib.execution.cancellation import Cancellation
 from ci_lib.execution.setup_commands import SetupError
-from ci_lib.linux import guard
 from ci_lib.linux.shell import exports, strict_shell
 from ci_lib.model.events import Collected, Event, Started
 from ci_lib.model.pipeline import Step
@@ -87,27 +86,22 @@ def _script(step: Step, spec: JobSpec) -> str:
 
 
 def _run(step: Step, spec: JobSpec, log: Log, limit: float, stop: Cancellation) -> int | None:
-    """The exit code, or None if the time ran out."""
-    secrets = environment.secrets(spec.suite)
+    """Return the exit code, or None if the time ran out."""
+    secrets, code = environment.secrets(spec.suite), None
     with open(log.path, "ab") as output:
-        process = subprocess.Popen(
-            guard.command(strict_shell(_script(step, spec))),
-            cwd=spec.root,
-            stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-        )
-    deadline, code = time.monotonic() + limit, None
-    # Leaving closes the guard's input, and waits for it.
-    with stop.handled_by(lambda _: None), process, open(log.path, "rb") as reader:
-        while code is None and not stop.fault and time.monotonic() < deadline:
+        process = commands.start_guarded(strict_shell(_script(step, spec)), spec.root, output=output)
+    with (
+        commands.time_limit(limit, process.terminate, stop) as is_late,
+        process,
+        open(log.path, "rb") as reader,
+    ):
+        while code is None:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 code = process.wait(0.2)
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError):  # a closed console must not end the step, whose log has it all
                 for line in _new_lines(reader, has_ended=code is not None):
                     print(printable(secrets.hide(line)), flush=True)
-    return code
+    return None if is_late.is_set() else code
 
 
 def _new_lines(reader: IO[bytes], has_ended: bool) -> list[str]:
