@@ -7,12 +7,12 @@ import fnmatch
 import json
 import os
 import re
-import subprocess
 from collections.abc import Iterator, Sequence
 from importlib import metadata
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from ci_lib.host.git import QUICK, GitError, git
 from ci_lib.platforms.variables import GITHUB, GITLAB
 
 _TEST_FILES = ("test_*.py", "*_test.py")
@@ -96,9 +96,8 @@ def find_tests(root: Path) -> list[str]:
 
 def platform_of(root: Path) -> str:
     """By the host that the repository came from, or else by the CI files that it has."""
-    with contextlib.suppress(OSError, subprocess.SubprocessError):
-        command = ["git", "-C", str(root), "config", "--local", "remote.origin.url"]
-        url = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=10).stdout
+    with contextlib.suppress(GitError):
+        url = git(root, "config", "--local", "remote.origin.url", timeout=QUICK)
         host = re.match(r"(?:\w+://)?(?:[^@/]*@)?([^:/]*)", url.lower())
         for name in (name for name in (GITHUB, GITLAB) if host and name in host[1]):
             return name

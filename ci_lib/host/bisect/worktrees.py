@@ -2,38 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
-import subprocess
 from collections.abc import Iterable
 from pathlib import Path
 
-from ci_lib.execution.redaction import without_logins
 from ci_lib.host.bisect.search import NotRunnable
+from ci_lib.host.git import GitError, git
 from ci_lib.model.errors import UsageError
-from ci_lib.model.text import clip
-
-# These would turn a command in our clone on the user's repository. git sets some of them for its hooks.
-_PLACES = (
-    "GIT_DIR",
-    "GIT_WORK_TREE",
-    "GIT_INDEX_FILE",
-    "GIT_COMMON_DIR",
-    "GIT_OBJECT_DIRECTORY",
-)
-
-
-def git(folder: Path, *words: str) -> str:
-    env = {name: value for name, value in os.environ.items() if name not in _PLACES}
-    try:
-        done = subprocess.run(["git", *words], cwd=folder, env=env, capture_output=True, check=False)
-    except FileNotFoundError:
-        raise UsageError("Bisecting commits needs git. Install it.") from None
-    if done.returncode:
-        said = without_logins(" ".join(done.stderr.decode(errors="replace").split()))
-        raise UsageError(f"`git {words[0]}` failed: {clip(said, 1000)}")
-    return os.fsdecode(done.stdout).strip()
 
 
 def _entries(folder: Path, command: str, *words: str) -> list[str]:
@@ -55,29 +31,20 @@ class Worktree:
         self.source = Path(git(root, "rev-parse", "--show-toplevel"))
         self.top, self.commit = scratch.resolve() / self.source.name, ""
         self.root = self.top / root.resolve().relative_to(self.source)
-        git(
-            root,
-            "clone",
-            "--quiet",
-            "--shared",
-            "--no-checkout",
-            "--origin=origin",
-            str(self.source),
-            str(self.top),
-        )
+        flags = ("--quiet", "--shared", "--no-checkout", "--origin=origin")
+        git(root, "clone", *flags, str(self.source), str(self.top))
         self._copy_remotes()
 
     def _copy_remotes(self) -> None:
         """Submodules come from where the user's do. A relative URL starts from that of the remote."""
-        with contextlib.suppress(UsageError):  # with no remote it starts from the checkout, as ours does
+        try:
             url = git(self.source, "ls-remote", "--get-url")
-            is_relative = url.startswith(("./", "../"))
-            git(
-                self.top,
-                "config",
-                "remote.origin.url",
-                os.path.normpath(self.source / url) if is_relative else url,
-            )
+        except GitError:  # with no remote it starts from the checkout, as ours does already
+            url = ""
+        if url.startswith(("./", "../")):
+            url = os.path.normpath(self.source / url)
+        if url:
+            git(self.top, "config", "remote.origin.url", url)
         for setting in _entries(self.source, "config", "--local", "--list"):
             name, _, value = setting.partition("\n")
             if re.fullmatch(r"submodule\..+\.url|url\..+\.insteadof|protocol\..*allow", name):
@@ -92,18 +59,10 @@ class Worktree:
             git(self.top, "checkout", "--quiet", "--force", "--detach", commit)
             git(self.top, "clean", "--quiet", "-ffdx")
             if (self.top / ".gitmodules").exists():
-                git(
-                    self.top,
-                    "submodule",
-                    "--quiet",
-                    "update",
-                    "--init",
-                    "--recursive",
-                    "--force",
-                    "--checkout",
-                )
+                flags = ("--init", "--recursive", "--force", "--checkout")
+                git(self.top, "submodule", "--quiet", "update", *flags)
                 git(self.top, "submodule", "--quiet", "foreach", "--recursive", "git clean --quiet -ffdx")
-        except UsageError as error:
+        except GitError as error:
             raise NotRunnable(str(error)) from None
         if not self.root.is_dir():
             raise NotRunnable(f"it has no folder {self.root.name}")
