@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import subprocess
 from dataclasses import replace
 from pathlib import Path
 
+from ci_lib.host.git import QUICK, GitError, git
 from ci_lib.model.events import JobStarted
 from ci_lib.platforms.variables import ci_job
 
@@ -24,9 +24,6 @@ def added_to(header: JobStarted, root: Path) -> JobStarted:
 @functools.cache
 def commit_of(root: Path) -> str:
     if any((folder / ".git").exists() for folder in (root, *root.parents)):
-        with contextlib.suppress(OSError, subprocess.SubprocessError):
-            command = ["git", "-C", str(root), "rev-parse", "--verify", "--quiet", "HEAD"]
-            return subprocess.run(
-                command, capture_output=True, text=True, timeout=10, check=True
-            ).stdout.strip()
+        with contextlib.suppress(GitError):
+            return git(root, "rev-parse", "--verify", "--quiet", "HEAD", timeout=QUICK)
     return ci_job(os.environ).commit  # a job's image may have no git
