@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Generator, Iterator
 from dataclasses import replace
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from ci_lib.execution import Executor
 from ci_lib.execution.cancellation import Cancellation
+from ci_lib.linux import atomic
 from ci_lib.model.errors import CiLibError
 from ci_lib.model.events import Described, Event
 from ci_lib.model.ipc.import_log import Learned
@@ -44,14 +44,11 @@ def redact_logs(secrets: Secrets, results: str) -> None:
     """Ranks write straight to their logs, so those can be cleaned only afterwards."""
     for log in (*Path(results).glob("*.log"), *Path(results).glob("logs/**/*")) if secrets else ():
         if log.is_file() and any(has_changed for _, has_changed in _redacted_chunks(secrets, log)):
-            draft = log.with_name(f".draft-{os.getpid()}")
             try:
-                with draft.open("wb") as file:
-                    file.writelines(chunk for chunk, _ in _redacted_chunks(secrets, log))
-                draft.replace(log)
+                with atomic.replacing(log) as draft:
+                    draft.writelines(chunk for chunk, _ in _redacted_chunks(secrets, log))
             except OSError:  # on a full disk the log must go, or CI would upload it as it is
                 log.unlink()
-                draft.unlink(missing_ok=True)
                 raise
 
 

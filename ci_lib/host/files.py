@@ -14,6 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
+from ci_lib.linux import atomic
 from ci_lib.model.errors import UsageError
 
 T = TypeVar("T")
@@ -51,12 +52,8 @@ def write_whole(path: Path, content: bytes) -> None:
         return
     target = Path(os.path.realpath(path))
     target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".{target.name}.{os.urandom(4).hex()}")
-    try:
-        draft.write_bytes(content)
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+    with atomic.replacing(target) as draft:
+        draft.write(content)
 
 
 def remove_stale(path: Path, beginning: bytes) -> None:
