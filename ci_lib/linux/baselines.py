@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ci_lib.linux import atomic
 from ci_lib.model.ipc.codec import Codec
 
 FORMAT_VERSION = 1
@@ -165,14 +166,9 @@ def _check(value: Any, place: list[str]) -> None:
 
 
 def _replace(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.draft")  # one name will do, under the lock
-    try:
-        with draft.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
+    with atomic.replacing(path, is_only_writer=True) as draft:  # under the lock
+        draft.write(text.encode())
+        draft.flush()
+        os.fsync(draft.fileno())
         with contextlib.suppress(FileNotFoundError):
-            shutil.copymode(path, draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+            shutil.copymode(path, draft.name)

@@ -7,6 +7,7 @@ import fcntl
 import os
 from pathlib import Path
 
+from ci_lib.linux import atomic
 from ci_lib.model.errors import InfrastructureError
 
 FOLDER_VARIABLE = "CI_LIB_LOCKS"
@@ -41,15 +42,9 @@ def is_locked(path: Path) -> bool:
 
 def publish(path: Path, content: bytes) -> None:
     """For a note beside the locks. It replaces another user's, and nobody reads half of it."""
-    draft = path.with_name(f"draft-{os.urandom(6).hex()}")
-    with contextlib.suppress(OSError):
-        try:
-            with draft.open("xb") as file:
-                os.fchmod(file.fileno(), 0o644)
-                file.write(content)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+    with contextlib.suppress(OSError), atomic.replacing(path) as draft:
+        os.fchmod(draft.fileno(), 0o644)
+        draft.write(content)
 
 
 def _open(path: Path) -> int:

@@ -14,9 +14,11 @@ import contextlib
 import os
 import sys
 import traceback
+from pathlib import Path
 
 from ci_lib.children import ledger
 from ci_lib.imports import kinds
+from ci_lib.linux import atomic
 from ci_lib.model.ipc.gang_files import GANG_VARIABLE, in_flight_files
 from ci_lib.model.text import clip, headline
 
@@ -40,9 +42,8 @@ def _answer(question: str, answer: str, main_thread: int) -> None:
             text = f"{headline(f'{type(error).__name__}: {error}')}\n{clip(''.join(lines), 8000)}"
         elif (kept := _kept(main_thread)) is not None:
             text = f"\n{ledger.described(kept)}"
-        with open(f"{answer}.draft", "w", encoding="utf-8", errors="backslashreplace") as file:
-            file.write(text)
-        os.rename(f"{answer}.draft", answer)
+        with atomic.replacing(Path(answer), is_only_writer=True) as draft:
+            draft.write(text.encode(errors="backslashreplace"))
 
 
 def _kept(thread: int) -> BaseException | None:
