@@ -7,6 +7,7 @@
 #     "pydantic>=2.7",
 #     "rich>=13.7",
 #     "ruamel.yaml>=0.18",
+#     "tomli>=2; python_version < '3.11'",
 # ]
 # ///
 """A session for each suite and workflow in pipelines/, and three for working on ci_lib itself."""
