@@ -7,13 +7,22 @@ import fnmatch
 import json
 import os
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from ci_lib.host.git import QUICK, GitError, git
+from ci_lib.model.errors import UsageError
 from ci_lib.platforms.variables import GITHUB, GITLAB
+from ci_lib.platforms.writing import dump
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
 
 _TEST_FILES = ("test_*.py", "*_test.py")
 _TEST_FOLDERS = ("test", "tests", "testing")
@@ -36,9 +45,9 @@ version: 1
 
 suites:
   {name}:  # nox -s {name}
-    tests: {tests}
+    {tests}
     ranks: 2  # for tests with a bare @pytest.mark.ranks
-    fallback_packages: {packages}  # for the CPU job in CI
+    {packages}  # for the CPU job in CI
     # To run files side by side, if no test depends on the files or ports of another:
     # jobs: auto
     # To ask for NPUs, and to run on CPU where there are none:
@@ -67,13 +76,13 @@ SUITE = "torch-tests"
 
 
 def pipeline_text(root: Path, tests: Sequence[str], source: str, platform: str) -> str:
-    install = f"install: {_scalar(source)}" if source else "# install: git+https://HOST/GROUP/ci-lib.git"
+    install = _yaml_line("install", source) if source else "# install: git+https://HOST/GROUP/ci-lib.git"
     return _PIPELINE.format(
         name=SUITE,
         platform=platform,
         install=f"{install}  # where jobs get ci-lib",
-        tests=_list(tests),
-        packages=_list(["torch", "numpy", "pytest", *_own_packages(root)]),
+        tests=_yaml_line("tests", tuple(tests)),
+        packages=_yaml_line("fallback_packages", ("torch", "numpy", "pytest", *_own_packages(root))),
     )
 
 
@@ -141,23 +150,26 @@ def _is_tool(root: Path, file: Path) -> bool:
 
 
 def _own_packages(root: Path) -> Iterator[str]:
-    """With those that only the tests need: from an extra of the package, or else from a file of their own."""
-    pyproject = root / "pyproject.toml"  # which may hold nothing but the settings of tools
-    text = pyproject.read_text("utf-8-sig", "replace") if pyproject.is_file() else ""
-    extras = re.split(r"(?m)^\[", text.partition("[project.optional-dependencies]")[2])[0]
-    extra = next((word for word in _FOR_TESTS if re.search(rf"(?m)^[ \"]*{word}[ \"]*=", extras)), "")
+    """Yield the project, and what its tests need: an extra of the package, or else a requirements file."""
+    pyproject = _read_toml(root / "pyproject.toml")  # which may hold nothing but the settings of tools
+    extras = pyproject.get("project", {}).get("optional-dependencies", {})
+    extra = next((word for word in _FOR_TESTS if word in extras), "")
     names = (form.format(word) for word in _FOR_TESTS for form in _REQUIREMENTS if not extra)
     for name in ("requirements.txt", next((name for name in names if (root / name).is_file()), "")):
         if (root / name).is_file():
             yield f"--requirement={name}"
-    if re.search(r"(?m)^\[(project|build-system)\]", text) or (root / "setup.py").is_file():
+    if "project" in pyproject or "build-system" in pyproject or (root / "setup.py").is_file():
         yield f".[{extra}]" if extra else "."
 
 
-def _list(texts: Sequence[str]) -> str:
-    return f"[{', '.join(map(_scalar, texts))}]"
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return dict(tomllib.loads(path.read_text("utf-8-sig"))) if path.is_file() else {}
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8, so pip cannot read it either. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{path} is not valid TOML: {error}. Correct it, and run this again.") from None
 
 
-def _scalar(text: str) -> str:
-    is_plain = re.fullmatch(r"[\w./][\w./+-]*", text) and text.lower() != "null"
-    return text if is_plain else json.dumps(text, ensure_ascii=False)
+def _yaml_line(key: str, value: object) -> str:
+    return dump({key: value}).rstrip()

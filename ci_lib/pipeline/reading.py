@@ -6,7 +6,7 @@ a limit stops the work at the line that passes it.
 
 from __future__ import annotations
 
-import codecs
+import io
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -90,17 +90,17 @@ def _text(path: Path) -> str:
         raise _Refused(1, f"Cannot read the file: {error.strerror}. Check its permissions.") from None
     if len(data) > MAX_BYTES:
         raise _Refused(1, f"The file is over {MAX_BYTES // 1024} KiB. Split it into a folder of files.")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in data[:4]:
-        raise _Refused(1, "The file is in UTF-16 or UTF-32. Save it as UTF-8.")
-    data = data.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     try:
-        text = data.decode()
+        text = io.StringIO(data.decode("utf-8-sig"), newline=None).read()  # which makes every line end \n
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise _Refused(line, "This line is not UTF-8 (GBK or Latin-1?). Save the file as UTF-8.") from None
+        line = len(error.object[: error.end].splitlines())
+        raise _Refused(
+            line, "This line is not UTF-8 (UTF-16, GBK or Latin-1?). Save the file as UTF-8."
+        ) from None
     if found := _UNPRINTABLE.search(text):
         line = text.count("\n", 0, found.start()) + 1
-        raise _Refused(line, f"YAML forbids the character U+{ord(found[0]):04X}. Remove it.")
+        remedy = "Remove it, or save the file as UTF-8 if it is in UTF-16."
+        raise _Refused(line, f"YAML forbids the character U+{ord(found[0]):04X}. {remedy}")
     if found := _MANY_OPENINGS.search(text):
         raise _Refused(text.count("\n", 0, found.start()) + 1, _TOO_DEEP)
     return text

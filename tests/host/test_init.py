@@ -2,8 +2,10 @@ import re
 import subprocess
 
 import pytest
+from ruamel.yaml import YAML
 
 from ci_lib.host.init import find_tests, pipeline_text
+from ci_lib.model.errors import UsageError
 from ci_lib.pipeline import load, plan
 
 
@@ -108,15 +110,17 @@ def test_a_repository_on_github_gets_workflows(repository, sign):
 @pytest.mark.parametrize(
     ("files", "packages"),
     [
-        ({"dev-requirements.txt": "", "setup.py": ""}, '"--requirement=dev-requirements.txt", .'),
-        ({"requirements-dev.txt": "", "requirements/test.txt": ""}, '"--requirement=requirements/test.txt"'),
-        ({"pyproject.toml": "\ufeff[project]\r\n[tool.other]\r\ntest = 1\r\n"}, "."),
+        ({"dev-requirements.txt": "", "setup.py": ""}, ["--requirement=dev-requirements.txt", "."]),
+        ({"requirements-dev.txt": "", "requirements/test.txt": ""}, ["--requirement=requirements/test.txt"]),
+        ({"pyproject.toml": "\ufeff[project]\r\n[tool.other]\r\ntest = 1\r\n"}, ["."]),
+        ({"pyproject.toml": "project.optional-dependencies.test = []"}, [".[test]"]),
+        ({"pyproject.toml": "[project]\noptional-dependencies = {dev = []}"}, [".[dev]"]),
         (
             {
                 "pyproject.toml": "[project]\n[project.optional-dependencies]\ndev = []\ntests = []\n",
                 "requirements-dev.txt": "",
             },
-            '".[tests]"',
+            [".[tests]"],
         ),
     ],
 )
@@ -124,4 +128,15 @@ def test_the_cpu_job_installs_what_the_tests_need(tmp_path, files, packages):
     (tmp_path / "requirements").mkdir()
     for name, text in files.items():
         (tmp_path / name).write_text(text, "utf-8")
-    assert f"[torch, numpy, pytest, {packages}]" in pipeline_text(tmp_path, ["tests"], "", "gitlab")
+    [suite] = YAML(typ="safe").load(pipeline_text(tmp_path, ["tests"], "", "gitlab"))["suites"].values()
+    assert suite["fallback_packages"] == ["torch", "numpy", "pytest", *packages]
+
+
+@pytest.mark.parametrize(
+    ("content", "complaint"),
+    [(b"[project]\nname = lab", "not valid TOML: .*line 2"), ("# 测试".encode("gbk"), "Save it as UTF-8")],
+)
+def test_a_pyproject_that_pip_cannot_read_is_named(tmp_path, content, complaint):
+    (tmp_path / "pyproject.toml").write_bytes(content)
+    with pytest.raises(UsageError, match=f"pyproject.toml is .*{complaint}"):
+        pipeline_text(tmp_path, ["tests"], "", "gitlab")
