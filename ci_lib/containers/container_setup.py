@@ -100,7 +100,11 @@ def set_up(
 def fetch_results(inside: Container, contained: ContainerJob, spec: JobSpec) -> None:
     if patterns := contained.hosted.artifacts:
         command = [*boot.command(contained.python, "ci_lib.linux.artifacts"), PROJECT, RESULTS, *patterns]
-        list(inside.start(command, {}).stream.frames())
+        packing = inside.start(command, {})
+        complaints = [line for _, line in packing.stream.lines()]
+        if inside.exit_code(packing):
+            cause = b"".join(complaints[-1:]).decode(errors="replace")
+            raise InfrastructureError(f"could not pack the artifacts in the container: {cause}")
     inside.fetch(RESULTS, Path(spec.results))
 
 

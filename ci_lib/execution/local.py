@@ -63,10 +63,11 @@ def set_up_and_run(
             setup_commands.start_here, spec.root, {**environ, "PATH": path, **literal(spec)}
         )
         environ |= yield from setup_commands.set_up(hosted, python, start, spec, stop)
-        if (
-            environ.get("PATH") != os.environ.get("PATH") and not named
-        ):  # as when an environment was activated
+        # As when `setup` has activated an environment.
+        if environ.get("PATH") != os.environ.get("PATH") and not named:
             python = choose_python(None, environ)
+    if not named and python != sys.executable:
+        yield Note(f"the tests run in {python}, the first Python on PATH, since ci-lib's own has no torch")
     after_setup()
     # The job knows the caller's secrets, but not those that `setup` has exported.
     exported = Secrets(spec.suite.secret_names, dict(environ.items() - os.environ.items()))

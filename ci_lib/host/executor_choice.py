@@ -48,7 +48,9 @@ def for_job(
 def for_tests(suite: Suite, image: str | None, python: str | None) -> Executor:
     """With no pipeline."""
     if not image:
-        return functools.partial(local.run_here, local.choose_python(python))
+        return functools.partial(
+            local.set_up_and_run, local.choose_python(python), python, HostedSuite(suite), ""
+        )
     from ci_lib.containers import container_setup, executor
 
     contained = container_setup.ContainerJob(
