@@ -27,7 +27,7 @@ class _BadRow(Exception):
 
 @contextlib.contextmanager
 def decoding() -> Iterator[None]:
-    """Marks code that does nothing but turn stored values into records. An error there is the file's."""
+    """Mark code that does nothing but turn stored values into records. An error there is the file's."""
     try:
         yield
     except (zlib.error, struct.error, ValueError, TypeError, AttributeError, LookupError) as error:

@@ -24,7 +24,7 @@ __all__ = ["add_sessions"]
 
 
 def add_sessions(file: str = "pipelines") -> None:
-    """One session for each suite and each workflow, and `build`. What follows `--` goes to `ci-lib`."""
+    """Add one session for each suite and each workflow, and `build`. What follows `--` goes to `ci-lib`."""
     try:
         pipeline = load(Path(file))
     except CiLibError as error:
@@ -59,15 +59,20 @@ def _add(
 
 
 def _python_for(session: nox.Session, suites: Sequence[HostedSuite]) -> list[str]:
-    """The flag that names the CPU environment, if these suites will need one."""
+    """Return the flag that names the CPU environment, if these suites will need one."""
     if any(word.partition("=")[0] in ("--python", "--matrix", "--cell") for word in session.posargs):
         return []
-    packages = sorted({name for one in suites if needs_fallback(one.suite) for name in one.fallback_packages})
+    packages = sorted(
+        {name for hosted in suites if needs_fallback(hosted.suite) for name in hosted.fallback_packages}
+    )
     return ["--python", str(_cpu_environment(session, packages))] if packages else []
 
 
 def _cpu_environment(session: nox.Session, packages: Sequence[str]) -> Path:
-    """Shared by every suite that wants the same packages, since torch takes a gigabyte."""
+    """Return an interpreter with these packages.
+
+    Suites that want the same ones share it, since torch takes a gigabyte.
+    """
     folder = session.cache_dir.absolute() / f"cpu-{digest(repr((sys.version, packages)))}"
     python, complete = folder / "bin" / "python", folder / CPU_MARK
     if not complete.exists():

@@ -44,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _open_closed_streams() -> None:
-    """Otherwise the next file to be opened, such as the journal, would take a stream's number."""
+    """Open each closed stream, or the next file to be opened, such as the journal, would take a stream's number."""
     closed = [name for name in ("stdin", "stdout", "stderr") if getattr(sys, name) is None]
     for name in closed:
         fd = os.open(os.devnull, os.O_RDWR)

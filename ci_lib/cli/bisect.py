@@ -73,12 +73,12 @@ def run(args: argparse.Namespace) -> int:
             return _search(names, at_commit, args, shared)
     except Cancelled:
         assert shared.stop.fault
-        _say(f"{shared.stop.fault.message}. The same command resumes the search.")
+        _print_progress(f"{shared.stop.fault.message}. The same command resumes the search.")
         return shared.stop.fault.exit_code
 
 
 def _along_axis(jobs: Sequence[Job], args: argparse.Namespace) -> tuple[Job, ...]:
-    """In the matrix's order, or its reverse."""
+    """Return the jobs from the good one to the bad one, in the matrix's order, or its reverse."""
     values = [job.axes.get(args.axis, "") for job in jobs]
     if not all(values):
         raise UsageError(f"The cells have no axis {args.axis!r}. Name a matrix that has it, with --matrix.")
@@ -102,7 +102,7 @@ def _trial(
     shared: Run,
     environment: TrialEnvironment,
 ) -> JobRecord:
-    """Each has a seed of its own, unless one is given."""
+    """Run one trial, with its output hidden. Each has a seed of its own, unless one is given."""
     run = replace(shared, results=shared.results / TRIALS_FOLDER, name=results.new_run_name(), junit=None)
     run = replace(run, seed=run.seed if args.seed is not None else Run(run.root, run.results).seed)
     with (
@@ -149,39 +149,43 @@ def _search(
 ) -> int:
     question = {name: value for name, value in vars(args).items() if name not in ("json", "deadline")}
     kept = shared.results / TRIALS_FOLDER / f"{digest(repr((names, sorted(question.items()))))}.trials"
-    search = Search(names, trial, kept, _say)
+    search = Search(names, trial, kept, _print_progress)
     answer = search.find()
-    found = _findings(names, answer, search.trials)
-    print(json.dumps(found) if args.json else printable(_in_words(names, answer, search.trials)))
+    found = _as_json(names, answer, search.trials)
+    print(json.dumps(found) if args.json else printable(_as_text(names, answer, search.trials)))
     return Exit.PASSED if found["first_bad"] else Exit.FAILED
 
 
-def _findings(names: Sequence[str], answer: Answer, trials: Sequence[Trial]) -> dict[str, object]:
+def _as_json(names: Sequence[str], answer: Answer, trials: Sequence[Trial]) -> dict[str, object]:
     return {
         "first_bad": names[answer.suspects[0]] if len(answer.suspects) == 1 else None,
         "suspects": [names[index] for index in answer.suspects],
         "confidence": round(answer.confidence, 3),
         "trials": len(trials),
-        "set_aside": {names[one.index]: one.cause for one in trials if one.outcome == SET_ASIDE},
+        "set_aside": {names[trial.index]: trial.cause for trial in trials if trial.outcome == SET_ASIDE},
     }
 
 
-def _in_words(names: Sequence[str], answer: Answer, trials: Sequence[Trial]) -> str:
+def _as_text(names: Sequence[str], answer: Answer, trials: Sequence[Trial]) -> str:
     suspects = ", ".join(names[index] for index in answer.suspects)
     on_bad = [
-        one.outcome == FAILED
-        for one in trials
-        if one.index >= answer.suspects[-1] and one.outcome != SET_ASIDE
+        trial.outcome == FAILED
+        for trial in trials
+        if trial.index >= answer.suspects[-1] and trial.outcome != SET_ASIDE
     ]
     return "\n".join(
         [
-            *(f"set aside: {names[one.index]}: {one.cause}" for one in trials if one.outcome == SET_ASIDE),
-            f"first bad: {'one of ' * (len(answer.suspects) > 1)}{suspects}",
+            *(
+                f"set aside: {names[trial.index]}: {trial.cause}"
+                for trial in trials
+                if trial.outcome == SET_ASIDE
+            ),
+            f"first bad: one of {suspects}" if len(answer.suspects) > 1 else f"first bad: {suspects}",
             f"confidence: {min(answer.confidence, 0.99):.0%}, after {counted(len(trials), 'trial')}. "
             f"From there on, the test failed in {sum(on_bad)} of {len(on_bad)}.",
         ]
     )
 
 
-def _say(text: str) -> None:
+def _print_progress(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)

@@ -35,10 +35,12 @@ def run(args: argparse.Namespace) -> int:
             api = None if args.push and building.uses_buildctl() else stack.enter_context(engine.connect())
             arch = args.arch or (engine.architecture(api) if api else _OWN_ARCH)
             wanted = [
-                images.image_for_cell(pipeline.root, j.image, j.axes, arch, registry) for j in jobs if j.image
+                images.image_for_cell(pipeline.root, job.image, job.axes, arch, registry)
+                for job in jobs
+                if job.image
             ]
             for image in {image.name: image for image in wanted}.values():
-                codes.append(_get(api, image, push=args.push and image.recipe is not None))
+                codes.append(_provide(api, image, push=args.push and image.recipe is not None))
     except Cancelled:
         assert stop.fault
         return stop.fault.exit_code
@@ -53,7 +55,7 @@ def _as_it_would_run(pipeline: Pipeline, job: Job, device: str | None) -> Job:
     return executor_choice.with_default_cell(pipeline, job, job.hosted.suite.backend) or job
 
 
-def _get(api: engine.Api | None, image: images.CellImage, push: bool) -> int:
+def _provide(api: engine.Api | None, image: images.CellImage, push: bool) -> int:
     """One image that fails does not keep the others from being built."""
     if api is None:
         progress = images.publish_with_buildctl(image)

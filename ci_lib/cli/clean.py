@@ -30,43 +30,43 @@ def run(args: argparse.Namespace) -> int:
     with contextlib.ExitStack() as stack:
         try:
             api = stack.enter_context(engine.connect())
-            wanted = set(_wanted(pipeline, engine.architecture(api))) if pipeline else set()
+            wanted = set(_images_in_use(pipeline, engine.architecture(api))) if pipeline else set()
             found += clean.unused_images(api, before, wanted)
         except InfrastructureError:
             print("Images are not looked at, because Docker does not answer.")
-        for one in found:
+        for leftover in found:
             print(
                 printable(
-                    f"{one.size / 1e6:9.1f} MB  {(time.time() - one.used) / _DAY:4.0f} days  {one.name}"
+                    f"{leftover.size / 1e6:9.1f} MB  {(time.time() - leftover.used) / _DAY:4.0f} days  {leftover.name}"
                 )
             )
         if not found:
             print(f"Nothing has been unused for {counted(args.days, 'day')}.")
-        elif args.yes or (sys.stdin.isatty() and _agrees()):
+        elif args.yes or (sys.stdin.isatty() and _confirm_removal()):
             return _remove(found)
         else:
             print("Nothing was removed. `--yes` removes all of these.")
     return Exit.PASSED
 
 
-def _wanted(pipeline: Pipeline, arch: str) -> Iterator[str]:
-    """The images of the pipeline's workflows."""
+def _images_in_use(pipeline: Pipeline, arch: str) -> Iterator[str]:
+    """Yield the names of the images of the pipeline's workflows."""
     for job in (job for workflow in pipeline.workflows for job in plan(pipeline, workflow).all_jobs):
         with contextlib.suppress(CiLibError):  # then no run can have built it
             if job.image:
                 yield images.image_for_cell(pipeline.root, job.image, job.axes, arch, "").name
 
 
-def _agrees() -> bool:
+def _confirm_removal() -> bool:
     print("Remove all of these? [y/N] ", end="", flush=True)
     return sys.stdin.readline().strip().lower() in ("y", "yes")
 
 
 def _remove(found: Sequence[Leftover]) -> int:
     failures = 0
-    for one in found:
+    for leftover in found:
         try:
-            one.remove()
+            leftover.remove()
         except (OSError, InfrastructureError) as error:
             failures += 1
             print(f"error: {explain(error) if isinstance(error, OSError) else error}", file=sys.stderr)

@@ -24,8 +24,13 @@ def _plain(found: Diagnosis) -> dict[str, object]:
     leases, queue = (found.chips.leases(), found.chips.queue()) if found.chips else ([], [])
     leased = {number for ids, _ in leases for number in ids}
     devices = [
-        {"id": d.id, "name": d.name, "healthy": d.healthy, "busy": d.busy or d.id in leased}
-        for d in found.devices
+        {
+            "id": device.id,
+            "name": device.name,
+            "healthy": device.healthy,
+            "busy": device.busy or device.id in leased,
+        }
+        for device in found.devices
     ]
     return {
         # A probe that failed has not found "no devices".

@@ -48,7 +48,7 @@ def invocation_of(args: argparse.Namespace, run: Run, nodes: int = 0) -> Invocat
         Shard(*args.shard) if args.shard else None,
         tuple(args.only or ()),
         ("-f", args.file) if args.file != DEFAULT_PIPELINE else (),
-        (*("--nnodes", str(nodes)) * bool(nodes), *_repeated_flags(args, run)),
+        (*(("--nnodes", str(nodes)) if nodes else ()), *_repeated_flags(args, run)),
         tuple(args.input or ()),
         nodes,
         cluster_executor=_cluster_executor,
@@ -62,7 +62,7 @@ def _cluster_executor(pipeline: Pipeline, job: Job, python: str | None) -> Execu
 
 
 def _repeated_flags(args: argparse.Namespace, run: Run) -> tuple[str, ...]:
-    """Those that can change what a test does."""
+    """Return the flags that can change what a test does."""
     words = ["--seed", str(run.seed)]
     for name in (*(name for name, option in OPTIONS.items() if option.affects_tests), "python", "here"):
         if value := getattr(args, name):

@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ci_lib.model.errors import Exit
-from ci_lib.model.pipeline import Gap, Pipeline
-from ci_lib.model.plan import Job, Plan, PlannedStep
+from ci_lib.model.pipeline import Gap, Pipeline, Step
+from ci_lib.model.plan import Job, Plan
 from ci_lib.model.suite import Cell
 from ci_lib.pipeline import json_schema, load, on_runners, plan
 from ci_lib.reports.grids import lay_out
@@ -48,32 +48,34 @@ def _plain(job: Job) -> dict[str, object]:
 
 
 def _lines(pipeline: Pipeline, planned: Plan, with_gaps: bool) -> Iterator[str]:
-    for one in planned.steps:
-        yield _heading(one)
-        for command in one.step.run:
+    for planned_step in planned.steps:
+        yield _heading(planned_step.step)
+        for command in planned_step.step.run:
             yield "  $ " + command.replace("\n", "\n    ")
-        if one.step.matrix:
-            yield from _cells(one.all_jobs, pipeline.matrices[one.step.matrix].gaps if with_gaps else ())
-        for job in () if one.step.matrix else one.jobs:
-            yield from (
-                [f"  no: {job.reason}"]
-                if job.reason
-                else [f"  {_runner(job)}"] * bool(job.runner or job.cluster)
+        if planned_step.step.matrix:
+            yield from _cells(
+                planned_step.all_jobs, pipeline.matrices[planned_step.step.matrix].gaps if with_gaps else ()
             )
+        for job in () if planned_step.step.matrix else planned_step.jobs:
+            if job.reason:
+                yield f"  no: {job.reason}"
+            elif job.runner or job.cluster:
+                yield f"  {_runner(job)}"
         yield ""
     yield f"Jobs that would run: {sum(job.runs for job in planned.jobs)} of {len(planned.jobs)}."
 
 
-def _heading(one: PlannedStep) -> str:
-    step = one.step
+def _heading(step: Step) -> str:
     notes = []
     if step.suite:
-        notes += [f"suite {step.suite}"] * (step.suite != step.name)
+        if step.suite != step.name:
+            notes.append(f"suite {step.suite}")
         notes.append(f"matrix {step.matrix}" if step.matrix else "no cell named")
     elif step.matrix:
         notes.append(f"in each cell of {step.matrix}")
     notes += {"failure": ["only on failure"], "always": ["also on failure"]}.get(step.when, [])
-    notes += [f"in a merge request, with the label {step.label}"] * bool(step.label)
+    if step.label:
+        notes.append(f"in a merge request, with the label {step.label}")
     if step.needs:
         notes.append("after " + " and ".join(step.needs))
     if step.allow_failure:
@@ -83,7 +85,7 @@ def _heading(one: PlannedStep) -> str:
 
 
 def _cells(jobs: tuple[Job, ...], gaps: tuple[Gap, ...]) -> Iterator[str]:
-    """A grid to see the shape, then one cell a line: an id can be copied whole from a narrow terminal."""
+    """Yield a grid to see the shape, then one cell a line: an id can be copied whole from a narrow terminal."""
     entries = [(job.cell, job.reason) for job in jobs if job.cell] + [(gap.cell, gap.reason) for gap in gaps]
     reasons = list(dict.fromkeys(why for _, why in entries if why))
     labels = {"": "yes", **{why: f"no ({number})" for number, why in enumerate(reasons, 1)}}

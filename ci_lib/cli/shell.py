@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
     if sys.platform != "linux":
         raise UsageError("a shell in a cell needs Linux.")
     pipeline = load(Path(args.file))
-    job = _the_job(pipeline, args)
+    job = _chosen_job(pipeline, args)
     assert job.image
     contained, stop = (
         container_setup.ContainerJob(
@@ -55,29 +55,29 @@ def run(args: argparse.Namespace) -> int:
             results = stack.enter_context(tempfile.TemporaryDirectory())
             suite = replace(job.hosted.suite, secret_names=pipeline.secret_names)
             spec = JobSpec(suite, str(pipeline.root), results, 0, job.cell)
-            inside, _ = _telling(container_setup.prepare(contained, spec, stack))
+            inside, _ = _print_notes(container_setup.prepare(contained, spec, stack))
             env = {"PYTEST_PLUGINS": "ci_lib.pytest_plugin", **container_setup.variables(contained, spec)}
             try:
-                env |= _telling(container_setup.set_up(inside, contained, spec, stop))
+                env |= _print_notes(container_setup.set_up(inside, contained, spec, stop))
             except SetupError as error:  # which may be the very thing to look into
                 print(f"warning: {error}", file=sys.stderr)
             terminal = os.isatty(0) and os.isatty(1)
             env |= {"TERM": os.environ.get("TERM", "xterm")} if terminal else {}
             with_env = ("sh", "-c", f'{references.as_export(stated(spec))}; exec "$@"', "sh")
             process = inside.start([*with_env, *(args.pytest_args or _SHELL)], env, terminal=terminal)
-            _converse(inside, process, terminal)
+            _relay_streams(inside, process, terminal)
             return inside.exit_code(process)
     except Cancelled:
         assert stop.fault
         return stop.fault.exit_code
 
 
-def _the_job(pipeline: Pipeline, args: argparse.Namespace) -> Job:
+def _chosen_job(pipeline: Pipeline, args: argparse.Namespace) -> Job:
     if args.name not in pipeline.suites:
         raise UsageError(f"Unknown suite {args.name!r}. {suggest(args.name, pipeline.suites)}")
     job, *others = plan(pipeline, args.name, args.matrix, args.cell or ()).jobs
     if others:
-        cells = ", ".join(one.cell_id for one in (job, *others[:9]))
+        cells = ", ".join(choice.cell_id for choice in (job, *others[:9]))
         raise UsageError(f"That is {1 + len(others)} cells. Name one with --cell: {cells}.")
     if not job.cell:
         job = executor_choice.with_default_cell(pipeline, job, job.hosted.suite.backend) or job
@@ -86,7 +86,7 @@ def _the_job(pipeline: Pipeline, args: argparse.Namespace) -> Job:
     return job
 
 
-def _telling(steps: Generator[Note, None, T]) -> T:
+def _print_notes(steps: Generator[Note, None, T]) -> T:
     while True:
         try:
             print(next(steps).text, file=sys.stderr)
@@ -95,7 +95,7 @@ def _telling(steps: Generator[Note, None, T]) -> T:
             return result
 
 
-def _converse(inside: Container, process: Exec, terminal: bool) -> None:
+def _relay_streams(inside: Container, process: Exec, terminal: bool) -> None:
     def forward_input() -> None:
         with contextlib.suppress(OSError):
             while data := os.read(0, 1 << 16):

@@ -60,7 +60,7 @@ class Archive:
 
 
 def unpack(file: IO[bytes], folder: Path) -> None:
-    """The plain files under the archive's top folder, as ours whoever made them. None replaces a file."""
+    """Write the plain files under the archive's top folder, as the caller's own. None replaces a file."""
     with tarfile.open(fileobj=file) as archive:
         for entry in archive:
             parts = PurePosixPath(entry.name).parts[1:]

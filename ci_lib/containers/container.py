@@ -58,7 +58,7 @@ for file in memory.events memory/memory.oom_control; do
     while read -r key n; do [ "$key" = oom_kill ] && [ "$n" != 0 ] && echo "$n"; done <"/sys/fs/cgroup/$file"
 done
 """
-_BEAT_SECONDS = 10
+_HEARTBEAT_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class Container:
             self._api.put_archive(self._name, "/", archive.sealed())
 
     def put_stamp(self, path: str) -> None:
-        """Makes an empty folder, whose time of change is the present on the engine's own clock."""
+        """Make an empty folder, whose time of change is the present on the engine's own clock."""
         with tempfile.TemporaryFile() as file:
             archive = Archive(file)
             archive.add_folder(path)
@@ -119,7 +119,7 @@ class Container:
         return Exec(process, stream)
 
     def add_user(self, name: str) -> None:
-        """CANN's logs and torch both look the user up."""
+        """Add the caller to /etc/passwd and /etc/group. CANN's logs and torch both look the user up."""
         if os.getuid():
             entry = (re.sub(r"[^\w.-]", "_", name), str(os.getuid()), str(os.getgid()), HOME)
             list(self.start(["sh", "-c", _ADD_LINE, *entry], {}, as_root=True).stream.frames())
@@ -129,7 +129,7 @@ class Container:
             self._api.exec_resize(process.id, height=lines, width=columns)
 
     def exit_code(self, process: Exec) -> int:
-        """Of a process whose output has ended."""
+        """Return the exit code of a process whose output has ended."""
         from docker.errors import NotFound
 
         with failing_to("say how the job ended"):
@@ -157,13 +157,13 @@ class Container:
             )
 
     def confirm_alive(self) -> None:
-        """That is, the engine."""
+        """Raise if the engine does not answer."""
         confirm_alive(self._api)
 
 
 @contextlib.contextmanager
 def running(api: Api, image: str, options: RunOptions) -> Iterator[Container]:
-    """With ci_lib and the empty folders in place."""
+    """Start a container with ci_lib and the empty folders in place."""
     _remove_orphans(api)
     # Named by us, since the engine may make a container and never tell us its id.
     name, done = f"ci-lib-{os.urandom(6).hex()}", threading.Event()
@@ -176,7 +176,7 @@ def running(api: Api, image: str, options: RunOptions) -> Iterator[Container]:
             )
             lifeline = Stream(attached, api.ping)
             api.start(name)
-        threading.Thread(target=_beat, args=(lifeline, done), daemon=True).start()
+        threading.Thread(target=_send_heartbeats, args=(lifeline, done), daemon=True).start()
         with tempfile.TemporaryFile() as file:
             archive = Archive(file)
             for folder in (TOP, PROJECT, RESULTS, HOME):
@@ -227,7 +227,7 @@ def _create(api: Api, name: str, image: str, options: RunOptions) -> None:
                 user="0:0",  # or a later process of root's would lack root's rights
                 working_dir="/",
                 environment=access.env,
-                labels={OWNER_LABEL: f"{_process_space()} {os.getpid()}"},
+                labels={OWNER_LABEL: f"{_pid_namespace()} {os.getpid()}"},
                 healthcheck={"test": ["NONE"]},
                 host_config=host,
                 use_config_proxy=False,
@@ -238,8 +238,8 @@ def _create(api: Api, name: str, image: str, options: RunOptions) -> None:
             raise UsageError(f"Docker refuses a mount: {error.explanation}. {_MOUNTS_MUST_EXIST}") from None
 
 
-def _beat(lifeline: Stream, done: threading.Event) -> None:
-    while not done.wait(_BEAT_SECONDS):
+def _send_heartbeats(lifeline: Stream, done: threading.Event) -> None:
+    while not done.wait(_HEARTBEAT_SECONDS):
         lifeline.send(b".\n")
 
 
@@ -250,12 +250,15 @@ def _remove(api: Api, container: str) -> None:
 
 
 def _remove_orphans(api: Api) -> None:
-    """Those whose owner died before it could start them. An owner that we cannot see counts as alive."""
+    """Remove the containers whose owner died before it could start them.
+
+    An owner that we cannot see counts as alive.
+    """
     with failing_to("list its containers"):
         containers = api.containers(all=True, filters={"label": OWNER_LABEL})
     for found in containers:
         space, _, pid = found["Labels"][OWNER_LABEL].rpartition(" ")
-        if space == _process_space() and pid.isdecimal():
+        if space == _pid_namespace() and pid.isdecimal():
             try:
                 os.kill(int(pid), 0)
             except ProcessLookupError:
@@ -264,7 +267,7 @@ def _remove_orphans(api: Api) -> None:
                 continue
 
 
-def _process_space() -> str:
+def _pid_namespace() -> str:
     """Processes with the same answer see each other under the same ids."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
@@ -274,7 +277,7 @@ def _process_space() -> str:
 
 
 def _seconds(moment: str) -> str:
-    """The engine's own time, as its API takes it. Our clock may differ."""
+    """Return the engine's own time, as its API takes it. Our clock may differ."""
     zone = "+00:00" if moment.endswith("Z") else moment[-6:]
     fraction = moment[20:].removesuffix("Z").removesuffix(zone)
     return f"{datetime.fromisoformat(moment[:19] + zone).timestamp():.0f}.{fraction:0<9}"

@@ -48,7 +48,7 @@ class ContainerJob:
 def prepare(
     contained: ContainerJob, spec: JobSpec, stack: contextlib.ExitStack
 ) -> Generator[Note, None, tuple[Container, HeldDevices]]:
-    """Closing `stack` removes the container, and then frees its devices."""
+    """Start the job's container. Closing `stack` removes the container, and then frees its devices."""
     root, hosted = Path(spec.root), contained.hosted
     api = stack.enter_context(engine.connect())
     family = _family(contained, spec) if contained.takes_devices else families.CPU
@@ -60,11 +60,12 @@ def prepare(
     held = yield from _lease(family, spec.suite, stack)
     devices = held.devices
     numbers = ", ".join(str(device.id) for device in devices)
-    yield Note(f"in {image.name}" + f", with the host's devices {numbers}" * bool(devices))
+    yield Note(f"in {image.name}, with the host's devices {numbers}" if devices else f"in {image.name}")
 
     access = access_to(family, devices, engine.runtimes(api))
     mounts = tuple(
-        replace(m, source=str((root / os.path.expanduser(m.source)).resolve())) for m in hosted.mounts
+        replace(mount, source=str((root / os.path.expanduser(mount.source)).resolve()))
+        for mount in hosted.mounts
     )
     options = RunOptions(access, mounts, hosted.shm_size or DEFAULT_SHM, contained.python)
     inside = stack.enter_context(container.running(api, image.name, options))
@@ -76,7 +77,7 @@ def prepare(
 def set_up(
     inside: Container, contained: ContainerJob, spec: JobSpec, stop: Cancellation, is_strict: bool = False
 ) -> Generator[Note, None, dict[str, str]]:
-    """As root, like a CI job, so that it can install into any image. Returns the exports to keep."""
+    """Run `setup` as root, like a CI job, so that it can install into any image. Return the exports to keep."""
 
     def start(words: Sequence[str], added: Mapping[str, str]) -> setup_commands.Command:
         # git distrusts a checkout that is another user's, unless that user is the one behind sudo.
@@ -115,9 +116,12 @@ def variables(contained: ContainerJob, spec: JobSpec) -> dict[str, str]:
 
 
 def devices_wanted(suite: Suite, usable: int) -> int:
-    """Enough for the widest gang that the suite describes, or for `jobs` gangs if there are so many."""
+    """Return enough devices for the widest gang that the suite describes, or for `jobs` gangs if there are so many."""
     widest = max(
-        [suite.requires.devices, *(max(o.devices or 0, o.requires.devices) for o in suite.overrides)]
+        [
+            suite.requires.devices,
+            *(max(override.devices or 0, override.requires.devices) for override in suite.overrides),
+        ]
     )
     if not suite.ranks:
         return max(usable, suite.requires.devices, 1)
@@ -126,14 +130,14 @@ def devices_wanted(suite: Suite, usable: int) -> int:
 
 
 def is_left_out(path: Path, with_git: bool) -> bool:
-    """Of a copy of the project."""
+    """Say whether the path is left out of a copy of the project."""
     if path.name in _NEVER_COPIED or (path.name == ".git" and not with_git):
         return True
     return os.path.isdir(path) and any(os.path.exists(path / sign) for sign in _SIGNS)
 
 
 def callers_variables(hosted: HostedSuite, spec: JobSpec) -> dict[str, str]:
-    """Those that a job needs of the caller's, where it does not inherit them."""
+    """Return the caller's variables that a job needs, where it does not inherit them."""
     passed = {name: os.environ[name] for name in hosted.pass_env if name in os.environ}
     for name in references.names_in(spec.suite.values_of_env):
         passed[references.CALLERS_PREFIX + name] = os.environ.get(name, "")
@@ -160,7 +164,7 @@ def _lease(family: Family, suite: Suite, stack: contextlib.ExitStack) -> Generat
     while (held := asyncio.run(pool.attempt(count, ""))) is None:
         yield from notes
         notes.clear()
-    held.is_abandoned = True  # only the runner inside knows how its gangs ended
+    held.is_abandoned = True  # only the supervisor inside knows how its gangs ended
     stack.callback(held.release)
     return held
 

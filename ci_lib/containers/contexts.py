@@ -20,7 +20,7 @@ _IGNORED = (".git", ".nox", ".venv", ".*_cache", "**/__pycache__", "ci-results",
 
 
 def context_files(folder: Path, sources: Sequence[str]) -> dict[str, Path]:
-    """What `sources` name, less what .dockerignore leaves out."""
+    """Return the files that `sources` name, without what .dockerignore leaves out."""
     own = folder / ".dockerignore"
     lines = own.read_text("utf-8-sig", errors="replace").splitlines() if own.is_file() else []
     rules = [
@@ -91,7 +91,7 @@ def copy(files: Files, folder: Path) -> None:
 
 
 def _entry(name: str, path: Path) -> tarfile.TarInfo:
-    """With no more than git records, so that owner, times and umask make no difference."""
+    """Record no more of a file than git does, so that owner, times and umask make no difference."""
     entry = tarfile.TarInfo(name)
     entry.mode, entry.mtime = 0o755, 946684800  # a wheel cannot hold a file from before 1980
     if path.is_symlink():
@@ -114,7 +114,7 @@ def _leads_to(folder: str, source: str) -> bool:
 
 
 def _pattern(text: str) -> re.Pattern[str]:
-    """Matches the names that Docker's pattern does, and all below them.
+    """Match the names that Docker's pattern does, and all below them.
 
     The SDK's `PatternMatcher` ignores case, and Docker does not, so only its translation is used.
     """

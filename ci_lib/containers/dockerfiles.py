@@ -44,7 +44,7 @@ def read(text: str) -> Dockerfile:
         elif instruction.upper() in ("COPY", "ADD") and "--from=" not in flags[0]:
             sources += _words(rest[flags.end() :])[:-1]
         elif instruction.upper() == "RUN":
-            sources += _bound(flags[0])
+            sources += _bind_sources(flags[0])
     return Dockerfile(
         frozenset(word.partition("=")[0] for word in declared),
         frozenset(word.partition("=")[0] for word in declared if "=" in word),
@@ -54,7 +54,7 @@ def read(text: str) -> Dockerfile:
 
 
 def sourcing_secret(text: str, secret: str) -> str:
-    """Returns a Dockerfile in which each RUN first reads this BuildKit secret, which is a shell script."""
+    """Return a Dockerfile in which each RUN first reads this BuildKit secret, which is a shell script."""
     source = f". /run/secrets/{secret}"
 
     def rewrite(instruction: str) -> str:
@@ -73,7 +73,7 @@ def sourcing_secret(text: str, secret: str) -> str:
 
 
 def _instructions(text: str) -> Iterator[str]:
-    """Divides the text into instructions, each with its continued lines and its here-documents."""
+    """Divide the text into instructions, each with its continued lines and its here-documents."""
     start = 0
     while (found := _INSTRUCTION.match(text, start)) and found[0]:
         end = found.end()
@@ -93,7 +93,7 @@ def _words(text: str) -> list[str]:
     return text.split()
 
 
-def _bound(flags: str) -> Iterator[str]:
+def _bind_sources(flags: str) -> Iterator[str]:
     for mount in re.findall(r"--mount=(\S+)", flags):
         options = {key: value for key, _, value in (part.partition("=") for part in mount.split(","))}
         if options.get("type", "bind") == "bind" and "from" not in options:

@@ -37,7 +37,7 @@ def connect() -> Api:
 
 
 def status() -> tuple[bool, str]:
-    """Whether Docker answers within a few seconds; then its version, or else why not."""
+    """Return whether Docker answers within a few seconds, and its version, or else why not."""
     try:
         with connect() as api, failing_to("ask for its version"):
             api.timeout = _ANSWER_SECONDS
@@ -58,7 +58,7 @@ def _product(about: Any) -> str:
 
 
 def runtimes(api: Api) -> list[str]:
-    """Those that a container can ask for. Podman ignores that wish, and takes its default one."""
+    """Return the runtimes that a container can ask for. Podman ignores that wish, and takes its default one."""
     with failing_to("list its runtimes"):
         about = api.info()
     return [about.get("DefaultRuntime", "")] if is_podman(api) else list(about.get("Runtimes") or ())
@@ -94,19 +94,19 @@ def failing_to(action: str) -> Iterator[None]:
 
 
 def cause(error: BaseException) -> str:
-    """The SDK wraps the system's few words in three layers of its own."""
+    """Return the system's few words, which the SDK wraps in three layers of its own."""
     while inner := error.__cause__ or error.__context__:
         error = inner
     return getattr(error, "strerror", None) or str(error) or type(error).__name__
 
 
 def call_with_timeout(api: Api, request: Callable[[], _Item]) -> _Item:
-    """For a request that the SDK makes with no deadline."""
+    """Give a deadline to a request for which the SDK has none."""
     return next(stream_with_timeout(api, lambda: [request()], api.timeout))
 
 
 def confirm_alive(api: Api) -> None:
-    """After a failure, the requests that clean up get next to no time."""
+    """Raise if the engine does not answer. After a failure, the requests that clean up get next to no time."""
     usual, api.timeout = api.timeout, answer_seconds()
     try:
         with failing_to("confirm that it is alive"):

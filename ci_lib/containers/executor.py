@@ -1,4 +1,4 @@
-"""Runs the runner in a container."""
+"""Runs the supervisor in a container."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _OUT_OF_MEMORY = (
 
 
 def run_contained(contained: ContainerJob, shell: str, spec: JobSpec, stop: Cancellation) -> Iterator[Event]:
-    """`shell` is the command that opens this cell, if there is one."""
+    """Run the job in a container. `shell` is the command that opens this cell, if there is one."""
     if spec.debug:
         raise UsageError(
             f"a container's rank cannot have the terminal. Debug in `{shell or 'docker run -it'}` instead."
@@ -65,18 +65,18 @@ def run_contained(contained: ContainerJob, shell: str, spec: JobSpec, stop: Canc
             is_memory = False
             with contextlib.suppress(InfrastructureError):
                 is_memory = inside.ran_out_of_memory()
-                yield from _bring_back(inside, contained, spec)
+                yield from _fetch_results(inside, contained, spec)
             if not is_memory:
                 raise
             raise InfrastructureError(_OUT_OF_MEMORY) from None
-        yield from _bring_back(inside, contained, spec)
+        yield from _fetch_results(inside, contained, spec)
         if has_failed and shell:
             yield Note(f"for a shell in this cell: {shell}")
         if has_failed and inside.ran_out_of_memory():
             raise InfrastructureError(_OUT_OF_MEMORY)
 
 
-def _bring_back(inside: Container, contained: ContainerJob, spec: JobSpec) -> Iterator[Note]:
+def _fetch_results(inside: Container, contained: ContainerJob, spec: JobSpec) -> Iterator[Note]:
     keep = boot.command(contained.python, "ci_lib.linux.project_copy")
     try:
         keeping = inside.start([*keep, PROJECT, RESULTS, _STAMP, *contained.hosted.artifacts], {})
@@ -92,8 +92,10 @@ def _bring_back(inside: Container, contained: ContainerJob, spec: JobSpec) -> It
                 "or in one of the suite's `mounts`."
             )
     if inside.exit_code(keeping):
-        said = b"".join(complaints[-1:]).decode(errors="replace")
-        raise InfrastructureError(f"could not keep the files that the tests wrote in the container: {said}")
+        complaint = b"".join(complaints[-1:]).decode(errors="replace")
+        raise InfrastructureError(
+            f"could not keep the files that the tests wrote in the container: {complaint}"
+        )
 
 
 def _as_seen_inside(spec: JobSpec) -> JobSpec:
@@ -112,41 +114,41 @@ def _as_seen_inside(spec: JobSpec) -> JobSpec:
 def _run(
     inside: Container, python: str, env: dict[str, str], inner: JobSpec, spec: JobSpec, stop: Cancellation
 ) -> Iterator[Event]:
-    runner = inside.start(boot.command(python, "ci_lib.supervisor.main"), env)
-    runner.stream.send(SPECS.encode(inner))
+    supervisor = inside.start(boot.command(python, "ci_lib.supervisor.main"), env)
+    supervisor.stream.send(SPECS.encode(inner))
     complaints: deque[bytes] = deque(maxlen=100)
-    has_spoken = False
+    has_started = False
 
     def hang_up(insist: bool) -> None:
-        (runner.stream.cut if insist else runner.stream.end_input)()
+        (supervisor.stream.cut if insist else supervisor.stream.end_input)()
 
     def when_quiet() -> None:
         inside.confirm_alive()
-        raise local.frozen()
+        raise local.timeout_error()
 
-    runner.stream.when_quiet = when_quiet
+    supervisor.stream.when_quiet = when_quiet
     with stop.handled_by(hang_up):
-        for which, line in runner.stream.lines():
+        for which, line in supervisor.stream.lines():
             if which == STDOUT and line:  # an empty one only shows that it is alive
-                has_spoken = has_spoken or line.startswith(b'{"type"')
+                has_started = has_started or line.startswith(b'{"type"')
                 yield local.decode(_with_our_paths(line, spec))
             elif line:
                 complaints.append(line)
-    if not stop.fault and (code := inside.exit_code(runner)):
-        said = clip(b"\n".join(complaints).decode(errors="replace"), 4000)
-        if code < 128 and not has_spoken:
+    if not stop.fault and (code := inside.exit_code(supervisor)):
+        complaint = clip(b"\n".join(complaints).decode(errors="replace"), 4000)
+        if code < 128 and not has_started:
             raise UsageError(
                 f"the image's {python} could not start ci-lib, which needs Python 3.9 or later. "
-                f"--python names another.\n{said}"
+                f"--python names another.\n{complaint}"
             )
         how = f"was {ending(128 - code)}" if code > 128 else ending(code)
         if code == 128 + signal.SIGKILL:
             how += ": it was stopped from outside ci-lib, or the host ran out of memory"
-        raise InfrastructureError(f"ci-lib in the container {how}\n{said}".strip())
+        raise InfrastructureError(f"ci-lib in the container {how}\n{complaint}".strip())
 
 
 def _with_our_paths(line: bytes, spec: JobSpec) -> bytes:
-    """So that tracebacks and logs name files that the user can open."""
+    """Put the host's paths in, so that tracebacks and logs name files that the user can open."""
     for theirs, ours in ((RESULTS, spec.results), (PROJECT, spec.root)):
         line = line.replace(theirs.encode(), json.dumps(ours)[1:-1].encode())
     return line

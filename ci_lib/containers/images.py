@@ -32,7 +32,7 @@ _PROBE = (
 
 
 def registry_of(pipeline: Pipeline) -> str:
-    """One that is named by a variable of GitLab's does not exist elsewhere."""
+    """Return the registry, or nothing. One that is named by a variable of GitLab's does not exist elsewhere."""
     named = os.path.expandvars(os.environ.get("CI_LIB_REGISTRY") or pipeline.registry)
     return "" if "$" in named else named.rstrip("/")
 
@@ -62,12 +62,12 @@ def image_for_cell(root: Path, image: Image, axes: Mapping[str, str], arch: str,
 
 
 def use_mark(name: str) -> Path:
-    """Its time is when any run on this host last wanted the image."""
+    """Return the file whose time is when any run on this host last wanted the image."""
     return locks.folder() / f"image-{digest(name.rpartition('/')[2])}.used"
 
 
 def provide(api: Api, image: CellImage) -> Iterator[str]:
-    """Yields lines of progress, and none if the engine has the image."""
+    """See that the engine has the image. This yields lines of progress, and none if the engine has the image."""
     locks.publish(use_mark(image.name), b"")
     if registries.find(api, image.name):
         return
@@ -89,7 +89,7 @@ def provide(api: Api, image: CellImage) -> Iterator[str]:
 
 
 def refresh(api: Api, image: CellImage) -> Iterator[str]:
-    """Like `provide`, but a ready image that came from a registry is pulled again: its tag may have moved."""
+    """Provide the image, and pull it again if it is a ready one from a registry: its tag may have moved."""
     if image.recipe is None and (registries.find(api, image.name) or {}).get("RepoDigests"):
         # Podman and Docker's containerd store give such digests also to an image that was loaded by hand.
         if why_not := registries.why_absent(api, image.name, None):
@@ -146,8 +146,10 @@ def _check(api: Api, built: str, image: CellImage) -> None:
         probe = inside.start(["python3", "-c", _PROBE], {})
         lines = list(probe.stream.lines())
         if inside.exit_code(probe):
-            said = b"\n".join(line for _, line in lines[-10:]).decode(errors="replace")
-            raise UsageError(f"{image.name} is not kept: it needs a python3 of 3.9 or later on PATH.\n{said}")
+            complaint = b"\n".join(line for _, line in lines[-10:]).decode(errors="replace")
+            raise UsageError(
+                f"{image.name} is not kept: it needs a python3 of 3.9 or later on PATH.\n{complaint}"
+            )
     _check_answer([line for which, line in lines if which == STDOUT][-1].decode(), image)
 
 

@@ -26,7 +26,7 @@ class Mirrors:
 
     @property
     def secrets(self) -> set[str]:
-        """The password of each URL, or its user where that is a token."""
+        """Return the password of each URL, or its user where that is a token."""
         found = {
             login.split(":", 1)[-1] for login in _LOGIN_IN_SETTING.findall(" ".join(self.arguments.values()))
         }
@@ -52,9 +52,9 @@ class Mirrors:
 
 
 def mirrors_for(declared: Collection[str], env: Mapping[str, str]) -> Mirrors:
-    """The settings in `env` for a Dockerfile that declares these arguments."""
+    """Return the settings in `env` for a Dockerfile that declares these arguments."""
     arguments = {
-        name: env[name] for name in (*_PROXIES, *(n for n in _PIP if n in declared)) if env.get(name)
+        name: env[name] for name in (*_PROXIES, *(name for name in _PIP if name in declared)) if env.get(name)
     }
     files: dict[str, Path] = {}
     if "BASE_REGISTRY" in declared and env.get("CI_LIB_BASE_REGISTRY"):

@@ -47,7 +47,7 @@ class Recipe:
 
 
 def shipped_folder() -> Path:
-    """Inside the package in a wheel, and beside it in a checkout."""
+    """The shipped Dockerfiles are inside the package in a wheel, and beside it in a checkout."""
     package = Path(__file__).resolve().parent.parent
     return package / "images" if (package / "images").is_dir() else package.parent / "images"
 
@@ -65,7 +65,7 @@ def recipe_for(root: Path, image: Image, axes: Mapping[str, str], arch: str) -> 
             "See to its `context` and `dockerfile`, or list the file in .dockerignore."
         ) from None
     # Only what the Dockerfile declares counts, so cells that differ in other ways share the image.
-    of_cell = {name: value for name, value in _offered(axes).items() if name in dockerfile.arguments}
+    of_cell = {name: value for name, value in _cell_arguments(axes).items() if name in dockerfile.arguments}
     if (image.name, image.context, arch) == ("ascend", "", "arm64") and "TORCH" in of_cell:
         # Not in the Dockerfile: generated pipelines name its tags, and any change to it would move them all.
         of_cell["TORCH"] = pairings.cpu_build_on_arm(of_cell["TORCH"])
@@ -78,7 +78,7 @@ def recipe_for(root: Path, image: Image, axes: Mapping[str, str], arch: str) -> 
     return Recipe(f"{name}:{tag}", arch, dockerfile, arguments, files, is_shipped=not image.context)
 
 
-def _offered(axes: Mapping[str, str]) -> dict[str, str]:
+def _cell_arguments(axes: Mapping[str, str]) -> dict[str, str]:
     offered = {name: axes.get(axis, "") for name, (axis, _) in _FROM_AXES.items()}
     offered["CHIP"] = (offered["CHIP"] and names.image_chip(offered["CHIP"])) or ""
     offered["CANN_TAG"] = offered["CANN_TAG"].lower()

@@ -12,7 +12,7 @@ _MILESTONES = ("Pull complete", "Pushed")
 
 
 def find(api: Api, name: str) -> dict[str, Any] | None:
-    """The engine's own record of the image, if it has the image."""
+    """Return the engine's own record of the image, if it has the image."""
     from docker.errors import NotFound
 
     with failing_to(f"look for {name}"):
@@ -23,7 +23,7 @@ def find(api: Api, name: str) -> dict[str, Any] | None:
 
 
 def why_absent(api: Api, name: str, platform: str | None) -> str:
-    """Empty if the registry has the image. Docker downloads nothing for this, but Podman can only pull."""
+    """Return nothing if the registry has the image. Docker downloads nothing for this, but Podman can only pull."""
     from docker.errors import APIError
 
     if is_podman(api):

@@ -32,12 +32,12 @@ class Stream:
             socket.socket.shutdown(self._socket, socket.SHUT_WR)
 
     def cut(self) -> None:
-        """Also wakes a reader, so a signal handler or a timer may call it."""
+        """Close the connection. This also wakes a reader, so a signal handler or a timer may call it."""
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def chunks(self) -> Iterator[bytes]:
-        """The output of a process that has a terminal."""
+        """Yield the output of a process that has a terminal."""
         while True:
             try:
                 chunk = self._socket.recv(1 << 16)
@@ -51,7 +51,7 @@ class Stream:
             yield chunk
 
     def frames(self) -> Iterator[tuple[int, bytes]]:
-        """The output of any other, each piece with the number of its stream."""
+        """Yield the output of a process that has no terminal, each piece with the number of its stream."""
         pending = bytearray()
         for chunk in self.chunks():
             pending += chunk

@@ -15,7 +15,7 @@ from ci_lib.model.text import counted
 
 
 def baseline_variables(spec: JobSpec) -> dict[str, str]:
-    """Returns the caller's settings for baselines, with a path in the project made to fit any copy of it."""
+    """Return the caller's settings for baselines, with a path in the project made to fit any copy of it."""
     env = {
         name: os.environ[name] for name in (RECORD_VARIABLE, baselines.FILE_VARIABLE) if name in os.environ
     }
@@ -26,7 +26,7 @@ def baseline_variables(spec: JobSpec) -> dict[str, str]:
 
 
 def record_baselines(spec: JobSpec) -> set[Path]:
-    """Records in the project what the job has recorded in its copy. Returns the files that lie outside that."""
+    """Record in the project what the job has recorded in its copy. Return the files that lie outside that."""
     try:
         return baselines.replay(Path(spec.results, baselines.LOG), Path(spec.root))
     except baselines.BaselineError as error:

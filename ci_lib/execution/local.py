@@ -1,4 +1,4 @@
-"""Runs the runner on this machine, in the interpreter under test."""
+"""Runs the supervisor on this machine, in the interpreter under test."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from ci_lib.model.text import clip, ending, headline
 
 
 def choose_python(named: str | None, environ: Mapping[str, str] | None = None) -> str:
-    """Ours if it has torch. Otherwise ci-lib lives apart, and the tests' Python is the one on PATH."""
+    """Return the named interpreter, or else ours if it has torch, or else the first other one on PATH."""
     if named:
         found = shutil.which(named)
         if found is None:
@@ -83,58 +83,60 @@ def run_here(
     if python != sys.executable:  # so that `python` and `torchrun` in a test or a command are its own
         env["PATH"] = os.pathsep.join(dict.fromkeys([os.path.dirname(python), *os.get_exec_path(environ)]))
     with tempfile.TemporaryFile() as complaints:
-        runner = subprocess.Popen(
+        supervisor = subprocess.Popen(
             boot.command(python, "ci_lib.nodes.supervisor.main" if spec.nodes else "ci_lib.supervisor.main"),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=complaints,
             env=env,
             pass_fds=spec.nodes.fds if spec.nodes else (),
-            start_new_session=True,  # Ctrl-C is for us; the runner stops when its input ends
+            start_new_session=True,  # Ctrl-C is for us; the supervisor stops when its input ends
         )
-        assert runner.stdin
-        assert runner.stdout
-        lifeline, has_spoken = runner.stdin, False
+        assert supervisor.stdin
+        assert supervisor.stdout
+        lifeline, has_started = supervisor.stdin, False
 
         def hang_up(insist: bool = False) -> None:
             with contextlib.suppress(OSError, RuntimeError):
                 lifeline.close()
             if insist:
-                runner.kill()
+                supervisor.kill()
 
         try:
             with contextlib.suppress(BrokenPipeError):
                 lifeline.write(SPECS.encode(spec))
                 lifeline.flush()
             with stop.handled_by(hang_up):
-                for line in liveness.lines_of(runner.stdout.fileno()):
-                    has_spoken = has_spoken or line.startswith(b'{"type"')
+                for line in liveness.lines_of(supervisor.stdout.fileno()):
+                    has_started = has_started or line.startswith(b'{"type"')
                     yield decode(line)
         except TimeoutError:
-            runner.kill()  # its keepers then end the tests
-            raise frozen() from None
+            supervisor.kill()  # its keepers then end the tests
+            raise timeout_error() from None
         finally:
             hang_up()
-            runner.stdout.close()
-            code = _wait_for(runner)
+            supervisor.stdout.close()
+            code = _wait_for(supervisor)
         if code and not stop.fault:
             complaints.seek(0)
-            said = clip(complaints.read(100_000).decode(errors="replace"), 4000)
-            if code > 0 and not has_spoken:
-                raise UsageError(f"{python} could not start ci-lib, which needs Python 3.9 or later:\n{said}")
+            complaint = clip(complaints.read(100_000).decode(errors="replace"), 4000)
+            if code > 0 and not has_started:
+                raise UsageError(
+                    f"{python} could not start ci-lib, which needs Python 3.9 or later:\n{complaint}"
+                )
             how = f"was {ending(code)}" if code < 0 else ending(code)
-            raise InfrastructureError(f"ci-lib's supervisor {how}\n{said}".strip())
+            raise InfrastructureError(f"ci-lib's supervisor {how}\n{complaint}".strip())
 
 
-def _wait_for(runner: subprocess.Popen[bytes]) -> int:
-    """It may have tests to end first. Stuck in the kernel, it would outlast even SIGKILL."""
+def _wait_for(supervisor: subprocess.Popen[bytes]) -> int:
+    """The supervisor may have tests to end first. Stuck in the kernel, it would outlast even SIGKILL."""
     with contextlib.suppress(subprocess.TimeoutExpired):
-        return runner.wait(liveness.answer_seconds() + KILL_SECONDS)
-    runner.kill()
+        return supervisor.wait(liveness.answer_seconds() + KILL_SECONDS)
+    supervisor.kill()
     return -signal.SIGKILL
 
 
-def frozen() -> InfrastructureError:
+def timeout_error() -> InfrastructureError:
     return InfrastructureError(
         f"ci-lib's supervisor gave no sign of life for {liveness.answer_seconds()} s, and was ended. "
         "Something has stopped it, or the machine is overloaded."
@@ -142,7 +144,7 @@ def frozen() -> InfrastructureError:
 
 
 def decode(line: bytes) -> Event:
-    """The environment's own start-up scripts may print to the runner's output too."""
+    """The environment's own start-up scripts may print to the supervisor's output too."""
     try:
         return EVENTS.decode(line)
     except ValueError:

@@ -41,7 +41,7 @@ class SetupError(CiLibError):
 
 @dataclass(frozen=True)
 class Command:
-    """One that has been started."""
+    """A command that has been started."""
 
     output: Iterable[bytes]  # by line
     wait: Callable[[], int]
@@ -54,7 +54,7 @@ Start = Callable[[Sequence[str], Mapping[str, str]], Command]  # takes the words
 def set_up(
     hosted: HostedSuite, python: str, start: Start, spec: JobSpec, stop: Cancellation, is_strict: bool = False
 ) -> Generator[Note, None, dict[str, str]]:
-    """Returns the variables that the commands have exported, if the suite keeps them."""
+    """Run the commands. Return the variables that the commands have exported, if the suite keeps them."""
     limit, exported = hosted.job_timeout or _SECONDS, dict[str, str]()
     # The environment comes with the output, on lines that no log gets.
     mark = f"ci-lib-{os.urandom(8).hex()}"
@@ -77,11 +77,11 @@ def set_up(
             command = start([*shell, "\n".join(["exec </dev/null 2>&1", *script, text])], exported)
             with commands.time_limit(limit, command.abandon, stop) as is_late:
                 for line in command.output:
-                    said, _, variables = line.decode(errors="replace").rstrip().partition(mark)
+                    output, _, variables = line.decode(errors="replace").rstrip().partition(mark)
                     if variables.startswith(" {"):
                         reported.append(json.loads(variables))
-                    if said or not variables:
-                        tail.append(without_logins(secrets.hide(said)))
+                    if output or not variables:
+                        tail.append(without_logins(secrets.hide(output)))
                         print(tail[-1], file=log)
                 code = 0 if is_late.is_set() or stop.fault else command.wait()
         changed = reported[-1].items() - reported[0].items() if reported else ()

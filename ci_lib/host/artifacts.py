@@ -20,10 +20,10 @@ from ci_lib.platforms.variables import ci_job
 _DISPLACED = "displaced"
 
 
-def keeping(
+def run_and_keep(
     patterns: Sequence[str], is_per_cell: bool, executor: Executor, spec: JobSpec, stop: Cancellation
 ) -> Iterator[Event]:
-    """Runs the job, and leaves its artifacts in its results and in the tree.
+    """Run the job, and leave its artifacts in its results and in the tree.
 
     Those of commands that run for each cell leave the tree, where the next cell would find them.
     """
@@ -59,8 +59,8 @@ def keeping(
 
 
 @contextlib.contextmanager
-def placed(archives: Iterable[Path], root: Path) -> Iterator[None]:
-    """Afterwards the tree has again what it had at those paths, which waits beside the archive meanwhile."""
+def unpacked(archives: Iterable[Path], root: Path) -> Iterator[None]:
+    """Unpack the archives into the tree for a while. The files that they displace wait beside them, and return."""
     with contextlib.ExitStack() as undo:
         for path in filter(Path.exists, archives):
             with _opened(path) as archive:

@@ -53,9 +53,9 @@ def old_results(base: Path, before: float) -> list[Leftover]:
 
 
 def _needed(paths: Sequence[Path], old: Collection[Path]) -> Sequence[Path]:
-    """Of one job's journals, returns the fewest that prove to say just what all of them do."""
+    """Return the fewest of one job's journals that prove to say just what all of them do."""
     runs = {path: journals.read_header(path).run for path in paths}
-    results, last = said = _what_counts(paths)
+    results, last = reported = _reported(paths)
     shown = {result.run for result in results}
     standing = [found for path, found in reruns.find(paths).items() if runs[path] in shown or path in last]
     counting = shown | {found.header.run for found in standing}
@@ -63,13 +63,13 @@ def _needed(paths: Sequence[Path], old: Collection[Path]) -> Sequence[Path]:
     replaced = {runs[path] for found in standing for path in found.earlier}
     for wanted in (counting, counting | replaced):
         kept = [path for path in paths if path not in old or runs[path] in wanted]
-        if kept == paths or _what_counts(kept) == said:
+        if kept == paths or _reported(kept) == reported:
             return kept
     return paths
 
 
-def _what_counts(paths: Sequence[Path]) -> tuple[list[Result], list[Path]]:
-    """Returns the results that a report shows, and the journals that `--failed` starts from."""
+def _reported(paths: Sequence[Path]) -> tuple[list[Result], list[Path]]:
+    """Return the results that a report shows, and the journals that `--failed` starts from."""
     related = {path.parent: found for path, found in reruns.find(paths).items()}
     absorbed = {part.parent for found in related.values() for part in found.later}
     results = (
@@ -83,19 +83,19 @@ def _what_counts(paths: Sequence[Path]) -> tuple[list[Result], list[Path]]:
 def unused_images(api: Api, before: float, wanted: Collection[str]) -> Iterator[Leftover]:
     """Only our own tags go, so an image that has another tag stays under that."""
     with engine.failing_to("list its images"):
-        in_use = {one["ImageID"] for one in api.containers(all=True)}
-        found = [one for one in api.images() if one["Id"] not in in_use]
+        in_use = {container["ImageID"] for container in api.containers(all=True)}
+        found = [image for image in api.images() if image["Id"] not in in_use]
     for image in found:
         for tag in image.get("RepoTags") or ():
             name = tag.rpartition("/")[2]
             if re.fullmatch(TAG_SHAPE, name) and name not in wanted:
-                used = max(image["Created"], _tagged(api, tag), _modified(images.use_mark(name)))
+                used = max(image["Created"], _time_tagged(api, tag), _time_modified(images.use_mark(name)))
                 if used < before:
                     yield Leftover(tag, image["Size"], used, functools.partial(_remove_image, api, tag))
 
 
 def _job_folders(base: Path) -> Iterator[Path]:
-    """`<run>/<job>`, or one level further down for an outside launcher's ranks. Links are not followed."""
+    """Yield each `<run>/<job>`, and the folders of an outside launcher's ranks below it. Links are not followed."""
     for parent, folders, files in os.walk(base):
         depth = len(Path(parent).relative_to(base).parts)
         if depth >= 2 and JOURNAL in files:
@@ -123,7 +123,7 @@ def _remove_job(folder: Path, base: Path) -> None:
             (base / parent).rmdir()
 
 
-def _tagged(api: Api, tag: str) -> float:
+def _time_tagged(api: Api, tag: str) -> float:
     """An image that has just been pulled may have been made long ago."""
     moment = ((registries.find(api, tag) or {}).get("Metadata") or {}).get("LastTagTime") or ""
     with contextlib.suppress(ValueError):
@@ -131,7 +131,7 @@ def _tagged(api: Api, tag: str) -> float:
     return 0
 
 
-def _modified(path: Path) -> float:
+def _time_modified(path: Path) -> float:
     return path.stat().st_mtime if path.exists() else 0
 
 

@@ -50,8 +50,8 @@ def examine(python: str) -> Diagnosis:
         patches = [f"{text}." for text, _ in json.loads(complaints)]
     except CiLibError as error:
         faults.append(str(error))
-    for one in families.FAMILIES:  # a toolkit can be installed where there is no device
-        versions.update(one.versions())
+    for toolkit_family in families.FAMILIES:  # a toolkit can be installed where there is no device
+        versions.update(toolkit_family.versions())
     chips = Chips(known, devices) if devices else None
     leased = chips.leased() if chips else set()
     problems = (

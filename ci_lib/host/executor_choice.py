@@ -22,7 +22,7 @@ CPU_MARK = "made-by-ci-lib"
 def for_job(
     pipeline: Pipeline, job: Job, backend: str | None, python: str | None, here: bool, file: Sequence[str]
 ) -> tuple[Job, Executor]:
-    """The job, with the default cell if that applies, and its executor.
+    """Return the job, with the default cell if that applies, and its executor.
 
     `backend` is the one that it will really use, and `file` the flag that names the pipeline.
     """
@@ -46,7 +46,7 @@ def for_job(
 
 
 def for_tests(suite: Suite, image: str | None, python: str | None) -> Executor:
-    """With no pipeline."""
+    """Return the executor for tests that have no pipeline."""
     if not image:
         return functools.partial(
             local.set_up_and_run, local.choose_python(python), python, HostedSuite(suite), ""
@@ -60,16 +60,20 @@ def for_tests(suite: Suite, image: str | None, python: str | None) -> Executor:
 
 
 def with_default_cell(pipeline: Pipeline, job: Job, backend: str | None) -> Job | None:
-    """If the suite names default versions, and this machine has NPUs that the suite can use."""
+    """Return the job in its suite's `default`, if it has one, and this machine has NPUs that it can use."""
     from ci_lib.devices import families
     from ci_lib.pipeline import default_job
 
     if job.hosted.default is None:
         return None
-    fitting = (one for one in families.FAMILIES if one.uses_default_cell and backend in (None, one.backend))
+    fitting = (
+        family
+        for family in families.FAMILIES
+        if family.uses_default_cell and backend in (None, family.backend)
+    )
     try:
         devices = [device for family in fitting for device in family.devices()]
-    except CiLibError:  # the runner will meet the same error, and make it the job's
+    except CiLibError:  # the supervisor will meet the same error, and make it the job's
         return None
     found = default_job(pipeline, job.suite, devices[0].name) if devices else None
     return found if found and found.runs else None

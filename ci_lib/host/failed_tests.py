@@ -28,14 +28,14 @@ _Journals = dict[tuple[str, str], dict[Path, Reruns]]
 
 
 def failures(plan: Plan, base: Path) -> tuple[Plan, Tests]:
-    """The jobs that failed when they last ran, those that they held up, and the commands that either need."""
+    """Return the jobs that failed last time, those that they held up, and the commands that either need."""
     last = last_journals(journals.find([base]) if base.exists() else ())
     tests: Tests = {}
     chosen: set[str] = set()
     has_results = False
-    for one in plan.steps:
-        was_held_up = not chosen.isdisjoint(one.step.needs)
-        for job in one.all_jobs:
+    for planned in plan.steps:
+        was_held_up = not chosen.isdisjoint(planned.step.needs)
+        for job in planned.all_jobs:
             key = (job.suite, job.cell_id)
             records = [
                 reruns.apply(journals.read(path), path.parent, related)
@@ -46,20 +46,20 @@ def failures(plan: Plan, base: Path) -> tuple[Plan, Tests]:
                 was_held_up and all(map(workflows.why_not_run, records))
             ):
                 tests[key] = failed or Failed()
-                chosen.add(one.step.name)
+                chosen.add(planned.step.name)
     if not has_results:
         raise UsageError(f"{base} holds no earlier result of these jobs. Run them without --failed.")
-    kept = workflows.with_needed_commands([one.step for one in plan.steps], chosen)
+    kept = workflows.with_needed_commands([planned.step for planned in plan.steps], chosen)
     steps = tuple(
-        replace(one, jobs=tuple(job for job in one.jobs if (job.suite, job.cell_id) in tests))
-        for one in plan.steps
-        if one.step.name in kept
+        replace(planned, jobs=tuple(job for job in planned.jobs if (job.suite, job.cell_id) in tests))
+        for planned in plan.steps
+        if planned.step.name in kept
     )
     return replace(plan, steps=steps), tests
 
 
 def _failed(records: Sequence[JobRecord]) -> Failed | None:
-    """None if nothing failed. After a fault, the job may not even have known all of its tests."""
+    """Return None if nothing failed. After a fault, the job may not even have known all of its tests."""
     bad = tuple(verdict for record in records for verdict in record.verdicts() if verdict.outcome.is_bad)
     names = tuple(dict.fromkeys(selector(verdict.test) for verdict in bad))
     is_known = all(names) and not any(record.all_faults() for record in records)
@@ -67,14 +67,14 @@ def _failed(records: Sequence[JobRecord]) -> Failed | None:
 
 
 def last_journals(paths: Iterable[Path]) -> _Journals:
-    """For each suite and cell, the last journal of each shard. The newest come first."""
+    """Return for each suite and cell, the last journal of each shard. The newest come first."""
     last: _Journals = {}
     for path, related in reversed(reruns.find(paths).items()):
         header = related.header
         newer = last.setdefault((header.suite, header.cell), {})
         if all(reruns.are_siblings(header.shard, other.header.shard) for other in newer.values()):
             newer[path] = related
-    return dict(sorted(last.items(), key=lambda job: -max(one.header.started for one in job[1].values())))
+    return dict(sorted(last.items(), key=lambda job: -max(shard.header.started for shard in job[1].values())))
 
 
 def _journals_of(key: tuple[str, str], job: Job, plan: Plan, last: _Journals) -> dict[Path, Reruns]:

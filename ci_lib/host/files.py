@@ -25,7 +25,7 @@ _HEAD_BYTES = 8192
 
 
 def is_foreign(path: Path, beginning: bytes) -> bool:
-    """Says whether writing to the path would destroy a file whose start does not match that pattern."""
+    """Say whether writing to the path would destroy a file whose start does not match that pattern."""
     if not path.is_file() or _own_stream(path):
         return False
     with path.open("rb") as file:
@@ -57,13 +57,13 @@ def write_whole(path: Path, content: bytes) -> None:
 
 
 def remove_stale(path: Path, beginning: bytes) -> None:
-    """Removes an earlier run's file, which must not pass for that of a run that gets killed."""
+    """Remove an earlier run's file, which must not pass for that of a run that gets killed."""
     if path.is_file() and not _own_stream(path) and not is_foreign(path, beginning):
         os.unlink(os.path.realpath(path))
 
 
 def read_whole(path: Path, parse: Callable[[bytes], T]) -> T:
-    """Raises OSError, also for a file that is too large, or ValueError."""
+    """Parse the file. This raises OSError, also for a file that is too large, or ValueError."""
     content = bytearray()
     try:
         with path.open("rb") as file:
@@ -79,7 +79,7 @@ def read_whole(path: Path, parse: Callable[[bytes], T]) -> T:
 
 
 def _own_stream(path: Path) -> int | None:
-    """Returns the descriptor of our own output that the path leads to, as /dev/stdout does."""
+    """Return the descriptor of our own output that the path leads to, as /dev/stdout does."""
     for stream in (1, 2):
         with contextlib.suppress(OSError):
             if os.path.samestat(path.stat(), os.fstat(stream)):

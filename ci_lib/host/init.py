@@ -92,7 +92,7 @@ def noxfile_text(file: str) -> str:
 
 
 def find_tests(root: Path) -> list[str]:
-    """The outermost folders that are named for tests, and the test files that are in none of them."""
+    """Return the outermost folders that are named for tests, and the test files that are in none of them."""
     found = set()
     for file in _test_files(root):
         folders = (folder for folder in reversed(file.parents) if folder.name.lower() in _TEST_FOLDERS)
@@ -104,7 +104,7 @@ def find_tests(root: Path) -> list[str]:
 
 
 def platform_of(root: Path) -> str:
-    """By the host that the repository came from, or else by the CI files that it has."""
+    """Choose the CI service by the host that the repository came from, or else by the CI files that it has."""
     with contextlib.suppress(GitError):
         url = git(root, "config", "--local", "remote.origin.url", timeout=QUICK)
         host = re.match(r"(?:\w+://)?(?:[^@/]*@)?([^:/]*)", url.lower())
@@ -114,7 +114,7 @@ def platform_of(root: Path) -> str:
 
 
 def own_source(root: Path) -> str:
-    """What pip installed this ci-lib from, as pip would take it again. Empty if pip did not record it."""
+    """Return what pip installed this ci-lib from, as pip would take it again, or nothing if pip did not record it."""
     try:
         origin = json.loads(metadata.distribution("ci-lib").read_text("direct_url.json") or "")
     except (metadata.PackageNotFoundError, ValueError):
@@ -131,14 +131,16 @@ def own_source(root: Path) -> str:
 def _test_files(root: Path) -> Iterator[Path]:
     for parent, folders, files in os.walk(root):
         is_foreign = {"pyvenv.cfg", "conda-meta", ".git"} & {*files, *folders} and Path(parent) != root
-        folders[:] = [] if is_foreign else [f for f in folders if f[0] != "." and f not in _NOT_OURS]
+        folders[:] = (
+            [] if is_foreign else [name for name in folders if name[0] != "." and name not in _NOT_OURS]
+        )
         for file in () if is_foreign else files:
             if any(fnmatch.fnmatchcase(file, pattern) for pattern in _TEST_FILES):
                 yield Path(parent, file).relative_to(root)
 
 
 def _is_tool(root: Path, file: Path) -> bool:
-    """Such as tools/run_test.py, which starts tests and has none."""
+    """Say whether the file is like tools/run_test.py, which starts tests and has none."""
     if not _TOOL_FOLDERS.isdisjoint(part.lower() for part in file.parts):
         return True
     with contextlib.suppress(OSError):

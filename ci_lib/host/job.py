@@ -112,8 +112,12 @@ def _from_root(name: str, root: Path) -> str:
 
 
 def _after_failures(events: Iterator[Event], failures: tuple[Verdict, ...]) -> Iterator[Event]:
-    """A file that skips itself has not mended its tests either."""
-    by_test = {name: one for one in failures for name in (one.test.partition("::")[0], selector(one.test))}
+    """Let only a pass replace an earlier failure. A file that skips itself has not mended its tests either."""
+    by_test = {
+        name: failure
+        for failure in failures
+        for name in (failure.test.partition("::")[0], selector(failure.test))
+    }
     for event in events:
         if isinstance(event, Verdict) and (earlier := by_test.get(event.test)):
             ranks = tuple(replace(rank, log="", output="") for rank in earlier.ranks)  # another job has those
@@ -122,7 +126,7 @@ def _after_failures(events: Iterator[Event], failures: tuple[Verdict, ...]) -> I
 
 
 def join(request: Request, run: Run, nodes: Nodes) -> Iterator[Event]:
-    """Takes part in a job of node 0, which has the journal. Only what node 0 does not get stays in the results."""
+    """Take part in a job of node 0, which has the journal. Only what node 0 does not get stays in the results."""
     folder = results.new_job_folder(
         run.results, run.name, f"{slug(request.suite.name, 60)}.node{nodes.index}"
     )
@@ -165,29 +169,29 @@ class _JobOutput:
     def follow(self, events: Iterator[Event]) -> None:
         stop = self._run.stop
         try:
-            self._take(self.record.header)
+            self._record(self.record.header)
             for event in events:
-                self._take(event)
+                self._record(event)
                 if isinstance(event, Described):  # now is when there is time for it
                     importlib.import_module("ci_lib.reports.junit")
         except CiLibError as error:
-            self._take(fault_of(error))
+            self._record(fault_of(error))
         except OSError as error:
-            self._take(Fault(explain(error), Exit.INFRASTRUCTURE))
+            self._record(Fault(explain(error), Exit.INFRASTRUCTURE))
         except Cancelled:
             pass
         with stop.handled_by(lambda _: None):  # the report is what stopping gently is for
             if stop.fault and stop.fault not in self.record.faults:
-                self._take(stop.fault)
+                self._record(stop.fault)
             seconds = self.record.seconds = round(time.monotonic() - self._started, 3)
             self._write_junit()
-            self._take(JobFinished(seconds))
+            self._record(JobFinished(seconds))
 
     def close(self) -> None:
         self._console.close()
         self._journal.close()
 
-    def _take(self, event: Event) -> None:
+    def _record(self, event: Event) -> None:
         if isinstance(event, Learned):
             _remember_imports(self.record.header.suite, event, self._run)
             return
@@ -200,13 +204,13 @@ class _JobOutput:
             fault = Fault(
                 f"cannot write the journal in {self._folder}: {error.strerror}", Exit.INFRASTRUCTURE
             )
-            self._take(fault)
+            self._record(fault)
             if not self._run.stop.fault:
                 self._run.stop.request(fault)
         self._console.show(event)
 
     def _write_junit(self) -> None:
-        from ci_lib.reports import junit  # not before it is needed: the runner should start first
+        from ci_lib.reports import junit  # not before it is needed: the supervisor should start first
 
         # GitLab finds attachments from the project's folder.
         project = ci_job(os.environ).project_folder
@@ -216,7 +220,7 @@ class _JobOutput:
             try:
                 files.write_whole(path, content)
             except OSError as error:
-                self._take(Fault(f"cannot write {path}: {error.strerror}", Exit.INFRASTRUCTURE))
+                self._record(Fault(f"cannot write {path}: {error.strerror}", Exit.INFRASTRUCTURE))
                 content = junit.render(self.record, self._run.junit_strict, folder)
 
 
@@ -258,7 +262,7 @@ def _durations(request: Request, run: Run) -> dict[str, float]:
 
 
 def _remember_durations(job: JobRecord, run: Run) -> None:
-    ran = {v.test: v.seconds for v in job.verdicts() if v.outcome is Outcome.PASSED}
+    ran = {verdict.test: verdict.seconds for verdict in job.verdicts() if verdict.outcome is Outcome.PASSED}
     path = run.results / results.DURATIONS
     if ran and not job.header.shard and run.debug_rank is None:
         with contextlib.suppress(OSError, UsageError):  # they only improve the order of the next run

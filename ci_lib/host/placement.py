@@ -55,12 +55,12 @@ class Invocation:
 
 
 def needs_fallback(suite: Suite) -> bool:
-    """Whether a suite that names no cell finds no device here. A broken probe raises."""
+    """Say whether a suite that names no cell finds no device here. A broken probe raises."""
     return suite.fallback not in (None, suite.backend) and not families.choose(suite.backend).devices()
 
 
 def request_for_tests(paths: tuple[str, ...], image: str | None, invocation: Invocation) -> Request:
-    """With no pipeline."""
+    """Return the request for tests that have no pipeline."""
     suite = invocation.applied_to(Suite("test", paths, nodes=invocation.nodes or 1))
     if image and suite.nodes > 1:
         raise UsageError(f"{_NO_CONTAINERS}, without --image.")
@@ -75,9 +75,7 @@ def request_for(pipeline: Pipeline, job: Job, invocation: Invocation) -> Request
     is_submitted = bool(job.cluster) and not invocation.nodes
     if job.cell or (is_submitted and "backend" not in invocation.options):
         is_fallback = False
-    elif (
-        "backend" in invocation.options
-    ):  # who names the fallback gets it; who names another backend does not
+    elif "backend" in invocation.options:  # it is the fallback only if that is the backend that is named
         is_fallback = suite.backend == written.fallback and suite.backend != written.backend
     else:
         is_fallback = needs_fallback(written)
@@ -100,9 +98,9 @@ def request_for(pipeline: Pipeline, job: Job, invocation: Invocation) -> Request
     if job.hosted.artifacts:
         from ci_lib.host import artifacts
 
-        executor = functools.partial(artifacts.keeping, job.hosted.artifacts, False, executor)
+        executor = functools.partial(artifacts.run_and_keep, job.hosted.artifacts, False, executor)
     if job.cell and not is_submitted:
-        executor = functools.partial(_advising, job, invocation, executor)
+        executor = functools.partial(_run_with_advice, job, invocation, executor)
     request = Request(
         replace(suite, backend=written.backend) if is_fallback else suite,
         executor,
@@ -151,13 +149,13 @@ def request_for_commands(pipeline: Pipeline, step: Step, job: Job, invocation: I
         contained = container_setup.ContainerJob(job.image, job.hosted, images.registry_of(pipeline))
         executor = functools.partial(shell_steps.run_in_image, step, contained)
     if step.artifacts:
-        executor = functools.partial(artifacts.keeping, step.artifacts, bool(job.cell), executor)
+        executor = functools.partial(artifacts.run_and_keep, step.artifacts, bool(job.cell), executor)
     suite = replace(job.hosted.suite, secret_names=pipeline.secret_names)
     return Request(suite, executor, cell=job.cell, is_step=True)
 
 
 def lacks_devices(job: Job) -> bool:
-    """Whether the job's cell names a device of a kind that this machine has none of."""
+    """Say whether the job's cell names a device of a kind that this machine has none of."""
     owners = [family for family in families.owners(job.axes.get("device")) if family.uses_devices]
     try:
         return bool(owners) and not any(family.devices() for family in owners)
@@ -165,11 +163,11 @@ def lacks_devices(job: Job) -> bool:
         return False
 
 
-def _advising(
+def _run_with_advice(
     job: Job, invocation: Invocation, executor: Executor, spec: JobSpec, stop: Cancellation
 ) -> Iterator[Event]:
-    """A report's "To reproduce" is often tried on a workstation first."""
-    advice = functools.cache(lambda: _without_devices(job, invocation) if lacks_devices(job) else "")
+    """Add advice to a fault for want of devices. A report's "To reproduce" is often tried on a workstation first."""
+    advice = functools.cache(lambda: _advice_without_devices(job, invocation) if lacks_devices(job) else "")
     try:
         for event in executor(spec, stop):
             if isinstance(event, Fault) and event.exit_code == Exit.INFRASTRUCTURE:
@@ -179,38 +177,31 @@ def _advising(
         raise InfrastructureError(f"{error}{advice()}") from None
 
 
-def _without_devices(job: Job, invocation: Invocation) -> str:
+def _advice_without_devices(job: Job, invocation: Invocation) -> str:
     suite, lines = job.hosted.suite, ["", "With no such device, you can still:"]
     own = [f"{axis}={shlex.quote(value)}" for axis, value in job.axes.items() if axis not in CLAIMED_AXES]
     words = ["ci-lib", "run", job.suite, *invocation.file_flag, "--backend", families.CPU.backend]
-    words += ["--ranks", str(suite.ranks)] * bool(job.hosted.ranks_axis)
+    if job.hosted.ranks_axis:
+        words += ["--ranks", str(suite.ranks)]
     words += [word for test in invocation.only for word in ("--only", test)]
     words += (word for word in invocation.repeated_flags if word != "--here")
     gates = "" if suite.fallback or not suite.requires.device else " (first give the suite `fallback: gloo`)"
     lines.append(f"  - try it on the CPU, with your own torch{gates}: {' '.join([*own, shlex.join(words)])}")
     if job.image and job.matrix:
-        shell = [
-            "ci-lib",
-            "shell",
-            job.suite,
-            *invocation.file_flag,
-            "--matrix",
-            job.matrix,
-            "--cell",
-            job.cell_id,
-        ]
+        cell = ["--matrix", job.matrix, "--cell", job.cell_id]
+        shell = ["ci-lib", "shell", job.suite, *invocation.file_flag, *cell]
         lines.append(f"  - look at the cell's versions and files, in its image: {shlex.join(shell)}")
     return "\n".join([*lines, "  - read every rank's traceback and log in the failed job's results."])
 
 
 def refusal(job: Job, invocation: Invocation) -> str:
-    """Why this machine should not even try a workflow's job, or nothing.
+    """Return why this machine should not even try a workflow's job, or nothing.
 
     A broken probe is no reason: the job is tried, and says what is wrong.
     """
     suite, in_image = invocation.applied_to(job.hosted.suite), bool(job.image) and not invocation.here
     if not suite.tests and not suite.commands:  # a step's commands, which take no device
-        return _without_docker() if in_image else ""
+        return _why_no_docker() if in_image else ""
     if (job.cell is None and suite.fallback) or (job.cluster and not invocation.nodes):
         return ""
     try:
@@ -218,7 +209,7 @@ def refusal(job: Job, invocation: Invocation) -> str:
         machine = _machine(suite.backend, job.axes.get("device"), python)
     except InfrastructureError:
         return ""
-    return gates.unfitness(suite, job.cell, machine, in_image) or (_without_docker() if in_image else "")
+    return gates.unfitness(suite, job.cell, machine, in_image) or (_why_no_docker() if in_image else "")
 
 
 @functools.cache
@@ -230,6 +221,6 @@ _python_versions = functools.cache(diagnosis.python_versions)
 
 
 @functools.cache
-def _without_docker() -> str:
+def _why_no_docker() -> str:
     answers, why = engine.status()
     return "" if answers else f"it runs in an image: {why}"

@@ -32,7 +32,7 @@ def new_run_name() -> str:
 
 
 def new_job_folder(base: Path, run: str, name: str) -> Path:
-    """Never one that exists: old results must not pass for new ones."""
+    """Make a folder that did not exist: old results must not pass for new ones."""
     try:
         if not base.exists():
             base.mkdir(parents=True, exist_ok=True)
@@ -80,7 +80,9 @@ def read_durations(path: Path) -> Durations:
     """A file that is not there is no record yet."""
     try:
         suites = files.read_whole(path, json.loads)["suites"]
-        return {suite: {test: _seconds(s) for test, s in tests.items()} for suite, tests in suites.items()}
+        return {
+            suite: {test: _seconds(value) for test, value in tests.items()} for suite, tests in suites.items()
+        }
     except FileNotFoundError:
         return {}
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
@@ -101,7 +103,7 @@ def write_durations(path: Path, durations: Mapping[str, Mapping[str, float]]) ->
 
 
 def read_imports(base: Path) -> dict[str, Learned]:
-    """By suite. The file only saves time, so one that cannot be read counts as none."""
+    """Return the imports by suite. The file only saves time, so one that cannot be read counts as none."""
     try:
         suites = files.read_whole(base / IMPORTS, json.loads)["suites"]
         return {suite: from_plain(Learned, learned) for suite, learned in suites.items()}

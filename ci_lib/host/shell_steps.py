@@ -50,7 +50,7 @@ def run_commands(step: Step, spec: JobSpec, stop: Cancellation) -> Iterator[Even
 
 
 def run_in_image(step: Step, contained: ContainerJob, spec: JobSpec, stop: Cancellation) -> Iterator[Event]:
-    """As a suite's `setup` does, they run as root."""
+    """Run the commands in the cell's container, as root, like a suite's `setup`."""
     yield Collected((step.name,))
     yield Started(step.name)
     started, result = time.monotonic(), None
@@ -105,7 +105,7 @@ def _run(step: Step, spec: JobSpec, log: Log, limit: float, stop: Cancellation) 
 
 
 def _new_lines(reader: IO[bytes], has_ended: bool) -> list[str]:
-    """Returns only whole lines, since half of a secret would not be recognised. Of a flood it returns the end."""
+    """Return only whole lines, since half of a secret would not be recognised. A flood is cut to its end."""
     start, end = reader.tell(), os.fstat(reader.fileno()).st_size
     is_flood = end - start > _MOST_SHOWN
     reader.seek(end - _MOST_SHOWN if is_flood else start)

@@ -45,7 +45,7 @@ class PlanRun:
         lines, documents = [], []
         with run.stop.handled_by(lambda _: None):  # between jobs, a request to stop is only noted
             for step, record in replace(self, shared=replace(run, junit=None))._jobs(plan, only):
-                lines.append(Line(record.name, _status(step, record), _said(record)))
+                lines.append(Line(record.name, _status(step, record), _summary_of(record)))
                 if run.junit:
                     documents.append(junit.render(record, run.junit_strict))
             code = workflows.exit_code([line.ending for line in lines], plan.allow_empty)
@@ -58,19 +58,18 @@ class PlanRun:
         return code
 
     def _jobs(self, plan: Plan, only: Tests) -> Iterator[tuple[Step, JobRecord]]:
-        steps = {one.step.name: one for one in plan.steps}
-        blamed: dict[
-            tuple[str, str], str
-        ] = {}  # by step and cell: the failed step, which may be an earlier one
+        steps = {planned.step.name: planned for planned in plan.steps}
+        # By step and cell: the step that failed, which may be an earlier one.
+        blamed: dict[tuple[str, str], str] = {}
         archives: dict[tuple[str, str], Path] = {}  # of commands that ran for a cell
-        for one in plan.steps:
-            step = one.step
-            for job in one.all_jobs:
+        for planned in plan.steps:
+            step = planned.step
+            for job in planned.all_jobs:
                 awaited = [
                     (need, other.cell_id) for need in step.needs for other in steps[need].awaited_by(job)
                 ]
                 culprit = next((blamed[key] for key in awaited if key in blamed), "")
-                with artifacts.placed(
+                with artifacts.unpacked(
                     (archives[key] for key in awaited if key in archives), self.shared.root
                 ):
                     record = self._run_job(plan, step, job, workflows.why_held_up(step, culprit), only)
@@ -119,7 +118,7 @@ def _refuse(reason: str, spec: JobSpec, _: Cancellation) -> Iterator[Event]:
         yield verdicts.skipped(spec.suite.name, reason)
 
 
-def _said(record: JobRecord) -> str:
+def _summary_of(record: JobRecord) -> str:
     faults = record.all_faults()
-    said = workflows.why_not_run(record) or (record.verdicts()[-1].message if faults else record.tally())
-    return f"{said} ({record.platform})" if record.machine and record.machine.stands_in_for else said
+    summary = workflows.why_not_run(record) or (record.verdicts()[-1].message if faults else record.tally())
+    return f"{summary} ({record.platform})" if record.machine and record.machine.stands_in_for else summary

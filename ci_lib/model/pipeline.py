@@ -251,7 +251,7 @@ class Step:
 
     @property
     def options(self) -> list[str]:
-        """The options of its suite that this step turns on."""
+        """Return the options of its suite that this step turns on."""
         return [name for name in ("affected", "audit_affected") if getattr(self, name)]
 
 

@@ -49,8 +49,11 @@ class PlannedStep:
         return (*self.jobs, *self.commands)
 
     def awaited_by(self, job: Job) -> tuple[Job, ...]:
-        """Of commands that run in cells, a job waits only for those whose axes its own cell has too."""
-        own = tuple(one for one in self.commands if one.axes.items() <= job.axes.items())
+        """Return the jobs of this step that `job` waits for.
+
+        A test in `cann=9, device=A2` waits only for the commands of `cann=9`. If no cell matches, it waits for all.
+        """
+        own = tuple(other for other in self.commands if other.axes.items() <= job.axes.items())
         return own or self.all_jobs
 
 
@@ -72,6 +75,6 @@ class Plan:
         return tuple(job for planned in self.steps for job in planned.all_jobs)
 
     def cells_named_by(self, choices: Sequence[str]) -> frozenset[str]:
-        """The cells that `--cell` singles out: by their ids, or by axes that leave only one."""
+        """Return the cells that `--cell` singles out: by their ids, or by axes that leave only one."""
         cells = frozenset(job.cell_id for job in self.jobs)
         return cells if choices and len(cells) == 1 else frozenset(choices)

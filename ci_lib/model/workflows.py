@@ -14,7 +14,7 @@ from ci_lib.model.suite import CLAIMED_AXES, Cell
 
 _COMMANDS = "step "
 # CI_LIB_PYTHON names an interpreter.
-_VARIABLES = {axis: f"CI_LIB_{axis.upper()}" + "_VERSION" * (axis == "python") for axis in CLAIMED_AXES}
+_VARIABLES = {**{axis: f"CI_LIB_{axis.upper()}" for axis in CLAIMED_AXES}, "python": "CI_LIB_PYTHON_VERSION"}
 
 
 @dataclass(frozen=True)
@@ -60,14 +60,17 @@ def exit_code(endings: Sequence[JobStatus], allow_empty: bool = False) -> int:
 
 
 def why_held_up(step: Step, culprit: str) -> str:
-    """`culprit` is a failed step among those that it needs, directly or not."""
+    """Return why the step does not run, or nothing.
+
+    `culprit` is a failed step among those that it needs, directly or not.
+    """
     if step.when == "failure":
         return "" if culprit else "it runs only after a failure"
     return f"it waits for {culprit}, which failed" if culprit and step.when == "success" else ""
 
 
 def variables_of(cell: Cell | None) -> dict[str, str]:
-    """What a step's commands learn of their cell."""
+    """Return the variables that tell a step's commands their cell."""
     if cell is None:
         return {}
     axes = {_VARIABLES.get(axis, axis): text for axis, text in cell.axes.items()}
@@ -75,7 +78,7 @@ def variables_of(cell: Cell | None) -> dict[str, str]:
 
 
 def with_needed_commands(steps: Sequence[Step], names: Collection[str]) -> set[str]:
-    """These steps, and the commands that they wait for, which may make their inputs."""
+    """Return these steps, and the commands that they wait for, which may make their inputs."""
     needed = set(names)
     for step in reversed(steps):
         if step.name in needed:

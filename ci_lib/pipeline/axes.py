@@ -43,7 +43,7 @@ def spell(axis: str, value: str) -> str:
 
 
 def completed(axes: Axes) -> dict[str, str]:
-    """With the torch_npu that follows from them, and in one order however they were written."""
+    """Return the axes with the torch_npu that follows from them, in one order however they were written."""
     known = dict(axes)
     wheel = _wheel(axes["cann"], axes["torch"]) if "cann" in axes and "torch" in axes else None
     if wheel:
@@ -52,7 +52,7 @@ def completed(axes: Axes) -> dict[str, str]:
 
 
 def cell_id(axes: Axes) -> str:
-    """Like 910B3-cann9.0.0-torch2.9.0-py3.11. A torch_npu that follows from the rest is left out."""
+    """Return an id like 910B3-cann9.0.0-torch2.9.0-py3.11. A torch_npu that follows from the rest is left out."""
     shown = completed(axes)
     wheel = shown.get("torch_npu")
     is_usual = wheel and "cann" in shown and "torch" in shown and wheel == _wheel(axes["cann"], axes["torch"])
@@ -71,13 +71,13 @@ def is_listed(axes: Axes) -> bool:
 
 
 def covers(axis: str, wanted: str, value: str) -> bool:
-    """Whether `value` is what was wanted, or lies in that family of devices or line of versions."""
+    """Say whether `value` is what was wanted, or lies in that family of devices or line of versions."""
     if axis == "device":
         return wanted == value or names.matches(wanted, value)
     return versions.agrees(axis, wanted, value) if axis in CLAIMED_AXES else wanted == value
 
 
-def among(choices: Choices, axes: Axes) -> bool:
+def matches(choices: Choices, axes: Axes) -> bool:
     return all(
         axis in axes and any(covers(axis, wanted, axes[axis]) for wanted in values)
         for axis, values in choices.items()

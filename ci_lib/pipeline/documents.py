@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from ci_lib.model.errors import UsageError
-from ci_lib.pipeline.fields import missing
+from ci_lib.pipeline.fields import why_missing
 from ci_lib.pipeline.problems import Place, Problems, Section
 from ci_lib.pipeline.reading import Totals, read
 from ci_lib.pipeline.schema import ANCHOR_PREFIXES, SECTIONS
@@ -37,7 +37,7 @@ def read_all(path: Path, problems: Problems) -> Section:
 
 
 def _files(path: Path) -> list[Path]:
-    if complaint := missing(Path.cwd(), str(path)):
+    if complaint := why_missing(Path.cwd(), str(path)):
         raise UsageError(f"{complaint} Name a pipeline with -f, or write one with `ci-lib init`.")
     if not path.is_dir():
         return [path]

@@ -216,7 +216,7 @@ def _registry(text: str) -> str:
     return text.rstrip("/")
 
 
-def missing(root: Path, text: str) -> str | None:
+def why_missing(root: Path, text: str) -> str | None:
     """Return a complaint if there is no such path. It names the nearest path that exists."""
     path = root / text
     if os.path.exists(path):
@@ -232,7 +232,7 @@ def missing(root: Path, text: str) -> str | None:
 
 
 def _path(value: object, context: Context) -> str:
-    if complaint := missing(context.root, _filled(value)):
+    if complaint := why_missing(context.root, _filled(value)):
         raise UsageError(complaint)
     return _filled(value)
 

@@ -30,7 +30,7 @@ from ci_lib.model.pipeline import (
 from ci_lib.model.suite import Override, Suite
 from ci_lib.pipeline import axes, matrices, schema, suite_paths, workflows
 from ci_lib.pipeline.documents import find_root, read_all
-from ci_lib.pipeline.fields import Context, missing
+from ci_lib.pipeline.fields import Context, why_missing
 from ci_lib.pipeline.problems import Items, Key, Place, Problems, Section, locate
 from ci_lib.pipeline.schema import Values
 
@@ -97,7 +97,7 @@ class _Loader:
 
     def _image(self, image: Image) -> Image:
         path = ("images", image.name)
-        if image.context and (complaint := missing(self._root, f"{image.context}/{image.dockerfile}")):
+        if image.context and (complaint := why_missing(self._root, f"{image.context}/{image.dockerfile}")):
             self._error((*path, "dockerfile"), complaint)
         if image.ready and image.args:
             self._error((*path, "args"), "A ready image is not built, so it takes no `args`. Remove them.")

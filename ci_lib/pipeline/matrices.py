@@ -26,14 +26,14 @@ class Expansion:
 
 
 def size(axes: Choices, include: Sequence[Choices]) -> int:
-    """An upper bound on the cells, known without making any."""
+    """Return an upper bound on the number of cells, without making any."""
     return sum(math.prod(map(len, choices.values())) for choices in (axes, *include))
 
 
 def expand(
     axes: Choices, exclude: Sequence[Choices] = (), include: Sequence[Choices] = (), listed_only: bool = False
 ) -> Expansion:
-    """Every combination that is not left out, then what is included. Nothing removes an included cell."""
+    """Return every combination that is not left out, then what is included. Nothing removes an included cell."""
     grid = list(_combinations(axes)) if axes or not include else []
     matched = list(_matches(exclude, grid))
     excluded = set().union(*matched)
@@ -76,7 +76,7 @@ def _combinations(choices: Choices) -> Iterator[dict[str, str]]:
 
 
 def _matches(exclude: Sequence[Choices], grid: Sequence[Axes]) -> Iterator[set[int]]:
-    """The points that each entry matches, through an index: there may be thousands of both."""
+    """Yield the points that each entry matches, through an index: there may be thousands of both."""
     index: dict[str, dict[str, set[int]]] = {}
     for number, point in enumerate(grid):
         for axis, value in point.items():
@@ -85,7 +85,7 @@ def _matches(exclude: Sequence[Choices], grid: Sequence[Axes]) -> Iterator[set[i
     def having(axis: str, wanted: Sequence[str]) -> set[int]:
         values = index.get(axis, {})
         return set().union(
-            *(values[value] for value in values if any(covers(axis, w, value) for w in wanted))
+            *(values[value] for value in values if any(covers(axis, choice, value) for choice in wanted))
         )
 
     for choices in exclude:

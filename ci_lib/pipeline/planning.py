@@ -21,7 +21,7 @@ MAX_JOBS = 20_000
 def plan(
     pipeline: Pipeline, name: str | None = None, matrix: str | None = None, cells: Sequence[str] = ()
 ) -> Plan:
-    """The jobs of a suite or a workflow; without a name, of every suite.
+    """Return the jobs of a suite or a workflow, or of every suite if there is no name.
 
     `matrix` gives a suite its cells, and narrows a workflow. Each of `cells` is an id or a choice such as
     `cann=9.0.0,device=A2`, and a job stays if any of them takes its cell.
@@ -45,7 +45,7 @@ def plan(
 
 
 def default_job(pipeline: Pipeline, suite: str, device: str) -> Job:
-    """The job of a suite that has a `default`, on a machine with this device."""
+    """Return the job of a suite that has a `default`, on a machine with this device."""
     hosted = pipeline.suites[suite]
     assert hosted.default is not None
     point = axes.completed({**hosted.default.axes, "device": device})
@@ -53,7 +53,7 @@ def default_job(pipeline: Pipeline, suite: str, device: str) -> Job:
 
 
 def in_default_cell(pipeline: Pipeline, job: Job) -> Job:
-    """For a cluster that runs images, whose device stands in for this machine's."""
+    """Put the job in its suite's `default`, if its cluster names a device and runs images."""
     cluster = job.cluster
     if job.cell or not job.hosted.default or not cluster or not (cluster.device and cluster.uses_images):
         return job
@@ -62,15 +62,19 @@ def in_default_cell(pipeline: Pipeline, job: Job) -> Job:
 
 
 def with_nodes(pipeline: Pipeline, count: int) -> Pipeline:
-    """For a command that has its nodes already, so that every suite takes those."""
+    """Give every suite the nodes that the command has already."""
     suites = {
-        name: replace(one, suite=replace(one.suite, nodes=count)) for name, one in pipeline.suites.items()
+        name: replace(hosted, suite=replace(hosted.suite, nodes=count))
+        for name, hosted in pipeline.suites.items()
     }
     return replace(pipeline, suites=suites, clusters=(Cluster(""),))
 
 
 def on_runners(pipeline: Pipeline, planned: Plan) -> Plan:
-    """As a CI service runs it. A job that needs devices gets a runner that has them, or else a reason."""
+    """Return the plan as a CI service runs it.
+
+    A job that needs devices gets a runner that has them, or else a reason.
+    """
 
     def placed(job: Job) -> Job:
         if job.cluster:
@@ -87,7 +91,7 @@ def on_runners(pipeline: Pipeline, planned: Plan) -> Plan:
         return replace(job, runner=runner)
 
     return replace(
-        planned, steps=tuple(replace(one, jobs=tuple(map(placed, one.jobs))) for one in planned.steps)
+        planned, steps=tuple(replace(step, jobs=tuple(map(placed, step.jobs))) for step in planned.steps)
     )
 
 
@@ -110,7 +114,9 @@ def _steps(pipeline: Pipeline, name: str | None, matrix: str | None, any_matrix:
         return [""] if name else list(dict.fromkeys(used.get(suite, [""])))
 
     suites = [name] if name else pipeline.suites
-    return [Step(suite, suite=suite, matrix=one) for suite in suites for one in matrices(suite)]
+    return [
+        Step(suite, suite=suite, matrix=matrix_name) for suite in suites for matrix_name in matrices(suite)
+    ]
 
 
 def _chosen(pipeline: Pipeline, steps: Sequence[Step], requests: Sequence[str]) -> set[str]:
@@ -140,10 +146,10 @@ def _chosen_by_axis(request: str, cells: dict[str, dict[str, str]]) -> set[str]:
             known = {known for point in cells.values() for known in point}
             raise UsageError(f"No cell has the axis {axis!r}. {suggest(axis, known)}")
         wanted = axes.spell(axis, value)
-        if not any(axes.covers(axis, wanted, one) for one in values):
+        if not any(axes.covers(axis, wanted, known_value) for known_value in values):
             raise UsageError(f"No cell has {axis}={value}. Choose from: {', '.join(sorted(values))}.")
         choices.setdefault(axis, []).append(wanted)
-    chosen = {name for name, point in cells.items() if axes.among(choices, point)}
+    chosen = {name for name, point in cells.items() if axes.matches(choices, point)}
     if not chosen:
         raise UsageError(f"No cell has all of {request}. `ci-lib plan` shows the cells that there are.")
     return chosen
@@ -161,7 +167,8 @@ def _planned(pipeline: Pipeline, steps: Sequence[Step], chosen: set[str] | None)
             cells = [cell for cell in cells if (hosted.name, cell.id) not in seen]
             seen.update((hosted.name, cell.id) for cell in cells)
             jobs = tuple(
-                _job(hosted, c, matrix.name, matrix.image, sizes(c.axes.get("device"))) for c in cells
+                _job(hosted, cell, matrix.name, matrix.image, sizes(cell.axes.get("device")))
+                for cell in cells
             )
         jobs = tuple(_on_cluster(job, pipeline.clusters) for job in jobs)
         if step.run:
@@ -173,23 +180,27 @@ def _planned(pipeline: Pipeline, steps: Sequence[Step], chosen: set[str] | None)
 def _narrowed(
     planned: Sequence[PlannedStep], matrix: str | None, chosen: set[str] | None
 ) -> list[PlannedStep]:
-    """The chosen jobs of a workflow, and the commands that they wait for, which may make their inputs."""
+    """Keep the chosen jobs of a workflow, and the commands that they wait for, which may make their inputs."""
     jobs = {
-        one.step.name: [job for job in one.all_jobs if chosen is None or job.cell_id in chosen]
-        for one in planned
-        if one.step.matrix and matrix in (None, one.step.matrix)
+        entry.step.name: [job for job in entry.all_jobs if chosen is None or job.cell_id in chosen]
+        for entry in planned
+        if entry.step.matrix and matrix in (None, entry.step.matrix)
     }
     if not any(jobs.values()):
         raise UsageError(f"The workflow has no such cells in the matrix {matrix!r}. Drop --matrix.")
-    kept = with_needed_commands([one.step for one in planned], [name for name, its in jobs.items() if its])
-    wanted = [job for its in jobs.values() for job in its]
+    kept = with_needed_commands(
+        [entry.step for entry in planned], [name for name, step_jobs in jobs.items() if step_jobs]
+    )
+    wanted = [job for step_jobs in jobs.values() for job in step_jobs]
 
-    def narrowed(one: PlannedStep) -> PlannedStep:
-        awaited = {other.cell_id for job in wanted for other in one.awaited_by(job)} if one.commands else ()
-        step = replace(one.step, needs=tuple(need for need in one.step.needs if need in kept))
-        return PlannedStep(step, one.jobs, tuple(job for job in one.commands if job.cell_id in awaited))
+    def narrowed(entry: PlannedStep) -> PlannedStep:
+        awaited = (
+            {other.cell_id for job in wanted for other in entry.awaited_by(job)} if entry.commands else ()
+        )
+        step = replace(entry.step, needs=tuple(need for need in entry.step.needs if need in kept))
+        return PlannedStep(step, entry.jobs, tuple(job for job in entry.commands if job.cell_id in awaited))
 
-    return [narrowed(one) for one in planned if one.step.name in kept]
+    return [narrowed(entry) for entry in planned if entry.step.name in kept]
 
 
 def _job(hosted: HostedSuite, cell: Cell, matrix: str, image: Image | None, sizes: Sequence[Runner]) -> Job:
@@ -219,12 +230,12 @@ def _on_cluster(job: Job, clusters: Sequence[Cluster]) -> Job:
 
 def _warnings(planned: Sequence[PlannedStep]) -> Iterator[str]:
     jobs: dict[str, list[Job]] = {}
-    for one in planned:
-        for job in one.jobs:
+    for entry in planned:
+        for job in entry.jobs:
             jobs.setdefault(job.suite, []).append(job)
-    for suite, its in jobs.items():
-        if not any(job.runs for job in its):
-            first = its[0]
+    for suite, suite_jobs in jobs.items():
+        if not any(job.runs for job in suite_jobs):
+            first = suite_jobs[0]
             yield (
                 f"No cell can run the suite {suite!r}. In {first.cell_id} it {first.reason}."
                 if first.cell

@@ -49,7 +49,7 @@ class Items(list[Any]):
 
 
 def locate(document: Section, path: Iterable[Key]) -> Place:
-    """The line of the deepest part of `path` that was written. One value stands for a list of one."""
+    """Return the line of the deepest part of `path` that was written. One value stands for a list of one."""
     place = document.place
     value: Any = document
     for key in path:
@@ -72,7 +72,7 @@ class Problems:
 
     @contextmanager
     def at(self, place: Place) -> Iterator[None]:
-        """Notes a UsageError from the block as an error at `place`, and carries on."""
+        """Note a UsageError from the block as an error at `place`, and carry on."""
         try:
             yield
         except UsageError as error:

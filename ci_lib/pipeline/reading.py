@@ -57,7 +57,7 @@ class Totals:
 
 
 def read(path: Path, problems: Problems, totals: Totals) -> Section | None:
-    """The file's top level, or None if its problems leave nothing to check further."""
+    """Return the file's top level, or None if its problems leave nothing to check further."""
     try:
         text = _text(path)
         totals.bytes += len(text.encode())
@@ -74,7 +74,7 @@ def read(path: Path, problems: Problems, totals: Totals) -> Section | None:
 
 
 def lines_of(path: Path, problems: Problems) -> list[str]:
-    """Of a file that the pipeline names, under the same rules."""
+    """Return the lines of a file that the pipeline names, under the same rules."""
     try:
         return _text(path).split("\n")
     except _Refused as refusal:

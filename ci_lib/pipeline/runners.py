@@ -14,24 +14,27 @@ from ci_lib.model.suite import Suite
 
 
 def for_device(device: str, runners: Sequence[Runner]) -> list[Runner]:
-    """The sizes of the entry with that name, or else of the first entry that may be that device."""
+    """Return the sizes of the entry with that name, or else of the first entry that may be that device."""
     entries = [runner.device for runner in runners]
     entry = (
-        device if device in entries else next((one for one in entries if names.overlap(one, device)), None)
+        device if device in entries else next((name for name in entries if names.overlap(name, device)), None)
     )
     return [runner for runner in runners if runner.device == entry]
 
 
 def smallest(suite: Suite, sizes: Sequence[Runner]) -> Runner | None:
-    """Of those on which no test is skipped for want of devices, as far as the pipeline tells. Or else the largest."""
+    """Return the smallest runner with all the devices that the pipeline asks for, or else the largest."""
     of_tests = (
-        max(one.devices or 0, one.requires.devices) for one in suite.overrides if one.disabled is None
+        max(override.devices or 0, override.requires.devices)
+        for override in suite.overrides
+        if override.disabled is None
     )
     ranks = suite.ranks or (suite.world_size if suite.tests else 0)
     wanted = max(ranks, suite.requires.devices, *of_tests) if _takes_devices(suite) else 0
     in_order = sorted(sizes, key=lambda runner: runner.count or math.inf)
     return next(
-        (one for one in in_order if (one.count or math.inf) >= wanted), in_order[-1] if sizes else None
+        (runner for runner in in_order if (runner.count or math.inf) >= wanted),
+        in_order[-1] if sizes else None,
     )
 
 
@@ -54,7 +57,7 @@ def needs_devices(job: Job) -> bool:
 
 
 def is_lacking(job: Job) -> bool:
-    """Whether only the want of a runner, or of a larger one, keeps the job from running."""
+    """Say whether only the lack of a runner, or of a larger one, keeps the job from running."""
     return (
         not job.runs
         and (needs_devices(job) or job.hosted.suite.nodes > 1)
@@ -63,7 +66,7 @@ def is_lacking(job: Job) -> bool:
 
 
 def for_any_device(suite: Suite, axes: Mapping[str, str], runners: Sequence[Runner]) -> Runner | None:
-    """For a job whose cell names none. The first device that the suite's gates allow decides."""
+    """Return the runner for a job whose cell names no device. The first device that the suite's gates allow decides."""
     for device in dict.fromkeys(runner.device for runner in runners if runner.device != names.CPU):
         runner = smallest(suite, for_device(device, runners))
         if not refusal(suite, {**axes, "device": device}, runner):
@@ -72,7 +75,7 @@ def for_any_device(suite: Suite, axes: Mapping[str, str], runners: Sequence[Runn
 
 
 def cluster_for(suite: Suite, axes: Mapping[str, str], clusters: Sequence[Cluster]) -> Cluster | None:
-    """The first that has the cell's device, or one that the suite's gates allow."""
+    """Return the first cluster that has the cell's device, or one that the suite's gates allow."""
 
     def fits(device: str) -> bool:
         return (
@@ -85,5 +88,5 @@ def cluster_for(suite: Suite, axes: Mapping[str, str], clusters: Sequence[Cluste
 
 
 def _takes_devices(suite: Suite) -> bool:
-    """One on the CPU's backend runs beside any device."""
+    """A suite on the CPU's backend runs beside any device."""
     return not suite.backend or families.needs_devices(suite.backend)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ci_lib.model.errors import UsageError
 from ci_lib.model.scheduling.batches import containers
-from ci_lib.pipeline.fields import missing
+from ci_lib.pipeline.fields import why_missing
 from ci_lib.pipeline.problems import Place, Problems
 from ci_lib.pipeline.reading import lines_of
 
@@ -20,7 +20,7 @@ _NO_TESTS = ("conftest.py", "__init__.py", "__pycache__")
 def expand(
     entries: Iterable[tuple[str, Place]], root: Path, problems: Problems
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The tests, and what is excluded within them. A name that exists always means itself."""
+    """Return the tests, and what is excluded within them. A name that exists always means itself."""
     tests: list[str] = []
     excluded: list[str] = []
     for entry, place in _with_lists(entries, root, problems):
@@ -43,7 +43,7 @@ def _with_lists(
     for entry, place in entries:
         if not entry.startswith("@") or _exists(root, entry):
             yield entry, place
-        elif complaint := missing(root, entry[1:].strip()):
+        elif complaint := why_missing(root, entry[1:].strip()):
             problems.error(place, f"tests: {complaint}")
         else:
             path = Path(os.path.relpath(root / entry[1:].strip()))
@@ -57,7 +57,7 @@ def _matches(entry: str, root: Path) -> list[str]:
     if _exists(root, entry):
         return [entry]
     if not glob.has_magic(path):
-        raise UsageError(f"tests: {missing(root, path)}")
+        raise UsageError(f"tests: {why_missing(root, path)}")
     found = sorted(glob.glob(path, root_dir=root, recursive=True))
     found = [
         name.rstrip("/")

@@ -219,7 +219,7 @@ def test_sigkill_ends_the_container_of_that_run_alone(project, lab):
 def test_the_next_run_removes_a_dead_run_s_container_and_no_other(project, lab):
     gone = subprocess.Popen(["true"])
     gone.wait()
-    space = container._process_space()
+    space = container._pid_namespace()
     owners = [f"{space} {gone.pid}", f"{space} {os.getpid()}", f"another-host {gone.pid}"]
     made = [
         lab.api.create_container(lab.base, "true", labels={container.OWNER_LABEL: o})["Id"] for o in owners

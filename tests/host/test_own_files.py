@@ -98,7 +98,7 @@ def test_artifacts_spare_what_the_user_saves_meanwhile(project, monkeypatch, is_
 
     monkeypatch.setenv("GITLAB_CI", "true")
     spec = JobSpec(Suite("s"), str(project.folder), str(project.scratch), 1)
-    [note] = artifacts.keeping(["dist"], is_per_cell, job, spec, Cancellation())
+    [note] = artifacts.run_and_keep(["dist"], is_per_cell, job, spec, Cancellation())
     assert "dist/notes has changed" in note.text
     assert tree(project.folder) == {
         "notes": "edited",
@@ -111,7 +111,7 @@ def test_artifacts_spare_what_the_user_saves_meanwhile(project, monkeypatch, is_
 
 def test_a_cells_artifacts_leave_the_tree_as_it_was(project):
     project.write("dist/notes", "mine")
-    with artifacts.placed([packed(project, wheel="built", notes="the cell's")], project.folder):
+    with artifacts.unpacked([packed(project, wheel="built", notes="the cell's")], project.folder):
         assert tree(project.folder) == {"wheel": "built", "notes": "the cell's"}
     assert tree(project.folder) == {"notes": "mine"}
 

@@ -37,7 +37,7 @@ class TrialEnvironment:
         return self._ask(_PATH)
 
     def activate(self) -> str:
-        """Makes it if need be, and returns its interpreter. That can import all that the user's can."""
+        """Make the environment if need be, and return its interpreter, which can import all that the user's can."""
         python = self._folder / "bin" / "python"
         if not self._folder.exists():
             self._run("-m", "venv", "--without-pip", str(self._folder))
@@ -77,8 +77,8 @@ class TrialEnvironment:
                 command, cwd=self._folder.parent, capture_output=True, timeout=_SECONDS, check=True
             )
         except subprocess.SubprocessError as error:
-            said = headline((getattr(error, "stderr", None) or b"no answer").decode(errors="replace"))
+            complaint = headline((getattr(error, "stderr", None) or b"no answer").decode(errors="replace"))
             raise UsageError(
-                f"{command[0]} cannot prepare the trials ({said}). Name another --python."
+                f"{command[0]} cannot prepare the trials ({complaint}). Name another --python."
             ) from None
         return done.stdout.decode(errors="replace")

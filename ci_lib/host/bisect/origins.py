@@ -46,15 +46,15 @@ class Check:
             raise UsageError(f"The trial left no {log}, so nothing shows which code it has tested.")
         origins = [origin for origin in _read(log) if not origin.path.is_relative_to(self._tree.top)]
         log.unlink(missing_ok=True)
-        for origin in self._strangers(origins, began):
+        for origin in self._foreign_origins(origins, began):
             raise UsageError(
                 f"The trial of {self._tree.commit[:12]} ran {origin.path}, which is not from that commit. "
                 "Put the checkout's folder that holds this code on PYTHONPATH, or name a --suite whose `setup` "
                 "installs it. The tests must not name your checkout by its absolute path."
             )
 
-    def _strangers(self, origins: Sequence[_Origin], began: float) -> Iterator[_Origin]:
-        """Yields the files of the user's checkout, and the copies of the project's modules that differ."""
+    def _foreign_origins(self, origins: Sequence[_Origin], began: float) -> Iterator[_Origin]:
+        """Yield the files of the user's checkout, and the copies of the project's modules that differ."""
         in_checkout = (origin for origin in origins if origin.path.parent in self._users_folders)
         yield from (origin for origin in in_checkout if not origin.path.is_relative_to(boot.PACKAGE))
         modules, copied = _modules(self._tree.files()), set()
@@ -83,7 +83,7 @@ def _read(log: Path) -> Iterator[_Origin]:
 
 
 def _modules(files: Sequence[str]) -> dict[str, list[str]]:
-    """Returns the files by each name that imports them, if some folder that is no package is on the path."""
+    """Return the files by each name that imports them, if some folder that is no package is on the path."""
     packages = {os.path.dirname(file) for file in files if os.path.basename(file) == "__init__.py"}
     modules: dict[str, list[str]] = {}
     for file in (file for file in files if file.endswith(".py")):

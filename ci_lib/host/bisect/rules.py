@@ -7,6 +7,7 @@ rate. Each trial then makes each possible answer more or less likely, by Bayes' 
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -31,33 +32,37 @@ class Answer:
 
 
 def next_step(count: int, trials: Sequence[Trial]) -> int | Answer:
-    """What to try, or the answer. The bad end has failed in one of the trials."""
+    """Return the index to try, or the answer. The bad end has failed in one of the trials."""
     aside = {trial.index for trial in trials if trial.outcome == SET_ASIDE}
     aside -= {trial.index for trial in trials if trial.outcome == FAILED}
     usable = [index for index in range(count) if index not in aside]
-    is_bad = list(itertools.accumulate(_chances(count, trials)))
+    chances = _chances(count, trials)
     groups = [range(earlier + 1, index + 1) for earlier, index in zip([-1, *usable], usable)]
-    answers = [Answer(one, is_bad[one[-1]] - (is_bad[one[0] - 1] if one[0] else 0)) for one in groups]
+    answers = [Answer(group, sum(chances[index] for index in group)) for group in groups]
     best = max(answers, key=lambda answer: answer.confidence)
     if best.confidence >= CONFIDENCE:
         return best
     first_failed = min(trial.index for trial in trials if trial.outcome == FAILED)
-    return min((one for one in usable if one < first_failed), key=lambda one: _dullness(is_bad[one]))
+    chance_of_bad = list(itertools.accumulate(chances))
+    candidates = (index for index in usable if index < first_failed)
+    return max(candidates, key=lambda index: _information(chance_of_bad[index]))
 
 
-def _dullness(chance: float) -> float:
+def _information(chance: float) -> float:
     """A trial teaches the most where it is about as likely to be bad as not. A failure teaches more than a pass."""
-    return -chance * (1 - chance) * (1 + chance)
+    return chance * (1 - chance) * (1 + chance)
 
 
 def _chances(count: int, trials: Sequence[Trial]) -> list[float]:
-    """That each is the first bad one."""
+    """Return each commit's probability of being the first bad one."""
     failed = [trial.index for trial in trials if trial.outcome == FAILED]
-    passes = [0] * count
-    for trial in trials:
-        passes[trial.index] += trial.outcome == PASSED
-    lucky = list(itertools.accumulate(reversed(passes)))[::-1]  # the passes of bad ones, if this is the first
-    weight_of = {one: sum(rate ** len(failed) * (1 - rate) ** one for rate in _RATES) for one in set(lucky)}
-    weights = [weight_of[one] * (index <= min(failed)) for index, one in enumerate(lucky)]
+    passes = Counter(trial.index for trial in trials if trial.outcome == PASSED)
+    # If a commit is the first bad one, every pass from there on was luck.
+    lucky_passes = list(itertools.accumulate(passes[index] for index in reversed(range(count))))[::-1]
+    likelihood = {
+        lucky: sum(rate ** len(failed) * (1 - rate) ** lucky for rate in _RATES)
+        for lucky in set(lucky_passes)
+    }
+    weights = [likelihood[lucky] if index <= min(failed) else 0.0 for index, lucky in enumerate(lucky_passes)]
     total = sum(weights)
     return [weight / total for weight in weights]

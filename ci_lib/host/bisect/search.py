@@ -39,10 +39,16 @@ def _is_same_failure(verdict: Verdict, wanted: Trial) -> bool:
 
 
 def judge(index: int, job: JobRecord, wanted: Trial | None) -> Trial:
-    """`wanted` is the bad end's failure, once that is known."""
+    """Turn a job's results into a trial. `wanted` is the bad end's failure, once that is known."""
     verdicts = [attempt for attempts in job.attempts.values() for attempt in attempts] or job.verdicts()
-    bad = [one for one in (*verdicts, *job.verdicts()) if one.outcome.is_bad or one.is_quarantined_failure]
-    for verdict in (one for one in bad if not one.infrastructure and one.kind is not FailureKind.NO_RESULT):
+    bad = [
+        verdict
+        for verdict in (*verdicts, *job.verdicts())
+        if verdict.outcome.is_bad or verdict.is_quarantined_failure
+    ]
+    for verdict in bad:
+        if verdict.infrastructure or verdict.kind is FailureKind.NO_RESULT:
+            continue
         if verdict.kind in _HANGS or not wanted or _is_same_failure(verdict, wanted):
             return Trial(index, FAILED, verdict.cause, verdict.test)
     if bad:
@@ -54,15 +60,15 @@ def judge(index: int, job: JobRecord, wanted: Trial | None) -> Trial:
 
 class Search:
     def __init__(
-        self, names: Sequence[str], run: Callable[[int], JobRecord], kept: Path, say: Callable[[str], None]
+        self, names: Sequence[str], run: Callable[[int], JobRecord], path: Path, report: Callable[[str], None]
     ) -> None:
         """`names` are the commits or versions, from the good end to the bad one."""
-        self._names, self._run, self._kept, self._say = names, run, kept, say
-        self.trials = read_trials(kept)
+        self._names, self._run, self._path, self._report = names, run, path, report
+        self.trials = read_trials(path)
 
     def find(self) -> Answer:
         if self.trials:
-            self._say(f"resuming after trial {len(self.trials)}")
+            self._report(f"resuming after trial {len(self.trials)}")
         try:
             self._check_ends()
             while not isinstance(step := rules.next_step(len(self._names), self.trials), Answer):
@@ -72,9 +78,9 @@ class Search:
                     f"The test fails at the good end too, {self._names[0]}. Name an earlier --good."
                 )
         except UsageError:
-            self._kept.unlink(missing_ok=True)
+            self._path.unlink(missing_ok=True)
             raise
-        self._kept.unlink()
+        self._path.unlink()
         return step
 
     def _check_ends(self) -> None:
@@ -101,9 +107,9 @@ class Search:
         except NotRunnable as error:
             trial = Trial(index, SET_ASIDE, str(error))
         self.trials.append(trial)
-        self._kept.parent.mkdir(parents=True, exist_ok=True)
-        with self._kept.open("ab") as file:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        with self._path.open("ab") as file:
             file.write(b"\n" + TRIALS.encode(trial))
-        cause = f": {trial.cause}" * bool(trial.cause)
-        self._say(f"trial {len(self.trials)}: {self._names[index]} {trial.outcome}{cause}")
+        cause = f": {trial.cause}" if trial.cause else ""
+        self._report(f"trial {len(self.trials)}: {self._names[index]} {trial.outcome}{cause}")
         return trial

@@ -17,9 +17,9 @@ def _entries(folder: Path, command: str, *words: str) -> list[str]:
 
 
 def commits(root: Path, good: str, bad: str) -> list[str]:
-    """From `good` to `bad`, by first parents: a merge counts as one change."""
+    """Return the commits from `good` to `bad`, by first parents: a merge counts as one change."""
     first, last = (
-        git(root, "rev-parse", "--verify", "--end-of-options", f"{one}^{{commit}}") for one in (good, bad)
+        git(root, "rev-parse", "--verify", "--end-of-options", f"{end}^{{commit}}") for end in (good, bad)
     )
     if first == last or git(root, "rev-list", "-1", f"{last}..{first}"):
         raise UsageError(f"{good} is no ancestor of {bad}. --good names the older commit.")
@@ -69,16 +69,16 @@ class Worktree:
         self.commit = commit
 
     def files(self) -> list[str]:
-        """Returns those of the commit that is checked out, from the top of the repository."""
+        """Return the files of the commit that is checked out, from the top of the repository."""
         return _entries(self.top, "ls-files", "--recurse-submodules")
 
     def users_folders(self) -> set[Path]:
-        """Returns the folders of the user's checkout that have tracked files. An environment there has none."""
+        """Return the folders of the user's checkout that have tracked files. An environment there has none."""
         names = _entries(self.source, "ls-files", "--recurse-submodules")
         return {self.source / folder for folder in set(map(os.path.dirname, names))}
 
     def changes(self, first: str, last: str) -> set[str]:
-        """Returns the files and submodules that any of the commits after `first` has changed."""
+        """Return the files and submodules that any of the commits after `first` has changed."""
         flags = ("--first-parent", "-m", "--name-only", "--no-renames", "--format=")
         return {name.strip("\n") for name in _entries(self.top, "log", *flags, f"{first}..{last}")}
 
