@@ -101,7 +101,7 @@ def test_all_errors_come_at_once_in_order(errors):
     assert [int(error.split(":")[1]) for error in found] == [1, 4, 5, 7, 8, 9, 10, 11, 13, 15]
 
 
-@pytest.mark.parametrize(("encoding", "line"), [("gbk", 5), ("utf-16", 1), ("utf-16-be", 1), ("utf-32", 1)])
+@pytest.mark.parametrize(("encoding", "line"), [("gbk", 5), ("utf-16", 1), ("utf-16-be", 5), ("utf-32", 1)])
 def test_other_encodings(errors, encoding, line):
     [error] = errors((HEAD + "# 测试\n").encode(encoding))
     assert error.startswith(f"ci.yml:{line}: ")
