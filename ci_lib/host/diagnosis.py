@@ -95,6 +95,8 @@ def _ask(command: list[str], what: str, advice: str = "") -> str:
 
 def _device_problems(family: Family, devices: tuple[Device, ...], leased: set[int]) -> Iterator[str]:
     for device in devices:
+        if limitation := family.limitation_of(device):
+            yield f"Device {device.id} {limitation}"
         if not device.healthy:
             yield f"Device {device.id} reports {device.health}, so it is not leased. Reset it, or have it looked at."
         elif device.busy and device.id not in leased:

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ci_lib.model.hardware.masks import confine, in_shell_line
+from ci_lib.model.hardware.masks import confine, in_shell_line, parse_lease
 
 leases = st.sets(st.integers(0, 15), min_size=1, max_size=8).map(sorted)
 
@@ -25,6 +25,11 @@ leases = st.sets(st.integers(0, 15), min_size=1, max_size=8).map(sorted)
 )
 def test_examples(mask, mapped, needed):
     assert confine(mask, (4, 5)) == (mapped, needed)
+
+
+@pytest.mark.parametrize(("mask", "mapped"), [("1", "GPU-b"), ("1,0", "GPU-b,GPU-a"), ("GPU-a", "GPU-a")])
+def test_a_lease_of_uuids_is_counted_from_zero(mask, mapped):
+    assert confine(mask, parse_lease("GPU-a,GPU-b")) == (mapped, 0)
 
 
 @given(leases, st.text("0123456789,-x ", max_size=12))

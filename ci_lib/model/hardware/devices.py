@@ -13,11 +13,17 @@ class Device:
     busy: bool = field(default=False, compare=False)  # it changes from probe to probe
     physical_id: int | None = None  # the number of its device node, where that differs from `id`
     health: str = ""  # in the vendor's word
+    uuid: str = ""  # where its numbers differ from job to job, as NVIDIA's do under Slurm
 
     @property
     def number(self) -> int:
         """Return the number that is the same inside a container and outside."""
         return self.id if self.physical_id is None else self.physical_id
+
+    @property
+    def key(self) -> str:
+        """Return the name by which all jobs on the host, and the container engine, know the device."""
+        return self.uuid or str(self.number)
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,21 @@ from itertools import takewhile
 _ASSIGNMENTS = r"(?:(?:export|env|exec|then|do|else)\s+|\w+=[^\s;&|]*\s+)*"
 
 
-def confine(mask: str | None, lease: Sequence[int]) -> tuple[str, int]:
-    """Return the mask to give the runtime and, if the test's goes beyond the lease, how many devices it needs."""
+def parse_lease(mask: str) -> tuple[int | str, ...]:
+    return tuple(int(word) if _is_id(word) else word for word in mask.split(","))
+
+
+def confine(mask: str | None, lease: Sequence[int | str]) -> tuple[str, int]:
+    """Return the mask to give the runtime, and how many devices the test's needs if it goes beyond the lease.
+
+    The lease holds ids or UUIDs. A test counts UUIDs from 0.
+    """
     if mask is None:
         return ",".join(map(str, lease)), 0
-    spare = iter(number for number in lease if number >= len(lease))
-    table = {number: number if number in lease else next(spare) for number in range(len(lease))}
-    table.update(zip(lease, lease))
+    leased = {entry if isinstance(entry, int) else place: str(entry) for place, entry in enumerate(lease)}
+    spare = iter(number for number in leased if number >= len(lease))
+    table = {number: number if number in leased else next(spare) for number in range(len(lease))}
+    table.update(zip(leased, leased))
     words = mask.split(",")
     # Runtimes stop reading at the first entry that they do not know.
     count = next((at for at, word in enumerate(words) if not _is_id(word)), len(words))
@@ -30,7 +38,7 @@ def confine(mask: str | None, lease: Sequence[int]) -> tuple[str, int]:
     is_beyond = len(mapped) < len(written) or len(set(mapped)) < len(set(written))
     needed = max(len(lease) + 1, max(written) + 1) if is_beyond else 0
     uuids = takewhile(lambda word: word.startswith(("GPU-", "MIG-")), rest)
-    return ",".join([*map(str, mapped), *uuids]), needed
+    return ",".join([*(leased[number] for number in mapped), *uuids]), needed
 
 
 def in_shell_line(line: str, name: str, replace: Callable[[str], str]) -> str:

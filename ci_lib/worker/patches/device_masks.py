@@ -19,7 +19,7 @@ _WRITTEN_VARIABLE = "CI_LIB_MASK"  # tells a new interpreter what the test wrote
 _SHELLS = ("sh", "bash", "dash", "zsh")
 
 _name = ""
-_lease: tuple[int, ...] = ()
+_lease: tuple[int | str, ...] = ()
 
 
 def take_lease(env: Mapping[str, str]) -> None:
@@ -28,7 +28,7 @@ def take_lease(env: Mapping[str, str]) -> None:
     if not _name:
         os.putenv, os.unsetenv, os.system = _putenv, _unsetenv, _system
     _name, _, ids = env[LEASE_VARIABLE].partition("=")
-    _lease = tuple(map(int, ids.split(",")))
+    _lease = masks.parse_lease(ids)
 
 
 def begin_program(env: Mapping[str, str]) -> None:
