@@ -15,7 +15,9 @@ def access_to(
     family: Family, devices: Sequence[Device], runtimes: Collection[str], host: Path = Path("/")
 ) -> Access:
     # An image may ask for every device in these variables, and a default runtime would oblige.
-    hidden = {f"{one.runtime.upper()}_VISIBLE_DEVICES": "void" for one in FAMILIES if one.runtime in runtimes}
-    numbers = [str(device.number) for device in devices]
-    access = family.container_access(numbers, runtimes, host) if devices else Access()
+    hidden = {
+        f"{other.runtime.upper()}_VISIBLE_DEVICES": "void" for other in FAMILIES if other.runtime in runtimes
+    }
+    keys = [device.key for device in devices]
+    access = family.container_access(keys, runtimes, host) if devices else Access()
     return replace(access, env={**hidden, **access.env})

@@ -17,7 +17,21 @@ def _find() -> tuple[Family, ...]:
 
 FAMILIES = _find()
 CPU = FAMILIES[-1]
-BACKENDS = tuple(dict.fromkeys(family.backend for family in FAMILIES))
+
+
+def _spellings(family: Family) -> tuple[str, ...]:
+    """torch also takes a backend for each type of device, as in cpu:gloo,cuda:nccl."""
+    own, cpu = (f"{member.device_type}:{member.backend}" for member in (family, CPU))
+    return (family.backend, own) if own == cpu else (family.backend, own, f"{cpu},{own}", f"{own},{cpu}")
+
+
+_DEVICE_BACKENDS = {spelling: family.backend for family in FAMILIES for spelling in _spellings(family)}
+BACKENDS = tuple(_DEVICE_BACKENDS)
+
+
+def device_backend(backend: str) -> str:
+    """Return the backend that serves the devices, such as nccl for cpu:gloo,cuda:nccl."""
+    return _DEVICE_BACKENDS.get(backend, backend)
 
 
 def named(name: str) -> Family:
@@ -25,17 +39,17 @@ def named(name: str) -> Family:
 
 
 def owners(device: str | None) -> list[Family]:
-    """The families that a device's name may belong to. An unknown name belongs to none."""
+    """Return the families that a device's name may belong to. An unknown name belongs to none."""
     return [family for family in FAMILIES if device and family.owns(device)]
 
 
 def needs_devices(backend: str) -> bool:
-    return all(family.uses_devices for family in FAMILIES if family.backend == backend)
+    return all(family.uses_devices for family in FAMILIES if family.backend == device_backend(backend))
 
 
 def choose(backend: str | None = None, device: str | None = None) -> Family:
-    """The family for a suite's backend and a cell's device. If that leaves several, the first that has devices."""
-    candidates = [family for family in FAMILIES if backend in (None, family.backend)]
+    """Return the family for a suite's backend and a cell's device. Of several, it is the first that has devices."""
+    candidates = [family for family in FAMILIES if not backend or device_backend(backend) == family.backend]
     if not candidates:
         raise UsageError(f"Unknown backend {backend!r}. {suggest(str(backend), BACKENDS)}")
     candidates = [family for family in owners(device) if family in candidates] or candidates

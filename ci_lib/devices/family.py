@@ -53,16 +53,16 @@ class Family:
 
     # Its libraries
     cache_variables: ClassVar[tuple[str, ...]] = ()  # folders that each gang must have to itself
-    interface_variables: ClassVar[
+    # Unless they are set, these name the loopback interface, or the one that leads to the other nodes.
+    interface_variables: ClassVar[tuple[str, ...]] = ()
+    world_variables: ClassVar[
         tuple[str, ...]
-    ] = ()  # unless set, they name loopback, or the way to other nodes
+    ] = ()  # they describe the caller's ranks, so no gang inherits them
     plugin_env: ClassVar[Mapping[str, str]] = {}  # defaults wherever its plugins are installed
     log_variable: ClassVar[str] = ""  # names the folder of the device's logs
     log_line: ClassVar[str] = "(?!)"  # a regular expression for a line's start, with `level` and `pid`
     loopback_env: ClassVar[Mapping[str, str | None]] = {}  # in a private network; None unsets a variable
-    peer_gone: ClassVar[
-        tuple[str, ...]
-    ] = ()  # regular expressions for what a rank sees when another has gone
+    peer_gone: ClassVar[tuple[str, ...]] = ()  # regular expressions for the error after a peer's exit
     import_advice: ClassVar[str] = ""  # if a plugin cannot be imported
 
     # Containers
@@ -71,61 +71,74 @@ class Family:
     uses_default_cell: ClassVar[bool] = False  # a suite's `default` applies on its machines
 
     def devices(self) -> tuple[Device, ...]:
-        """The installed devices within the caller's mask, as they are now, in ascending ids.
+        """Return the installed devices within the caller's mask, as they are now, in ascending ids.
 
         Raises InfrastructureError if the probe is broken, and UsageError if the mask is.
         """
         return ()
 
     def versions(self) -> dict[str, str]:
-        """The driver and the vendor's toolkit. Runs no tool: call `devices` first for what only it sees."""
+        """Return the versions of the driver and the toolkit. It runs no tool, so call `devices` first."""
         return {}
 
     def version_problems(self, versions: Mapping[str, str]) -> Iterable[str]:
-        """For `doctor`: what is missing or does not fit together, each with its remedy."""
+        """Tell `doctor` what is missing or does not fit together, each with its remedy."""
         return ()
 
     def gang_env(self, devices: Sequence[int], base_port: int, logs: Path) -> dict[str, str]:
-        """Variables that confine a gang to these devices, 32 ports from `base_port` and a log folder."""
+        """Return the variables that confine a gang to these devices, 32 ports and a log folder."""
         env = {self.mask_variable: ",".join(map(str, sorted(devices))), self.log_variable: str(logs)}
         return {name: value for name, value in env.items() if name}
 
     def linked(self, devices: Sequence[Device], count: int) -> list[Sequence[Device]]:
-        """The sets of devices within one of which a lease of `count` must stay."""
+        """Return the sets of devices within one of which a lease of `count` must stay."""
         return [devices]
 
     def can_join(self, device: Device, count: int) -> bool:
-        """Whether so many such devices can form one process group."""
+        """Return whether so many such devices can form one process group."""
         return True
 
-    def container_access(self, numbers: Sequence[str], runtimes: Collection[str], host: Path) -> Access:
-        """For the devices with these physical numbers, given the engine's runtimes and the host's root."""
+    def limitation_of(self, device: Device) -> str:
+        """Return what `doctor` should say of a healthy device that lacks something, after "Device N"."""
+        return ""
+
+    def container_access(self, keys: Sequence[str], runtimes: Collection[str], host: Path) -> Access:
+        """Return what the devices with these keys need, given the engine's runtimes and the host's root."""
         return Access()
 
     def explain(self, text: str) -> Explanation | None:
-        """Explains the first known error in a traceback or in a rank's output."""
+        """Explain the first known error in a traceback or in a rank's output."""
         return None
 
     def owns(self, pattern: str) -> bool:
-        """Whether a name, a group or a glob is about this family's devices."""
+        """Return whether a name, a group or a glob is about this family's devices."""
         return bool(re.match(self.name_shape, pattern, re.IGNORECASE) or self.known_matches(pattern))
 
+    def matches(self, pattern: str, name: str) -> bool:
+        """Return whether the device `name` is among those that one of this family's patterns stands for."""
+        groups = {group.lower(): globs for group, globs in self.groups.items()}
+        return any(matches_glob(glob, name) for glob in groups.get(pattern.lower(), (pattern,)))
+
+    def overlap(self, first: str, second: str) -> bool:
+        """Return whether some device could match both of this family's patterns."""
+        names = (first, second, *self.known_names)
+        return any(self.matches(first, name) and self.matches(second, name) for name in names)
+
     def known_matches(self, pattern: str) -> list[str]:
-        return [name for name in self.known_names if matches(pattern, name, self.groups)]
+        return [name for name in self.known_names if self.matches(pattern, name)]
 
     def guess_name(self, pattern: str) -> str | None:
-        """What the user may have meant by a name that matches nothing."""
+        """Return what the user may have meant by a name that matches nothing."""
         return None
 
     def remark_on(self, name: str) -> str:
-        """What a user should know about a probed name, when a gate refuses it."""
+        """Return what a user should know about a probed name, when a gate refuses it."""
         return ""
 
     def image_chip(self, name: str) -> str | None:
-        """The device's word in the tags of the vendor's images, if there is one image for it."""
+        """Return the device's word in the tags of the vendor's images, if there is one image for it."""
         return None
 
 
-def matches(pattern: str, name: str, groups: Mapping[str, tuple[str, ...]]) -> bool:
-    globs = next((globs for group, globs in groups.items() if group.lower() == pattern.lower()), (pattern,))
-    return any(fnmatchcase(name.lower(), glob.lower()) for glob in globs)
+def matches_glob(glob: str, name: str) -> bool:
+    return fnmatchcase(name.lower(), glob.lower())

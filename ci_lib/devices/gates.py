@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from ci_lib.devices import families, names
 from ci_lib.devices.ascend.cann import KNOWN_MODULES
-from ci_lib.devices.families import BACKENDS
+from ci_lib.devices.families import BACKENDS, device_backend
 from ci_lib.model.errors import UsageError, suggest
 from ci_lib.model.gates import Gate
 from ci_lib.model.hardware.devices import Machine
@@ -22,6 +22,7 @@ from ci_lib.model.hardware.versions import (
 from ci_lib.model.nodes import per_node
 from ci_lib.model.scheduling.batches import Case
 from ci_lib.model.suite import Cell, Suite
+from ci_lib.model.text import counted
 
 KEYS = ("device", "devices", "backend", *COMPONENTS, "cann_modules")
 
@@ -35,7 +36,7 @@ class GateError(UsageError):
 
 
 def parse_gate(mapping: Mapping[str, object]) -> Gate:
-    """Reads a `requires`, from a marker, a suite or an override alike."""
+    """Read a `requires`, from a marker, a suite or an override alike."""
     versions = {}
     for key, value in mapping.items():
         if key not in KEYS:
@@ -53,14 +54,14 @@ def parse_gate(mapping: Mapping[str, object]) -> Gate:
 
 
 def refusal(gate: Gate, machine: Machine) -> str | None:
-    """Why the gate is shut on this machine, or None. Busy and unhealthy chips count as installed."""
+    """Return why the gate is shut on this machine, or None. Busy and unhealthy chips count as installed."""
     unmet = []
     # A lease may hand out any of the chips, so each must match.
     if gate.device and not _all_match(gate.device, machine):
         unmet.append(f"device {_either(gate.device)}, found {_devices_found(machine)}")
     if machine.uses_devices and len(machine.devices) < gate.devices:
-        unmet.append(f"{_devices(gate.devices)}, found {len(machine.devices)}")
-    if gate.backend and machine.backend not in gate.backend:
+        unmet.append(f"{counted(gate.devices, 'device')}, found {len(machine.devices)}")
+    if gate.backend and machine.backend not in map(device_backend, gate.backend):
         unmet.append(f"backend {_either(gate.backend)}, found {machine.backend}")
     for component, wanted in gate.versions.items():
         if not satisfies(component, machine.versions.get(component, ""), wanted):
@@ -76,16 +77,16 @@ def skip_reason(case: Case, machine: Machine) -> str | None:
 
 
 def cell_refusal(gate: Gate, axes: Mapping[str, str], devices: int | None = None) -> str | None:
-    """Why the gate is shut in a cell with that many devices, or None. What is not stated leaves it open."""
+    """Return why the gate is shut in a cell with that many devices. What is not stated leaves it open."""
     unmet = []
     device = axes.get("device")
     owners = families.owners(device)
     backends = tuple(dict.fromkeys(family.backend for family in owners))
-    if device and gate.device and not any(names.overlap(device, one) for one in gate.device):
+    if device and gate.device and not any(names.overlap(device, wanted) for wanted in gate.device):
         unmet.append(f"device {_either(gate.device)}, the cell has {device}")
     if devices is not None and families.CPU not in owners and devices < gate.devices:
-        unmet.append(f"{_devices(gate.devices)}, the cell has {devices}")
-    if backends and gate.backend and set(backends).isdisjoint(gate.backend):
+        unmet.append(f"{counted(gate.devices, 'device')}, the cell has {devices}")
+    if backends and gate.backend and set(backends).isdisjoint(map(device_backend, gate.backend)):
         unmet.append(f"backend {_either(gate.backend)}, the cell has {_either(backends)} ({device})")
     for component, wanted in gate.versions.items():
         if component in axes and not satisfies(component, axes[component], wanted):
@@ -94,12 +95,12 @@ def cell_refusal(gate: Gate, axes: Mapping[str, str], devices: int | None = None
 
 
 def without_hardware(gate: Gate) -> Gate:
-    """What is left of a suite's gate when it runs on its fallback."""
+    """Return what is left of a suite's gate when it runs on its fallback."""
     return Gate(versions={name: gate.versions[name] for name in ("python", "torch") if name in gate.versions})
 
 
 def doubts(gate: Gate) -> list[str]:
-    """Warnings about names that are probably slips, since they would shut the gate everywhere."""
+    """Return warnings about names that are probably slips, since they would shut the gate everywhere."""
     warnings = list(filter(None, map(names.doubt, gate.device)))
     for component in gate.versions:
         module = component.partition(".")[2]
@@ -109,7 +110,7 @@ def doubts(gate: Gate) -> list[str]:
 
 
 def unfitness(suite: Suite, cell: Cell | None, machine: Machine, in_image: bool = False) -> str | None:
-    """Why this machine cannot run the suite in this cell at all. An image brings its own versions."""
+    """Return why this machine cannot run the suite in this cell at all. An image brings its own versions."""
     axes = (
         {axis: value for axis, value in cell.axes.items() if axis == "device" or not in_image} if cell else {}
     )
@@ -119,12 +120,14 @@ def unfitness(suite: Suite, cell: Cell | None, machine: Machine, in_image: bool 
         return f"backend {machine.backend} needs devices, and there are none here"
     wanted = per_node(max(suite.ranks or 0, suite.requires.devices), suite.nodes)
     if cell and machine.uses_devices and wanted > len(machine.devices):
-        return f"cell {cell.id} needs {_devices(wanted)} for {suite.name}, found {len(machine.devices)}"
+        return (
+            f"cell {cell.id} needs {counted(wanted, 'device')} for {suite.name}, found {len(machine.devices)}"
+        )
     return None
 
 
 def false_claims(axes: Mapping[str, str], machine: Machine) -> list[str]:
-    """Each way in which the machine is not the cell that these axes name."""
+    """Return each way in which the machine is not the cell that these axes name."""
     claims = []
     if "device" in axes and not _all_match((axes["device"],), machine):
         claims.append(f"the cell says device {axes['device']}, found {_devices_found(machine)}")
@@ -187,7 +190,7 @@ def _device_names(machine: Machine) -> list[str]:
 
 def _all_match(patterns: tuple[str, ...], machine: Machine) -> bool:
     found = _device_names(machine)
-    return bool(found) and all(any(names.matches(one, name) for one in patterns) for name in found)
+    return bool(found) and all(any(names.matches(pattern, name) for pattern in patterns) for name in found)
 
 
 def _devices_found(machine: Machine) -> str:
@@ -202,10 +205,6 @@ def _version_found(component: str, machine: Machine) -> str:
     if not found:
         return "none"
     return found if is_version(component, found) else f"{found!r}, which is not a version"
-
-
-def _devices(count: int) -> str:
-    return f"{count} device{'s' * (count != 1)}"
 
 
 def _either(names: tuple[str, ...]) -> str:

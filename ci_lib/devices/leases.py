@@ -37,8 +37,9 @@ class ChipLease:
     was_abandoned: bool = False  # by its last holder
 
     def show(self, test: str) -> None:
-        for path in self.records if self.holder else ():
-            assert self.holder
+        if not self.holder:
+            return
+        for path in self.records:
             locks.publish(path, holders.encode(replace(self.holder, test=test)))
 
     def release(self, is_abandoned: bool = False) -> None:
@@ -61,30 +62,30 @@ class Chips:
         return {device.id for device in self.installed if locks.is_locked(self._lock(device))}
 
     def in_use(self) -> set[int]:
-        """Leased, or abandoned."""
+        """Return the ids of the chips that are leased or abandoned."""
         return self.leased() | {device.id for device in self.installed if self._record(device).exists()}
 
     def update(self, devices: Sequence[Device], in_use_before: set[int]) -> None:
-        """Takes in a new probe. A chip that was in use at either end of it was busy with a test."""
+        """Take in a new probe. A chip that was in use at either end of it was busy with a test."""
         self.installed = tuple(devices)
         self.usable = self._usable(in_use_before | self.in_use())
 
     def are_free(self, devices: Sequence[Device]) -> bool:
-        """By the last probe."""
+        """Return whether the last probe found them healthy and idle."""
         return {d.id for d in devices} <= {d.id for d in self.installed if d.healthy and not d.busy}
 
     def give_up(self, lease: ChipLease) -> None:
-        """For a lease whose chips have turned out not to be free."""
+        """End a lease whose chips have turned out not to be free."""
         lease.release()
         self.usable = self._usable(self.in_use())
 
     def lingering(self) -> list[Device]:
-        """Those that are busy, and whose last holder has left them without giving them back."""
+        """Return the busy chips whose last holder has left without giving them back."""
         left = (device for device in self.installed if device.busy and self._record(device).exists())
         return [device for device in left if not locks.is_locked(self._lock(device))]
 
     def write_off(self) -> None:
-        """From now on, the lingering ones count as busy outside ci-lib."""
+        """Count the lingering chips as busy outside ci-lib from now on."""
         for device in self.lingering():
             if (fd := locks.try_lock(self._lock(device))) is not None:
                 ChipLease((device,), (fd,), (self._record(device),)).release()
@@ -95,7 +96,7 @@ class Chips:
 
     @property
     def widest(self) -> int:
-        """The most usable chips that one process group can have."""
+        """Return the most usable chips that one process group can have."""
         counts = range(len(self.usable), 0, -1)
         return next((n for n in counts if self.fits(n) and self._family.can_join(self.usable[0], n)), 0)
 
@@ -128,7 +129,7 @@ class Chips:
             self._ticket = None
 
     def leases(self) -> list[tuple[tuple[int, ...], Holder | None]]:
-        """Each with the ids of its devices."""
+        """Return the devices' ids and the holder of each lease."""
         found: dict[Holder | None, tuple[int, ...]] = {}
         for device in self.installed:
             if locks.is_locked(self._lock(device)):
@@ -137,7 +138,7 @@ class Chips:
         return [(ids, holder) for holder, ids in found.items()]
 
     def queue(self) -> list[Holder | None]:
-        """The runs that wait for any of these devices, and came before this one."""
+        """Return the runs that wait for any of these devices, and came before this one."""
         names = {self._lock(device).name for device in self.installed}
         return [holder for wanted, holder in self._earlier_tickets() if wanted & names]
 
@@ -147,7 +148,8 @@ class Chips:
             f"  {place}. " + (f"wants {holder.count}: {holder}" if holder else _UNKNOWN)
             for place, holder in enumerate(self.queue(), 1)
         ]
-        return [*["Leased:"] * bool(leased), *leased, *["Waiting:"] * bool(waiting), *waiting]
+        sections = {"Leased:": leased, "Waiting:": waiting}
+        return [line for heading, lines in sections.items() if lines for line in (heading, *lines)]
 
     def wait_notice(self, count: int) -> str:
         first = f"waiting for {counted(count, 'device')}: {self._obstacles(count)}"
@@ -176,10 +178,10 @@ class Chips:
         return tuple(d for d in self.installed if d.healthy and (not d.busy or d.id in in_use))
 
     def _lock(self, device: Device) -> Path:
-        return self._folder / f"{self._family.name}-{device.number}"
+        return self._folder / f"{self._family.name}-{device.key}"
 
     def _record(self, device: Device) -> Path:
-        return self._folder / f"{self._family.name}-{device.number}.holder"
+        return self._folder / f"{self._family.name}-{device.key}.holder"
 
     def _take(self, holder: Holder) -> ChipLease | None:
         promised = {name for wanted, _ in self._earlier_tickets() for name in wanted}
@@ -187,7 +189,7 @@ class Chips:
         held = {d: fd for d in open_to_us if (fd := locks.try_lock(self._lock(d))) is not None}
         abandoned = {device for device in held if self._record(device).exists()}
         choices = self._choices(list(held), holder.count)
-        chosen = min(choices, key=lambda one: not abandoned.isdisjoint(one), default=())
+        chosen = min(choices, key=lambda choice: not abandoned.isdisjoint(choice), default=())
         fds = tuple(held.pop(device) for device in chosen)
         for fd in held.values():
             os.close(fd)
@@ -203,7 +205,7 @@ class Chips:
         yield from (tuple(linked[:count]) for linked in sets)
 
     def _earlier_tickets(self) -> Iterator[tuple[set[str], Holder | None]]:
-        """Each with the locks that it could use."""
+        """Yield the locks that each earlier run could use, and that run."""
         for ticket in sorted(self._folder.glob("ticket-*")):
             if self._ticket and ticket == self._ticket[0]:
                 break

@@ -23,7 +23,7 @@ _VERSION_LINE = re.compile(r"""^(?:__version__|version)\b[^'"\n]*=\s*['"]([^'"]+
 
 
 def main() -> None:
-    """For `doctor`, which asks from another interpreter."""
+    """Answer `doctor`, which asks from another interpreter."""
     print(json.dumps(python_versions()))
 
 
@@ -35,7 +35,7 @@ def describe(family: Family, versions: Mapping[str, str] | None = None) -> Machi
 
 
 def python_versions() -> dict[str, str]:
-    """Python, torch, torch_npu, torchair and pytest in this interpreter. Missing ones are left out."""
+    """Return the versions of Python, torch, torch_npu, torchair and pytest. Missing ones are left out."""
     versions = {"python": platform.python_version().rstrip("+")}
     for name, (package, file) in _VERSION_FILES.items():
         if folder := _folder(package):
@@ -48,7 +48,7 @@ def python_versions() -> dict[str, str]:
 
 
 def torch_accelerator() -> str:
-    """The kind of device that torch was built for, such as "cuda". Empty for a CPU build."""
+    """Return the kind of device that torch was built for, such as "cuda", or nothing for a CPU build."""
     folder = _folder("torch")
     text = (
         (folder / "version.py").read_text(encoding="utf-8")

@@ -27,7 +27,7 @@ class Reply:
     text: str  # both streams
 
     def read(self, parse: Callable[[str], T]) -> T:
-        """Raises InfrastructureError if the tool failed, or if `parse` raises ValueError."""
+        """Raise InfrastructureError if the tool failed, or if `parse` raises ValueError."""
         if self.status:
             how = f"was killed by signal {-self.status}" if self.status < 0 else f"exited with {self.status}"
             raise self.error(f"`{self.command}` {how}. {_REMEDY}")

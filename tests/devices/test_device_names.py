@@ -1,7 +1,7 @@
 import pytest
 
 from ci_lib.devices.families import owners
-from ci_lib.devices.names import KNOWN, doubt, image_chip, matches
+from ci_lib.devices.names import KNOWN, doubt, image_chip, matches, overlap
 
 
 @pytest.mark.parametrize(
@@ -21,13 +21,43 @@ def test_matching(pattern, yes, no):
     assert [name for name in f"{yes} {no}".split() if matches(pattern, name)] == yes.split()
 
 
-def test_nvidia_names_match_by_glob():
-    assert matches("*H100*", "NVIDIA H100 80GB HBM3")
-    assert not matches("A2", "NVIDIA A2")
+@pytest.mark.parametrize(
+    ("pattern", "yes", "no"),
+    [
+        ("H100", "NVIDIA H100 80GB HBM3", "NVIDIA H200"),
+        ("*H100*", "NVIDIA H100 PCIe", "NVIDIA A100 80GB PCIe"),
+        ("a100", "NVIDIA A100-SXM4-80GB", "NVIDIA RTX A1000"),
+        ("H200", "NVIDIA H200 NVL", "NVIDIA GH200 480GB"),
+        ("L40", "NVIDIA L40", "NVIDIA L40S"),
+        ("T4", "Tesla T4", "NVIDIA T400"),
+        ("RTX 4090", "NVIDIA GeForce RTX 4090", "NVIDIA GeForce RTX 3090"),
+        ("A2", "Ascend910B3", "NVIDIA A2"),
+    ],
+)
+def test_nvidia_names_match_by_whole_words(pattern, yes, no):
+    assert (matches(pattern, yes), matches(pattern, no)) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "expected"),
+    [
+        ("H100", "NVIDIA*", True),
+        ("H100", "*H100*", True),
+        ("H100", "NVIDIA H100 PCIe", True),
+        ("H100", "A100", False),
+        ("H100", "*4090*", False),
+        ("H100", "A2", False),
+        ("A2", "Ascend910B", True),
+        ("A3", "*910_93*", True),
+        ("A2", "A3", False),
+    ],
+)
+def test_whether_two_patterns_can_mean_one_device(first, second, expected):
+    assert overlap(first, second) == overlap(second, first) == expected
 
 
 def test_good_names_raise_no_doubt():
-    names = (*KNOWN, "A2", "A3", "Ascend910P", "Ascend*", "*910B*", "cpu", "*H100*", "NVIDIA H200")
+    names = (*KNOWN, "A2", "A3", "Ascend910P", "Ascend*", "*910B*", "cpu", "*H100*", "H100", "NVIDIA H200")
     assert not any(map(doubt, names))
 
 
@@ -39,7 +69,7 @@ def test_good_names_raise_no_doubt():
         ("Ascend910_95", "Ascend950"),
         ("Acend910B", "Ascend910B"),
         ("910B3", "Ascend910B3"),
-        ("H100", "*H100*"),
+        ("gpu", "NVIDIA*"),
     ],
 )
 def test_a_doubt_comes_with_a_suggestion(pattern, meant):
@@ -60,6 +90,7 @@ def test_a_doubt_comes_with_a_suggestion(pattern, meant):
         ("Ascend*", None, "hccl"),
         ("cpu", None, "gloo"),
         ("NVIDIA H200", None, "nccl"),
+        ("H100", None, "nccl"),
     ],
 )
 def test_image_and_backend(name, chip, backend):

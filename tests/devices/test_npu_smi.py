@@ -6,10 +6,11 @@ import pytest
 
 from ci_lib.devices.ascend import npu_smi
 from ci_lib.devices.ascend.family import Ascend
-from ci_lib.devices.family import matches
 from ci_lib.model.errors import InfrastructureError
+from ci_lib.model.hardware.devices import Device
 
 SHARED = os.environ.get("CI_LIB_SHARED")
+SAMPLES = Path(__file__).with_name("npu_smi_samples")  # written for these tests, in each product's layout
 
 INFO = """\
 DrvMngGetConsoleLogLevel failed. (ret=4)
@@ -80,7 +81,29 @@ def test_names_are_spelled_as_torch_npu_spells_them():
     assert list(names) == ["Ascend910B4-1", "Ascend910A", "Ascend910B3", "Ascend310P", "Ascend910"]
 
 
-@pytest.mark.skipif(not SHARED, reason="CI_LIB_SHARED is not set")
+@pytest.mark.parametrize(
+    ("sample", "expected"),
+    [
+        ("a2-wide", [(0, 2, "Ascend910B4-1", "OK", True), (1, 5, "Ascend910B4-1", "Critical", False)]),
+        ("a3-in-container", [(0, 10, "Ascend910", "OK", False), (1, 11, "Ascend910", "OK", True)]),
+        ("310p-duo", [(0, 0, "Ascend310P3", "OK", False), (1, 1, "Ascend310P3", "Warning", True)]),
+        ("310p-virtual", [(0, 0, "Ascend310Pvir02", "OK", False)]),
+        ("950", [(0, 0, "Ascend950PR", "OK", False), (1, 1, "Ascend950PR", "OK", True)]),
+    ],
+)
+def test_each_products_table(script, tmp_path, sample, expected):
+    script("npu-smi", f"[ \"$*\" = info ] && cat '{SAMPLES / sample}.txt'")
+    devices = Ascend(tmp_path).devices()
+    assert [(d.id, d.number, d.name, d.health, d.busy) for d in devices] == expected
+
+
+def test_a_virtual_npu_joins_no_group():
+    ascend, virtual, whole = Ascend(), Device(0, "Ascend310Pvir02"), Device(0, "Ascend310P3")
+    assert (ascend.can_join(virtual, 2), ascend.can_join(whole, 2)) == (False, True)
+    assert ("HCCL does not work" in ascend.limitation_of(virtual), ascend.limitation_of(whole)) == (True, "")
+
+
+@pytest.mark.skipif(not SHARED, reason="the captures from real hosts need CI_LIB_SHARED")
 def test_real_captures(script, tmp_path):
     folder = Path(SHARED, "data/npu-smi")
     captures = json.loads((folder / "expected.json").read_text())
@@ -109,14 +132,14 @@ def test_real_captures(script, tmp_path):
         ]
 
 
-@pytest.mark.skipif(not SHARED, reason="CI_LIB_SHARED is not set")
+@pytest.mark.skipif(not SHARED, reason="the captures from real hosts need CI_LIB_SHARED")
 def test_captures_that_were_once_misread(script, tmp_path):
     def devices(name):
         script("npu-smi", f"cat '{Path(SHARED, 'data/npu-smi-misread', name)}'")
         return Ascend(tmp_path).devices()
 
     a3 = devices("a3-named-910C1.txt")
-    assert [(matches("A3", d.name, Ascend.groups), d.number, d.busy) for d in a3] == [
+    assert [(Ascend().matches("A3", d.name), d.number, d.busy) for d in a3] == [
         (True, 0, True),
         (True, 1, True),
     ]

@@ -7,9 +7,11 @@ import sys
 
 import pytest
 
-from ci_lib.devices.families import choose
+from ci_lib.devices.families import choose, needs_devices
+from ci_lib.devices.gates import parse_gate, refusal
 from ci_lib.devices.probe import describe
 from ci_lib.model.errors import InfrastructureError, UsageError
+from ci_lib.model.hardware.devices import Machine
 from tests.standin import install_npu_smi
 
 ASK = """
@@ -64,6 +66,21 @@ def test_the_first_family_with_devices_is_chosen_and_a_broken_probe_is_never_pas
     monkeypatch.setenv("STANDIN_SMI", "garbled")
     with pytest.raises(InfrastructureError):
         choose(None)
+
+
+@pytest.mark.parametrize(
+    ("backend", "name"),
+    [
+        ("cpu:gloo,cuda:nccl", "cuda"),
+        ("cuda:nccl,cpu:gloo", "cuda"),
+        ("cpu:gloo,npu:hccl", "npu"),
+        ("cpu:gloo", "cpu"),
+    ],
+)
+def test_a_backend_for_each_type_of_device_means_that_of_the_devices(backend, name):
+    family = choose(backend)
+    assert (family.name, needs_devices(backend)) == (name, name != "cpu")
+    assert refusal(parse_gate({"backend": backend}), Machine(family.backend)) is None
 
 
 def test_an_unknown_backend():

@@ -30,7 +30,7 @@ _PACKAGES = {
 
 
 def cann_versions() -> dict[str, str]:
-    """Of the install that the environment names, even a broken one: torch_npu would use no other."""
+    """Read the install that the environment names, even a broken one: torch_npu would use no other."""
     if named := os.environ.get("ASCEND_HOME_PATH") or os.environ.get("ASCEND_TOOLKIT_HOME"):
         return versions_in(Path(named))
     homes = (Path(os.path.expanduser(root), home) for root in _ROOTS for home in _HOMES)

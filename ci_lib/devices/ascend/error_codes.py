@@ -69,7 +69,8 @@ _CODE = re.compile(
 
 
 def explain(text: str) -> Explanation | None:
-    """Explains the first known code in a traceback or in a rank's output."""
+    """Explain the first known code in a traceback or in a rank's output."""
     codes = [found[1] or found[2] for found in _CODE.finditer(text)]
-    codes += ["EI0020"] * ("port[16666] fail" in text)  # older CANN says so only in its log, with no code
+    if "port[16666] fail" in text:  # older CANN says so only in its log, with no code
+        codes.append("EI0020")
     return next((EXPLANATIONS[code] for code in codes if code in EXPLANATIONS), None)

@@ -11,7 +11,7 @@ from types import MappingProxyType
 
 from ci_lib.devices.ascend import cann, containers, error_codes, names, npu_smi, pairings
 from ci_lib.devices.ascend.npu_smi import Chip
-from ci_lib.devices.family import Access, Explanation, Family, matches
+from ci_lib.devices.family import Access, Explanation, Family
 from ci_lib.devices.vendor_tool import find_tool, run_tool
 from ci_lib.model.errors import InfrastructureError, UsageError, closest
 from ci_lib.model.hardware.devices import Device
@@ -30,6 +30,7 @@ class Ascend(Family):
     tool = "npu-smi info"
     name_shape, known_names, groups, product_names = "ascend", names.KNOWN, names.GROUPS, ("A2", "A3")
     cache_variables = ("ASCEND_CACHE_PATH", "ACL_OP_COMPILER_CACHE_DIR")
+    world_variables = ("RANK_TABLE_FILE",)  # torch_npu would wait for all the ranks of that table
     # A killed process loses what it has buffered. CANN's own crash handler starts a thread in every forked
     # process, and a process with two threads cannot make a user namespace.
     plugin_env = MappingProxyType({"ASCEND_LOG_SYNC_SAVE": "1", "ASCEND_COREDUMP_SIGNAL": "none"})
@@ -98,13 +99,20 @@ class Ascend(Family):
         return [[device for device in devices if device.number // _RING == ring] for ring in rings]
 
     def can_join(self, device: Device, count: int) -> bool:
+        if names.is_virtual(device.name):
+            return count == 1
         return device.name not in names.FIRST_GENERATION or count in (1, 2, 4, 8)
+
+    def limitation_of(self, device: Device) -> str:
+        if not names.is_virtual(device.name):
+            return ""
+        return "is a virtual NPU, on which HCCL does not work. For tests with collectives, use whole chips."
 
     def explain(self, text: str) -> Explanation | None:
         return error_codes.explain(text)
 
-    def container_access(self, numbers: Sequence[str], runtimes: Collection[str], host: Path) -> Access:
-        return containers.access(numbers, self.runtime in runtimes, host)
+    def container_access(self, keys: Sequence[str], runtimes: Collection[str], host: Path) -> Access:
+        return containers.access(keys, self.runtime in runtimes, host)
 
     def guess_name(self, pattern: str) -> str | None:
         if pattern[:1].isdigit() and pattern.lower() not in names.MEANT:
@@ -118,7 +126,7 @@ class Ascend(Family):
         if name.lower() == "ascend910b":
             return "910b"  # Also a first-generation chip's full name, but nearly everyone means A2 by it.
         words = {
-            next((w for group, w in names.IMAGE_CHIPS.items() if matches(group, chip, names.GROUPS)), None)
+            next((w for group, w in names.IMAGE_CHIPS.items() if self.matches(group, chip)), None)
             for chip in self.known_matches(name) or [name]
         }
         return words.pop() if len(words) == 1 else None
@@ -137,7 +145,7 @@ class Ascend(Family):
         return reply.read(npu_smi.parse_info)
 
     def _name(self, tool: str, chip: Chip) -> str:
-        """Asks one board for each short name: the tool is slow, and a host's chips are alike."""
+        """Ask one board for each short name: the tool is slow, and a host's chips are alike."""
         name = npu_smi.torch_name(chip.name)
         if name in names.SHORT and name not in self._full_names:
             self._full_names[name] = name  # family gates work with this, should the board not answer
@@ -153,7 +161,7 @@ FAMILY = Ascend()
 
 
 def _idle_megabytes(chip: Chip) -> int:
-    """With a margin. Idle chips show up to 1.7 GB on a 310P, 3.6 GB on a 310B, A2 or A3, and 5.3 GB on a 950."""
+    """Idle chips show up to 1.7 GB on a 310P, 3.6 GB on a 310B, A2 or A3, and 5.3 GB on a 950. This adds a margin."""
     name = npu_smi.torch_name(chip.name)
     return 3000 if name.startswith("Ascend310P") else 7000 if name.startswith("Ascend950") else 5000
 
@@ -183,10 +191,10 @@ def _physical_id(chip: Chip, node: int | None) -> int | None:
 
 
 def _within(mask: str, devices: Sequence[Device]) -> tuple[Device, ...]:
-    """Reads the mask as the runtime does: up to the first entry that is not the id of a chip."""
+    """Read the mask as the runtime does: up to the first entry that is not the id of a chip."""
     by_id = {str(device.id): device for device in devices}
     chosen = tuple(by_id[word] for word in takewhile(by_id.__contains__, mask.split(",")))
-    if not chosen or any(one.id >= other.id for one, other in zip(chosen, chosen[1:])):
+    if not chosen or any(earlier.id >= later.id for earlier, later in zip(chosen, chosen[1:])):
         raise UsageError(
             f"{Ascend.mask_variable} is {mask!r}, which leaves the runtime with no chip. "
             f"It takes logical ids in ascending order; here they are {','.join(by_id)}."

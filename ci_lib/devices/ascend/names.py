@@ -50,3 +50,8 @@ MEANT = {
 
 # Each group's word in the tags of CANN images.
 IMAGE_CHIPS = {"A2": "910b", "A3": "a3", "Ascend310P": "310p", "Ascend950": "950", "Ascend910[ABP]*": "910"}
+
+
+def is_virtual(name: str) -> bool:
+    """Return whether this is a slice of a chip, such as Ascend310Pvir04."""
+    return "vir" in name

@@ -28,7 +28,7 @@ def driver_version(text: str) -> str | None:
 
 
 def parse_info(text: str) -> tuple[Chip, ...]:
-    """Reads `npu-smi info`: two lines of headings, two lines a chip, then perhaps a table of processes."""
+    """Read `npu-smi info`: two lines of headings, two lines a chip, then perhaps a table of processes."""
     lines = [line.strip() for line in text.splitlines()]
     rows = [[cell.strip() for cell in line.strip("|").split("|")] for line in lines if line.startswith("|")]
     start = next((index for index, row in enumerate(rows) if "Health" in row), None)
@@ -47,7 +47,7 @@ def parse_info(text: str) -> tuple[Chip, ...]:
 
 
 def parse_mapping(text: str) -> tuple[Chip, ...]:
-    """Reads `npu-smi info -m`. Management chips, and chips that are down, have no logical id: left out."""
+    """Read `npu-smi info -m`, without management chips and chips that are down, which have no logical id."""
     rows = [re.split(r"\s{2,}|\t", line.strip()) for line in text.splitlines() if line.strip()]
     start = next((index for index, row in enumerate(rows) if {"NPU ID", "Chip Name"} <= set(row)), None)
     if start is None:
@@ -72,7 +72,7 @@ def parse_mapping(text: str) -> tuple[Chip, ...]:
 
 
 def parse_board(text: str) -> str:
-    """Reads `npu-smi info -t board` for the chip's full name."""
+    """Read `npu-smi info -t board` for the chip's full name."""
     fields = {key.strip(): value.strip() for key, _, value in (s.partition(":") for s in text.splitlines())}
     chip, model = fields.get("Chip Name", "NA"), fields.get("NPU Name", "NA")
     if chip in ("", "NA"):
@@ -81,7 +81,7 @@ def parse_board(text: str) -> str:
 
 
 def torch_name(name: str) -> str:
-    """A name from npu-smi as torch_npu spells it."""
+    """Return a name from npu-smi as torch_npu spells it."""
     bare = name.replace(" ", "").removeprefix("Ascend")
     # Some drivers print product codes. That of an A3 does not tell its model.
     bare = re.sub(r"^910C\d*$", "910", bare)
@@ -113,7 +113,7 @@ def _chip(
 
 
 def _processes(rows: list[_Cells]) -> list[tuple[int, int | None, int]]:
-    """Card, chip number and pid of each process."""
+    """Return the card, the chip number and the pid of each process."""
     processes = []
     for row in rows:
         if row[0].startswith("No running processes"):

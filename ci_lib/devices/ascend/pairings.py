@@ -35,7 +35,7 @@ def pairings() -> tuple[Pairing, ...]:
 
 
 def torch_npu_for(cann: str, torch: str) -> str | None:
-    """The first wheel listed for the pair. An unlisted CANN, say 8.5.1, takes the wheels of its line."""
+    """Return the first wheel listed for the pair. An unlisted CANN, say 8.5.1, takes the wheels of its line."""
     line = ".".join(map(str, sort_key("cann", cann)[:2]))
     return next((pairing.torch_npu for pairing in _listed(cann, torch) or _listed(line, torch)), None)
 
@@ -49,13 +49,13 @@ def is_listed(cann: str, torch: str, torch_npu: str | None = None, python: str |
 
 
 def cpu_build_on_arm(torch: str) -> str:
-    """PyPI's own build is one only up to 2.10."""
+    """Return the version of torch's CPU build. PyPI's default build is one only up to 2.10."""
     is_cuda_build = "+" not in torch and is_version("torch", torch) and satisfies("torch", torch, ">=2.11")
     return f"{torch}+cpu" if is_cuda_build else torch
 
 
 def clashes(versions: Mapping[str, str], accelerator: str) -> Iterator[str]:
-    """Why torch_npu cannot load with this torch, which was built for `accelerator`."""
+    """Yield why torch_npu cannot load with this torch, which was built for `accelerator`."""
     if not all(is_version(name, versions.get(name, "")) for name in ("torch", "torch_npu")):
         return
     torch, torch_npu = (versions[name].partition("+")[0] for name in ("torch", "torch_npu"))
@@ -66,7 +66,7 @@ def clashes(versions: Mapping[str, str], accelerator: str) -> Iterator[str]:
 
 
 def problems(versions: Mapping[str, str]) -> Iterator[str]:
-    """What is wrong with the installed versions, each with its remedy."""
+    """Yield what is wrong with the installed versions, each with its remedy."""
     if "cann" not in versions:
         yield "CANN was not found. Source its set_env.sh, or run the tests in an image."
     if not all(is_version(name, versions.get(name, "")) for name in ("cann", "torch", "torch_npu")):
@@ -86,4 +86,8 @@ def problems(versions: Mapping[str, str]) -> Iterator[str]:
 
 
 def _listed(cann: str, torch: str) -> list[Pairing]:
-    return [one for one in pairings() if agrees("cann", cann, one.cann) and agrees("torch", torch, one.torch)]
+    return [
+        pairing
+        for pairing in pairings()
+        if agrees("cann", cann, pairing.cann) and agrees("torch", torch, pairing.torch)
+    ]
