@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import itertools
 import os
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ci_lib.linux import gang_env
 from ci_lib.linux.clock import sleep
 from ci_lib.linux.resolver import without_name_servers
 from ci_lib.model.ipc.protocol import Task
@@ -41,8 +43,17 @@ def set_device(task: Task, index: int) -> torch.device:
 def _is_still_taken(task: Task, error: Exception) -> bool:
     from ci_lib.devices.families import FAMILIES
 
-    explanations = (one.explain(str(error)) for one in FAMILIES if one.backend == task.backend)
-    return any(one and one.is_still_taken for one in explanations)
+    explanations = (family.explain(str(error)) for family in FAMILIES if family.device_type == task.device_type)
+    return any(found and found.is_still_taken for found in explanations)
+
+
+def _bind_to(device: torch.device) -> None:
+    """For an early barrier NCCL takes GPU `rank % count`, which is wrong where nodes have unequal shares.
+
+    The `device_id` of `init_process_group` would also change how the test's own groups are made.
+    """
+    with contextlib.suppress(AttributeError):  # an older torch cannot be told
+        dist.group.WORLD._get_backend(device).bound_device_id = device
 
 
 def try_device(task: Task) -> None:
@@ -75,6 +86,8 @@ class Membership:
             self._store = self._store or self._open_store()
             store = dist.PrefixStore(f"world{next(self._groups)}", self._store)
             dist.init_process_group(task.backend, store=store, rank=rank, world_size=task.world_size)
+            if device.type == "cuda" and gang_env.first_node():
+                _bind_to(device)
             # Gloo lets one rank go on while another is still connecting to it.
             store.set(f"ready{rank}", "")
             store.wait([f"ready{other}" for other in range(task.world_size)])
