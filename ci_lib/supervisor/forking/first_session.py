@@ -16,7 +16,7 @@ from ci_lib.supervisor.forking.keepers import Keepers
 from ci_lib.supervisor.forking.warm_parents import WarmParent
 from ci_lib.supervisor.gangs import session_ends
 from ci_lib.supervisor.job import Job
-from ci_lib.supervisor.one_off_gangs import OneOffGang
+from ci_lib.supervisor.forking.one_off_gangs import OneOffGang
 from ci_lib.supervisor.rules.reports import FailedOutside, Report
 
 
