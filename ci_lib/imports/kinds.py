@@ -8,7 +8,10 @@ _STANDARD = os.path.dirname(os.__file__) + "/"
 _OURS = os.path.dirname(os.path.dirname(__file__)) + "/"
 _BASE = ("torch", "torch_npu", "numpy", "typing_extensions", "pytest", "_pytest", "pluggy", "ci_lib")
 # Importing these changes how torch behaves.
-_NOT_BASE = ("torch.testing._internal.", "torch_npu.contrib", "torch_npu.testing")
+_NOT_BASE = (
+    *("torch.testing._internal.", "torch._dynamo.test_", "torch._inductor.test_"),
+    *("torch_npu.contrib", "torch_npu.testing"),
+)
 
 
 def is_library(path: str) -> bool:

@@ -2,6 +2,8 @@
 
 import pytest
 
+from ci_lib.imports import kinds
+
 PROGRAM = """
     import atexit, json, logging, os, random, signal, sys, threading, warnings
 
@@ -44,3 +46,10 @@ def test_a_program_finds_torch_and_its_compiler_as_it_would_cold(project):
     project.write("program.py", PROGRAM)
     project.write("test_a.py", TESTS)
     assert project.run("test", "test_a.py", "--", "-vv").code == 0
+
+
+@pytest.mark.parametrize("module", ["torch._dynamo.test_case", "torch._inductor.test_case"])
+def test_the_compilers_test_cases_are_not_of_the_base(module):
+    """They import torch's test utilities, which freeze its backends' flags."""
+    assert kinds.is_trusted(module.rpartition(".")[0])
+    assert not kinds.is_trusted(module)
