@@ -9,7 +9,7 @@ import os
 import re
 import stat
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from ci_lib.imports import kinds, sources
@@ -48,6 +48,8 @@ class _Knowledge:
 _program = ""
 test_file = ""  # of the test that this process is running
 _knowledge: _Knowledge | None = None
+_guessed: dict[str, list[str]] = {}  # by test file
+_expected: tuple[str, ...] = ()  # what this program was expected to import of the base
 
 
 def begin(name: str, parent: int = 0, why_cold: str = "") -> None:
@@ -55,6 +57,12 @@ def begin(name: str, parent: int = 0, why_cold: str = "") -> None:
     if name != _program or parent:
         _program = name
         imports.log_program(name, os.getpid(), parent, why_cold)
+
+
+def begin_child(request: ProgramRequest) -> None:
+    global _expected
+    _expected = request.base
+    begin(request.program, request.parent)
 
 
 def begin_test(file: object, task: Task) -> None:
@@ -77,8 +85,19 @@ def of_forks() -> list[str]:
     return [*learned().programs.get(children_of(_program), ()), *_on_use(test_file)]
 
 
-@functools.cache
+def guess_for(file: str, used: Iterable[str]) -> None:
+    """Guess from the source files that a test file uses what its tests will import, and tell the supervisor."""
+    if modules := sorted({module for source in used for module in _on_use_in(source)}):
+        _guessed[file] = modules
+        imports.log_guess(file, modules)
+
+
 def _on_use(file: str) -> list[str]:
+    return _guessed.get(file) or _on_use_in(file)
+
+
+@functools.cache
+def _on_use_in(file: str) -> list[str]:
     return guesses.on_use(sources.read(file))
 
 
@@ -139,17 +158,28 @@ def _of_program(request: ProgramRequest) -> tuple[list[str], str, bool]:
     else:
         source = _source_of(command, request.folder)
         statements = entry.first_imports(source)
-        modules = [name for statement in statements for name in _modules_in(statement)]
+        modules = _modules_in(statements)
         first = "\n".join([command.kind, *(ast.dump(item, include_attributes=True) for item in statements)])
         first += command.target if command.kind == "script" else ""
     is_launcher = any(module.startswith(_LAUNCHERS) for module in modules)
-    scripts = (os.path.join(request.folder, word) for word in command.arguments if word.endswith(".py"))
-    texts = "\n".join([source, *(map(sources.read, scripts) if is_launcher else ())])
+    paths = (os.path.join(request.folder, word) for word in command.arguments if word.endswith(".py"))
+    scripts = [sources.read(path) for path in paths] if is_launcher else []
+    texts = "\n".join([source, *scripts])
     base = [*guesses.on_import(texts), *filter(kinds.is_trusted, modules)]
     if "torch" in base:
-        base += guesses.on_use(texts)
+        of_scripts = [name for script in scripts for name in _modules_in(entry.first_imports(script))]
+        base += [*guesses.on_use(texts), *_imported_by([*modules, *of_scripts])]
     has_children = is_launcher or guesses.starts_processes(source)
     return base, first if any(map(_is_library, modules)) else "", has_children
+
+
+def _imported_by(modules: Iterable[str]) -> list[str]:
+    """Guess which parts of torch these modules import, from what this process has needed itself."""
+    libraries = {module.partition(".")[0] for module in modules if _is_library(module)}
+    if not libraries:
+        return []
+    own = [name for name, _ in imports.base_imports] if libraries & sys.modules.keys() else _expected
+    return [name for name in own if name.startswith("torch.") and not name.startswith(_LAUNCHERS)]
 
 
 def prepares_for_torch(command: PythonCommand, folder: str) -> bool:
@@ -162,10 +192,14 @@ def _source_of(command: PythonCommand, folder: str) -> str:
     return command.target if command.kind == "-c" else sources.read(os.path.join(folder, command.target))
 
 
-def _modules_in(statement: ast.stmt) -> list[str]:
-    if isinstance(statement, ast.ImportFrom):
-        return [statement.module or ""]
-    return [alias.name for alias in statement.names] if isinstance(statement, ast.Import) else []
+def _modules_in(statements: Iterable[ast.stmt]) -> list[str]:
+    modules = []
+    for statement in statements:
+        if isinstance(statement, ast.ImportFrom):
+            modules.append(statement.module or "")
+        elif isinstance(statement, ast.Import):
+            modules += [alias.name for alias in statement.names]
+    return modules
 
 
 def _is_library(module: str) -> bool:

@@ -124,6 +124,12 @@ def log_program(program: str, pid: int, parent: int = 0, why_cold: str = "") -> 
     _append(ENTRIES.encode(ProgramBegan(pid, parent, program, why_cold)))
 
 
+def log_guess(file: str, modules: Sequence[str]) -> None:
+    from ci_lib.model.ipc.import_log import ENTRIES, Guessed
+
+    _append(ENTRIES.encode(Guessed(file, tuple(modules))))
+
+
 def _append(line: bytes) -> None:
     with contextlib.suppress(OSError):  # the log only saves time
         gang_env.append(import_log_file(gang_env.gang()), line)

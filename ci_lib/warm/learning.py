@@ -45,6 +45,8 @@ class Learning:
         self.cold_starts: list[ColdStart] = []
         self._this_run = Learned()
         self._repeats: Counter[str] = Counter()  # by module: the gangs that had to import it
+        self._guesses: dict[str, tuple[str, ...]] = {}  # by test file
+        self._guess_counts: Counter[str] = Counter()  # by module: the files that seem to use it
 
     def program_of(self, file: str) -> str:
         return os.path.relpath(file, self._root)
@@ -78,6 +80,9 @@ class Learning:
         self.learned.add(programs)
         self._this_run.add(programs)
         self._repeats.update(log.repeats.keys() - (collected or ()))
+        for file in log.guesses.keys() - self._guesses.keys():
+            self._guesses[file] = log.guesses[file]
+            self._guess_counts.update(log.guesses[file])
         self.cold_starts += log.cold_starts()
 
     def start_cold(self, gang: str, pid: int, why: str) -> None:
@@ -111,7 +116,8 @@ class Learning:
         """What the file's processes will import later on. `is_repeated`: it has many gangs, one after another."""
         own = self.learned.programs.get(self.program_of(file))
         if own is None:
-            own = tuple(guesses.on_use(sources.read(file))) if is_repeated else ()
+            guessed = self._guesses.get(file, ())
+            own = tuple(module for module in guessed if is_repeated or self._guess_counts[module] > 1)
         return [*own, *(module for module, count in self._repeats.items() if count > 1)]
 
     def to_remember(self) -> Learned:

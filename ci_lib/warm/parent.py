@@ -221,7 +221,7 @@ class _Life:
                 starting.fork_parent([fd for fd in request.fds if fd > 2])
             program.prepare(request)
         program.take_identity(request)
-        hints.begin(request.program, request.parent)
+        hints.begin_child(request)
         if request.command.is_fork_server:
             os.register_at_fork(before=starting.preload_for_fork, after_in_child=_reseed_unless_imported)
 

@@ -47,7 +47,15 @@ class Imported:
     is_cold: bool = False  # the process is a new interpreter
 
 
-Entry = Union[ProgramBegan, Imported]
+@dataclass(frozen=True)
+class Guessed:
+    """The sources of a test file suggest that its tests will import these modules of the base."""
+
+    file: str
+    modules: tuple[str, ...]
+
+
+Entry = Union[ProgramBegan, Imported, Guessed]
 ENTRIES: Codec[Entry] = Codec(Entry)
 
 
@@ -76,10 +84,14 @@ class ImportLog:
     def __init__(self) -> None:
         self.programs: dict[str, dict[str, None]] = {}
         self.repeats: Counter[str] = Counter()  # by module: the processes that had to import it themselves
+        self.guesses: dict[str, tuple[str, ...]] = {}  # by test file
         self._begun: dict[int, ProgramBegan] = {}
         self._cold_seconds: dict[int, float] = {}
 
     def record(self, entry: Entry) -> None:
+        if isinstance(entry, Guessed):
+            self.guesses[entry.file] = entry.modules
+            return
         if isinstance(entry, ProgramBegan):
             self._begun[entry.pid] = entry
             self.programs.setdefault(entry.program, {})

@@ -15,7 +15,7 @@ from ci_lib.imports import kinds
 from ci_lib.imports import sources as source_files
 from ci_lib.model.ipc.import_log import Import
 from ci_lib.model.ipc.protocol import ImportEffects
-from ci_lib.warm import fork_safety, generators, guesses, hidden, imports, variables, watching
+from ci_lib.warm import fork_safety, generators, guesses, hidden, hints, imports, variables, watching
 from ci_lib.worker.plugins import shared_state
 
 
@@ -98,6 +98,8 @@ class ImportWatch:
         if hook := shared_state.end_hook(session.config):
             own_process = f"{hook} must run at the end of each"
         sources = _sources_by_file(session.items)
+        for file, module in {str(item.path): getattr(item, "module", None) for item in session.items}.items():
+            hints.guess_for(file, [*filter(kinds.is_project, sources[file]), *_libraries_named_in(module)])
         return ImportEffects(
             hazard,
             tuple(self._read),
@@ -140,6 +142,13 @@ def _sources_by_file(items: Sequence[pytest.Item]) -> dict[str, set[str]]:
             files.update(filter(None, map(_source_of, used)))
         seen.update((item.parent, (item.parent, id(info))))
     return sources
+
+
+def _libraries_named_in(module: object) -> list[str]:
+    """Return the files of the installed modules that are among a test module's globals."""
+    named = [value for value in getattr(module, "__dict__", {}).values() if type(value) is type(sys)]
+    files = [kinds.path_of(value) for value in named if not kinds.is_trusted(value.__name__)]
+    return list(filter(kinds.is_library, files))
 
 
 def _source_of(thing: Any) -> str:
