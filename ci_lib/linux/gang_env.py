@@ -20,6 +20,14 @@ TYPE_CHECKING = False  # `typing` is slow to import
 if TYPE_CHECKING:
     from typing import Any
 
+
+class InheritedLog(str):
+    """The path of a log whose entries also hold for the forks of the process that wrote them.
+
+    Any other write ends the recording of a program's first imports, since a fork would not repeat it.
+    """
+
+
 variables: dict[str, str] = {}
 recorder: Any = None  # `selection.tracing.tracer`, if this process records its inputs
 worker_pid = 0  # of the process that the supervisor has started
@@ -71,7 +79,7 @@ def gang() -> str:
 
 def append(path: str, line: bytes) -> None:
     """Adds to a file that all the gang's processes write."""
-    file = posix.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+    file = posix.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
     try:
         while line:
             line = line[posix.write(file, line) :]

@@ -13,6 +13,7 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from ci_lib.imports import kinds
+from ci_lib.linux.gang_env import InheritedLog
 from ci_lib.warm import fork_safety, hidden, imports, variables, watching
 
 _stat = posix.stat
@@ -28,7 +29,6 @@ _CONSTANT = (
     *("/dev/null", "/sys/", "/proc/cpuinfo", "/proc/meminfo", "/proc/stat", "/proc/version", "/proc/mounts"),
     *("/proc/self/maps", "/proc/self/cgroup", "/proc/self/mountinfo"),
 )
-_OUR_LOGS = ("ci_lib.selection.tracing.writer", "ci_lib.worker.origins")
 
 
 class Inputs:
@@ -178,23 +178,25 @@ class Inputs:
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
         if not self._is_on or event.startswith(_HARMLESS):
             return
+        if event == "open" and isinstance(args[0], InheritedLog):
+            return
         if event in ("os.putenv", "os.unsetenv"):
             self.written.add(os.fsdecode(args[0]))
-        elif not hidden.is_revealing and not self._is_pythons_or_ours():
+        elif not hidden.is_revealing and not self._is_pythons_own():
             with self.paused():
                 is_repeatable = self._note_event(event, args) or not watching.is_outside_base()
             if not is_repeatable:
                 self._stop()
 
     @staticmethod
-    def _is_pythons_or_ours() -> bool:
+    def _is_pythons_own() -> bool:
         """importlib writes bytecode, and reads only what it has looked at before."""
         frame = watching.asker()
         is_importlib = frame.f_code.co_filename == "<frozen importlib._bootstrap_external>"
         if is_importlib and frame.f_code.co_name == "get_data":  # `pkgutil` reads data through this
             return str(frame.f_locals.get("path")).endswith((".py", ".pyc"))
         is_probe = frame.f_code.co_name == "_get_default_tempdir"
-        return is_importlib or is_probe or watching.module_of(frame).startswith(_OUR_LOGS)
+        return is_importlib or is_probe
 
     def _note_event(self, event: str, args: tuple[Any, ...]) -> bool:
         """Returns whether a fork may skip it."""
@@ -216,6 +218,8 @@ class Inputs:
     def _note_look(self, path: Any = None, *_: object, dir_fd: int | None = None, **__: object) -> None:
         if not self._is_listening or not isinstance(path, (str, bytes, os.PathLike)):
             return
+        if isinstance(path, InheritedLog):
+            return
         with self.paused():
             if dir_fd is not None and watching.is_outside_base():
                 self._stop()
@@ -223,7 +227,7 @@ class Inputs:
 
     def _note_path(self, path: str, frame: FrameType) -> None:
         is_pythons = "/__pycache__" in path or (kinds.is_standard(path) and path.endswith(".py"))
-        if is_pythons or _is_volatile(path) or watching.module_of(frame).startswith(_OUR_LOGS):
+        if is_pythons or _is_volatile(path):
             return
         self.note_source(path)
         is_searched = self._files[path] == stat.S_IFDIR and "importlib._bootstrap" in frame.f_code.co_filename

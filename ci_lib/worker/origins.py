@@ -11,6 +11,7 @@ import posix
 import sys
 import zlib
 
+from ci_lib.linux import gang_env
 from ci_lib.model.ipc.gang_files import ORIGINS_VARIABLE
 
 TYPE_CHECKING = False  # `typing` is slow to import
@@ -22,7 +23,8 @@ _STANDARD = os.path.join(os.path.dirname(os.__file__), "")
 
 def watch() -> None:
     """Each line has a file's fingerprint, the time of its last change, its module and its real path."""
-    root, _, log = os.environ[ORIGINS_VARIABLE].partition("\n")
+    root, _, log_path = os.environ[ORIGINS_VARIABLE].partition("\n")
+    log = gang_env.InheritedLog(log_path)
     root, seen = os.path.join(os.path.realpath(root), ""), set[str]()
 
     def note(path: str, compiled: str = "") -> None:
@@ -33,7 +35,7 @@ def watch() -> None:
         if not real.startswith(root):
             fingerprint = "" if compiled else _fingerprint(real)
             line = (fingerprint, str(posix.stat(real).st_ctime), compiled or _module_of(path), real)
-            _append(log, os.fsencode("\t".join(line)) + b"\0")
+            gang_env.append(log, os.fsencode("\t".join(line)) + b"\0")
 
     def hear(event: str, arguments: tuple[Any, ...]) -> None:
         if event in ("exec", "import"):
@@ -45,7 +47,7 @@ def watch() -> None:
                     note(arguments[1], arguments[0])
 
     with contextlib.suppress(OSError):  # the host refuses a trial that has no log
-        _append(log, b"")
+        gang_env.append(log, b"")
     sys.addaudithook(hear)
 
 
@@ -65,13 +67,5 @@ def _fingerprint(path: str) -> str:
     file = posix.open(path, os.O_RDONLY | os.O_CLOEXEC)
     try:
         return str(zlib.crc32(posix.read(file, posix.fstat(file).st_size)))
-    finally:
-        posix.close(file)
-
-
-def _append(log: str, line: bytes) -> None:
-    file = posix.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_CLOEXEC, 0o666)
-    try:
-        posix.write(file, line)
     finally:
         posix.close(file)

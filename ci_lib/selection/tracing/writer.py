@@ -7,6 +7,7 @@ import posix  # its functions are those of `os`, which tests patch
 from collections.abc import Iterable
 from os import fsdecode, fsencode
 
+from ci_lib.linux import gang_env
 from ci_lib.linux.clock import monotonic_ns
 from ci_lib.selection import log
 
@@ -36,7 +37,7 @@ def begin_own() -> None:
 def before_fork() -> None:
     global _size_at_fork
     with contextlib.suppress(OSError):  # then the job's record is void already
-        _size_at_fork = posix.stat(f"{_folder}/{_name}").st_size
+        _size_at_fork = posix.stat(gang_env.InheritedLog(f"{_folder}/{_name}")).st_size
 
 
 def join_gang(gang: str) -> None:
@@ -64,12 +65,7 @@ def _enlist() -> None:
 
 def _append(path: str, data: bytes) -> None:
     try:
-        file = posix.open(path, posix.O_WRONLY | posix.O_APPEND | posix.O_CREAT)
-        try:
-            while data:
-                data = data[posix.write(file, data) :]
-        finally:
-            posix.close(file)
+        gang_env.append(gang_env.InheritedLog(path), data)
     except OSError:
         with contextlib.suppress(OSError):
             posix.unlink(log.start_file(_folder))
