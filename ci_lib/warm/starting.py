@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import os
 import posix
-import re
 import select
 import signal
 import socket
@@ -52,7 +51,6 @@ _INHERITED = (
 _MAX_BASES, _MAX_SNAPSHOTS = 6, 24
 _IMPORT_SECONDS, _IDLE_SECONDS, _IDLE_TICKS = 120.0, 2.0, 4
 _TORCH_NAMESPACES = ("torch", "torch.cuda", "torch.npu", "torch.distributed")
-_LISTS_PROCESSES = re.compile(r"\b(ps|pgrep|pkill|pstree|pidof)\b")
 _POPEN = subprocess.Popen  # tests patch the module
 
 
@@ -150,6 +148,8 @@ def fork_exec(cold: Callable[..., int], args: Sequence[Any], pickled: bytes | No
         command = python_command.parse(file, list(map(os.fsdecode, args[0])), env) if file else None
     except (OSError, ValueError, TypeError):  # the real call says what is wrong
         command = None
+    if command is None:
+        _dismiss_before_another_program()
     if command is None or boot.is_ours(command.target):
         return cold(*args)
     is_tracker = "multiprocessing.resource_tracker" in command.target
@@ -394,17 +394,17 @@ def _give_way_to_looks() -> None:
 
 
 def _dismiss_before_a_listing(event: str, args: tuple[Any, ...]) -> None:
-    if (
-        event not in ("open", "os.listdir", "os.scandir", "subprocess.Popen", "os.system")
-        or not _state.own_children
-    ):
-        return
-    if event in ("subprocess.Popen", "os.system"):
-        is_listing = bool(_LISTS_PROCESSES.search(str(args[:2])))
-    else:
+    if event in ("os.system", "os.posix_spawn"):
+        _dismiss_before_another_program()
+    elif event in ("open", "os.listdir", "os.scandir") and _state.own_children:
         path = os.fsdecode(args[0]) if isinstance(args[0], (str, bytes, os.PathLike)) else ""
-        is_listing = path.rstrip("/") == "/proc" or (
-            path.startswith("/proc/") and path.endswith(("/children", "/fd"))
-        )
-    if is_listing and not watching.module_of(sys._getframe(1)).startswith("ci_lib."):
+        is_of_process = path.startswith("/proc/") and path.endswith(("/children", "/fd"))
+        is_ours = watching.module_of(sys._getframe(1)).startswith("ci_lib.")
+        if (is_of_process or path.rstrip("/") == "/proc") and not is_ours:
+            dismiss_parents()
+
+
+def _dismiss_before_another_program() -> None:
+    """We cannot watch a program that is not this Python, so any such program may be listing processes."""
+    if _state.own_children and watching.may_act_for_a_test():
         dismiss_parents()

@@ -10,6 +10,7 @@ import random
 import sys
 import threading
 import time
+import traceback
 import uuid
 from collections.abc import Callable, Iterator
 from datetime import datetime
@@ -163,6 +164,17 @@ def is_outside_base() -> bool:
             is_in_project = is_in_project or (kinds.is_project(file) and not kinds.is_trusted(name))
         frame = frame.f_back
     return is_importing or is_in_project
+
+
+def may_act_for_a_test() -> bool:
+    """Say whether the running code is neither torch's own nor part of an installed library's import."""
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    callers = [module_of(frame) for frame in frames if not kinds.is_standard(frame.f_code.co_filename)]
+    caller = next((module for module in callers if not module.startswith("ci_lib.")), "")
+    if caller.startswith("torch") and kinds.is_trusted(caller):
+        return False
+    importer = next((frame for frame in frames if frame.f_code.co_name == "<module>"), frames[-1])
+    return module_of(importer) == "__main__" or not kinds.is_library(importer.f_code.co_filename)
 
 
 def importing() -> str:

@@ -340,28 +340,54 @@ def test_torch_may_be_imported_where_sys_modules_is_restored(project):
     assert project.run("test", ".").outcomes == {"test_plain": "passed", "test_marked": "passed"}
 
 
-@pytest.mark.parametrize(
-    "look",
-    [
-        "[pid for pid in os.listdir('/proc') if pid.isdecimal() and parent_of(pid) == os.getpid()]",
-        "open(f'/proc/self/task/{os.getpid()}/children').read().split()",
-    ],
-    ids=["scan", "children"],
-)
-def test_a_test_finds_no_warm_parent_among_its_children(project, library, look):
+def test_a_test_finds_no_warm_parent_among_its_children(project, library):
     library("heavy")
-    body = f"""
+    project.write(
+        "lister", '#!/bin/sh\ngrep -l "^PPid:.$1$" /proc/[0-9]*/status | xargs grep -h ^Name: >names\n'
+    )
+    (project.folder / "lister").chmod(0o755)
+    body = """
         import contextlib, os
         def parent_of(pid):
             with contextlib.suppress(OSError):
-                return int(open(f"/proc/{{pid}}/stat").read().rpartition(") ")[2].split()[1])
-        @pytest.mark.parametrize("turn", range(2))
-        def test_a(turn):
+                return int(open(f"/proc/{pid}/stat").read().rpartition(") ")[2].split()[1])
+        def by_scan():
+            return [pid for pid in os.listdir("/proc") if pid.isdecimal() and parent_of(pid) == os.getpid()]
+        def by_children_file():
+            return open(f"/proc/self/task/{os.getpid()}/children").read().split()
+        def listed_besides_the_lister():
+            names = open("names").read().split()[1::2]
+            names.remove("lister")
+            return names
+        def by_subprocess():
+            subprocess.run(["./lister", str(os.getpid())])
+            return listed_besides_the_lister()
+        def by_shell():
+            os.system(f"exec ./lister {os.getpid()}")
+            return listed_besides_the_lister()
+        def by_posix_spawn():
+            os.waitpid(os.posix_spawn("./lister", ["lister", str(os.getpid())], os.environ), 0)
+            return listed_besides_the_lister()
+        @pytest.mark.parametrize("look", [by_scan, by_children_file, by_subprocess, by_shell, by_posix_spawn])
+        def test_a(look):
             assert not in_program("import heavy").returncode and not in_program("import heavy").returncode
-            assert {look} == []
+            assert look() == []
     """
     write_tests(project, body)
     assert project.run("test", ".").code == 0
+
+
+def test_a_program_that_a_librarys_import_starts_leaves_the_warm_parents(project, library):
+    library("heavy")
+    library("probing", "import subprocess\nsubprocess.run(['true'])")
+    body = """
+        def test_a():
+            assert not in_program("import heavy").returncode and not in_program("import heavy").returncode
+            import probing
+            assert not in_program("import heavy").returncode
+    """
+    write_tests(project, body)
+    assert (project.run("test", ".").code, imports_of(project, "heavy")) == (0, 2)
 
 
 HASHES = """

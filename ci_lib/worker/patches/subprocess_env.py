@@ -115,7 +115,7 @@ def _start_warm() -> None:
 
     def fork_exec(*args: Any) -> int:
         pickled = _pickles.pop(get_ident(), None)
-        if not _may_be_python(args[1], args[4]):
+        if "ci_lib.warm.starting" not in sys.modules and not _may_be_python(args[1], args[4]):
             return cold(*args)
         from ci_lib.warm import starting
 
