@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from ci_lib.warm import hidden, watching
+from ci_lib.warm import hidden, known_reads, watching
 
 _unseeded: weakref.WeakKeyDictionary[random.Random, object] = weakref.WeakKeyDictionary()  # with their states
 _has_drawn = False  # from one that has since gone, or been seeded
@@ -36,14 +36,16 @@ def watched() -> Iterator[None]:
 
 def has_drawn() -> bool:
     """From one of those, since the last `forget_draws`."""
-    # sympy, which torch's compiler imports, draws the order in which it tries rules, and a first index for names.
-    dummy = getattr(hidden.loaded("sympy.core.symbol"), "Dummy", None)
-    harmless = (
-        getattr(hidden.loaded("sympy.core.random"), "_assumptions_rng", None),
-        getattr(dummy, "_prng", None),
-    )
+    harmless = [_find(module, path) for module, path in known_reads.GENERATORS]
     states = ((generator, state) for generator, state in _unseeded.items() if generator not in harmless)
     return _has_drawn or any(_state(generator) != state for generator, state in states)
+
+
+def _find(module: str, path: str) -> Any:
+    found = hidden.loaded(module)
+    for name in path.split("."):
+        found = getattr(found, name, None)
+    return found
 
 
 def forget_draws() -> None:
@@ -55,6 +57,9 @@ def forget_draws() -> None:
 def reseed_own() -> None:
     for generator in list(_unseeded):
         generator.seed()
+    # sympy tells the nameless symbols of two processes apart by a number that it draws on import.
+    if (dummy := _find("sympy.core.symbol", "Dummy")) and hasattr(dummy, "_base_dummy_index"):
+        dummy._base_dummy_index = random.Random().randint(10**6, 9 * 10**6)
     forget_draws()
 
 

@@ -37,6 +37,14 @@ class Read:
 
 
 @dataclass(frozen=True)
+class Walk:
+    """The environment that an import has walked over."""
+
+    order: int
+    env: Mapping[str, str]
+
+
+@dataclass(frozen=True)
 class NativeCode:
     """The environment in which a package's native code was loaded."""
 
@@ -51,6 +59,9 @@ class Trace:
 
     needs: set[str] = field(default_factory=set)
     reads: dict[str, Read] = field(default_factory=dict)
+    prefixes: dict[str, Walk] = field(
+        default_factory=dict
+    )  # it looked for the variables that begin with each
     writes: dict[str, list[tuple[int, str | None]]] = field(default_factory=dict)  # order and value
     effects: list[Effect] = field(default_factory=list)
     folders: set[str] = field(default_factory=set)  # that it adds to `sys.path`
@@ -152,6 +163,12 @@ def changed_variable(names: Collection[str], env: Mapping[str, str]) -> str:
         for variable, read in trace.reads.items():
             if differs(variable, read):
                 return f"{variable} was changed, and importing {package} reads it"
+        for prefix, walk in trace.prefixes.items():
+            for variable in variables.changed(walk.env, now):
+                if variable.startswith(prefix) and differs(
+                    variable, Read(walk.order, walk.env.get(variable))
+                ):
+                    return f"{variable} was changed, and importing {package} reads it"
         if native := trace.native:
             for variable in variables.changed(native.env, now):
                 is_changed = differs(variable, Read(native.order, native.env.get(variable)))

@@ -7,6 +7,7 @@ import os
 import posix
 import stat
 import sys
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib.machinery import ModuleSpec
 from types import FrameType
@@ -16,7 +17,7 @@ from ci_lib.imports import kinds
 from ci_lib.linux.gang_env import InheritedLog
 from ci_lib.warm import fork_safety, hidden, imports, variables, watching
 
-_stat = posix.stat
+_stat, _time = posix.stat, time.time  # the real ones, while the modules' own are watched
 # Audit events that neither read nor change anything outside the process. Any other ends the recording.
 _HARMLESS = (
     *("import", "exec", "compile", "marshal.", "object.", "builtins.id", "code.", "function.", "array."),
@@ -47,6 +48,7 @@ class Inputs:
         self._sought: set[str] = set()  # the last parts of modules' names
         self._earlier_libraries = variables.loaded_libraries()
         self._libraries: list[str] = []
+        self._quarter_hour = 0  # in which the imports first read the date
         self._is_on = False
         sys.addaudithook(self._audit)
 
@@ -59,6 +61,8 @@ class Inputs:
         """Why the imports might give another result for this program, or nothing."""
         if self.has_read_arguments and list(arguments) != self._arguments:
             return "its imports read its arguments"
+        if self._quarter_hour not in (0, _quarter_hour()):
+            return "its imports read the date"
         if self._has_walked and env.keys() != self._env.keys():
             return "its imports walk over the environment"
         of_torch = [library for library in self._libraries if "/torch/" in library]
@@ -96,7 +100,7 @@ class Inputs:
                 (os, "readlink"),
             ):
                 stack.enter_context(watching.on_call(owner, name, self._note_look))
-            stack.enter_context(watching.on_clock(self.note_unique_if_unchecked))
+            stack.enter_context(watching.on_clock(self.note_unique_if_unchecked, self._note_date))
             stack.enter_context(
                 watching.replaced(os, "register_at_fork", _sparing_own_forks(os.register_at_fork))
             )
@@ -138,6 +142,10 @@ class Inputs:
     def note_unique_if_unchecked(self, *_: object) -> None:
         if self._is_listening and watching.is_unchecked():
             self._stop()
+
+    def _note_date(self) -> None:
+        if self._is_listening and not self._quarter_hour:
+            self._quarter_hour = _quarter_hour()
 
     def _note_unique(self, _what: str) -> None:
         if self._is_listening:
@@ -195,7 +203,7 @@ class Inputs:
         is_importlib = frame.f_code.co_filename == "<frozen importlib._bootstrap_external>"
         if is_importlib and frame.f_code.co_name == "get_data":  # `pkgutil` reads data through this
             return str(frame.f_locals.get("path")).endswith((".py", ".pyc"))
-        is_probe = frame.f_code.co_name == "_get_default_tempdir"
+        is_probe = frame.f_code.co_name == watching.TEMPDIR_PROBE
         return is_importlib or is_probe
 
     def _note_event(self, event: str, args: tuple[Any, ...]) -> bool:
@@ -245,6 +253,11 @@ def _sparing_own_forks(register: Callable[..., None]) -> Callable[..., None]:
         register(**handlers)
 
     return register_at_fork
+
+
+def _quarter_hour() -> int:
+    """Return the number of the present quarter of an hour. In no time zone does the date change within one."""
+    return int(_time() // 900)
 
 
 def _is_volatile(path: str) -> bool:

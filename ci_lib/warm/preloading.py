@@ -22,7 +22,7 @@ from ci_lib.imports import kinds
 from ci_lib.linux import gang_env
 from ci_lib.model.ipc.import_log import Import
 from ci_lib.warm import fast_exit, fork_safety, generators, hidden, imports, variables, watching
-from ci_lib.warm.hidden import Effect, NativeCode, Read, Trace
+from ci_lib.warm.hidden import Effect, NativeCode, Read, Trace, Walk
 
 _LOW_DESCRIPTORS = 100
 _order = itertools.count()
@@ -111,7 +111,7 @@ class _Tracer(imports.Observer):
             stack.callback(variables.replace_all, env)
             stack.callback(sys.path.__setitem__, slice(None), path)
             stack.enter_context(self._recording_warnings())
-            stack.enter_context(variables.on_read(self._note_read))
+            stack.enter_context(variables.on_read(self._note_read, self._note_walk))
             for owner, name, value in (
                 (imports, "observer", self),
                 (hidden, "is_preloading", True),
@@ -182,6 +182,10 @@ class _Tracer(imports.Observer):
             self._trace.reads.setdefault(
                 name, Read(next(_order), None if value is None else os.fsdecode(value))
             )
+
+    def _note_walk(self) -> None:
+        if prefix := watching.sought_prefix():
+            self._trace.prefixes[prefix] = Walk(next(_order), variables.current())
 
     def _noting_write(self, write: Callable[..., None]) -> Callable[..., None]:
         def noted_write(environ: Any, name: Any, *value: Any) -> None:
@@ -267,7 +271,7 @@ class _Tracer(imports.Observer):
     def _index(self, name: str) -> None:
         trace = hidden.traces[name]
         trace.needs &= hidden.traces.keys()
-        if trace.reads or trace.effects or trace.native:
+        if trace.reads or trace.prefixes or trace.effects or trace.native:
             hidden.noteworthy.add(name)
         if "." not in name and (trace.origin is None or _spans[name]):  # an alias has no span
             hidden.top_level.add(name)

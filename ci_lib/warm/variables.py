@@ -111,9 +111,7 @@ def loaded_libraries() -> set[str]:
 
 
 @contextlib.contextmanager
-def on_read(
-    note: Callable[[str, bool], None], note_walk: Callable[[], None] = lambda: None
-) -> Iterator[None]:
+def on_read(note: Callable[[str, bool], None], note_walk: Callable[[], None]) -> Iterator[None]:
     """`note` gets each name that is read, and whether that is part of a copy of them all."""
     environ = type(os.environ)
     read, iterate = environ.__getitem__, environ.__iter__

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import dis
 import gc
 import os
 import random
+import re
 import sys
 import threading
 import time
@@ -19,6 +21,7 @@ from typing import Any
 
 from ci_lib.imports import kinds
 from ci_lib.model.unbound import Unbound
+from ci_lib.warm import known_reads
 
 _WRAPPERS = ("ci_lib.warm", "ci_lib.model.unbound", "ci_lib.selection.tracing.tracer")
 # What gives each process another answer.
@@ -29,21 +32,11 @@ _IDENTITY = {
 }
 _CLOCKS = (
     *(name + unit for name in ("time", "monotonic", "perf_counter", "clock_gettime") for unit in ("", "_ns")),
-    *("localtime", "gmtime", "ctime", "asctime", "strftime"),
+    *("localtime", "gmtime", "ctime", "asctime"),
 )
-# Functions of common libraries that ask, and of which we have checked that a fork may keep the answer.
-_PROBE = "_get_default_tempdir"
-_CHECKED = {
-    ("tempfile", _PROBE),  # tries the folder with a file, and removes that
-    ("psutil._pslinux", "<module>"),  # learns which files /proc has for a process
-    ("psutil._pslinux", "Process"),
-    ("dateutil.parser._parser", "__init__"),  # notes the year
-    ("fsspec.spec", "__init__"),  # notes the id, so as to drop its cache after a fork
-    ("fsspec.spec", "__call__"),
-}
-_CHECKED_IMPORT = "scipy.stats._new_distributions"  # draws examples for its docstrings
-# And modules that copy the environment only to look for names with a prefix.
-_PREFIXES = {"fsspec.config": "FSSPEC_", "tqdm.utils": "TQDM_"}
+_PARTS_OF_DATE = ("year", "month", "day", "tm_year", "tm_mon", "tm_mday")
+# This function of `tempfile` tries a folder with a file of a random name, and removes that file.
+TEMPDIR_PROBE = "_get_default_tempdir"
 
 
 @contextlib.contextmanager
@@ -78,8 +71,16 @@ def on_call(owner: Any, name: str, note: Callable[..., None]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def on_clock(note: Callable[..., None]) -> Iterator[None]:
-    """`datetime` is a built-in class, whose methods can be replaced only in its namespace itself."""
+def on_clock(note_time: Callable[[], None], note_date: Callable[[], None]) -> Iterator[None]:
+    """Report each look at the clock. `note_date` is called if the caller can learn only the date from it."""
+
+    def note(*_: object, **__: object) -> None:
+        note_date() if _takes_part_of_date(asker()) else note_time()
+
+    def note_strftime(pattern: object = "", *_: object) -> None:
+        note_date() if set(re.findall("%(.)", str(pattern))) <= set("YymdbB") else note_time()
+
+    # `datetime` is a built-in class, whose methods can be replaced only in its namespace itself.
     methods = gc.get_referents(vars(datetime))[0]
     originals = {name: methods[name] for name in ("now", "utcnow")}
     is_on = True
@@ -99,10 +100,19 @@ def on_clock(note: Callable[..., None]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for name in _CLOCKS:
             stack.enter_context(on_call(time, name, note))
+        stack.enter_context(on_call(time, "strftime", note_strftime))
         put({name: noting(method) for name, method in originals.items()})
         stack.callback(put, originals)
         yield
         is_on = False
+
+
+def _takes_part_of_date(frame: FrameType) -> bool:
+    """Say whether the frame's next instruction replaces the result of its call by a part of the date."""
+    following = next(
+        (step for step in dis.get_instructions(frame.f_code) if step.offset > frame.f_lasti), None
+    )
+    return bool(following and following.opname == "LOAD_ATTR" and following.argval in _PARTS_OF_DATE)
 
 
 @contextlib.contextmanager
@@ -131,11 +141,13 @@ def sought_prefix() -> str:
     """Of the variables that a walk over the environment is for, if that is known."""
     module = module_of(_outside_python(asker()))
     is_for_itself = importing().partition(".")[0] == module.partition(".")[0]
-    return _PREFIXES.get(module, "") if is_for_itself else ""
+    return known_reads.VARIABLE_PREFIXES.get(module, "") if is_for_itself else ""
 
 
 def _outside_python(frame: FrameType) -> FrameType:
-    while frame.f_back and kinds.is_standard(frame.f_code.co_filename) and frame.f_code.co_name != _PROBE:
+    while (
+        frame.f_back and kinds.is_standard(frame.f_code.co_filename) and frame.f_code.co_name != TEMPDIR_PROBE
+    ):
         frame = frame.f_back
     return frame
 
@@ -143,11 +155,11 @@ def _outside_python(frame: FrameType) -> FrameType:
 def is_unchecked() -> bool:
     """Whether the code that has called a watched function is code that we cannot vouch for."""
     frame = _outside_python(asker())
-    is_checked = (
-        module_of(frame).startswith(("ci_lib.", "_pytest."))
-        or (module_of(frame), frame.f_code.co_name) in _CHECKED
-    )
-    return not is_checked and is_outside_base() and importing() != _CHECKED_IMPORT
+    module, function = module_of(frame), frame.f_code.co_name
+    if module.startswith(("ci_lib.", "_pytest.")) or function == TEMPDIR_PROBE:
+        return False
+    is_known = (module, function) in known_reads.FUNCTIONS or importing() == known_reads.DRAWING_MODULE
+    return not is_known and is_outside_base()
 
 
 def is_outside_base() -> bool:

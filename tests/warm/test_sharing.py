@@ -2,8 +2,12 @@
 
 import ast
 import textwrap
+import time
+from datetime import datetime
 
 import pytest
+
+from ci_lib.warm import watching
 
 SLOW = "import os, time\ntime.sleep(0.06)\nsum(range(2_000_000))\n"
 # Native code is not watched, so counting an import this way does not keep it from being shared.
@@ -107,7 +111,7 @@ def test_an_import_may_wait_for_the_test(project, library):
         "VALUE = __import__('os').getpid()",
         "VALUE = __import__('random').random()",
         "VALUE = __import__('uuid').uuid4()",
-        "VALUE = __import__('datetime').datetime.now()",
+        "VALUE = __import__('datetime').datetime.now().microsecond",
         "with open('count', 'a+') as file: file.write('x'); VALUE = file.tell()",
         "VALUE = open('changing').read()",
     ],
@@ -128,6 +132,26 @@ def test_a_slow_module_that_differs_each_time_still_does(project, line):
     """
     write_tests(project, body)
     assert project.run("test", ".").code == 0
+
+
+@pytest.mark.parametrize(
+    ("read", "is_date"),
+    [
+        (lambda: time.strftime("%Y-%m-%d"), True),
+        (lambda: time.localtime().tm_year, True),
+        (lambda: datetime.now().year, True),
+        (lambda: time.strftime("%Y %S"), False),
+        (lambda: time.strftime("%-S"), False),
+        (lambda: time.localtime().tm_sec, False),
+        (lambda: [now := datetime.now(), now.year], False),
+        (lambda: time.time(), False),
+    ],
+)
+def test_a_read_of_the_date_alone_is_told_from_a_read_of_the_time(read, is_date):
+    noted = []
+    with watching.on_clock(lambda: noted.append(False), lambda: noted.append(True)):
+        read()
+    assert noted == [is_date]
 
 
 def test_what_an_import_does_happens_when_the_program_imports(project, library):
