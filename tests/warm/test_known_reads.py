@@ -29,7 +29,7 @@ for path, thing in pending:
         elif kind in (list, tuple):
             parts = dict(enumerate(thing))
         elif kind.__module__ == "functools":
-            parts = dict(getattr(thing, "keywords", {}))
+            parts = {"func": getattr(thing, "func", None), **getattr(thing, "keywords", {})}
         elif str(owner).startswith(package) or (kind is types.ModuleType and thing.__name__.startswith(package)):
             parts = {**getattr(thing, "__dict__", {}), "__builtins__": None}
             if kind is types.FunctionType:
