@@ -56,9 +56,9 @@ def invocation_of(args: argparse.Namespace, run: Run, nodes: int = 0) -> Invocat
 
 
 def _cluster_executor(pipeline: Pipeline, job: Job, python: str | None) -> Executor:
-    from ci_lib.nodes import cluster  # it is slow to import, and few jobs need it
+    from ci_lib.nodes.clusters import submit
 
-    return cluster.executor_for(pipeline, job, python)
+    return submit.executor_for(pipeline, job, python)
 
 
 def _repeated_flags(args: argparse.Namespace, run: Run) -> tuple[str, ...]:

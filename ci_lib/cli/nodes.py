@@ -13,19 +13,19 @@ from typing import TYPE_CHECKING, Any
 
 from ci_lib.cli import flags
 from ci_lib.execution.cancellation import Cancellation
-from ci_lib.host import job
+from ci_lib.host import job, provenance
 from ci_lib.host.job import Request, Run
 from ci_lib.host.placement import Invocation
 from ci_lib.model.errors import CiLibError, Exit, UsageError
 from ci_lib.model.events import Event, Note
 from ci_lib.model.nodes import Nodes
 from ci_lib.model.slugs import slug
-from ci_lib.nodes import places
-from ci_lib.nodes.places import TOKEN_VARIABLE, Claim, Place
+from ci_lib.nodes import identity
+from ci_lib.nodes.identity import TOKEN_VARIABLE, NodeHints, NodeIdentity
 from ci_lib.reports.failure_text import printable
 
 if TYPE_CHECKING:
-    from ci_lib.nodes.control import BeginJob
+    from ci_lib.nodes.messages import BeginJob
 
 
 @dataclass(frozen=True)
@@ -39,24 +39,24 @@ Prepare = Callable[[argparse.Namespace, int], Command]  # takes the number of no
 
 
 def run(args: argparse.Namespace, prepare: Prepare) -> int:
-    given = Claim(args.nnodes, args.node_rank, args.master_addr, args.master_port)
-    if given == Claim() and not os.environ.get(TOKEN_VARIABLE, "").strip():
-        if ((known := places.claimed_by(os.environ)).count or 1) > 1:  # they may be shards
+    given = NodeHints(args.nnodes, args.node_rank, args.master_addr, args.master_port)
+    if given == NodeHints() and not os.environ.get(TOKEN_VARIABLE, "").strip():
+        if ((known := identity.hints_from(os.environ)).count or 1) > 1:  # they may be shards
             advice = f"To span the nodes, set {TOKEN_VARIABLE}. --nnodes 1 turns this warning off."
             print(
                 f"warning: {known.source} has {known.count} nodes, and each runs alone. {advice}",
                 file=sys.stderr,
             )
         return _execute(args, prepare(args, 0))
-    place, token = places.place_of(given, os.environ), places.take_token()
-    if place is None:
+    this_node, token = identity.identify(given, os.environ), identity.take_token()
+    if this_node is None:
         return _execute(args, prepare(args, args.nnodes or 0), nodes=args.nnodes or 0)
     if not token:
         raise UsageError(
             f"set {TOKEN_VARIABLE} to the same secret on every node. `openssl rand -hex 32` makes one."
         )
     wait = min(args.node_wait, 0.9 * (args.deadline or float("inf")))  # so that the missing node is named
-    return (_follow if place.index else _lead)(args, prepare, place, token, wait)
+    return (_follow if this_node.index else _lead)(args, prepare, this_node, token, wait)
 
 
 def _execute(args: argparse.Namespace, command: Command, nodes: int = 0, **changes: Any) -> int:
@@ -65,13 +65,14 @@ def _execute(args: argparse.Namespace, command: Command, nodes: int = 0, **chang
     return command.execute(invocation, this_run)
 
 
-def _lead(args: argparse.Namespace, prepare: Prepare, place: Place, token: str, wait: float) -> int:
-    from ci_lib.nodes.control import facts_of
+def _lead(
+    args: argparse.Namespace, prepare: Prepare, this_node: NodeIdentity, token: str, wait: float
+) -> int:
     from ci_lib.nodes.first_node import FirstNode
 
-    first = FirstNode(place, token, facts_of(place, Path.cwd()), wait)
+    first = FirstNode(this_node, token, _facts(this_node), wait)
     try:
-        code = _execute(args, prepare(args, place.count), place.count, lead=first.lead)
+        code = _execute(args, prepare(args, this_node.count), this_node.count, lead=first.lead)
     except CiLibError as error:
         first.close(error.exit_code, f"node 0: {error}")
         raise
@@ -79,11 +80,12 @@ def _lead(args: argparse.Namespace, prepare: Prepare, place: Place, token: str, 
     return code
 
 
-def _follow(args: argparse.Namespace, prepare: Prepare, place: Place, token: str, wait: float) -> int:
-    from ci_lib.nodes.control import facts_of
+def _follow(
+    args: argparse.Namespace, prepare: Prepare, this_node: NodeIdentity, token: str, wait: float
+) -> int:
     from ci_lib.nodes.other_node import follow
 
-    stop, prepared = Cancellation(), functools.cache(lambda: prepare(args, place.count))
+    stop, prepared = Cancellation(), functools.cache(lambda: prepare(args, this_node.count))
 
     def run_job(begin: BeginJob, nodes: Nodes) -> Iterator[Event]:
         command = prepared()  # only now, so that node 0 hears what is wrong
@@ -91,7 +93,7 @@ def _follow(args: argparse.Namespace, prepare: Prepare, place: Place, token: str
             flags.run_of(args, command.root), name=slug(begin.run, 100), seed=begin.seed, stop=stop
         )
         request = command.request_for(
-            flags.invocation_of(args, this_run, place.count), begin.suite, begin.cell
+            flags.invocation_of(args, this_run, this_node.count), begin.suite, begin.cell
         )
         _say(f"running {begin.suite} with {nodes.all[0]}, which shows the results")
         for event in job.join(request, this_run, nodes):
@@ -99,12 +101,18 @@ def _follow(args: argparse.Namespace, prepare: Prepare, place: Place, token: str
                 _say(event.text)
             yield event
 
-    _say(f"node {place.index} of {place.count}: joining node 0 at {place.target}")
-    goodbye = follow(place, token, facts_of(place, Path.cwd()), wait, run_job, stop)
+    _say(f"node {this_node.index} of {this_node.count}: joining node 0 at {this_node.target}")
+    goodbye = follow(this_node, token, _facts(this_node), wait, run_job, stop)
     if goodbye.message and goodbye.exit_code != Exit.PASSED:
         print(f"error: {printable(goodbye.message)}", file=sys.stderr)
-    _say(f"node {place.index} of {place.count}: exit code {goodbye.exit_code:d}")
+    _say(f"node {this_node.index} of {this_node.count}: exit code {goodbye.exit_code:d}")
     return goodbye.exit_code
+
+
+def _facts(this_node: NodeIdentity) -> dict[str, str]:
+    from ci_lib.nodes import facts
+
+    return facts.of_installation(this_node.count, provenance.commit_of(Path.cwd()))
 
 
 def _say(text: str) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ci_lib.model.errors import CiLibError, Exit
@@ -11,7 +10,6 @@ from ci_lib.model.hardware.ports import PortBlock
 MAX_NODES = 64
 LOOPBACK = "127.0.0.1"
 _PIDS_PER_NODE = 1 << 22  # Linux has no more
-_MOST_DIFFERENCES = 20
 
 
 @dataclass(frozen=True)
@@ -26,7 +24,7 @@ class Node:
 
 @dataclass(frozen=True)
 class Nodes:
-    """As one node's supervisor knows them."""
+    """The nodes of a job, as one node's supervisor knows them."""
 
     index: int
     all: tuple[Node, ...]
@@ -47,7 +45,7 @@ class Layout:
 
     @property
     def ports(self) -> PortBlock:
-        """Node 0's, which all ranks are told."""
+        """Return node 0's ports, which all ranks are told."""
         return PortBlock(self.bases[0])
 
     def node_of(self, rank: int, size: int) -> int:
@@ -75,39 +73,20 @@ def ranks_of(node: int, size: int, nodes: int) -> range:
 
 
 def per_node(count: int, nodes: int) -> int:
-    """The most that one node has of so many ranks or devices."""
+    """Return the most that one node has of so many ranks or devices."""
     return -(-count // nodes)
 
 
 def global_pid(node: int, pid: int) -> int:
-    """One number for a process of any node. On node 0 it is the pid."""
+    """Return one number for a process of any node. On node 0 it is the pid."""
     return pid and node * _PIDS_PER_NODE + pid
 
 
 def split_pid(pid: int) -> tuple[int, int]:
-    """The node, and the pid there."""
+    """Return the node, and the pid there."""
     return divmod(pid, _PIDS_PER_NODE)
 
 
 def pid_text(pid: int) -> str:
     node, own = split_pid(pid)
     return f"pid {own} on node {node}" if node else f"pid {own}"
-
-
-def difference(first: Node, ours: Mapping[str, str], other: Node, theirs: Mapping[str, str]) -> str:
-    """Empty if the nodes agree. Values are compared up to a colon, after which they may say more."""
-    lines = []
-    for name in dict.fromkeys((*ours, *theirs)):
-        if name not in ours or name not in theirs:
-            owner, value = (first, ours[name]) if name in ours else (other, theirs[name])
-            lines.append(f"only node {owner.index} has {name}" + f" ({value})" * bool(value))
-        elif ours[name].partition(": ")[0] != theirs[name].partition(": ")[0]:
-            here, there = ours[name] or "none", theirs[name] or "none"
-            lines.append(f"{name} is {here} on node {first.index}, and {there} on node {other.index}")
-    if not lines:
-        return ""
-    more = [f"and {len(lines) - _MOST_DIFFERENCES} more"] * (len(lines) > _MOST_DIFFERENCES)
-    remedy = "Give every node the same checkout, environment and command."
-    return "\n".join(
-        [f"{other} differs from {first}: {lines[0]}", *lines[1:_MOST_DIFFERENCES], *more, remedy]
-    )

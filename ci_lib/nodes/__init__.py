@@ -1,5 +1,9 @@
-"""Tests whose ranks span several nodes: how the nodes meet, and how a job is submitted to a cluster.
+"""Tests whose ranks span several nodes.
 
-The host knows this package only as the executors that `cli` hands to it. A cluster's nodes run it in the environment
-under test, so everything but the submitter's side keeps to Python 3.9 and the standard library.
+Each node has a `ci-lib` process and a supervisor. The `ci-lib` processes meet over a signed link (`first_node`,
+`other_node`), and relay the messages of their supervisors (`supervisor/`). `clusters/` has Slurm or Kubernetes
+start them.
+
+The host knows this package only as the executors that `cli` hands to it. What runs on a node keeps to Python 3.9 and
+the standard library.
 """

@@ -9,8 +9,8 @@ import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from ci_lib.execution import Executor
 from ci_lib.execution.cancellation import Cancellation
@@ -18,13 +18,13 @@ from ci_lib.linux.interfaces import interface_of
 from ci_lib.linux.liveness import answer_seconds
 from ci_lib.model.errors import Exit
 from ci_lib.model.events import Event, Fault, Note
-from ci_lib.model.nodes import Node, NodeError, Nodes, difference
+from ci_lib.model.nodes import Node, NodeError, Nodes
 from ci_lib.model.suite import JobSpec
-from ci_lib.nodes import places
-from ci_lib.nodes.control import CONTROLS, BeginJob, Control, Goodbye, Hello, JobOver, KeptFiles
-from ci_lib.nodes.link import CONTROL, Link, LinkError, in_background, pass_on, shut
-from ci_lib.nodes.places import Place
-from ci_lib.nodes.supervisor import messages
+from ci_lib.nodes import facts, identity, messages
+from ci_lib.nodes.identity import NodeIdentity
+from ci_lib.nodes.link import CONTROL, Link, LinkError, in_background, shut
+from ci_lib.nodes.messages import CONTROLS, BeginJob, Control, Goodbye, Hello, JobOver, KeptFiles
+from ci_lib.nodes.relay import Relay
 from ci_lib.supervisor import environment
 
 _MOST_UNPROVEN = 128  # connections at once; a newer one pushes the oldest out
@@ -35,69 +35,55 @@ _QUIET_SECONDS, _GOODBYE_SECONDS = 2.0, 10.0
 class _Member:
     node: Node
     link: Link
-    supervisor: socket.socket | None = None  # our end, while the node takes part in a job
-    partial: bytearray = field(default_factory=bytearray)
+    relay: Relay | None = None  # while the node takes part in a job
     is_gone: bool = False
 
-    def tell(self, message: Control) -> None:
+    def send(self, message: Control) -> None:
         self.link.send(CONTROL, CONTROLS.encode(message))
 
-    def deliver(self, data: bytes) -> None:
-        """In whole lines, so that word of a loss can follow at any time."""
-        self.partial += data
-        if b"\n" in data:
-            lines, _, self.partial = self.partial.rpartition(b"\n")
-            self._write(bytes(lines) + b"\n")
-
     def end_job(self, why: str, exit_code: int) -> None:
-        self._write(messages.line(messages.NO_RANK, messages.REPORTS.encode(messages.Lost(why, exit_code))))
-        self.supervisor, self.partial = None, bytearray()
-
-    def _write(self, data: bytes) -> None:
-        if supervisor := self.supervisor:
-            with contextlib.suppress(OSError):
-                supervisor.sendall(data, socket.MSG_NOSIGNAL)
+        relay, self.relay = self.relay, None
+        if relay:
+            relay.hang_up(
+                messages.line(messages.NO_RANK, messages.REPORTS.encode(messages.Lost(why, exit_code)))
+            )
 
 
 class FirstNode:
     def __init__(
         self,
-        place: Place,
+        this_node: NodeIdentity,
         token: str,
-        facts: Mapping[str, str],
+        own_facts: Mapping[str, str],
         wait: float,
         keep: Callable[[int, KeptFiles], None] = lambda *_: None,
     ) -> None:
-        """It listens from now on. `wait` is the time that the others have to come. `keep` takes a node's number."""
+        """Start to listen. The others have `wait` seconds to come, and `keep` gets the files that they send."""
         self._keep = keep
-        self._place, self._token, self._facts, self._wait = place, token, facts, wait
+        self._this_node, self._token, self._facts, self._wait = this_node, token, own_facts, wait
         self._deadline = time.monotonic() + wait
         self._changed = threading.Condition()
         self._members: dict[int, _Member] = {}
         self._unproven: deque[socket.socket] = deque()
         self._refusals: dict[str, bool] = {}  # whether the user has been told
         self._problem: NodeError | None = None  # no further job can run
-        self._before_supervisor: Cancellation | None = (
-            None  # stops a job whose supervisor is not listening yet
-        )
+        self._job: tuple[Cancellation, list[Relay]] | None = None  # the one that is running
         self._listener: socket.socket | None = None
         self._address, self._fault, self._is_closed = "", "", False
         in_background(self._listen)
 
     def lead(self, executor: Executor, spec: JobSpec, stop: Cancellation) -> Iterator[Event]:
-        """Runs a job on all nodes."""
+        """Run a job on all nodes."""
         yield from self._wait_for_all()
         with contextlib.ExitStack() as stack:
-            self._before_supervisor = stop
-            stack.callback(self._hear_supervisor)
-            for event in executor(replace(spec, nodes=self._begin(spec, stack)), stop):
+            for event in executor(replace(spec, nodes=self._begin(spec, stop, stack)), stop):
                 if isinstance(event, Fault) and not self._fault:  # the other nodes will show it
                     self._fault = environment.secrets(spec.suite).hide(event.message)
                 yield event
         yield from self._refusal_notes()
 
     def close(self, exit_code: int, message: str = "") -> None:
-        """Nodes that are about to come should hear it too."""
+        """Tell the nodes the exit code, also those that are about to come."""
         if exit_code < 128:
             patience = min(_GOODBYE_SECONDS, self._deadline - time.monotonic())
             self._await(
@@ -107,62 +93,59 @@ class FirstNode:
         if self._listener:
             shut(self._listener)
         members = list(self._members.values())
+        why = message or self._fault or str(self._problem or "")
         for member in members:
-            member.tell(
-                Goodbye(exit_code, (message or self._fault or str(self._problem or "")) * bool(exit_code))
-            )
+            member.send(Goodbye(exit_code, why if exit_code else ""))
         self._await(lambda: all(member.is_gone for member in members), _GOODBYE_SECONDS)
 
     # In the main thread
 
     def _wait_for_all(self) -> Iterator[Note]:
-        def is_settled() -> bool:
+        def is_decided() -> bool:
             return not self._missing() or self._problem is not None
 
-        if not self._await(is_settled, min(_QUIET_SECONDS, self._wait)):
-            yield Note(f"waiting up to {self._wait:g} s for {self._missing()}, at {self._place.target}")
-        while not is_settled() and time.monotonic() < self._deadline:
-            self._await(is_settled, min(0.5, self._deadline - time.monotonic()))
+        if not self._await(is_decided, min(_QUIET_SECONDS, self._wait)):
+            yield Note(f"waiting up to {self._wait:g} s for {self._missing()}, at {self._this_node.target}")
+        while not is_decided() and time.monotonic() < self._deadline:
+            self._await(is_decided, min(0.5, self._deadline - time.monotonic()))
             yield from self._refusal_notes()
-        if not is_settled():
+        if not is_decided():
             is_local = self._address.startswith(("127.", "::1"))
-            advice = f" Other hosts cannot reach {self._address}." * is_local
+            advice = f" Other hosts cannot reach {self._address}." if is_local else ""
             self._problem = NodeError(
-                f"{self._missing()} never came to {self._place.target}, within {self._wait:g} s. Run the same "
-                f"command on every node, with the same {places.TOKEN_VARIABLE}, or raise --node-wait.{advice}"
+                f"{self._missing()} never came to {self._this_node.target}, within {self._wait:g} s. Run the same "
+                f"command on every node, with the same {identity.TOKEN_VARIABLE}, or raise --node-wait.{advice}"
             )
         if self._problem:
             raise self._problem
 
-    def _begin(self, spec: JobSpec, stack: contextlib.ExitStack) -> Nodes:
-        members = [self._members[index] for index in range(1, self._place.count)]
+    def _begin(self, spec: JobSpec, stop: Cancellation, stack: contextlib.ExitStack) -> Nodes:
+        members = [self._members[index] for index in range(1, self._this_node.count)]
         address = members[0].link.own_address
-        nodes = (Node(0, places.host_name(), address), *(member.node for member in members))
-        stack.callback(
-            self._await, lambda: all(not one.supervisor or one.is_gone for one in members), answer_seconds()
-        )
-        fds = []
+        nodes = (Node(0, identity.host_name(), address), *(member.node for member in members))
+        relays: list[Relay] = []
+        self._job = stop, relays
+        stack.callback(self._await_end_of_job, members)
         for member in members:
-            ours, theirs = socket.socketpair()
             with self._changed:
-                member.supervisor = ours
                 if member.is_gone:
                     raise self._problem or NodeError(f"{member.node} has gone")
-            member.tell(
+                member.relay = relay = Relay(member.link)
+            relays.append(relay)
+            member.send(
                 BeginJob(spec.suite.name, spec.cell.id if spec.cell else "", spec.run, spec.seed, nodes)
             )
-            passing = in_background(functools.partial(pass_on, ours, member.link, self._hear_supervisor))
-            for step in (functools.partial(member.tell, JobOver()), ours.close, passing.join, theirs.close):
-                stack.callback(step)
-            fds.append(theirs.fileno())
-        return Nodes(0, nodes, interface_of(address), tuple(fds))
+            stack.callback(member.send, JobOver())
+            stack.callback(relay.close)
+        return Nodes(0, nodes, interface_of(address), tuple(relay.fd for relay in relays))
 
-    def _hear_supervisor(self) -> None:
-        self._before_supervisor = None
+    def _await_end_of_job(self, members: Sequence[_Member]) -> None:
+        self._await(lambda: all(member.is_gone or not member.relay for member in members), answer_seconds())
+        self._job = None
 
     def _missing(self) -> str:
-        missing = [str(index) for index in range(1, self._place.count) if index not in self._members]
-        return f"node{'s' * (len(missing) > 1)} {', '.join(missing)}" if missing else ""
+        missing = [str(index) for index in range(1, self._this_node.count) if index not in self._members]
+        return f"{'nodes' if len(missing) > 1 else 'node'} {', '.join(missing)}" if missing else ""
 
     def _refusal_notes(self) -> Iterator[Note]:
         for text, was_told in list(self._refusals.items()):
@@ -181,13 +164,13 @@ class FirstNode:
         while not self._listener:
             try:
                 family, _, _, _, address = socket.getaddrinfo(
-                    self._place.address, self._place.port, type=socket.SOCK_STREAM
+                    self._this_node.address, self._this_node.port, type=socket.SOCK_STREAM
                 )[0]
                 self._listener = socket.create_server(address[:2], family=family, backlog=_MOST_UNPROVEN)
                 self._address = str(address[0])
             except (OSError, UnicodeError) as error:
                 if not isinstance(error, socket.gaierror) or time.monotonic() + 1 > self._deadline:
-                    self._fail(_cannot_listen(self._place, error))
+                    self._fail(_cannot_listen(self._this_node, error))
                     return
                 time.sleep(0.5)
         while not self._is_closed:
@@ -216,36 +199,33 @@ class FirstNode:
             finally:
                 with self._changed, contextlib.suppress(ValueError):
                     self._unproven.remove(sock)
-            self._follow(member, frames)
+            self._read_from(member, frames)
 
     def _admit(self, link: Link, hello: Control) -> _Member:
         if not isinstance(hello, Hello):
             raise LinkError("did not say who it is")
         member = _Member(Node(hello.index, hello.host, link.their_address), link)
         with self._changed:
-            if hello.index in self._members or not 0 < hello.index < self._place.count:
-                why = f"says that it is node {hello.index}, and no such place is free among {self._place.count} nodes"
-                member.tell(
-                    Goodbye(
-                        Exit.USAGE, f"node 0 refused this node, which {why}. Check --node-rank and --nnodes."
-                    )
-                )
+            if hello.index in self._members or not 0 < hello.index < self._this_node.count:
+                count = self._this_node.count
+                why = f"says that it is node {hello.index}, and no such place is free among {count} nodes"
+                advice = "Check --node-rank and --nnodes."
+                member.send(Goodbye(Exit.USAGE, f"node 0 refused this node, which {why}. {advice}"))
                 raise LinkError(why)
-            ours = {
-                name: value for name, value in self._facts.items() if name in hello.facts
-            }  # a copy has no commit
-            theirs = {name: hello.facts[name] for name in ours}
-            if text := difference(Node(0, places.host_name(), ""), ours, member.node, theirs):
-                self._fail(NodeError(text, Exit.USAGE))
+            shared = [name for name in self._facts if name in hello.facts]  # a copied project has no commit
+            ours, theirs = ({name: known[name] for name in shared} for known in (self._facts, hello.facts))
+            if error := facts.compare(Node(0, identity.host_name(), ""), ours, member.node, theirs):
+                self._fail(error)
             self._members[hello.index] = member
             self._changed.notify_all()
         return member
 
-    def _follow(self, member: _Member, frames: Iterator[tuple[bytes, bytes]]) -> None:
+    def _read_from(self, member: _Member, frames: Iterator[tuple[bytes, bytes]]) -> None:
         try:
             for kind, payload in frames:
                 if kind != CONTROL:
-                    member.deliver(payload)
+                    if relay := member.relay:
+                        relay.deliver(payload)
                 elif isinstance(message := CONTROLS.decode(payload), KeptFiles):
                     self._keep(member.node.index, message)
                 elif isinstance(message, JobOver):
@@ -261,7 +241,13 @@ class FirstNode:
                     self._fail(loss)
                 self._changed.notify_all()
             member.end_job(str(loss), loss.exit_code)
-            if stop := self._before_supervisor:
+            self._stop_if_setting_up(loss)
+
+    def _stop_if_setting_up(self, loss: NodeError) -> None:
+        """A supervisor reports a loss itself, but it may not start before a long `setup` has ended."""
+        if job := self._job:
+            stop, relays = job
+            if not any(relay.has_spoken for relay in relays):
                 stop.request_from_thread(Fault(str(loss), loss.exit_code, is_decisive=True))
 
     def _fail(self, error: NodeError) -> None:
@@ -270,10 +256,12 @@ class FirstNode:
             self._changed.notify_all()
 
 
-def _cannot_listen(place: Place, error: Exception) -> NodeError:
+def _cannot_listen(this_node: NodeIdentity, error: Exception) -> NodeError:
     if getattr(error, "errno", 0) == errno.EADDRINUSE:
-        return NodeError(f"another program listens at {place.target}. Give all nodes another --master-port.")
+        return NodeError(
+            f"another program listens at {this_node.target}. Give all nodes another --master-port."
+        )
     why = getattr(error, "strerror", "") or error
     return NodeError(
-        f"node 0 cannot listen at {place.target}: {why}. --master-addr must be an address of node 0."
+        f"node 0 cannot listen at {this_node.target}: {why}. --master-addr must be an address of node 0."
     )

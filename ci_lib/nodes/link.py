@@ -21,7 +21,7 @@ from ci_lib.linux.liveness import answer_seconds
 CONTROL, DATA, _BEAT = b"C", b"D", b"B"
 _GREETING = b"ci-lib nodes 1\n"
 _SIZE = 32  # of a nonce, a proof and a signature
-_HANDSHAKE_SECONDS, _MOST_BYTES = 10, 1 << 20
+_HANDSHAKE_SECONDS, MOST_BYTES = 10, 1 << 20
 
 
 class LinkError(Exception):
@@ -34,7 +34,7 @@ class WrongToken(LinkError):
 
 class Link:
     def __init__(self, sock: socket.socket, token: str, is_first_node: bool) -> None:
-        """Raises LinkError unless the other side knows the token."""
+        """Raise LinkError unless the other side knows the token."""
         self._socket, self._sending = sock, threading.Lock()
         self._sent = self._received = 0
         self._closed = threading.Event()
@@ -57,11 +57,11 @@ class Link:
             self._sent += 1
 
     def frames(self) -> Iterator[tuple[bytes, bytes]]:
-        """It ends only by raising LinkError."""
+        """Yield the kind and the payload of each frame. It ends only by raising LinkError."""
         while True:
             head = self._read(5 + _SIZE)
             size = int.from_bytes(head[1:5], "big")
-            payload = self._read(size) if size <= _MOST_BYTES else b""
+            payload = self._read(size) if size <= MOST_BYTES else b""
             if not hmac.compare_digest(head[5:], _sign(self._their_key, self._received, head[:5] + payload)):
                 raise LinkError("sent a message that was changed on its way")
             self._received += 1
@@ -116,16 +116,8 @@ class Link:
             self.send(_BEAT, b"")
 
 
-def pass_on(supervisor: socket.socket, link: Link, on_data: Callable[[], None] = lambda: None) -> None:
-    """All that a supervisor writes, until it ends."""
-    with contextlib.suppress(OSError):
-        while data := supervisor.recv(_MOST_BYTES):
-            on_data()
-            link.send(DATA, data)
-
-
 def shut(sock: socket.socket) -> None:
-    """Unlike closing, it wakes the threads that use the socket."""
+    """Shut the socket down. Unlike closing, that wakes the threads that use the socket."""
     with contextlib.suppress(OSError):
         sock.shutdown(socket.SHUT_RDWR)
 

@@ -14,16 +14,17 @@ from ci_lib.linux.interfaces import interface_of
 from ci_lib.model.errors import CiLibError, Exit, UsageError, explain
 from ci_lib.model.events import Event, Fault
 from ci_lib.model.nodes import NodeError, Nodes
-from ci_lib.nodes import places
-from ci_lib.nodes.control import CONTROLS, BeginJob, Goodbye, Hello, JobOver, KeptFiles
-from ci_lib.nodes.link import CONTROL, Link, LinkError, WrongToken, in_background, pass_on
-from ci_lib.nodes.places import Place
+from ci_lib.nodes import identity
+from ci_lib.nodes.identity import NodeIdentity
+from ci_lib.nodes.link import CONTROL, Link, LinkError, WrongToken, in_background
+from ci_lib.nodes.messages import CONTROLS, BeginJob, Goodbye, Hello, JobOver, KeptFiles
+from ci_lib.nodes.relay import Relay
 
 RunJob = Callable[[BeginJob, Nodes], Iterator[Event]]
 
 
 def follow(
-    place: Place,
+    this_node: NodeIdentity,
     token: str,
     facts: Mapping[str, str],
     wait: float,
@@ -31,23 +32,20 @@ def follow(
     stop: Cancellation,
     kept_files: Callable[[], Iterable[KeptFiles]] = tuple,
 ) -> Goodbye:
-    """Returns node 0's last word, or what has happened instead."""
+    """Take part in node 0's jobs. Return its last message, or what has happened instead."""
     with (
         stop.on_signals(),
         contextlib.suppress(Cancelled),
-        contextlib.closing(_connect(place, token, wait)) as link,
+        contextlib.closing(_connect(this_node, token, wait)) as link,
     ):
-        link.send(CONTROL, CONTROLS.encode(Hello(place.index, places.host_name(), dict(facts))))
-        jobs: queue.SimpleQueue[tuple[BeginJob, socket.socket, socket.socket]] = queue.SimpleQueue()
-        in_background(functools.partial(_listen, link, place, jobs, stop))
+        link.send(CONTROL, CONTROLS.encode(Hello(this_node.index, identity.host_name(), dict(facts))))
+        jobs: queue.SimpleQueue[tuple[BeginJob, Relay]] = queue.SimpleQueue()
+        in_background(functools.partial(_listen, link, this_node, jobs, stop))
         while not stop.fault:
-            begin, ours, theirs = jobs.get()
-            passing = in_background(functools.partial(pass_on, ours, link))
-            with theirs:
-                nodes = Nodes(place.index, begin.nodes, interface_of(link.own_address), (theirs.fileno(),))
+            begin, relay = jobs.get()
+            with contextlib.closing(relay):
+                nodes = Nodes(this_node.index, begin.nodes, interface_of(link.own_address), (relay.fd,))
                 fault = _first_fault(run_job, begin, nodes) or stop.fault
-            passing.join()
-            ours.close()
             for part in kept_files():
                 link.send(CONTROL, CONTROLS.encode(part))
             link.send(
@@ -57,13 +55,15 @@ def follow(
     return Goodbye(stop.fault.exit_code, stop.fault.message)
 
 
-def _connect(place: Place, token: str, wait: float) -> Link:
+def _connect(this_node: NodeIdentity, token: str, wait: float) -> Link:
     deadline, pause = time.monotonic() + wait, 0.02
     while True:
         try:
             with contextlib.ExitStack() as stack:
                 patience = max(0.1, min(5.0, deadline - time.monotonic()))
-                sock = stack.enter_context(socket.create_connection((place.address, place.port), patience))
+                sock = stack.enter_context(
+                    socket.create_connection((this_node.address, this_node.port), patience)
+                )
                 if sock.getsockname() == sock.getpeername():  # as TCP allows, while nothing listens there
                     raise ConnectionRefusedError(0, "Connection refused")
                 link = Link(sock, token, is_first_node=False)
@@ -71,7 +71,7 @@ def _connect(place: Place, token: str, wait: float) -> Link:
                 return link
         except WrongToken:
             raise UsageError(
-                f"node 0, at {place.target}, has another token. Give all nodes the same {places.TOKEN_VARIABLE}."
+                f"node 0, at {this_node.target}, has another token. Give all nodes the same {identity.TOKEN_VARIABLE}."
             ) from None
         except LinkError as error:
             why = f"what listens there {error}"
@@ -79,7 +79,7 @@ def _connect(place: Place, token: str, wait: float) -> Link:
             why = getattr(error, "strerror", "") or str(error)
         if time.monotonic() + pause > deadline:
             raise NodeError(
-                f"node 0 never came to {place.target}, within {wait:g} s ({why}). "
+                f"node 0 never came to {this_node.target}, within {wait:g} s ({why}). "
                 "Run the same command on every node, or raise --node-wait."
             )
         time.sleep(pause)
@@ -88,11 +88,11 @@ def _connect(place: Place, token: str, wait: float) -> Link:
 
 def _listen(
     link: Link,
-    place: Place,
-    jobs: queue.SimpleQueue[tuple[BeginJob, socket.socket, socket.socket]],
+    this_node: NodeIdentity,
+    jobs: queue.SimpleQueue[tuple[BeginJob, Relay]],
     stop: Cancellation,
 ) -> None:
-    supervisor = None
+    relay = None
     try:
         for kind, payload in link.frames():
             order = CONTROLS.decode(payload) if kind == CONTROL else None
@@ -100,21 +100,21 @@ def _listen(
                 stop.request_from_thread(Fault(order.message, order.exit_code))
                 return
             if isinstance(order, BeginJob):
-                supervisor, theirs = socket.socketpair()
-                jobs.put((order, supervisor, theirs))
-            elif supervisor:
-                with contextlib.suppress(OSError):
-                    supervisor.shutdown(socket.SHUT_WR) if order else supervisor.sendall(
-                        payload, socket.MSG_NOSIGNAL
-                    )
+                relay = Relay(link)
+                jobs.put((order, relay))
+            elif relay and isinstance(order, JobOver):
+                relay.hang_up()
+            elif relay:
+                relay.deliver(payload)
     except (LinkError, ValueError) as error:
         link.close()
-        stop.request_from_thread(Fault(f"node 0 ({place.address}) {error}", Exit.INFRASTRUCTURE))
+        stop.request_from_thread(Fault(f"node 0 ({this_node.address}) {error}", Exit.INFRASTRUCTURE))
 
 
 def _first_fault(run_job: RunJob, begin: BeginJob, nodes: Nodes) -> Fault | None:
     try:
-        return next(iter([event for event in run_job(begin, nodes) if isinstance(event, Fault)]), None)
+        faults = [event for event in run_job(begin, nodes) if isinstance(event, Fault)]
+        return faults[0] if faults else None
     except CiLibError as error:
         return Fault(str(error), error.exit_code)
     except OSError as error:

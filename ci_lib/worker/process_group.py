@@ -43,7 +43,9 @@ def set_device(task: Task, index: int) -> torch.device:
 def _is_still_taken(task: Task, error: Exception) -> bool:
     from ci_lib.devices.families import FAMILIES
 
-    explanations = (family.explain(str(error)) for family in FAMILIES if family.device_type == task.device_type)
+    explanations = (
+        family.explain(str(error)) for family in FAMILIES if family.device_type == task.device_type
+    )
     return any(found and found.is_still_taken for found in explanations)
 
 

@@ -9,7 +9,7 @@ import subprocess
 
 import pytest
 
-from ci_lib.nodes.kubernetes import why_not_ready
+from ci_lib.nodes.clusters.kubernetes import why_not_ready
 from tests.nodes.hosts import Hosts
 from tests.support import REPOSITORY, missing, wait_until
 

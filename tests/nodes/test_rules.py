@@ -12,8 +12,8 @@ from ci_lib.model.ipc.codec import replacing_folder
 from ci_lib.model.nodes import Layout, Node
 from ci_lib.model.scheduling.batches import resolve_case
 from ci_lib.model.suite import Suite
-from ci_lib.nodes.places import Claim, Place, first_of, place_of
-from ci_lib.nodes.supervisor import messages
+from ci_lib.nodes import facts, messages
+from ci_lib.nodes.identity import NodeHints, NodeIdentity, first_of, identify
 from ci_lib.supervisor import environment
 
 SLURM = {"SLURM_STEP_NUM_NODES": "2", "SLURM_STEP_NUM_TASKS": "2", "SLURM_NODEID": "1", "MASTER_PORT": "7"}
@@ -64,39 +64,55 @@ def test_counts_are_for_all_nodes_together(ranks, gate, expected):
 @pytest.mark.parametrize(
     ("flags", "env", "place"),
     [
-        (Claim(2, 1, "h", 5), SLURM, Place(2, 1, "h", 5)),
-        (Claim(), {**SLURM, "SLURM_STEP_NODELIST": "npu[07-08]"}, Place(2, 1, "npu07", 7)),
-        (Claim(), {**SLURM, "MASTER_ADDR": "h"}, Place(2, 1, "h", 7)),
-        (Claim(), {**SLURM, "SLURM_STEP_NUM_TASKS": "16"}, None),
-        (Claim(), {"SLURM_NNODES": "2", "SLURM_NODEID": "0", "SLURM_PROCID": "0"}, None),  # a batch script
-        (Claim(1), SLURM, None),
+        (NodeHints(2, 1, "h", 5), SLURM, NodeIdentity(2, 1, "h", 5)),
+        (NodeHints(), {**SLURM, "SLURM_STEP_NODELIST": "npu[07-08]"}, NodeIdentity(2, 1, "npu07", 7)),
+        (NodeHints(), {**SLURM, "MASTER_ADDR": "h"}, NodeIdentity(2, 1, "h", 7)),
+        (NodeHints(), {**SLURM, "SLURM_STEP_NUM_TASKS": "16"}, None),
         (
-            Claim(port=5),
+            NodeHints(),
+            {"SLURM_NNODES": "2", "SLURM_NODEID": "0", "SLURM_PROCID": "0"},
+            None,
+        ),  # a batch script
+        (NodeHints(1), SLURM, None),
+        (
+            NodeHints(port=5),
             {"LWS_GROUP_SIZE": "4", "LWS_WORKER_INDEX": "3", "LWS_LEADER_ADDRESS": "l"},
-            Place(4, 3, "l", 5),
+            NodeIdentity(4, 3, "l", 5),
         ),
-        (Claim(3, port=5), {"JOB_COMPLETION_INDEX": "0", "MASTER_ADDR": "j-0.s"}, Place(3, 0, "j-0.s", 5)),
-        (Claim(address="[::1]", port=5), {"JOB_COMPLETION_INDEX": "1", "NNODES": "2"}, Place(2, 1, "::1", 5)),
+        (
+            NodeHints(3, port=5),
+            {"JOB_COMPLETION_INDEX": "0", "MASTER_ADDR": "j-0.s"},
+            NodeIdentity(3, 0, "j-0.s", 5),
+        ),
+        (
+            NodeHints(address="[::1]", port=5),
+            {"JOB_COMPLETION_INDEX": "1", "NNODES": "2"},
+            NodeIdentity(2, 1, "::1", 5),
+        ),
     ],
 )
 def test_places(flags, env, place):
-    assert place_of(flags, env) == place
+    assert identify(flags, env) == place
 
 
 @pytest.mark.parametrize(
     ("flags", "env", "advice"),
     [
-        (Claim(2), {}, "own --node-rank, from 0 to 1"),
-        (Claim(2, 2, "h"), {}, "own --node-rank, from 0 to 1"),
-        (Claim(2, 0), {}, "give --master-addr"),
-        (Claim(index=1, address="h"), {}, "Give --nnodes"),
-        (Claim(), {"JOB_COMPLETION_INDEX": "1"}, "set NNODES"),
-        (Claim(), {**SLURM, "SLURM_STEP_NUM_NODES": "99", "SLURM_STEP_NUM_TASKS": "99"}, "the limit is 64"),
+        (NodeHints(2), {}, "own --node-rank, from 0 to 1"),
+        (NodeHints(2, 2, "h"), {}, "own --node-rank, from 0 to 1"),
+        (NodeHints(2, 0), {}, "give --master-addr"),
+        (NodeHints(index=1, address="h"), {}, "Give --nnodes"),
+        (NodeHints(), {"JOB_COMPLETION_INDEX": "1"}, "set NNODES"),
+        (
+            NodeHints(),
+            {**SLURM, "SLURM_STEP_NUM_NODES": "99", "SLURM_STEP_NUM_TASKS": "99"},
+            "the limit is 64",
+        ),
     ],
 )
 def test_a_place_that_is_not_whole_says_what_it_lacks(flags, env, advice):
     with pytest.raises(UsageError, match=advice):
-        place_of(flags, env)
+        identify(flags, env)
 
 
 @pytest.mark.parametrize(
@@ -108,15 +124,15 @@ def test_slurms_lists(listed, first):
 
 def test_differences_are_shown_and_long_lists_are_cut():
     first, other = Node(0, "a", ""), Node(1, "b", "")
-    assert not nodes.difference(first, {"x": "error: here"}, other, {"x": "error: there"})
-    lines = nodes.difference(
+    assert not facts.compare(first, {"x": "error: here"}, other, {"x": "error: there"})
+    error = facts.compare(
         first, {"torch": "2.1", "t": ""}, other, {"torch": "2.2", **dict.fromkeys("0123456789ABCDEFGHIJ", "")}
     )
-    assert lines.splitlines()[:2] == [
+    assert str(error).splitlines()[:2] == [
         "node 1 (b) differs from node 0 (a): torch is 2.1 on node 0, and 2.2 on node 1",
         "only node 0 has t",
     ]
-    assert "and 2 more" in lines
+    assert "and 2 more" in str(error)
 
 
 def test_only_whole_folders_are_replaced():

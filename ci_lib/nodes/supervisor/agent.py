@@ -15,10 +15,8 @@ from ci_lib.model.nodes import Layout, NodeError, Nodes, per_node
 from ci_lib.model.scheduling import batches
 from ci_lib.model.scheduling.batches import Batch
 from ci_lib.model.suite import JobSpec, Suite
-from ci_lib.nodes.supervisor import facts, messages
-from ci_lib.nodes.supervisor.connection import Connection, until
-from ci_lib.nodes.supervisor.forwarding import Forwarder
-from ci_lib.nodes.supervisor.messages import (
+from ci_lib.nodes import facts, messages
+from ci_lib.nodes.messages import (
     AskAboutWaits,
     Clock,
     DescribeTests,
@@ -27,14 +25,16 @@ from ci_lib.nodes.supervisor.messages import (
     Facts,
     GangEnded,
     HangUp,
-    Look,
-    Looked,
+    Inspect,
+    Inspection,
     Prepare,
     Prepared,
     ReadClock,
     Start,
     ToRank,
 )
+from ci_lib.nodes.supervisor.connection import Connection, run_until
+from ci_lib.nodes.supervisor.forwarding import Forwarder
 from ci_lib.supervisor import collect, environment, machine, run_job
 from ci_lib.supervisor.collect import COLLECTION_CASE, Found
 from ci_lib.supervisor.device_pool import HeldDevices
@@ -60,7 +60,7 @@ class Agent:
     async def follow(self) -> None:
         """Serve node 0, until its job ends."""
         await self._connection.open(self._known.fds[0])
-        await until(self._is_cut_off.wait(), self._run())
+        await run_until(self._is_cut_off.wait(), self._run())
 
     def _pass_on(self, event: Event) -> None:
         """The run's one console is node 0's."""
@@ -105,7 +105,7 @@ class Agent:
     async def _run_batch(self, job: Job, order: Prepare) -> None:
         batch = self._batch(job.suite, order)
         first = batch[0]
-        unit = Unit(first.id, first, batch, collects_all_files=order.is_whole)
+        unit = Unit(first.id, first, batch, collects_all_files=order.collects_all_files)
         async with self._launcher.lease(first.devices or len(job.machine.devices), first.id) as (lease, held):
             keeper = await self._launcher.keepers.for_unit(job, unit, lease)
             lease, store_port = await self._await_start(lease, keeper)
@@ -148,7 +148,7 @@ class Agent:
     ) -> None:
         forwarder = gang.inbox = Forwarder(gang, self._connection)
         gang.start(keeper.worker, tasks)
-        end = await self._obey(gang, forwarder, held)
+        end = await self._carry_out_orders(gang, forwarder, held)
         leaks = await self._launcher.keepers.sweep(keeper, gang)
         held.is_abandoned = bool(leaks) or not end.is_orderly
         forwarder.close()
@@ -157,7 +157,7 @@ class Agent:
         gang.clean_up(is_first_session, end.is_orderly)
         await self._launcher.keepers.take_back(keeper)
 
-    async def _obey(self, gang: Gang, forwarder: Forwarder, held: HeldDevices) -> EndGang:
+    async def _carry_out_orders(self, gang: Gang, forwarder: Forwarder, held: HeldDevices) -> EndGang:
         workers, has_run_a_test = {worker.task.rank: worker for worker in gang.workers}, False
         while True:
             rank, order = await self._orders.get()
@@ -176,21 +176,23 @@ class Agent:
                 workers[rank].hang_up()
             elif isinstance(order, AskAboutWaits) and order.pid in forwarder.processes:
                 gang.ask_about_waits(order.pid)
-            elif isinstance(order, Look):
-                self._connection.send(await self._look(order, gang, forwarder))
+            elif isinstance(order, Inspect):
+                self._connection.send(await self._inspect(order, gang, forwarder))
 
-    async def _look(self, order: Look, gang: Gang, forwarder: Forwarder) -> Looked:
+    async def _inspect(self, order: Inspect, gang: Gang, forwarder: Forwarder) -> Inspection:
         """Only the gang's own processes are ever signalled."""
         if order.ping or not all(worker.pid or worker.exit for worker in gang.workers):
             await gang.ping()
         own = (
-            {one.pid for one in processes.descendants(gang.keeper.pid)} if order.stacks or order.below else ()
+            {process.pid for process in processes.descendants(gang.keeper.pid)}
+            if order.stacks or order.below
+            else ()
         )
         stuck = next((worker for worker in gang.workers if worker.task.rank == order.in_flight), None)
-        looked = Looked(
+        inspection = Inspection(
             await gang.ask_for_stacks([pid for pid in order.stacks if pid in own], order.patience),
             await gang.in_flight(stuck) if stuck else "",
             tuple(await gang.descendants([pid for pid in order.below if pid in own])),
         )
         forwarder.forward(with_device_logs=bool(order.below))
-        return looked
+        return inspection

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from ci_lib.model.ipc.codec import Codec, replacing_folder
 from ci_lib.model.secrets import Secrets
-from ci_lib.nodes.supervisor import messages
+from ci_lib.nodes import messages
 
 
 class Connection(asyncio.Protocol):
@@ -71,8 +71,8 @@ class Connection(asyncio.Protocol):
         self._take(messages.NO_RANK, None)
 
 
-async def until(end: Awaitable[object], work: Awaitable[None]) -> None:
-    """Awaits `work`, which is cancelled if `end` comes first."""
+async def run_until(end: Awaitable[object], work: Awaitable[None]) -> None:
+    """Await `work`, which is cancelled if `end` comes first."""
     ending, working = asyncio.ensure_future(end), asyncio.ensure_future(work)
     try:
         await asyncio.wait([ending, working], return_when=asyncio.FIRST_COMPLETED)

@@ -16,8 +16,8 @@ from ci_lib.linux.processes import Process
 from ci_lib.model.ipc import gang_files
 from ci_lib.model.ipc.protocol import Exited, Failing, Finished, Message, Raising
 from ci_lib.model.results.records import Fate
+from ci_lib.nodes.messages import Calls, DeviceLog, Output, Processes, Stack
 from ci_lib.nodes.supervisor.connection import Connection
-from ci_lib.nodes.supervisor.messages import Calls, DeviceLog, Output, Processes, Stack
 from ci_lib.supervisor.gangs.child_ledger import LedgerFiles
 from ci_lib.supervisor.gangs.gang import Gang
 from ci_lib.supervisor.gangs.logs import Log
@@ -52,7 +52,9 @@ class Forwarder(Inbox):
         self._send_stacks()
         for worker in self._gang.workers:
             self._send_output(worker)
-        if self._gang.lease.devices and (with_device_logs or any(_is_bad(one) for _, one in self._letters)):
+        if self._gang.lease.devices and (
+            with_device_logs or any(_is_bad(message) for _, message in self._letters)
+        ):
             logs = self._gang.device_logs.take().items()
             texts = {
                 str(name): b"".join(lines)[:_MOST_DEVICE_LOG].decode(errors="replace") for name, lines in logs
@@ -88,7 +90,7 @@ class Forwarder(Inbox):
         return entries
 
     def _look_up(self, pids: Iterable[int]) -> dict[int, Process]:
-        """With their ancestors, as far as those are the gang's."""
+        """Return these processes and their ancestors, as far as those are the gang's."""
         found: dict[int, Process] = {}
         for pid in pids:
             for _ in range(_MOST_ANCESTORS):

@@ -12,9 +12,9 @@ from typing import Any, TypeVar, get_args
 from ci_lib.model.errors import Exit
 from ci_lib.model.events import Note
 from ci_lib.model.nodes import Node, NodeError, global_pid
-from ci_lib.nodes.supervisor import messages
+from ci_lib.nodes import messages
+from ci_lib.nodes.messages import Answer, Clock, Facts, Lost, Order, ReadClock
 from ci_lib.nodes.supervisor.connection import Connection
-from ci_lib.nodes.supervisor.messages import Answer, Clock, Facts, Lost, Order, ReadClock
 
 T = TypeVar("T")
 _FIRST_READINGS, _READINGS_KEPT = 8, 32
@@ -22,16 +22,16 @@ _FIRST_READINGS, _READINGS_KEPT = 8, 32
 
 class Peer:
     def __init__(
-        self, node: Node, tell: Callable[[Note], None], on_loss: Callable[[NodeError], None]
+        self, node: Node, emit: Callable[[Note], None], on_loss: Callable[[NodeError], None]
     ) -> None:
-        self.node, self._tell, self._on_loss = node, tell, on_loss
+        self.node, self._emit, self._on_loss = node, emit, on_loss
         self.connection = Connection(messages.ORDERS, messages.REPORTS, self._take)
         self.listener: Callable[[int, Any], None] = lambda *_: None  # its part of the present gang
         self.loss: NodeError | None = None
         self._answers: deque[asyncio.Future[Any]] = deque()
         self._readings: deque[tuple[float, float]] = deque(maxlen=_READINGS_KEPT)  # round trip, offset
         self._offset = 0.0
-        self.machine: asyncio.Future[Facts | None] = self._expect()
+        self.machine_facts: asyncio.Future[Facts | None] = self._expect()
 
     def ask(self, question: Order) -> asyncio.Future[Any]:
         """The answer is None if the node is lost."""
@@ -44,7 +44,10 @@ class Peer:
 
     def _expect(self) -> asyncio.Future[Any]:
         answer = asyncio.get_running_loop().create_future()
-        answer.set_result(None) if self.loss else self._answers.append(answer)
+        if self.loss:
+            answer.set_result(None)
+        else:
+            self._answers.append(answer)
         return answer
 
     def _take(self, rank: int, report: object) -> None:
@@ -53,14 +56,14 @@ class Peer:
         if isinstance(report, Clock):
             self._set_clock(report)
         elif isinstance(report, Note):
-            self._tell(dataclasses.replace(report, text=f"{self.node}: {report.text}"))
+            self._emit(dataclasses.replace(report, text=f"{self.node}: {report.text}"))
         elif isinstance(report, get_args(Answer)):
             if self._answers and not (answer := self._answers.popleft()).cancelled():
-                answer.set_result(self.translated(report))
+                answer.set_result(self.translate(report))
         elif report is None or isinstance(report, Lost):
             self._lose(report or Lost(f"the connection to {self.node} has ended", Exit.INFRASTRUCTURE))
         else:
-            self.listener(rank, self.translated(report))
+            self.listener(rank, self.translate(report))
 
     def _set_clock(self, clock: Clock) -> None:
         """The quickest round trip gives the best reading. Old ones are dropped, since clocks drift."""
@@ -78,11 +81,11 @@ class Peer:
                 answer.set_result(None)
         self._on_loss(self.loss)
 
-    def translated(self, record: T) -> T:
-        """With its times on our clock, and its pids told apart from those of other nodes."""
+    def translate(self, record: T) -> T:
+        """Return the record with its times on our clock, and its pids told apart from those of other nodes."""
         value: Any = record
         if dataclasses.is_dataclass(record):
-            names = (one.name for one in dataclasses.fields(value))
+            names = (field.name for field in dataclasses.fields(value))
             return dataclasses.replace(value, **self._changes(value, names))  # type: ignore[no-any-return]
         return value._replace(**self._changes(value, value._fields))  # type: ignore[no-any-return]
 
@@ -97,7 +100,7 @@ class Peer:
             elif name in ("pids", "ancestors"):
                 changes[name] = tuple(global_pid(self.node.index, pid) for pid in value)
             elif name in ("found", "below", "uncollected"):
-                changes[name] = tuple(map(self.translated, value))
+                changes[name] = tuple(map(self.translate, value))
             elif name == "result" and value:
-                changes[name] = self.translated(value)
+                changes[name] = self.translate(value)
         return changes

@@ -6,17 +6,16 @@ import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
-from ci_lib.model import nodes
-from ci_lib.model.errors import Exit, UsageError
+from ci_lib.model.errors import UsageError
 from ci_lib.model.events import Event
 from ci_lib.model.hardware.devices import Machine
 from ci_lib.model.ipc.protocol import Test
 from ci_lib.model.nodes import NodeError, Nodes
 from ci_lib.model.scheduling.batches import Style
 from ci_lib.model.suite import JobSpec
-from ci_lib.nodes.supervisor import facts
-from ci_lib.nodes.supervisor.connection import until
-from ci_lib.nodes.supervisor.messages import DescribeTests, EndJob, Facts, Prepare
+from ci_lib.nodes import facts
+from ci_lib.nodes.messages import DescribeTests, EndJob, Facts, Prepare
+from ci_lib.nodes.supervisor.connection import run_until
 from ci_lib.nodes.supervisor.peer import Peer
 from ci_lib.nodes.supervisor.spanning_gang import SpanningGang
 from ci_lib.supervisor.collect import Found
@@ -34,10 +33,10 @@ class Peers:
         self._peers = [Peer(node, emit, self._lose) for node in known.all[1:]]
 
     async def lead(self, job: Awaitable[None]) -> None:
-        """The job ends with any node."""
+        """Run the job, which ends if any node is lost."""
         for peer, fd in zip(self._peers, self._known.fds):
             await peer.connection.open(fd)
-        await until(self._patience_after_loss(), job)
+        await run_until(self._patience_after_loss(), job)
         self.check()
 
     def check(self) -> None:
@@ -45,7 +44,7 @@ class Peers:
             raise self._loss.result()
 
     async def compare_machines(self, machine: Machine) -> None:
-        answers = await self._all([peer.machine for peer in self._peers])
+        answers = await self._all([peer.machine_facts for peer in self._peers])
         for peer, theirs in zip(self._peers, answers):
             peer.connection.map_root(self._spec.root, theirs.root)
             peer.read_clock()
@@ -73,7 +72,9 @@ class Peers:
                 known.get(firsts[file]) or Test(firsts[file], file, ranks, reuse=first.style is Style.REUSED)
                 for file in files
             )
-            order = Prepare(job.ignored, tests, is_whole=unit.collects_all_files, why_cold=first.why_cold)
+            order = Prepare(
+                job.ignored, tests, collects_all_files=unit.collects_all_files, why_cold=first.why_cold
+            )
         return await self._gang(job, lease, unit.label, order, first.processes)
 
     async def gang_for_collection(
@@ -96,7 +97,7 @@ class Peers:
         return SpanningGang(job, lease, label, size, dict(zip(peers, prepared)), self.check)
 
     async def _all(self, answers: Sequence[asyncio.Future[Any]]) -> list[Any]:
-        """Without waiting for the others once one is lost."""
+        """Return all the answers, or raise as soon as one node is lost."""
         everything: asyncio.Future[Any] = asyncio.gather(*answers)
         await asyncio.wait([everything, self._loss], return_when=asyncio.FIRST_COMPLETED)
         self.check()
@@ -104,8 +105,8 @@ class Peers:
 
     def _compare(self, ours: Mapping[str, str], answers: Sequence[Facts]) -> None:
         for peer, theirs in zip(self._peers, answers):
-            if text := nodes.difference(self._known.all[0], ours, peer.node, theirs.values):
-                raise NodeError(text, Exit.USAGE)
+            if error := facts.compare(self._known.all[0], ours, peer.node, theirs.values):
+                raise error
 
     def _lose(self, error: NodeError) -> None:
         if not self._loss.done() and not self._is_over:

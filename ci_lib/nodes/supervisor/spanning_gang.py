@@ -10,9 +10,9 @@ from ci_lib.linux.processes import Process
 from ci_lib.model.ipc.protocol import Session, Task
 from ci_lib.model.nodes import Layout, ranks_of, split_pid
 from ci_lib.model.results.records import RankResult, Verdict
-from ci_lib.nodes.supervisor.messages import AskAboutWaits, EndGang, Look, Looked, Prepared, Start
-from ci_lib.nodes.supervisor.part import Part, RemoteWorker
+from ci_lib.nodes.messages import AskAboutWaits, EndGang, Inspect, Inspection, Prepared, Start
 from ci_lib.nodes.supervisor.peer import Peer
+from ci_lib.nodes.supervisor.remote_part import RemotePart, RemoteWorker
 from ci_lib.supervisor.gangs.gang import Gang, Lease
 from ci_lib.supervisor.gangs.workers import Worker
 from ci_lib.supervisor.job import Job
@@ -30,11 +30,13 @@ class SpanningGang(Gang):
     ) -> None:
         assert job.spec.nodes
         self._nodes = job.spec.nodes.all[: len(prepared) + 1]
-        bases = (lease.ports.base, *(one.base for one in prepared.values()))
+        bases = (lease.ports.base, *(answer.base for answer in prepared.values()))
         layout = Layout(bases, tuple(node.address for node in self._nodes))
         super().__init__(job, replace(lease, layout=layout), label)
         self._size, self._prepared, self._check_nodes = size, prepared, check_nodes
-        self._parts = {peer.node.index: Part(self, peer, one.chips) for peer, one in prepared.items()}
+        self._parts = {
+            peer.node.index: RemotePart(self, peer, answer.chips) for peer, answer in prepared.items()
+        }
 
     async def launch(self, keeper: Worker, tasks: Sequence[Task]) -> None:
         self.start(keeper, tasks[:1])
@@ -61,7 +63,7 @@ class SpanningGang(Gang):
     def with_place(self, verdict: Verdict) -> Verdict:
         if not verdict.outcome.is_bad:
             return verdict
-        rank = next((one.rank for one in verdict.ranks if one.rank is not None), 0)
+        rank = next((result.rank for result in verdict.ranks if result.rank is not None), 0)
         index = self._layout.node_of(rank, self._size)
         is_lost = any(part.peer.loss for part in self._parts.values())
         return replace(
@@ -83,10 +85,10 @@ class SpanningGang(Gang):
         return self.is_alive(pid)
 
     async def descendants(self, pids: Sequence[int]) -> list[Process]:
-        answers = await self._look(lambda node: Look(below=_on(node, pids)))
+        answers = await self._inspect(lambda node: Inspect(below=_on(node, pids)))
         return [
             *await super().descendants(_on(0, pids)),
-            *(process for one in answers for process in one.below),
+            *(process for answer in answers for process in answer.below),
         ]
 
     async def ask_for_stacks(self, pids: Sequence[int], patience: float) -> bool:
@@ -94,20 +96,22 @@ class SpanningGang(Gang):
             return True
         have_answered, answers = await asyncio.gather(
             super().ask_for_stacks(_on(0, pids), patience),
-            self._look(lambda node: Look(stacks=_on(node, pids), patience=patience)),
+            self._inspect(lambda node: Inspect(stacks=_on(node, pids), patience=patience)),
         )
-        return have_answered and all(one.have_answered for one in answers)
+        return have_answered and all(answer.have_answered for answer in answers)
 
     async def in_flight(self, worker: Worker) -> str:
         if not (node := self._layout.node_of(worker.task.rank or 0, self._size)):
             return await super().in_flight(worker)
-        return (await self._parts[node].peer.ask(Look(in_flight=worker.task.rank)) or Looked()).in_flight
+        return (
+            await self._parts[node].peer.ask(Inspect(in_flight=worker.task.rank)) or Inspection()
+        ).in_flight
 
     async def refresh(self) -> None:
-        await self._look(lambda _: Look())
+        await self._inspect(lambda _: Inspect())
 
     async def ping(self) -> None:
-        await asyncio.gather(super().ping(), self._look(lambda _: Look(ping=True)))
+        await asyncio.gather(super().ping(), self._inspect(lambda _: Inspect(ping=True)))
 
     async def wait_for(self, condition: Callable[[Worker], bool], patience: float) -> list[Worker]:
         late = await super().wait_for(condition, patience)
@@ -118,16 +122,16 @@ class SpanningGang(Gang):
         parts = self._parts.values()
         answers = await asyncio.gather(*(part.peer.ask(EndGang(is_orderly)) for part in parts))
         self._check_nodes()
-        return tuple(f"{leak} on {part.peer.node}" for part, one in zip(parts, answers) for leak in one.leaks)
+        return tuple(f"{leak} on {part.peer.node}" for part, end in zip(parts, answers) for leak in end.leaks)
 
     def clean_up(self, is_first_session: bool = False, is_orderly: bool = True) -> None:
         for part in self._parts.values():
             part.peer.listener = lambda *_: None
         super().clean_up(is_first_session, is_orderly)
 
-    async def _look(self, question: Callable[[int], Look]) -> list[Looked]:
+    async def _inspect(self, question: Callable[[int], Inspect]) -> list[Inspection]:
         answers = (part.peer.ask(question(node)) for node, part in self._parts.items())
-        return [answer or Looked() for answer in await asyncio.gather(*answers)]
+        return [answer or Inspection() for answer in await asyncio.gather(*answers)]
 
 
 def _on(node: int, pids: Sequence[int]) -> tuple[int, ...]:

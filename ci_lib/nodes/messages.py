@@ -1,4 +1,4 @@
-"""What the supervisors of a job's nodes say to each other.
+"""All that the nodes of a job say to each other.
 
 Node 0 only names tests. Each node makes its processes' commands, arguments and variables from its own
 suite, so no message holds any of those. Times are on the sender's clock, and pids are the sender's.
@@ -28,8 +28,57 @@ from ci_lib.model.ipc.protocol import (
     SessionEnded,
     Test,
 )
+from ci_lib.model.nodes import Node
 
-# From node 0. A question gets its answer before the next order is carried out.
+# Between the `ci-lib` processes
+
+
+@dataclass(frozen=True)
+class Hello:
+    """A node sends this first. It and `Goodbye` never change, so that any two releases can say how they differ."""
+
+    index: int
+    host: str
+    facts: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Goodbye:
+    """Node 0 sends this last."""
+
+    exit_code: int
+    message: str = ""
+
+
+@dataclass(frozen=True)
+class BeginJob:
+    suite: str
+    cell: str
+    run: str
+    seed: int
+    nodes: tuple[Node, ...]
+
+
+@dataclass(frozen=True)
+class JobOver:
+    """Node 0 ends a job with this. Another node sends it once nothing of the job is left there."""
+
+    message: str = ""  # if it has failed
+    exit_code: int = 0
+
+
+@dataclass(frozen=True)
+class KeptFiles:
+    """This is the next piece of the archive of a cluster node's own results, which are about to be removed."""
+
+    base64: str
+
+
+Control = Union[Hello, Goodbye, BeginJob, JobOver, KeptFiles]
+CONTROLS: Codec[Control] = Codec(Control)
+
+
+# From node 0's supervisor. A question gets its answer before the next order is carried out.
 
 
 @dataclass(frozen=True)
@@ -39,18 +88,18 @@ class ReadClock:
 
 @dataclass(frozen=True)
 class DescribeTests:
-    """Answered by `Facts`."""
+    """`Facts` answers it."""
 
 
 @dataclass(frozen=True)
 class Prepare:
-    """Lease devices and ports for a gang. Answered by `Prepared`."""
+    """Lease devices and ports for a gang. `Prepared` answers it."""
 
     ignored: tuple[str, ...] = ()  # files that crash or hang on import
     # For a batch, its first test in each file, or the place of a command among the suite's.
     tests: tuple[Test, ...] = ()
     command: Optional[int] = None
-    is_whole: bool = False
+    collects_all_files: bool = False
     why_cold: str = ""
     # With neither, the gang collects these files, or all.
     files: tuple[str, ...] = ()
@@ -65,12 +114,12 @@ class Start:
 
 @dataclass(frozen=True)
 class HangUp:
-    """On one rank."""
+    """Close the channel to one rank."""
 
 
 @dataclass(frozen=True)
-class Look:
-    """Answered by all the evidence that is new, and then by `Looked`."""
+class Inspect:
+    """The node sends all the evidence that is new, and then an `Inspection`."""
 
     ping: bool = False
     stacks: tuple[int, ...] = ()
@@ -86,7 +135,7 @@ class AskAboutWaits:
 
 @dataclass(frozen=True)
 class EndGang:
-    """Answered by `GangEnded`."""
+    """`GangEnded` answers it."""
 
     is_orderly: bool
 
@@ -96,7 +145,7 @@ class EndJob:
     pass
 
 
-# To node 0
+# To node 0's supervisor
 
 
 @dataclass(frozen=True)
@@ -107,7 +156,7 @@ class Clock:
 
 @dataclass(frozen=True)
 class Facts:
-    """Those about the machine come first, unasked."""
+    """The facts about the machine come first, unasked."""
 
     values: dict[str, str]
     root: str = ""
@@ -121,7 +170,7 @@ class Prepared:
 
 
 @dataclass(frozen=True)
-class Looked:
+class Inspection:
     have_answered: bool = True
     in_flight: str = ""
     below: tuple[Process, ...] = ()
@@ -141,7 +190,7 @@ class Processes:
 
 @dataclass(frozen=True)
 class Output:
-    """More of one rank's log."""
+    """This is the next piece of one rank's output."""
 
     base64: str
 
@@ -154,7 +203,7 @@ class Stack:
 
 @dataclass(frozen=True)
 class Calls:
-    """More of one rank's log, in `records.as_text`. The first of a log begins with its `Joined`."""
+    """This is the next piece of one rank's calls, in `records.as_text`. The first begins with `Joined`."""
 
     log: str
     events: str
@@ -168,7 +217,7 @@ class DeviceLog:
 
 @dataclass(frozen=True)
 class Lost:
-    """From this node's own `ci-lib` process: nothing more will come."""
+    """Node 0's own `ci-lib` process says that nothing more will come from another node."""
 
     why: str
     exit_code: int
@@ -178,8 +227,10 @@ ToRank = Union[RunTest, Finish, Leave]
 FromRank = Union[
     Collecting, Collection, RestartClock, Raising, Discarded, Failing, Finished, SessionEnded, Exited
 ]
-Order = Union[ReadClock, DescribeTests, Prepare, Start, HangUp, Look, AskAboutWaits, EndGang, EndJob, ToRank]
-Answer = Union[Facts, Prepared, Looked, GangEnded]
+Order = Union[
+    ReadClock, DescribeTests, Prepare, Start, HangUp, Inspect, AskAboutWaits, EndGang, EndJob, ToRank
+]
+Answer = Union[Facts, Prepared, Inspection, GangEnded]
 Evidence = Union[Processes, Output, Stack, Calls, DeviceLog, child_entries.Entry]
 Report = Union[Clock, Note, Lost, Answer, Evidence, FromRank]
 ORDERS: Codec[Order] = Codec(Order)
@@ -187,7 +238,7 @@ REPORTS: Codec[Report] = Codec(Report)
 NO_RANK = -1
 # A node takes its secrets out of these, since node 0 may not know them and the link is not encrypted.
 QUOTING_TESTS = (
-    *(Note, Looked, GangEnded, Stack, DeviceLog, Raising, Discarded, Failing, Finished, SessionEnded),
+    *(Note, Inspection, GangEnded, Stack, DeviceLog, Raising, Discarded, Failing, Finished, SessionEnded),
     *(child_entries.Born, child_entries.Ended, child_entries.TaskFailed),
 )
 

@@ -21,18 +21,19 @@ from pathlib import Path
 from ci_lib.containers import archives
 from ci_lib.execution import local, redaction
 from ci_lib.execution.cancellation import Cancellation, Cancelled
+from ci_lib.host import provenance
 from ci_lib.linux import artifacts, baselines, liveness, project_copy
 from ci_lib.model.errors import CiLibError, Exit, UsageError
 from ci_lib.model.events import EVENTS, Event, Fault, fault_of
 from ci_lib.model.ipc.codec import Codec, replacing_folder
 from ci_lib.model.pipeline import HostedSuite
 from ci_lib.model.suite import JobSpec
-from ci_lib.nodes import places
-from ci_lib.nodes.control import KeptFiles, facts_of
+from ci_lib.nodes import facts, identity
 from ci_lib.nodes.first_node import FirstNode
+from ci_lib.nodes.identity import NodeHints, NodeIdentity
 from ci_lib.nodes.link import in_background
+from ci_lib.nodes.messages import KeptFiles
 from ci_lib.nodes.other_node import follow
-from ci_lib.nodes.places import Claim, Place
 from ci_lib.supervisor import environment
 
 PROJECT = "project"  # within the archive, beside this package
@@ -49,12 +50,12 @@ try:
     left = int(stream.readline())
     with tempfile.TemporaryFile() as file:
         while left:
-            left -= file.write(stream.read(min(left, 1 << 20)) or sys.exit("ci-lib: the job was called off"))
+            left -= file.write(stream.read(min(left, 1 << 20)) or sys.exit("ci-lib: the job was cancelled"))
         file.seek(0)
         tarfile.TarFile.extraction_filter = staticmethod(lambda entry, _: entry)
         tarfile.open(fileobj=file).extractall(folder)
     sys.path[:1] = [folder]
-    from ci_lib.nodes.submitted import main
+    from ci_lib.nodes.clusters.node_program import main
     main(folder)
 finally:
     shutil.rmtree(folder, ignore_errors=True)
@@ -72,12 +73,12 @@ class Submission:
 
 
 SUBMISSIONS: Codec[Submission] = Codec(Submission)
-_CALLED_OFF = Fault("the job was called off", Exit.INFRASTRUCTURE)
+_CANCELLED = Fault("the job was cancelled", Exit.INFRASTRUCTURE)
 
 
 def main(folder: str) -> None:
     submission, stop = SUBMISSIONS.decode(sys.stdin.buffer.readline()), Cancellation()
-    for name in ("MASTER_ADDR", "MASTER_PORT", places.TOKEN_VARIABLE):  # those are the submitter's
+    for name in ("MASTER_ADDR", "MASTER_PORT", identity.TOKEN_VARIABLE):  # those are the submitter's
         os.environ.pop(name, None)
     os.environ.update(submission.env)
     root, results = Path(folder, PROJECT), Path(folder, "results")
@@ -90,20 +91,20 @@ def main(folder: str) -> None:
         submission.spec, root=str(root) if root.exists() else submission.spec.root, results=str(results)
     )
     try:
-        place = places.place_of(
-            Claim(spec.suite.nodes, None, submission.address or None, submission.port), os.environ
+        this_node = identity.identify(
+            NodeHints(spec.suite.nodes, None, submission.address or None, submission.port), os.environ
         )
-        assert place
+        assert this_node
         in_background(functools.partial(_stop_with_input, stop))
-        (_follow if place.index else _lead)(submission, spec, place, stop)
+        (_follow if this_node.index else _lead)(submission, spec, this_node, stop)
     except CiLibError as error:
-        sys.exit(f"{places.host_name()}: {error}")
+        sys.exit(f"{identity.host_name()}: {error}")
 
 
 def _run(hosted: HostedSuite, spec: JobSpec, stop: Cancellation) -> Iterator[Event]:
     if not os.path.isdir(spec.root):
         raise UsageError(
-            f"{places.host_name()} has no folder {spec.root}. Give the cluster `copy_project: true`, "
+            f"{identity.host_name()} has no folder {spec.root}. Give the cluster `copy_project: true`, "
             "or run from a folder that its nodes share."
         )
     # Secrets are taken out before anything leaves this node, since a pod's output is kept in its log.
@@ -111,6 +112,10 @@ def _run(hosted: HostedSuite, spec: JobSpec, stop: Cancellation) -> Iterator[Eve
         local.set_up_and_run, sys.executable, None, hosted, "", after_setup=_stamp(spec).touch
     )
     yield from redaction.run_redacted(environment.secrets(spec.suite), run, spec, stop)
+
+
+def _facts(spec: JobSpec) -> dict[str, str]:
+    return facts.of_installation(spec.suite.nodes, provenance.commit_of(Path(spec.root)))
 
 
 def _stamp(spec: JobSpec) -> Path:
@@ -124,38 +129,37 @@ def _keep_written(submission: Submission, spec: JobSpec, patterns: Sequence[str]
         project_copy.keep_written(spec.root, spec.results, str(_stamp(spec)), patterns)
 
 
-def _follow(submission: Submission, spec: JobSpec, place: Place, stop: Cancellation) -> None:
+def _follow(submission: Submission, spec: JobSpec, this_node: NodeIdentity, stop: Cancellation) -> None:
     def kept_files() -> Iterator[KeptFiles]:
         _keep_written(submission, spec, ())
         if any(path.is_file() and path.stat().st_size for path in Path(spec.results).rglob("*")):
             yield from (KeptFiles(part.decode()) for part in _packed(spec.results))
 
-    facts = facts_of(place, Path(spec.root))
     goodbye = follow(
-        place,
+        this_node,
         submission.token,
-        facts,
+        _facts(spec),
         _NODE_WAIT,
         lambda _, nodes: _run(submission.hosted, replace(spec, nodes=nodes), stop),
         stop,
         kept_files,
     )
-    if goodbye.message and stop.fault != _CALLED_OFF:
-        print(f"node {place.index}: {goodbye.message}", file=sys.stderr)
+    if goodbye.message and stop.fault != _CANCELLED:
+        print(f"node {this_node.index}: {goodbye.message}", file=sys.stderr)
 
 
-def _lead(submission: Submission, spec: JobSpec, place: Place, stop: Cancellation) -> None:
+def _lead(submission: Submission, spec: JobSpec, this_node: NodeIdentity, stop: Cancellation) -> None:
     def keep(index: int, part: KeptFiles) -> None:
         with Path(spec.results, f"node{index}.tar.gz").open("ab") as archive:
             archive.write(base64.b64decode(part.base64))
 
-    first = FirstNode(place, submission.token, facts_of(place, Path(spec.root)), _NODE_WAIT, keep)
+    first = FirstNode(this_node, submission.token, _facts(spec), _NODE_WAIT, keep)
     to_theirs = [
         replacing_folder(spec.results, submission.spec.results),
         replacing_folder(spec.root, submission.spec.root),
     ]
 
-    def tell(event: Event) -> None:
+    def report(event: Event) -> None:
         if isinstance(event, Fault) and event.exit_code > 128:  # which would pass for the user's own Ctrl-C
             event = Fault(
                 f"the cluster has ended the job: node 0 was {event.message}", Exit.INFRASTRUCTURE, True
@@ -167,18 +171,18 @@ def _lead(submission: Submission, spec: JobSpec, place: Place, stop: Cancellatio
     with stop.on_signals():
         try:
             for event in first.lead(functools.partial(_run, submission.hosted), spec, stop):
-                tell(event)
+                report(event)
         except CiLibError as error:
-            tell(fault_of(error))
+            report(fault_of(error))
         except Cancelled:
             pass
         with stop.handled_by(lambda _: None):
-            if stop.fault and stop.fault != _CALLED_OFF:
-                tell(stop.fault)
+            if stop.fault and stop.fault != _CANCELLED:
+                report(stop.fault)
             first.close(Exit.PASSED)
             _keep_written(submission, spec, submission.hosted.artifacts)
             for problem in _unpack_others(Path(spec.results)):
-                tell(problem)
+                report(problem)
             for part in _packed(spec.results):
                 _write(RESULTS_MARK + part + b"\n")
             _write(RESULTS_MARK + b"\n")
@@ -197,7 +201,7 @@ def _unpack_others(results: Path) -> Iterator[Fault]:
 
 
 def _packed(results: str) -> Iterator[bytes]:
-    """Yields an archive of the folder, in parts of base64."""
+    """Yield an archive of the folder, in parts of base64."""
     with tempfile.TemporaryFile() as file:
         with tarfile.open(fileobj=file, mode="w:gz", compresslevel=1) as archive:
             archive.add(results, "results")
@@ -216,5 +220,5 @@ def _stop_with_input(stop: Cancellation) -> None:
     while select.select([0], [], [], SILENCE_SECONDS)[0] and os.read(0, 4096):
         pass
     while not stop.fault:  # until the main thread listens
-        stop.request_from_thread(_CALLED_OFF)
+        stop.request_from_thread(_CANCELLED)
         time.sleep(0.1)

@@ -16,7 +16,7 @@ from ci_lib.model.ipc import gang_files
 from ci_lib.model.ipc.protocol import Exited, Message, Task
 from ci_lib.model.slugs import slug
 from ci_lib.model.text import headline
-from ci_lib.nodes.supervisor.messages import (
+from ci_lib.nodes.messages import (
     Calls,
     DeviceLog,
     FromRank,
@@ -57,12 +57,12 @@ class _RemoteLog:
         self._will_end = calls.has_ended
 
     def new_events(self) -> list[Event]:
-        """Its state changes only with them, as that of a log in a file does."""
+        """`has_ended` changes only in this call, as it does for a log in a file."""
         events, self._events, self.has_ended = self._events, [], self._will_end
         return events
 
 
-class Part:
+class RemotePart:
     def __init__(self, gang: Gang, peer: Peer, chips: tuple[int, ...]) -> None:
         self._gang, self.peer, self.chips = gang, peer, chips
         self.workers: dict[int, RemoteWorker] = {}
@@ -103,7 +103,7 @@ class Part:
             self._lose_evidence()
 
     def _take_calls(self, calls: Calls) -> None:
-        events = [self.peer.translated(event) for event in records.from_text(calls.events)]
+        events = [self.peer.translate(event) for event in records.from_text(calls.events)]
         if calls.log not in self._call_logs:
             self._call_logs[calls.log] = _RemoteLog(events.pop(0))
             self._gang.call_logs.add(self._call_logs[calls.log])

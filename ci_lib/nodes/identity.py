@@ -20,8 +20,8 @@ PORTS = range(29000, 29400)  # clear of the blocks that gangs lease, and of torc
 
 
 @dataclass(frozen=True)
-class Claim:
-    """What one source says. Flags, too, may leave some of it to the variables."""
+class NodeHints:
+    """What the flags, or one cluster's variables, say about this node. Any part may be missing."""
 
     count: int | None = None
     index: int | None = None
@@ -31,7 +31,7 @@ class Claim:
 
 
 @dataclass(frozen=True)
-class Place:
+class NodeIdentity:
     count: int
     index: int
     address: str
@@ -42,13 +42,13 @@ class Place:
         return f"port {self.port} of {self.address}"
 
 
-def claimed_by(env: Mapping[str, str]) -> Claim:
+def hints_from(env: Mapping[str, str]) -> NodeHints:
     def number(*names: str) -> int | None:
         return next((int(env[name]) for name in names if env.get(name, "").isdecimal()), None)
 
     address, port = env.get("MASTER_ADDR") or None, number("MASTER_PORT")
     if (index := number("LWS_WORKER_INDEX")) is not None:
-        return Claim(
+        return NodeHints(
             number("LWS_GROUP_SIZE"),
             index,
             address or env.get("LWS_LEADER_ADDRESS"),
@@ -56,7 +56,7 @@ def claimed_by(env: Mapping[str, str]) -> Claim:
             "a LeaderWorkerSet",
         )
     if (index := number("JOB_COMPLETION_INDEX")) is not None:
-        return Claim(
+        return NodeHints(
             number("NNODES", "PET_NNODES"),
             index,
             address or env.get("PET_MASTER_ADDR"),
@@ -66,16 +66,16 @@ def claimed_by(env: Mapping[str, str]) -> Claim:
     # A batch script has the job's variables too, but runs on one node. Several tasks on a node are not ours.
     count = number("SLURM_STEP_NUM_NODES")
     if count and number("SLURM_STEP_NUM_TASKS") in (count, None):
-        return Claim(count, number("SLURM_NODEID", "SLURM_PROCID"), address, port, "Slurm")
-    return Claim(address=address, port=port)
+        return NodeHints(count, number("SLURM_NODEID", "SLURM_PROCID"), address, port, "Slurm")
+    return NodeHints(address=address, port=port)
 
 
-def place_of(flags: Claim, env: Mapping[str, str]) -> Place | None:
-    """None if this is the only node."""
-    known = claimed_by(env)
+def identify(flags: NodeHints, env: Mapping[str, str]) -> NodeIdentity | None:
+    """Return None if this is the only node."""
+    known = hints_from(env)
     count = flags.count or known.count
     index = known.index if flags.index is None else flags.index
-    if count is None and (known.source or flags != Claim()):
+    if count is None and (known.source or flags != NodeHints()):
         raise UsageError("the number of nodes is not known. Give --nnodes, or set NNODES in an indexed Job.")
     if count in (None, 1) and not flags.index:
         return None
@@ -92,11 +92,11 @@ def place_of(flags: Claim, env: Mapping[str, str]) -> Place | None:
         raise UsageError("give --master-addr: the name or the address at which the other nodes reach node 0.")
     job = [env.get(name) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID")]
     port = flags.port or known.port or PORTS[zlib.crc32(repr(job).encode()) % len(PORTS)]
-    return Place(count, index, address.strip("[]"), port)
+    return NodeIdentity(count, index, address.strip("[]"), port)
 
 
 def take_token() -> str:
-    """No process that this one starts is to inherit it."""
+    """Remove the token from the environment, so that no process inherits it, and return it."""
     return os.environ.pop(TOKEN_VARIABLE, "").strip()
 
 
@@ -110,7 +110,7 @@ def first_of(node_list: str) -> str:
     return re.sub(r"\[(\d+)[^]]*\]", r"\1", node_list).partition(",")[0]
 
 
-def _first_node(known: Claim, env: Mapping[str, str]) -> str:
+def _first_node(known: NodeHints, env: Mapping[str, str]) -> str:
     if known.source == "Slurm":
         name = first_of(env.get("SLURM_STEP_NODELIST", ""))
         with contextlib.suppress(OSError, subprocess.SubprocessError):  # a node's name need not be a host's
