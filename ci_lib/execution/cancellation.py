@@ -11,7 +11,7 @@ from ci_lib.model.errors import Exit
 from ci_lib.model.events import Fault
 from ci_lib.model.text import signal_name
 
-_PATIENCE_SECONDS = 45  # for a runner that has been asked to stop
+_GRACE_SECONDS = 45  # for a supervisor that has been asked to stop
 
 
 class Cancelled(BaseException):
@@ -26,16 +26,16 @@ class Cancellation:
         self._from_thread: Fault | None = None
 
     def request(self, fault: Fault) -> None:
-        """The second request, or the first one's time running out, insists."""
+        """Ask the job to stop. A second request, or the end of the grace period, kills it."""
         insist, self.fault = self.fault is not None, self.fault or fault
         if not insist and signal.getsignal(signal.SIGALRM) is not signal.SIG_DFL:
-            signal.alarm(_PATIENCE_SECONDS)
+            signal.alarm(_GRACE_SECONDS)
         if self._handler is None:
             raise Cancelled
         self._handler(insist)
 
     def request_from_thread(self, fault: Fault) -> None:
-        """It takes effect in the main thread, as a signal does."""
+        """Make a request that takes effect in the main thread, as a signal does."""
         with self._lock:
             if self._has_signals and not self.fault and not self._from_thread:
                 self._from_thread = fault
@@ -63,7 +63,8 @@ class Cancellation:
                 self.request(Fault(f"stopped by {signal_name(number)}", 128 + number))
 
         numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGALRM]
-        numbers += [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN)  # nohup
+        if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as it is under nohup
+            numbers.append(signal.SIGHUP)
         is_main = threading.current_thread() is threading.main_thread()
         earlier = {number: signal.signal(number, handle) for number in numbers if is_main}
         signal.setitimer(signal.ITIMER_REAL, deadline or 0)

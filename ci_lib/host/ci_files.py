@@ -18,11 +18,11 @@ from ci_lib.platforms.graph import Graph, Setting
 
 
 def graphs_of(pipeline: Pipeline, platform: Platform, key: str) -> tuple[Setting, list[Graph]]:
-    """`key` is that of the platform's settings."""
+    """Return the graph of each workflow that has a trigger. `key` names the platform in the pipeline file."""
     tags: dict[tuple[str, str], str] = {}
 
     def tag_of(job: Job, arch: str) -> str:
-        """The name:tag that `ci-lib build` pushes."""
+        """Return the name:tag that `ci-lib build` pushes."""
         assert job.image
         if (job.cell_id, arch) not in tags:
             tags[job.cell_id, arch] = recipe_for(pipeline.root, job.image, job.axes, arch).tag
@@ -33,18 +33,19 @@ def graphs_of(pipeline: Pipeline, platform: Platform, key: str) -> tuple[Setting
     if pipeline.workflows and not names:
         raise UsageError("No workflow has a trigger, so CI would run nothing. Give one a `when`.")
     plans = [
-        on_runners(pipeline, one) for one in [plan(pipeline, name) for name in names] or [plan(pipeline)]
+        on_runners(pipeline, planned)
+        for planned in [plan(pipeline, name) for name in names] or [plan(pipeline)]
     ]
-    for one in plans:
-        for warning in one.warnings:
+    for planned in plans:
+        for warning in planned.warnings:
             setting.warn(warning)
-        _check_runners(setting, one)
+        _check_runners(setting, planned)
     if not platform.install:
         setting.warn(
             "Jobs install ci-lib from a path or git URL. "
             f"Name it as `{key}: {{install: ...}}`, or in the CI variable CI_LIB_SOURCE."
         )
-    return setting, [graph.build(setting, one) for one in plans]
+    return setting, [graph.build(setting, planned) for planned in plans]
 
 
 def print_warnings(setting: Setting) -> None:
@@ -62,7 +63,7 @@ def is_foreign(path: Path, header: str) -> bool:
 
 
 def is_current(path: Path, wanted: str) -> bool:
-    """Says so, or shows the difference."""
+    """Say whether the file has the wanted text, and print the difference if it has not."""
     found = read(path)
     if found == wanted:
         print(f"{path.name} is up to date.")
@@ -89,9 +90,9 @@ def _file_flag(pipeline: Pipeline) -> tuple[str, ...]:
 
 
 def _check_runners(setting: Setting, planned: Plan) -> None:
-    for one in planned.steps:
-        for job in filter(runners.is_lacking, one.jobs):
-            if not any(other.runs for other in one.jobs):
+    for step in planned.steps:
+        for job in filter(runners.is_lacking, step.jobs):
+            if not any(other.runs for other in step.jobs):
                 remedy = (
                     "Add one under `clusters`, like `lab: {srun: --partition=npu}`."
                     if job.hosted.suite.nodes > 1

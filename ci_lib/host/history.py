@@ -142,8 +142,8 @@ def add(database: sqlite3.Connection, job: Result) -> None:
         "commit": job.commits[0] if len(job.commits) == 1 else "",
         "hosts": job.hosts,
         "marks": "".join(job.marks.values()),
-        "failed_on": {test: (one.host, one.chips) for test, one in job.failures.items()},
-        "timings": {history.timing_key(one.test, one.name): one.seconds for one in job.timings},
+        "failed_on": {test: (failure.host, failure.chips) for test, failure in job.failures.items()},
+        "timings": {history.timing_key(timing.test, timing.name): timing.seconds for timing in job.timings},
     }
     seconds = [min(max(job.durations.get(test, 0), 0), _MOST_SECONDS) for test in job.marks]
     row = (

@@ -46,16 +46,16 @@ def gather(
     pipeline = ci_job(os.environ).pipeline_id if plan else None
     headers = {path: journals.read_header(path) for path in paths}
     counted_paths = (path for path in paths if not pipeline or headers[path].run == pipeline)
-    related = {path.parent: ones for path, ones in reruns.find(counted_paths).items()}
-    absorbed = {part.parent for ones in related.values() for part in ones.later}
+    related = {path.parent: others for path, others in reruns.find(counted_paths).items()}
+    absorbed = {part.parent for others in related.values() for part in others.later}
     read, documents, unwritten = [], {}, []
     for folder, job in journals.read_jobs(paths):
         name, document = os.path.relpath(folder), junit.render(job, strict)
         if why := _rebuild(folder / "junit.xml", document):
             unwritten.append(f"{folder / 'junit.xml'}: {why}")
             documents[name] = document
-        if (ones := related.get(folder)) and (ones.earlier or ones.later):
-            job = reruns.apply(job, folder, ones)
+        if (again := related.get(folder)) and (again.earlier or again.later):
+            job = reruns.apply(job, folder, again)
             documents[name] = junit.render(job, strict)
         if folder not in absorbed:
             read.append(summarise(job, name, _ROOM // len(paths)))
@@ -68,13 +68,13 @@ def gather(
     # A run that only says which jobs its machine could not serve has had nothing left out.
     others = {result.run for result in read if result.marks or not runs} - runs
     if len(runs) > 1:
-        older = f", and nothing from {counted(len(others), 'other run')}" * bool(others)
+        older = f", and nothing from {counted(len(others), 'other run')}" if others else ""
         notices.append(f"These results come from {len(runs)} runs: the newest one of each job{older}.")
     elif others:
         remedy = " To merge runs, name each one's folder." if plan else ""
         notices.append(f"Left out: {counted(len(others), 'other run')}.{remedy}")
     counting = [shard.folder for shards in newest for shard in shards]
-    if any(ones.later and os.path.relpath(folder) in counting for folder, ones in related.items()):
+    if any(again.later and os.path.relpath(folder) in counting for folder, again in related.items()):
         notices.append("Some tests ran again without the others. Each test has its last result.")
     if filtered := [job for job in merged if job.left_out and not job.is_partial]:
         tests = counted(sum(job.left_out for job in filtered), "test")
@@ -101,7 +101,7 @@ def check_out_folder(out: Path, previous: Path | None) -> None:
 
 
 def write(report: Report, out: Path) -> list[str]:
-    """Returns what went wrong, in words."""
+    """Write the report's files, and return what went wrong."""
     files.write_whole(out / PAGE, page.render(report))
     files.write_whole(out / _SUMMARY, markdown.render(report))
     files.write_whole(out / _DATA, stored.render(report))
@@ -118,7 +118,7 @@ def write(report: Report, out: Path) -> list[str]:
 
 
 def _rebuild(path: Path, document: bytes) -> str:
-    """Returns why it could not."""
+    """Write a JUnit file anew, or return why that is impossible."""
     try:
         if files.is_foreign(path, _OWN_JUNIT) and not results.is_job_folder(path.parent):
             return "ci-lib did not write it"
@@ -129,19 +129,19 @@ def _rebuild(path: Path, document: bytes) -> str:
 
 
 def merge_passes(folders: Sequence[Path], earlier: Path | None, out: Path) -> list[str]:
-    """Returns what went wrong, in words."""
+    """Merge the jobs' records of passes into the one in `out`, and return what went wrong."""
     of_jobs = [journal.with_name(PASSES) for journal in journals.find(folders)]
     return store.merge([*filter(None, [earlier]), *of_jobs], out / PASSES)
 
 
 def _last_runs(folders: Sequence[Path], read: Sequence[Result], plan: Plan, amending: set[str]) -> set[str]:
-    """Each folder's, with its reruns."""
-    suites = {workflows.suite_of(one.step) for one in plan.steps}
+    """Return the last run in each folder, with the runs that amend it."""
+    suites = {workflows.suite_of(planned.step) for planned in plan.steps}
     ours = sorted((result for result in read if result.suite in suites), key=lambda result: -result.started)
     runs = set()
     for folder in map(Path.resolve, folders):
         base = folder.parent if folder.is_file() else folder
-        for run in (one.run for one in ours if Path(one.folder).resolve().is_relative_to(base)):
+        for run in (result.run for result in ours if Path(result.folder).resolve().is_relative_to(base)):
             runs.add(run)
             if run not in amending:
                 break
@@ -149,16 +149,16 @@ def _last_runs(folders: Sequence[Path], read: Sequence[Result], plan: Plan, amen
 
 
 def _expected(plan: Plan, present: Collection[str]) -> Iterator[jobs.Expected]:
-    for one in plan.steps:
+    for planned in plan.steps:
         # In CI, commands leave no journal.
-        for job in (job for job in one.all_jobs if one.step.suite or job.suite in present):
-            excuse = conditions.excuse(one.step, job, os.environ) if ci_job(os.environ).platform else ""
+        for job in (job for job in planned.all_jobs if planned.step.suite or job.suite in present):
+            excuse = conditions.excuse(planned.step, job, os.environ) if ci_job(os.environ).platform else ""
             cell = job.cell if job.matrix else None
-            yield jobs.Expected(job.suite, cell, job.reason or excuse, one.step.allow_failure)
+            yield jobs.Expected(job.suite, cell, job.reason or excuse, planned.step.allow_failure)
 
 
 def _read_previous(path: Path, notices: list[str]) -> list[Result] | None:
-    """Never an error: this report replaces that one, so a refusal would repeat every night."""
+    """A bad file gives only a notice: this report replaces it, so an error would repeat every night."""
     try:
         return files.read_whole(path, stored.parse)
     except (OSError, ValueError) as error:

@@ -26,12 +26,12 @@ def of_job(step: Step, job: Job) -> Condition:
 
 
 def for_any(conditions: Sequence[Condition]) -> Condition:
-    """It holds wherever one of these does."""
-    switches = tuple(dict.fromkeys(name for one in conditions for name in one.switches))
-    labels = {one.label for one in conditions}
-    return Condition(
-        switches * all(one.switches for one in conditions), labels.pop() if len(labels) == 1 else ""
-    )
+    """Return a condition that holds wherever one of these does."""
+    switches: tuple[str, ...] = ()
+    if all(condition.switches for condition in conditions):
+        switches = tuple(dict.fromkeys(name for condition in conditions for name in condition.switches))
+    labels = {condition.label for condition in conditions}
+    return Condition(switches, labels.pop() if len(labels) == 1 else "")
 
 
 def excuse(step: Step, job: Job, environ: Mapping[str, str]) -> str:

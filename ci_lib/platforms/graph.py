@@ -107,20 +107,24 @@ class Setting:
 
 
 def build(setting: Setting, plan: Plan) -> Graph:
-    """`plan` is that of a workflow, or else of every suite. Its jobs have their runners."""
+    """Return the graph of a workflow's plan, or of the plan of every suite. Its jobs must have their runners."""
     workflow = setting.pipeline.workflows.get(plan.workflow, Workflow("ci", DEFAULT_TRIGGERS, ()))
-    steps = {one.step.name: one for one in plan.steps}
-    drafts = [(one, _node(setting, one.step, job)) for one in plan.steps for job in one.all_jobs if job.runs]
-    images = dict(_images(setting, plan, [node for _, node in drafts if node.awaited_image]))
+    steps = {planned.step.name: planned for planned in plan.steps}
+    drafts = [
+        _node(setting, planned.step, job) for planned in plan.steps for job in planned.all_jobs if job.runs
+    ]
+    images = dict(_images(setting, plan, [node for node in drafts if node.awaited_image]))
     nodes: dict[tuple[str, str], Node] = {}
-    for one, node in drafts:
-        keys = [(name, other.cell_id) for name in one.step.needs for other in _awaited(steps[name], node.job)]
+    for node in drafts:
+        keys = [
+            (name, other.cell_id) for name in node.step.needs for other in _awaited(steps[name], node.job)
+        ]
         needs = (
             *([images[node.awaited_image]] if node.awaited_image else []),
             *(nodes[key] for key in keys if key in nodes),
         )
-        nodes[one.step.name, node.job.cell_id if one.step.matrix else ""] = replace(node, needs=needs)
-    has_suites = any(one.step.suite for one in plan.steps)
+        nodes[node.step.name, node.job.cell_id if node.step.matrix else ""] = replace(node, needs=needs)
+    has_suites = any(planned.step.suite for planned in plan.steps)
     graph = Graph(workflow, (*images.values(), *nodes.values()), _report(setting, plan) if has_suites else ())
     if has_suites and not workflow.allow_empty and all(node.condition for node in graph.suites):
         setting.warn(
@@ -139,8 +143,8 @@ def _records_passes(step: Step, job: Job) -> bool:
 
 
 def _awaited(need: PlannedStep, job: Job) -> list[Job]:
-    """A suite's default cell is no cell of a matrix."""
-    return [one if need.step.matrix else replace(one, cell=None) for one in need.awaited_by(job)]
+    """Return the jobs of `need` that `job` waits for. A suite's default cell is no cell of a matrix."""
+    return [other if need.step.matrix else replace(other, cell=None) for other in need.awaited_by(job)]
 
 
 def _node(setting: Setting, step: Step, job: Job) -> Node:
@@ -155,7 +159,7 @@ def _node(setting: Setting, step: Step, job: Job) -> Node:
         step.allow_failure,
         image=image,
         is_built=is_built,
-        awaited_image=image * is_built,
+        awaited_image=image if is_built else "",
     )
     return _suite(setting, node) if step.suite else _commands(setting, node)
 
@@ -174,9 +178,13 @@ def _commands(setting: Setting, node: Node) -> Node:
 
 
 def _without_devices(setting: Setting, job: Job) -> tuple[str, ...]:
-    """The tags of a runner with the architecture of the job's cell, and if possible with no chips."""
+    """Return the tags of a runner with the architecture of the job's cell, and if possible with no chips."""
     arch, platform = arch_of(job), setting.platform
-    plain = [one.tags for one in setting.pipeline.runners if (one.device, one.arch) == (names.CPU, arch)]
+    plain = [
+        runner.tags
+        for runner in setting.pipeline.runners
+        if (runner.device, runner.arch) == (names.CPU, arch)
+    ]
     if not job.cell or (arch == Runner.arch and not plain):
         return platform.tags
     return next(iter(plain), platform.builders.get(arch) or (job.runner.tags if job.runner else ()))
@@ -219,7 +227,7 @@ def _suite(setting: Setting, node: Node) -> Node:
             tags=cluster.tags or setting.platform.tags,
             image=cluster.image or setting.platform.image,
             is_built=False,
-            awaited_image=node.awaited_image * cluster.uses_images,
+            awaited_image=node.awaited_image if cluster.uses_images else "",
             seconds=seconds + HEADROOM_SECONDS,
         )
     lines.append(f'{command} --here --deadline "$(deadline {seconds})"')
@@ -228,12 +236,12 @@ def _suite(setting: Setting, node: Node) -> Node:
 
 
 def _images(setting: Setting, plan: Plan, users: list[Node]) -> Iterator[tuple[str, Node]]:
-    """One job for each image, however many cells and steps use it."""
+    """Yield one job for each image, however many cells and steps use it."""
     by_tag: dict[str, list[Node]] = {}
     for user in users:
         by_tag.setdefault(user.awaited_image, []).append(user)
-    for tag, its in by_tag.items():
-        step, job = its[0].step, its[0].job
+    for tag, sharing in by_tag.items():
+        step, job = sharing[0].step, sharing[0].job
         cell = (
             ("--matrix", job.matrix, "--cell", job.cell_id)
             if job.matrix
@@ -246,9 +254,9 @@ def _images(setting: Setting, plan: Plan, users: list[Node]) -> Iterator[tuple[s
             step,
             job,
             # Without a builder, the runner that will use the image builds it: that one exists, and fits.
-            its[0].tags if builder is None else builder,
-            conditions.for_any([user.condition for user in its]),
-            all(user.may_fail for user in its),
+            sharing[0].tags if builder is None else builder,
+            conditions.for_any([user.condition for user in sharing]),
+            all(user.may_fail for user in sharing),
             own_lines=(f"log_in; {command} --arch {arch_of(job)} --push",),
             image=setting.platform.image,
             has_builder=builder is not None,

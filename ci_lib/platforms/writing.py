@@ -39,7 +39,7 @@ class _Representer(SafeRepresenter):
 
 
 def dump(entries: Mapping[str, object]) -> str:
-    """The entries, with an empty line between them. Keys with None or an empty mapping are left out."""
+    """Return the entries as YAML, with an empty line between them. Keys with None or an empty mapping are left out."""
     yaml = YAML(typ="safe", pure=True)
     yaml.Representer = _Representer
     yaml.width = 1 << 30
@@ -50,7 +50,7 @@ def dump(entries: Mapping[str, object]) -> str:
 
 
 def merged(ours: Mapping[str, object], theirs: Mapping[str, object]) -> dict[str, object]:
-    """A user's own keys for a job. Mappings are merged, and any other value replaces ours."""
+    """Add a user's own keys to a job. Mappings are merged, and any other value replaces ours."""
     result = dict(ours)
     for key, value in theirs.items():
         mine = result.get(key)

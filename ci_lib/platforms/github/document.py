@@ -19,7 +19,7 @@ MAX_BYTES = 500_000
 
 
 def generate(setting: Setting, graphs: Sequence[Graph]) -> dict[str, str]:
-    """The files' texts, by their names in the folder."""
+    """Return the files' texts, by their names in the folder."""
     pipeline, ids, files = setting.pipeline, Ids(), {}
     header = (
         f"{HEADER} Edit the pipeline instead, and run: {shlex.join(['ci-lib', 'github', *setting.file_flag])}"

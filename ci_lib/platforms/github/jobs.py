@@ -91,7 +91,7 @@ class WorkflowJobs:
     def _add(self, nodes: Sequence[Node]) -> None:
         first, is_image = nodes[0], nodes[0].kind is Kind.IMAGE
         matrix = _Matrix([self._row(node, shard) for node in nodes for shard in range(1, node.shards + 1)])
-        needs = [PREPARE] * (first.reads_carried_files or bool(first.condition.changes))
+        needs = [PREPARE] if first.reads_carried_files or first.condition.changes else []
         needs += dict.fromkeys(self._id_of[need] for node in nodes for need in node.needs)
         job = {
             "name": matrix["name"],
@@ -112,7 +112,7 @@ class WorkflowJobs:
         title = "image" if node.kind is Kind.IMAGE else slug(node.step.name, 40)
         inputs = self._patterns([need for need in node.needs if need.artifacts], "files")
         inputs += self._patterns([need for need in node.needs if node.takes_results_of(need)], "results")
-        ending = f" {shard}/{node.shards}" * (node.shards > 1)
+        ending = f" {shard}/{node.shards}" if node.shards > 1 else ""
         return {
             "name": f"{title} {node.job.cell_id}".strip()[: MAX_NAME - len(ending)] + ending,
             "cell": node.job.cell_id,
@@ -127,7 +127,7 @@ class WorkflowJobs:
         return f"ci-lib-{self._step_numbers[node.step.name]}-{self._number_of[node]}"
 
     def _patterns(self, needs: Sequence[Node], kind: str) -> list[str]:
-        """For the names of their artifacts. One pattern stands for all the cells of a step."""
+        """Return patterns for the names of their artifacts. One pattern stands for all the cells of a step."""
         counts = Counter(need.step.name for need in needs)
         keys = (
             self._key(need).rpartition("-")[0]
@@ -140,7 +140,7 @@ class WorkflowJobs:
     def _condition(self, node: Node, has_needs: bool) -> str | None:
         """A job that needs one which was left out still runs, as on GitLab."""
         condition, when = node.condition, "success" if node.kind is Kind.IMAGE else node.step.when
-        terms = [_STATUS[when]] * has_needs
+        terms = [_STATUS[when]] if has_needs else []
         if condition.switches:
             terms.append(f"({' || '.join(f'vars.{name}' for name in condition.switches)})")
         if condition.label:

@@ -24,7 +24,7 @@ def value(text: str) -> str:
 
 
 def string(text: str) -> str:
-    """Within an expression."""
+    """Return the text as a string within an expression."""
     return "'" + value(text).replace("'", "''") + "'"
 
 
@@ -36,7 +36,7 @@ def command(line: str) -> str:
 
 
 def glob(pattern: str) -> str:
-    """As a word of a script, in which only the wildcards are special."""
+    """Return the pattern as a word of a script, in which only the wildcards are special."""
     parts = re.split(r"(\*+|\?|\[[\w!-]+\])", pattern)
     return "".join(part if index % 2 else shlex.quote(part) for index, part in enumerate(parts) if part)
 

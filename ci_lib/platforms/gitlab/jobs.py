@@ -93,7 +93,9 @@ class WorkflowJobs:
             "allow_failure": node.may_fail or tolerated,
             "cache": self._caches(node) or None,
             "script": None if node.own_lines else list(node.lines),
-            "artifacts": Inline(paths=(*[RESULTS] * is_suite, *node.artifacts)) if node.artifacts else None,
+            "artifacts": Inline(paths=(RESULTS, *node.artifacts) if is_suite else node.artifacts)
+            if node.artifacts
+            else None,
         }
         image = f"$CI_LIB_REGISTRY/{node.image}" if node.is_built else node.image
         own = {
@@ -190,7 +192,7 @@ class WorkflowJobs:
 
 
 def _is_optional(node: Node) -> bool:
-    """Whether it has rules of its own. They may leave it out of a pipeline that a needing job is in."""
+    """Say whether the job has rules of its own. They may leave it out of a pipeline that a needing job is in."""
     return bool(node.condition) or (node.kind is not Kind.IMAGE and node.step.when != "success")
 
 

@@ -15,7 +15,7 @@ class Names:
         self._taken = {FIRST_STAGE, LAST_STAGE, BASE, BUILD, DIND, TEST}
 
     def take(self, *parts: str, hidden: bool = False) -> str:
-        wanted = "." * hidden + "/".join(slug(part, 100) for part in parts if part)
+        wanted = ("." if hidden else "") + "/".join(slug(part, 100) for part in parts if part)
         name = wanted
         while name in self._taken or len(name) > MAX_NAME:
             name = f"{wanted[: MAX_NAME - 9]}-{digest(name)}"

@@ -19,7 +19,7 @@ _WHEN = {"failure": "on_failure", "always": "always"}
 
 
 def triggered(when: Sequence[str], choosable_as: str = "") -> str:
-    """True in the pipelines that run a workflow."""
+    """Return an expression that is true in the pipelines that run a workflow."""
     triggers = " || ".join(_TRIGGERS[trigger] for trigger in when)
     if not choosable_as:
         return triggers
