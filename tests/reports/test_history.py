@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 import json
 import random
 import resource
@@ -200,3 +201,20 @@ def test_old_runs_go_in_the_order_in_which_they_came(kept, monkeypatch):
     for run in (200, 201, 202):
         add(kept, run, suite="other")
     assert runs(kept) == [200, 201, 202]
+
+
+@pytest.mark.parametrize(
+    ("attempts", "mark"),
+    [("F.", "~"), ("?.", "."), ("F?", "F"), ("Fs", "F"), ("s?", "s"), ("F~E", "~"), ("E?.", "~")],
+)
+def test_the_attempts_of_a_run_merge_to_one_mark_in_any_order(tmp_path, attempts, mark):
+    for number, attempt in enumerate(attempts):
+        job = Result("unit", Cell(""), run="1", started=number, marks={TEST: attempt})
+        history.update(None, tmp_path / str(number), [job], [])
+    later = Result("unit", Cell(""), run="2", started=9, marks={TEST: "."})
+    for order in itertools.permutations(range(len(attempts))):
+        merged = tmp_path / f"merged{order}"
+        for number in (*order, order[0]):
+            history.merge(tmp_path / str(number), merged)
+        history.update(None, merged, [later], [])
+        assert [job.marks for job in history.previous_results(merged, [later])] == [{TEST: mark}]
