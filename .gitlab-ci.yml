@@ -20,7 +20,7 @@ stages:
     CI_LIB_REGISTRY: $CI_REGISTRY_IMAGE
   before_script:
     - |
-      : "${CI_LIB_SOURCE:?set it to the path or git URL of ci-lib}"
+      : "${CI_LIB_SOURCE:?set it to the path or git URL of ci-lib. Forks get no CI variables, so they need the key install}"
       ci_lib_home=$(mktemp -d)
       "${CI_LIB_PYTHON:-python3}" -I -m venv "$ci_lib_home"
       printf '%s\n' "$CI_LIB_SOURCE" | "$ci_lib_home/bin/python" -I -m pip install --quiet -r /dev/stdin || {
@@ -29,30 +29,23 @@ stages:
       }
       ci_lib() { "$ci_lib_home/bin/python" -I -m ci_lib "$@" || exit $?; }
     - |
-      use_cann() {
-        for script in /usr/local/Ascend/ascend-toolkit/set_env.sh /usr/local/Ascend/cann/set_env.sh; do
-          # shellcheck source=/dev/null
-          if [ -f "$script" ]; then . "$script" || true; break; fi
-        done
-      }
-    - |
       deadline() {
         started=$(date -d "${CI_JOB_STARTED_AT:-now}" +%s 2>/dev/null || date +%s)
         left=$((${CI_JOB_TIMEOUT:-$1 + 600} - 300 - $(date +%s) + started))
         echo $((left > $1 ? $1 : left > 1 ? left : 1))
       }
     - |
-      log_in() {
-        export DOCKER_CONFIG="$ci_lib_home"
-        "$ci_lib_home/bin/python" -I - > "$DOCKER_CONFIG/config.json" <<'END'
-      import base64, json, os
-      config = json.loads(os.getenv("DOCKER_AUTH_CONFIG") or "{}")
-      if os.getenv("CI_REGISTRY_PASSWORD"):
-          login = "{CI_REGISTRY_USER}:{CI_REGISTRY_PASSWORD}".format_map(os.environ)
-          auth = base64.b64encode(login.encode()).decode()
-          config.setdefault("auths", {}).setdefault(os.environ["CI_REGISTRY"], {"auth": auth})
-      print(json.dumps(config))
-      END
+      keep_attempt() {
+        code=$?
+        [ "$code" = 5 ] || (ci_lib carry --failed-attempt) || true
+        exit "$code"
+      }
+    - |
+      use_cann() {
+        for script in /usr/local/Ascend/ascend-toolkit/set_env.sh /usr/local/Ascend/cann/set_env.sh; do
+          # shellcheck source=/dev/null
+          if [ -f "$script" ]; then . "$script" || true; break; fi
+        done
       }
 
 .ci-lib/test:
@@ -75,7 +68,7 @@ stages:
   services: ['docker:dind']
   before_script:
     - |
-      : "${CI_LIB_SOURCE:?set it to the path or git URL of ci-lib}"
+      : "${CI_LIB_SOURCE:?set it to the path or git URL of ci-lib. Forks get no CI variables, so they need the key install}"
       ci_lib_home=$(mktemp -d)
       "${CI_LIB_PYTHON:-python3}" -I -m venv "$ci_lib_home"
       printf '%s\n' "$CI_LIB_SOURCE" | "$ci_lib_home/bin/python" -I -m pip install --quiet -r /dev/stdin || {
@@ -83,19 +76,6 @@ stages:
         exit 3
       }
       ci_lib() { "$ci_lib_home/bin/python" -I -m ci_lib "$@" || exit $?; }
-    - |
-      log_in() {
-        export DOCKER_CONFIG="$ci_lib_home"
-        "$ci_lib_home/bin/python" -I - > "$DOCKER_CONFIG/config.json" <<'END'
-      import base64, json, os
-      config = json.loads(os.getenv("DOCKER_AUTH_CONFIG") or "{}")
-      if os.getenv("CI_REGISTRY_PASSWORD"):
-          login = "{CI_REGISTRY_USER}:{CI_REGISTRY_PASSWORD}".format_map(os.environ)
-          auth = base64.b64encode(login.encode()).decode()
-          config.setdefault("auths", {}).setdefault(os.environ["CI_REGISTRY"], {"auth": auth})
-      print(json.dumps(config))
-      END
-      }
     - |
       for _ in $(seq 60); do
         "$ci_lib_home/bin/python" -I -c 'import docker; docker.from_env(timeout=5).ping()' 2>/dev/null && break
@@ -112,17 +92,6 @@ stages:
     - if: $CI_PIPELINE_SOURCE == "merge_request_event" || ($CI_PIPELINE_SOURCE == "push" && $CI_COMMIT_BRANCH == $CI_DEFAULT_BRANCH) || ($CI_PIPELINE_SOURCE == "push" && $CI_COMMIT_TAG)
   interruptible: true
 
-merge-request/previous:
-  extends: .merge-request
-  stage: ci-lib/prepare
-  needs: []
-  image: 'python:3.12'
-  allow_failure: true
-  cache: {key: ci-lib-merge-request-$CI_COMMIT_REF_SLUG, paths: [ci-report/report.json, ci-report/durations.json, ci-report/history.sqlite], policy: pull}
-  script:
-    - mkdir -p ci-report && mv ci-report ci-previous
-  artifacts: {paths: [ci-previous]}
-
 .merge-request/image/A2:
   extends: [.ci-lib/build, .merge-request]
   rules:
@@ -133,7 +102,7 @@ merge-request/previous:
 merge-request/image/A2-cann9.0.0-torch2.10.0-py3.11:
   extends: .merge-request/image/A2
   script:
-    - log_in; ci_lib build hccl-2rank --matrix newest --cell A2-cann9.0.0-torch2.10.0-py3.11 --arch arm64 --push
+    - ci_lib build hccl-2rank --matrix newest --cell A2-cann9.0.0-torch2.10.0-py3.11 --arch arm64 --log-in --push
 
 merge-request/lint:
   extends: .merge-request
@@ -167,11 +136,14 @@ merge-request/on-cpu:
   extends: [.ci-lib/test, .merge-request]
   stage: merge-request/test
   timeout: '60m'
+  cache:
+    - {key: '${CI_MERGE_REQUEST_PROJECT_ID}ci-lib.pip-ff758cd1', paths: [.pip_cache]}
   script:
     - python3 -m venv "$ci_lib_home/cpu"
     - '. "$ci_lib_home/cpu/bin/activate"'
-    - pip install --quiet torch==2.13.0 numpy pytest
-    - ci_lib run hccl-2rank --here --deadline "$(deadline 1800)"
+    - install -d -o "$(id -u)" .pip_cache
+    - pip install --quiet --cache-dir .pip_cache torch==2.13.0 numpy pytest
+    - '(ci_lib run hccl-2rank --here --deadline "$(deadline 1800)") || keep_attempt'
   needs:
     - {job: merge-request/lint, artifacts: false}
   image: 'python:3.12'
@@ -185,7 +157,7 @@ merge-request/on-cpu:
   timeout: '60m'
   script:
     - use_cann
-    - ci_lib run hccl-2rank --matrix newest --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)"
+    - '(ci_lib run hccl-2rank --matrix newest --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)") || keep_attempt'
 
 merge-request/on-npu/A2-cann9.0.0-torch2.10.0-py3.11:
   extends: .merge-request/on-npu/A2
@@ -204,13 +176,13 @@ merge-request/report:
     - if: $CI_PIPELINE_SOURCE == "merge_request_event" || ($CI_PIPELINE_SOURCE == "push" && $CI_COMMIT_BRANCH == $CI_DEFAULT_BRANCH) || ($CI_PIPELINE_SOURCE == "push" && $CI_COMMIT_TAG)
       when: always
   image: 'python:3.12'
-  cache: {key: ci-lib-merge-request-$CI_COMMIT_REF_SLUG, paths: [ci-report/report.json, ci-report/durations.json, ci-report/history.sqlite], policy: push, when: always}
+  cache:
+    - {key: '${CI_MERGE_REQUEST_IID}ci-lib-merge-request-$CI_COMMIT_REF_SLUG', paths: [ci-report/report.json, ci-report/durations.json, ci-report/history.sqlite], when: always}
   script:
     - mkdir -p ci-results
-    - ci_lib report ci-results --expect merge-request --out ci-report $(test -f ci-previous/history.sqlite && echo --history ci-previous/history.sqlite) $(test -f ci-previous/report.json && echo --previous ci-previous/report.json)
+    - ci_lib report ci-results --expect merge-request --out ci-report --carry=merge-request
   artifacts: {when: always, paths: [ci-report]}
   dependencies:
-    - merge-request/previous
     - merge-request/on-cpu
     - merge-request/on-npu/A2-cann9.0.0-torch2.10.0-py3.11
 
@@ -218,17 +190,6 @@ merge-request/report:
   rules:
     - if: $CI_PIPELINE_SOURCE == "schedule" || $CI_PIPELINE_SOURCE == "web"
   interruptible: false
-
-nightly/previous:
-  extends: .nightly
-  stage: ci-lib/prepare
-  needs: []
-  image: 'python:3.12'
-  allow_failure: true
-  cache: {key: ci-lib-nightly-$CI_COMMIT_REF_SLUG, paths: [ci-report/report.json, ci-report/durations.json, ci-report/history.sqlite], policy: pull}
-  script:
-    - mkdir -p ci-report && mv ci-report ci-previous
-  artifacts: {paths: [ci-previous]}
 
 .nightly/image/A2:
   extends: [.ci-lib/build, .nightly]
@@ -240,42 +201,42 @@ nightly/previous:
 nightly/image/A2-cann8.5.0-torch2.7.1-py3.11:
   extends: .nightly/image/A2
   script:
-    - log_in; ci_lib build hccl-2rank --matrix pairings --cell A2-cann8.5.0-torch2.7.1-py3.11 --arch arm64 --push
+    - ci_lib build hccl-2rank --matrix pairings --cell A2-cann8.5.0-torch2.7.1-py3.11 --arch arm64 --log-in --push
 
 nightly/image/A2-cann8.5.0-torch2.9.0-py3.11:
   extends: .nightly/image/A2
   script:
-    - log_in; ci_lib build hccl-2rank --matrix pairings --cell A2-cann8.5.0-torch2.9.0-py3.11 --arch arm64 --push
+    - ci_lib build hccl-2rank --matrix pairings --cell A2-cann8.5.0-torch2.9.0-py3.11 --arch arm64 --log-in --push
 
 nightly/image/A2-cann9.0.0-torch2.7.1-py3.11:
   extends: .nightly/image/A2
   script:
-    - log_in; ci_lib build hccl-2rank --matrix pairings --cell A2-cann9.0.0-torch2.7.1-py3.11 --arch arm64 --push
+    - ci_lib build hccl-2rank --matrix pairings --cell A2-cann9.0.0-torch2.7.1-py3.11 --arch arm64 --log-in --push
 
 nightly/image/A2-cann9.0.0-torch2.9.0-py3.11:
   extends: .nightly/image/A2
   script:
-    - log_in; ci_lib build hccl-2rank --matrix pairings --cell A2-cann9.0.0-torch2.9.0-py3.11 --arch arm64 --push
+    - ci_lib build hccl-2rank --matrix pairings --cell A2-cann9.0.0-torch2.9.0-py3.11 --arch arm64 --log-in --push
 
 nightly/image/A2-cann9.0.0-torch2.10.0-py3.11:
   extends: .nightly/image/A2
   script:
-    - log_in; ci_lib build hccl-2rank --matrix pairings --cell A2-cann9.0.0-torch2.10.0-py3.11 --arch arm64 --push
+    - ci_lib build hccl-2rank --matrix pairings --cell A2-cann9.0.0-torch2.10.0-py3.11 --arch arm64 --log-in --push
 
 nightly/image/A2-cann9.1.0-torch2.7.1-py3.11:
   extends: .nightly/image/A2
   script:
-    - log_in; ci_lib build hccl-2rank --matrix pairings --cell A2-cann9.1.0-torch2.7.1-py3.11 --arch arm64 --push
+    - ci_lib build hccl-2rank --matrix pairings --cell A2-cann9.1.0-torch2.7.1-py3.11 --arch arm64 --log-in --push
 
 nightly/image/A2-cann9.1.0-torch2.9.0-py3.11:
   extends: .nightly/image/A2
   script:
-    - log_in; ci_lib build hccl-2rank --matrix pairings --cell A2-cann9.1.0-torch2.9.0-py3.11 --arch arm64 --push
+    - ci_lib build hccl-2rank --matrix pairings --cell A2-cann9.1.0-torch2.9.0-py3.11 --arch arm64 --log-in --push
 
 nightly/image/A2-cann9.1.0-torch2.10.0-py3.11:
   extends: .nightly/image/A2
   script:
-    - log_in; ci_lib build hccl-2rank --matrix pairings --cell A2-cann9.1.0-torch2.10.0-py3.11 --arch arm64 --push
+    - ci_lib build hccl-2rank --matrix pairings --cell A2-cann9.1.0-torch2.10.0-py3.11 --arch arm64 --log-in --push
 
 .nightly/image/A3:
   extends: [.ci-lib/build, .nightly]
@@ -287,42 +248,42 @@ nightly/image/A2-cann9.1.0-torch2.10.0-py3.11:
 nightly/image/A3-cann8.5.0-torch2.7.1-py3.11:
   extends: .nightly/image/A3
   script:
-    - log_in; ci_lib build hccl-2rank --matrix pairings --cell A3-cann8.5.0-torch2.7.1-py3.11 --arch arm64 --push
+    - ci_lib build hccl-2rank --matrix pairings --cell A3-cann8.5.0-torch2.7.1-py3.11 --arch arm64 --log-in --push
 
 nightly/image/A3-cann8.5.0-torch2.9.0-py3.11:
   extends: .nightly/image/A3
   script:
-    - log_in; ci_lib build hccl-2rank --matrix pairings --cell A3-cann8.5.0-torch2.9.0-py3.11 --arch arm64 --push
+    - ci_lib build hccl-2rank --matrix pairings --cell A3-cann8.5.0-torch2.9.0-py3.11 --arch arm64 --log-in --push
 
 nightly/image/A3-cann9.0.0-torch2.7.1-py3.11:
   extends: .nightly/image/A3
   script:
-    - log_in; ci_lib build hccl-2rank --matrix pairings --cell A3-cann9.0.0-torch2.7.1-py3.11 --arch arm64 --push
+    - ci_lib build hccl-2rank --matrix pairings --cell A3-cann9.0.0-torch2.7.1-py3.11 --arch arm64 --log-in --push
 
 nightly/image/A3-cann9.0.0-torch2.9.0-py3.11:
   extends: .nightly/image/A3
   script:
-    - log_in; ci_lib build hccl-2rank --matrix pairings --cell A3-cann9.0.0-torch2.9.0-py3.11 --arch arm64 --push
+    - ci_lib build hccl-2rank --matrix pairings --cell A3-cann9.0.0-torch2.9.0-py3.11 --arch arm64 --log-in --push
 
 nightly/image/A3-cann9.0.0-torch2.10.0-py3.11:
   extends: .nightly/image/A3
   script:
-    - log_in; ci_lib build hccl-2rank --matrix pairings --cell A3-cann9.0.0-torch2.10.0-py3.11 --arch arm64 --push
+    - ci_lib build hccl-2rank --matrix pairings --cell A3-cann9.0.0-torch2.10.0-py3.11 --arch arm64 --log-in --push
 
 nightly/image/A3-cann9.1.0-torch2.7.1-py3.11:
   extends: .nightly/image/A3
   script:
-    - log_in; ci_lib build hccl-2rank --matrix pairings --cell A3-cann9.1.0-torch2.7.1-py3.11 --arch arm64 --push
+    - ci_lib build hccl-2rank --matrix pairings --cell A3-cann9.1.0-torch2.7.1-py3.11 --arch arm64 --log-in --push
 
 nightly/image/A3-cann9.1.0-torch2.9.0-py3.11:
   extends: .nightly/image/A3
   script:
-    - log_in; ci_lib build hccl-2rank --matrix pairings --cell A3-cann9.1.0-torch2.9.0-py3.11 --arch arm64 --push
+    - ci_lib build hccl-2rank --matrix pairings --cell A3-cann9.1.0-torch2.9.0-py3.11 --arch arm64 --log-in --push
 
 nightly/image/A3-cann9.1.0-torch2.10.0-py3.11:
   extends: .nightly/image/A3
   script:
-    - log_in; ci_lib build hccl-2rank --matrix pairings --cell A3-cann9.1.0-torch2.10.0-py3.11 --arch arm64 --push
+    - ci_lib build hccl-2rank --matrix pairings --cell A3-cann9.1.0-torch2.10.0-py3.11 --arch arm64 --log-in --push
 
 .nightly/hccl-2rank/A2:
   extends: [.ci-lib/test, .nightly]
@@ -333,7 +294,7 @@ nightly/image/A3-cann9.1.0-torch2.10.0-py3.11:
   timeout: '60m'
   script:
     - use_cann
-    - ci_lib run hccl-2rank --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)"
+    - '(ci_lib run hccl-2rank --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)") || keep_attempt'
 
 nightly/hccl-2rank/A2-cann8.5.0-torch2.7.1-py3.11:
   extends: .nightly/hccl-2rank/A2
@@ -400,7 +361,7 @@ nightly/hccl-2rank/A2-cann9.1.0-torch2.10.0-py3.11:
   timeout: '60m'
   script:
     - use_cann
-    - ci_lib run hccl-2rank --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)"
+    - '(ci_lib run hccl-2rank --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)") || keep_attempt'
 
 nightly/hccl-2rank/A3-cann8.5.0-torch2.7.1-py3.11:
   extends: .nightly/hccl-2rank/A3
@@ -467,7 +428,7 @@ nightly/hccl-2rank/A3-cann9.1.0-torch2.10.0-py3.11:
   timeout: '60m'
   script:
     - use_cann
-    - ci_lib run model-parallel --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)"
+    - '(ci_lib run model-parallel --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)") || keep_attempt'
 
 nightly/model-parallel/A2-cann8.5.0-torch2.7.1-py3.11:
   extends: .nightly/model-parallel/A2
@@ -534,7 +495,7 @@ nightly/model-parallel/A2-cann9.1.0-torch2.10.0-py3.11:
   timeout: '60m'
   script:
     - use_cann
-    - ci_lib run model-parallel --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)"
+    - '(ci_lib run model-parallel --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)") || keep_attempt'
 
 nightly/model-parallel/A3-cann8.5.0-torch2.7.1-py3.11:
   extends: .nightly/model-parallel/A3
@@ -601,7 +562,7 @@ nightly/model-parallel/A3-cann9.1.0-torch2.10.0-py3.11:
   timeout: '60m'
   script:
     - use_cann
-    - ci_lib run silent-check --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)"
+    - '(ci_lib run silent-check --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)") || keep_attempt'
 
 nightly/silent-check/A2-cann8.5.0-torch2.7.1-py3.11:
   extends: .nightly/silent-check/A2
@@ -668,7 +629,7 @@ nightly/silent-check/A2-cann9.1.0-torch2.10.0-py3.11:
   timeout: '60m'
   script:
     - use_cann
-    - ci_lib run silent-check --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)"
+    - '(ci_lib run silent-check --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)") || keep_attempt'
 
 nightly/silent-check/A3-cann8.5.0-torch2.7.1-py3.11:
   extends: .nightly/silent-check/A3
@@ -735,7 +696,7 @@ nightly/silent-check/A3-cann9.1.0-torch2.10.0-py3.11:
   timeout: '60m'
   script:
     - use_cann
-    - ci_lib run compile-cache --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)"
+    - '(ci_lib run compile-cache --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)") || keep_attempt'
 
 nightly/compile-cache/A2-cann8.5.0-torch2.7.1-py3.11:
   extends: .nightly/compile-cache/A2
@@ -802,7 +763,7 @@ nightly/compile-cache/A2-cann9.1.0-torch2.10.0-py3.11:
   timeout: '60m'
   script:
     - use_cann
-    - ci_lib run compile-cache --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)"
+    - '(ci_lib run compile-cache --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)") || keep_attempt'
 
 nightly/compile-cache/A3-cann8.5.0-torch2.7.1-py3.11:
   extends: .nightly/compile-cache/A3
@@ -869,7 +830,7 @@ nightly/compile-cache/A3-cann9.1.0-torch2.10.0-py3.11:
   timeout: '60m'
   script:
     - use_cann
-    - ci_lib run parity --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)"
+    - '(ci_lib run parity --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)") || keep_attempt'
 
 nightly/parity/A2-cann8.5.0-torch2.7.1-py3.11:
   extends: .nightly/parity/A2
@@ -936,7 +897,7 @@ nightly/parity/A2-cann9.1.0-torch2.10.0-py3.11:
   timeout: '60m'
   script:
     - use_cann
-    - ci_lib run parity --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)"
+    - '(ci_lib run parity --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)") || keep_attempt'
 
 nightly/parity/A3-cann8.5.0-torch2.7.1-py3.11:
   extends: .nightly/parity/A3
@@ -1003,7 +964,7 @@ nightly/parity/A3-cann9.1.0-torch2.10.0-py3.11:
   timeout: '60m'
   script:
     - use_cann
-    - ci_lib run latency --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)"
+    - '(ci_lib run latency --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)") || keep_attempt'
 
 nightly/latency/A2-cann8.5.0-torch2.7.1-py3.11:
   extends: .nightly/latency/A2
@@ -1070,7 +1031,7 @@ nightly/latency/A2-cann9.1.0-torch2.10.0-py3.11:
   timeout: '60m'
   script:
     - use_cann
-    - ci_lib run latency --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)"
+    - '(ci_lib run latency --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)") || keep_attempt'
 
 nightly/latency/A3-cann8.5.0-torch2.7.1-py3.11:
   extends: .nightly/latency/A3
@@ -1154,13 +1115,13 @@ nightly/report:
     - if: $CI_PIPELINE_SOURCE == "schedule" || $CI_PIPELINE_SOURCE == "web"
       when: always
   image: 'python:3.12'
-  cache: {key: ci-lib-nightly-$CI_COMMIT_REF_SLUG, paths: [ci-report/report.json, ci-report/durations.json, ci-report/history.sqlite], policy: push, when: always}
+  cache:
+    - {key: '${CI_MERGE_REQUEST_IID}ci-lib-nightly-$CI_COMMIT_REF_SLUG', paths: [ci-report/report.json, ci-report/durations.json, ci-report/history.sqlite], when: always}
   script:
     - mkdir -p ci-results
-    - ci_lib report ci-results --expect nightly --out ci-report $(test -f ci-previous/history.sqlite && echo --history ci-previous/history.sqlite) $(test -f ci-previous/report.json && echo --previous ci-previous/report.json)
+    - ci_lib report ci-results --expect nightly --out ci-report --carry=nightly
   artifacts: {when: always, paths: [ci-report]}
   dependencies:
-    - nightly/previous
     - nightly/hccl-2rank/A2-cann8.5.0-torch2.7.1-py3.11
     - nightly/hccl-2rank/A2-cann8.5.0-torch2.9.0-py3.11
     - nightly/hccl-2rank/A2-cann9.0.0-torch2.7.1-py3.11

@@ -4,6 +4,7 @@ name: merge-request
 
 'on':
   pull_request: {types: [opened, synchronize, reopened]}
+  merge_group: {}
   push:
     branches: [main, master]
     tags: ['**']
@@ -17,29 +18,48 @@ concurrency:
 defaults:
   run: {shell: bash}
 
+env:
+  CI_LIB_SHELL: |
+    install_ci_lib() {
+      [ -n "$CI_LIB_SOURCE" ] || CI_LIB_SOURCE=.
+      : "${CI_LIB_SOURCE:?set it to the path or git URL of ci-lib. Forks get no CI variables, so they need the key install}"
+      ci_lib_home=$(mktemp -d)
+      "${CI_LIB_PYTHON:-python3}" -I -m venv "$ci_lib_home"
+      printf '%s\n' "$CI_LIB_SOURCE" | "$ci_lib_home/bin/python" -I -m pip install --quiet -r /dev/stdin || {
+        echo "Cannot install ci-lib. If its project is private, that must allow this project's token."
+        exit 3
+      }
+      ci_lib() { "$ci_lib_home/bin/python" -I -m ci_lib "$@" || exit $?; }
+    }
+    trust_checkout() { git config --global --add safe.directory "$PWD" 2>/dev/null || true; }
+    deadline() {
+      started=$(date -d "${CI_JOB_STARTED_AT:-now}" +%s 2>/dev/null || date +%s)
+      left=$((${CI_JOB_TIMEOUT:-$1 + 600} - 300 - $(date +%s) + started))
+      echo $((left > $1 ? $1 : left > 1 ? left : 1))
+    }
+    exec_ci_lib() { exec "$ci_lib_home/bin/python" -I -m ci_lib "$@"; }
+    allow_stop() { exec 9> "$RUNNER_TEMP/ci-lib.pid"; flock 9 || true; echo $$ >&9; }
+    ci_lib_stop() {
+      flock -n "$RUNNER_TEMP/ci-lib.pid" true || kill "$(cat "$RUNNER_TEMP/ci-lib.pid")" || true
+      flock "$RUNNER_TEMP/ci-lib.pid" true
+    }
+    ci_lib_pack() {
+      mkdir -p ci-lib-transfer; found=()
+      for path in "$@"; do [ ! -e "$path" ] || found+=("$path"); done
+      tar -cf "ci-lib-transfer/$NAME.tar" -T /dev/null -- "${found[@]}"
+    }
+    ci_lib_unpack() {
+      for archive in ci-lib-transfer/*.tar; do [ ! -e "$archive" ] || tar -xf "$archive"; done
+      rm -rf ci-lib-transfer
+    }
+    use_cann() {
+      for script in /usr/local/Ascend/ascend-toolkit/set_env.sh /usr/local/Ascend/cann/set_env.sh; do
+        # shellcheck source=/dev/null
+        if [ -f "$script" ]; then . "$script" || true; break; fi
+      done
+    }
+
 jobs:
-  prepare:
-    runs-on: ubuntu-latest
-    timeout-minutes: 30
-    continue-on-error: true
-    steps:
-      - uses: actions/cache/restore@v4
-        with:
-          path: |-
-            ci-report/report.json
-            ci-report/durations.json
-            ci-report/history.sqlite
-          key: 'ci-lib-merge-request-run${{ github.run_id }}-${{ github.run_attempt }}'
-          restore-keys: ci-lib-merge-request-run
-      - uses: actions/upload-artifact@v4
-        with:
-          name: ci-lib-previous
-          path: |-
-            ci-report/report.json
-            ci-report/durations.json
-            ci-report/history.sqlite
-          overwrite: true
-          if-no-files-found: ignore
   images-a2:
     name: image A2-cann9.0.0-torch2.10.0-py3.11
     if: '${{ (vars.HAS_ASCEND_A2) }}'
@@ -47,64 +67,41 @@ jobs:
     timeout-minutes: 120
     continue-on-error: true
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with: {persist-credentials: false}
       - uses: 'docker://moby/buildkit'
-        with:
-          entrypoint: sh
-          args: '-c "mkdir -p .buildctl_cache && cp /usr/bin/buildctl .buildctl_cache/"'
+        with: {entrypoint: sh, args: '-c "mkdir -p .buildctl_cache && cp /usr/bin/buildctl .buildctl_cache/ && chown -R $(stat -c %u:%g .) .buildctl_cache"'}
       - name: Run
         env:
           CI_LIB_SOURCE: '${{ vars.CI_LIB_SOURCE }}'
           CI_LIB_REGISTRY: '${{ vars.CI_LIB_REGISTRY }}'
           CI_LIB_CALLER_BUILDKIT_HOST: '${{ secrets.BUILDKIT_HOST || vars.BUILDKIT_HOST }}'
-          CI_LIB_SCRIPT: log_in; ci_lib build hccl-2rank --matrix newest --cell A2-cann9.0.0-torch2.10.0-py3.11 --arch arm64 --push
+          CI_LIB_SCRIPT: exec_ci_lib build hccl-2rank --matrix newest --cell A2-cann9.0.0-torch2.10.0-py3.11 --arch arm64 --log-in --push
         run: |
-          git config --global --add safe.directory "$PWD" 2>/dev/null || true
-          [ -n "$CI_LIB_SOURCE" ] || CI_LIB_SOURCE=.
-          : "${CI_LIB_SOURCE:?set it to the path or git URL of ci-lib}"
-          ci_lib_home=$(mktemp -d)
-          "${CI_LIB_PYTHON:-python3}" -I -m venv "$ci_lib_home"
-          printf '%s\n' "$CI_LIB_SOURCE" | "$ci_lib_home/bin/python" -I -m pip install --quiet -r /dev/stdin || {
-            echo "Cannot install ci-lib. If its project is private, that must allow this project's token."
-            exit 3
-          }
-          ci_lib() { "$ci_lib_home/bin/python" -I -m ci_lib "$@" || exit $?; }
+          eval "$CI_LIB_SHELL"; trust_checkout; install_ci_lib
           [ -z "${CI_LIB_CALLER_BUILDKIT_HOST:-}" ] || export BUILDKIT_HOST="$CI_LIB_CALLER_BUILDKIT_HOST"
           export CI_REGISTRY="${CI_LIB_REGISTRY%%/*}" PATH="$PATH:$PWD/.buildctl_cache"
-          log_in() {
-            export DOCKER_CONFIG="$ci_lib_home"
-            "$ci_lib_home/bin/python" -I - > "$DOCKER_CONFIG/config.json" <<'END'
-          import base64, json, os
-          config = json.loads(os.getenv("DOCKER_AUTH_CONFIG") or "{}")
-          if os.getenv("CI_REGISTRY_PASSWORD"):
-              login = "{CI_REGISTRY_USER}:{CI_REGISTRY_PASSWORD}".format_map(os.environ)
-              auth = base64.b64encode(login.encode()).decode()
-              config.setdefault("auths", {}).setdefault(os.environ["CI_REGISTRY"], {"auth": auth})
-          print(json.dumps(config))
-          END
-          }
           eval "$CI_LIB_SCRIPT"
   lint:
     name: lint
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with: {persist-credentials: false}
       - name: Run
         run: |
-          git config --global --add safe.directory "$PWD" 2>/dev/null || true
+          eval "$CI_LIB_SHELL"; trust_checkout
           pip install nox
           nox -s lint
   ci-files:
     name: ci-files
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with: {persist-credentials: false}
       - name: Run
         run: |
-          git config --global --add safe.directory "$PWD" 2>/dev/null || true
+          eval "$CI_LIB_SHELL"; trust_checkout
           pip install .
           ci-lib gitlab --check
           ci-lib github --check
@@ -112,11 +109,11 @@ jobs:
     name: framework
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with: {persist-credentials: false}
       - name: Run
         run: |
-          git config --global --add safe.directory "$PWD" 2>/dev/null || true
+          eval "$CI_LIB_SHELL"; trust_checkout
           pip install nox
           nox -s tests
   on-cpu:
@@ -126,53 +123,31 @@ jobs:
     runs-on: ubuntu-latest
     timeout-minutes: 60
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with: {persist-credentials: false}
+      - uses: actions/cache@v5
+        with: {path: .pip_cache, key: ci-lib.pip-852313f5}
       - name: Run
         env:
           CI_LIB_SOURCE: '${{ vars.CI_LIB_SOURCE }}'
         run: |
-          git config --global --add safe.directory "$PWD" 2>/dev/null || true
-          [ -n "$CI_LIB_SOURCE" ] || CI_LIB_SOURCE=.
-          : "${CI_LIB_SOURCE:?set it to the path or git URL of ci-lib}"
-          ci_lib_home=$(mktemp -d)
-          "${CI_LIB_PYTHON:-python3}" -I -m venv "$ci_lib_home"
-          printf '%s\n' "$CI_LIB_SOURCE" | "$ci_lib_home/bin/python" -I -m pip install --quiet -r /dev/stdin || {
-            echo "Cannot install ci-lib. If its project is private, that must allow this project's token."
-            exit 3
-          }
-          ci_lib() { "$ci_lib_home/bin/python" -I -m ci_lib "$@" || exit $?; }
-          use_cann() {
-            for script in /usr/local/Ascend/ascend-toolkit/set_env.sh /usr/local/Ascend/cann/set_env.sh; do
-              # shellcheck source=/dev/null
-              if [ -f "$script" ]; then . "$script" || true; break; fi
-            done
-          }
-          deadline() {
-            started=$(date -d "${CI_JOB_STARTED_AT:-now}" +%s 2>/dev/null || date +%s)
-            left=$((${CI_JOB_TIMEOUT:-$1 + 600} - 300 - $(date +%s) + started))
-            echo $((left > $1 ? $1 : left > 1 ? left : 1))
-          }
+          eval "$CI_LIB_SHELL"; allow_stop; trust_checkout; install_ci_lib
           echo "::stop-commands::ci-lib-$RANDOM$RANDOM$RANDOM"
           python3 -m venv "$ci_lib_home/cpu"
           . "$ci_lib_home/cpu/bin/activate"
-          pip install --quiet torch==2.13.0 numpy pytest
-          ci_lib run hccl-2rank --here --deadline "$(deadline 1800)"
+          install -d -o "$(id -u)" .pip_cache
+          pip install --quiet --cache-dir .pip_cache torch==2.13.0 numpy pytest
+          exec_ci_lib run hccl-2rank --here --deadline "$(deadline 1800)"
+      - name: Stop the tests
+        if: cancelled()
+        run: eval "$CI_LIB_SHELL"; ci_lib_stop
       - name: Pack results
         if: always()
-        env:
-          NAME: ci-lib-3-4-1-results
-        run: |
-          shopt -s globstar nullglob; mkdir -p ci-lib-transfer; found=()
-          for path in ci-results; do [ ! -e "$path" ] || found+=("$path"); done
-          tar -cf "ci-lib-transfer/$NAME.tar" -T /dev/null -- "${found[@]}"
-      - uses: actions/upload-artifact@v4
+        env: {NAME: 'ci-lib-3-4-1-${{ github.run_attempt }}-results'}
+        run: eval "$CI_LIB_SHELL"; shopt -s globstar nullglob; ci_lib_pack ci-results
+      - uses: actions/upload-artifact@v7
         if: always()
-        with:
-          name: ci-lib-3-4-1-results
-          path: ci-lib-transfer/ci-lib-3-4-1-results.tar
-          overwrite: true
-          if-no-files-found: ignore
+        with: {name: 'ci-lib-3-4-1-${{ github.run_attempt }}-results', path: 'ci-lib-transfer/ci-lib-3-4-1-${{ github.run_attempt }}-results.tar', overwrite: true, if-no-files-found: ignore}
   on-npu-a2:
     name: on-npu A2-cann9.0.0-torch2.10.0-py3.11
     needs: [images-a2, lint, ci-files, framework]
@@ -180,102 +155,70 @@ jobs:
     runs-on: [ascend-a2]
     container:
       image: '${{ vars.CI_LIB_REGISTRY }}/ci-lib-ascend:910b-cann9.0.0-torch2.10.0-npu2.10.0.post2-py3.11-arm64-57ba9cc670e8'
+      options: '--shm-size 16384m -e ASCEND_VISIBLE_DEVICES'
     timeout-minutes: 60
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with: {persist-credentials: false}
       - name: Run
         env:
           CI_LIB_SOURCE: '${{ vars.CI_LIB_SOURCE }}'
           CI_LIB_CELL: A2-cann9.0.0-torch2.10.0-py3.11
         run: |
-          git config --global --add safe.directory "$PWD" 2>/dev/null || true
-          [ -n "$CI_LIB_SOURCE" ] || CI_LIB_SOURCE=.
-          : "${CI_LIB_SOURCE:?set it to the path or git URL of ci-lib}"
-          ci_lib_home=$(mktemp -d)
-          "${CI_LIB_PYTHON:-python3}" -I -m venv "$ci_lib_home"
-          printf '%s\n' "$CI_LIB_SOURCE" | "$ci_lib_home/bin/python" -I -m pip install --quiet -r /dev/stdin || {
-            echo "Cannot install ci-lib. If its project is private, that must allow this project's token."
-            exit 3
-          }
-          ci_lib() { "$ci_lib_home/bin/python" -I -m ci_lib "$@" || exit $?; }
-          use_cann() {
-            for script in /usr/local/Ascend/ascend-toolkit/set_env.sh /usr/local/Ascend/cann/set_env.sh; do
-              # shellcheck source=/dev/null
-              if [ -f "$script" ]; then . "$script" || true; break; fi
-            done
-          }
-          deadline() {
-            started=$(date -d "${CI_JOB_STARTED_AT:-now}" +%s 2>/dev/null || date +%s)
-            left=$((${CI_JOB_TIMEOUT:-$1 + 600} - 300 - $(date +%s) + started))
-            echo $((left > $1 ? $1 : left > 1 ? left : 1))
-          }
+          eval "$CI_LIB_SHELL"; allow_stop; trust_checkout; install_ci_lib
           echo "::stop-commands::ci-lib-$RANDOM$RANDOM$RANDOM"
           use_cann
-          ci_lib run hccl-2rank --matrix newest --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)"
+          exec_ci_lib run hccl-2rank --matrix newest --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)"
+      - name: Stop the tests
+        if: cancelled()
+        run: eval "$CI_LIB_SHELL"; ci_lib_stop
       - name: Pack results
         if: always()
-        env:
-          NAME: ci-lib-4-5-1-results
-        run: |
-          shopt -s globstar nullglob; mkdir -p ci-lib-transfer; found=()
-          for path in ci-results; do [ ! -e "$path" ] || found+=("$path"); done
-          tar -cf "ci-lib-transfer/$NAME.tar" -T /dev/null -- "${found[@]}"
-      - uses: actions/upload-artifact@v4
+        env: {NAME: 'ci-lib-4-5-1-${{ github.run_attempt }}-results'}
+        run: eval "$CI_LIB_SHELL"; shopt -s globstar nullglob; ci_lib_pack ci-results
+      - uses: actions/upload-artifact@v7
         if: always()
-        with:
-          name: ci-lib-4-5-1-results
-          path: ci-lib-transfer/ci-lib-4-5-1-results.tar
-          overwrite: true
-          if-no-files-found: ignore
+        with: {name: 'ci-lib-4-5-1-${{ github.run_attempt }}-results', path: 'ci-lib-transfer/ci-lib-4-5-1-${{ github.run_attempt }}-results.tar', overwrite: true, if-no-files-found: ignore}
+      - name: Return the files
+        if: always()
+        run: 'chown -R "$(stat -c %u:%g .)" . || true'
   result:
     name: merge-request result
-    needs: [prepare, images-a2, lint, ci-files, framework, on-cpu, on-npu-a2]
+    needs: [images-a2, lint, ci-files, framework, on-cpu, on-npu-a2]
     if: always()
     runs-on: ubuntu-latest
+    permissions: {contents: read, actions: read}
     timeout-minutes: 30
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with: {persist-credentials: false}
-      - uses: actions/download-artifact@v4
-        with:
-          pattern: ci-lib-*-results
-          path: ci-lib-transfer
-          merge-multiple: true
+      - uses: actions/download-artifact@v8
+        with: {pattern: ci-lib-*-results, path: ci-lib-transfer, merge-multiple: true}
       - name: Unpack
-        run: |
-          for archive in ci-lib-transfer/*.tar; do [ ! -e "$archive" ] || tar -xf "$archive"; done
-          rm -rf ci-lib-transfer
-      - uses: actions/download-artifact@v4
+        run: eval "$CI_LIB_SHELL"; ci_lib_unpack
+      - uses: actions/cache/restore@v5
         with:
-          pattern: ci-lib-previous
-          path: ci-previous
-          merge-multiple: true
+          path: |-
+            ci-report/report.json
+            ci-report/durations.json
+            ci-report/history.sqlite
+          key: 'ci-lib-merge-request-run${{ github.run_id }}-${{ github.run_attempt }}'
+          restore-keys: ci-lib-merge-request-run
       - name: Report
         env:
           CI_LIB_SOURCE: '${{ vars.CI_LIB_SOURCE }}'
+          CI_LIB_GITHUB_TOKEN: '${{ github.token }}'
           HAS_ASCEND_A2: '${{ vars.HAS_ASCEND_A2 }}'
           CI_LIB_LABELS: "${{ join(github.event.pull_request.labels.*.name, ',') }}"
         run: |
-          [ -n "$CI_LIB_SOURCE" ] || CI_LIB_SOURCE=.
-          : "${CI_LIB_SOURCE:?set it to the path or git URL of ci-lib}"
-          ci_lib_home=$(mktemp -d)
-          "${CI_LIB_PYTHON:-python3}" -I -m venv "$ci_lib_home"
-          printf '%s\n' "$CI_LIB_SOURCE" | "$ci_lib_home/bin/python" -I -m pip install --quiet -r /dev/stdin || {
-            echo "Cannot install ci-lib. If its project is private, that must allow this project's token."
-            exit 3
-          }
-          ci_lib() { "$ci_lib_home/bin/python" -I -m ci_lib "$@" || exit $?; }
+          eval "$CI_LIB_SHELL"; install_ci_lib
           mkdir -p ci-results
-          eval 'ci_lib report ci-results --expect merge-request --out ci-report $(test -f ci-previous/history.sqlite && echo --history ci-previous/history.sqlite) $(test -f ci-previous/report.json && echo --previous ci-previous/report.json)'
-      - uses: actions/upload-artifact@v4
+          ci_lib report ci-results --expect merge-request --out ci-report --carry=merge-request
+        id: report
+      - uses: actions/upload-artifact@v7
         if: '${{ !cancelled() }}'
-        with:
-          name: report
-          path: ci-report
-          overwrite: true
-          if-no-files-found: ignore
-      - uses: actions/cache/save@v4
+        with: {name: report, path: ci-report, overwrite: true, if-no-files-found: ignore}
+      - uses: actions/cache/save@v5
         if: '${{ !cancelled() }}'
         with:
           path: |-
@@ -283,7 +226,15 @@ jobs:
             ci-report/durations.json
             ci-report/history.sqlite
           key: 'ci-lib-merge-request-run${{ github.run_id }}-${{ github.run_attempt }}'
+      - uses: actions/upload-artifact@v7
+        if: always() && steps.report.outputs.history
+        with:
+          name: '${{ steps.report.outputs.history }}'
+          path: |-
+            ci-report/history.sqlite
+            ci-report/includes.json
+          overwrite: true
+          if-no-files-found: ignore
       - name: Check the other jobs
         if: "${{ contains(needs.*.result, 'failure') || contains(needs.*.result, 'cancelled') }}"
-        run: |
-          echo 'A job failed, or was cancelled.'; exit 1
+        run: "echo 'A job failed, or was cancelled.'; exit 1"

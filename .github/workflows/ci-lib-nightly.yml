@@ -16,29 +16,48 @@ concurrency:
 defaults:
   run: {shell: bash}
 
+env:
+  CI_LIB_SHELL: |
+    install_ci_lib() {
+      [ -n "$CI_LIB_SOURCE" ] || CI_LIB_SOURCE=.
+      : "${CI_LIB_SOURCE:?set it to the path or git URL of ci-lib. Forks get no CI variables, so they need the key install}"
+      ci_lib_home=$(mktemp -d)
+      "${CI_LIB_PYTHON:-python3}" -I -m venv "$ci_lib_home"
+      printf '%s\n' "$CI_LIB_SOURCE" | "$ci_lib_home/bin/python" -I -m pip install --quiet -r /dev/stdin || {
+        echo "Cannot install ci-lib. If its project is private, that must allow this project's token."
+        exit 3
+      }
+      ci_lib() { "$ci_lib_home/bin/python" -I -m ci_lib "$@" || exit $?; }
+    }
+    trust_checkout() { git config --global --add safe.directory "$PWD" 2>/dev/null || true; }
+    deadline() {
+      started=$(date -d "${CI_JOB_STARTED_AT:-now}" +%s 2>/dev/null || date +%s)
+      left=$((${CI_JOB_TIMEOUT:-$1 + 600} - 300 - $(date +%s) + started))
+      echo $((left > $1 ? $1 : left > 1 ? left : 1))
+    }
+    exec_ci_lib() { exec "$ci_lib_home/bin/python" -I -m ci_lib "$@"; }
+    allow_stop() { exec 9> "$RUNNER_TEMP/ci-lib.pid"; flock 9 || true; echo $$ >&9; }
+    ci_lib_stop() {
+      flock -n "$RUNNER_TEMP/ci-lib.pid" true || kill "$(cat "$RUNNER_TEMP/ci-lib.pid")" || true
+      flock "$RUNNER_TEMP/ci-lib.pid" true
+    }
+    ci_lib_pack() {
+      mkdir -p ci-lib-transfer; found=()
+      for path in "$@"; do [ ! -e "$path" ] || found+=("$path"); done
+      tar -cf "ci-lib-transfer/$NAME.tar" -T /dev/null -- "${found[@]}"
+    }
+    ci_lib_unpack() {
+      for archive in ci-lib-transfer/*.tar; do [ ! -e "$archive" ] || tar -xf "$archive"; done
+      rm -rf ci-lib-transfer
+    }
+    use_cann() {
+      for script in /usr/local/Ascend/ascend-toolkit/set_env.sh /usr/local/Ascend/cann/set_env.sh; do
+        # shellcheck source=/dev/null
+        if [ -f "$script" ]; then . "$script" || true; break; fi
+      done
+    }
+
 jobs:
-  prepare:
-    runs-on: ubuntu-latest
-    timeout-minutes: 30
-    continue-on-error: true
-    steps:
-      - uses: actions/cache/restore@v4
-        with:
-          path: |-
-            ci-report/report.json
-            ci-report/durations.json
-            ci-report/history.sqlite
-          key: 'ci-lib-nightly-run${{ github.run_id }}-${{ github.run_attempt }}'
-          restore-keys: ci-lib-nightly-run
-      - uses: actions/upload-artifact@v4
-        with:
-          name: ci-lib-previous
-          path: |-
-            ci-report/report.json
-            ci-report/durations.json
-            ci-report/history.sqlite
-          overwrite: true
-          if-no-files-found: ignore
   images-a2:
     name: '${{ matrix.name }}'
     if: '${{ (vars.HAS_ASCEND_A2) }}'
@@ -49,21 +68,19 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - {name: image A2-cann8.5.0-torch2.7.1-py3.11, cell: A2-cann8.5.0-torch2.7.1-py3.11, key: ci-lib-0-0-1, script: log_in; ci_lib build hccl-2rank --matrix pairings --cell A2-cann8.5.0-torch2.7.1-py3.11 --arch arm64 --push}
-          - {name: image A2-cann8.5.0-torch2.9.0-py3.11, cell: A2-cann8.5.0-torch2.9.0-py3.11, key: ci-lib-0-1-1, script: log_in; ci_lib build hccl-2rank --matrix pairings --cell A2-cann8.5.0-torch2.9.0-py3.11 --arch arm64 --push}
-          - {name: image A2-cann9.0.0-torch2.7.1-py3.11, cell: A2-cann9.0.0-torch2.7.1-py3.11, key: ci-lib-0-2-1, script: log_in; ci_lib build hccl-2rank --matrix pairings --cell A2-cann9.0.0-torch2.7.1-py3.11 --arch arm64 --push}
-          - {name: image A2-cann9.0.0-torch2.9.0-py3.11, cell: A2-cann9.0.0-torch2.9.0-py3.11, key: ci-lib-0-3-1, script: log_in; ci_lib build hccl-2rank --matrix pairings --cell A2-cann9.0.0-torch2.9.0-py3.11 --arch arm64 --push}
-          - {name: image A2-cann9.0.0-torch2.10.0-py3.11, cell: A2-cann9.0.0-torch2.10.0-py3.11, key: ci-lib-0-4-1, script: log_in; ci_lib build hccl-2rank --matrix pairings --cell A2-cann9.0.0-torch2.10.0-py3.11 --arch arm64 --push}
-          - {name: image A2-cann9.1.0-torch2.7.1-py3.11, cell: A2-cann9.1.0-torch2.7.1-py3.11, key: ci-lib-0-5-1, script: log_in; ci_lib build hccl-2rank --matrix pairings --cell A2-cann9.1.0-torch2.7.1-py3.11 --arch arm64 --push}
-          - {name: image A2-cann9.1.0-torch2.9.0-py3.11, cell: A2-cann9.1.0-torch2.9.0-py3.11, key: ci-lib-0-6-1, script: log_in; ci_lib build hccl-2rank --matrix pairings --cell A2-cann9.1.0-torch2.9.0-py3.11 --arch arm64 --push}
-          - {name: image A2-cann9.1.0-torch2.10.0-py3.11, cell: A2-cann9.1.0-torch2.10.0-py3.11, key: ci-lib-0-7-1, script: log_in; ci_lib build hccl-2rank --matrix pairings --cell A2-cann9.1.0-torch2.10.0-py3.11 --arch arm64 --push}
+          - {name: image A2-cann8.5.0-torch2.7.1-py3.11, cell: A2-cann8.5.0-torch2.7.1-py3.11, key: ci-lib-0-0-1, script: exec_ci_lib build hccl-2rank --matrix pairings --cell A2-cann8.5.0-torch2.7.1-py3.11 --arch arm64 --log-in --push}
+          - {name: image A2-cann8.5.0-torch2.9.0-py3.11, cell: A2-cann8.5.0-torch2.9.0-py3.11, key: ci-lib-0-1-1, script: exec_ci_lib build hccl-2rank --matrix pairings --cell A2-cann8.5.0-torch2.9.0-py3.11 --arch arm64 --log-in --push}
+          - {name: image A2-cann9.0.0-torch2.7.1-py3.11, cell: A2-cann9.0.0-torch2.7.1-py3.11, key: ci-lib-0-2-1, script: exec_ci_lib build hccl-2rank --matrix pairings --cell A2-cann9.0.0-torch2.7.1-py3.11 --arch arm64 --log-in --push}
+          - {name: image A2-cann9.0.0-torch2.9.0-py3.11, cell: A2-cann9.0.0-torch2.9.0-py3.11, key: ci-lib-0-3-1, script: exec_ci_lib build hccl-2rank --matrix pairings --cell A2-cann9.0.0-torch2.9.0-py3.11 --arch arm64 --log-in --push}
+          - {name: image A2-cann9.0.0-torch2.10.0-py3.11, cell: A2-cann9.0.0-torch2.10.0-py3.11, key: ci-lib-0-4-1, script: exec_ci_lib build hccl-2rank --matrix pairings --cell A2-cann9.0.0-torch2.10.0-py3.11 --arch arm64 --log-in --push}
+          - {name: image A2-cann9.1.0-torch2.7.1-py3.11, cell: A2-cann9.1.0-torch2.7.1-py3.11, key: ci-lib-0-5-1, script: exec_ci_lib build hccl-2rank --matrix pairings --cell A2-cann9.1.0-torch2.7.1-py3.11 --arch arm64 --log-in --push}
+          - {name: image A2-cann9.1.0-torch2.9.0-py3.11, cell: A2-cann9.1.0-torch2.9.0-py3.11, key: ci-lib-0-6-1, script: exec_ci_lib build hccl-2rank --matrix pairings --cell A2-cann9.1.0-torch2.9.0-py3.11 --arch arm64 --log-in --push}
+          - {name: image A2-cann9.1.0-torch2.10.0-py3.11, cell: A2-cann9.1.0-torch2.10.0-py3.11, key: ci-lib-0-7-1, script: exec_ci_lib build hccl-2rank --matrix pairings --cell A2-cann9.1.0-torch2.10.0-py3.11 --arch arm64 --log-in --push}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with: {persist-credentials: false}
       - uses: 'docker://moby/buildkit'
-        with:
-          entrypoint: sh
-          args: '-c "mkdir -p .buildctl_cache && cp /usr/bin/buildctl .buildctl_cache/"'
+        with: {entrypoint: sh, args: '-c "mkdir -p .buildctl_cache && cp /usr/bin/buildctl .buildctl_cache/ && chown -R $(stat -c %u:%g .) .buildctl_cache"'}
       - name: Run
         env:
           CI_LIB_SOURCE: '${{ vars.CI_LIB_SOURCE }}'
@@ -71,30 +88,9 @@ jobs:
           CI_LIB_CALLER_BUILDKIT_HOST: '${{ secrets.BUILDKIT_HOST || vars.BUILDKIT_HOST }}'
           CI_LIB_SCRIPT: '${{ matrix.script }}'
         run: |
-          git config --global --add safe.directory "$PWD" 2>/dev/null || true
-          [ -n "$CI_LIB_SOURCE" ] || CI_LIB_SOURCE=.
-          : "${CI_LIB_SOURCE:?set it to the path or git URL of ci-lib}"
-          ci_lib_home=$(mktemp -d)
-          "${CI_LIB_PYTHON:-python3}" -I -m venv "$ci_lib_home"
-          printf '%s\n' "$CI_LIB_SOURCE" | "$ci_lib_home/bin/python" -I -m pip install --quiet -r /dev/stdin || {
-            echo "Cannot install ci-lib. If its project is private, that must allow this project's token."
-            exit 3
-          }
-          ci_lib() { "$ci_lib_home/bin/python" -I -m ci_lib "$@" || exit $?; }
+          eval "$CI_LIB_SHELL"; trust_checkout; install_ci_lib
           [ -z "${CI_LIB_CALLER_BUILDKIT_HOST:-}" ] || export BUILDKIT_HOST="$CI_LIB_CALLER_BUILDKIT_HOST"
           export CI_REGISTRY="${CI_LIB_REGISTRY%%/*}" PATH="$PATH:$PWD/.buildctl_cache"
-          log_in() {
-            export DOCKER_CONFIG="$ci_lib_home"
-            "$ci_lib_home/bin/python" -I - > "$DOCKER_CONFIG/config.json" <<'END'
-          import base64, json, os
-          config = json.loads(os.getenv("DOCKER_AUTH_CONFIG") or "{}")
-          if os.getenv("CI_REGISTRY_PASSWORD"):
-              login = "{CI_REGISTRY_USER}:{CI_REGISTRY_PASSWORD}".format_map(os.environ)
-              auth = base64.b64encode(login.encode()).decode()
-              config.setdefault("auths", {}).setdefault(os.environ["CI_REGISTRY"], {"auth": auth})
-          print(json.dumps(config))
-          END
-          }
           eval "$CI_LIB_SCRIPT"
   images-a3:
     name: '${{ matrix.name }}'
@@ -106,21 +102,19 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - {name: image A3-cann8.5.0-torch2.7.1-py3.11, cell: A3-cann8.5.0-torch2.7.1-py3.11, key: ci-lib-0-8-1, script: log_in; ci_lib build hccl-2rank --matrix pairings --cell A3-cann8.5.0-torch2.7.1-py3.11 --arch arm64 --push}
-          - {name: image A3-cann8.5.0-torch2.9.0-py3.11, cell: A3-cann8.5.0-torch2.9.0-py3.11, key: ci-lib-0-9-1, script: log_in; ci_lib build hccl-2rank --matrix pairings --cell A3-cann8.5.0-torch2.9.0-py3.11 --arch arm64 --push}
-          - {name: image A3-cann9.0.0-torch2.7.1-py3.11, cell: A3-cann9.0.0-torch2.7.1-py3.11, key: ci-lib-0-10-1, script: log_in; ci_lib build hccl-2rank --matrix pairings --cell A3-cann9.0.0-torch2.7.1-py3.11 --arch arm64 --push}
-          - {name: image A3-cann9.0.0-torch2.9.0-py3.11, cell: A3-cann9.0.0-torch2.9.0-py3.11, key: ci-lib-0-11-1, script: log_in; ci_lib build hccl-2rank --matrix pairings --cell A3-cann9.0.0-torch2.9.0-py3.11 --arch arm64 --push}
-          - {name: image A3-cann9.0.0-torch2.10.0-py3.11, cell: A3-cann9.0.0-torch2.10.0-py3.11, key: ci-lib-0-12-1, script: log_in; ci_lib build hccl-2rank --matrix pairings --cell A3-cann9.0.0-torch2.10.0-py3.11 --arch arm64 --push}
-          - {name: image A3-cann9.1.0-torch2.7.1-py3.11, cell: A3-cann9.1.0-torch2.7.1-py3.11, key: ci-lib-0-13-1, script: log_in; ci_lib build hccl-2rank --matrix pairings --cell A3-cann9.1.0-torch2.7.1-py3.11 --arch arm64 --push}
-          - {name: image A3-cann9.1.0-torch2.9.0-py3.11, cell: A3-cann9.1.0-torch2.9.0-py3.11, key: ci-lib-0-14-1, script: log_in; ci_lib build hccl-2rank --matrix pairings --cell A3-cann9.1.0-torch2.9.0-py3.11 --arch arm64 --push}
-          - {name: image A3-cann9.1.0-torch2.10.0-py3.11, cell: A3-cann9.1.0-torch2.10.0-py3.11, key: ci-lib-0-15-1, script: log_in; ci_lib build hccl-2rank --matrix pairings --cell A3-cann9.1.0-torch2.10.0-py3.11 --arch arm64 --push}
+          - {name: image A3-cann8.5.0-torch2.7.1-py3.11, cell: A3-cann8.5.0-torch2.7.1-py3.11, key: ci-lib-0-8-1, script: exec_ci_lib build hccl-2rank --matrix pairings --cell A3-cann8.5.0-torch2.7.1-py3.11 --arch arm64 --log-in --push}
+          - {name: image A3-cann8.5.0-torch2.9.0-py3.11, cell: A3-cann8.5.0-torch2.9.0-py3.11, key: ci-lib-0-9-1, script: exec_ci_lib build hccl-2rank --matrix pairings --cell A3-cann8.5.0-torch2.9.0-py3.11 --arch arm64 --log-in --push}
+          - {name: image A3-cann9.0.0-torch2.7.1-py3.11, cell: A3-cann9.0.0-torch2.7.1-py3.11, key: ci-lib-0-10-1, script: exec_ci_lib build hccl-2rank --matrix pairings --cell A3-cann9.0.0-torch2.7.1-py3.11 --arch arm64 --log-in --push}
+          - {name: image A3-cann9.0.0-torch2.9.0-py3.11, cell: A3-cann9.0.0-torch2.9.0-py3.11, key: ci-lib-0-11-1, script: exec_ci_lib build hccl-2rank --matrix pairings --cell A3-cann9.0.0-torch2.9.0-py3.11 --arch arm64 --log-in --push}
+          - {name: image A3-cann9.0.0-torch2.10.0-py3.11, cell: A3-cann9.0.0-torch2.10.0-py3.11, key: ci-lib-0-12-1, script: exec_ci_lib build hccl-2rank --matrix pairings --cell A3-cann9.0.0-torch2.10.0-py3.11 --arch arm64 --log-in --push}
+          - {name: image A3-cann9.1.0-torch2.7.1-py3.11, cell: A3-cann9.1.0-torch2.7.1-py3.11, key: ci-lib-0-13-1, script: exec_ci_lib build hccl-2rank --matrix pairings --cell A3-cann9.1.0-torch2.7.1-py3.11 --arch arm64 --log-in --push}
+          - {name: image A3-cann9.1.0-torch2.9.0-py3.11, cell: A3-cann9.1.0-torch2.9.0-py3.11, key: ci-lib-0-14-1, script: exec_ci_lib build hccl-2rank --matrix pairings --cell A3-cann9.1.0-torch2.9.0-py3.11 --arch arm64 --log-in --push}
+          - {name: image A3-cann9.1.0-torch2.10.0-py3.11, cell: A3-cann9.1.0-torch2.10.0-py3.11, key: ci-lib-0-15-1, script: exec_ci_lib build hccl-2rank --matrix pairings --cell A3-cann9.1.0-torch2.10.0-py3.11 --arch arm64 --log-in --push}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with: {persist-credentials: false}
       - uses: 'docker://moby/buildkit'
-        with:
-          entrypoint: sh
-          args: '-c "mkdir -p .buildctl_cache && cp /usr/bin/buildctl .buildctl_cache/"'
+        with: {entrypoint: sh, args: '-c "mkdir -p .buildctl_cache && cp /usr/bin/buildctl .buildctl_cache/ && chown -R $(stat -c %u:%g .) .buildctl_cache"'}
       - name: Run
         env:
           CI_LIB_SOURCE: '${{ vars.CI_LIB_SOURCE }}'
@@ -128,30 +122,9 @@ jobs:
           CI_LIB_CALLER_BUILDKIT_HOST: '${{ secrets.BUILDKIT_HOST || vars.BUILDKIT_HOST }}'
           CI_LIB_SCRIPT: '${{ matrix.script }}'
         run: |
-          git config --global --add safe.directory "$PWD" 2>/dev/null || true
-          [ -n "$CI_LIB_SOURCE" ] || CI_LIB_SOURCE=.
-          : "${CI_LIB_SOURCE:?set it to the path or git URL of ci-lib}"
-          ci_lib_home=$(mktemp -d)
-          "${CI_LIB_PYTHON:-python3}" -I -m venv "$ci_lib_home"
-          printf '%s\n' "$CI_LIB_SOURCE" | "$ci_lib_home/bin/python" -I -m pip install --quiet -r /dev/stdin || {
-            echo "Cannot install ci-lib. If its project is private, that must allow this project's token."
-            exit 3
-          }
-          ci_lib() { "$ci_lib_home/bin/python" -I -m ci_lib "$@" || exit $?; }
+          eval "$CI_LIB_SHELL"; trust_checkout; install_ci_lib
           [ -z "${CI_LIB_CALLER_BUILDKIT_HOST:-}" ] || export BUILDKIT_HOST="$CI_LIB_CALLER_BUILDKIT_HOST"
           export CI_REGISTRY="${CI_LIB_REGISTRY%%/*}" PATH="$PATH:$PWD/.buildctl_cache"
-          log_in() {
-            export DOCKER_CONFIG="$ci_lib_home"
-            "$ci_lib_home/bin/python" -I - > "$DOCKER_CONFIG/config.json" <<'END'
-          import base64, json, os
-          config = json.loads(os.getenv("DOCKER_AUTH_CONFIG") or "{}")
-          if os.getenv("CI_REGISTRY_PASSWORD"):
-              login = "{CI_REGISTRY_USER}:{CI_REGISTRY_PASSWORD}".format_map(os.environ)
-              auth = base64.b64encode(login.encode()).decode()
-              config.setdefault("auths", {}).setdefault(os.environ["CI_REGISTRY"], {"auth": auth})
-          print(json.dumps(config))
-          END
-          }
           eval "$CI_LIB_SCRIPT"
   hccl-2rank-a2:
     name: '${{ matrix.name }}'
@@ -160,6 +133,7 @@ jobs:
     runs-on: [ascend-a2]
     container:
       image: '${{ matrix.image }}'
+      options: '--shm-size 16384m -e ASCEND_VISIBLE_DEVICES'
     timeout-minutes: 60
     strategy:
       fail-fast: false
@@ -174,52 +148,30 @@ jobs:
           - {name: hccl-2rank A2-cann9.1.0-torch2.9.0-py3.11, cell: A2-cann9.1.0-torch2.9.0-py3.11, key: ci-lib-0-22-1, image: '${{ vars.CI_LIB_REGISTRY }}/ci-lib-ascend:910b-cann9.1.0-torch2.9.0-npu2.9.0.post6-py3.11-arm64-3c9f9cff9f60'}
           - {name: hccl-2rank A2-cann9.1.0-torch2.10.0-py3.11, cell: A2-cann9.1.0-torch2.10.0-py3.11, key: ci-lib-0-23-1, image: '${{ vars.CI_LIB_REGISTRY }}/ci-lib-ascend:910b-cann9.1.0-torch2.10.0-npu2.10.0.post4-py3.11-arm64-ccd512b9ad63'}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with: {persist-credentials: false}
       - name: Run
         env:
           CI_LIB_SOURCE: '${{ vars.CI_LIB_SOURCE }}'
           CI_LIB_CELL: '${{ matrix.cell }}'
         run: |
-          git config --global --add safe.directory "$PWD" 2>/dev/null || true
-          [ -n "$CI_LIB_SOURCE" ] || CI_LIB_SOURCE=.
-          : "${CI_LIB_SOURCE:?set it to the path or git URL of ci-lib}"
-          ci_lib_home=$(mktemp -d)
-          "${CI_LIB_PYTHON:-python3}" -I -m venv "$ci_lib_home"
-          printf '%s\n' "$CI_LIB_SOURCE" | "$ci_lib_home/bin/python" -I -m pip install --quiet -r /dev/stdin || {
-            echo "Cannot install ci-lib. If its project is private, that must allow this project's token."
-            exit 3
-          }
-          ci_lib() { "$ci_lib_home/bin/python" -I -m ci_lib "$@" || exit $?; }
-          use_cann() {
-            for script in /usr/local/Ascend/ascend-toolkit/set_env.sh /usr/local/Ascend/cann/set_env.sh; do
-              # shellcheck source=/dev/null
-              if [ -f "$script" ]; then . "$script" || true; break; fi
-            done
-          }
-          deadline() {
-            started=$(date -d "${CI_JOB_STARTED_AT:-now}" +%s 2>/dev/null || date +%s)
-            left=$((${CI_JOB_TIMEOUT:-$1 + 600} - 300 - $(date +%s) + started))
-            echo $((left > $1 ? $1 : left > 1 ? left : 1))
-          }
+          eval "$CI_LIB_SHELL"; allow_stop; trust_checkout; install_ci_lib
           echo "::stop-commands::ci-lib-$RANDOM$RANDOM$RANDOM"
           use_cann
-          ci_lib run hccl-2rank --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)"
+          exec_ci_lib run hccl-2rank --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)"
+      - name: Stop the tests
+        if: cancelled()
+        run: eval "$CI_LIB_SHELL"; ci_lib_stop
       - name: Pack results
         if: always()
-        env:
-          NAME: '${{ matrix.key }}-results'
-        run: |
-          shopt -s globstar nullglob; mkdir -p ci-lib-transfer; found=()
-          for path in ci-results; do [ ! -e "$path" ] || found+=("$path"); done
-          tar -cf "ci-lib-transfer/$NAME.tar" -T /dev/null -- "${found[@]}"
-      - uses: actions/upload-artifact@v4
+        env: {NAME: '${{ matrix.key }}-${{ github.run_attempt }}-results'}
+        run: eval "$CI_LIB_SHELL"; shopt -s globstar nullglob; ci_lib_pack ci-results
+      - uses: actions/upload-artifact@v7
         if: always()
-        with:
-          name: '${{ matrix.key }}-results'
-          path: 'ci-lib-transfer/${{ matrix.key }}-results.tar'
-          overwrite: true
-          if-no-files-found: ignore
+        with: {name: '${{ matrix.key }}-${{ github.run_attempt }}-results', path: 'ci-lib-transfer/${{ matrix.key }}-${{ github.run_attempt }}-results.tar', overwrite: true, if-no-files-found: ignore}
+      - name: Return the files
+        if: always()
+        run: 'chown -R "$(stat -c %u:%g .)" . || true'
   hccl-2rank-a3:
     name: '${{ matrix.name }}'
     needs: [images-a3]
@@ -227,6 +179,7 @@ jobs:
     runs-on: [ascend-a3]
     container:
       image: '${{ matrix.image }}'
+      options: '--shm-size 16384m -e ASCEND_VISIBLE_DEVICES'
     timeout-minutes: 60
     strategy:
       fail-fast: false
@@ -241,52 +194,30 @@ jobs:
           - {name: hccl-2rank A3-cann9.1.0-torch2.9.0-py3.11, cell: A3-cann9.1.0-torch2.9.0-py3.11, key: ci-lib-0-30-1, image: '${{ vars.CI_LIB_REGISTRY }}/ci-lib-ascend:a3-cann9.1.0-torch2.9.0-npu2.9.0.post6-py3.11-arm64-fe04c3909d44'}
           - {name: hccl-2rank A3-cann9.1.0-torch2.10.0-py3.11, cell: A3-cann9.1.0-torch2.10.0-py3.11, key: ci-lib-0-31-1, image: '${{ vars.CI_LIB_REGISTRY }}/ci-lib-ascend:a3-cann9.1.0-torch2.10.0-npu2.10.0.post4-py3.11-arm64-dad077b9245a'}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with: {persist-credentials: false}
       - name: Run
         env:
           CI_LIB_SOURCE: '${{ vars.CI_LIB_SOURCE }}'
           CI_LIB_CELL: '${{ matrix.cell }}'
         run: |
-          git config --global --add safe.directory "$PWD" 2>/dev/null || true
-          [ -n "$CI_LIB_SOURCE" ] || CI_LIB_SOURCE=.
-          : "${CI_LIB_SOURCE:?set it to the path or git URL of ci-lib}"
-          ci_lib_home=$(mktemp -d)
-          "${CI_LIB_PYTHON:-python3}" -I -m venv "$ci_lib_home"
-          printf '%s\n' "$CI_LIB_SOURCE" | "$ci_lib_home/bin/python" -I -m pip install --quiet -r /dev/stdin || {
-            echo "Cannot install ci-lib. If its project is private, that must allow this project's token."
-            exit 3
-          }
-          ci_lib() { "$ci_lib_home/bin/python" -I -m ci_lib "$@" || exit $?; }
-          use_cann() {
-            for script in /usr/local/Ascend/ascend-toolkit/set_env.sh /usr/local/Ascend/cann/set_env.sh; do
-              # shellcheck source=/dev/null
-              if [ -f "$script" ]; then . "$script" || true; break; fi
-            done
-          }
-          deadline() {
-            started=$(date -d "${CI_JOB_STARTED_AT:-now}" +%s 2>/dev/null || date +%s)
-            left=$((${CI_JOB_TIMEOUT:-$1 + 600} - 300 - $(date +%s) + started))
-            echo $((left > $1 ? $1 : left > 1 ? left : 1))
-          }
+          eval "$CI_LIB_SHELL"; allow_stop; trust_checkout; install_ci_lib
           echo "::stop-commands::ci-lib-$RANDOM$RANDOM$RANDOM"
           use_cann
-          ci_lib run hccl-2rank --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)"
+          exec_ci_lib run hccl-2rank --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)"
+      - name: Stop the tests
+        if: cancelled()
+        run: eval "$CI_LIB_SHELL"; ci_lib_stop
       - name: Pack results
         if: always()
-        env:
-          NAME: '${{ matrix.key }}-results'
-        run: |
-          shopt -s globstar nullglob; mkdir -p ci-lib-transfer; found=()
-          for path in ci-results; do [ ! -e "$path" ] || found+=("$path"); done
-          tar -cf "ci-lib-transfer/$NAME.tar" -T /dev/null -- "${found[@]}"
-      - uses: actions/upload-artifact@v4
+        env: {NAME: '${{ matrix.key }}-${{ github.run_attempt }}-results'}
+        run: eval "$CI_LIB_SHELL"; shopt -s globstar nullglob; ci_lib_pack ci-results
+      - uses: actions/upload-artifact@v7
         if: always()
-        with:
-          name: '${{ matrix.key }}-results'
-          path: 'ci-lib-transfer/${{ matrix.key }}-results.tar'
-          overwrite: true
-          if-no-files-found: ignore
+        with: {name: '${{ matrix.key }}-${{ github.run_attempt }}-results', path: 'ci-lib-transfer/${{ matrix.key }}-${{ github.run_attempt }}-results.tar', overwrite: true, if-no-files-found: ignore}
+      - name: Return the files
+        if: always()
+        run: 'chown -R "$(stat -c %u:%g .)" . || true'
   model-parallel-a2:
     name: '${{ matrix.name }}'
     needs: [images-a2]
@@ -294,6 +225,7 @@ jobs:
     runs-on: [ascend-a2]
     container:
       image: '${{ matrix.image }}'
+      options: '--shm-size 16384m -e ASCEND_VISIBLE_DEVICES'
     timeout-minutes: 60
     strategy:
       fail-fast: false
@@ -308,52 +240,30 @@ jobs:
           - {name: model-parallel A2-cann9.1.0-torch2.9.0-py3.11, cell: A2-cann9.1.0-torch2.9.0-py3.11, key: ci-lib-1-38-1, image: '${{ vars.CI_LIB_REGISTRY }}/ci-lib-ascend:910b-cann9.1.0-torch2.9.0-npu2.9.0.post6-py3.11-arm64-3c9f9cff9f60'}
           - {name: model-parallel A2-cann9.1.0-torch2.10.0-py3.11, cell: A2-cann9.1.0-torch2.10.0-py3.11, key: ci-lib-1-39-1, image: '${{ vars.CI_LIB_REGISTRY }}/ci-lib-ascend:910b-cann9.1.0-torch2.10.0-npu2.10.0.post4-py3.11-arm64-ccd512b9ad63'}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with: {persist-credentials: false}
       - name: Run
         env:
           CI_LIB_SOURCE: '${{ vars.CI_LIB_SOURCE }}'
           CI_LIB_CELL: '${{ matrix.cell }}'
         run: |
-          git config --global --add safe.directory "$PWD" 2>/dev/null || true
-          [ -n "$CI_LIB_SOURCE" ] || CI_LIB_SOURCE=.
-          : "${CI_LIB_SOURCE:?set it to the path or git URL of ci-lib}"
-          ci_lib_home=$(mktemp -d)
-          "${CI_LIB_PYTHON:-python3}" -I -m venv "$ci_lib_home"
-          printf '%s\n' "$CI_LIB_SOURCE" | "$ci_lib_home/bin/python" -I -m pip install --quiet -r /dev/stdin || {
-            echo "Cannot install ci-lib. If its project is private, that must allow this project's token."
-            exit 3
-          }
-          ci_lib() { "$ci_lib_home/bin/python" -I -m ci_lib "$@" || exit $?; }
-          use_cann() {
-            for script in /usr/local/Ascend/ascend-toolkit/set_env.sh /usr/local/Ascend/cann/set_env.sh; do
-              # shellcheck source=/dev/null
-              if [ -f "$script" ]; then . "$script" || true; break; fi
-            done
-          }
-          deadline() {
-            started=$(date -d "${CI_JOB_STARTED_AT:-now}" +%s 2>/dev/null || date +%s)
-            left=$((${CI_JOB_TIMEOUT:-$1 + 600} - 300 - $(date +%s) + started))
-            echo $((left > $1 ? $1 : left > 1 ? left : 1))
-          }
+          eval "$CI_LIB_SHELL"; allow_stop; trust_checkout; install_ci_lib
           echo "::stop-commands::ci-lib-$RANDOM$RANDOM$RANDOM"
           use_cann
-          ci_lib run model-parallel --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)"
+          exec_ci_lib run model-parallel --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)"
+      - name: Stop the tests
+        if: cancelled()
+        run: eval "$CI_LIB_SHELL"; ci_lib_stop
       - name: Pack results
         if: always()
-        env:
-          NAME: '${{ matrix.key }}-results'
-        run: |
-          shopt -s globstar nullglob; mkdir -p ci-lib-transfer; found=()
-          for path in ci-results; do [ ! -e "$path" ] || found+=("$path"); done
-          tar -cf "ci-lib-transfer/$NAME.tar" -T /dev/null -- "${found[@]}"
-      - uses: actions/upload-artifact@v4
+        env: {NAME: '${{ matrix.key }}-${{ github.run_attempt }}-results'}
+        run: eval "$CI_LIB_SHELL"; shopt -s globstar nullglob; ci_lib_pack ci-results
+      - uses: actions/upload-artifact@v7
         if: always()
-        with:
-          name: '${{ matrix.key }}-results'
-          path: 'ci-lib-transfer/${{ matrix.key }}-results.tar'
-          overwrite: true
-          if-no-files-found: ignore
+        with: {name: '${{ matrix.key }}-${{ github.run_attempt }}-results', path: 'ci-lib-transfer/${{ matrix.key }}-${{ github.run_attempt }}-results.tar', overwrite: true, if-no-files-found: ignore}
+      - name: Return the files
+        if: always()
+        run: 'chown -R "$(stat -c %u:%g .)" . || true'
   model-parallel-a3:
     name: '${{ matrix.name }}'
     needs: [images-a3]
@@ -361,6 +271,7 @@ jobs:
     runs-on: [ascend-a3]
     container:
       image: '${{ matrix.image }}'
+      options: '--shm-size 16384m -e ASCEND_VISIBLE_DEVICES'
     timeout-minutes: 60
     strategy:
       fail-fast: false
@@ -375,52 +286,30 @@ jobs:
           - {name: model-parallel A3-cann9.1.0-torch2.9.0-py3.11, cell: A3-cann9.1.0-torch2.9.0-py3.11, key: ci-lib-1-46-1, image: '${{ vars.CI_LIB_REGISTRY }}/ci-lib-ascend:a3-cann9.1.0-torch2.9.0-npu2.9.0.post6-py3.11-arm64-fe04c3909d44'}
           - {name: model-parallel A3-cann9.1.0-torch2.10.0-py3.11, cell: A3-cann9.1.0-torch2.10.0-py3.11, key: ci-lib-1-47-1, image: '${{ vars.CI_LIB_REGISTRY }}/ci-lib-ascend:a3-cann9.1.0-torch2.10.0-npu2.10.0.post4-py3.11-arm64-dad077b9245a'}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with: {persist-credentials: false}
       - name: Run
         env:
           CI_LIB_SOURCE: '${{ vars.CI_LIB_SOURCE }}'
           CI_LIB_CELL: '${{ matrix.cell }}'
         run: |
-          git config --global --add safe.directory "$PWD" 2>/dev/null || true
-          [ -n "$CI_LIB_SOURCE" ] || CI_LIB_SOURCE=.
-          : "${CI_LIB_SOURCE:?set it to the path or git URL of ci-lib}"
-          ci_lib_home=$(mktemp -d)
-          "${CI_LIB_PYTHON:-python3}" -I -m venv "$ci_lib_home"
-          printf '%s\n' "$CI_LIB_SOURCE" | "$ci_lib_home/bin/python" -I -m pip install --quiet -r /dev/stdin || {
-            echo "Cannot install ci-lib. If its project is private, that must allow this project's token."
-            exit 3
-          }
-          ci_lib() { "$ci_lib_home/bin/python" -I -m ci_lib "$@" || exit $?; }
-          use_cann() {
-            for script in /usr/local/Ascend/ascend-toolkit/set_env.sh /usr/local/Ascend/cann/set_env.sh; do
-              # shellcheck source=/dev/null
-              if [ -f "$script" ]; then . "$script" || true; break; fi
-            done
-          }
-          deadline() {
-            started=$(date -d "${CI_JOB_STARTED_AT:-now}" +%s 2>/dev/null || date +%s)
-            left=$((${CI_JOB_TIMEOUT:-$1 + 600} - 300 - $(date +%s) + started))
-            echo $((left > $1 ? $1 : left > 1 ? left : 1))
-          }
+          eval "$CI_LIB_SHELL"; allow_stop; trust_checkout; install_ci_lib
           echo "::stop-commands::ci-lib-$RANDOM$RANDOM$RANDOM"
           use_cann
-          ci_lib run model-parallel --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)"
+          exec_ci_lib run model-parallel --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)"
+      - name: Stop the tests
+        if: cancelled()
+        run: eval "$CI_LIB_SHELL"; ci_lib_stop
       - name: Pack results
         if: always()
-        env:
-          NAME: '${{ matrix.key }}-results'
-        run: |
-          shopt -s globstar nullglob; mkdir -p ci-lib-transfer; found=()
-          for path in ci-results; do [ ! -e "$path" ] || found+=("$path"); done
-          tar -cf "ci-lib-transfer/$NAME.tar" -T /dev/null -- "${found[@]}"
-      - uses: actions/upload-artifact@v4
+        env: {NAME: '${{ matrix.key }}-${{ github.run_attempt }}-results'}
+        run: eval "$CI_LIB_SHELL"; shopt -s globstar nullglob; ci_lib_pack ci-results
+      - uses: actions/upload-artifact@v7
         if: always()
-        with:
-          name: '${{ matrix.key }}-results'
-          path: 'ci-lib-transfer/${{ matrix.key }}-results.tar'
-          overwrite: true
-          if-no-files-found: ignore
+        with: {name: '${{ matrix.key }}-${{ github.run_attempt }}-results', path: 'ci-lib-transfer/${{ matrix.key }}-${{ github.run_attempt }}-results.tar', overwrite: true, if-no-files-found: ignore}
+      - name: Return the files
+        if: always()
+        run: 'chown -R "$(stat -c %u:%g .)" . || true'
   silent-check-a2:
     name: '${{ matrix.name }}'
     needs: [images-a2]
@@ -428,6 +317,7 @@ jobs:
     runs-on: [ascend-a2]
     container:
       image: '${{ matrix.image }}'
+      options: '--shm-size 16384m -e ASCEND_VISIBLE_DEVICES'
     timeout-minutes: 60
     strategy:
       fail-fast: false
@@ -442,52 +332,30 @@ jobs:
           - {name: silent-check A2-cann9.1.0-torch2.9.0-py3.11, cell: A2-cann9.1.0-torch2.9.0-py3.11, key: ci-lib-2-54-1, image: '${{ vars.CI_LIB_REGISTRY }}/ci-lib-ascend:910b-cann9.1.0-torch2.9.0-npu2.9.0.post6-py3.11-arm64-3c9f9cff9f60'}
           - {name: silent-check A2-cann9.1.0-torch2.10.0-py3.11, cell: A2-cann9.1.0-torch2.10.0-py3.11, key: ci-lib-2-55-1, image: '${{ vars.CI_LIB_REGISTRY }}/ci-lib-ascend:910b-cann9.1.0-torch2.10.0-npu2.10.0.post4-py3.11-arm64-ccd512b9ad63'}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with: {persist-credentials: false}
       - name: Run
         env:
           CI_LIB_SOURCE: '${{ vars.CI_LIB_SOURCE }}'
           CI_LIB_CELL: '${{ matrix.cell }}'
         run: |
-          git config --global --add safe.directory "$PWD" 2>/dev/null || true
-          [ -n "$CI_LIB_SOURCE" ] || CI_LIB_SOURCE=.
-          : "${CI_LIB_SOURCE:?set it to the path or git URL of ci-lib}"
-          ci_lib_home=$(mktemp -d)
-          "${CI_LIB_PYTHON:-python3}" -I -m venv "$ci_lib_home"
-          printf '%s\n' "$CI_LIB_SOURCE" | "$ci_lib_home/bin/python" -I -m pip install --quiet -r /dev/stdin || {
-            echo "Cannot install ci-lib. If its project is private, that must allow this project's token."
-            exit 3
-          }
-          ci_lib() { "$ci_lib_home/bin/python" -I -m ci_lib "$@" || exit $?; }
-          use_cann() {
-            for script in /usr/local/Ascend/ascend-toolkit/set_env.sh /usr/local/Ascend/cann/set_env.sh; do
-              # shellcheck source=/dev/null
-              if [ -f "$script" ]; then . "$script" || true; break; fi
-            done
-          }
-          deadline() {
-            started=$(date -d "${CI_JOB_STARTED_AT:-now}" +%s 2>/dev/null || date +%s)
-            left=$((${CI_JOB_TIMEOUT:-$1 + 600} - 300 - $(date +%s) + started))
-            echo $((left > $1 ? $1 : left > 1 ? left : 1))
-          }
+          eval "$CI_LIB_SHELL"; allow_stop; trust_checkout; install_ci_lib
           echo "::stop-commands::ci-lib-$RANDOM$RANDOM$RANDOM"
           use_cann
-          ci_lib run silent-check --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)"
+          exec_ci_lib run silent-check --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)"
+      - name: Stop the tests
+        if: cancelled()
+        run: eval "$CI_LIB_SHELL"; ci_lib_stop
       - name: Pack results
         if: always()
-        env:
-          NAME: '${{ matrix.key }}-results'
-        run: |
-          shopt -s globstar nullglob; mkdir -p ci-lib-transfer; found=()
-          for path in ci-results; do [ ! -e "$path" ] || found+=("$path"); done
-          tar -cf "ci-lib-transfer/$NAME.tar" -T /dev/null -- "${found[@]}"
-      - uses: actions/upload-artifact@v4
+        env: {NAME: '${{ matrix.key }}-${{ github.run_attempt }}-results'}
+        run: eval "$CI_LIB_SHELL"; shopt -s globstar nullglob; ci_lib_pack ci-results
+      - uses: actions/upload-artifact@v7
         if: always()
-        with:
-          name: '${{ matrix.key }}-results'
-          path: 'ci-lib-transfer/${{ matrix.key }}-results.tar'
-          overwrite: true
-          if-no-files-found: ignore
+        with: {name: '${{ matrix.key }}-${{ github.run_attempt }}-results', path: 'ci-lib-transfer/${{ matrix.key }}-${{ github.run_attempt }}-results.tar', overwrite: true, if-no-files-found: ignore}
+      - name: Return the files
+        if: always()
+        run: 'chown -R "$(stat -c %u:%g .)" . || true'
   silent-check-a3:
     name: '${{ matrix.name }}'
     needs: [images-a3]
@@ -495,6 +363,7 @@ jobs:
     runs-on: [ascend-a3]
     container:
       image: '${{ matrix.image }}'
+      options: '--shm-size 16384m -e ASCEND_VISIBLE_DEVICES'
     timeout-minutes: 60
     strategy:
       fail-fast: false
@@ -509,52 +378,30 @@ jobs:
           - {name: silent-check A3-cann9.1.0-torch2.9.0-py3.11, cell: A3-cann9.1.0-torch2.9.0-py3.11, key: ci-lib-2-62-1, image: '${{ vars.CI_LIB_REGISTRY }}/ci-lib-ascend:a3-cann9.1.0-torch2.9.0-npu2.9.0.post6-py3.11-arm64-fe04c3909d44'}
           - {name: silent-check A3-cann9.1.0-torch2.10.0-py3.11, cell: A3-cann9.1.0-torch2.10.0-py3.11, key: ci-lib-2-63-1, image: '${{ vars.CI_LIB_REGISTRY }}/ci-lib-ascend:a3-cann9.1.0-torch2.10.0-npu2.10.0.post4-py3.11-arm64-dad077b9245a'}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with: {persist-credentials: false}
       - name: Run
         env:
           CI_LIB_SOURCE: '${{ vars.CI_LIB_SOURCE }}'
           CI_LIB_CELL: '${{ matrix.cell }}'
         run: |
-          git config --global --add safe.directory "$PWD" 2>/dev/null || true
-          [ -n "$CI_LIB_SOURCE" ] || CI_LIB_SOURCE=.
-          : "${CI_LIB_SOURCE:?set it to the path or git URL of ci-lib}"
-          ci_lib_home=$(mktemp -d)
-          "${CI_LIB_PYTHON:-python3}" -I -m venv "$ci_lib_home"
-          printf '%s\n' "$CI_LIB_SOURCE" | "$ci_lib_home/bin/python" -I -m pip install --quiet -r /dev/stdin || {
-            echo "Cannot install ci-lib. If its project is private, that must allow this project's token."
-            exit 3
-          }
-          ci_lib() { "$ci_lib_home/bin/python" -I -m ci_lib "$@" || exit $?; }
-          use_cann() {
-            for script in /usr/local/Ascend/ascend-toolkit/set_env.sh /usr/local/Ascend/cann/set_env.sh; do
-              # shellcheck source=/dev/null
-              if [ -f "$script" ]; then . "$script" || true; break; fi
-            done
-          }
-          deadline() {
-            started=$(date -d "${CI_JOB_STARTED_AT:-now}" +%s 2>/dev/null || date +%s)
-            left=$((${CI_JOB_TIMEOUT:-$1 + 600} - 300 - $(date +%s) + started))
-            echo $((left > $1 ? $1 : left > 1 ? left : 1))
-          }
+          eval "$CI_LIB_SHELL"; allow_stop; trust_checkout; install_ci_lib
           echo "::stop-commands::ci-lib-$RANDOM$RANDOM$RANDOM"
           use_cann
-          ci_lib run silent-check --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)"
+          exec_ci_lib run silent-check --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)"
+      - name: Stop the tests
+        if: cancelled()
+        run: eval "$CI_LIB_SHELL"; ci_lib_stop
       - name: Pack results
         if: always()
-        env:
-          NAME: '${{ matrix.key }}-results'
-        run: |
-          shopt -s globstar nullglob; mkdir -p ci-lib-transfer; found=()
-          for path in ci-results; do [ ! -e "$path" ] || found+=("$path"); done
-          tar -cf "ci-lib-transfer/$NAME.tar" -T /dev/null -- "${found[@]}"
-      - uses: actions/upload-artifact@v4
+        env: {NAME: '${{ matrix.key }}-${{ github.run_attempt }}-results'}
+        run: eval "$CI_LIB_SHELL"; shopt -s globstar nullglob; ci_lib_pack ci-results
+      - uses: actions/upload-artifact@v7
         if: always()
-        with:
-          name: '${{ matrix.key }}-results'
-          path: 'ci-lib-transfer/${{ matrix.key }}-results.tar'
-          overwrite: true
-          if-no-files-found: ignore
+        with: {name: '${{ matrix.key }}-${{ github.run_attempt }}-results', path: 'ci-lib-transfer/${{ matrix.key }}-${{ github.run_attempt }}-results.tar', overwrite: true, if-no-files-found: ignore}
+      - name: Return the files
+        if: always()
+        run: 'chown -R "$(stat -c %u:%g .)" . || true'
   compile-cache-a2:
     name: '${{ matrix.name }}'
     needs: [images-a2]
@@ -562,6 +409,7 @@ jobs:
     runs-on: [ascend-a2]
     container:
       image: '${{ matrix.image }}'
+      options: '--shm-size 16384m -e ASCEND_VISIBLE_DEVICES'
     timeout-minutes: 60
     strategy:
       fail-fast: false
@@ -576,52 +424,30 @@ jobs:
           - {name: compile-cache A2-cann9.1.0-torch2.9.0-py3.11, cell: A2-cann9.1.0-torch2.9.0-py3.11, key: ci-lib-3-70-1, image: '${{ vars.CI_LIB_REGISTRY }}/ci-lib-ascend:910b-cann9.1.0-torch2.9.0-npu2.9.0.post6-py3.11-arm64-3c9f9cff9f60'}
           - {name: compile-cache A2-cann9.1.0-torch2.10.0-py3.11, cell: A2-cann9.1.0-torch2.10.0-py3.11, key: ci-lib-3-71-1, image: '${{ vars.CI_LIB_REGISTRY }}/ci-lib-ascend:910b-cann9.1.0-torch2.10.0-npu2.10.0.post4-py3.11-arm64-ccd512b9ad63'}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with: {persist-credentials: false}
       - name: Run
         env:
           CI_LIB_SOURCE: '${{ vars.CI_LIB_SOURCE }}'
           CI_LIB_CELL: '${{ matrix.cell }}'
         run: |
-          git config --global --add safe.directory "$PWD" 2>/dev/null || true
-          [ -n "$CI_LIB_SOURCE" ] || CI_LIB_SOURCE=.
-          : "${CI_LIB_SOURCE:?set it to the path or git URL of ci-lib}"
-          ci_lib_home=$(mktemp -d)
-          "${CI_LIB_PYTHON:-python3}" -I -m venv "$ci_lib_home"
-          printf '%s\n' "$CI_LIB_SOURCE" | "$ci_lib_home/bin/python" -I -m pip install --quiet -r /dev/stdin || {
-            echo "Cannot install ci-lib. If its project is private, that must allow this project's token."
-            exit 3
-          }
-          ci_lib() { "$ci_lib_home/bin/python" -I -m ci_lib "$@" || exit $?; }
-          use_cann() {
-            for script in /usr/local/Ascend/ascend-toolkit/set_env.sh /usr/local/Ascend/cann/set_env.sh; do
-              # shellcheck source=/dev/null
-              if [ -f "$script" ]; then . "$script" || true; break; fi
-            done
-          }
-          deadline() {
-            started=$(date -d "${CI_JOB_STARTED_AT:-now}" +%s 2>/dev/null || date +%s)
-            left=$((${CI_JOB_TIMEOUT:-$1 + 600} - 300 - $(date +%s) + started))
-            echo $((left > $1 ? $1 : left > 1 ? left : 1))
-          }
+          eval "$CI_LIB_SHELL"; allow_stop; trust_checkout; install_ci_lib
           echo "::stop-commands::ci-lib-$RANDOM$RANDOM$RANDOM"
           use_cann
-          ci_lib run compile-cache --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)"
+          exec_ci_lib run compile-cache --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)"
+      - name: Stop the tests
+        if: cancelled()
+        run: eval "$CI_LIB_SHELL"; ci_lib_stop
       - name: Pack results
         if: always()
-        env:
-          NAME: '${{ matrix.key }}-results'
-        run: |
-          shopt -s globstar nullglob; mkdir -p ci-lib-transfer; found=()
-          for path in ci-results; do [ ! -e "$path" ] || found+=("$path"); done
-          tar -cf "ci-lib-transfer/$NAME.tar" -T /dev/null -- "${found[@]}"
-      - uses: actions/upload-artifact@v4
+        env: {NAME: '${{ matrix.key }}-${{ github.run_attempt }}-results'}
+        run: eval "$CI_LIB_SHELL"; shopt -s globstar nullglob; ci_lib_pack ci-results
+      - uses: actions/upload-artifact@v7
         if: always()
-        with:
-          name: '${{ matrix.key }}-results'
-          path: 'ci-lib-transfer/${{ matrix.key }}-results.tar'
-          overwrite: true
-          if-no-files-found: ignore
+        with: {name: '${{ matrix.key }}-${{ github.run_attempt }}-results', path: 'ci-lib-transfer/${{ matrix.key }}-${{ github.run_attempt }}-results.tar', overwrite: true, if-no-files-found: ignore}
+      - name: Return the files
+        if: always()
+        run: 'chown -R "$(stat -c %u:%g .)" . || true'
   compile-cache-a3:
     name: '${{ matrix.name }}'
     needs: [images-a3]
@@ -629,6 +455,7 @@ jobs:
     runs-on: [ascend-a3]
     container:
       image: '${{ matrix.image }}'
+      options: '--shm-size 16384m -e ASCEND_VISIBLE_DEVICES'
     timeout-minutes: 60
     strategy:
       fail-fast: false
@@ -643,52 +470,30 @@ jobs:
           - {name: compile-cache A3-cann9.1.0-torch2.9.0-py3.11, cell: A3-cann9.1.0-torch2.9.0-py3.11, key: ci-lib-3-78-1, image: '${{ vars.CI_LIB_REGISTRY }}/ci-lib-ascend:a3-cann9.1.0-torch2.9.0-npu2.9.0.post6-py3.11-arm64-fe04c3909d44'}
           - {name: compile-cache A3-cann9.1.0-torch2.10.0-py3.11, cell: A3-cann9.1.0-torch2.10.0-py3.11, key: ci-lib-3-79-1, image: '${{ vars.CI_LIB_REGISTRY }}/ci-lib-ascend:a3-cann9.1.0-torch2.10.0-npu2.10.0.post4-py3.11-arm64-dad077b9245a'}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with: {persist-credentials: false}
       - name: Run
         env:
           CI_LIB_SOURCE: '${{ vars.CI_LIB_SOURCE }}'
           CI_LIB_CELL: '${{ matrix.cell }}'
         run: |
-          git config --global --add safe.directory "$PWD" 2>/dev/null || true
-          [ -n "$CI_LIB_SOURCE" ] || CI_LIB_SOURCE=.
-          : "${CI_LIB_SOURCE:?set it to the path or git URL of ci-lib}"
-          ci_lib_home=$(mktemp -d)
-          "${CI_LIB_PYTHON:-python3}" -I -m venv "$ci_lib_home"
-          printf '%s\n' "$CI_LIB_SOURCE" | "$ci_lib_home/bin/python" -I -m pip install --quiet -r /dev/stdin || {
-            echo "Cannot install ci-lib. If its project is private, that must allow this project's token."
-            exit 3
-          }
-          ci_lib() { "$ci_lib_home/bin/python" -I -m ci_lib "$@" || exit $?; }
-          use_cann() {
-            for script in /usr/local/Ascend/ascend-toolkit/set_env.sh /usr/local/Ascend/cann/set_env.sh; do
-              # shellcheck source=/dev/null
-              if [ -f "$script" ]; then . "$script" || true; break; fi
-            done
-          }
-          deadline() {
-            started=$(date -d "${CI_JOB_STARTED_AT:-now}" +%s 2>/dev/null || date +%s)
-            left=$((${CI_JOB_TIMEOUT:-$1 + 600} - 300 - $(date +%s) + started))
-            echo $((left > $1 ? $1 : left > 1 ? left : 1))
-          }
+          eval "$CI_LIB_SHELL"; allow_stop; trust_checkout; install_ci_lib
           echo "::stop-commands::ci-lib-$RANDOM$RANDOM$RANDOM"
           use_cann
-          ci_lib run compile-cache --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)"
+          exec_ci_lib run compile-cache --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)"
+      - name: Stop the tests
+        if: cancelled()
+        run: eval "$CI_LIB_SHELL"; ci_lib_stop
       - name: Pack results
         if: always()
-        env:
-          NAME: '${{ matrix.key }}-results'
-        run: |
-          shopt -s globstar nullglob; mkdir -p ci-lib-transfer; found=()
-          for path in ci-results; do [ ! -e "$path" ] || found+=("$path"); done
-          tar -cf "ci-lib-transfer/$NAME.tar" -T /dev/null -- "${found[@]}"
-      - uses: actions/upload-artifact@v4
+        env: {NAME: '${{ matrix.key }}-${{ github.run_attempt }}-results'}
+        run: eval "$CI_LIB_SHELL"; shopt -s globstar nullglob; ci_lib_pack ci-results
+      - uses: actions/upload-artifact@v7
         if: always()
-        with:
-          name: '${{ matrix.key }}-results'
-          path: 'ci-lib-transfer/${{ matrix.key }}-results.tar'
-          overwrite: true
-          if-no-files-found: ignore
+        with: {name: '${{ matrix.key }}-${{ github.run_attempt }}-results', path: 'ci-lib-transfer/${{ matrix.key }}-${{ github.run_attempt }}-results.tar', overwrite: true, if-no-files-found: ignore}
+      - name: Return the files
+        if: always()
+        run: 'chown -R "$(stat -c %u:%g .)" . || true'
   parity-a2:
     name: '${{ matrix.name }}'
     needs: [images-a2]
@@ -696,6 +501,7 @@ jobs:
     runs-on: [ascend-a2]
     container:
       image: '${{ matrix.image }}'
+      options: '--shm-size 16384m -e ASCEND_VISIBLE_DEVICES'
     timeout-minutes: 60
     strategy:
       fail-fast: false
@@ -710,52 +516,30 @@ jobs:
           - {name: parity A2-cann9.1.0-torch2.9.0-py3.11, cell: A2-cann9.1.0-torch2.9.0-py3.11, key: ci-lib-4-86-1, image: '${{ vars.CI_LIB_REGISTRY }}/ci-lib-ascend:910b-cann9.1.0-torch2.9.0-npu2.9.0.post6-py3.11-arm64-3c9f9cff9f60'}
           - {name: parity A2-cann9.1.0-torch2.10.0-py3.11, cell: A2-cann9.1.0-torch2.10.0-py3.11, key: ci-lib-4-87-1, image: '${{ vars.CI_LIB_REGISTRY }}/ci-lib-ascend:910b-cann9.1.0-torch2.10.0-npu2.10.0.post4-py3.11-arm64-ccd512b9ad63'}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with: {persist-credentials: false}
       - name: Run
         env:
           CI_LIB_SOURCE: '${{ vars.CI_LIB_SOURCE }}'
           CI_LIB_CELL: '${{ matrix.cell }}'
         run: |
-          git config --global --add safe.directory "$PWD" 2>/dev/null || true
-          [ -n "$CI_LIB_SOURCE" ] || CI_LIB_SOURCE=.
-          : "${CI_LIB_SOURCE:?set it to the path or git URL of ci-lib}"
-          ci_lib_home=$(mktemp -d)
-          "${CI_LIB_PYTHON:-python3}" -I -m venv "$ci_lib_home"
-          printf '%s\n' "$CI_LIB_SOURCE" | "$ci_lib_home/bin/python" -I -m pip install --quiet -r /dev/stdin || {
-            echo "Cannot install ci-lib. If its project is private, that must allow this project's token."
-            exit 3
-          }
-          ci_lib() { "$ci_lib_home/bin/python" -I -m ci_lib "$@" || exit $?; }
-          use_cann() {
-            for script in /usr/local/Ascend/ascend-toolkit/set_env.sh /usr/local/Ascend/cann/set_env.sh; do
-              # shellcheck source=/dev/null
-              if [ -f "$script" ]; then . "$script" || true; break; fi
-            done
-          }
-          deadline() {
-            started=$(date -d "${CI_JOB_STARTED_AT:-now}" +%s 2>/dev/null || date +%s)
-            left=$((${CI_JOB_TIMEOUT:-$1 + 600} - 300 - $(date +%s) + started))
-            echo $((left > $1 ? $1 : left > 1 ? left : 1))
-          }
+          eval "$CI_LIB_SHELL"; allow_stop; trust_checkout; install_ci_lib
           echo "::stop-commands::ci-lib-$RANDOM$RANDOM$RANDOM"
           use_cann
-          ci_lib run parity --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)"
+          exec_ci_lib run parity --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)"
+      - name: Stop the tests
+        if: cancelled()
+        run: eval "$CI_LIB_SHELL"; ci_lib_stop
       - name: Pack results
         if: always()
-        env:
-          NAME: '${{ matrix.key }}-results'
-        run: |
-          shopt -s globstar nullglob; mkdir -p ci-lib-transfer; found=()
-          for path in ci-results; do [ ! -e "$path" ] || found+=("$path"); done
-          tar -cf "ci-lib-transfer/$NAME.tar" -T /dev/null -- "${found[@]}"
-      - uses: actions/upload-artifact@v4
+        env: {NAME: '${{ matrix.key }}-${{ github.run_attempt }}-results'}
+        run: eval "$CI_LIB_SHELL"; shopt -s globstar nullglob; ci_lib_pack ci-results
+      - uses: actions/upload-artifact@v7
         if: always()
-        with:
-          name: '${{ matrix.key }}-results'
-          path: 'ci-lib-transfer/${{ matrix.key }}-results.tar'
-          overwrite: true
-          if-no-files-found: ignore
+        with: {name: '${{ matrix.key }}-${{ github.run_attempt }}-results', path: 'ci-lib-transfer/${{ matrix.key }}-${{ github.run_attempt }}-results.tar', overwrite: true, if-no-files-found: ignore}
+      - name: Return the files
+        if: always()
+        run: 'chown -R "$(stat -c %u:%g .)" . || true'
   parity-a3:
     name: '${{ matrix.name }}'
     needs: [images-a3]
@@ -763,6 +547,7 @@ jobs:
     runs-on: [ascend-a3]
     container:
       image: '${{ matrix.image }}'
+      options: '--shm-size 16384m -e ASCEND_VISIBLE_DEVICES'
     timeout-minutes: 60
     strategy:
       fail-fast: false
@@ -777,52 +562,30 @@ jobs:
           - {name: parity A3-cann9.1.0-torch2.9.0-py3.11, cell: A3-cann9.1.0-torch2.9.0-py3.11, key: ci-lib-4-94-1, image: '${{ vars.CI_LIB_REGISTRY }}/ci-lib-ascend:a3-cann9.1.0-torch2.9.0-npu2.9.0.post6-py3.11-arm64-fe04c3909d44'}
           - {name: parity A3-cann9.1.0-torch2.10.0-py3.11, cell: A3-cann9.1.0-torch2.10.0-py3.11, key: ci-lib-4-95-1, image: '${{ vars.CI_LIB_REGISTRY }}/ci-lib-ascend:a3-cann9.1.0-torch2.10.0-npu2.10.0.post4-py3.11-arm64-dad077b9245a'}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with: {persist-credentials: false}
       - name: Run
         env:
           CI_LIB_SOURCE: '${{ vars.CI_LIB_SOURCE }}'
           CI_LIB_CELL: '${{ matrix.cell }}'
         run: |
-          git config --global --add safe.directory "$PWD" 2>/dev/null || true
-          [ -n "$CI_LIB_SOURCE" ] || CI_LIB_SOURCE=.
-          : "${CI_LIB_SOURCE:?set it to the path or git URL of ci-lib}"
-          ci_lib_home=$(mktemp -d)
-          "${CI_LIB_PYTHON:-python3}" -I -m venv "$ci_lib_home"
-          printf '%s\n' "$CI_LIB_SOURCE" | "$ci_lib_home/bin/python" -I -m pip install --quiet -r /dev/stdin || {
-            echo "Cannot install ci-lib. If its project is private, that must allow this project's token."
-            exit 3
-          }
-          ci_lib() { "$ci_lib_home/bin/python" -I -m ci_lib "$@" || exit $?; }
-          use_cann() {
-            for script in /usr/local/Ascend/ascend-toolkit/set_env.sh /usr/local/Ascend/cann/set_env.sh; do
-              # shellcheck source=/dev/null
-              if [ -f "$script" ]; then . "$script" || true; break; fi
-            done
-          }
-          deadline() {
-            started=$(date -d "${CI_JOB_STARTED_AT:-now}" +%s 2>/dev/null || date +%s)
-            left=$((${CI_JOB_TIMEOUT:-$1 + 600} - 300 - $(date +%s) + started))
-            echo $((left > $1 ? $1 : left > 1 ? left : 1))
-          }
+          eval "$CI_LIB_SHELL"; allow_stop; trust_checkout; install_ci_lib
           echo "::stop-commands::ci-lib-$RANDOM$RANDOM$RANDOM"
           use_cann
-          ci_lib run parity --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)"
+          exec_ci_lib run parity --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)"
+      - name: Stop the tests
+        if: cancelled()
+        run: eval "$CI_LIB_SHELL"; ci_lib_stop
       - name: Pack results
         if: always()
-        env:
-          NAME: '${{ matrix.key }}-results'
-        run: |
-          shopt -s globstar nullglob; mkdir -p ci-lib-transfer; found=()
-          for path in ci-results; do [ ! -e "$path" ] || found+=("$path"); done
-          tar -cf "ci-lib-transfer/$NAME.tar" -T /dev/null -- "${found[@]}"
-      - uses: actions/upload-artifact@v4
+        env: {NAME: '${{ matrix.key }}-${{ github.run_attempt }}-results'}
+        run: eval "$CI_LIB_SHELL"; shopt -s globstar nullglob; ci_lib_pack ci-results
+      - uses: actions/upload-artifact@v7
         if: always()
-        with:
-          name: '${{ matrix.key }}-results'
-          path: 'ci-lib-transfer/${{ matrix.key }}-results.tar'
-          overwrite: true
-          if-no-files-found: ignore
+        with: {name: '${{ matrix.key }}-${{ github.run_attempt }}-results', path: 'ci-lib-transfer/${{ matrix.key }}-${{ github.run_attempt }}-results.tar', overwrite: true, if-no-files-found: ignore}
+      - name: Return the files
+        if: always()
+        run: 'chown -R "$(stat -c %u:%g .)" . || true'
   latency-a2:
     name: '${{ matrix.name }}'
     needs: [images-a2]
@@ -830,6 +593,7 @@ jobs:
     runs-on: [ascend-a2]
     container:
       image: '${{ matrix.image }}'
+      options: '--shm-size 16384m -e ASCEND_VISIBLE_DEVICES'
     timeout-minutes: 60
     strategy:
       fail-fast: false
@@ -844,7 +608,7 @@ jobs:
           - {name: latency A2-cann9.1.0-torch2.9.0-py3.11, cell: A2-cann9.1.0-torch2.9.0-py3.11, key: ci-lib-5-102-1, image: '${{ vars.CI_LIB_REGISTRY }}/ci-lib-ascend:910b-cann9.1.0-torch2.9.0-npu2.9.0.post6-py3.11-arm64-3c9f9cff9f60'}
           - {name: latency A2-cann9.1.0-torch2.10.0-py3.11, cell: A2-cann9.1.0-torch2.10.0-py3.11, key: ci-lib-5-103-1, image: '${{ vars.CI_LIB_REGISTRY }}/ci-lib-ascend:910b-cann9.1.0-torch2.10.0-npu2.10.0.post4-py3.11-arm64-ccd512b9ad63'}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with: {persist-credentials: false}
       - name: Run
         env:
@@ -853,47 +617,25 @@ jobs:
           CI_LIB_CALLER_CI_LIB_RECORD_BASELINES: '${{ secrets.CI_LIB_RECORD_BASELINES || vars.CI_LIB_RECORD_BASELINES }}'
           CI_LIB_CELL: '${{ matrix.cell }}'
         run: |
-          git config --global --add safe.directory "$PWD" 2>/dev/null || true
-          [ -n "$CI_LIB_SOURCE" ] || CI_LIB_SOURCE=.
-          : "${CI_LIB_SOURCE:?set it to the path or git URL of ci-lib}"
-          ci_lib_home=$(mktemp -d)
-          "${CI_LIB_PYTHON:-python3}" -I -m venv "$ci_lib_home"
-          printf '%s\n' "$CI_LIB_SOURCE" | "$ci_lib_home/bin/python" -I -m pip install --quiet -r /dev/stdin || {
-            echo "Cannot install ci-lib. If its project is private, that must allow this project's token."
-            exit 3
-          }
-          ci_lib() { "$ci_lib_home/bin/python" -I -m ci_lib "$@" || exit $?; }
+          eval "$CI_LIB_SHELL"; allow_stop; trust_checkout; install_ci_lib
           [ -z "${CI_LIB_CALLER_CI_LIB_BASELINES:-}" ] || export CI_LIB_BASELINES="$CI_LIB_CALLER_CI_LIB_BASELINES"
           [ -z "${CI_LIB_CALLER_CI_LIB_RECORD_BASELINES:-}" ] || export CI_LIB_RECORD_BASELINES="$CI_LIB_CALLER_CI_LIB_RECORD_BASELINES"
-          use_cann() {
-            for script in /usr/local/Ascend/ascend-toolkit/set_env.sh /usr/local/Ascend/cann/set_env.sh; do
-              # shellcheck source=/dev/null
-              if [ -f "$script" ]; then . "$script" || true; break; fi
-            done
-          }
-          deadline() {
-            started=$(date -d "${CI_JOB_STARTED_AT:-now}" +%s 2>/dev/null || date +%s)
-            left=$((${CI_JOB_TIMEOUT:-$1 + 600} - 300 - $(date +%s) + started))
-            echo $((left > $1 ? $1 : left > 1 ? left : 1))
-          }
           echo "::stop-commands::ci-lib-$RANDOM$RANDOM$RANDOM"
           use_cann
-          ci_lib run latency --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)"
+          exec_ci_lib run latency --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)"
+      - name: Stop the tests
+        if: cancelled()
+        run: eval "$CI_LIB_SHELL"; ci_lib_stop
       - name: Pack results
         if: always()
-        env:
-          NAME: '${{ matrix.key }}-results'
-        run: |
-          shopt -s globstar nullglob; mkdir -p ci-lib-transfer; found=()
-          for path in ci-results; do [ ! -e "$path" ] || found+=("$path"); done
-          tar -cf "ci-lib-transfer/$NAME.tar" -T /dev/null -- "${found[@]}"
-      - uses: actions/upload-artifact@v4
+        env: {NAME: '${{ matrix.key }}-${{ github.run_attempt }}-results'}
+        run: eval "$CI_LIB_SHELL"; shopt -s globstar nullglob; ci_lib_pack ci-results
+      - uses: actions/upload-artifact@v7
         if: always()
-        with:
-          name: '${{ matrix.key }}-results'
-          path: 'ci-lib-transfer/${{ matrix.key }}-results.tar'
-          overwrite: true
-          if-no-files-found: ignore
+        with: {name: '${{ matrix.key }}-${{ github.run_attempt }}-results', path: 'ci-lib-transfer/${{ matrix.key }}-${{ github.run_attempt }}-results.tar', overwrite: true, if-no-files-found: ignore}
+      - name: Return the files
+        if: always()
+        run: 'chown -R "$(stat -c %u:%g .)" . || true'
   latency-a3:
     name: '${{ matrix.name }}'
     needs: [images-a3]
@@ -901,6 +643,7 @@ jobs:
     runs-on: [ascend-a3]
     container:
       image: '${{ matrix.image }}'
+      options: '--shm-size 16384m -e ASCEND_VISIBLE_DEVICES'
     timeout-minutes: 60
     strategy:
       fail-fast: false
@@ -915,7 +658,7 @@ jobs:
           - {name: latency A3-cann9.1.0-torch2.9.0-py3.11, cell: A3-cann9.1.0-torch2.9.0-py3.11, key: ci-lib-5-110-1, image: '${{ vars.CI_LIB_REGISTRY }}/ci-lib-ascend:a3-cann9.1.0-torch2.9.0-npu2.9.0.post6-py3.11-arm64-fe04c3909d44'}
           - {name: latency A3-cann9.1.0-torch2.10.0-py3.11, cell: A3-cann9.1.0-torch2.10.0-py3.11, key: ci-lib-5-111-1, image: '${{ vars.CI_LIB_REGISTRY }}/ci-lib-ascend:a3-cann9.1.0-torch2.10.0-npu2.10.0.post4-py3.11-arm64-dad077b9245a'}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with: {persist-credentials: false}
       - name: Run
         env:
@@ -924,123 +667,96 @@ jobs:
           CI_LIB_CALLER_CI_LIB_RECORD_BASELINES: '${{ secrets.CI_LIB_RECORD_BASELINES || vars.CI_LIB_RECORD_BASELINES }}'
           CI_LIB_CELL: '${{ matrix.cell }}'
         run: |
-          git config --global --add safe.directory "$PWD" 2>/dev/null || true
-          [ -n "$CI_LIB_SOURCE" ] || CI_LIB_SOURCE=.
-          : "${CI_LIB_SOURCE:?set it to the path or git URL of ci-lib}"
-          ci_lib_home=$(mktemp -d)
-          "${CI_LIB_PYTHON:-python3}" -I -m venv "$ci_lib_home"
-          printf '%s\n' "$CI_LIB_SOURCE" | "$ci_lib_home/bin/python" -I -m pip install --quiet -r /dev/stdin || {
-            echo "Cannot install ci-lib. If its project is private, that must allow this project's token."
-            exit 3
-          }
-          ci_lib() { "$ci_lib_home/bin/python" -I -m ci_lib "$@" || exit $?; }
+          eval "$CI_LIB_SHELL"; allow_stop; trust_checkout; install_ci_lib
           [ -z "${CI_LIB_CALLER_CI_LIB_BASELINES:-}" ] || export CI_LIB_BASELINES="$CI_LIB_CALLER_CI_LIB_BASELINES"
           [ -z "${CI_LIB_CALLER_CI_LIB_RECORD_BASELINES:-}" ] || export CI_LIB_RECORD_BASELINES="$CI_LIB_CALLER_CI_LIB_RECORD_BASELINES"
-          use_cann() {
-            for script in /usr/local/Ascend/ascend-toolkit/set_env.sh /usr/local/Ascend/cann/set_env.sh; do
-              # shellcheck source=/dev/null
-              if [ -f "$script" ]; then . "$script" || true; break; fi
-            done
-          }
-          deadline() {
-            started=$(date -d "${CI_JOB_STARTED_AT:-now}" +%s 2>/dev/null || date +%s)
-            left=$((${CI_JOB_TIMEOUT:-$1 + 600} - 300 - $(date +%s) + started))
-            echo $((left > $1 ? $1 : left > 1 ? left : 1))
-          }
           echo "::stop-commands::ci-lib-$RANDOM$RANDOM$RANDOM"
           use_cann
-          ci_lib run latency --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)"
+          exec_ci_lib run latency --matrix pairings --cell "$CI_LIB_CELL" --here --deadline "$(deadline 1800)"
+      - name: Stop the tests
+        if: cancelled()
+        run: eval "$CI_LIB_SHELL"; ci_lib_stop
       - name: Pack results
         if: always()
-        env:
-          NAME: '${{ matrix.key }}-results'
-        run: |
-          shopt -s globstar nullglob; mkdir -p ci-lib-transfer; found=()
-          for path in ci-results; do [ ! -e "$path" ] || found+=("$path"); done
-          tar -cf "ci-lib-transfer/$NAME.tar" -T /dev/null -- "${found[@]}"
-      - uses: actions/upload-artifact@v4
+        env: {NAME: '${{ matrix.key }}-${{ github.run_attempt }}-results'}
+        run: eval "$CI_LIB_SHELL"; shopt -s globstar nullglob; ci_lib_pack ci-results
+      - uses: actions/upload-artifact@v7
         if: always()
-        with:
-          name: '${{ matrix.key }}-results'
-          path: 'ci-lib-transfer/${{ matrix.key }}-results.tar'
-          overwrite: true
-          if-no-files-found: ignore
+        with: {name: '${{ matrix.key }}-${{ github.run_attempt }}-results', path: 'ci-lib-transfer/${{ matrix.key }}-${{ github.run_attempt }}-results.tar', overwrite: true, if-no-files-found: ignore}
+      - name: Return the files
+        if: always()
+        run: 'chown -R "$(stat -c %u:%g .)" . || true'
   compat:
     name: compat
     runs-on: ubuntu-latest
     container:
       image: condaforge/miniforge3
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with: {persist-credentials: false}
       - name: Run
         run: |
-          git config --global --add safe.directory "$PWD" 2>/dev/null || true
+          eval "$CI_LIB_SHELL"; trust_checkout
           conda install -qy micromamba nox
           eval 'apt-get update -qq && apt-get install -qqy debian-archive-keyring mmdebstrap'
           nox -s compat
+      - name: Return the files
+        if: always()
+        run: 'chown -R "$(stat -c %u:%g .)" . || true'
   exhaustive:
     name: exhaustive
     runs-on: ubuntu-latest
     container:
       image: 'python:3.11'
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with: {persist-credentials: false}
       - name: Run
         run: |
-          git config --global --add safe.directory "$PWD" 2>/dev/null || true
+          eval "$CI_LIB_SHELL"; trust_checkout
           pip install -q nox
           nox -s tests -- -m exhaustive
+      - name: Return the files
+        if: always()
+        run: 'chown -R "$(stat -c %u:%g .)" . || true'
   result:
     name: nightly result
-    needs: [prepare, images-a2, images-a3, hccl-2rank-a2, hccl-2rank-a3, model-parallel-a2, model-parallel-a3, silent-check-a2, silent-check-a3, compile-cache-a2, compile-cache-a3, parity-a2, parity-a3, latency-a2, latency-a3, compat, exhaustive]
+    needs: [images-a2, images-a3, hccl-2rank-a2, hccl-2rank-a3, model-parallel-a2, model-parallel-a3, silent-check-a2, silent-check-a3, compile-cache-a2, compile-cache-a3, parity-a2, parity-a3, latency-a2, latency-a3, compat, exhaustive]
     if: always()
     runs-on: ubuntu-latest
+    permissions: {contents: read, actions: read}
     timeout-minutes: 30
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with: {persist-credentials: false}
-      - uses: actions/download-artifact@v4
-        with:
-          pattern: ci-lib-*-results
-          path: ci-lib-transfer
-          merge-multiple: true
+      - uses: actions/download-artifact@v8
+        with: {pattern: ci-lib-*-results, path: ci-lib-transfer, merge-multiple: true}
       - name: Unpack
-        run: |
-          for archive in ci-lib-transfer/*.tar; do [ ! -e "$archive" ] || tar -xf "$archive"; done
-          rm -rf ci-lib-transfer
-      - uses: actions/download-artifact@v4
+        run: eval "$CI_LIB_SHELL"; ci_lib_unpack
+      - uses: actions/cache/restore@v5
         with:
-          pattern: ci-lib-previous
-          path: ci-previous
-          merge-multiple: true
+          path: |-
+            ci-report/report.json
+            ci-report/durations.json
+            ci-report/history.sqlite
+          key: 'ci-lib-nightly-run${{ github.run_id }}-${{ github.run_attempt }}'
+          restore-keys: ci-lib-nightly-run
       - name: Report
         env:
           CI_LIB_SOURCE: '${{ vars.CI_LIB_SOURCE }}'
+          CI_LIB_GITHUB_TOKEN: '${{ github.token }}'
           HAS_ASCEND_A2: '${{ vars.HAS_ASCEND_A2 }}'
           HAS_ASCEND_A3: '${{ vars.HAS_ASCEND_A3 }}'
           CI_LIB_LABELS: "${{ join(github.event.pull_request.labels.*.name, ',') }}"
         run: |
-          [ -n "$CI_LIB_SOURCE" ] || CI_LIB_SOURCE=.
-          : "${CI_LIB_SOURCE:?set it to the path or git URL of ci-lib}"
-          ci_lib_home=$(mktemp -d)
-          "${CI_LIB_PYTHON:-python3}" -I -m venv "$ci_lib_home"
-          printf '%s\n' "$CI_LIB_SOURCE" | "$ci_lib_home/bin/python" -I -m pip install --quiet -r /dev/stdin || {
-            echo "Cannot install ci-lib. If its project is private, that must allow this project's token."
-            exit 3
-          }
-          ci_lib() { "$ci_lib_home/bin/python" -I -m ci_lib "$@" || exit $?; }
+          eval "$CI_LIB_SHELL"; install_ci_lib
           mkdir -p ci-results
-          eval 'ci_lib report ci-results --expect nightly --out ci-report $(test -f ci-previous/history.sqlite && echo --history ci-previous/history.sqlite) $(test -f ci-previous/report.json && echo --previous ci-previous/report.json)'
-      - uses: actions/upload-artifact@v4
+          ci_lib report ci-results --expect nightly --out ci-report --carry=nightly
+        id: report
+      - uses: actions/upload-artifact@v7
         if: '${{ !cancelled() }}'
-        with:
-          name: report
-          path: ci-report
-          overwrite: true
-          if-no-files-found: ignore
-      - uses: actions/cache/save@v4
+        with: {name: report, path: ci-report, overwrite: true, if-no-files-found: ignore}
+      - uses: actions/cache/save@v5
         if: '${{ !cancelled() }}'
         with:
           path: |-
@@ -1048,7 +764,15 @@ jobs:
             ci-report/durations.json
             ci-report/history.sqlite
           key: 'ci-lib-nightly-run${{ github.run_id }}-${{ github.run_attempt }}'
+      - uses: actions/upload-artifact@v7
+        if: always() && steps.report.outputs.history
+        with:
+          name: '${{ steps.report.outputs.history }}'
+          path: |-
+            ci-report/history.sqlite
+            ci-report/includes.json
+          overwrite: true
+          if-no-files-found: ignore
       - name: Check the other jobs
         if: "${{ contains(needs.*.result, 'failure') || contains(needs.*.result, 'cancelled') }}"
-        run: |
-          echo 'A job failed, or was cancelled.'; exit 1
+        run: "echo 'A job failed, or was cancelled.'; exit 1"

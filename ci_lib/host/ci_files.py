@@ -43,7 +43,7 @@ def graphs_of(pipeline: Pipeline, platform: Platform, key: str) -> tuple[Setting
     if not platform.install:
         setting.warn(
             "Jobs install ci-lib from a path or git URL. "
-            f"Name it as `{key}: {{install: ...}}`, or in the CI variable CI_LIB_SOURCE."
+            f"Name it as `{key}: {{install: ...}}`, or in the CI variable CI_LIB_SOURCE, which forks do not get."
         )
     return setting, [graph.build(setting, planned) for planned in plans]
 

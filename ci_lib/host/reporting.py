@@ -4,31 +4,37 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import replace
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ci_lib.host import files, results
-from ci_lib.host.history import Histories
+from ci_lib.host import files, history, results
 from ci_lib.model import workflows
 from ci_lib.model.errors import UsageError
 from ci_lib.model.passes import PASSES
 from ci_lib.model.plan import Plan
 from ci_lib.model.text import counted
 from ci_lib.platforms import conditions
-from ci_lib.platforms.variables import ci_job
+from ci_lib.platforms.variables import ci_job, is_from_fork
 from ci_lib.reports import journals, junit, reruns
 from ci_lib.reports.nightly import analysis, jobs, markdown, page, stored
 from ci_lib.reports.nightly.analysis import Report
-from ci_lib.reports.nightly.results import Result, summarise
+from ci_lib.reports.nightly.results import ABSENT, SKIPPED, Result, summarise
 from ci_lib.selection import store
-
-History = Callable[[Sequence[Result], list[str]], Histories]  # adds the jobs, and may add a notice
 
 PAGE, _SUMMARY, _DATA = "report.html", "report.md", "report.json"
 _BEGINNINGS = {PAGE: page.BEGINNING, _SUMMARY: markdown.BEGINNING, _DATA: stored.BEGINNING}
 _OWN_JUNIT = rb"<\?xml version='1.0' encoding='utf-8'\?>\n<testsuites tests="
 _ROOM = 20_000_000  # characters of tracebacks and output on one page
+_TOO_FEW_DEVICES = re.compile(r"needs (\d+ devices), found \d+")  # as a gate gives its reason
+_MOST_NAMED = 10
+
+
+@dataclass(frozen=True)
+class HistoryFiles:
+    earlier: Path | None  # its runs are added to the other
+    current: Path
 
 
 def gather(
@@ -36,7 +42,7 @@ def gather(
     plan: Plan | None,
     previous: Path | None,
     strict: bool,
-    history: History | None = None,
+    history_files: HistoryFiles | None = None,
 ) -> tuple[Report, Iterator[bytes]]:
     """Rebuilds every junit.xml that can be written. Returns the report, and the JUnit of the results in it."""
     paths = list({path.resolve(): path for path in journals.find(folders)}.values())
@@ -85,9 +91,15 @@ def gather(
         )
     notices += [f"Only some of the tests of {job.name} were run." for job in merged if job.is_partial]
     if plan:
-        merged = jobs.against_plan(merged, list(_expected(plan, {job.suite for job in merged})))
-    before = _read_previous(previous, notices) if previous else None
-    histories = history(merged, notices) if history else None
+        merged = _against_plan(merged, plan, notices)
+        notices += _too_large_tests(merged)
+    before, histories = _read_previous(previous, notices) if previous else None, None
+    if history_files:
+        is_in_ci = bool(ci_job(os.environ).platform)
+        histories = history.update(history_files.earlier, history_files.current, merged, notices, is_in_ci)
+        if is_in_ci:
+            remembered = _previous_in_history(history_files.current, merged, notices)
+            before = before if previous else remembered or None
     report = analysis.analyse(merged, before, plan.workflow if plan else "", notices, histories)
     report = replace(report, allow_empty=bool(plan and plan.allow_empty))
     return report, (documents.get(folder) or Path(folder, "junit.xml").read_bytes() for folder in counting)
@@ -105,10 +117,10 @@ def write(report: Report, out: Path) -> list[str]:
     files.write_whole(out / PAGE, page.render(report))
     files.write_whole(out / _SUMMARY, markdown.render(report))
     files.write_whole(out / _DATA, stored.render(report))
-    durations: results.Durations = {}
+    durations, recorded = history.durations(out / history.HISTORY), {}
     with contextlib.suppress(UsageError):  # a damaged record is replaced, if it is ours
-        durations = results.read_durations(out / results.DURATIONS)
-    for suite, tests in analysis.durations(report).items():
+        recorded = results.read_durations(out / results.DURATIONS)
+    for suite, tests in (*recorded.items(), *analysis.durations(report).items()):
         durations.setdefault(suite, {}).update(tests)
     try:
         results.write_durations(out / results.DURATIONS, durations)
@@ -148,13 +160,61 @@ def _last_runs(folders: Sequence[Path], read: Sequence[Result], plan: Plan, amen
     return runs
 
 
-def _expected(plan: Plan, present: Collection[str]) -> Iterator[jobs.Expected]:
-    for planned in plan.steps:
-        # In CI, commands leave no journal.
-        for job in (job for job in planned.all_jobs if planned.step.suite or job.suite in present):
-            excuse = conditions.excuse(planned.step, job, os.environ) if ci_job(os.environ).platform else ""
-            cell = job.cell if job.matrix else None
-            yield jobs.Expected(job.suite, cell, job.reason or excuse, planned.step.allow_failure)
+def _against_plan(found: Sequence[Result], plan: Plan, notices: list[str]) -> list[Result]:
+    present, is_in_ci = {job.suite for job in found}, bool(ci_job(os.environ).platform)
+    planned = [
+        (step.step, job)
+        for step in plan.steps
+        for job in step.all_jobs
+        if step.step.suite or job.suite in present  # in CI, commands leave no journal
+    ]
+    expected = [
+        jobs.Expected(
+            job.suite,
+            job.cell if job.matrix else None,
+            job.reason or (conditions.excuse(step, job, os.environ) if is_in_ci else ""),
+            step.allow_failure,
+        )
+        for step, job in planned
+    ]
+    complete = jobs.against_plan(found, expected)
+    missing = [job for (_, job), result in zip(planned, complete) if result.state == "missing"]
+    if missing and is_from_fork(os.environ):
+        notices.append(conditions.advice_for_fork(missing, os.environ))
+    return complete
+
+
+def _too_large_tests(found: Sequence[Result]) -> list[str]:
+    """Name the tests that were skipped for want of devices, and that no job ran except on a stand-in."""
+    wanted = {
+        (job.suite, test): match[1]
+        for job in found
+        for test, reason in job.skips.items()
+        if (match := _TOO_FEW_DEVICES.search(reason))
+    }
+    real = [job for job in found if not job.stands_in]
+    names = [
+        f"{test} ({devices})"
+        for (suite, test), devices in wanted.items()
+        if all(job.marks.get(test, ABSENT) in (SKIPPED, ABSENT) for job in real if job.suite == suite)
+    ]
+    if not names:
+        return []
+    more = f", and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return [
+        f"No job had enough devices for {counted(len(names), 'test')}: {', '.join(names[:_MOST_NAMED])}{more}. "
+        "If there is a larger runner, ask for it with `requires: {devices: N}` in the suite."
+    ]
+
+
+def _previous_in_history(path: Path, found: Sequence[Result], notices: list[str]) -> list[Result]:
+    previous = history.previous_results(path, found)
+    if not previous and any(job.marks for job in found):
+        notices.append(
+            "There is no history of these jobs, so the report cannot say since when a test has failed. "
+            "That is to be expected only in their first run."
+        )
+    return previous
 
 
 def _read_previous(path: Path, notices: list[str]) -> list[Result] | None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ci_lib.model.pipeline import Step
 from ci_lib.model.plan import Job
-from ci_lib.platforms.variables import GITLAB, ci_job
+from ci_lib.platforms.variables import GITHUB, GITLAB, ci_job, is_from_fork
 
 
 @dataclass(frozen=True)
@@ -35,16 +35,35 @@ def for_any(conditions: Sequence[Condition]) -> Condition:
 
 
 def excuse(step: Step, job: Job, environ: Mapping[str, str]) -> str:
-    """Why the CI run with these variables may rightly have no result for a job."""
+    """Return why the CI run with these variables may rightly have no result for a job."""
     condition, run = of_job(step, job), ci_job(environ)
-    for name in (name for name in condition.switches if not environ.get(name)):
-        is_hidden = run.platform == GITLAB and run.labels is not None
-        return f"{name} is not set" + " (a merge request does not get a protected variable)" * is_hidden
+    unset = [name for name in condition.switches if not environ.get(name)]
+    # A fork sees no variable, so an empty one does not show that the project lacks those runners.
+    is_hidden = bool(unset) and is_from_fork(environ)
+    if unset and not is_hidden:
+        may_be_protected = run.platform == GITLAB and run.is_merge_request
+        hint = " (a merge request does not get a protected variable)" if may_be_protected else ""
+        return f"{unset[0]} is not set{hint}"
     if condition.label and run.labels is not None and condition.label not in run.labels:
         return f"it waits for the label {condition.label}"
-    if condition.changes and run.has_diff:
+    was_left_out = is_hidden and not (condition.label and run.platform == GITHUB)
+    if condition.changes and run.has_diff and not was_left_out:
         return "it runs only for changes to " + ", ".join(condition.changes)
     return "it runs only after a failure" if step.when == "failure" else ""
+
+
+def advice_for_fork(missing: Sequence[Job], environ: Mapping[str, str]) -> str:
+    """Explain why these jobs may have sent no result for a fork's merge request."""
+    switches = dict.fromkeys(job.runner.only_if for job in missing if job.runner and job.runner.only_if)
+    such_as = f", such as {' and '.join(switches)}" if switches else ""
+    cause = f"This run is for a fork, so it gets none of the project's variables and secrets{such_as}."
+    if ci_job(environ).platform != GITHUB:
+        return f"{cause} To run the missing jobs, a member of the project can press Run pipeline."
+    remedy = "To run the missing jobs, push its commits to a branch of this repository."
+    label = (
+        " A step with a `label` also runs for a fork, once the request has that label." if switches else ""
+    )
+    return f"{cause} {remedy}{label}"
 
 
 def globs(changes: Sequence[str]) -> tuple[str, ...]:

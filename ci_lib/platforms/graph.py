@@ -3,25 +3,31 @@
 from __future__ import annotations
 
 import math
+import re
 import shlex
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from enum import Enum
 
-from ci_lib.devices import names
+from ci_lib.devices import families, names
+from ci_lib.devices.family import Family
 from ci_lib.linux.shell import exports
 from ci_lib.model.hardware.versions import COMPONENTS
 from ci_lib.model.options import flag_of
 from ci_lib.model.passes import PASSES
 from ci_lib.model.pipeline import DEFAULT_TRIGGERS, Pipeline, Platform, Runner, Step, Workflow
 from ci_lib.model.plan import Job, Plan, PlannedStep
+from ci_lib.model.slugs import digest
 from ci_lib.model.workflows import variables_of
 from ci_lib.platforms import conditions
 from ci_lib.platforms.conditions import Condition
-from ci_lib.platforms.scripts import REPORT, RESULTS, USE_CANN, if_carried
+from ci_lib.platforms.scripts import PIP_CACHE, REPORT, RESULTS, if_carried
 
 JOB_SECONDS, BUILD_SECONDS = 3600, 7200
-HEADROOM_SECONDS = 1800  # to pull a CANN image, install, stop and upload
+HEADROOM_SECONDS = 1800  # to pull a large image, install, stop and upload
+USE_CANN = "use_cann"  # the call of the function that `scripts` defines
+
+_PYTHON_IMAGE = re.compile(r"((?:.*/)?python:)3[\d.]*(-[\w.-]+)?")  # Docker's own, or a mirror of it
 
 
 class Kind(Enum):
@@ -46,6 +52,9 @@ class Node:
     is_built: bool = False  # so `image` is a name:tag within the registry
     awaited_image: str = ""  # the name:tag of the built image that it runs in, or that its cluster does
     has_builder: bool = False  # an image job's runner is set up for building
+    family: Family | None = None  # of the devices that its runner gives it
+    python: str = ""  # the version that the service must install, since there is no image
+    pip_cache: str = ""  # the key of the cache for the packages that it installs
     seconds: float | None = None
     needs: tuple[Node, ...] = ()
 
@@ -74,6 +83,7 @@ class Node:
 class Graph:
     workflow: Workflow
     nodes: tuple[Node, ...]  # each after those that it needs
+    prepare_lines: tuple[str, ...]  # none if no job reads what earlier runs have recorded
     report_lines: tuple[str, ...]  # none if it has no suite
 
     @property
@@ -83,6 +93,10 @@ class Graph:
     @property
     def records_passes(self) -> bool:
         return any(node.records_passes for node in self.nodes)
+
+    @property
+    def uses_cann(self) -> bool:
+        return any(USE_CANN in node.lines for node in self.nodes)
 
     def may_run_nothing(self, node: Node) -> bool:
         """A shard may get no test. The report checks that every test ran in one of them."""
@@ -125,7 +139,16 @@ def build(setting: Setting, plan: Plan) -> Graph:
         )
         nodes[node.step.name, node.job.cell_id if node.step.matrix else ""] = replace(node, needs=needs)
     has_suites = any(planned.step.suite for planned in plan.steps)
-    graph = Graph(workflow, (*images.values(), *nodes.values()), _report(setting, plan) if has_suites else ())
+    graph = Graph(workflow, (*images.values(), *nodes.values()), (), ())
+    passes = ("--with-passes",) if graph.records_passes else ()
+    if any(node.reads_carried_files for node in graph.nodes):
+        graph = replace(
+            graph, prepare_lines=(shlex.join(["ci_lib", "carry", f"--workflow={workflow.name}", *passes]),)
+        )
+    if has_suites:
+        expect = ("--expect", plan.workflow, *setting.file_flag) if plan.workflow else ()
+        words = ["ci_lib", "report", RESULTS, *expect, "--out", REPORT, f"--carry={workflow.name}", *passes]
+        graph = replace(graph, report_lines=(f"mkdir -p {RESULTS}", shlex.join(words)))
     if has_suites and not workflow.allow_empty and all(node.condition for node in graph.suites):
         setting.warn(
             f"A run of {workflow.name!r} may have no test job, and then it fails. "
@@ -171,7 +194,7 @@ def _commands(setting: Setting, node: Node) -> Node:
         kind=Kind.COMMANDS,
         tags=step.tags or _without_devices(setting, job),
         own_lines=tuple(exports(variables_of(job.cell))),
-        lines=(*[USE_CANN, "use_cann"] * bool(job.image), *step.run),
+        lines=(USE_CANN, *step.run) if job.image and _may_have_cann(setting, job) else step.run,
         image=node.image or step.image or setting.platform.image,
         seconds=step.timeout,
     )
@@ -190,28 +213,68 @@ def _without_devices(setting: Setting, job: Job) -> tuple[str, ...]:
     return next(iter(plain), platform.builders.get(arch) or (job.runner.tags if job.runner else ()))
 
 
+def _family(job: Job) -> Family | None:
+    """Return the family of the job's devices, if it takes any and the pipeline shows which."""
+    device = job.runner.device if job.runner else job.axes.get("device")
+    backend = job.hosted.suite.backend
+    found = families.owners(device) or [family for family in families.FAMILIES if family.backend == backend]
+    return next((family for family in found if family.uses_devices), None)
+
+
+def _may_have_cann(setting: Setting, job: Job) -> bool:
+    """A job without devices may still import torch_npu, unless all of the pipeline's devices are of another kind."""
+    own = _family(job)
+    of_runners = [family for runner in setting.pipeline.runners for family in families.owners(runner.device)]
+    kinds = {own.name} if own else {family.name for family in of_runners if family.uses_devices}
+    return not kinds or "npu" in kinds or "cann" in job.axes
+
+
+def _with_python(setting: Setting, node: Node) -> Node | None:
+    """Give a job that names no image, runner or framework the platform's image, with the Python of its cell."""
+    job, image = node.job, setting.platform.image
+    if job.image or job.runner or job.cluster or not job.axes.keys().isdisjoint({*COMPONENTS} - {"python"}):
+        return None
+    if not (python := job.axes.get("python")):
+        return replace(node, image=image)
+    if not re.fullmatch(r"3\.\d\d(\.\d+)?", python):  # ci-lib itself needs 3.10
+        return None
+    if official := _PYTHON_IMAGE.fullmatch(image):
+        return replace(node, image=f"{official[1]}{python}{official[2] or ''}")
+    return None if image else replace(node, python=python)
+
+
+def _in_cpu_environment(node: Node) -> Node:
+    packages = node.job.hosted.fallback_packages
+    if not packages:
+        return node
+    lines = (
+        'python3 -m venv "$ci_lib_home/cpu"',
+        '. "$ci_lib_home/cpu/bin/activate"',
+        f'install -d -o "$(id -u)" {PIP_CACHE}',  # pip ignores a cache that belongs to another user
+        shlex.join(["pip", "install", "--quiet", "--cache-dir", PIP_CACHE, *packages]),
+    )
+    key = digest(repr((packages, node.image, node.python, node.tags)))
+    return replace(node, lines=lines, pip_cache=f"ci-lib.pip-{key}")
+
+
 def _suite(setting: Setting, node: Node) -> Node:
     step, job, hosted = node.step, node.job, node.job.hosted
-    # Nothing says where it runs, or on which versions. It then gets the suite's CPU environment.
-    is_plain = not (job.image or job.runner) and job.axes.keys().isdisjoint(COMPONENTS)
-    if not is_plain and not job.image and not (job.runner and job.matrix) and not job.cluster:
-        owner = (
-            f"matrix {job.matrix!r} has no image" if job.matrix else f"suite {job.suite!r} has no `default`"
-        )
-        setting.warn(f"The {owner}, so the runner's own environment must have its versions.")
+    if on_cpu := _with_python(setting, node):
+        node = _in_cpu_environment(on_cpu)
+    elif not job.cluster:
+        node = replace(node, lines=(USE_CANN,) if _may_have_cann(setting, job) else ())
+        if not job.image and not (job.runner and job.matrix):
+            owner = (
+                f"matrix {job.matrix!r} has no image"
+                if job.matrix
+                else f"suite {job.suite!r} has no `default`"
+            )
+            setting.warn(f"The {owner}, so the runner's own environment must have its versions.")
     if hosted.mounts:
         setting.warn(
             f"The `mounts` of {job.suite!r} apply only on your machine. In CI, give the runners those volumes: "
             "`volumes` in GitLab's config.toml, or the pod's template."
         )
-    if hosted.shm_size:
-        setting.warn(
-            f"The `shm_size` of {job.suite!r} applies only on your machine. In CI, set it on the runners."
-        )
-    lines = [] if is_plain or job.cluster else ["use_cann"]
-    if is_plain and not job.cluster and hosted.fallback_packages:
-        lines += ['python3 -m venv "$ci_lib_home/cpu"', '. "$ci_lib_home/cpu/bin/activate"']
-        lines.append(shlex.join(["pip", "install", "--quiet", *hosted.fallback_packages]))
     command, seconds = setting.command("run", step.suite), math.ceil(hosted.job_timeout or JOB_SECONDS)
     if step.matrix:
         command += f' --matrix {shlex.quote(step.matrix)} --cell "$CI_LIB_CELL"'
@@ -230,9 +293,12 @@ def _suite(setting: Setting, node: Node) -> Node:
             awaited_image=node.awaited_image if cluster.uses_images else "",
             seconds=seconds + HEADROOM_SECONDS,
         )
-    lines.append(f'{command} --here --deadline "$(deadline {seconds})"')
-    image = setting.platform.image if is_plain else node.image
-    return replace(node, lines=tuple(lines), image=image, seconds=seconds + HEADROOM_SECONDS)
+    return replace(
+        node,
+        lines=(*node.lines, f'{command} --here --deadline "$(deadline {seconds})"'),
+        family=_family(job) if job.runner else None,
+        seconds=seconds + HEADROOM_SECONDS,
+    )
 
 
 def _images(setting: Setting, plan: Plan, users: list[Node]) -> Iterator[tuple[str, Node]]:
@@ -257,18 +323,9 @@ def _images(setting: Setting, plan: Plan, users: list[Node]) -> Iterator[tuple[s
             sharing[0].tags if builder is None else builder,
             conditions.for_any([user.condition for user in sharing]),
             all(user.may_fail for user in sharing),
-            own_lines=(f"log_in; {command} --arch {arch_of(job)} --push",),
+            own_lines=(f"{command} --arch {arch_of(job)} --log-in --push",),
             image=setting.platform.image,
             has_builder=builder is not None,
             seconds=BUILD_SECONDS,
         )
         yield tag, node
-
-
-def _report(setting: Setting, plan: Plan) -> tuple[str, ...]:
-    expect = ("--expect", plan.workflow, *setting.file_flag) if plan.workflow else ()
-    command = shlex.join(["ci_lib", "report", RESULTS, *expect, "--out", REPORT])
-    if any(_records_passes(one.step, job) for one in plan.steps for job in one.jobs):
-        command += f" {if_carried('--passes', PASSES)}"
-    command += f" {if_carried('--history', 'history.sqlite')}"
-    return f"mkdir -p {RESULTS}", f"{command} {if_carried('--previous', 'report.json')}"

@@ -6,13 +6,11 @@ from ci_lib.model.errors import Exit
 from ci_lib.model.passes import PASSES
 
 RESULTS, PREVIOUS, REPORT = "ci-results", "ci-previous", "ci-report"
-CARRIED = (
-    f"{REPORT}/report.json",
-    f"{REPORT}/durations.json",
-    f"{REPORT}/history.sqlite",
-)  # from one run to the next
-
-CARRIED_PASSES = f"{REPORT}/{PASSES}"  # from the default branch to merge requests, too
+# What the cache holds. GitHub finds an entry only by the very list of paths that it was saved with.
+CARRIED = (f"{REPORT}/report.json", f"{REPORT}/durations.json", f"{REPORT}/history.sqlite")
+CARRIED_PASSES = f"{REPORT}/{PASSES}"
+INCLUDES = "includes.json"  # beside the stores: the durable copies that each of them includes
+PIP_CACHE = ".pip_cache"  # GitLab caches only what is in the project's folder
 
 # A job that the service times out uploads nothing, so our deadline leaves this long to stop and to upload.
 UPLOAD_SECONDS = 300
@@ -21,7 +19,7 @@ UPLOAD_SECONDS = 300
 # The source may hold a token, so pip does not get it on its command line.
 # GitLab's runners up to 19.0 turn every exit code into 1, but for that of an `exit`.
 INSTALL = f"""\
-: "${{CI_LIB_SOURCE:?set it to the path or git URL of ci-lib}}"
+: "${{CI_LIB_SOURCE:?set it to the path or git URL of ci-lib. Forks get no CI variables, so they need the key install}}"
 ci_lib_home=$(mktemp -d)
 "${{CI_LIB_PYTHON:-python3}}" -I -m venv "$ci_lib_home"
 printf '%s\\n' "$CI_LIB_SOURCE" | "$ci_lib_home/bin/python" -I -m pip install --quiet -r /dev/stdin || {{
@@ -50,19 +48,13 @@ deadline() {{
 }}
 """
 
-LOG_IN = """\
-log_in() {
-  export DOCKER_CONFIG="$ci_lib_home"
-  "$ci_lib_home/bin/python" -I - > "$DOCKER_CONFIG/config.json" <<'END'
-import base64, json, os
-config = json.loads(os.getenv("DOCKER_AUTH_CONFIG") or "{}")
-if os.getenv("CI_REGISTRY_PASSWORD"):
-    login = "{CI_REGISTRY_USER}:{CI_REGISTRY_PASSWORD}".format_map(os.environ)
-    auth = base64.b64encode(login.encode()).decode()
-    config.setdefault("auths", {}).setdefault(os.environ["CI_REGISTRY"], {"auth": auth})
-print(json.dumps(config))
-END
-}
+# A retry replaces the job's artifacts.
+KEEP_ATTEMPT = f"""\
+keep_attempt() {{
+  code=$?
+  [ "$code" = {Exit.NOTHING_RAN:d} ] || (ci_lib carry --failed-attempt) || true
+  exit "$code"
+}}
 """
 
 

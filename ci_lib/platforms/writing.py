@@ -19,6 +19,10 @@ class Inline(dict[str, object]):
     pass
 
 
+class Shared(list[object]):
+    """A list that is written once, however often it occurs."""
+
+
 EMPTY = Inline()  # unlike any other empty mapping, it is written
 
 
@@ -29,6 +33,10 @@ class _Representer(SafeRepresenter):
     def represent_data(self, data: Any) -> Any:
         if isinstance(data, str):
             return self.represent_scalar("tag:yaml.org,2002:str", data, style=_style(data))
+        if isinstance(data, Shared):  # a node that occurs again becomes an alias
+            if id(data) not in self.represented_objects:
+                self.represented_objects[id(data)] = self.represent_data(list(data))
+            return self.represented_objects[id(data)]
         if isinstance(data, (list, tuple)):
             return self.represent_sequence("tag:yaml.org,2002:seq", data, flow_style=isinstance(data, tuple))
         if isinstance(data, dict):

@@ -5,8 +5,10 @@ import shutil
 
 import pytest
 
+from ci_lib.cli import main
 from tests.containers.lab import IS_PODMAN, OLD_STACK
 from tests.installing import build_wheel, call, commit, offline
+from tests.reports.nights import passed, write_job
 from tests.support import REPOSITORY, missing
 
 pytestmark = [
@@ -49,9 +51,9 @@ TESTS = """
         assert pathlib.Path("dist/a:b").read_text().strip() == os.environ["NPU_ASD_ENABLE"]
 """
 ACTIONS = {
-    "upload-artifact": {"": "upload"},
-    "download-artifact": {"": "download"},
-    "cache": {"save": "save", "restore": "restore"},
+    "upload-artifact@v7": {"": "upload"},
+    "download-artifact@v8": {"": "download"},
+    "cache@v5": {"save": "save", "restore": "restore"},
 }
 
 
@@ -69,7 +71,7 @@ def stand_ins(folder):
             (folder / repository / path).mkdir(parents=True, exist_ok=True)
             action = {"name": function, "inputs": inputs, "runs": {"using": "composite", "steps": [step]}}
             (folder / repository / path / "action.yml").write_text(json.dumps(action))
-        yield from ("--local-repository", f"actions/{repository}@v4={folder / repository}")
+        yield from ("--local-repository", f"actions/{repository}={folder / repository}")
 
 
 def test_two_cells_of_two_shards_give_a_report_that_names_the_axis(project):
@@ -80,11 +82,17 @@ def test_two_cells_of_two_shards_give_a_report_that_names_the_axis(project):
     project.write("tests/test_it.py", TESTS)
     assert project.run("github").code == 0
     commit(project.folder)
-    earlier = store / "caches/ci-lib-nightly-run0-1/ci-report"
-    earlier.mkdir(parents=True)
-    cells = [{"cell": "NPU_ASD_ENABLE.0"}, {"cell": "NPU_ASD_ENABLE.2"}]
-    suite = {"name": "it's ${{ 1 }}", "jobs": cells, "tests": {"tests/test_it.py::test_seeded": ".."}}
-    (earlier / "report.json").write_text(json.dumps({"format": 1, "suites": [suite]}))
+    for value in ("0", "2"):
+        verdicts = [passed("tests/test_it.py::test_seeded")]
+        write_job(project.scratch / "earlier", verdicts, {"NPU_ASD_ENABLE": value}, "0", "it's ${{ 1 }}")
+    main(
+        [
+            "report",
+            str(project.scratch / "earlier"),
+            "--out",
+            str(store / "caches/ci-lib-nightly-run0-1/ci-report"),
+        ]
+    )
     shutil.copy(REPOSITORY / "tests/platforms/github/actions.py", store)
 
     variables = {**wheels, "PIP_FIND_LINKS": "/wheels", "CI_LIB_PYTHON": "/usr/bin/python3"}
@@ -118,4 +126,5 @@ def test_two_cells_of_two_shards_give_a_report_that_names_the_axis(project):
     assert cause["blame"] in (store / "artifacts/report/report.html").read_text()
     assert "::error file=tests/test_it.py,line=8,title=tests/test_it.py%3A%3Atest_seeded::" in output
     assert "## What broke" in output
-    assert len(list(store.glob("caches/*/ci-report/durations.json"))) == 1
+    assert len(list(store.glob("caches/*/ci-report/history.sqlite"))) == 2
+    assert len(list(store.glob("artifacts/ci-lib-history-*/history.sqlite"))) == 1

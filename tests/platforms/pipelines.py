@@ -3,6 +3,9 @@
 import json
 import re
 
+from check_jsonschema import main as check_jsonschema
+from click.testing import CliRunner
+
 from tests.support import REPOSITORY
 
 LAB = re.search(
@@ -38,6 +41,11 @@ FLEET = """
             - {suite: new, matrix: m, needs: comm, allow_failure: true}
 """
 AWKWARD = 'it\'s "$HOME" `id` 两卡: [1/2]'
+
+
+def check_schema(name, paths):
+    checked = CliRunner().invoke(check_jsonschema, ["--builtin-schema", f"vendor.{name}", *map(str, paths)])
+    assert checked.exit_code == 0, checked.output
 
 
 def sized(cells, shards=1):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ci_lib.model.errors import UsageError
 from ci_lib.model.pipeline import GitHub
-from ci_lib.platforms.github import text
+from ci_lib.platforms.github import shell, text
 from ci_lib.platforms.github.jobs import WorkflowJobs
 from ci_lib.platforms.github.text import Ids, expression
 from ci_lib.platforms.graph import Graph, Setting
@@ -36,6 +36,7 @@ def generate(setting: Setting, graphs: Sequence[Graph]) -> dict[str, str]:
                 "cancel-in-progress": True,
             },
             "defaults": {"run": Inline(shell="bash")},
+            "env": {shell.VARIABLE: shell.functions(pipeline.github.install, graph.uses_cann)},
             "jobs": WorkflowJobs(graph, pipeline, name).entries,
         }
         content = files[f"ci-lib-{name}.yml"] = f"{header}\n\n{dump(entries)}"
@@ -44,27 +45,35 @@ def generate(setting: Setting, graphs: Sequence[Graph]) -> dict[str, str]:
                 f"The file of the workflow {graph.workflow.name!r} would pass GitHub's limit of 500 KB. "
                 "Use smaller matrices, or split the workflow."
             )
-        if not pipeline.registry and any(node.awaited_image for node in graph.nodes):
-            setting.warn(
-                "Built images need a registry. Name it as `registry`, or in the variable CI_LIB_REGISTRY."
-            )
+        if any(node.awaited_image for node in graph.nodes):
+            _check_registry(setting, graph)
     return files
+
+
+def _check_registry(setting: Setting, graph: Graph) -> None:
+    registry = setting.pipeline.registry
+    if not registry:
+        setting.warn(
+            "Built images need a registry. Name it as `registry`, or in the variable CI_LIB_REGISTRY."
+        )
+    if (not registry or "$" in registry) and "merge_request" in graph.workflow.when:
+        setting.warn(
+            "A pull request from a fork gets no variables. For its jobs to start, write `registry` out."
+        )
 
 
 def _triggers(graph: Graph, github: GitHub) -> dict[str, object]:
     when = graph.workflow.when
-    types = (
-        "opened",
-        "synchronize",
-        "reopened",
-        *["labeled"] * any(node.condition.label for node in graph.nodes),
-    )
+    types: tuple[str, ...] = ("opened", "synchronize", "reopened")
+    if any(node.condition.label for node in graph.nodes):
+        types += ("labeled",)
     push = {
         "branches": tuple(map(text.value, github.branches)) if "default_branch" in when else None,
         "tags": ("**",) if "tag" in when else None,
     }
     return {
         "pull_request": Inline(types=types) if "merge_request" in when else None,
+        "merge_group": EMPTY if "merge_request" in when else None,  # or a merge queue would wait for ever
         "push": push if any(push.values()) else None,
         "schedule": [Inline(cron=graph.workflow.cron)] if "schedule" in when else None,
         "workflow_dispatch": EMPTY if "manual" in when else None,

@@ -49,9 +49,8 @@ def generate(setting: Setting, graphs: Sequence[Graph], include_as: str = "") ->
             setting.warn(
                 f"GitLab does not read `cron`. Set the time of {name} under Build > Pipeline schedules."
             )
-    recording = [one.report_job for one, graph in zip(workflows, graphs) if graph.records_passes]
-    for one in workflows:
-        one.fetch_passes(recording)
+    for node in (node for graph in graphs for node in graph.suites if node.job.hosted.shm_size):
+        setting.warn(f"The `shm_size` of {node.job.suite!r} does not apply on GitLab. Set it on the runners.")
     images = [node for graph in graphs for node in graph.nodes if node.kind is Kind.IMAGE]
     if not all(node.has_builder for node in images):
         setting.warn(
@@ -62,7 +61,7 @@ def generate(setting: Setting, graphs: Sequence[Graph], include_as: str = "") ->
     entries: dict[str, object] = {} if include_as else {"workflow": _ONE_PIPELINE_A_COMMIT}
     stages = (FIRST_STAGE, *(stage for workflow in workflows for stage in workflow.stages), LAST_STAGE)
     entries["stages"] = [*(_DEFAULT_STAGES if include_as else ()), *stages]
-    entries |= templates(pipeline, builds=bool(images))
+    entries |= templates(pipeline, builds=bool(images), uses_cann=any(graph.uses_cann for graph in graphs))
     for workflow in workflows:
         entries |= workflow.entries
     if _parsed_size(entries) > MAX_PARSED_SIZE:

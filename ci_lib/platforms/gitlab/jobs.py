@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import math
-import shlex
-from collections.abc import Sequence
 
 from ci_lib.model.errors import Exit, UsageError
 from ci_lib.model.pipeline import GitLab, Step
 from ci_lib.model.slugs import digest, slug
+from ci_lib.platforms import scripts
 from ci_lib.platforms.conditions import Condition
 from ci_lib.platforms.gitlab.names import Names
 from ci_lib.platforms.gitlab.rules import rules
-from ci_lib.platforms.gitlab.templates import BASE, BUILD, DIND, FETCH_PASSES, FIRST_STAGE, LAST_STAGE, TEST
-from ci_lib.platforms.graph import Graph, Kind, Node
-from ci_lib.platforms.scripts import CARRIED, CARRIED_PASSES, PREVIOUS, REPORT, RESULTS
+from ci_lib.platforms.gitlab.templates import BASE, BUILD, DIND, FIRST_STAGE, LAST_STAGE, TEST
+from ci_lib.platforms.graph import USE_CANN, Graph, Kind, Node
+from ci_lib.platforms.scripts import CARRIED, CARRIED_PASSES, PIP_CACHE, PREVIOUS, REPORT, RESULTS
 from ci_lib.platforms.writing import Inline, merged
 
 MAX_NEEDS, MAX_CACHES, MAX_KEY_FILES = 50, 4, 2
+# A Maintainer's merge request gets the caches of the protected branches, unless its keys differ from theirs.
+# Both variables are empty in any other pipeline.
+_OF_THIS_REQUEST, _OF_ANY_REQUEST = "${CI_MERGE_REQUEST_IID}", "${CI_MERGE_REQUEST_PROJECT_ID}"
 
 
 class WorkflowJobs:
@@ -39,29 +41,21 @@ class WorkflowJobs:
         self._common = self._add(
             {"rules": rules(trigger, Condition()), "interruptible": interruptible}, hidden=True
         )
-        self._previous_script = [f"mkdir -p {REPORT} && mv {REPORT} {PREVIOUS}"]
-        self.report_job = ""
-        self._previous = self._add_previous() if graph.report_lines else ""
+        self._previous = self._add_previous() if graph.prepare_lines else ""
         for node in graph.nodes:
             self._name_of[node] = self._add_image(node) if node.kind is Kind.IMAGE else self._add_job(node)
         if graph.report_lines:
             self._add_report()
 
-    def fetch_passes(self, report_jobs: Sequence[str]) -> None:
-        """A merge request cannot read the cache of a protected branch, but it can read its artifacts."""
-        if self._graph.records_passes and report_jobs:
-            self._previous_script += [FETCH_PASSES, shlex.join(["fetch_passes", *report_jobs])]
-
     def _add_previous(self) -> str:
-        """One job reads the cache for all: shards that saw different durations would split differently."""
         job = {
-            "extends": self._common,
+            "extends": (BASE, self._common),
             "stage": FIRST_STAGE,
             "needs": (),
             **self._anywhere(),
             "allow_failure": True,
             "cache": self._carried(policy="pull"),
-            "script": self._previous_script,
+            "script": list(self._graph.prepare_lines),
             "artifacts": Inline(paths=(PREVIOUS,)),
         }
         return self._add(job, "previous")
@@ -92,7 +86,7 @@ class WorkflowJobs:
             "parallel": node.shards if node.shards > 1 else None,
             "allow_failure": node.may_fail or tolerated,
             "cache": self._caches(node) or None,
-            "script": None if node.own_lines else list(node.lines),
+            "script": None if node.own_lines else _script(node),
             "artifacts": Inline(paths=(RESULTS, *node.artifacts) if is_suite else node.artifacts)
             if node.artifacts
             else None,
@@ -106,7 +100,7 @@ class WorkflowJobs:
             "variables": Inline(CI_LIB_CELL=node.job.cell_id) if step.matrix else None,
         }
         if node.own_lines:
-            own["script"] = [*node.own_lines, *node.lines]
+            own["script"] = [*node.own_lines, *_script(node)]
         if not step.matrix:
             return self._add(merged({**shared, **own}, step.gitlab), step.name)
         passed = {key: value for key, value in step.gitlab.items() if key in own}
@@ -119,13 +113,13 @@ class WorkflowJobs:
             "stage": LAST_STAGE,
             "rules": rules(self._trigger, Condition(), "always"),
             **self._anywhere(),
-            "cache": self._carried(policy="push", when="always"),
+            "cache": self._carried(when="always"),
             "script": list(self._graph.report_lines),
             "artifacts": Inline(when="always", paths=(REPORT,)),
             # Unlike `needs`, this has no limit.
-            "dependencies": [self._previous, *map(self._name_of.__getitem__, self._graph.suites)],
+            "dependencies": [self._name_of[node] for node in self._graph.suites],
         }
-        self.report_job = self._add(job, "report")
+        self._add(job, "report")
 
     def _waits(self, node: Node) -> dict[str, object]:
         """Past GitLab's limit on `needs`, a job waits for all earlier stages instead."""
@@ -133,7 +127,8 @@ class WorkflowJobs:
             (self._name_of[need], bool(need.artifacts) or node.takes_results_of(need), _is_optional(need))
             for need in node.needs
         ]
-        needs += [(self._previous, True, False)] * node.reads_carried_files
+        if node.reads_carried_files:
+            needs.append((self._previous, True, False))
         if sum(need.shards for need in node.needs) + node.reads_carried_files > MAX_NEEDS:
             return {"dependencies": tuple(name for name, has_files, _ in needs if has_files)}
         entries = [
@@ -144,18 +139,19 @@ class WorkflowJobs:
 
     def _caches(self, node: Node) -> list[object]:
         step = node.step
-        if len(step.cache) > MAX_CACHES or any(len(one.key_files) > MAX_KEY_FILES for one in step.cache):
+        if len(step.cache) > MAX_CACHES or any(len(cache.key_files) > MAX_KEY_FILES for cache in step.cache):
             raise UsageError(
                 f"GitLab takes {MAX_CACHES} caches for a job, each with {MAX_KEY_FILES} `key_files`, and the step "
                 f"{step.name!r} has more. Name the folder that holds the files."
             )
         caches: list[object] = []
-        for one in step.cache:
-            prefix = f"{slug(one.paths[0], 40)}-{digest(repr(one.paths))}" + "-$CI_LIB_CELL" * bool(
-                step.matrix
-            )
-            key = Inline(files=one.key_files, prefix=prefix) if one.key_files else prefix
-            caches.append(Inline(key=key, paths=one.paths))
+        cell = "-$CI_LIB_CELL" if step.matrix else ""
+        for cache in step.cache:
+            prefix = f"{_OF_ANY_REQUEST}{slug(cache.paths[0], 40)}-{digest(repr(cache.paths))}{cell}"
+            key = Inline(files=cache.key_files, prefix=prefix) if cache.key_files else prefix
+            caches.append(Inline(key=key, paths=cache.paths))
+        if node.pip_cache and len(caches) < MAX_CACHES:
+            caches.append(Inline(key=_OF_ANY_REQUEST + node.pip_cache, paths=(PIP_CACHE,)))
         return caches
 
     def _stage(self, step: Step) -> str:
@@ -186,9 +182,19 @@ class WorkflowJobs:
         return {"image": self._gitlab.image, "tags": self._gitlab.tags or None}
 
     def _carried(self, **settings: str) -> object:
-        own = Inline(key=f"ci-lib-{self._name}-$CI_COMMIT_REF_SLUG", paths=CARRIED, **settings)
-        passes = Inline(key="ci-lib.passes-$CI_COMMIT_REF_SLUG", paths=(CARRIED_PASSES,), **settings)
-        return [own, passes] if self._graph.records_passes else own
+        paths: dict[str, tuple[str, ...]] = {f"ci-lib-{self._name}": CARRIED}
+        if self._graph.records_passes:
+            paths["ci-lib.passes"] = (CARRIED_PASSES,)
+        return [
+            Inline(key=f"{_OF_THIS_REQUEST}{key}-$CI_COMMIT_REF_SLUG", paths=files, **settings)
+            for key, files in paths.items()
+        ]
+
+
+def _script(node: Node) -> list[str]:
+    if node.kind is Kind.SUITE:
+        return [*node.lines[:-1], f"({node.lines[-1]}) || keep_attempt"]
+    return [scripts.USE_CANN, *node.lines] if USE_CANN in node.lines else list(node.lines)
 
 
 def _is_optional(node: Node) -> bool:

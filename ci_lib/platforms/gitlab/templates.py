@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from ci_lib.model.errors import Exit
-from ci_lib.model.passes import PASSES
 from ci_lib.model.pipeline import Pipeline
-from ci_lib.platforms.scripts import CARRIED_PASSES, DEADLINE, INSTALL, LOG_IN, PREVIOUS, RESULTS, USE_CANN
+from ci_lib.platforms.scripts import DEADLINE, INSTALL, KEEP_ATTEMPT, RESULTS, USE_CANN
 from ci_lib.platforms.writing import Inline
 
 BASE = ".ci-lib"
@@ -22,29 +21,10 @@ for _ in $(seq 60); do
   sleep 2
 done
 """
-# From the default branch's last successful pipeline. A redirect to object storage must not get the token.
-FETCH_PASSES = f"""\
-fetch_passes() {{
-  [ -f {PREVIOUS}/{PASSES} ] || python3 -I - "$@" <<'END'
-import os, pathlib, sys, urllib.parse, urllib.request
-branch = urllib.parse.quote(os.environ["CI_DEFAULT_BRANCH"], safe="")
-project = "{{CI_API_V4_URL}}/projects/{{CI_PROJECT_ID}}".format_map(os.environ)
-for job in sys.argv[1:]:
-    query = urllib.parse.urlencode({{"job": job}})
-    request = urllib.request.Request(f"{{project}}/jobs/artifacts/{{branch}}/raw/{CARRIED_PASSES}?{{query}}")
-    request.add_unredirected_header("JOB-TOKEN", os.environ["CI_JOB_TOKEN"])
-    try:
-        pathlib.Path("{PREVIOUS}/{PASSES}").write_bytes(urllib.request.urlopen(request, timeout=300).read())
-        break
-    except OSError as error:
-        print(f"No record of passes from {{job}}: {{error}}")
-END
-}}
-"""
 _LATER_FAULTS = ("runner_system_failure", "runner_external_dependency_failure", "runner_interrupted")
 
 
-def templates(pipeline: Pipeline, builds: bool) -> dict[str, object]:
+def templates(pipeline: Pipeline, builds: bool, uses_cann: bool) -> dict[str, object]:
     # Older servers refuse the names that 19.1 gave to a failed pull and a runner's restart.
     faults = _LATER_FAULTS if pipeline.gitlab.version >= (19, 1) else _LATER_FAULTS[0]
     retry = Inline(max=2, when=faults, exit_codes=int(Exit.INFRASTRUCTURE))
@@ -55,7 +35,7 @@ def templates(pipeline: Pipeline, builds: bool) -> dict[str, object]:
                 "CI_LIB_SOURCE": pipeline.gitlab.install or None,
                 "CI_LIB_REGISTRY": pipeline.registry or "$CI_REGISTRY_IMAGE",
             },
-            "before_script": [INSTALL, USE_CANN, DEADLINE, *[LOG_IN] * builds],
+            "before_script": [INSTALL, DEADLINE, KEEP_ATTEMPT, *([USE_CANN] if uses_cann else [])],
         },
         TEST: {
             "extends": BASE,
@@ -78,7 +58,7 @@ def templates(pipeline: Pipeline, builds: bool) -> dict[str, object]:
         DIND: {
             "extends": BUILD,
             "services": ("docker:dind",),
-            "before_script": [INSTALL, LOG_IN, _AWAIT_DOCKER],
+            "before_script": [INSTALL, _AWAIT_DOCKER],
             "variables": {
                 "DOCKER_HOST": "tcp://docker:2376",
                 "DOCKER_TLS_CERTDIR": "/certs",

@@ -13,13 +13,13 @@ STORE = Path("/store")
 def upload(name, path, **_):
     for file in filter(Path.exists, map(Path, path.splitlines())):
         (STORE / "artifacts" / name).mkdir(parents=True, exist_ok=True)
-        for one in file.iterdir() if file.is_dir() else [file]:
-            shutil.copy(one, STORE / "artifacts" / name)
+        for member in file.iterdir() if file.is_dir() else [file]:
+            shutil.copy(member, STORE / "artifacts" / name)
 
 
 def download(pattern, path, **_):
     for artifact in STORE.glob("artifacts/*"):
-        if any(fnmatch.fnmatchcase(artifact.name, one) for one in pattern.strip("{}").split(",")):
+        if any(fnmatch.fnmatchcase(artifact.name, choice) for choice in pattern.strip("{}").split(",")):
             shutil.copytree(artifact, path, dirs_exist_ok=True)
 
 

@@ -13,7 +13,7 @@ from ruamel.yaml import YAML
 from ci_lib.cli import github
 from ci_lib.model.errors import UsageError
 from ci_lib.platforms.github import text
-from tests.platforms.pipelines import FLEET, LAB, LEAST, sized
+from tests.platforms.pipelines import FLEET, LAB, LEAST, check_schema, sized
 from tests.support import REPOSITORY, missing
 
 EXPRESSION = "${{ github.event.pull_request.title }}"
@@ -81,6 +81,7 @@ def test_github_would_accept_it(generated, pipeline):
             assert not any("${{" in step.get("run", "") for step in job["steps"])
         assert "${{ github.event.pull_request.title" not in str(workflow)
     actionlint("-ignore", "label .* is unknown")
+    check_schema("github-workflows", Path(".github/workflows").iterdir())
 
 
 def test_our_own_workflows():
@@ -117,8 +118,9 @@ def test_a_labs_steps(generated, capsys):
     assert "labeled" in on["pull_request"]["types"]
     assert "labels.*.name, 'npu-tests')" in jobs["e2e-a3"]["if"]
     assert (jobs["kernels-a3"]["runs-on"], jobs["e2e-a3"]["runs-on"]) == (["cpu-arm"], ["a3-4"])
-    [cache] = [step for step in jobs["kernels-a3"]["steps"] if step.get("uses") == "actions/cache@v4"]
-    assert "hashFiles('csrc', 'csrc/**/*', 'setup.py'" in cache["with"]["key"]
+    lengths = {path.stem: len(path.read_text().splitlines()) for path in Path(".github/workflows").iterdir()}
+    assert (lengths["ci-lib-merge-request"] <= 354, lengths["ci-lib-nightly"] <= 570) == (True, True)
+    assert jobs["e2e-a3"]["container"]["options"].endswith("-e ASCEND_VISIBLE_DEVICES")
     nightly = workflows["nightly"]["jobs"]
     models = [job for name, job in nightly.items() if name.startswith("models")]
     assert sorted(job["runs-on"][0] for job in models) == ["a3-2", "a3-4", "a3-8"]

@@ -4,8 +4,11 @@ import json
 import os
 import shutil
 import sys
+from dataclasses import replace
 
+from ci_lib.cli import main
 from tests.installing import build_wheel, call, commit, offline
+from tests.reports.nights import failed, passed, write_job
 from tests.support import missing, read_junit
 
 PIPELINE = """
@@ -51,12 +54,13 @@ def test_two_cells_of_two_shards_give_a_report_that_names_the_axis(project):
     commit(project.folder)
     # What an earlier night left in the cache.
     cache = ".gitlab-ci-local/cache/ci-lib-nightly-main/ci-report"
-    marks = {"tests/test_it.py::test_seeded": "..", "tests/test_it.py::test_sum": "F."}
-    cells = [{"cell": "NPU_ASD_ENABLE.0"}, {"cell": "NPU_ASD_ENABLE.2"}]
-    earlier = {"format": 1, "suites": [{"name": "it's $X", "jobs": cells, "tests": marks}]}
-    project.write(f"{cache}/report.json", json.dumps(earlier))
-    seconds = {"tests/test_it.py::test_seeded": 1, "tests/test_it.py::test_sum": 90}
-    project.write(f"{cache}/durations.json", json.dumps({"suites": {"it's $X": {**seconds, "gone": 1}}}))
+    for value, verdict in (("0", failed), ("2", passed)):
+        verdicts = [
+            passed("tests/test_it.py::test_seeded"),
+            replace(verdict("tests/test_it.py::test_sum"), seconds=90),
+        ]
+        write_job(project.scratch / "earlier", verdicts, {"NPU_ASD_ENABLE": value}, "0", "it's $X")
+    main(["report", str(project.scratch / "earlier"), "--out", str(project.folder / cache)])
 
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])  # as an image has torch
     flags = ("--force-shell-executor", "--shell-isolation", "--variable", "CI_PIPELINE_SOURCE=schedule")

@@ -5,7 +5,6 @@ import os
 import re
 import shlex
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -17,8 +16,9 @@ from ci_lib.cli.gitlab import run
 from ci_lib.model.errors import UsageError
 from ci_lib.pipeline import load, on_runners, plan
 from ci_lib.platforms import conditions
+from ci_lib.platforms.registry_login import logged_in
 from ci_lib.platforms.writing import dump
-from tests.platforms.pipelines import AWKWARD, FLEET, LAB, LEAST, sized
+from tests.platforms.pipelines import AWKWARD, FLEET, LAB, LEAST, check_schema, sized
 
 
 def bash(script, **variables):
@@ -47,15 +47,7 @@ def test_gitlab_would_accept_it(generated, pipeline):
         assert sum(jobs[need].get("parallel", 1) for need in needs) <= 50
         for other in (*needs, *job.get("dependencies", ())):
             assert stages.index(jobs[other]["stage"]) < stages.index(job["stage"])
-    check = [
-        sys.executable,
-        "-m",
-        "check_jsonschema",
-        "--builtin-schema",
-        "vendor.gitlab-ci",
-        ".gitlab-ci.yml",
-    ]
-    subprocess.run(check, check=True)
+    check_schema("gitlab-ci", [".gitlab-ci.yml"])
 
 
 def test_past_the_limit_on_needs_stages_keep_the_order_and_artifacts_still_arrive(generated):
@@ -79,7 +71,7 @@ def test_jobs_go_to_their_devices_runners_in_their_cells_images(generated, capsy
     assert job["retry"] == {"max": 2, "when": "runner_system_failure", "exit_codes": 3}
     assert {need["job"] for need in job["needs"]} == {"w/image/910B3-cann8.0", "w/wheel", "w/previous"}
     assert (build["tags"], build["services"]) == (["a2"], ["docker:dind"])
-    assert build["script"][0].endswith("--arch arm64 --push")
+    assert build["script"][0].endswith("--arch arm64 --log-in --push")
     assert jobs["w/image/A3-cann8.0"]["tags"] == ["docker-x86"]
     assert "services" not in jobs["w/image/A3-cann8.0"]
     assert "w/new/910B3-cann8.0" not in jobs
@@ -100,20 +92,17 @@ def test_the_report_always_runs_and_knows_which_jobs_may_be_absent(generated):
     jobs = generated(FLEET)
     report = jobs["w/report"]
     assert report["rules"][0]["when"] == "always"
-    assert set(report["dependencies"]) == {
-        "w/previous",
-        *(n for n in jobs if n.startswith(("w/comm", "w/new"))),
-    }
+    assert set(report["dependencies"]) == {name for name in jobs if name.startswith(("w/comm", "w/new"))}
 
     def owed(**environ):
         pipeline = load(Path("pipelines"))
         planned = [
-            (one.step, job) for one in on_runners(pipeline, plan(pipeline, "w")).steps for job in one.jobs
+            (step.step, job) for step in on_runners(pipeline, plan(pipeline, "w")).steps for job in step.jobs
         ]
         owing = (job for step, job in planned if job.runs and not conditions.excuse(step, job, environ))
         return {f"w/{job.suite}/{job.cell_id}" for job in owing}
 
-    assert owed(HAS_A3="1", CI_PIPELINE_SOURCE="schedule") == set(report["dependencies"][1:])
+    assert owed(HAS_A3="1", CI_PIPELINE_SOURCE="schedule") == set(report["dependencies"])
     assert owed(CI_PIPELINE_SOURCE="push") == {"w/comm/910B3-cann8.0", "w/comm/910B3-cann9.0.0"}
 
 
@@ -144,16 +133,17 @@ def test_our_deadline_falls_before_gitlabs(generated, timeout, started, seconds)
     assert int(bash(script, CI_JOB_TIMEOUT=str(timeout))) == seconds
 
 
-def test_a_build_logs_in_from_the_jobs_variables(generated, tmp_path):
-    (tmp_path / "bin").mkdir()
-    (tmp_path / "bin/python").symlink_to(os.path.realpath(sys.executable))
+def test_a_build_logs_in_from_the_jobs_variables(monkeypatch):
     login = {"CI_REGISTRY": "own", "CI_REGISTRY_USER": "u", "CI_REGISTRY_PASSWORD": "p'\"$"}
-    script = functions(generated(FLEET)["w/image/A3-cann8.0"]) + "log_in"
-    assert (
-        bash(script, ci_lib_home=str(tmp_path), DOCKER_AUTH_CONFIG='{"auths": {"other": {}}}', **login) == ""
-    )
+    monkeypatch.setattr(os, "environ", {**login, "DOCKER_AUTH_CONFIG": '{"auths": {"other": {}}}'})
     auth = base64.b64encode(b"u:p'\"$").decode()
-    assert json.loads(Path("config.json").read_text()) == {"auths": {"other": {}, "own": {"auth": auth}}}
+    with logged_in():
+        config = Path(os.environ["DOCKER_CONFIG"], "config.json")
+        assert json.loads(config.read_text()) == {"auths": {"other": {}, "own": {"auth": auth}}}
+    assert not config.exists()
+    os.environ["DOCKER_AUTH_CONFIG"] = "user:password"
+    with pytest.raises(UsageError, match="must be JSON"), logged_in():
+        pass
 
 
 @settings(derandomize=True, deadline=None, database=None)
@@ -200,7 +190,7 @@ def test_cells_with_no_image_get_torch_or_a_warning(generated, capsys):
     )
     plain = jobs["w/unit-modes/MODE.a"]
     assert plain["image"] == "python:3.12"
-    assert "pip install --quiet torch numpy pytest" in plain["script"]
+    assert "pip install --quiet --cache-dir .pip_cache torch numpy pytest" in plain["script"]
     assert re.findall(r"matrix '(\w+)' has no image", capsys.readouterr().err) == ["versions"]
 
 
@@ -210,15 +200,12 @@ def test_our_own_file_is_up_to_date():
 
 # gitlab-runner's shells/bash.go: up to 19.0, and from 19.1.
 @pytest.mark.parametrize("wrapper", [": | eval {}", "(eval {}) < /dev/null"])
-@pytest.mark.parametrize(("tests", "code"), [("def test_a(): pass", 0), ("", 5), ("def test_a(): pass", 3)])
-def test_exit_codes_come_through_the_runners_wrappers(generated, tmp_path, wrapper, tests, code):
-    Path("tests/unit/test_a.py").write_text(tests)
+@pytest.mark.parametrize("code", [0, 1, 3, 5])
+def test_exit_codes_come_through_the_runners_wrappers(generated, tmp_path, wrapper, code):
     job = generated("version: 1\nsuites: {unit: {tests: tests, fallback_packages: []}}")["ci/unit"]
     (tmp_path / "bin").mkdir()
-    (tmp_path / "bin/python").write_text(f'#!/bin/sh\nexec {sys.executable} "$@"')
+    (tmp_path / "bin/python").write_text(f'#!/bin/sh\n[ "$4" = run ] && exit {code}\nexit 2')
     (tmp_path / "bin/python").chmod(0o755)
-    if code == 3:
-        Path("ci-results").touch()  # so there is nowhere to write
     *_, function = job["before_script"][0].splitlines()
     script = "\n".join([function, *job["before_script"][1:], *job["script"]])
     whole = f"set -o errexit -o pipefail\n{wrapper.format(shlex.quote(script))}\nexit 0"
@@ -231,10 +218,12 @@ def test_exit_codes_come_through_the_runners_wrappers(generated, tmp_path, wrapp
 def test_a_labs_steps(generated, capsys):
     jobs = generated(LAB)
     assert capsys.readouterr().err == ""
+    assert len(Path(".gitlab-ci.yml").read_text().splitlines()) < 500
     cell = "A3-cann9.0.0-torch2.10.0-py3.11"
     build, unit = jobs[f"merge-request/kernels/{cell}"], jobs[f"merge-request/e2e/{cell}"]
     assert (build["tags"], unit["tags"], build["image"]) == (["cpu-arm"], ["a3-4"], unit["image"])
     assert build["cache"][0]["key"]["files"] == ["csrc", "setup.py"]
+    assert build["cache"][0]["key"]["prefix"].startswith("${CI_MERGE_REQUEST_PROJECT_ID}")
     assert f"export CI_LIB_CELL={cell}" in build["script"]
     assert {"job": f"merge-request/kernels/{cell}", "optional": True} in unit["needs"]
     assert "=~ /(^|,)npu\\x2dtests(,|$)/" in unit["rules"][0]["if"]
