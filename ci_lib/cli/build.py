@@ -15,6 +15,7 @@ from ci_lib.model.errors import CiLibError, Exit, UsageError, worst_exit
 from ci_lib.model.pipeline import Pipeline
 from ci_lib.model.plan import Job
 from ci_lib.pipeline import default_job, load, plan
+from ci_lib.platforms.registry_login import logged_in
 
 _OWN_ARCH = "arm64" if platform.machine() in ("aarch64", "arm64") else "amd64"
 
@@ -32,6 +33,8 @@ def run(args: argparse.Namespace) -> int:
     stop, codes = Cancellation(), []
     try:
         with stop.on_signals(), contextlib.ExitStack() as stack:
+            if args.log_in:
+                stack.enter_context(logged_in())
             api = None if args.push and building.uses_buildctl() else stack.enter_context(engine.connect())
             arch = args.arch or (engine.architecture(api) if api else _OWN_ARCH)
             wanted = [

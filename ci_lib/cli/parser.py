@@ -54,6 +54,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     _gitlab(command("gitlab", "write .gitlab-ci.yml", "--check"))
     _github(command("github", "write .github/workflows/", "--check"))
     _report(command("report", "rebuild and merge reports from journals", "ci-results --expect nightly"))
+    _carry(command("carry", "in a generated CI job, pass files on to other jobs", "--workflow nightly"))
     _doctor(command("doctor", "describe this machine", "--json"))
     _clean(command("clean", "remove old results and unused images, after showing them", "--days 30"))
     _pipeline(command("init", "set up this repository, overwriting nothing", ""))
@@ -87,6 +88,7 @@ def _run(parser: argparse.ArgumentParser) -> None:
     _choosing(parser)
     parser.add_argument("--only", action="append", metavar="TEST", help="run just this test id or file")
     parser.add_argument("--failed", action="store_true", help="run just what failed when it last ran")
+    parser.add_argument("--allow-empty", action="store_true", help="exit with 0, not 5, if no test ran")
     parser.add_argument("--here", action="store_true", help="start no container: this is the cell already")
     _running(parser)
     _nodes(parser)
@@ -122,6 +124,7 @@ def _build(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--device", metavar="NAME", help="for a suite's `default` (default: this machine's)")
     parser.add_argument("--push", action="store_true", help="push the images that the registry lacks")
+    parser.add_argument("--log-in", action="store_true", help="use the registry logins of this CI job")
 
 
 def _shell(parser: argparse.ArgumentParser) -> None:
@@ -155,7 +158,18 @@ def _report(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--passes", metavar="FILE", help="an earlier record of passes, to add the jobs' to")
     parser.add_argument("--history", metavar="FILE", help="an earlier history.sqlite, to add this run to")
     parser.add_argument("--out", metavar="DIR", help="where the report goes (default: the first DIR)")
+    parser.add_argument("--carry", metavar="WORKFLOW", help="in CI, merge its history and publish it again")
+    parser.add_argument("--with-passes", action="store_true", help="carry the record of passes too")
     _junit(parser)
+
+
+def _carry(parser: argparse.ArgumentParser) -> None:
+    what = parser.add_mutually_exclusive_group(required=True)
+    what.add_argument("--workflow", metavar="NAME", help="put its earlier runs' durations in ci-previous")
+    what.add_argument(
+        "--failed-attempt", action="store_true", help="keep a GitLab job's journal over a retry"
+    )
+    parser.add_argument("--with-passes", action="store_true", help="put the record of passes there too")
 
 
 def _doctor(parser: argparse.ArgumentParser) -> None:

@@ -33,7 +33,8 @@ def _prepare(args: argparse.Namespace, node_count: int) -> nodes.Command:
             print("Nothing failed when it last ran.")
             return Exit.NOTHING_RAN
         with this_run.stop.on_signals(args.deadline):
-            return plan_run.run(chosen, failed)
+            code = plan_run.run(chosen, failed)
+        return Exit.PASSED if args.allow_empty and code == Exit.NOTHING_RAN else code
 
     def request_for(invocation: Invocation, suite: str, cell: str) -> Request:
         job = next((job for job in planned.jobs if (job.suite, job.cell_id) == (suite, cell)), None)

@@ -37,7 +37,8 @@ def new_job_folder(base: Path, run: str, name: str) -> Path:
         if not base.exists():
             base.mkdir(parents=True, exist_ok=True)
             (base / ".gitignore").write_text("*\n")
-        for again in itertools.count(1):
+        # The attempts of a CI job may run on different machines, and the report gets them all.
+        for again in itertools.count(ci_job(os.environ).attempt):
             folder = base / run / (name if again == 1 else f"{name}.{again}")
             if folder.parent.exists() and not folder.parent.is_dir():
                 raise NotADirectoryError(0, "Not a directory")
