@@ -217,7 +217,11 @@ def _family(job: Job) -> Family | None:
     """Return the family of the job's devices, if it takes any and the pipeline shows which."""
     device = job.runner.device if job.runner else job.axes.get("device")
     backend = job.hosted.suite.backend
-    found = families.owners(device) or [family for family in families.FAMILIES if family.backend == backend]
+    found = families.owners(device) or [
+        family
+        for family in families.FAMILIES
+        if backend and family.backend == families.device_backend(backend)
+    ]
     return next((family for family in found if family.uses_devices), None)
 
 

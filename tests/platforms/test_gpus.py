@@ -13,14 +13,14 @@ PIPELINE = """
     github: {install: ../ci-lib}
     images: {torch: {image: example.com/torch}}
     runners:
-      "*H100*": {count: 8, tags: h100}
+      H100: {count: 8, tags: h100}
     matrices:
-      gpus: {image: torch, axes: {device: "*H100*"}}
+      gpus: {image: torch, axes: {device: H100}}
       tools: {image: torch, axes: {MODE: a}}
       pythons: {axes: {python: [3.10, 3.13]}}
     suites:
       unit: {tests: tests}
-      train: {tests: tests, backend: nccl, shm_size: 32g}
+      train: {tests: tests, backend: "cpu:gloo,cuda:nccl", shm_size: 32g}
     workflows:
       review:
         stages:
