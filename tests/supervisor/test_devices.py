@@ -83,7 +83,7 @@ def test_runs_queue_in_order_and_a_killed_runs_chips_are_free(project, npus):
     narrow = hold(project, "narrow", 1, "--cold")  # a chip is free, but it is promised
     wait_until(lambda: "waiting for 1 device" in narrow.log.read_text())
 
-    holder = r"0  \w+ \(pid \d+\), for \d+ s: suite test, test_hold.py::test_hold"
+    holder = r"0  \w+ \(pid \d+\), for \d+ (s|min): suite test, test_hold.py::test_hold"
     assert re.search(holder, wide.log.read_text())
     doctor = project.run("doctor").output
     assert re.search(r"0  Ascend910B3  healthy  leased\n +1  Ascend910B3  healthy  free", doctor)
