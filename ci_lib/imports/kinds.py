@@ -43,3 +43,10 @@ def path_of(module: object) -> str:
         return str(names.get("__file__") or next(iter(names["__path__"])))
     except (AttributeError, KeyError, StopIteration, TypeError):
         return ""
+
+
+def file_of(function: object) -> str:
+    """Return the file of the function, or of the one that it wraps."""
+    import inspect
+
+    return str(getattr(getattr(inspect.unwrap(function), "__code__", None), "co_filename", ""))  # type: ignore[arg-type]

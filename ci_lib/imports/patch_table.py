@@ -90,7 +90,7 @@ TABLE = (
         "multiprocessing.reduction",
         "dump",
         "snapshots for `spawn` children",
-        patch="worker.patches.subprocess_env.keep_last_pickle",
+        patch="warm.startup.keep_last_pickle",
     ),
     Dependency("multiprocessing.resource_tracker", "_resource_tracker._fd", _WARM, True),
     Dependency("random", "_urandom", _WARM, True),

@@ -14,12 +14,12 @@ from ci_lib.model.results import verdicts
 from ci_lib.model.results.records import Fate, Outcome, Phase, RankResult, Verdict
 from ci_lib.supervisor.forking import one_off_gangs
 from ci_lib.supervisor.forking.keepers import Keepers
+from ci_lib.supervisor.forking.one_off_gangs import OneOffGang
 from ci_lib.supervisor.forking.warm_parents import WarmParent
 from ci_lib.supervisor.gangs.gang import Gang, Lease
 from ci_lib.supervisor.gangs.judging import explained
 from ci_lib.supervisor.gangs.workers import Worker
 from ci_lib.supervisor.job import Job
-from ci_lib.supervisor.forking.one_off_gangs import OneOffGang
 
 COLLECTION_CASE = "(collection)"
 _PYTEST_USAGE_ERROR, _NOTHING_COLLECTED = 4, 5

@@ -13,7 +13,7 @@ from ci_lib.model.hardware.devices import Machine
 from ci_lib.model.ipc.protocol import Collection
 from ci_lib.model.results.records import Verdict
 from ci_lib.model.suite import JobSpec, Suite
-from ci_lib.warm.learning import Learning
+from ci_lib.warm.history import Learning
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ from ci_lib.model.scheduling.batches import Batch
 from ci_lib.model.suite import Suite
 from ci_lib.ports.leases import Ports
 from ci_lib.supervisor import collect
-from ci_lib.supervisor.forking import one_off_gangs
 from ci_lib.supervisor.collect import COLLECTION_CASE, Found
 from ci_lib.supervisor.device_pool import DevicePool, HeldDevices
+from ci_lib.supervisor.forking import one_off_gangs
 from ci_lib.supervisor.forking.first_session import FirstSession
 from ci_lib.supervisor.forking.keepers import Keeper, Keepers
 from ci_lib.supervisor.forking.root import Root

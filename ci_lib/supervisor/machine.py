@@ -12,7 +12,7 @@ from ci_lib.model.events import Described, Event
 from ci_lib.model.gates import Gate
 from ci_lib.model.suite import JobSpec
 from ci_lib.supervisor.job import Job
-from ci_lib.warm.learning import Learning
+from ci_lib.warm.history import Learning
 
 
 def describe(spec: JobSpec, scratch: str, emit: Callable[[Event], None]) -> Job:

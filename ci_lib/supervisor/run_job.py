@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 from ci_lib.model.events import Collected, Event, Listed, Note
 from ci_lib.model.results import verdicts
 from ci_lib.model.results.records import Verdict
-from ci_lib.model.scheduling import origins
 from ci_lib.model.scheduling.batches import Batch, Style
 from ci_lib.model.suite import JobSpec
 from ci_lib.supervisor import environment, last_failed, machine, notices, patch_check, planning
@@ -23,6 +22,7 @@ from ci_lib.supervisor.launcher import LocalLauncher
 from ci_lib.supervisor.planning import Plan
 from ci_lib.supervisor.rules.reports import FailedOutside
 from ci_lib.supervisor.rules.scoreboard import Scoreboard
+from ci_lib.warm import fork_rules
 
 if TYPE_CHECKING:
     from ci_lib.selection.selector import Selector
@@ -133,7 +133,7 @@ def _selector(job: Job, emit: Emit) -> Selector:
 def _is_forked(job: Job, batch: Batch) -> bool:
     """Say whether the batch's processes would be forked from the session that has collected."""
     changed = environment.late_variables(job.suite, batch[0].style is not Style.FILE)
-    return origins.may_fork_from_first_session(batch, job.collection, changed, job.clashing)
+    return fork_rules.may_fork_from_first_session(batch, job.collection, changed, job.clashing)
 
 
 def _explain(plan: Plan, selector: Selector, emit: Emit) -> None:

@@ -75,7 +75,7 @@ detached: set[str] = set()  # hidden modules that are no attribute of their pack
 noteworthy: set[str] = set()  # those whose trace holds more than `needs`
 top_level: set[str] = set()
 # The supervisor has checked these values against the imports, so they count as no change.
-accepted: dict[str, str] = {}
+accepted_variables: dict[str, str] = {}
 is_preloading = False
 is_revealing = False
 on_conflict: Callable[[str], None] = lambda why: None  # noqa: E731
@@ -152,7 +152,7 @@ def changed_variable(names: Collection[str], env: Mapping[str, str]) -> str:
 
     def differs(variable: str, read: Read) -> bool:
         value = now.get(variable)
-        if value == read.value or (value and accepted.get(variable) == value):
+        if value == read.value or (value and accepted_variables.get(variable) == value):
             return False
         # Either the imports would set this value themselves, or they read only what they had set before.
         writes = (write for name in noted for write in traces[name].writes.get(variable, ()))

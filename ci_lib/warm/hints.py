@@ -52,7 +52,7 @@ _guessed: dict[str, list[str]] = {}  # by test file
 _expected: tuple[str, ...] = ()  # what this program was expected to import of the base
 
 
-def begin(name: str, parent: int = 0, why_cold: str = "") -> None:
+def begin_program(name: str, parent: int = 0, why_cold: str = "") -> None:
     global _program
     if name != _program or parent:
         _program = name
@@ -62,7 +62,7 @@ def begin(name: str, parent: int = 0, why_cold: str = "") -> None:
 def begin_child(request: ProgramRequest) -> None:
     global _expected
     _expected = request.base
-    begin(request.program, request.parent)
+    begin_program(request.program, request.parent)
 
 
 def begin_test(file: object, task: Task) -> None:
@@ -70,7 +70,7 @@ def begin_test(file: object, task: Task) -> None:
     hash_seeds.begin_test()
     if test_file != str(file):
         test_file = str(file)
-        begin(os.path.relpath(test_file, task.root), why_cold=task.why_cold)
+        begin_program(os.path.relpath(test_file, task.root), why_cold=task.why_cold)
 
 
 def learned() -> Learned:
@@ -115,7 +115,8 @@ def name_of(command: PythonCommand) -> str:
     return " ".join(["python", *filter(None, [os.path.basename(command.target)]), *files[:1]])
 
 
-def completed(request: ProgramRequest, fds: Sequence[int]) -> ProgramRequest:
+def add_expectations(request: ProgramRequest, fds: Sequence[int]) -> ProgramRequest:
+    """Return the request with what its program is expected to import and to start."""
     command, programs = request.command, learned().programs
     if command.is_multiprocessing:
         path, (base, first), has_children = sys.path, _of_multiprocessing(request), False

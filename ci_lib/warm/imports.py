@@ -81,7 +81,7 @@ def _log_import(module: str, seconds: float) -> None:
 
 observer: Observer = _Logger()
 reveal: Callable[[str], bool] = lambda name: False  # noqa: E731
-# The worker's part in a warm start: in a new parent; before a program's first import; in the child itself.
+# These are the worker's part in a warm start, which `startup.install` sets and describes.
 on_parent: Callable[[], None]
 on_environment: Callable[[dict[str, str]], None]
 on_program: Callable[[Sequence[str]], None]

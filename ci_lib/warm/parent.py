@@ -6,79 +6,66 @@ that process's child.
 
 from __future__ import annotations
 
-import array
 import contextlib
 import itertools
 import os
-import pickle
 import posix
 import signal
 import socket
 import sys
 import traceback
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NoReturn, Union
+from collections.abc import Mapping, Sequence
+from subprocess import DEVNULL, Popen  # by name: tests patch the module
+from typing import NoReturn
 
-from ci_lib.linux import memory, processes
+from ci_lib.linux import boot, memory, processes
 from ci_lib.model.ipc.import_log import Import
 from ci_lib.warm import (
     entry,
     fast_exit,
     fork_safety,
     generators,
+    hash_seeds,
     hidden,
     hints,
     imports,
+    messages,
+    pool,
     preloading,
     program,
     variables,
 )
+from ci_lib.warm.messages import ProgramStarted, RecordingBegan, Refused, Snapshot, receive, send
+from ci_lib.warm.pool import Kind
 from ci_lib.warm.program import ProgramRequest
 from ci_lib.warm.recording import Recording
 
-MAX_FDS = 250  # what one message can carry
-MAX_BYTES = 150_000
 _MANY_REQUESTS = 40
 
 
-@dataclass(frozen=True)
-class ProgramStarted:
-    pid: int
+def fork_parent(closing: Sequence[int] = ()) -> None:
+    """Fork a warm parent, before any of the user's code has run. It does not hold the descriptors in `closing`."""
+    ours, theirs = messages.pair()
+    pid = os.fork()
+    if pid == 0:
+        for fd in (ours.detach(), *closing):
+            os.close(fd)
+        serve_for_ever(theirs)
+    theirs.close()
+    pool.add(Kind.BASE, ours, pool.present_traits(imports.START_ENV), pid)
 
 
-@dataclass(frozen=True)
-class Refused:
-    why: str
-    is_final: bool = False  # no other warm parent would do better
-
-
-@dataclass(frozen=True)
-class RecordingBegan:
-    """Comes with a connection, on which each `Snapshot` follows, and a `Refused` if the base does not suit."""
-
-    pid: int
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """Comes with a connection to it."""
-
-    recorder: int  # the process that goes on recording
-
-
-Answer = Union[ProgramStarted, Refused, RecordingBegan, Snapshot]
-
-
-def send(connection: socket.socket, message: ProgramRequest | Answer, fds: Sequence[int] = ()) -> None:
-    rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
-    connection.sendmsg([pickle.dumps(message)], rights, socket.MSG_NOSIGNAL)
-
-
-def receive(connection: socket.socket) -> tuple[ProgramRequest | Answer, list[int]]:
-    """Raises EOFError when the other end has gone. Only this process's own forks hold that end."""
-    data, fds, _, _ = socket.recv_fds(connection, MAX_BYTES, MAX_FDS)
-    return pickle.loads(data), fds
+def start_interpreter(env: Mapping[str, str]) -> tuple[socket.socket, int]:
+    """Start a warm parent that is a new interpreter, and return the connection to it and its pid."""
+    ours, theirs = messages.pair()
+    command = [*boot.command(sys.executable, __name__), str(theirs.fileno())]
+    env = {**env, hash_seeds.CHOSEN: "1"}
+    with theirs:
+        process = Popen(
+            command, env=env, pass_fds=[theirs.fileno()], stdin=DEVNULL, stdout=DEVNULL, stderr=DEVNULL
+        )
+    process.returncode = 0  # or the object would complain that it is still running
+    return ours, process.pid
 
 
 def main() -> None:
@@ -209,8 +196,6 @@ class _Life:
         return False
 
     def _become_child(self, fds: list[int], recording: Recording | None) -> None:
-        from ci_lib.warm import starting
-
         request = self._request
         program.take_descriptors(request.fds, fds)
         if recording:
@@ -218,12 +203,12 @@ class _Life:
         else:
             program.take_signals(request.ignored_signals, self._ignored_signals)
             if request.has_children:
-                starting.fork_parent([fd for fd in request.fds if fd > 2])
+                fork_parent([fd for fd in request.fds if fd > 2])
             program.prepare(request)
         program.take_identity(request)
         hints.begin_child(request)
         if request.command.is_fork_server:
-            os.register_at_fork(before=starting.preload_for_fork, after_in_child=_reseed_unless_imported)
+            os.register_at_fork(before=preloading.preload_for_fork, after_in_child=_reseed_unless_imported)
 
     def run_program(self) -> None:
         request, recording = self._request, None
@@ -246,7 +231,7 @@ class _Life:
     # A recorder, and its snapshots
 
     def _fork_recorder(self, connection: socket.socket, fds: list[int]) -> bool:
-        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        ours, theirs = messages.pair()
         if (pid := fork_safety.fork()) == 0:
             for fd in (*fds, connection.detach(), theirs.detach()):
                 os.close(fd)
@@ -259,7 +244,7 @@ class _Life:
     def _snapshot(self, recording: Recording) -> bool:
         """This process becomes the snapshot, and its fork goes on. So no snapshot is ever an orphan."""
         assert self._reports
-        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        ours, theirs = messages.pair()
         if fork_safety.fork() == 0:
             with ours, theirs:
                 send(self._reports, Snapshot(posix.getpid()), [theirs.fileno()])

@@ -14,6 +14,7 @@ import os
 import posix
 import sys
 import tempfile
+import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -21,10 +22,13 @@ from typing import Any
 from ci_lib.imports import kinds
 from ci_lib.linux import gang_env
 from ci_lib.model.ipc.import_log import Import
-from ci_lib.warm import fast_exit, fork_safety, generators, hidden, imports, variables, watching
+from ci_lib.warm import fast_exit, fork_safety, generators, hidden, hints, imports, variables, watching
 from ci_lib.warm.hidden import Effect, NativeCode, Read, Trace, Walk
 
 _LOW_DESCRIPTORS = 100
+_TORCH_NAMESPACES = ("torch", "torch.cuda", "torch.npu", "torch.distributed")
+
+plugin_threads: set[threading.Thread] = set()  # they run no code of the tests, and so import nothing
 _order = itertools.count()
 _spans: dict[str, range] = {}  # when each module's import began and ended
 
@@ -54,6 +58,19 @@ def preload(wanted: Sequence[Import], is_required: bool = False) -> str:
         if was_collecting:
             gc.enable()
     return ""
+
+
+def preload_for_fork() -> None:
+    """Import here, once and unseen, what `fork` children are expected to import of the base."""
+    wanted = lacking(map(Import, hints.of_forks()))
+    is_alone = set(threading.enumerate()) <= {threading.current_thread(), *plugin_threads}
+    if wanted and is_alone and not has_patched_torch():
+        preload(wanted)
+
+
+def has_patched_torch() -> bool:
+    """If torch is patched, an import now might keep something that a later import would not find."""
+    return bool(hidden.patched(_TORCH_NAMESPACES))
 
 
 class _Tracer(imports.Observer):

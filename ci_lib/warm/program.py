@@ -28,7 +28,7 @@ class ProgramRequest:
     group: int | None  # the process group to join: 0 for its own, None for its own session
     parent: int
     program: str
-    path: tuple[str, ...]  # where it will look for modules
+    path: tuple[str, ...] = ()  # where it will look for modules
     ignored_signals: frozenset[int] = frozenset()
     spawn: Spawn | None = None
     base: tuple[str, ...] = ()  # the modules of the base that it is expected to import

@@ -15,25 +15,17 @@ from ci_lib.model.ipc import import_log
 from ci_lib.model.ipc.gang_files import GANG_VARIABLE
 from ci_lib.model.ipc.import_log import Import
 from ci_lib.model.ipc.protocol import MESSAGES, Message, Ready, Task
-from ci_lib.warm import (
-    fast_exit,
-    hidden,
-    hints,
-    preloading,
-    starting,
-    variables,
-)
+from ci_lib.warm import warm_start
 from ci_lib.worker import keeper, process_setup
 
 # What pytest and `multiprocessing` would otherwise import in every process.
 _STANDARD = (
-    *(
-        "unittest.mock",
-        "pdb",
-        "multiprocessing.popen_spawn_posix",
-        "multiprocessing.queues",
-        "encodings.idna",
-    ),
+    "unittest.mock",
+    "pdb",
+    "multiprocessing.popen_spawn_posix",
+    "multiprocessing.queues",
+    "encodings.idna",
+    "ci_lib.warm.starting",
     "ci_lib.ports.table",
 )
 
@@ -64,9 +56,9 @@ def _preload_pytest() -> None:
     gc.disable()
     for module in _STANDARD:
         importlib.import_module(module)
-    preloading.preload([Import("ci_lib.worker.plugins.session")])
-    plugins = getattr(hidden.loaded("_pytest.config"), "default_plugins", ())
-    preloading.preload([Import(f"_pytest.{name}") for name in plugins])
+    warm_start.preload_modules(["ci_lib.worker.plugins.session"])
+    plugins = getattr(warm_start.loaded("_pytest.config"), "default_plugins", ())
+    warm_start.preload_modules(f"_pytest.{name}" for name in plugins)
     for codec in (MESSAGES, child_entries.ENTRIES, import_log.ENTRIES, import_log.LEARNED):
         codec.prepare()
     gc.enable()
@@ -78,7 +70,7 @@ def _preload_required(task: Task) -> str:
         _preload_pytest()
     if not task.required:
         return ""
-    hazard = preloading.preload([Import(module) for module in task.required], is_required=True)
+    hazard = warm_start.preload([Import(module) for module in task.required], is_required=True)
     process_setup.preload_for_ranks()
     return hazard
 
@@ -88,11 +80,7 @@ def _forked(task: Task, channel: Channel) -> None:
     process_setup.take_up(task)
     if task.command:
         process_setup.run_command(task.command)
-    why = task.why_cold
-    name = variables.changed_since_start(inherited, {**inherited, **task.suite_env})
-    if name := name or "PYTHONPATH" * ("PYTHONPATH" in task.suite_env):
-        why = why or f"{name} differs from process to process, and an interpreter reads it when it starts"
-    if why:
+    if why := warm_start.why_not_a_fork(task, inherited):
         process_setup.start_afresh(task, channel, dict(os.environ), why)
     if task.keeper and not task.session:
         _keep(task, channel)
@@ -101,7 +89,7 @@ def _forked(task: Task, channel: Channel) -> None:
 
 def _carry_out(task: Task, channel: Channel) -> None:
     if task.warm_parent:
-        starting.fork_parent([channel.fileno()])
+        warm_start.fork_parent([channel.fileno()])
     if task.keeper and (ready := process_setup.prepare_keeper(task)).misuse:
         channel.send(ready)
     elif task.trial:
@@ -111,7 +99,7 @@ def _carry_out(task: Task, channel: Channel) -> None:
     elif task.script:
         importlib.import_module("ci_lib.worker.script").run(task, channel)
     else:
-        hints.begin(import_log.PLUGINS, why_cold=task.why_cold)
+        warm_start.begin_program(import_log.PLUGINS, why_cold=task.why_cold)
         sys.exit(importlib.import_module("ci_lib.worker.plugins.session").run(task, channel))
 
 
@@ -120,7 +108,7 @@ def _keep(task: Task, channel: Channel, hazard: str = "") -> None:
     channel.send(ready)
     served = keeper.serve(channel)
     if isinstance(served, tuple):
-        fast_exit.run_then_exit(functools.partial(_forked, *served), is_program=bool(served[0].script))
+        warm_start.run_then_exit(functools.partial(_forked, *served), is_program=bool(served[0].script))
     if task.is_root:  # also when the supervisor was killed, and cannot do it
         scratch.remove(os.environ[GANG_VARIABLE])
     os._exit(0)

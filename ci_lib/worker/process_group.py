@@ -17,7 +17,7 @@ from ci_lib.linux import gang_env
 from ci_lib.linux.clock import sleep
 from ci_lib.linux.resolver import without_name_servers
 from ci_lib.model.ipc.protocol import Task
-from ci_lib.warm import fork_safety
+from ci_lib.warm import warm_start
 from ci_lib.worker.world import World
 
 
@@ -60,7 +60,7 @@ def _bind_to(device: torch.device) -> None:
 
 def try_device(task: Task) -> None:
     """Raises, crashes or hangs if this process cannot use its device."""
-    if (count := fork_safety.visible_devices(task)) not in (None, 1):
+    if (count := warm_start.visible_devices(task)) not in (None, 1):
         raise RuntimeError(
             f"its mask names one device, and it sees {count}: an import has called the runtime"
         )

@@ -15,9 +15,8 @@ from ci_lib.linux.channel import Channel
 from ci_lib.linux.shell import strict_shell
 from ci_lib.model.errors import UsageError
 from ci_lib.model.ipc.gang_files import GANG_VARIABLE, KEEPER_VARIABLE, LEASE_VARIABLE
-from ci_lib.model.ipc.import_log import Import
 from ci_lib.model.ipc.protocol import MESSAGES, Ready, Task
-from ci_lib.warm import fork_safety, generators, hash_seeds, hidden, preloading, starting
+from ci_lib.warm import warm_start
 from ci_lib.worker.patches import device_masks, import_hook
 
 
@@ -31,11 +30,9 @@ def take_up(task: Task, kept: Collection[str] = ()) -> None:
         gang_env.variables[GANG_VARIABLE] = task.env[GANG_VARIABLE]
         device_masks.take_lease(task.env)
     os.environ.update({k: v for k, v in {**task.env, **task.suite_env}.items() if k not in kept})
-    if not task.is_root:
-        hidden.accepted.update(task.env)
     os.chdir(task.cwd)
     tempfile.tempdir = None
-    generators.reseed_own()
+    warm_start.begin_task(task)
     gang_env.note()
     if gang_env.recorder:
         gang_env.recorder.join_gang()
@@ -57,27 +54,25 @@ def prepare_keeper(task: Task) -> Ready:
     except UsageError as error:
         return Ready(misuse=str(error))
     os.environ[KEEPER_VARIABLE] = str(os.getpid())
-    wanted = [] if starting.has_patched_torch() else preloading.lacking(task.preload)
+    wanted = [] if warm_start.has_patched_torch() else warm_start.lacking(task.preload)
     if not wanted:
         return Ready()
-    if hazard := preloading.preload(wanted):
+    if hazard := warm_start.preload(wanted):
         return Ready(hazard)
     preload_for_ranks()
-    has_backend = gang_env.has_devices() and hidden.loaded("torch")
-    return Ready(variables=tuple(fork_safety.fixed_mask(task)) if has_backend else ())
+    has_backend = gang_env.has_devices() and warm_start.loaded("torch")
+    return Ready(variables=tuple(warm_start.fixed_mask(task)) if has_backend else ())
 
 
 def preload_for_ranks() -> None:
     """What would otherwise be imported in every rank."""
-    if hidden.loaded("torch"):
-        modules = ("ci_lib.worker.process_group", "numpy.random")
-        if wanted := preloading.lacking([Import(module) for module in modules]):
-            preloading.preload(wanted)
+    if warm_start.loaded("torch"):
+        warm_start.preload_modules(["ci_lib.worker.process_group", "numpy.random"])
 
 
 def start_afresh(task: Task, channel: Channel, env: dict[str, str], why: str) -> NoReturn:
     """Replaces this process with a new interpreter that has the same task."""
-    starting.dismiss_parents()
+    env = warm_start.prepare_to_restart(env)
     os.chdir(task.cwd)
     with tempfile.TemporaryFile() as file:
         file.write(MESSAGES.encode(replace(task, why_cold=why)))
@@ -86,9 +81,7 @@ def start_afresh(task: Task, channel: Channel, env: dict[str, str], why: str) ->
             if fd >= 0:
                 os.set_inheritable(fd, True)
         command = boot.command(sys.executable, "ci_lib.worker.main")
-        os.execve(
-            command[0], [*command, str(channel.fileno()), str(file.fileno())], {**env, hash_seeds.CHOSEN: "1"}
-        )
+        os.execve(command[0], [*command, str(channel.fileno()), str(file.fileno())], env)
 
 
 def run_command(command: str) -> NoReturn:

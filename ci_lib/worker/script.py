@@ -27,8 +27,7 @@ from ci_lib.model.ipc.protocol import (
 )
 from ci_lib.model.results.records import Fate, RankResult
 from ci_lib.model.text import clip, headline
-from ci_lib.warm import entry, hidden, hints, program
-from ci_lib.warm.python_command import PythonCommand
+from ci_lib.warm import warm_start
 from ci_lib.worker import process_setup, unread_results
 from ci_lib.worker.orders import OrderReader, unique_name
 from ci_lib.worker.seeding import Seeder
@@ -40,16 +39,14 @@ def run(task: Task, channel: Channel) -> None:
     assert task.script
     file, args = task.script.file, task.script.args
     channel.send(Collecting())
-    name = os.path.relpath(file)
-    command = PythonCommand(sys.executable, (), "script", name, args, (sys.executable, name, *args))
-    sys.path[:], sys.argv = program.start_path(command, dict(os.environ), task.cwd), command.argv
-    hidden.on_conflict = functools.partial(process_setup.start_afresh, task, channel, dict(os.environ))
-    hints.begin_test(file, task)
+    run_script = warm_start.prepare_script(os.path.relpath(file), args, task.cwd)
+    warm_start.on_conflict(functools.partial(process_setup.start_afresh, task, channel, dict(os.environ)))
+    warm_start.begin_test(file, task)
     Seeder(task.script.seed)
     child_processes.answer_about_waits()
     _Frameworks(task, channel).take_over()
     with unread_results.failing_the_script():
-        entry.begin(command)(command)
+        run_script()
 
 
 class _Frameworks:
@@ -75,7 +72,7 @@ class _Frameworks:
             return result
 
         unittest.TestSuite.run = run  # type: ignore[method-assign,assignment]
-        hidden.when_loaded("pytest", self._take_over_pytest)
+        warm_start.when_loaded("pytest", self._take_over_pytest)
 
     def _take_over_pytest(self, module: Any) -> None:
         pytest_main = module.main
@@ -108,7 +105,7 @@ class _Frameworks:
         ):
             return False
         self._is_running = True
-        hidden.on_conflict = ledger.report_conflict
+        warm_start.on_conflict(ledger.report_conflict)
         return True
 
 

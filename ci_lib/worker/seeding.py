@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ci_lib.warm import hidden
+from ci_lib.warm import warm_start
 
 # How to seed each, and a mark that changes with a new seed. Drawing may change it too, which does no harm.
 _GENERATORS: dict[str, tuple[Callable[[Any, int], object], Callable[[Any], object]]] = {
@@ -33,7 +33,7 @@ class Seeder:
         self._modules: dict[str, Any] = {}  # a test may take them out of `sys.modules`
         self.is_seeded_by_tests = False
         for name in _GENERATORS:
-            hidden.when_loaded(name, functools.partial(self._take_over, name))
+            warm_start.when_loaded(name, functools.partial(self._take_over, name))
 
     def _take_over(self, name: str, module: Any) -> None:
         seed, mark = _GENERATORS[name]

@@ -76,12 +76,12 @@ def watch_processes(module: ModuleType) -> None:
         name = _describe(self)
         self._ci_lib_managed = managed = _module_of(sys._getframe(1)).startswith(_MANAGERS)
         answer_about_waits()
-        if starting := sys.modules.get("ci_lib.warm.starting"):
+        if preloading := sys.modules.get("ci_lib.warm.preloading"):
             method = getattr(self, "_start_method", None) or sys.modules["multiprocessing"].get_start_method(
                 allow_none=True
             )
             if method in ("fork", None):
-                starting.preload_for_fork()
+                preloading.preload_for_fork()
         start(self)
         ledger.write(Born(self._popen.pid, os.getpid(), name, managed, ledger.is_in_shared_fixture()))
 
@@ -306,7 +306,7 @@ def _watched_waitpid(waitpid: Any) -> Any:
     def watched_waitpid(target: int, options: int) -> Any:
         pid, status = waitpid(target, options)
         caller = sys._getframe(1)
-        while caller.f_back and _module_of(caller).startswith("ci_lib.warm.starting"):
+        while caller.f_back and _module_of(caller).startswith("ci_lib.warm."):
             caller = caller.f_back
         if status and _module_of(caller).partition(".")[0] not in (*_NOT_THE_TEST, "subprocess"):
             ledger.notice(pid)

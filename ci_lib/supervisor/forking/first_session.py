@@ -13,10 +13,10 @@ from ci_lib.model.ipc.protocol import BecomeKeeper, Finish
 from ci_lib.model.results.records import Verdict
 from ci_lib.model.scheduling.batches import Batch, Style
 from ci_lib.supervisor.forking.keepers import Keepers
+from ci_lib.supervisor.forking.one_off_gangs import OneOffGang
 from ci_lib.supervisor.forking.warm_parents import WarmParent
 from ci_lib.supervisor.gangs import session_ends
 from ci_lib.supervisor.job import Job
-from ci_lib.supervisor.forking.one_off_gangs import OneOffGang
 from ci_lib.supervisor.rules.reports import FailedOutside, Report
 
 

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from ci_lib.model.errors import InfrastructureError, UsageError
 from ci_lib.model.ipc.import_log import Import
 from ci_lib.model.ipc.protocol import BecomeKeeper
-from ci_lib.model.scheduling import origins
 from ci_lib.model.scheduling.batches import Batch, Style
 from ci_lib.supervisor import environment
 from ci_lib.supervisor.forking.warm_parents import WarmParent, WarmParents
@@ -18,6 +17,7 @@ from ci_lib.supervisor.gangs.supervision import Supervision
 from ci_lib.supervisor.gangs.workers import Worker
 from ci_lib.supervisor.job import Job
 from ci_lib.supervisor.rules.units import Unit
+from ci_lib.warm import fork_rules
 
 _MAX_IDLE = 32
 _MANY_SESSIONS = 8  # from here on, it pays to preload pytest's plugins
@@ -60,7 +60,7 @@ class Keepers:
             and not job.spec.debug
             and lease.devices == self.collection_lease.devices
         )
-        if may_fork and origins.may_fork_from_first_session(batch, job.collection, changed, job.clashing):
+        if may_fork and fork_rules.may_fork_from_first_session(batch, job.collection, changed, job.clashing):
             assert self.first_session
             parent = await self.parents.holding(self.first_session, later, changed, self.collection_lease)
             return await self.borrow(job, parent, lease)
@@ -102,10 +102,10 @@ class Keepers:
             return keeper
         keeper = replace(await self._start(job, parent, lease, file), devices=devices, has_collected=True)
         collection = keeper.worker.collection
-        hazard = collection and origins.hazard(
+        hazard = collection and fork_rules.hazard(
             collection.effects, environment.late_variables(job.suite, True), is_ranked=True
         )
-        if collection and not hazard and origins.has_tests_of(file, job.collection, collection):
+        if collection and not hazard and fork_rules.has_tests_of(file, job.collection, collection):
             keeper.worker.send(BecomeKeeper())
             return keeper
         await self._retire(keeper, patience=1)

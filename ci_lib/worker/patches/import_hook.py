@@ -14,14 +14,13 @@ from types import ModuleType
 from ci_lib.imports import patch_table
 from ci_lib.linux import gang_env
 from ci_lib.model.ipc.gang_files import (
-    GANG_VARIABLE,
     INPUTS_VARIABLE,
     LEASE_VARIABLE,
     STACK_SIGNAL,
     complaints_file,
     stack_file,
 )
-from ci_lib.warm import hash_seeds, imports
+from ci_lib.warm import startup
 
 TYPE_CHECKING = False  # `typing` is slow to import
 if TYPE_CHECKING:
@@ -33,14 +32,8 @@ _stack_file = -1
 
 
 def install() -> None:
-    hash_seeds.restart_if_inherited(os.environ[GANG_VARIABLE])
+    startup.take_own_hash_seed()
     gang_env.note()
-    imports.on_parent, imports.on_environment, imports.on_program = (
-        _begin_parent,
-        keep_to_lease,
-        _begin_program,
-    )
-    imports.on_late_conflict = _report_conflict
     if INPUTS_VARIABLE in os.environ:
         gang_env.recorder = importlib.import_module("ci_lib.selection.tracing.tracer")
         gang_env.recorder.install(os.environ[INPUTS_VARIABLE])
@@ -49,8 +42,12 @@ def install() -> None:
     keep_to_lease(dict(os.environ))
     imported = [sys.modules[name] for name in _PATCHES if name in sys.modules]
     sys.meta_path.insert(0, _PatchingFinder())
-    with contextlib.suppress(AttributeError):  # the supervisor has checked it, and says so
-        imports.install()
+    startup.install(
+        on_parent=_begin_parent,
+        on_environment=keep_to_lease,
+        on_program=_begin_program,
+        on_late_conflict=_report_conflict,
+    )
     for module in imported:
         _patch(module)
 

@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import _posixsubprocess
 import contextlib
 import functools
 import os
 import sys
-from _thread import get_ident
 from collections.abc import Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
 from ci_lib.linux import boot, gang_env
-from ci_lib.model.ipc.gang_files import GANG_VARIABLE, learned_file
-
-_MOST_PICKLED = 1_000_000
-_pickles: dict[int, bytes] = {}  # by thread
+from ci_lib.model.ipc.gang_files import GANG_VARIABLE
+from ci_lib.warm import startup
 
 
 def follow_subprocesses(module: ModuleType) -> None:
@@ -55,16 +51,14 @@ def follow_subprocesses(module: ModuleType) -> None:
 
     module.Popen._execute_child, module.Popen._handle_exitstatus = followed_execute, followed_exit
     module._USE_POSIX_SPAWN = False  # type: ignore[attr-defined]
-    _start_warm()
-    if hasattr(module, "_fork_exec"):  # from Python 3.11
-        vars(module)["_fork_exec"] = _posixsubprocess.fork_exec
+    startup.start_children_warm(module)
 
 
 def _record_start(pid: int, command: Any, program: Any, is_shell: bool, folder: Any, env: Any) -> None:
     first = command if isinstance(command, (str, bytes, os.PathLike)) else command[0]
     name = os.fsdecode(program or ("sh" if is_shell else first))
     paths = [name] if "/" in name else [os.path.join(entry, name) for entry in os.get_exec_path(env)]
-    gang_env.recorder.start_program(name, pid, _may_be_python(list(map(os.fsencode, paths)), folder))
+    gang_env.recorder.start_program(name, pid, startup.may_be_python(list(map(os.fsencode, paths)), folder))
 
 
 class _Watched:
@@ -108,46 +102,6 @@ def _programs() -> Any:
     from ci_lib.children.patches import programs
 
     return programs
-
-
-def _start_warm() -> None:
-    cold = _posixsubprocess.fork_exec
-
-    def fork_exec(*args: Any) -> int:
-        pickled = _pickles.pop(get_ident(), None)
-        if "ci_lib.warm.starting" not in sys.modules and not _may_be_python(args[1], args[4]):
-            return cold(*args)
-        from ci_lib.warm import starting
-
-        return starting.fork_exec(cold, args, pickled, os.access(learned_file(gang_env.gang()), os.F_OK))
-
-    _posixsubprocess.fork_exec = fork_exec
-
-
-def _may_be_python(candidates: Sequence[bytes], folder: Any) -> bool:
-    """A quick look, so that a process which starts only other programs need not load the rest."""
-    for candidate in candidates:
-        with contextlib.suppress(OSError, TypeError, ValueError):
-            file = os.open(os.path.join(os.fsencode(folder or "."), candidate), os.O_RDONLY | os.O_NONBLOCK)
-            try:
-                first_line = os.read(file, 256).partition(b"\n")[0]
-            finally:
-                os.close(file)
-            return b"python" in (first_line if first_line.startswith(b"#!") else os.path.basename(candidate))
-    return False
-
-
-def keep_last_pickle(module: ModuleType) -> None:
-    """`spawn` pickles a child's target just before it starts the child. That tells what the child imports."""
-    dump = module.dump
-
-    @functools.wraps(dump)
-    def noted_dump(thing: object, file: Any, *args: Any, **kwargs: Any) -> None:
-        dump(thing, file, *args, **kwargs)
-        if hasattr(thing, "_popen") and hasattr(file, "getbuffer"):
-            _pickles[get_ident()] = bytes(file.getbuffer()[:_MOST_PICKLED])
-
-    module.dump = noted_dump  # type: ignore[attr-defined]
 
 
 def follow_spawns(module: ModuleType) -> None:

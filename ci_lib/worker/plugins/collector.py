@@ -18,7 +18,7 @@ from ci_lib.model.errors import UsageError
 from ci_lib.model.ipc.protocol import Collecting, Collection, Failing, Session, Test, Uncollected
 from ci_lib.model.scheduling.batches import is_within
 from ci_lib.worker.orders import unique_name
-from ci_lib.worker.plugins import coverage, markers, recorder, shared_state, timeouts
+from ci_lib.worker.plugins import coverage, markers, recorder, timeouts
 
 
 class Collector:
@@ -150,7 +150,7 @@ def _own_loops(session: pytest.Session) -> Iterator[str]:
         is_wrapper = hook.hookwrapper or getattr(hook, "wrapper", False)
         is_theirs = not is_wrapper and not kinds.is_trusted(getattr(hook.function, "__module__", ""))
         if is_theirs and not _leaves_the_tests_to_us(hook, session):
-            file = shared_state.file_of(hook.function)
+            file = kinds.file_of(hook.function)
             remedy = "Make it a wrapper" if kinds.is_project(file) else f"Pass `-- -p no:{hook.plugin_name}`"
             yield (
                 f"ci-lib cannot honour `pytest_runtestloop` in {file}, since it runs the tests itself. "

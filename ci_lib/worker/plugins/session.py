@@ -9,7 +9,6 @@ import importlib
 import os
 import sys
 import tempfile
-import threading
 import traceback
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
@@ -37,9 +36,9 @@ from ci_lib.model.ipc.protocol import (
     SessionEnded,
     Task,
 )
-from ci_lib.warm import fast_exit, hidden, hints, starting, variables
+from ci_lib.warm import warm_start
+from ci_lib.warm.import_watch import ImportWatch
 from ci_lib.worker import in_flight, keeper, process_setup
-from ci_lib.worker.kept_modules import KeptModules
 from ci_lib.worker.orders import OrderReader
 from ci_lib.worker.patches import device_masks, import_hook
 from ci_lib.worker.plugins import (
@@ -52,7 +51,6 @@ from ci_lib.worker.plugins import (
     xdist_each,
 )
 from ci_lib.worker.plugins.collector import Collector
-from ci_lib.worker.plugins.import_watch import ImportWatch
 from ci_lib.worker.plugins.left_out import LeftOut
 from ci_lib.worker.plugins.options import OUR_ARGS, Options
 from ci_lib.worker.plugins.recorder import Recorder
@@ -82,7 +80,7 @@ class _Session:
         self._orders = OrderReader(task, channel)
         self._environment = dict(os.environ)
         self._seeder = Seeder(settings.seed)
-        self._torch = KeptModules("torch")
+        self._torch = warm_start.KeptModules("torch")
         self._membership: Any = None
         self._watch = ImportWatch() if settings.may_be_forked else None
         self._collector = Collector(settings, task.rank, channel)
@@ -100,7 +98,7 @@ class _Session:
 
     def main(self, main: Any) -> int:
         if not self._task.script:
-            hidden.on_conflict = self._start_afresh
+            warm_start.on_conflict(self._start_afresh)
         plugins = [markers, self._options, _Conftests(self._task), *filter(None, [self._watch])]
         try:
             status, error = int(main([*self._settings.args, *OUR_ARGS], plugins=plugins)), ""
@@ -122,7 +120,7 @@ class _Session:
         for complaint in patch_table.check_imported() if self._settings.is_first else ():
             import_hook.complain(*complaint)
         coverage.only_measure(session.config)
-        starting.plugins_threads.update(set(threading.enumerate()) - {threading.main_thread()})
+        warm_start.note_plugin_threads()
         self._config = session.config
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
@@ -131,7 +129,7 @@ class _Session:
         error = outcome.excinfo[1] if outcome.excinfo else None
         if error is not None and not isinstance(error, pytest.UsageError):
             return
-        hidden.on_conflict = ledger.report_conflict
+        warm_start.on_conflict(ledger.report_conflict)
         if self._task.required:
             self._torch.put_back()
         for module in self._task.required:
@@ -147,7 +145,7 @@ class _Session:
         config, options = session.config, self._options
         collection = self._collector.collection(session, error)
         if self._watch:
-            effects = self._watch.effects(session)
+            effects = self._watch.effects(session, shared_state.end_hook(config))
             effects = replace(
                 effects, is_seeded=self._seeder.is_seeded_by_tests, why_cold=self._task.why_cold
             )
@@ -180,9 +178,8 @@ class _Session:
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         order = self._obey(session)
         if isinstance(order, BecomeKeeper):
-            self._own_variables = set(variables.changed(self._environment, dict(os.environ)))
-            fast_exit.note_open_files()
-            starting.dismiss_parents()
+            self._own_variables = warm_start.changed_variables(self._environment)
+            warm_start.prepare_to_fork_tests()
             process_setup.preload_for_ranks()
             order = self._keep(session)
         self.is_over = True
@@ -199,7 +196,7 @@ class _Session:
     def _keep(self, session: pytest.Session) -> Finish | None:
         served = keeper.serve(self._channel)
         if isinstance(served, tuple):
-            fast_exit.run_then_exit(functools.partial(self._as_fork, session, *served))
+            warm_start.run_then_exit(functools.partial(self._as_fork, session, *served))
         return served
 
     def _as_fork(self, session: pytest.Session, task: Task, channel: Channel) -> None:
@@ -211,12 +208,12 @@ class _Session:
         if task.keeper:
             session_end.leave_the_cache_alone(session.config)
             session.config._tmp_path_factory._basetemp = None  # type: ignore[attr-defined]
-            fast_exit.forget_inherited_handlers()
+            warm_start.forget_inherited_handlers()
             ready = process_setup.prepare_keeper(task)
             channel.send(ready)
             self._keep(session)
             os._exit(0)
-        hidden.register_exit_handlers_again()
+        warm_start.register_exit_handlers_again()
         atexit.register(child_processes.end_children)
         session.testsfailed = 0
         if isinstance(self._obey(session), Finish):
@@ -290,7 +287,7 @@ class _Session:
             now = shared_state.plugin_state(session.config)
             self._changed_state = tuple(name for name, value in self._state.items() if now.get(name) != value)
         # A forked rank's exit closes its sockets sooner than the CPU's backend would.
-        if self._membership and not (self._task.device_type == "cpu" and fast_exit.is_forked()):
+        if self._membership and not (self._task.device_type == "cpu" and warm_start.is_forked()):
             self._membership.close()
         return last
 
@@ -311,7 +308,7 @@ class _Session:
     def _run(self, order: RunTest) -> None:
         items = self._collector.items
         item = items[order.test]
-        hints.begin_test(item.path, self._task)
+        warm_start.begin_test(item.path, self._task)
         device_masks.apply_again()
         if self._membership:
             self._seeder.seed_rank(self._task.rank or 0)
@@ -333,7 +330,7 @@ class _Conftests:
     @pytest.hookimpl(tryfirst=True)
     def pytest_load_initial_conftests(self) -> None:
         if not self._task.script:
-            hints.begin(COLLECTION, why_cold=self._task.why_cold)
+            warm_start.begin_program(COLLECTION, why_cold=self._task.why_cold)
 
 
 def _operations() -> int:

@@ -20,10 +20,6 @@ _MOST_PARTS = 100
 _RERUNS = "pytest_rerunfailures"  # it counts each test's own runs, which `recorder` follows
 
 
-def file_of(function: object) -> str:
-    return str(getattr(getattr(inspect.unwrap(function), "__code__", None), "co_filename", ""))  # type: ignore[arg-type]
-
-
 def end_hook(config: pytest.Config) -> str:
     """Such a hook may remove what the start of the session has made, so it cannot run once for each fork."""
     return next(iter(_project_hooks(config, _END_HOOKS)), "")
@@ -101,7 +97,7 @@ def _variables(owner: Any) -> dict[str, Any]:
 
 def _project_hooks(config: pytest.Config, names: Sequence[str]) -> list[str]:
     return [
-        f"`{name}` in {os.path.relpath(file_of(hook.function), config.rootpath)}"
+        f"`{name}` in {os.path.relpath(kinds.file_of(hook.function), config.rootpath)}"
         for name in names
         for hook in (getattr(config.hook, name).get_hookimpls() if hasattr(config.hook, name) else ())
         if _is_projects(hook.function)
@@ -109,4 +105,6 @@ def _project_hooks(config: pytest.Config, names: Sequence[str]) -> list[str]:
 
 
 def _is_projects(function: object) -> bool:
-    return kinds.is_project(file_of(function)) and not kinds.is_trusted(getattr(function, "__module__", ""))
+    return kinds.is_project(kinds.file_of(function)) and not kinds.is_trusted(
+        getattr(function, "__module__", "")
+    )

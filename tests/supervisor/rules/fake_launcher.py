@@ -19,7 +19,7 @@ from ci_lib.supervisor.dispatcher import Dispatcher
 from ci_lib.supervisor.job import Job
 from ci_lib.supervisor.rules import reports
 from ci_lib.supervisor.rules.scoreboard import Scoreboard
-from ci_lib.warm.learning import Learning
+from ci_lib.warm.history import Learning
 
 TODAY = "2027-01-15"
 SECONDS = 10  # that every attempt takes

@@ -16,7 +16,6 @@ from ci_lib.imports import sources as source_files
 from ci_lib.model.ipc.import_log import Import
 from ci_lib.model.ipc.protocol import ImportEffects
 from ci_lib.warm import fork_safety, generators, guesses, hidden, hints, imports, variables, watching
-from ci_lib.worker.plugins import shared_state
 
 
 class ImportWatch:
@@ -62,7 +61,7 @@ class ImportWatch:
     def pytest_cmdline_main(self, config: pytest.Config) -> Iterator[None]:
         """What an installed plugin starts for itself, such as a server for xdist's workers, harms no fork."""
         for hook in config.hook.pytest_configure.get_hookimpls():
-            if kinds.is_library(shared_state.file_of(hook.function)):
+            if kinds.is_library(kinds.file_of(hook.function)):
                 hook.function = self._excused(hook.function)  # type: ignore[misc]
         yield
 
@@ -84,8 +83,8 @@ class ImportWatch:
             if hidden.changed_variable(everything, now) != hidden.changed_variable(everything, before):
                 self._sets_variables.append(str(collector.path))
 
-    def effects(self, session: pytest.Session) -> ImportEffects:
-        """Ends the watch."""
+    def effects(self, session: pytest.Session, end_hook: str) -> ImportEffects:
+        """End the watch. `end_hook` names a hook of the project's that runs at the end of a session, if any."""
         unique = [f"of {module} read {what}" for what, module in self._unique.items()]
         unique += ["drew from a generator that nobody had seeded"] if generators.has_drawn() else []
         self._watching.close()
@@ -95,8 +94,8 @@ class ImportWatch:
         own_process = ""
         if module := self._unique.get(watching.PID):
             own_process = f"the import of {module} reads {watching.PID}"
-        if hook := shared_state.end_hook(session.config):
-            own_process = f"{hook} must run at the end of each"
+        if end_hook:
+            own_process = f"{end_hook} must run at the end of each"
         sources = _sources_by_file(session.items)
         for file, module in {str(item.path): getattr(item, "module", None) for item in session.items}.items():
             hints.guess_for(file, [*filter(kinds.is_project, sources[file]), *_libraries_named_in(module)])
@@ -135,7 +134,7 @@ def _sources_by_file(items: Sequence[pytest.Item]) -> dict[str, set[str]]:
         info = getattr(item, "_fixtureinfo", None)
         if (item.parent, id(info)) not in seen:
             fixtures = [one.func for group in info.name2fixturedefs.values() for one in group] if info else []
-            files.update(filter(kinds.is_project, map(shared_state.file_of, fixtures)))
+            files.update(filter(kinds.is_project, map(kinds.file_of, fixtures)))
         if item.parent not in seen:
             used = [*vars(getattr(item, "module", None) or object).values()]
             used += getattr(getattr(item, "cls", None), "__mro__", ())

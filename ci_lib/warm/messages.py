@@ -1,0 +1,58 @@
+"""What a process and its warm parents say to each other. Descriptors travel with the messages."""
+
+from __future__ import annotations
+
+import array
+import pickle
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Union
+
+from ci_lib.warm.program import ProgramRequest
+
+MAX_FDS = 250  # what one message can carry
+_MAX_BYTES = 150_000
+
+
+@dataclass(frozen=True)
+class ProgramStarted:
+    pid: int
+
+
+@dataclass(frozen=True)
+class Refused:
+    why: str
+    is_final: bool = False  # no other warm parent would do better
+
+
+@dataclass(frozen=True)
+class RecordingBegan:
+    """It comes with a connection. Each `Snapshot` follows on that, and a `Refused` if the base does not suit."""
+
+    pid: int
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """It comes with a connection to the snapshot."""
+
+    recorder: int  # the process that goes on recording
+
+
+Message = Union[ProgramRequest, ProgramStarted, Refused, RecordingBegan, Snapshot]
+
+
+def pair() -> tuple[socket.socket, socket.socket]:
+    return socket.socketpair(type=socket.SOCK_SEQPACKET)
+
+
+def send(connection: socket.socket, message: Message, fds: Sequence[int] = ()) -> None:
+    rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
+    connection.sendmsg([pickle.dumps(message)], rights, socket.MSG_NOSIGNAL)
+
+
+def receive(connection: socket.socket) -> tuple[Message, list[int]]:
+    """Raise EOFError when the other end has gone. Only our own processes hold that end."""
+    data, fds, _, _ = socket.recv_fds(connection, _MAX_BYTES, MAX_FDS)
+    return pickle.loads(data), fds
