@@ -31,7 +31,7 @@ def is_users(path: str) -> bool:
     return is_project(path) and not path.startswith(_OURS)
 
 
-def is_trusted(module: str) -> bool:
+def is_base(module: str) -> bool:
     """Whether it belongs to the base, whose import changes nothing for a program that does not use it."""
     return module.partition(".")[0] in _BASE and not module.startswith(_NOT_BASE)
 

@@ -102,7 +102,9 @@ class Launched:
 
         launcher, family = self._launcher, self._family
         task = Task("", "", "", rank=launcher.rank, local_rank=launcher.local_rank, world_size=launcher.size)
-        task = replace(task, backend=family.backend, device_type=family.device_type, plugins=family.plugins)
+        task = replace(
+            task, backend=family.backend, device_type=family.device_type, backend_modules=family.plugins
+        )
         self._setups[item.nodeid] += 1
         workdir = self._workdirs / f"{slug(item.name, 100)}-{digest(item.nodeid)}-{self._setups[item.nodeid]}"
         self._workdirs.mkdir(0o700, exist_ok=True)

@@ -55,9 +55,11 @@ async def collect(
 
 
 async def warm_parent(job: Job, keepers: Keepers, lease: Lease) -> WarmParent:
-    wanted = [] if job.why_cold else job.learning.for_first_session(job.spec.files or job.suite.tests)
+    wanted = [] if job.why_cold else job.import_history.for_first_session(job.spec.files or job.suite.tests)
     changed, parents = keepers.changed_variables(job, lease, bool(_ranks_of(job))), keepers.parents
-    return await parents.holding(parents.root, list(map(Import, wanted)), changed, keepers.collection_lease)
+    return await parents.parent_with_modules(
+        parents.root, list(map(Import, wanted)), changed, keepers.collection_lease
+    )
 
 
 def _ranks_of(job: Job) -> int | None:
@@ -70,7 +72,7 @@ def tasks(gang: Gang, files: Sequence[str], is_first: bool) -> list[Task]:
     gang.new_workdir(COLLECTION_CASE)
     owns_cache = is_first and not ranks and not job.node
     session = replace(gang.session(files), is_first=is_first, owns_cache=owns_cache, may_be_forked=is_first)
-    why_cold = job.why_cold or job.learning.learned.cold.get(job.learning.collection, "")
+    why_cold = job.why_cold or job.import_history.learned.cold.get(job.import_history.collection, "")
     if not job.why_cold:
         gang.allow_warm_children(test for test in job.suite.tests if os.path.isfile(test))
     return [

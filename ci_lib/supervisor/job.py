@@ -13,7 +13,7 @@ from ci_lib.model.hardware.devices import Machine
 from ci_lib.model.ipc.protocol import Collection
 from ci_lib.model.results.records import Verdict
 from ci_lib.model.suite import JobSpec, Suite
-from ci_lib.warm.history import Learning
+from ci_lib.warm.history import ImportHistory
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Job:
     machine: Machine
     scratch: Path
     emit: Callable[[Note], None]  # only the dispatcher gives verdicts
-    learning: Learning
+    import_history: ImportHistory
     why_cold: str = ""  # if set, every process is a new interpreter
     # The rest is known once the tests have been collected.
     collection: Collection = field(default_factory=Collection)  # of the whole suite

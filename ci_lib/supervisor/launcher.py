@@ -80,7 +80,9 @@ class LocalLauncher:
             commands = tuple(Test(command, "") for command in dict.fromkeys(suite.commands))
             return Found(job, commands)
         if suite.launch == "script":
-            effects = ImportEffects(imports=tuple(map(Import, job.learning.for_first_session(suite.tests))))
+            effects = ImportEffects(
+                imports=tuple(map(Import, job.import_history.for_first_session(suite.tests)))
+            )
             return Found(replace(job, collection=Collection(effects=effects)), tuple(script.find(job.spec)))
         if suite.launch == "torchrun":  # whose tests may need their peers even to be imported
             async with self.lease(per_node(suite.world_size, suite.nodes), COLLECTION_CASE) as (lease, _):

@@ -12,7 +12,7 @@ from ci_lib.model.events import Described, Event
 from ci_lib.model.gates import Gate
 from ci_lib.model.suite import JobSpec
 from ci_lib.supervisor.job import Job
-from ci_lib.warm.history import Learning
+from ci_lib.warm.history import ImportHistory
 
 
 def describe(spec: JobSpec, scratch: str, emit: Callable[[Event], None]) -> Job:
@@ -28,7 +28,7 @@ def describe(spec: JobSpec, scratch: str, emit: Callable[[Event], None]) -> Job:
             )
         )
     why_cold = "the suite asks for it, with --cold or `cold`" if spec.suite.cold else ""
-    return Job(spec, family, machine, Path(scratch), emit, Learning(spec), why_cold)
+    return Job(spec, family, machine, Path(scratch), emit, ImportHistory(spec), why_cold)
 
 
 def check(job: Job) -> None:

@@ -58,7 +58,7 @@ def after_tests(job: Job, batches: Sequence[Batch], sessions: Sessions, seconds_
                 "side. Use it if no test depends on the files or ports of another."
             )
         )
-    starts = job.learning.cold_starts
+    starts = job.import_history.cold_starts
     if why := job.why_children_start_cold:
         starts = [ColdStart(why, start.seconds) for start in starts]
     if not job.suite.commands and (summary := cold_summary(starts)):

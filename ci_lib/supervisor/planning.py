@@ -59,7 +59,7 @@ def plan(job: Job, tests: Sequence[Test], selector: Selector | None) -> Plan:
 
 def _case_of(test: Test, job: Job) -> Case:
     case = batches.resolve_case(test, job.suite, len(job.collection.xdist_workers))
-    return replace(case, why_cold=why) if (why := job.learning.why_cold(case.file)) else case
+    return replace(case, why_cold=why) if (why := job.import_history.why_cold(case.file)) else case
 
 
 def _share_of(

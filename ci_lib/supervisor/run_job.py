@@ -84,7 +84,7 @@ def set_up(job: Job) -> DevicePool:
 def wrap_up(job: Job, emit: Emit) -> None:
     patch_check.of_workers(job)
     if not job.why_children_start_cold and not job.suite.commands:
-        emit(job.learning.to_remember())
+        emit(job.import_history.to_remember())
 
 
 def _announce(plan: Plan, board: Scoreboard, emit: Emit) -> list[Verdict]:

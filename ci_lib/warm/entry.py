@@ -53,7 +53,7 @@ def read_spawn(data: bytes) -> Spawn | None:
             if module not in sys.modules or module in ("__main__", "__mp_main__"):
                 return Foreign
             modules[module] = None
-            return Inert if kinds.is_trusted(module) or is_standard(module) else Foreign
+            return Inert if kinds.is_base(module) or is_standard(module) else Foreign
 
     try:
         preparation = pickle.load(file)
@@ -151,7 +151,7 @@ def _module(name: str, main: ModuleType) -> tuple[Any, Any]:
         __package__=spec.parent,
         __spec__=spec,
     )
-    if type(spec.loader) is not SourceFileLoader or kinds.is_trusted(name):
+    if type(spec.loader) is not SourceFileLoader or kinds.is_base(name):
         return compile("", spec.origin, "exec"), code
     return _compiled(spec.loader.get_data(spec.origin), spec.origin)
 

@@ -47,7 +47,7 @@ def finalizers() -> set[Any]:
 
 
 def cancel_finalizers(but: Set[Any] = frozenset()) -> None:
-    """torch's take its operators apart at exit, which would be a third of a short child's life."""
+    """torch's take its operators apart at exit, which would be a third of a short child's server."""
     for finalizer in finalizers() - but:
         finalizer.atexit = False
 
@@ -98,9 +98,7 @@ def _flush(stream: object) -> bool:
 def _destroy_modules(spared: set[str]) -> None:
     names = [name for name in sys.modules if name not in spared and name not in hidden.traces]
     files = {name: kinds.path_of(sys.modules[name]) for name in names if type(sys.modules[name]) is type(sys)}
-    users = [
-        name for name, file in files.items() if not kinds.is_trusted(name) and not kinds.is_standard(file)
-    ]
+    users = [name for name, file in files.items() if not kinds.is_base(name) and not kinds.is_standard(file)]
     own = [name for name in users if "main__" in name or kinds.is_project(files[name])]
     libraries = [vars(sys.modules[name]) for name in users if name not in own]
     left = [weakref.ref(sys.modules.pop(name)) for name in own]

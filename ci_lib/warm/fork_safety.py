@@ -42,7 +42,7 @@ def device_hazard() -> str:
 
 def visible_devices(task: Task) -> int | None:
     """As the runtime counts them. Python's own count reads the mask anew, whatever the runtime has settled on."""
-    package = hidden.loaded((*task.plugins, "torch")[0])
+    package = hidden.loaded((*task.backend_modules, "torch")[0])
     count = getattr(getattr(package, "_C", None), f"_{task.device_type}_getDeviceCount", None)
     return int(count()) if count else None
 

@@ -54,7 +54,7 @@ class NativeCode:
 
 
 @dataclass
-class Trace:
+class ImportTrace:
     """What one module's import depended on, and what it did."""
 
     needs: set[str] = field(default_factory=set)
@@ -69,10 +69,10 @@ class Trace:
     origin: str | None = None  # None: the module was looked for, and not found
 
 
-traces: dict[str, Trace] = {}
+traces: dict[str, ImportTrace] = {}
 modules: dict[str, Any] = {}
-detached: set[str] = set()  # hidden modules that are no attribute of their package meanwhile
-noteworthy: set[str] = set()  # those whose trace holds more than `needs`
+unbound_submodules: set[str] = set()  # hidden modules that are no attribute of their package meanwhile
+modules_with_effects: set[str] = set()  # those whose trace holds more than `needs`
 top_level: set[str] = set()
 # The supervisor has checked these values against the imports, so they count as no change.
 accepted_variables: dict[str, str] = {}
@@ -105,7 +105,7 @@ def reveal(name: str) -> bool:
     with _revealing():
         everything = closure(name)
         names = modules.keys() & everything
-        if why := _moved(names, everything):
+        if why := _replaced_module(names, everything):
             for other in names:  # they are imported anew, from where they are now
                 del modules[other]
             on_conflict(why)
@@ -113,13 +113,13 @@ def reveal(name: str) -> bool:
         if why := changed_variable(names, os.environ) or _patched_before(name):
             on_conflict(why)
         sys.modules.update(zip(names, map(modules.pop, names)))
-        for other in names & detached:
-            detached.remove(other)
+        for other in names & unbound_submodules:
+            unbound_submodules.remove(other)
             package, _, attribute = other.rpartition(".")
             with contextlib.suppress(KeyError, AttributeError):
                 setattr(sys.modules[package], attribute, sys.modules[other])
     _renew_loggers(names & top_level)
-    effects = (effect for other in names & noteworthy for effect in traces[other].effects)
+    effects = (effect for other in names & modules_with_effects for effect in traces[other].effects)
     for effect in sorted(effects, key=lambda effect: effect.order):
         if effect.kind == "state" or not is_preloading:
             effect.repeat()
@@ -147,7 +147,7 @@ def register_exit_handlers_again() -> None:
 
 def changed_variable(names: Collection[str], env: Mapping[str, str]) -> str:
     """Why importing these modules in `env` may give something else than the warm parent got, or nothing."""
-    noted = sorted(noteworthy.intersection(names))
+    noted = sorted(modules_with_effects.intersection(names))
     now = dict(env)
 
     def differs(variable: str, read: Read) -> bool:
@@ -182,12 +182,16 @@ def shadowed(path: Sequence[str]) -> str:
     for name in sorted(_local_names(path)):
         origin = traces[name].origin if name in traces else _origin(sys.modules.get(name))
         is_known = name in traces or (origin or "").startswith("/")
-        if is_known and name != "ci_lib" and _where(PathFinder.find_spec(name, list(path))) != origin:
+        if (
+            is_known
+            and name != "ci_lib"
+            and _origin_of_spec(PathFinder.find_spec(name, list(path))) != origin
+        ):
             return name
     return "sitecustomize" if "sitecustomize" in _local_names(path) else ""
 
 
-def _moved(names: set[str], everything: frozenset[str]) -> str:
+def _replaced_module(names: set[str], everything: frozenset[str]) -> str:
     """Whether the program has put something else in the place of a module."""
     for name in names & sys.modules.keys():
         return f"the program replaced {name} in sys.modules"
@@ -200,14 +204,14 @@ def _moved(names: set[str], everything: frozenset[str]) -> str:
     # Asking the finders is slow, so they are asked only where the answer may have changed.
     is_usual = set(INSTALLED) <= set(sys.path) and all(map(_is_usual_finder, sys.meta_path))
     local = _local_names(sys.path)
-    added = {folder for name in names & noteworthy for folder in traces[name].folders}
+    added = {folder for name in names & modules_with_effects for folder in traces[name].folders}
     for name in packages - sys.modules.keys():
         origin = traces[name].origin
         if name not in local and os.path.dirname(origin or "") in added:  # torch generates such a module
             continue
         if not is_usual or name in local or kinds.is_project(origin or ""):
             try:
-                found = _where(importlib.util.find_spec(name))
+                found = _origin_of_spec(importlib.util.find_spec(name))
             except ImportError:
                 found = None
             if found != origin:
@@ -250,7 +254,7 @@ def _is_foreign(function: FunctionType) -> bool:
     module = str(function.__globals__.get("__name__"))
     if module == "__main__":
         return True
-    if kinds.is_trusted(module) or module in traces:
+    if kinds.is_base(module) or module in traces:
         return False
     file = str(function.__globals__.get("__file__") or "")
     return kinds.is_project(file) or kinds.is_library(file)
@@ -271,7 +275,7 @@ def _renew_loggers(packages: Container[str]) -> None:
 
 def _is_usual_finder(finder: object) -> bool:
     module = getattr(finder, "__module__", "")
-    return finder in STARTING_FINDERS or module in traces or kinds.is_trusted(module)
+    return finder in STARTING_FINDERS or module in traces or kinds.is_base(module)
 
 
 def _local_names(path: Iterable[str]) -> set[str]:
@@ -282,7 +286,7 @@ def _local_names(path: Iterable[str]) -> set[str]:
     return names
 
 
-def _where(spec: Any) -> str | None:
+def _origin_of_spec(spec: Any) -> str | None:
     return spec and (spec.origin or "")
 
 

@@ -25,7 +25,7 @@ from ci_lib.warm.python_command import PythonCommand
 _LAUNCHERS = ("torch.distributed.run", "torch.distributed.launch")
 
 
-class _Knowledge:
+class _KnownImports:
     """What the job knew when this gang started, and what the gang has logged since."""
 
     def __init__(self) -> None:
@@ -47,7 +47,7 @@ class _Knowledge:
 
 _program = ""
 test_file = ""  # of the test that this process is running
-_knowledge: _Knowledge | None = None
+_known_imports: _KnownImports | None = None
 _guessed: dict[str, list[str]] = {}  # by test file
 _expected: tuple[str, ...] = ()  # what this program was expected to import of the base
 
@@ -74,11 +74,11 @@ def begin_test(file: object, task: Task) -> None:
 
 
 def learned() -> Learned:
-    global _knowledge
-    if _knowledge is None or _knowledge.gang != gang_env.gang():
-        _knowledge = _Knowledge()
-    _knowledge.update()
-    return _knowledge.learned
+    global _known_imports
+    if _known_imports is None or _known_imports.gang != gang_env.gang():
+        _known_imports = _KnownImports()
+    _known_imports.update()
+    return _known_imports.learned
 
 
 def of_forks() -> list[str]:
@@ -166,7 +166,7 @@ def _of_program(request: ProgramRequest) -> tuple[list[str], str, bool]:
     paths = (os.path.join(request.folder, word) for word in command.arguments if word.endswith(".py"))
     scripts = [sources.read(path) for path in paths] if is_launcher else []
     texts = "\n".join([source, *scripts])
-    base = [*guesses.on_import(texts), *filter(kinds.is_trusted, modules)]
+    base = [*guesses.on_import(texts), *filter(kinds.is_base, modules)]
     if "torch" in base:
         of_scripts = [name for script in scripts for name in _modules_in(entry.first_imports(script))]
         base += [*guesses.on_use(texts), *_imported_by([*modules, *of_scripts])]
@@ -204,4 +204,4 @@ def _modules_in(statements: Iterable[ast.stmt]) -> list[str]:
 
 
 def _is_library(module: str) -> bool:
-    return not kinds.is_trusted(module) and not entry.is_standard(module)
+    return not kinds.is_base(module) and not entry.is_standard(module)

@@ -29,7 +29,7 @@ _MAX_PROGRAMS, _MAX_SCRIPTS = 10_000, 300
 _EARLIER = " (found by an earlier run; delete imports.json in the results to try again)"
 
 
-class Learning:
+class ImportHistory:
     def __init__(self, spec: JobSpec) -> None:
         self._root = spec.root
         # `ci-lib test` has one name for all its suites.
@@ -38,20 +38,20 @@ class Learning:
         )
         # An old record may name other modules than those of the base.
         programs = {
-            name: tuple(filter(kinds.is_trusted, modules)) for name, modules in spec.learned.programs.items()
+            name: tuple(filter(kinds.is_base, modules)) for name, modules in spec.learned.programs.items()
         }
         cold = {name: why.removesuffix(_EARLIER) + _EARLIER for name, why in spec.learned.cold.items()}
         self.learned = Learned(programs, cold)
         self.cold_starts: list[ColdStart] = []
         self._this_run = Learned()
-        self._repeats: Counter[str] = Counter()  # by module: the gangs that had to import it
+        self._gangs_that_imported: Counter[str] = Counter()  # by module: the gangs that had to import it
         self._guesses: dict[str, tuple[str, ...]] = {}  # by test file
         self._guess_counts: Counter[str] = Counter()  # by module: the files that seem to use it
 
     def program_of(self, file: str) -> str:
         return os.path.relpath(file, self._root)
 
-    def tell(self, gang: str, files: Iterable[str]) -> None:
+    def write_hints(self, gang: str, files: Iterable[str]) -> None:
         """Gives a gang what is known of its children."""
         known = self.learned
         scripts = [program for program in known.programs if program.startswith("python ")][-_MAX_SCRIPTS:]
@@ -68,7 +68,7 @@ class Learning:
                     log.record(ENTRIES.decode(line))
         return log
 
-    def absorb(self, gang: str, is_first_session: bool = False) -> None:
+    def merge_log(self, gang: str, is_first_session: bool = False) -> None:
         """Takes the gang's log away, so that no entry counts twice."""
         log = self.read(gang)
         with contextlib.suppress(FileNotFoundError):
@@ -79,13 +79,13 @@ class Learning:
             programs[self.collection] = collected
         self.learned.add(programs)
         self._this_run.add(programs)
-        self._repeats.update(log.repeats.keys() - (collected or ()))
+        self._gangs_that_imported.update(log.repeats.keys() - (collected or ()))
         for file in log.guesses.keys() - self._guesses.keys():
             self._guesses[file] = log.guesses[file]
             self._guess_counts.update(log.guesses[file])
         self.cold_starts += log.cold_starts()
 
-    def start_cold(self, gang: str, pid: int, why: str) -> None:
+    def mark_cold(self, gang: str, pid: int, why: str) -> None:
         """From now on, for the program that this process of the gang was running."""
         if program := self.read(gang).program_of(pid):
             self.learned.cold[program] = why
@@ -118,7 +118,7 @@ class Learning:
         if own is None:
             guessed = self._guesses.get(file, ())
             own = tuple(module for module in guessed if is_repeated or self._guess_counts[module] > 1)
-        return [*own, *(module for module, count in self._repeats.items() if count > 1)]
+        return [*own, *(module for module, count in self._gangs_that_imported.items() if count > 1)]
 
     def to_remember(self) -> Learned:
         """A program that ran is remembered as it ran, so that what it no longer imports is forgotten."""

@@ -51,7 +51,7 @@ class ImportWatch:
             self._read.add(name)
 
     def _note_walk(self) -> None:
-        if watching.is_unchecked() and not watching.sought_prefix():
+        if watching.is_unknown_read() and not watching.sought_prefix():
             self._note_unique("the whole environment")
 
     def _note_unique(self, what: str) -> None:
@@ -121,7 +121,7 @@ class ImportWatch:
 
 
 def _library_modules() -> set[str]:
-    modules = (pair for pair in list(sys.modules.items()) if not kinds.is_trusted(pair[0]))
+    modules = (pair for pair in list(sys.modules.items()) if not kinds.is_base(pair[0]))
     return {name for name, module in modules if kinds.is_library(kinds.path_of(module))}
 
 
@@ -146,7 +146,7 @@ def _sources_by_file(items: Sequence[pytest.Item]) -> dict[str, set[str]]:
 def _libraries_named_in(module: object) -> list[str]:
     """Return the files of the installed modules that are among a test module's globals."""
     named = [value for value in getattr(module, "__dict__", {}).values() if type(value) is type(sys)]
-    files = [kinds.path_of(value) for value in named if not kinds.is_trusted(value.__name__)]
+    files = [kinds.path_of(value) for value in named if not kinds.is_base(value.__name__)]
     return list(filter(kinds.is_library, files))
 
 
@@ -154,11 +154,11 @@ def _source_of(thing: Any) -> str:
     """The project's modules, and the modules of functions and classes but for torch's and Python's own."""
     if type(thing) is type(sys):
         file = kinds.path_of(thing)
-        return file if kinds.is_project(file) and not kinds.is_trusted(thing.__name__) else ""
+        return file if kinds.is_project(file) and not kinds.is_base(thing.__name__) else ""
     if type(thing) is type(_source_of) or issubclass(type(thing), type):
         module = str(getattr(thing, "__module__", ""))
         file = kinds.path_of(sys.modules.get(module))
-        return "" if kinds.is_trusted(module) or kinds.is_standard(file) else file
+        return "" if kinds.is_base(module) or kinds.is_standard(file) else file
     return ""
 
 

@@ -39,9 +39,9 @@ class Observer:
         """The module is imported already."""
 
 
-class _Timed:
+class _TimedImport:
     def __init__(self, name: str, is_preloaded: bool) -> None:
-        self.name, self.is_preloaded, self.is_base = name, is_preloaded, kinds.is_trusted(name)
+        self.name, self.is_preloaded, self.is_base = name, is_preloaded, kinds.is_base(name)
         self.started, self.env = thread_time(), posix.environ.copy()
         self.logged = 0.0  # the part of its time that inner imports have logged
 
@@ -50,10 +50,10 @@ class _Logger(Observer):
     """Logs the outermost imports, and the outermost ones of the base."""
 
     def __init__(self) -> None:
-        self._stack: list[_Timed] = []
+        self._stack: list[_TimedImport] = []
 
     def begin(self, name: str, is_preloaded: bool) -> None:
-        self._stack.append(_Timed(name, is_preloaded))
+        self._stack.append(_TimedImport(name, is_preloaded))
 
     def end(self, name: str) -> None:
         done = self._stack.pop()

@@ -100,7 +100,7 @@ class Inputs:
                 (os, "readlink"),
             ):
                 stack.enter_context(watching.on_call(owner, name, self._note_look))
-            stack.enter_context(watching.on_clock(self.note_unique_if_unchecked, self._note_date))
+            stack.enter_context(watching.on_clock(self.note_unique_if_unknown, self._note_date))
             stack.enter_context(
                 watching.replaced(os, "register_at_fork", _sparing_own_forks(os.register_at_fork))
             )
@@ -139,8 +139,8 @@ class Inputs:
     def note_source(self, path: str) -> None:
         self._files.setdefault(path, _state_of(path))
 
-    def note_unique_if_unchecked(self, *_: object) -> None:
-        if self._is_listening and watching.is_unchecked():
+    def note_unique_if_unknown(self, *_: object) -> None:
+        if self._is_listening and watching.is_unknown_read():
             self._stop()
 
     def _note_date(self) -> None:
@@ -199,7 +199,7 @@ class Inputs:
     @staticmethod
     def _is_pythons_own() -> bool:
         """importlib writes bytecode, and reads only what it has looked at before."""
-        frame = watching.asker()
+        frame = watching.calling_frame()
         is_importlib = frame.f_code.co_filename == "<frozen importlib._bootstrap_external>"
         if is_importlib and frame.f_code.co_name == "get_data":  # `pkgutil` reads data through this
             return str(frame.f_locals.get("path")).endswith((".py", ".pyc"))
@@ -231,7 +231,7 @@ class Inputs:
         with self.paused():
             if dir_fd is not None and watching.is_outside_base():
                 self._stop()
-            self._note_path(os.path.abspath(os.fsdecode(path)), watching.asker())
+            self._note_path(os.path.abspath(os.fsdecode(path)), watching.calling_frame())
 
     def _note_path(self, path: str, frame: FrameType) -> None:
         is_pythons = "/__pycache__" in path or (kinds.is_standard(path) and path.endswith(".py"))

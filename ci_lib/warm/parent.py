@@ -78,16 +78,16 @@ def serve_for_ever(connection: socket.socket) -> NoReturn:
     os.setpgid(0, 0)  # out of the way of a test that signals its own group
     processes.set_name(processes.WARM_PARENT_NAME)
     imports.on_parent()
-    life = _Life(processes.ignored_signals())
+    server = _Server(processes.ignored_signals())
     try:
-        life.serve(connection)
+        server.serve(connection)
     except BaseException:  # it must not return into the process that it was forked from
         traceback.print_exc()
         os._exit(1)
-    fast_exit.run_then_exit(life.run_program, is_program=True)
+    fast_exit.run_then_exit(server.run_program, is_program=True)
 
 
-class _Life:
+class _Server:
     """The state of a parent, which its forks inherit and change: to a recorder's, a snapshot's or a child's."""
 
     def __init__(self, ignored_signals: frozenset[int]) -> None:
@@ -145,7 +145,7 @@ class _Life:
     ) -> Refused | None:
         if name := variables.changed_since_start(imports.START_ENV, request.env):
             return Refused(f"{name} was changed, and an interpreter reads it when it starts")
-        if why := self._hazard or hidden.changed_variable(hidden.noteworthy, request.env):
+        if why := self._hazard or hidden.changed_variable(hidden.modules_with_effects, request.env):
             return Refused(why)
         lacking = preloading.lacking(map(Import, request.base))
         if recording:

@@ -23,7 +23,7 @@ from ci_lib.imports import kinds
 from ci_lib.linux import gang_env
 from ci_lib.model.ipc.import_log import Import
 from ci_lib.warm import fast_exit, fork_safety, generators, hidden, hints, imports, variables, watching
-from ci_lib.warm.hidden import Effect, NativeCode, Read, Trace, Walk
+from ci_lib.warm.hidden import Effect, ImportTrace, NativeCode, Read, Walk
 
 _LOW_DESCRIPTORS = 100
 _TORCH_NAMESPACES = ("torch", "torch.cuda", "torch.npu", "torch.distributed")
@@ -78,7 +78,7 @@ class _Tracer(imports.Observer):
         self._is_required = is_required
         self._visible = set(sys.modules)
         self._known = {*sys.modules, *hidden.modules}
-        self._stack: list[tuple[str, Trace, int]] = [("", Trace(), 0)]
+        self._stack: list[tuple[str, ImportTrace, int]] = [("", ImportTrace(), 0)]
         self._new: list[str] = []
         self._native: dict[str, NativeCode] = {}
         self._conflict = ""
@@ -110,7 +110,7 @@ class _Tracer(imports.Observer):
             attributes = getattr(sys.modules.get(package), "__dict__", {})
             if attributes.get(attribute) is sys.modules[name] and not self._comes_with_its_package(name):
                 del attributes[attribute]
-                hidden.detached.add(name)
+                hidden.unbound_submodules.add(name)
         hidden.modules.update({name: sys.modules.pop(name) for name in names})
         hidden.closure.cache_clear()
         for name in self._stack[0][1].needs:
@@ -146,13 +146,13 @@ class _Tracer(imports.Observer):
     # The import system's side
 
     def begin(self, name: str, is_preloaded: bool) -> None:
-        self._settle()
+        self._flush_effects()
         self._trace.needs.add(name)
-        self._stack.append((name, Trace({name.rpartition(".")[0]} - {""}), next(_order)))
+        self._stack.append((name, ImportTrace({name.rpartition(".")[0]} - {""}), next(_order)))
 
     def end(self, name: str) -> None:
         self._known.add(name)
-        self._settle()
+        self._flush_effects()
         _, trace, begun = self._stack.pop()
         module, package = sys.modules.get(name), name.partition(".")[0]
         if name in hidden.traces and (hidden.traces[name].origin is not None or module is None):
@@ -187,7 +187,7 @@ class _Tracer(imports.Observer):
     # What the module that is being imported does
 
     @property
-    def _trace(self) -> Trace:
+    def _trace(self) -> ImportTrace:
         return self._stack[-1][1]
 
     def _effect(self, kind: str, function: Callable[..., object], *args: Any, **kwargs: Any) -> None:
@@ -244,7 +244,7 @@ class _Tracer(imports.Observer):
             self._filters, self._noted_filters = warnings.filters, set(warnings.filters)
             yield
 
-    def _settle(self) -> None:
+    def _flush_effects(self) -> None:
         """Gives the current module what has happened since the last import began or ended."""
         for fd, file in self._output.items():
             (sys.stdout if fd == 1 else sys.stderr).flush()
@@ -272,7 +272,7 @@ class _Tracer(imports.Observer):
             self._known.add(name)
             if name not in importing and not _is_standard(name.partition(".")[0]):
                 self._trace.needs.add(name)
-                self._add(name, Trace({owner}))
+                self._add(name, ImportTrace({owner}))
                 _spans[name] = range(order := next(_order), order)
 
     def _is_recent(self, name: str) -> bool:
@@ -280,7 +280,7 @@ class _Tracer(imports.Observer):
 
     # Putting it away
 
-    def _add(self, name: str, trace: Trace) -> None:
+    def _add(self, name: str, trace: ImportTrace) -> None:
         hidden.traces[name] = trace
         hidden.note_origin(name)
         self._new.append(name)
@@ -289,7 +289,7 @@ class _Tracer(imports.Observer):
         trace = hidden.traces[name]
         trace.needs &= hidden.traces.keys()
         if trace.reads or trace.prefixes or trace.effects or trace.native:
-            hidden.noteworthy.add(name)
+            hidden.modules_with_effects.add(name)
         if "." not in name and (trace.origin is None or _spans[name]):  # an alias has no span
             hidden.top_level.add(name)
 

@@ -57,7 +57,7 @@ class Recording(imports.Observer):
         if request.command.kind == "script":
             self.inputs.note_source(os.path.join(request.folder, request.command.target))
         self._traits = _traits()
-        self._begin_anew()
+        self._reset_checks()
         stack.enter_context(self.inputs.recording(hides_arguments=not request.spawn))
 
     def finish(self) -> None:
@@ -79,9 +79,9 @@ class Recording(imports.Observer):
 
     def end(self, name: str) -> None:
         self._names.pop()
-        if not self._is_on or any(map(kinds.is_trusted, self._names)):
+        if not self._is_on or any(map(kinds.is_base, self._names)):
             return
-        if kinds.is_trusted(name):  # the base may draw, since each fork seeds it anew
+        if kinds.is_base(name):  # the base may draw, since each fork seeds it anew
             generators.forget_draws()
             self._draws = generators.global_states()
         importer = kinds.path_of(sys.modules.get(self._names[-1])) if self._names else ""
@@ -90,18 +90,18 @@ class Recording(imports.Observer):
             self._try_snapshot(_SECONDS_IN_LIBRARY if is_in_library else _SECONDS_IN_PROJECT)
 
     def _is_outermost_of_base(self, name: str) -> bool:
-        return self._is_on and kinds.is_trusted(name) and not any(map(kinds.is_trusted, self._names))
+        return self._is_on and kinds.is_base(name) and not any(map(kinds.is_base, self._names))
 
     def _noting(self, attribute: property) -> property:
         def get(process: BaseProcess) -> object:
-            self.inputs.note_unique_if_unchecked()
+            self.inputs.note_unique_if_unknown()
             return attribute.__get__(process)
 
         return property(get, attribute.fset)
 
     # Snapshots
 
-    def _begin_anew(self) -> None:
+    def _reset_checks(self) -> None:
         self._resources, self._draws, self._since = (
             fork_safety.Resources(),
             generators.global_states(),
@@ -134,7 +134,7 @@ class Recording(imports.Observer):
             self._is_on = False
             self._is_on = not self._snapshot(self)
             if self._is_on:
-                self._begin_anew()
+                self._reset_checks()
         if not self._is_on:
             self._watching.close()
 

@@ -84,20 +84,20 @@ def may_be_read_by_base(name: str, package: str, libraries: Sequence[str]) -> bo
     """By the native code of a package of the base, or of one that the base imports."""
     if name in _PER_RANK or name.startswith(_READ_ON_USE + _READ_AT_START):
         return False
-    if kinds.is_trusted(package) and not name.startswith(_PERHAPS_READ_BY_TORCH):
+    if kinds.is_base(package) and not name.startswith(_PERHAPS_READ_BY_TORCH):
         return name.startswith(_READ_BY_TORCH)
-    return any(_holds(library, f"\0{name}\0") for library in libraries)
+    return any(_contains(library, f"\0{name}\0") for library in libraries)
 
 
 def may_be_read_by(name: str, libraries: Sequence[str]) -> bool:
     """Native code cannot be watched, but it must hold a variable's name, or a prefix to build the name from."""
     prefixes = (name[: found.end()] for found in re.finditer("_", name))
     texts = (f"{name}\0", *(f"\0{prefix}{end}" for prefix in prefixes for end in "\0%"))
-    return any(_holds(library, text) for library in libraries for text in texts)
+    return any(_contains(library, text) for library in libraries for text in texts)
 
 
 @functools.cache
-def _holds(library: str, text: str) -> bool:
+def _contains(library: str, text: str) -> bool:
     try:
         with open(library, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
             return content.find(os.fsencode(text)) >= 0

@@ -75,7 +75,7 @@ def on_clock(note_time: Callable[[], None], note_date: Callable[[], None]) -> It
     """Report each look at the clock. `note_date` is called if the caller can learn only the date from it."""
 
     def note(*_: object, **__: object) -> None:
-        note_date() if _takes_part_of_date(asker()) else note_time()
+        note_date() if _takes_part_of_date(calling_frame()) else note_time()
 
     def note_strftime(pattern: object = "", *_: object) -> None:
         note_date() if set(re.findall("%(.)", str(pattern))) <= set("YymdbB") else note_time()
@@ -120,7 +120,7 @@ def on_identity(note: Callable[[str], None]) -> Iterator[None]:
     """Tells `note` what an import has read that differs from process to process."""
 
     def noting(what: str) -> Callable[..., None]:
-        return lambda *_, **__: note(what) if is_unchecked() else None
+        return lambda *_, **__: note(what) if is_unknown_read() else None
 
     with contextlib.ExitStack() as stack:
         for what, functions in _IDENTITY.items():
@@ -129,7 +129,7 @@ def on_identity(note: Callable[[str], None]) -> Iterator[None]:
         yield
 
 
-def asker() -> FrameType:
+def calling_frame() -> FrameType:
     """The frame that has called a watched function."""
     frame = sys._getframe(1)
     while frame.f_back and module_of(frame).startswith(_WRAPPERS):
@@ -139,7 +139,7 @@ def asker() -> FrameType:
 
 def sought_prefix() -> str:
     """Of the variables that a walk over the environment is for, if that is known."""
-    module = module_of(_outside_python(asker()))
+    module = module_of(_outside_python(calling_frame()))
     is_for_itself = importing().partition(".")[0] == module.partition(".")[0]
     return known_reads.VARIABLE_PREFIXES.get(module, "") if is_for_itself else ""
 
@@ -152,9 +152,9 @@ def _outside_python(frame: FrameType) -> FrameType:
     return frame
 
 
-def is_unchecked() -> bool:
+def is_unknown_read() -> bool:
     """Whether the code that has called a watched function is code that we cannot vouch for."""
-    frame = _outside_python(asker())
+    frame = _outside_python(calling_frame())
     module, function = module_of(frame), frame.f_code.co_name
     if module.startswith(("ci_lib.", "_pytest.")) or function == TEMPDIR_PROBE:
         return False
@@ -169,11 +169,11 @@ def is_outside_base() -> bool:
     while frame and frame.f_back:
         name, file = module_of(frame), frame.f_code.co_filename
         if frame.f_code.co_name == "<module>" and (name == "__main__" or file != "<string>"):
-            if kinds.is_trusted(name) or (not is_importing and kinds.is_standard(file)):
+            if kinds.is_base(name) or (not is_importing and kinds.is_standard(file)):
                 return False
             is_importing = True
         elif not is_importing and not name.startswith("ci_lib."):
-            is_in_project = is_in_project or (kinds.is_project(file) and not kinds.is_trusted(name))
+            is_in_project = is_in_project or (kinds.is_project(file) and not kinds.is_base(name))
         frame = frame.f_back
     return is_importing or is_in_project
 
@@ -183,7 +183,7 @@ def may_act_for_a_test() -> bool:
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
     callers = [module_of(frame) for frame in frames if not kinds.is_standard(frame.f_code.co_filename)]
     caller = next((module for module in callers if not module.startswith("ci_lib.")), "")
-    if caller.startswith("torch") and kinds.is_trusted(caller):
+    if caller.startswith("torch") and kinds.is_base(caller):
         return False
     importer = next((frame for frame in frames if frame.f_code.co_name == "<module>"), frames[-1])
     return module_of(importer) == "__main__" or not kinds.is_library(importer.f_code.co_filename)
@@ -191,10 +191,10 @@ def may_act_for_a_test() -> bool:
 
 def importing() -> str:
     """The name of the innermost module that is being imported, or else of the one that has called."""
-    frame: FrameType | None = asker()
+    frame: FrameType | None = calling_frame()
     while frame and frame.f_back and frame.f_code.co_name != "<module>":
         frame = frame.f_back
-    return module_of(frame if frame and frame.f_back else asker())
+    return module_of(frame if frame and frame.f_back else calling_frame())
 
 
 def module_of(frame: FrameType) -> str:

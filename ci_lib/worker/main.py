@@ -44,12 +44,12 @@ def main() -> None:
         scratch.remove(os.environ[GANG_VARIABLE])
         return
     processes.die_with_parent()
-    process_setup.take_up(task)
+    process_setup.apply_task(task)
     # Last, so that a source folder cannot hide the built package of the same name.
     sys.path += (folder for folder in dict.fromkeys((task.cwd, task.root)) if folder not in sys.path)
     if task.keeper and not task.session:
-        _keep(task, channel, "" if task.is_root and task.why_cold else _preload_required(task))
-    _carry_out(task, channel)
+        _serve_as_keeper(task, channel, "" if task.is_root and task.why_cold else _preload_required(task))
+    _run_task(task, channel)
 
 
 def _preload_pytest() -> None:
@@ -75,19 +75,19 @@ def _preload_required(task: Task) -> str:
     return hazard
 
 
-def _forked(task: Task, channel: Channel) -> None:
+def _run_forked_task(task: Task, channel: Channel) -> None:
     inherited = dict(os.environ)
-    process_setup.take_up(task)
+    process_setup.apply_task(task)
     if task.command:
         process_setup.run_command(task.command)
     if why := warm_start.why_not_a_fork(task, inherited):
-        process_setup.start_afresh(task, channel, dict(os.environ), why)
+        process_setup.restart_cold(task, channel, dict(os.environ), why)
     if task.keeper and not task.session:
-        _keep(task, channel)
-    _carry_out(task, channel)
+        _serve_as_keeper(task, channel)
+    _run_task(task, channel)
 
 
-def _carry_out(task: Task, channel: Channel) -> None:
+def _run_task(task: Task, channel: Channel) -> None:
     if task.warm_parent:
         warm_start.fork_parent([channel.fileno()])
     if task.keeper and (ready := process_setup.prepare_keeper(task)).misuse:
@@ -103,12 +103,14 @@ def _carry_out(task: Task, channel: Channel) -> None:
         sys.exit(importlib.import_module("ci_lib.worker.plugins.session").run(task, channel))
 
 
-def _keep(task: Task, channel: Channel, hazard: str = "") -> None:
+def _serve_as_keeper(task: Task, channel: Channel, hazard: str = "") -> None:
     ready = Ready(hazard) if hazard else process_setup.prepare_keeper(task)
     channel.send(ready)
     served = keeper.serve(channel)
     if isinstance(served, tuple):
-        warm_start.run_then_exit(functools.partial(_forked, *served), is_program=bool(served[0].script))
+        warm_start.run_then_exit(
+            functools.partial(_run_forked_task, *served), is_program=bool(served[0].script)
+        )
     if task.is_root:  # also when the supervisor was killed, and cannot do it
         scratch.remove(os.environ[GANG_VARIABLE])
     os._exit(0)

@@ -22,12 +22,12 @@ from ci_lib.worker.world import World
 
 
 def set_device(task: Task, index: int) -> torch.device:
-    for plugin in task.plugins:
+    for plugin in task.backend_modules:
         importlib.import_module(plugin)
     if task.device_type == "cpu":
         return torch.device("cpu")
     # Trying again here spares the peers, whose devices would in turn stay taken if they were stopped.
-    pauses = list(task.pauses)
+    pauses = list(task.open_retry_delays)
     while True:
         try:
             getattr(torch, task.device_type).set_device(index)

@@ -20,7 +20,7 @@ from ci_lib.warm import warm_start
 from ci_lib.worker.patches import device_masks, import_hook
 
 
-def take_up(task: Task, kept: Collection[str] = ()) -> None:
+def apply_task(task: Task, kept: Collection[str] = ()) -> None:
     """`kept` are the variables that the tests' own imports have set."""
     log = os.open(task.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
     os.dup2(log, 1)
@@ -70,7 +70,7 @@ def preload_for_ranks() -> None:
         warm_start.preload_modules(["ci_lib.worker.process_group", "numpy.random"])
 
 
-def start_afresh(task: Task, channel: Channel, env: dict[str, str], why: str) -> NoReturn:
+def restart_cold(task: Task, channel: Channel, env: dict[str, str], why: str) -> NoReturn:
     """Replaces this process with a new interpreter that has the same task."""
     env = warm_start.prepare_to_restart(env)
     os.chdir(task.cwd)

@@ -40,7 +40,7 @@ def run(task: Task, channel: Channel) -> None:
     file, args = task.script.file, task.script.args
     channel.send(Collecting())
     run_script = warm_start.prepare_script(os.path.relpath(file), args, task.cwd)
-    warm_start.on_conflict(functools.partial(process_setup.start_afresh, task, channel, dict(os.environ)))
+    warm_start.on_conflict(functools.partial(process_setup.restart_cold, task, channel, dict(os.environ)))
     warm_start.begin_test(file, task)
     Seeder(task.script.seed)
     child_processes.answer_about_waits()

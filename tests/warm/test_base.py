@@ -51,5 +51,5 @@ def test_a_program_finds_torch_and_its_compiler_as_it_would_cold(project):
 @pytest.mark.parametrize("module", ["torch._dynamo.test_case", "torch._inductor.test_case"])
 def test_the_compilers_test_cases_are_not_of_the_base(module):
     """They import torch's test utilities, which freeze its backends' flags."""
-    assert kinds.is_trusted(module.rpartition(".")[0])
-    assert not kinds.is_trusted(module)
+    assert kinds.is_base(module.rpartition(".")[0])
+    assert not kinds.is_base(module)

@@ -69,8 +69,8 @@ class Task:
     world_size: int = 0  # if set, ranks join a process group before their tests
     backend: str = ""
     device_type: str = ""
-    plugins: tuple[str, ...] = ()  # the modules that teach torch that type
-    pauses: tuple[float, ...] = ()  # between tries to open a device that is still taken
+    backend_modules: tuple[str, ...] = ()  # the modules that teach torch that type
+    open_retry_delays: tuple[float, ...] = ()  # between tries to open a device that is still taken
     workdir: str = ""  # what `world.workdir` names
     store_address: str = LOOPBACK
     store_port: int = 0  # filled in by the keeper of rank 0, which binds it

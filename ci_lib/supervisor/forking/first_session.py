@@ -32,7 +32,7 @@ class FirstSession:
         gang, effects = self._waiting.gang, job.collection.effects
         gang.job = job  # it was made before anything was collected
         if effects.why_cold and not job.why_cold:
-            job.learning.learned.cold[job.learning.collection] = effects.why_cold
+            job.import_history.learned.cold[job.import_history.collection] = effects.why_cold
         first = batches[0][0] if len(batches) == 1 else None
         is_plain_file = (
             first and first.style is Style.FILE and not (first.why_cold or first.env or job.clashing)
@@ -77,7 +77,7 @@ class FirstSession:
     async def _serve_batches(self, job: Job, has_batches: bool) -> list[Verdict]:
         assert self._waiting
         keepers, effects, gang, failure = self._keepers, job.collection.effects, self._waiting.gang, None
-        job.learning.absorb(gang.scratch, is_first_session=True)
+        job.import_history.merge_log(gang.scratch, is_first_session=True)
         if not has_batches:
             return []
         # It may hold a device or a port that the tests will need. xdist's workers may need its servers.
@@ -90,5 +90,5 @@ class FirstSession:
             modules = frozenset(imported.module for imported in effects.imports)
             keepers.first_session = WarmParent(gang.workers[0], modules)
         if effects.why_cold and not job.why_cold:
-            await keepers.parents.start_anew(keepers.collection_lease, effects.why_cold)
+            await keepers.parents.replace_root(keepers.collection_lease, effects.why_cold)
         return [failure] if failure else []

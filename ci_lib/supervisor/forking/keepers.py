@@ -52,7 +52,9 @@ class Keepers:
         is_ranked = first.style not in (Style.FILE, Style.SCRIPT)
         changed = self.changed_variables(job, lease, is_ranked) | dict(first.env).keys()
         backend = ("torch", *job.family.plugins) if first.style.is_marked else ()
-        later = [*map(Import, (*backend, *job.learning.for_tests(first.file, first.style is Style.FRESH)))]
+        later = [
+            *map(Import, (*backend, *job.import_history.for_tests(first.file, first.style is Style.FRESH)))
+        ]
         may_fork = (
             self.first_session
             and not own_session
@@ -62,11 +64,15 @@ class Keepers:
         )
         if may_fork and fork_rules.may_fork_from_first_session(batch, job.collection, changed, job.clashing):
             assert self.first_session
-            parent = await self.parents.holding(self.first_session, later, changed, self.collection_lease)
+            parent = await self.parents.parent_with_modules(
+                self.first_session, later, changed, self.collection_lease
+            )
             return await self.borrow(job, parent, lease)
-        plugins = job.learning.for_sessions() if self.parents.expected_gangs >= _MANY_SESSIONS else []
+        plugins = job.import_history.for_sessions() if self.parents.expected_gangs >= _MANY_SESSIONS else []
         wanted = [*job.collection.effects.imports, *map(Import, plugins), *later]
-        parent = await self.parents.holding(self.parents.root, wanted, changed, self.collection_lease)
+        parent = await self.parents.parent_with_modules(
+            self.parents.root, wanted, changed, self.collection_lease
+        )
         if (
             first.style is Style.FRESH
             and not job.collection.coverage  # which must see each import

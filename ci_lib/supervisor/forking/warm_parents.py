@@ -74,20 +74,20 @@ class WarmParents:
         self._job.warn(f"starting cold: {why_cold}")
         return why_cold
 
-    async def start_anew(self, view: Lease, why: str) -> None:
+    async def replace_root(self, collection_lease: Lease, why: str) -> None:
         """Replaces the root with a new interpreter, since what the root has imported does not suit the tests."""
-        gang = Gang(self._job, view, "warm-parent")
+        gang = Gang(self._job, collection_lease, "warm-parent")
         gang.start(self.root.worker, [replace(gang.task(keeper=True), required=(), why_cold=why)])
         await Supervision.collection(gang).run()
         if gang.workers[0].ready:
             self.root = WarmParent(gang.workers[0])
 
-    async def holding(
+    async def parent_with_modules(
         self,
         origin: WarmParent,
         wanted: Sequence[Import],
         per_process: Collection[str],
-        view: Lease,
+        collection_lease: Lease,
     ) -> WarmParent:
         """The one of `origin`'s line that holds the most of `wanted`, after adding to the line what it can.
 
@@ -100,7 +100,7 @@ class WarmParents:
                 lacking = [one for one in wanted if self._may_add(one.module, parent, changed)]
                 if not lacking or len(self._grown) >= _MAX_PARENTS:
                     break
-                await self._grow(parent, origin, lacking, changed, view)
+                await self._grow(parent, origin, lacking, changed, collection_lease)
         if self.expected_gangs >= _MANY_GANGS and not parent.is_compact:
             parent.is_compact = True
             parent.worker.send(Compact())
@@ -120,10 +120,10 @@ class WarmParents:
         origin: WarmParent,
         imports: Sequence[Import],
         changed: frozenset[str],
-        view: Lease,
+        collection_lease: Lease,
     ) -> None:
         modules = {one.module for one in imports}
-        gang = Gang(self._job, view, "warm-parent")
+        gang = Gang(self._job, collection_lease, "warm-parent")
         task = replace(gang.task(keeper=True), preload=tuple(imports))
         gang.start(parent.worker, [task])
         await Supervision.collection(gang).run()

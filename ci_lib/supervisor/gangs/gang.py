@@ -139,8 +139,8 @@ class Gang:
             store_address=layout.addresses[0],
             backend=job.family.backend,
             device_type=job.family.device_type,
-            plugins=job.family.plugins,
-            pauses=self.lease.pauses,
+            backend_modules=job.family.plugins,
+            open_retry_delays=self.lease.pauses,
         )
 
     def session(self, files: Sequence[str] = ()) -> Session:
@@ -175,7 +175,7 @@ class Gang:
 
     def allow_warm_children(self, files: Iterable[str]) -> None:
         self.has_warm_children = True
-        self.job.learning.tell(self.scratch, files)
+        self.job.import_history.write_hints(self.scratch, files)
 
     def shared_ports(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(Log(names.shared_ports_file(self.scratch)).excerpt(4000).split()))
@@ -291,7 +291,7 @@ class Gang:
             worker.hang_up()
             self.logs[worker].remove_if_empty()
         self.device_logs.remove()
-        self.job.learning.absorb(self.scratch, is_first_session)
+        self.job.import_history.merge_log(self.scratch, is_first_session)
         self._keep_workdir()
         if left := scratch.remove_gang(self.scratch, is_orderly):
             self.job.warn(

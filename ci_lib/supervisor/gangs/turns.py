@@ -120,7 +120,7 @@ class Turns:
         conflicts = self.ledger.children.conflicts
         if not conflicts or case.why_cold:
             return None
-        self.gang.job.learning.start_cold(self.gang.scratch, conflicts[0].pid, conflicts[0].why)
+        self.gang.job.import_history.mark_cold(self.gang.scratch, conflicts[0].pid, conflicts[0].why)
         return WarmStartFailed(verdict, conflicts[0].why, self.earlier)
 
     def judge_late_deaths(self) -> None:

@@ -148,7 +148,7 @@ def _own_loops(session: pytest.Session) -> Iterator[str]:
     """A hook that runs the tests may repeat, choose or judge them, so a run without it would be another run."""
     for hook in reversed(session.config.hook.pytest_runtestloop.get_hookimpls()):
         is_wrapper = hook.hookwrapper or getattr(hook, "wrapper", False)
-        is_theirs = not is_wrapper and not kinds.is_trusted(getattr(hook.function, "__module__", ""))
+        is_theirs = not is_wrapper and not kinds.is_base(getattr(hook.function, "__module__", ""))
         if is_theirs and not _leaves_the_tests_to_us(hook, session):
             file = kinds.file_of(hook.function)
             remedy = "Make it a wrapper" if kinds.is_project(file) else f"Pass `-- -p no:{hook.plugin_name}`"

@@ -98,7 +98,7 @@ class _Session:
 
     def main(self, main: Any) -> int:
         if not self._task.script:
-            warm_start.on_conflict(self._start_afresh)
+            warm_start.on_conflict(self._restart_cold)
         plugins = [markers, self._options, _Conftests(self._task), *filter(None, [self._watch])]
         try:
             status, error = int(main([*self._settings.args, *OUR_ARGS], plugins=plugins)), ""
@@ -108,9 +108,9 @@ class _Session:
         self._report_end(status, error)
         return status
 
-    def _start_afresh(self, why: str) -> None:
+    def _restart_cold(self, why: str) -> None:
         task = replace(self._task, private_network=False)  # it has one already
-        process_setup.start_afresh(task, self._channel, self._environment, why)
+        process_setup.restart_cold(task, self._channel, self._environment, why)
 
     # Collecting
 
@@ -203,7 +203,7 @@ class _Session:
         self._task, self._channel, self._orders = task, channel, OrderReader(task, channel)
         noted, tempfile.tempdir = tempfile.tempdir, None
         own_tempdir = noted if noted and noted != tempfile.gettempdir() else None  # that an import has chosen
-        process_setup.take_up(task, self._own_variables)
+        process_setup.apply_task(task, self._own_variables)
         tempfile.tempdir = own_tempdir
         if task.keeper:
             session_end.leave_the_cache_alone(session.config)

@@ -43,7 +43,7 @@ def plugin_state(config: pytest.Config) -> dict[str, object]:
     for plugin in config.pluginmanager.get_plugins():
         module = plugin if inspect.ismodule(plugin) else inspect.getmodule(type(plugin))
         file, name = kinds.path_of(module), getattr(module, "__name__", "")
-        if not file or kinds.is_trusted(name) or name == _RERUNS:
+        if not file or kinds.is_base(name) or name == _RERUNS:
             continue
         package = name.partition(".")[0]
         place = os.path.relpath(file, config.rootpath) if kinds.is_project(file) else f"the plugin {name}"
@@ -105,6 +105,6 @@ def _project_hooks(config: pytest.Config, names: Sequence[str]) -> list[str]:
 
 
 def _is_projects(function: object) -> bool:
-    return kinds.is_project(kinds.file_of(function)) and not kinds.is_trusted(
+    return kinds.is_project(kinds.file_of(function)) and not kinds.is_base(
         getattr(function, "__module__", "")
     )
