@@ -27,17 +27,17 @@ def is_project(path: str) -> bool:
 
 
 def is_users(path: str) -> bool:
-    """Whether a report should point at a line of this file. ci-lib itself may be installed from a checkout."""
+    """Say whether a report should point at a line of this file. ci-lib itself may be installed from a checkout."""
     return is_project(path) and not path.startswith(_OURS)
 
 
 def is_base(module: str) -> bool:
-    """Whether it belongs to the base, whose import changes nothing for a program that does not use it."""
+    """Say whether the module is of the base, whose import changes nothing for a program that does not use it."""
     return module.partition(".")[0] in _BASE and not module.startswith(_NOT_BASE)
 
 
 def path_of(module: object) -> str:
-    """Its file, or a namespace package's folder. Lazy modules are not asked for attributes."""
+    """Return the module's file, or a namespace package's folder. Lazy modules are not asked for attributes."""
     try:
         names = object.__getattribute__(module, "__dict__")
         return str(names.get("__file__") or next(iter(names["__path__"])))

@@ -35,7 +35,7 @@ class Spawn:
 
 
 def read_spawn(data: bytes) -> Spawn | None:
-    """The data holds two pickles, and may be cut short."""
+    """Read what a `spawn` child is about to get. The data holds two pickles, and may be cut short."""
     file, modules = io.BytesIO(data), dict[str, None]()
 
     class Inert:
@@ -74,7 +74,7 @@ def is_standard(module: str) -> bool:
 
 
 def first_imports(source: str | bytes) -> list[ast.stmt]:
-    """The statements up to the last import that only imports and docstrings come before."""
+    """Return the statements up to the last import that only imports and docstrings come before."""
     try:
         with warnings.catch_warnings():  # the program itself will give them
             warnings.simplefilter("ignore")
@@ -95,7 +95,7 @@ def _count_first(body: list[ast.stmt]) -> int:
 
 
 def begin(command: PythonCommand, spawn: Spawn | None = None) -> Callable[[PythonCommand], object]:
-    """Runs the first imports, and returns the rest. That takes the command again, since a fork has its own."""
+    """Run the first imports, and return a function for the rest. It takes the command again, since a fork has its own."""
     main = sys.modules["__main__"] = ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={}, __loader__=BuiltinImporter)
     if "__mp_main__" in sys.modules:
@@ -115,7 +115,7 @@ def begin(command: PythonCommand, spawn: Spawn | None = None) -> Callable[[Pytho
 
 
 def _prepare(command: PythonCommand, spawn: Spawn) -> None:
-    """Does what `spawn_main` does first, so that it then finds nothing left to prepare."""
+    """Do what `spawn_main` does first, so that it then finds nothing left to prepare."""
     from multiprocessing import process, resource_tracker
     from multiprocessing import spawn as module
 
@@ -158,7 +158,7 @@ def _module(name: str, main: ModuleType) -> tuple[Any, Any]:
 
 @functools.lru_cache(maxsize=1)
 def _compiled(source: str | bytes, file: str) -> tuple[Any, Any]:
-    """Both parts, so that an error in the second is raised before the first runs."""
+    """Compile both parts, so that an error in the second is raised before the first runs."""
     body = compile(source, file, "exec", ast.PyCF_ONLY_AST, dont_inherit=True).body  # type: ignore[attr-defined]
     count = _count_first(body)
     first = compile(ast.Module(body[:count], []), file, "exec", dont_inherit=True)

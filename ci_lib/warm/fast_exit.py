@@ -36,7 +36,7 @@ def forget_inherited_handlers() -> None:
 
 
 def note_open_files() -> None:
-    """Flushes them, and again at every exit. Call it before a fork freezes them out of the collector's sight."""
+    """Flush the open files, now and at every exit. Call it before a fork freezes them out of the collector's sight."""
     _open_files.update(filter(_is_file, gc.get_objects()))
     for file in list(_open_files):
         _flush(file)
@@ -47,13 +47,13 @@ def finalizers() -> set[Any]:
 
 
 def cancel_finalizers(but: Set[Any] = frozenset()) -> None:
-    """torch's take its operators apart at exit, which would be a third of a short child's server."""
+    """torch's finalizers take its operators apart at exit, which would be a third of a short child's server."""
     for finalizer in finalizers() - but:
         finalizer.atexit = False
 
 
 def run_then_exit(body: Callable[[], object], is_program: bool = False) -> NoReturn:
-    """Does all that an interpreter's exit does, but for tearing down what the warm parent has made.
+    """Run `body`, and then do all that an interpreter's exit does, but for tearing down what the warm parent has made.
 
     That would take longer than most tests, and touch every page that the fork shares. The modules of a
     program are its own, so their destructors run.

@@ -1,4 +1,4 @@
-"""Whether a batch can be forked from a session that has imported its tests, or needs a session of its own."""
+"""These rules say whether a batch can be forked from a session that has imported its tests."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _FEW_MODULES = 200  # a count, since a time would give one run another answer th
 
 
 def hazard(effects: ImportEffects, changed_variables: Iterable[str], is_ranked: bool) -> str:
-    """What the import did that its forks would wrongly share or lack, or nothing."""
+    """Return what the import did that its forks would wrongly share or lack, or nothing."""
     read = sorted(set(effects.variables).intersection(changed_variables))
     if read:
         return f"read {read[0]}, which differs from rank to rank"
@@ -37,7 +37,7 @@ def may_fork_from_first_session(
 
 
 def has_tests_of(file: str, whole: Collection, local: Collection) -> bool:
-    """Whether a session over just this file has collected what the whole suite's did."""
+    """Say whether a session over just this file has collected what the whole suite's did."""
     tests = (test.id for test in whole.tests if test.file == file)
     has_failed = any(problem.file == file for problem in local.uncollected)
     return not local.misuse and not has_failed and has_same_tests(tests, whole, local)

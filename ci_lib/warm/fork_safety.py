@@ -1,4 +1,4 @@
-"""Finds what an import did that forked processes would wrongly share, or wrongly lack."""
+"""This finds what an import did that forked processes would wrongly share, or wrongly lack."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ is_own_fork = False  # the program would not fork now if it had started cold
 
 
 def fork() -> int:
-    """Passes over the handlers that the program's imports have registered, while they were recorded."""
+    """Fork without calling the handlers that the program's imports registered while they were recorded."""
     global is_own_fork
     is_own_fork = True
     try:
@@ -41,14 +41,14 @@ def device_hazard() -> str:
 
 
 def visible_devices(task: Task) -> int | None:
-    """As the runtime counts them. Python's own count reads the mask anew, whatever the runtime has settled on."""
+    """Return the runtime's count. Python's own count reads the mask anew, whatever the runtime has fixed."""
     package = hidden.loaded((*task.backend_modules, "torch")[0])
     count = getattr(getattr(package, "_C", None), f"_{task.device_type}_getDeviceCount", None)
     return int(count()) if count else None
 
 
 def fixed_mask(task: Task) -> set[str]:
-    """Its name, if native code has read it: then a fork cannot hide the devices any more."""
+    """Return the mask's name if native code has read it, since then a fork cannot hide the devices any more."""
     name = task.env[LEASE_VARIABLE].partition("=")[0]
     if (pid := os.fork()) == 0:
         count = None
@@ -79,7 +79,7 @@ class Resources:
         return _open_fds(self._fds)
 
     def hazard(self) -> str:
-        """Empty if forking is safe."""
+        """Return what makes a fork unsafe, or nothing."""
         if hazard := device_hazard():
             return hazard
         if self.has_new_threads():

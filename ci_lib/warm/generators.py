@@ -17,7 +17,7 @@ _has_drawn = False  # from one that has since gone, or been seeded
 
 @contextlib.contextmanager
 def watched() -> Iterator[None]:
-    """Notes the generators that are made meanwhile."""
+    """Note the generators that are made meanwhile."""
     seed = random.Random.seed
     kept: list[random.Random] = []  # one that is used and dropped at once must still be seen
 
@@ -35,7 +35,7 @@ def watched() -> Iterator[None]:
 
 
 def has_drawn() -> bool:
-    """From one of those, since the last `forget_draws`."""
+    """Say whether an unseeded generator has been used since the last `forget_draws`."""
     harmless = [_find(module, path) for module, path in known_reads.GENERATORS]
     states = ((generator, state) for generator, state in _unseeded.items() if generator not in harmless)
     return _has_drawn or any(_state(generator) != state for generator, state in states)

@@ -21,7 +21,7 @@ def on_use(source: str) -> list[str]:
 
 
 def prepares_for_torch(source: str) -> bool:
-    """Whether it seems to change, before it imports torch, what that import depends on."""
+    """Say whether the source seems to change, before it imports torch, what that import depends on."""
     first = re.search(r"\b(?:import|from) torch\b", source)
     changes = (
         r"(?m)^[^#\s].*(?:environ(?:\[.*\] *=[^=]|\.setdefault|\.update)|putenv|sys\.modules\[|meta_path)"

@@ -1,4 +1,4 @@
-"""Gives a test's Python children different hash seeds, as new interpreters have, and the same ones in a rerun.
+"""A test's Python children get different hash seeds, as new interpreters do, and the same ones in a rerun.
 
 Every watched process imports this, so it stays tiny.
 """
@@ -45,7 +45,7 @@ def for_child(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def restart_if_inherited(gang: str) -> None:
-    """At an interpreter's start. A shell or a launcher gives all its children one seed, so each takes another."""
+    """A shell or a launcher gives all its children one seed, so each restarts with a seed of its own."""
     if os.environ.pop(CHOSEN, None) or not is_ours(os.environ.get(VARIABLE, "")):
         return
     import zlib

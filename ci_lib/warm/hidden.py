@@ -83,13 +83,13 @@ _exit_handlers: list[Effect] = []
 
 
 def loaded(name: str) -> Any:
-    """The module, whether it is hidden or not."""
+    """Return the module, whether it is hidden or not."""
     return sys.modules.get(name) or modules.get(name)
 
 
 @functools.cache
 def closure(name: str) -> frozenset[str]:
-    """All that importing the module imports. Clear this cache when a trace is added."""
+    """Return all that importing the module imports. Clear this cache when a trace is added."""
     found, pending = {name}, [name]
     while pending:
         if trace := traces.get(pending.pop()):
@@ -99,7 +99,7 @@ def closure(name: str) -> frozenset[str]:
 
 
 def reveal(name: str) -> bool:
-    """Imports the module from among the hidden ones, if it is there."""
+    """Import the module from among the hidden ones, if it is there."""
     if name not in modules:
         return False
     with _revealing():
@@ -132,7 +132,7 @@ imports.reveal = reveal
 
 
 def when_loaded(name: str, use: Callable[[Any], None]) -> None:
-    """Calls `use` with the module now, if it is there or hidden, and otherwise once it has been imported."""
+    """Call `use` with the module now, if it is there or hidden, and otherwise once it has been imported."""
     if module := loaded(name):
         use(module)
     else:
@@ -140,13 +140,13 @@ def when_loaded(name: str, use: Callable[[Any], None]) -> None:
 
 
 def register_exit_handlers_again() -> None:
-    """After `atexit` has been cleared. A backend's handler gives its device back."""
+    """Call this after `atexit` has been cleared, since a backend's handler gives its device back."""
     for effect in _exit_handlers:
         effect.repeat()
 
 
 def changed_variable(names: Collection[str], env: Mapping[str, str]) -> str:
-    """Why importing these modules in `env` may give something else than the warm parent got, or nothing."""
+    """Return why these modules might import differently in `env` than in the warm parent, or nothing."""
     noted = sorted(modules_with_effects.intersection(names))
     now = dict(env)
 
@@ -178,7 +178,7 @@ def changed_variable(names: Collection[str], env: Mapping[str, str]) -> str:
 
 
 def shadowed(path: Sequence[str]) -> str:
-    """A module of this process that a program with this `sys.path` would find elsewhere, or nothing."""
+    """Return a module of this process that a program with this `sys.path` would find elsewhere, or nothing."""
     for name in sorted(_local_names(path)):
         origin = traces[name].origin if name in traces else _origin(sys.modules.get(name))
         is_known = name in traces or (origin or "").startswith("/")
@@ -192,7 +192,7 @@ def shadowed(path: Sequence[str]) -> str:
 
 
 def _replaced_module(names: set[str], everything: frozenset[str]) -> str:
-    """Whether the program has put something else in the place of a module."""
+    """Return how the program has put something else in the place of a module, or nothing."""
     for name in names & sys.modules.keys():
         return f"the program replaced {name} in sys.modules"
     packages = everything & top_level
@@ -233,7 +233,7 @@ def _is_standard(name: str, module: object) -> bool:
 
 
 def patched(names: Iterable[str]) -> str:
-    """A name in one of these modules that holds a mock, or a function of neither Python nor the base."""
+    """Return a name in these modules that holds a mock, or a function of neither Python nor the base."""
     for name in names:
         for key, value in list(getattr(sys.modules.get(name), "__dict__", {}).items()):
             kind = type(value)
@@ -250,7 +250,7 @@ def patched(names: Iterable[str]) -> str:
 
 
 def _is_foreign(function: FunctionType) -> bool:
-    """Not by `__module__`, which a wrapper copies from the function that it wraps."""
+    """Judge by the function's globals, since a wrapper copies `__module__` from the function that it wraps."""
     module = str(function.__globals__.get("__name__"))
     if module == "__main__":
         return True
@@ -291,7 +291,7 @@ def _origin_of_spec(spec: Any) -> str | None:
 
 
 def _origin(module: Any) -> str | None:
-    """Empty for a namespace package, and for a stand-in that no import has made."""
+    """The origin is empty for a namespace package, and for a stand-in that no import has made."""
     try:
         return module and str(object.__getattribute__(module, "__dict__")["__spec__"].origin or "")
     except (AttributeError, KeyError):

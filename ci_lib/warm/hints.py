@@ -106,7 +106,7 @@ def why_cold(name: str) -> str:
 
 
 def name_of(command: PythonCommand) -> str:
-    """Scripts are often in a new temporary folder each time, so the folder is no part of it."""
+    """Scripts are often in a new temporary folder each time, so the folder is no part of the name."""
     if command.is_multiprocessing:
         return children_of(_program)
     if command.kind == "-c":
@@ -141,7 +141,7 @@ def add_expectations(request: ProgramRequest, fds: Sequence[int]) -> ProgramRequ
 
 
 def _of_multiprocessing(request: ProgramRequest) -> tuple[list[str], str]:
-    """Returns the base, and a text that stands for the first imports. A child imports much of what its parent has."""
+    """Return the expected base, and a text that stands for the first imports. A child resembles its parent."""
     spawn, main = request.spawn, getattr(sys.modules.get("__main__"), "__file__", None)
     base = [name for name, _ in imports.base_imports if name in sys.modules]
     if "torch" in sys.modules:
@@ -152,7 +152,7 @@ def _of_multiprocessing(request: ProgramRequest) -> tuple[list[str], str]:
 
 
 def _of_program(request: ProgramRequest) -> tuple[list[str], str, bool]:
-    """The same, and whether it seems to start Python programs. A launcher runs the scripts that it is given."""
+    """Return the expected base, a text for the first imports, and whether it seems to start Python programs."""
     command = request.command
     if command.kind == "-m":
         source, modules, first = command.target, [command.target], f"-m {command.target}"

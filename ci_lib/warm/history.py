@@ -1,4 +1,4 @@
-"""Learns from each gang's import log what later gangs, and later runs, should have preloaded."""
+"""The supervisor learns from each gang's import log what later gangs and runs should have preloaded."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class ImportHistory:
         return os.path.relpath(file, self._root)
 
     def write_hints(self, gang: str, files: Iterable[str]) -> None:
-        """Gives a gang what is known of its children."""
+        """Give a gang what is known of its children."""
         known = self.learned
         scripts = [program for program in known.programs if program.startswith("python ")][-_MAX_SCRIPTS:]
         programs = (*scripts, *(children_of(self.program_of(file)) for file in files))
@@ -69,7 +69,7 @@ class ImportHistory:
         return log
 
     def merge_log(self, gang: str, is_first_session: bool = False) -> None:
-        """Takes the gang's log away, so that no entry counts twice."""
+        """Learn from the gang's log, and remove it so that no entry counts twice."""
         log = self.read(gang)
         with contextlib.suppress(FileNotFoundError):
             os.unlink(import_log_file(gang))
@@ -86,7 +86,7 @@ class ImportHistory:
         self.cold_starts += log.cold_starts()
 
     def mark_cold(self, gang: str, pid: int, why: str) -> None:
-        """From now on, for the program that this process of the gang was running."""
+        """From now on, start cold the program that this process of the gang was running."""
         if program := self.read(gang).program_of(pid):
             self.learned.cold[program] = why
 
@@ -94,7 +94,7 @@ class ImportHistory:
         return self.learned.cold.get(self.program_of(file), "") if self.learned.cold and file else ""
 
     def for_first_session(self, paths: Iterable[str]) -> list[str]:
-        """By an earlier run, or else by each path's first test file and its conftests."""
+        """Return what collection imported in an earlier run, or guess from each path's first file and conftests."""
         if self.collection in self.learned.cold:
             return []
         if self.collection in self.learned.programs:
@@ -113,7 +113,7 @@ class ImportHistory:
         return list(self.learned.programs.get(PLUGINS, ()))
 
     def for_tests(self, file: str, is_repeated: bool) -> list[str]:
-        """What the file's processes will import later on. `is_repeated`: it has many gangs, one after another."""
+        """Return what the file's processes will import later on. A repeated file has many gangs in turn."""
         own = self.learned.programs.get(self.program_of(file))
         if own is None:
             guessed = self._guesses.get(file, ())

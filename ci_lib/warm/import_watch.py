@@ -22,18 +22,14 @@ class ImportWatch:
     """Make it before pytest starts, since conftests are imported first."""
 
     def __init__(self) -> None:
-        self._env, self._path, self._first_import = (
-            dict(os.environ),
-            list(sys.path),
-            len(imports.base_imports),
-        )
+        self._env, self._path = dict(os.environ), list(sys.path)
+        self._first_import = len(imports.base_imports)
         self._resources = fork_safety.Resources()
         self._folder = os.getcwd()
         self._read: set[str] = set()
         self._earlier_modules: set[str] = set()
-        self._unique: dict[
-            str, str
-        ] = {}  # what each process would have for itself, and a module that read it
+        # What each process would have for itself, and a module that has read it.
+        self._unique: dict[str, str] = {}
         self._sets_variables: list[str] = []
         self._watching = contextlib.ExitStack()
         self._watching.enter_context(generators.watched())
@@ -126,14 +122,18 @@ def _library_modules() -> set[str]:
 
 
 def _sources_by_file(items: Sequence[pytest.Item]) -> dict[str, set[str]]:
-    """Each test file, with the files of what it uses directly."""
+    """Return each test file, with the files of what it uses directly."""
     sources: dict[str, set[str]] = {}
     seen: set[object] = set()
     for item in items:
         files = sources.setdefault(str(item.path), {str(item.path)})
         info = getattr(item, "_fixtureinfo", None)
         if (item.parent, id(info)) not in seen:
-            fixtures = [one.func for group in info.name2fixturedefs.values() for one in group] if info else []
+            fixtures = (
+                [fixture.func for group in info.name2fixturedefs.values() for fixture in group]
+                if info
+                else []
+            )
             files.update(filter(kinds.is_project, map(kinds.file_of, fixtures)))
         if item.parent not in seen:
             used = [*vars(getattr(item, "module", None) or object).values()]
@@ -151,7 +151,7 @@ def _libraries_named_in(module: object) -> list[str]:
 
 
 def _source_of(thing: Any) -> str:
-    """The project's modules, and the modules of functions and classes but for torch's and Python's own."""
+    """Return the file of a project's module, or of a function or class that is not the base's or Python's."""
     if type(thing) is type(sys):
         file = kinds.path_of(thing)
         return file if kinds.is_project(file) and not kinds.is_base(thing.__name__) else ""

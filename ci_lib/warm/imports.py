@@ -1,4 +1,4 @@
-"""Sees every import of a module that is not in `sys.modules`, and logs the slow ones."""
+"""This sees every import of a module that is not in `sys.modules`, and logs the slow ones."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ INSTALLED = tuple(entry for entry in sys.path if entry not in _GIVEN or entry in
 
 
 class Observer:
-    """Hears of the imports of the main thread."""
+    """An observer hears of the imports of the main thread."""
 
     def begin(self, name: str, is_preloaded: bool) -> None:
         pass
@@ -47,7 +47,7 @@ class _TimedImport:
 
 
 class _Logger(Observer):
-    """Logs the outermost imports, and the outermost ones of the base."""
+    """It logs the outermost imports, and the outermost ones of the base."""
 
     def __init__(self) -> None:
         self._stack: list[_TimedImport] = []

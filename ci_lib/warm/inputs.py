@@ -58,7 +58,7 @@ class Inputs:
         self._libraries = sorted(variables.loaded_libraries() - self._earlier_libraries)
 
     def difference(self, env: Mapping[str, str], arguments: Sequence[str]) -> str:
-        """Why the imports might give another result for this program, or nothing."""
+        """Return why the imports might give another result for this program, or nothing."""
         if self.has_read_arguments and list(arguments) != self._arguments:
             return "its imports read its arguments"
         if self._quarter_hour not in (0, _quarter_hour()):
@@ -121,7 +121,7 @@ class Inputs:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """For our own work. An error of ours must not reach the import, which might catch it and go on."""
+        """Pause for our own work. An error of ours must not reach the import, which might catch it and go on."""
         with self.switched(False):
             try:
                 yield
@@ -164,7 +164,7 @@ class Inputs:
 
     @contextlib.contextmanager
     def _watching_arguments(self) -> Iterator[None]:
-        """They are taken out of `sys`, which then asks us for them."""
+        """The arguments are taken out of `sys`, which then asks us for them."""
         names = vars(sys)
         taken: dict[str, object] = {name: names.pop(name) for name in ("argv", "orig_argv") if name in names}
 
@@ -207,7 +207,7 @@ class Inputs:
         return is_importlib or is_probe
 
     def _note_event(self, event: str, args: tuple[Any, ...]) -> bool:
-        """Returns whether a fork may skip it."""
+        """Note the audit event, and return whether a fork may skip it."""
         if event == "open" and isinstance(args[0], int):
             return args[0] > 2  # it was noted when it was opened
         if event not in ("open", "os.mkdir", "os.listdir", "os.scandir") or isinstance(args[0], int):

@@ -69,12 +69,12 @@ def start_interpreter(env: Mapping[str, str]) -> tuple[socket.socket, int]:
 
 
 def main() -> None:
-    """A new interpreter. Its argument is the descriptor of its connection."""
+    """Run as a new interpreter, whose argument is the descriptor of its connection."""
     serve_for_ever(socket.socket(fileno=int(sys.argv[1])))
 
 
 def serve_for_ever(connection: socket.socket) -> NoReturn:
-    """Until the connection ends."""
+    """Answer requests until the connection ends. Each fork runs its program from here."""
     os.setpgid(0, 0)  # out of the way of a test that signals its own group
     processes.set_name(processes.WARM_PARENT_NAME)
     imports.on_parent()
@@ -97,7 +97,7 @@ class _Server:
         self._hazard = ""
 
     def serve(self, connection: socket.socket, recording: Recording | None = None) -> None:
-        """Returns only in a fork: one that is to record, or one that has become the child."""
+        """Return only in a fork: one that is to record, or one that has become the child."""
         with open(os.devnull, "r+") as nothing:  # so that it holds no pipe open
             for fd in (0, 1, 2):
                 os.dup2(nothing.fileno(), fd)
@@ -124,7 +124,7 @@ class _Server:
     def _answer(
         self, connection: socket.socket, request: ProgramRequest, fds: list[int], recording: Recording | None
     ) -> bool:
-        """Returns True in a fork."""
+        """Return True in a fork."""
         self._request = request
         with contextlib.suppress(ChildProcessError):
             while posix.waitpid(-1, os.WNOHANG)[0]:

@@ -1,4 +1,4 @@
-"""Imports modules of the base for later forks, traces what each import depends on and does, and then hides them."""
+"""This imports modules of the base for later forks, traces what each import reads and does, and hides them."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def lacking(wanted: Iterable[Import]) -> list[Import]:
 
 
 def preload(wanted: Sequence[Import], is_required: bool = False) -> str:
-    """Returns why this process is now unfit to be forked, or nothing.
+    """Import and hide the modules. Return why this process is now unfit to be forked, or nothing.
 
     The errors of what `is_required` are raised. Other modules may fail to import.
     """
@@ -245,7 +245,7 @@ class _Tracer(imports.Observer):
             yield
 
     def _flush_effects(self) -> None:
-        """Gives the current module what has happened since the last import began or ended."""
+        """Attribute to the current module what has happened since the last import began or ended."""
         for fd, file in self._output.items():
             (sys.stdout if fd == 1 else sys.stderr).flush()
             if (size := os.lseek(file, 0, os.SEEK_CUR)) > self._sizes[fd]:
@@ -253,8 +253,8 @@ class _Tracer(imports.Observer):
                 self._sizes[fd] = size
                 self._effect("output", _print, fd, text)
         if len(self._filters) != len(self._noted_filters):
-            for one in reversed([one for one in self._filters if one not in self._noted_filters]):
-                self._effect("output", _add_filter, one)
+            for added in reversed([entry for entry in self._filters if entry not in self._noted_filters]):
+                self._effect("output", _add_filter, added)
             self._noted_filters = set(self._filters)
         if sys.path != self._path:
             for entry in (entry for entry in sys.path if entry not in self._path):
@@ -295,7 +295,10 @@ class _Tracer(imports.Observer):
 
     def _comes_with_its_package(self, name: str) -> bool:
         packages = (name.rpartition(".")[0], name.partition(".")[0])
-        return any(one not in self._visible and _spans[name].stop in _spans.get(one, ()) for one in packages)
+        return any(
+            package not in self._visible and _spans[name].stop in _spans.get(package, ())
+            for package in packages
+        )
 
     def _find_native_libraries(self) -> None:
         mapped = variables.loaded_libraries()
@@ -329,8 +332,8 @@ def _print(fd: int, text: bytes) -> None:
     stream.write(text.decode(errors="replace"))
 
 
-def _add_filter(one: Any) -> None:
-    warnings._add_filter(*one, append=False)  # type: ignore[attr-defined]
+def _add_filter(entry: Any) -> None:
+    warnings._add_filter(*entry, append=False)  # type: ignore[attr-defined]
 
 
 def _add_to_path(entry: str, is_first: bool) -> None:

@@ -1,4 +1,4 @@
-"""Turns a fork of a warm parent into the Python program that was asked for."""
+"""This turns a fork of a warm parent into the Python program that was asked for."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class ProgramRequest:
 
 
 def start_path(command: PythonCommand, env: dict[str, str], folder: str) -> list[str]:
-    """The `sys.path` that a new interpreter would have."""
+    """Return the `sys.path` that a new interpreter would have."""
     given = env.get("PYTHONPATH", "").split(os.pathsep)
     entries = [
         os.path.normpath(os.path.join(folder, entry)) for entry in given if entry != boot.site_folder()
@@ -67,7 +67,7 @@ def take_signals(ignored: frozenset[int], inherited: frozenset[int]) -> None:
 
 
 def prepare(request: ProgramRequest) -> None:
-    """Sets again what the interpreter took from its surroundings, before any import of the program's."""
+    """Set again what the interpreter took from its surroundings, before any import of the program's."""
     command = request.command
     os.chdir(request.folder)
     variables.replace_all(request.env)
@@ -86,7 +86,7 @@ def prepare(request: ProgramRequest) -> None:
 
 
 def take_identity(request: ProgramRequest) -> None:
-    """Sets what no two processes share."""
+    """Set what no two processes share."""
     command = request.command
     processes.set_name(os.path.basename(command.executable))
     if not command.is_multiprocessing or command.is_fork_server:  # a `spawn` child's says nothing
@@ -102,7 +102,7 @@ def take_identity(request: ProgramRequest) -> None:
 
 
 def reopen_streams() -> None:
-    """In place, since modules hold the streams. Each remembers things about its old file, such as a position."""
+    """Each stream remembers things about its old file. Renew them in place, since modules hold them."""
     streams: tuple[Any, ...] = (sys.__stdin__, sys.__stdout__, sys.__stderr__)
     for fd, stream in enumerate(streams):
         is_buffered = not isinstance(stream.buffer, io.FileIO)

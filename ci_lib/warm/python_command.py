@@ -1,4 +1,4 @@
-"""Reads a command line that starts this very interpreter."""
+"""This reads a command line that starts this very interpreter."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class PythonCommand:
 
     @property
     def is_multiprocessing(self) -> bool:
-        """A `spawn` child, or the server of `forkserver`."""
+        """Say whether it starts a `spawn` child, or the server of `forkserver`."""
         starts = ("from multiprocessing.spawn import", "from multiprocessing.forkserver import")
         return self.kind == "-c" and self.target.removeprefix("import sys; ").startswith(starts)
 
@@ -38,7 +38,7 @@ class PythonCommand:
 
     @property
     def tracker_fd(self) -> int | None:
-        """Through which a `spawn` child reaches the resource tracker."""
+        """Return the descriptor through which a `spawn` child reaches the resource tracker."""
         found = re.search(r"tracker_fd=(\d+)", self.target) if self.is_multiprocessing else None
         return int(found[1]) if found else None
 

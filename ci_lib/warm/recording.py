@@ -1,4 +1,4 @@
-"""Runs a program's first imports in a process of our own, and leaves snapshots of it on the way.
+"""This runs a program's first imports in a process of our own, and leaves snapshots of it on the way.
 
 The process ends before it does anything that shows outside it. So it is as if it had never run, and each
 child that is forked from a snapshot goes on from there, in the middle of an import if need be.
@@ -61,7 +61,7 @@ class Recording(imports.Observer):
         stack.enter_context(self.inputs.recording(hides_arguments=not request.spawn))
 
     def finish(self) -> None:
-        """After the first imports. It returns only in a child."""
+        """Call this after the first imports. It returns only in a child."""
         self._try_snapshot(_SECONDS_IN_PROJECT)
         self.give_up()
 
@@ -102,11 +102,9 @@ class Recording(imports.Observer):
     # Snapshots
 
     def _reset_checks(self) -> None:
-        self._resources, self._draws, self._since = (
-            fork_safety.Resources(),
-            generators.global_states(),
-            monotonic(),
-        )
+        self._resources = fork_safety.Resources()
+        self._draws = generators.global_states()
+        self._since = monotonic()
         generators.forget_draws()
 
     def _stop_if_drawn(self) -> None:
@@ -145,7 +143,7 @@ class Recording(imports.Observer):
         return self.inputs.difference(request.env, request.command.arguments)
 
     def take_over(self, request: ProgramRequest) -> None:
-        """In a child of a snapshot, which has its descriptors. What the imports have set and printed stands."""
+        """Call this in a snapshot's child, once it has its descriptors. What the imports set and printed stands."""
         for name in set(variables.changed(self.request.env, request.env)) - self.inputs.written:
             if name in request.env:
                 os.environ[name] = request.env[name]
@@ -162,7 +160,7 @@ class Recording(imports.Observer):
 
 
 def _traits() -> tuple[object, ...]:
-    """What a fork would not inherit, or what its parent sets."""
+    """Return the state that a fork would not inherit, or that its parent sets."""
     timers = [
         signal.getitimer(kind) for kind in (signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF)
     ]

@@ -1,4 +1,4 @@
-"""Starts this process's Python children from a warm parent, wherever that means what a cold start means.
+"""This starts a process's Python children from a warm parent, wherever that means what a cold start means.
 
 `subprocess`, `spawn` and `forkserver` all start their programs through one function, which this replaces.
 """
@@ -28,7 +28,7 @@ _IMPORT_SECONDS, _IDLE_SECONDS, _IDLE_TICKS = 120.0, 2.0, 4
 
 
 def fork_exec(cold: Callable[..., int], args: Sequence[Any], pickled: bytes | None, may_be_warm: bool) -> int:
-    """Takes the arguments of `_posixsubprocess.fork_exec`, and what `multiprocessing` has pickled for the child."""
+    """`args` are for `_posixsubprocess.fork_exec`, and `pickled` is what `multiprocessing` has for the child."""
     try:
         env = variables.current() if args[5] is None else _decoded(args[5])
         folder = os.path.realpath(os.fsdecode(args[4] or "."))

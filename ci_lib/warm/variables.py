@@ -39,7 +39,7 @@ _READ_ON_USE = (
 
 
 def current() -> dict[str, str]:
-    """As `exec` would pass it on: native code changes it behind the back of `os.environ`."""
+    """Return the environment as `exec` would pass it on. Native code changes it without `os.environ`."""
     entries = ctypes.POINTER(ctypes.c_char_p).in_dll(libc, "environ")
     found: dict[str, str] = {}
     index = 0
@@ -61,7 +61,7 @@ def changed(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
 
 
 def changed_since_start(start: Mapping[str, str], now: Mapping[str, str]) -> str:
-    """The name of a variable with which a new interpreter would differ from this one, or nothing."""
+    """Return the name of a variable with which a new interpreter would differ from this one, or nothing."""
     for name in changed(start, now):
         if name == "LD_LIBRARY_PATH" and _library_folders(start) == _library_folders(now):
             continue
@@ -71,7 +71,7 @@ def changed_since_start(start: Mapping[str, str], now: Mapping[str, str]) -> str
 
 
 def _library_folders(env: Mapping[str, str]) -> list[str]:
-    """`import cv2` adds a folder that holds no library."""
+    """Leave out the folders that hold no library, such as the one that `import cv2` adds."""
 
     def has_libraries(folder: str) -> bool:
         return os.path.isdir(folder) and any(".so" in name for name in os.listdir(folder))
@@ -81,7 +81,7 @@ def _library_folders(env: Mapping[str, str]) -> list[str]:
 
 
 def may_be_read_by_base(name: str, package: str, libraries: Sequence[str]) -> bool:
-    """By the native code of a package of the base, or of one that the base imports."""
+    """Say whether the native code of a package that the base holds or imports may read the variable."""
     if name in _PER_RANK or name.startswith(_READ_ON_USE + _READ_AT_START):
         return False
     if kinds.is_base(package) and not name.startswith(_PERHAPS_READ_BY_TORCH):

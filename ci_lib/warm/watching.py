@@ -1,4 +1,4 @@
-"""Sees what an import asks of its process, and knows whose import that is."""
+"""This sees what an import asks of its process, and knows whose import that is."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def replaced(owner: Any, name: str, value: object) -> Iterator[None]:
 
 @contextlib.contextmanager
 def on_call(owner: Any, name: str, note: Callable[..., None]) -> Iterator[None]:
-    """Tells `note` of each call, with its arguments. A module that keeps the function keeps a harmless one."""
+    """Tell `note` of each call, with its arguments. A module that keeps the function keeps a harmless one."""
     if not (function := getattr(owner, name, None)):
         yield
         return
@@ -117,7 +117,7 @@ def _takes_part_of_date(frame: FrameType) -> bool:
 
 @contextlib.contextmanager
 def on_identity(note: Callable[[str], None]) -> Iterator[None]:
-    """Tells `note` what an import has read that differs from process to process."""
+    """Tell `note` what an import has read that differs from process to process."""
 
     def noting(what: str) -> Callable[..., None]:
         return lambda *_, **__: note(what) if is_unknown_read() else None
@@ -130,7 +130,7 @@ def on_identity(note: Callable[[str], None]) -> Iterator[None]:
 
 
 def calling_frame() -> FrameType:
-    """The frame that has called a watched function."""
+    """Return the frame that has called a watched function."""
     frame = sys._getframe(1)
     while frame.f_back and module_of(frame).startswith(_WRAPPERS):
         frame = frame.f_back
@@ -138,7 +138,7 @@ def calling_frame() -> FrameType:
 
 
 def sought_prefix() -> str:
-    """Of the variables that a walk over the environment is for, if that is known."""
+    """Return the prefix of the variables that a walk over the environment is for, if that is known."""
     module = module_of(_outside_python(calling_frame()))
     is_for_itself = importing().partition(".")[0] == module.partition(".")[0]
     return known_reads.VARIABLE_PREFIXES.get(module, "") if is_for_itself else ""
@@ -153,7 +153,7 @@ def _outside_python(frame: FrameType) -> FrameType:
 
 
 def is_unknown_read() -> bool:
-    """Whether the code that has called a watched function is code that we cannot vouch for."""
+    """Say whether a watched function was called by code of which we do not know what it does with the answer."""
     frame = _outside_python(calling_frame())
     module, function = module_of(frame), frame.f_code.co_name
     if module.startswith(("ci_lib.", "_pytest.")) or function == TEMPDIR_PROBE:
@@ -163,7 +163,7 @@ def is_unknown_read() -> bool:
 
 
 def is_outside_base() -> bool:
-    """Whether the import that is running is neither of the base nor of Python. Outside imports, the project counts."""
+    """Say whether the running import is neither the base's nor Python's. Outside imports, the project counts."""
     frame: FrameType | None = sys._getframe(1)
     is_importing = is_in_project = False
     while frame and frame.f_back:
@@ -190,7 +190,7 @@ def may_act_for_a_test() -> bool:
 
 
 def importing() -> str:
-    """The name of the innermost module that is being imported, or else of the one that has called."""
+    """Return the name of the innermost module that is being imported, or else of the one that has called."""
     frame: FrameType | None = calling_frame()
     while frame and frame.f_back and frame.f_code.co_name != "<module>":
         frame = frame.f_back

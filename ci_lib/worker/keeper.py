@@ -23,7 +23,7 @@ _OUTLIVED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def serve(channel: Channel) -> tuple[Task, Channel] | Finish | None:
-    """Returns in each forked child with its task, and in the keeper when it is told to finish, or hung up on."""
+    """Return in each forked child with its task, and in the keeper when it is told to finish or is hung up on."""
     return _KeeperLoop(channel).serve()
 
 
@@ -102,7 +102,7 @@ class _KeeperLoop:
         return replace(task, store_port=self._store_port)
 
     def _reap(self) -> bool:
-        """Reports the exits of children, and says whether any child is left."""
+        """Report the exits of children, and say whether any child is left."""
         while True:
             try:
                 pid, status = os.waitpid(-1, os.WNOHANG)
@@ -133,7 +133,7 @@ def _name(process: processes.Process) -> str:
 
 @contextlib.contextmanager
 def _woken_by_children() -> Iterator[int]:
-    """Gives a descriptor that is readable after a child's exit. Forked children undo it all too."""
+    """Give a descriptor that is readable after a child's exit. Forked children undo it all too."""
     wakeups, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     handlers = {number: signal.signal(number, lambda *_: None) for number in (signal.SIGCHLD, *_OUTLIVED)}
     earlier = signal.set_wakeup_fd(writer, warn_on_full_buffer=False)

@@ -31,7 +31,7 @@ _STANDARD = (
 
 
 def main() -> None:
-    """A fresh interpreter. Its arguments are the descriptors of its channel and, but for the root, of its task."""
+    """Run as a new interpreter. The arguments are the descriptors of its channel and, but for the root, its task."""
     channel, task_file = Channel(int(sys.argv[1])), sys.argv[2:]
     del sys.argv[1:]
     if task_file:
@@ -65,7 +65,7 @@ def _preload_pytest() -> None:
 
 
 def _preload_required(task: Task) -> str:
-    """Returns a hazard, or nothing."""
+    """Return what makes a fork unsafe, or nothing."""
     if not task.is_root:
         _preload_pytest()
     if not task.required:

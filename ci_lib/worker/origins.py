@@ -1,4 +1,4 @@
-"""Under `ci-lib bisect`, logs the code that a process runs from outside the project's folder.
+"""Under `ci-lib bisect`, this logs the code that a process runs from outside the project's folder.
 
 Every Python process of a trial imports this at its start, so it imports next to nothing.
 """

@@ -65,13 +65,13 @@ def prepare_keeper(task: Task) -> Ready:
 
 
 def preload_for_ranks() -> None:
-    """What would otherwise be imported in every rank."""
+    """Preload what would otherwise be imported in every rank."""
     if warm_start.loaded("torch"):
         warm_start.preload_modules(["ci_lib.worker.process_group", "numpy.random"])
 
 
 def restart_cold(task: Task, channel: Channel, env: dict[str, str], why: str) -> NoReturn:
-    """Replaces this process with a new interpreter that has the same task."""
+    """Replace this process with a new interpreter that has the same task."""
     env = warm_start.prepare_to_restart(env)
     os.chdir(task.cwd)
     with tempfile.TemporaryFile() as file:

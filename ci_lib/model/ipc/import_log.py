@@ -79,7 +79,7 @@ def children_of(program: str) -> str:
 
 
 class ImportLog:
-    """Reads one gang's entries. An import counts for its process's program, and for those that started it."""
+    """It reads one gang's entries. An import counts for its process's program, and for those that started it."""
 
     def __init__(self) -> None:
         self.programs: dict[str, dict[str, None]] = {}
@@ -119,7 +119,7 @@ class ImportLog:
         return self._begun[pid].program if pid in self._begun else ""
 
     def cold_starts(self) -> list[ColdStart]:
-        """Those that imported something. A program that imports nothing is quickest cold."""
+        """Return the cold starts that imported something. A program that imports nothing is quickest cold."""
         return [
             ColdStart(self._begun[pid].why_cold if pid in self._begun else _BY_ANOTHER_PROGRAM, seconds)
             for pid, seconds in self._cold_seconds.items()
@@ -134,7 +134,7 @@ class ColdStart:
 
 
 def cold_summary(starts: Iterable[ColdStart], most_reasons: int = 8) -> str:
-    """Empty if there was none."""
+    """Return a summary for the console, or nothing if there was no cold start."""
     by_reason: dict[str, list[float]] = {}
     for start in starts:
         by_reason.setdefault(start.why, []).append(start.seconds)

@@ -1,4 +1,4 @@
-"""Starts the root of the job's process tree. That comes first, so that it imports while the supervisor does."""
+"""This starts the root of the job's process tree. That comes first, so that it imports while the supervisor does."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from ci_lib.supervisor import environment
 
 @dataclass(frozen=True)
 class Root:
-    """It waits for its task on the channel."""
+    """The root waits for its task on the channel."""
 
     scratch: str  # the job's temporary folder
     channel: int

@@ -39,9 +39,8 @@ class WarmParents:
         self._inbox = Inbox()
         self._log = Log(f"{job.spec.results}/logs/0-warm-parent.log")
         self._grown: list[WarmParent] = []
-        self._unsuitable: set[tuple[str, frozenset[str]]] = (
-            set()
-        )  # modules, with the variables that forks change
+        # Each entry is a module, with the variables that the forks change.
+        self._unsuitable: set[tuple[str, frozenset[str]]] = set()
         self._growing = asyncio.Lock()
         self.expected_gangs = 0
         why_cold = "it runs commands" if job.suite.commands else job.why_cold
@@ -75,7 +74,7 @@ class WarmParents:
         return why_cold
 
     async def replace_root(self, collection_lease: Lease, why: str) -> None:
-        """Replaces the root with a new interpreter, since what the root has imported does not suit the tests."""
+        """Replace the root with a new interpreter, since what the root has imported does not suit the tests."""
         gang = Gang(self._job, collection_lease, "warm-parent")
         gang.start(self.root.worker, [replace(gang.task(keeper=True), required=(), why_cold=why)])
         await Supervision.collection(gang).run()
@@ -89,15 +88,15 @@ class WarmParents:
         per_process: Collection[str],
         collection_lease: Lease,
     ) -> WarmParent:
-        """The one of `origin`'s line that holds the most of `wanted`, after adding to the line what it can.
+        """Return the parent in `origin`'s line that holds the most of `wanted`, after adding one if that helps.
 
         `per_process` are variables that its forks will change.
         """
         changed = frozenset(per_process)
         async with self._growing:
             while True:
-                parent = self._best(origin, {one.module for one in wanted}, changed)
-                lacking = [one for one in wanted if self._may_add(one.module, parent, changed)]
+                parent = self._best(origin, {item.module for item in wanted}, changed)
+                lacking = [item for item in wanted if self._may_add(item.module, parent, changed)]
                 if not lacking or len(self._grown) >= _MAX_PARENTS:
                     break
                 await self._grow(parent, origin, lacking, changed, collection_lease)
@@ -107,9 +106,9 @@ class WarmParents:
         return parent
 
     def _best(self, origin: WarmParent, modules: set[str], changed: frozenset[str]) -> WarmParent:
-        line = (one for one in self._grown if one.origin is origin and one.worker.is_connected)
-        fitting = (one for one in line if one.variables.isdisjoint(changed))
-        return max((origin, *fitting), key=lambda one: len(one.modules & modules))
+        line = (parent for parent in self._grown if parent.origin is origin and parent.worker.is_connected)
+        fitting = (parent for parent in line if parent.variables.isdisjoint(changed))
+        return max((origin, *fitting), key=lambda parent: len(parent.modules & modules))
 
     def _may_add(self, module: str, parent: WarmParent, changed: frozenset[str]) -> bool:
         return module not in parent.modules and (module, changed) not in self._unsuitable
@@ -122,7 +121,7 @@ class WarmParents:
         changed: frozenset[str],
         collection_lease: Lease,
     ) -> None:
-        modules = {one.module for one in imports}
+        modules = {item.module for item in imports}
         gang = Gang(self._job, collection_lease, "warm-parent")
         task = replace(gang.task(keeper=True), preload=tuple(imports))
         gang.start(parent.worker, [task])

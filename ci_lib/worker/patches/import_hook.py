@@ -1,4 +1,4 @@
-"""Brings a Python process under its gang's watch, at next to no cost until it needs watching."""
+"""This brings a Python process under its gang's watch, at next to no cost until it needs watching."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ TYPE_CHECKING = False  # `typing` is slow to import
 if TYPE_CHECKING:
     from typing import Any
 
-_PATCHES = {one.module: one for one in patch_table.TABLE if one.patch}
+_PATCHES = {row.module: row for row in patch_table.TABLE if row.patch}
 
 _stack_file = -1
 
@@ -84,7 +84,7 @@ def watch_if_ranked() -> None:
 
 
 def keep_to_lease(env: dict[str, str]) -> None:
-    """At a program's start."""
+    """Call this at a program's start."""
     if LEASE_VARIABLE in env:
         importlib.import_module("ci_lib.worker.patches.device_masks").begin_program(env)
 

@@ -1,4 +1,4 @@
-"""Keeps new interpreters under the gang's watch, whatever their environment, and lets them start warm."""
+"""This keeps new interpreters under the gang's watch, whatever their environment, and lets them start warm."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ def _record_start(pid: int, command: Any, program: Any, is_shell: bool, folder: 
 
 
 class _Watched:
-    """Of `Popen`, or of `run`'s result. A look at a bad status, or at the output, goes into the ledger."""
+    """This attribute of `Popen` or of `run`'s result tells the ledger of a look at a bad status or the output."""
 
     def __init__(self, name: str) -> None:
         self._name, self._mark = name, f"_ci_lib_has_read_{name}"
@@ -98,7 +98,7 @@ class _Watched:
 
 
 def _programs() -> Any:
-    """Not imported before it is needed, since most processes start no program."""
+    """The module is not imported before it is needed, since most processes start no program."""
     from ci_lib.children.patches import programs
 
     return programs
@@ -122,7 +122,7 @@ def _is_python(command: Any) -> bool:
 
 
 def _lacking(env: Mapping[Any, Any]) -> dict[str, str]:
-    """What must be set in `env` for an interpreter to find the gang."""
+    """Return what must be set in `env` for an interpreter to find the gang."""
     path = boot.environment({"PYTHONPATH": os.fsdecode(env.get("PYTHONPATH", ""))})
     lacking = {name: value for name, value in gang_env.variables.items() if name not in env}
     return lacking if path["PYTHONPATH"] == env.get("PYTHONPATH") else {**lacking, **path}
