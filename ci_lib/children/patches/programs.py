@@ -107,7 +107,7 @@ def report_look(pid: int, attribute: str, reader: FrameType) -> bool:
     call = None  # the outermost one within `subprocess`
     while reader.f_back and reader.f_globals.get("__name__") in (
         "subprocess",
-        f"{__package__}.subprocess_env",
+        "ci_lib.worker.patches.subprocess_env",
     ):
         if reader.f_code.co_name == "__del__":
             return False
