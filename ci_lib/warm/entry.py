@@ -95,7 +95,7 @@ def _count_first(body: list[ast.stmt]) -> int:
 
 
 def begin(command: PythonCommand, spawn: Spawn | None = None) -> Callable[[PythonCommand], object]:
-    """Run the first imports, and return a function for the rest. It takes the command again, since a fork has its own."""
+    """Run the first imports, and return the rest. That takes the command again, since a fork has its own."""
     main = sys.modules["__main__"] = ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={}, __loader__=BuiltinImporter)
     if "__mp_main__" in sys.modules:
