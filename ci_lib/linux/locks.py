@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from ci_lib.linux import atomic
 from ci_lib.model.errors import InfrastructureError
+from ci_lib.model.ipc.gang_files import claimed_ports_file
 
 FOLDER_VARIABLE = "CI_LIB_LOCKS"
 
@@ -45,6 +47,45 @@ def publish(path: Path, content: bytes) -> None:
     with contextlib.suppress(OSError), atomic.replacing(path) as draft:
         os.fchmod(draft.fileno(), 0o644)
         draft.write(content)
+
+
+def owner(name: str) -> str:
+    """Return the gang that has claimed this name. A claim is a link to the gang's folder, and ends with that."""
+    try:
+        gang = os.readlink(folder() / name)
+        with contextlib.suppress(PermissionError):  # it is another user's, whose job is still there
+            os.stat(gang)
+    except FileNotFoundError:
+        return ""
+    return gang
+
+
+def claim(name: str, gang: str, instead_of: str = "") -> bool:
+    link = folder() / name
+    with _exclusively():
+        if owner(name) in ("", instead_of):
+            with open(claimed_ports_file(gang), "a") as file:
+                file.write(f"{link}\n")
+            link.unlink(missing_ok=True)
+            link.symlink_to(gang)
+        return owner(name) == gang
+
+
+def release_claims(gang: str) -> None:
+    with contextlib.suppress(OSError), open(claimed_ports_file(gang)) as file, _exclusively():
+        for link in file.read().splitlines():
+            if os.readlink(link) == gang:
+                os.unlink(link)
+
+
+@contextlib.contextmanager
+def _exclusively() -> Iterator[None]:
+    fd = os.open(folder(), os.O_RDONLY)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(fd)
 
 
 def _open(path: Path) -> int:

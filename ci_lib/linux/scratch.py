@@ -1,4 +1,7 @@
-"""The temporary folders of a job and of its gangs."""
+"""The temporary folders of a job and of its gangs.
+
+A test may move a file of the user's into its TMPDIR or its work folder, which then holds the only copy.
+"""
 
 from __future__ import annotations
 
@@ -6,14 +9,14 @@ import contextlib
 import glob
 import os
 import shutil
+import stat
 import tempfile
 
-from ci_lib.linux import build_locks
-from ci_lib.ports import claims as port_claims
+from ci_lib.linux import build_locks, locks
 
 
 def make_tmpdir(gang: str) -> str:
-    """Beside the job's folder and with a very short name: a unix socket's path holds only 107 bytes."""
+    """Make it beside the job's folder, with a very short name: a unix socket's path holds only 107 bytes."""
     while True:
         path = f"{tempfile.gettempdir()}/{os.urandom(2).hex()}"
         with contextlib.suppress(FileExistsError):
@@ -27,13 +30,13 @@ def workdir_of(gang: str) -> str:
 
 
 def make_workdir(gang: str, kept: str) -> None:
-    """Notes beside it where its files will go, so that they get there even if the supervisor is killed."""
+    """Note beside it where its files will go, so that they get there even if the supervisor is killed."""
     os.mkdir(workdir_of(gang))
     os.symlink(kept, f"{gang}/kept")
 
 
 def keep_workdir(gang: str) -> None:
-    """Afterwards there is no work folder, even if this raises. The test may have removed or replaced it."""
+    """Move the work folder to the results. If that fails, the error says where the whole folder has stayed."""
     workdir, note = workdir_of(gang), f"{gang}/kept"
     if not os.path.islink(note):
         return
@@ -41,41 +44,62 @@ def keep_workdir(gang: str) -> None:
     os.unlink(note)
     with contextlib.suppress(OSError):
         os.rmdir(workdir)
-    if os.path.lexists(workdir):
-        leaving = os.path.join(tempfile.mkdtemp(dir=gang), "work")
-        os.rename(workdir, leaving)
+    if not os.path.lexists(workdir):  # it was empty, or the test has removed it
+        return
+    # First it leaves the job's folder, which will be removed.
+    refuge = tempfile.mkdtemp(prefix="ci-lib-work-", dir=os.path.dirname(os.path.dirname(gang)))
+    os.rename(workdir, f"{refuge}/work")
+    try:
         os.makedirs(os.path.dirname(kept), exist_ok=True)
-        shutil.move(leaving, kept)
+        shutil.move(f"{refuge}/work", kept, _copy_if_regular)
+    except OSError as error:
+        raise OSError(f"it stays in {refuge}/work: {error}") from error
+    os.rmdir(refuge)
 
 
 def remove(job: str) -> None:
-    """For the gangs that are still there, something has gone wrong."""
-    for gang in (folder.rstrip("/") for folder in glob.glob(f"{glob.escape(job)}/*/")):
+    """Remove the job's folder. The gangs that are still there have not ended in order."""
+    gangs = [folder.rstrip("/") for folder in glob.glob(f"{glob.escape(job)}/*/")]
+    for gang in gangs:
         with contextlib.suppress(OSError):
             keep_workdir(gang)
         remove_gang(gang, is_orderly=False)
-    shutil.rmtree(job, ignore_errors=True)
+    if not any(os.path.lexists(workdir_of(gang)) for gang in gangs):
+        shutil.rmtree(job, ignore_errors=True)
 
 
 def remove_gang(gang: str, is_orderly: bool) -> str:
-    """Returns the gang's TMPDIR if that has to stay.
+    """Remove the gang's folders, and return its TMPDIR if that has to stay.
 
-    A test may move something of the user's there for a while. If we stop it meanwhile, that is the only copy.
+    A test that was cut short may not have put back what it had moved. Nothing shows whose a file is, so all stay.
     """
-    port_claims.release_all(gang)
+    locks.release_claims(gang)
     build_locks.remove_abandoned(gang)
-    left, link = "", f"{gang}/tmp"
+    left = ""
     with contextlib.suppress(OSError):
-        tmpdir = os.readlink(link)
-        if not is_orderly and _holds_older_file(tmpdir, os.lstat(link).st_mtime_ns):
+        tmpdir = os.readlink(f"{gang}/tmp")
+        if not is_orderly and _holds_a_file(tmpdir):
             left = tmpdir
         else:
             shutil.rmtree(tmpdir, ignore_errors=True)
-    shutil.rmtree(gang, ignore_errors=True)
+    if not os.path.lexists(workdir_of(gang)):  # it is still there only if the disk had no room to move it
+        shutil.rmtree(gang, ignore_errors=True)
     return left
 
 
-def _holds_older_file(folder: str, made: int) -> bool:
-    """A file keeps its time when it is moved."""
-    files = (os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names)
-    return any(os.lstat(file).st_mtime_ns < made for file in files)
+def _copy_if_regular(source: str, target: str) -> None:
+    """A socket or a pipe holds no data, and cannot be copied."""
+    if stat.S_ISREG(os.lstat(source).st_mode):
+        shutil.copy2(source, target)
+
+
+def _holds_a_file(folder: str) -> bool:
+    """A link counts as a file, and so does a folder that cannot be read."""
+    try:
+        with os.scandir(folder) as entries:
+            return any(
+                entry.is_symlink() or entry.is_file() or (entry.is_dir() and _holds_a_file(entry.path))
+                for entry in entries
+            )
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError)

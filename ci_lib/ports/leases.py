@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from ci_lib.linux import locks
 from ci_lib.model.errors import InfrastructureError
 from ci_lib.model.hardware.ports import PortBlock, blocks_outside
-from ci_lib.ports import usage as ports
+from ci_lib.ports import usage
 
 
 class Ports:
@@ -19,7 +19,7 @@ class Ports:
         self._folder = locks.folder()
         self._has_devices = has_devices
         # Taken in turn, so that a block's closed connections have time to clear.
-        self._blocks = deque(blocks_outside(ports.ephemeral_range()))
+        self._blocks = deque(blocks_outside(usage.ephemeral_range()))
         self._blocks.rotate(random.SystemRandom().randrange(len(self._blocks)))
 
     @contextlib.contextmanager
@@ -33,7 +33,7 @@ class Ports:
             try:
                 # The ports for mapping are checked when they are handed out.
                 backend = block.backend if self._has_devices else ()
-                if all(map(ports.is_free, (*backend, block.master, *block.spare, *block.endpoints[:ranks]))):
+                if all(map(usage.is_free, (*backend, block.master, *block.spare, *block.endpoints[:ranks]))):
                     yield block
                     return
             finally:

@@ -23,9 +23,9 @@ def map_socket_ports(module: ModuleType) -> None:
     def mapped(sock: Any, address: Any, is_server: bool = False) -> Any:
         with contextlib.suppress(Exception):  # the real call says what is wrong with an address
             if is_watched(sock) and 0 < address[1] < 65536 and address[0] in _THIS_HOST:
-                from ci_lib.ports import table as port_table
+                from ci_lib.ports import table
 
-                port = port_table.for_socket(address[1], is_server)
+                port = table.for_socket(address[1], is_server)
                 asked_for[port] = address[1]
                 return (address[0], port, *address[2:])
         return address
@@ -38,9 +38,9 @@ def map_socket_ports(module: ModuleType) -> None:
     def bind(self: Any, address: Any) -> None:
         bare.bind(self, mapped(self, address, is_server=True))
         if is_watched(self) and address[1] == 0:
-            from ci_lib.ports import table as port_table
+            from ci_lib.ports import table
 
-            port_table.note_chosen(bare.getsockname(self)[1])
+            table.note_chosen(bare.getsockname(self)[1])
 
     module.socket.bind = bind
     module.socket.connect = lambda self, address: bare.connect(self, mapped(self, address))

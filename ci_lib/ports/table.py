@@ -12,7 +12,7 @@ import os
 import sys
 from collections.abc import Iterable
 
-from ci_lib.linux import clock, gang_env, processes
+from ci_lib.linux import clock, gang_env, locks, processes
 from ci_lib.model.hardware.ports import PortBlock
 from ci_lib.model.ipc.gang_files import (
     KEEPER_VARIABLE,
@@ -21,8 +21,7 @@ from ci_lib.model.ipc.gang_files import (
     shared_ports_file,
     waits_for_ports_file,
 )
-from ci_lib.ports import claims as port_claims
-from ci_lib.ports import usage as ports
+from ci_lib.ports import usage
 
 _UNUSED_SECONDS, _PAUSE_SECONDS = 3.0, 0.05
 _usable: set[tuple[str, int]] = set()  # by gang: ports that no other gang has claimed
@@ -51,7 +50,7 @@ def for_socket(port: int, is_server: bool) -> int:
     if str(port) in _lines(shared_ports_file(gang)):
         return _move(port)
     for slot, moved in _moves(_lines(_table())).items():
-        if moved == port and not ports.is_free(slot):
+        if moved == port and not usage.is_free(slot):
             return slot
     if (gang, port) in _usable or os.path.exists(literal_ports_file(gang)):
         return port
@@ -59,10 +58,10 @@ def for_socket(port: int, is_server: bool) -> int:
         if is_server:
             _wait_for_turn(port, gang)
         # A client that comes before its server must not reach another gang's. Nothing listens on a moved port.
-        return port if port_claims.owner(port) in ("", gang) or _is_held_in_gang(port) else _move(port)
-    if port_claims.owner(port) in ("", gang):
-        is_a_service = not is_server and not ports.is_free(port) and not _is_held_in_gang(port)
-        if is_a_service or port_claims.claim(port, gang):
+        return port if locks.owner(_claim_name(port)) in ("", gang) or _is_held_in_gang(port) else _move(port)
+    if locks.owner(_claim_name(port)) in ("", gang):
+        is_a_service = not is_server and not usage.is_free(port) and not _is_held_in_gang(port)
+        if is_a_service or locks.claim(_claim_name(port), gang):
             _usable.add((gang, port))
             return port
     gang_env.append(shared_ports_file(gang), f"{port}\n".encode())
@@ -72,15 +71,19 @@ def for_socket(port: int, is_server: bool) -> int:
 def _wait_for_turn(port: int, gang: str) -> None:
     """Until the port's gang has ended, or has left it unused for a while."""
     last_owner, used_at = "", 0.0
-    while not port_claims.claim(port, gang):
-        owner = port_claims.owner(port)
+    while not locks.claim(_claim_name(port), gang):
+        owner = locks.owner(_claim_name(port))
         if not last_owner:
             print(f"ci-lib: waiting for port {port}, which another test is using", file=sys.stderr)
-        if owner != last_owner or not ports.is_free(port):
+        if owner != last_owner or not usage.is_free(port):
             last_owner, used_at = owner, clock.monotonic()
         elif clock.monotonic() - used_at > _UNUSED_SECONDS:
-            port_claims.claim(port, gang, instead_of=owner)
+            locks.claim(_claim_name(port), gang, instead_of=owner)
         clock.sleep(_PAUSE_SECONDS)
+
+
+def _claim_name(port: int) -> str:
+    return f"port-{port}-of-{os.stat('/proc/self/ns/net').st_ino}"
 
 
 def _is_own(port: int) -> bool:
@@ -120,7 +123,7 @@ def _move(port: int) -> int:
         file.seek(0)
         slots = _moves([*(f"{slot} 0" for slot in _block().mapped), *file])
         moved = next((slot for slot, taken_for in slots.items() if taken_for == port), None)
-        moved = moved or next(filter(ports.is_free, slots), port)
+        moved = moved or next(filter(usage.is_free, slots), port)
         if moved != port and list(slots.items())[-1] != (moved, port):  # the newest is reused last
             file.write(f"{moved} {port}\n")
         return moved
@@ -128,7 +131,7 @@ def _move(port: int) -> int:
 
 def _is_held_in_gang(port: int) -> bool:
     """A port that the test has bound by other means is one that it means literally."""
-    if ports.is_free(port):
+    if usage.is_free(port):
         return False
     tree = processes.descendants(int(gang_env.variables[KEEPER_VARIABLE]))
-    return ports.is_held_by(port, (process.pid for process in tree))
+    return usage.is_held_by(port, (process.pid for process in tree))

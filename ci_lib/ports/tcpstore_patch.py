@@ -15,8 +15,7 @@ from ci_lib.linux import gang_env
 from ci_lib.linux.clock import monotonic, sleep
 from ci_lib.linux.resolver import without_name_servers
 from ci_lib.model.ipc.gang_files import PORTS_VARIABLE
-from ci_lib.ports import table as port_table
-from ci_lib.ports import usage as ports
+from ci_lib.ports import table, usage
 
 _SERVER_WAIT_SECONDS = 1.0
 _LOOPBACK = ("127.0.0.1", "localhost")
@@ -40,7 +39,7 @@ def map_store_ports(module: ModuleType) -> None:
         elif isinstance(port, int) and port and PORTS_VARIABLE in gang_env.variables:
             is_server = bool(given.get("is_master"))
             if is_server or _is_this_host(str(given.get("host_name"))):
-                moved = port_table.for_store(port)
+                moved = table.for_store(port)
                 asked_for[moved] = port
                 if "port" in kwargs:
                     kwargs["port"] = moved
@@ -75,5 +74,5 @@ def _is_this_host(host: str) -> bool:
 def _await_server(port: int) -> None:
     """A client that comes too early would sleep for half a second before it tried again."""
     deadline = monotonic() + _SERVER_WAIT_SECONDS
-    while ports.is_free(port) and monotonic() < deadline:
+    while usage.is_free(port) and monotonic() < deadline:
         sleep(0.002)
