@@ -1,25 +1,28 @@
-"""Finds out whether a child's harness has caught a skip, and has then simply returned."""
+"""Finds out whether a child's harness has caught a skip, and has then let the child end as if it had passed.
+
+A skip that the project's code catches stands until the child runs an assertion. So a harness may report and tidy
+up in any way, and a child that goes on with its test passes. In doubt the test is a skip, which hides no failure.
+"""
 
 from __future__ import annotations
 
 import functools
-import linecache
 import sys
 import traceback
-from itertools import dropwhile, takewhile
-from types import FrameType, ModuleType
+from _thread import get_ident
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 from ci_lib.imports import kinds
 
-_is_listening = False
-_last: list[tuple[BaseException, list[tuple[FrameType, int]]]] = []  # with the stack that made it
+_thread = 0  # that runs the child's target
+_skip: BaseException | None = None  # the last one, if no assertion has run since
 
 
 def listen() -> None:
-    global _is_listening
-    _is_listening = True
-    _last.clear()
+    global _thread
+    _thread = get_ident()
+    _forget_skip()
 
 
 def watch_skips(module: ModuleType) -> None:
@@ -29,27 +32,62 @@ def watch_skips(module: ModuleType) -> None:
     @functools.wraps(init)
     def watched_init(self: BaseException, *args: Any, **kwargs: Any) -> None:
         init(self, *args, **kwargs)
-        if _is_listening:
-            _last[:] = [(self, list(traceback.walk_stack(sys._getframe(1))))]
+        if get_ident() == _thread:
+            _await_assertion(self, sys._getframe(1))
 
     skip.__init__ = watched_init
 
 
-def that_ended_the_run() -> BaseException | None:
-    """The last skip, if it was caught and nothing of a test has followed."""
-    if not _last or (caught := _last[0][0].__traceback__) is None:
-        return None
-    import ast
+def standing_skip() -> BaseException | None:
+    caught = _skip.__traceback__ if _skip else None
+    return _skip if caught and _is_users(caught.tb_frame) else None
 
-    from ci_lib.children.rules import skips
 
-    skip, stack = _last[0]
-    outer = dropwhile(lambda place: place[0] is not caught.tb_frame, stack)
-    inside = takewhile(lambda place: place[0].f_code.co_name != "_watched_run", outer)
-    files = ((frame.f_code.co_filename, line) for frame, line in inside)
-    places = [(file, line) for at, (file, line) in enumerate(files) if not at or kinds.is_users(file)]
-    try:
-        trees = [(ast.parse("".join(linecache.getlines(file))), line) for file, line in places]
-    except SyntaxError:
-        return None
-    return skip if trees and skips.ends_the_process(trees) else None
+def _await_assertion(skip: BaseException, raiser: FrameType) -> None:
+    global _skip
+    _skip = skip
+    if sys.gettrace() in (None, _on_call):  # a debugger or a measure of coverage keeps its place
+        for frame, _ in traceback.walk_stack(raiser):
+            if _is_users(frame):
+                frame.f_trace = _on_line
+        sys.settrace(_on_call)
+
+
+def _forget_skip() -> None:
+    global _skip
+    _skip = None
+    if sys.gettrace() is _on_call:
+        sys.settrace(None)
+
+
+def _on_call(frame: FrameType, _event: str, _argument: object) -> Any:
+    """unittest, mock, numpy and torch all name their assertions alike."""
+    if frame.f_code.co_name.startswith("assert") and frame.f_back and _is_users(frame.f_back):
+        _forget_skip()
+    return _on_line if _is_users(frame) else None
+
+
+def _on_line(frame: FrameType, event: str, _argument: object) -> Any:
+    if event == "line" and frame.f_lineno in _assertion_lines(frame.f_code):
+        _forget_skip()
+    return _on_line
+
+
+@functools.cache
+def _assertion_lines(code: CodeType) -> set[int]:
+    """Return the lines that can raise an AssertionError, whether or not pytest has rewritten them."""
+    import dis
+
+    starts, line = dict(dis.findlinestarts(code)), 0
+    naming, raising = set(), set()
+    for instruction in dis.get_instructions(code):
+        line = starts.get(instruction.offset) or line
+        if instruction.opname == "LOAD_ASSERTION_ERROR" or "AssertionError" in instruction.argrepr:
+            naming.add(line)
+        elif instruction.opname == "RAISE_VARARGS":
+            raising.add(line)
+    return naming & raising
+
+
+def _is_users(frame: FrameType) -> bool:
+    return kinds.is_users(frame.f_code.co_filename)

@@ -280,7 +280,7 @@ def _write_end(code: int, error: BaseException | None) -> None:
     harness = sys.modules.get("torch.testing._internal.common_distributed")
     reasons = {skip.exit_code: skip.message for skip in getattr(harness, "TEST_SKIPS", {}).values()}
     if not code:
-        if skip := error if ledger.is_skip(error) else caught_skips.that_ended_the_run():
+        if skip := error if ledger.is_skip(error) else caught_skips.standing_skip():
             ledger.write(ledger.ended_by(skip, 0))
     elif error is not None:
         ledger.write(ledger.ended_by(error, code))
