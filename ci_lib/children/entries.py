@@ -39,6 +39,7 @@ class Ended:
     detail: str = ""
     skipped: bool = False
     first_error: str = ""
+    is_failed_wait: bool = False  # a wait for its peers raised the exception
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class Survived:
     detail: str
     thread: str = ""  # its name; empty for an example
     is_rank: bool = False
+    is_failed_wait: bool = False
 
 
 @dataclass(frozen=True)

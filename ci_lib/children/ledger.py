@@ -15,6 +15,7 @@ from ci_lib.model.ipc.gang_files import ledger_file
 from ci_lib.model.text import clip, headline
 
 _SKIPS = ("SkipTest", "Skipped")
+_FAILED_WAIT = "_ci_lib_failed_wait"
 _shared_fixtures = 0  # how many are being set up
 
 
@@ -54,16 +55,26 @@ def report_survived(error: BaseException, thread: str) -> None:
     is_rank = getattr(sys.modules.get("torch.distributed"), "is_initialized", bool)()
     if thread or (is_rank and not is_skip(error)):
         end = ended_by(error)
-        write(Survived(end.pid, end.at, end.message, end.detail, thread, bool(is_rank)))
+        write(Survived(end.pid, end.at, end.message, end.detail, thread, bool(is_rank), end.is_failed_wait))
+
+
+def mark_failed_wait(error: BaseException) -> None:
+    vars(error)[_FAILED_WAIT] = True
+
+
+def is_failed_wait(error: BaseException) -> bool:
+    """Say whether the exception came from a recorded wait for a collective, or from a store's timeout."""
+    store_error = getattr(sys.modules.get("torch.distributed"), "DistStoreError", None)
+    return _FAILED_WAIT in vars(error) or type(error) is store_error
 
 
 def first_error(error: BaseException) -> str:
-    """The exception that a group or a chain of them began with. Empty for a lone one."""
+    """Describe the exception that a group or a chain began with, if that can be the cause of the rest."""
     line = [error]
     while (earlier := _before(line[-1])) is not None and all(earlier is not seen for seen in line):
         line.append(earlier)
     first = line[-1]
-    return "" if first is error or is_skip(first) else described(first)
+    return "" if first is error or is_skip(first) or is_failed_wait(first) else described(first)
 
 
 def described(error: BaseException) -> str:
@@ -90,4 +101,13 @@ def ended_by(error: BaseException, code: int = 1) -> Ended:
     ):
         frames = frames.tb_next
     detail = clip("".join(traceback.format_exception(type(error), error, frames)), 16_000)
-    return Ended(getpid(), code, monotonic(), message, detail, is_skip(error), first_error(error))
+    return Ended(
+        getpid(),
+        code,
+        monotonic(),
+        message,
+        detail,
+        is_skip(error),
+        first_error(error),
+        is_failed_wait(error),
+    )

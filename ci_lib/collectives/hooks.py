@@ -19,6 +19,7 @@ from ci_lib.imports import kinds
 __tracebackhide__ = True
 _ABSENT = 99  # the place of an argument that an operator does not have
 _GROUP_MAKER = "_new_process_group_helper"
+_WAITS = (CallRecorder.enter_work_wait, CallRecorder.enter_future_wait, CallRecorder.enter_tensor_wait)
 
 
 class Hooks:
@@ -120,7 +121,7 @@ class Hooks:
             try:
                 result = original(first, *args, **kwargs)
             except BaseException as error:
-                active.raised(error)
+                active.raised(error, is_wait=enter in _WAITS)
                 raise
             active.returned(calls, result)
             return result

@@ -164,9 +164,13 @@ class CallRecorder:
         elif isinstance(result, self._torch._C.Future):
             self._by_future[result] = calls
 
-    def raised(self, error: BaseException) -> None:
+    def raised(self, error: BaseException, is_wait: bool) -> None:
         text = str(error).strip().partition("\n")[0][:200] or type(error).__name__
         self._log.write((records.RAISED, monotonic(), self._thread(), text))
+        if is_wait and isinstance(error, RuntimeError):  # and not what a signal's handler has raised
+            from ci_lib.children import ledger  # it is slow to import, and most ranks never need it
+
+            ledger.mark_failed_wait(error)
 
     def leave(self) -> None:
         self._sampler.stop()

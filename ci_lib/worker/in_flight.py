@@ -51,6 +51,7 @@ def _kept(thread: int) -> BaseException | None:
     for frame, _ in traceback.walk_stack(sys._current_frames()[thread]):
         if kinds.is_users(frame.f_code.co_filename) and frame.f_code.co_name != "<module>":
             for value in list(frame.f_locals.values()):
-                if issubclass(type(value), Exception) and value.__traceback__ and not ledger.is_skip(value):
-                    return value  # type: ignore[no-any-return]
+                if issubclass(type(value), Exception) and value.__traceback__:
+                    if not ledger.is_skip(value) and not ledger.is_failed_wait(value):
+                        return value  # type: ignore[no-any-return]
     return None

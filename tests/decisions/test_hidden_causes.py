@@ -14,8 +14,8 @@ def rank(number, fate=Fate.FAILED, message="", at=5.0, **fields):
     return RankResult(number, fate, message, at=at, **fields)
 
 
-def survived(number, message, at=1.0, thread=""):
-    return Survived(number, at, message, "", thread, is_rank=True)
+def survived(number, message, at=1.0, thread="", **fields):
+    return Survived(number, at, message, "", thread, is_rank=True, **fields)
 
 
 PASSED = [rank(0, Fate.PASSED), rank(1, Fate.PASSED)]
@@ -26,12 +26,26 @@ CASES = {
     "a thread that nobody misses": (PASSED, [THREAD], ""),
     "a thread whose peer is cut off": (CUT_OFF, [THREAD], LED_BY_THREAD),
     "a thread whose peer gives up": (
-        [rank(0, message="RuntimeError: Timed out waiting 50ms for recv"), PASSED[1]],
+        [rank(0, message="RuntimeError: in any words", is_waiting=True), PASSED[1]],
         [THREAD],
         LED_BY_THREAD,
     ),
-    "a thread that strands a thread": (PASSED, [THREAD, survived(0, LOST, 2, "t")], LED_BY_THREAD),
-    "a thread's own socket": (PASSED, [THREAD, survived(0, "BrokenPipeError: Broken pipe", 2, "t")], ""),
+    "a failure that only reads like a wait": (
+        [rank(0, message="RuntimeError: Timed out waiting 50ms for recv"), PASSED[1]],
+        [THREAD],
+        "rank 0: RuntimeError",
+    ),
+    "a thread that strands a thread": (
+        PASSED,
+        [THREAD, survived(0, "RuntimeError: in any words", 2, "t", is_failed_wait=True)],
+        LED_BY_THREAD,
+    ),
+    "a wait that failed before the thread died": (
+        PASSED,
+        [THREAD, survived(0, LOST, 0.5, "t", is_failed_wait=True)],
+        "",
+    ),
+    "a thread's own socket": (PASSED, [THREAD, survived(0, "OSError: Connection reset by peer", 2, "t")], ""),
     "a thread before a hang": ([rank(0, Fate.TIMED_OUT, "hung"), PASSED[1]], [THREAD], LED_BY_THREAD),
     "a thread after the failure that hung": (
         [rank(0, Fate.TIMED_OUT, "KeyError; then hung", at=0.5), PASSED[1]],

@@ -64,6 +64,20 @@ def test_a_thread_that_nobody_misses(world):
     assert total(1) == 2
 
 
+def loses_its_server():
+    raise RuntimeError("Connection closed by peer: Timed out waiting 5 ms")
+
+
+@two_ranks
+def test_a_thread_that_only_sounds_stranded(world):
+    """passed"""
+    if world.rank == 1:
+        in_a_thread(upload, 1)
+    dist.barrier()
+    if world.rank == 0:
+        in_a_thread(loses_its_server)
+
+
 @two_ranks
 def test_a_thread_does_not_displace_a_failure(world):
     """failure | rank 0: KeyError | rank 0's thread 'uploader'"""

@@ -148,6 +148,7 @@ class Child:
             child=name,
             at=ended.at,
             signal=max(0, -ended.code),
+            is_waiting=ended.is_failed_wait,
             first_error=ended.first_error,
         )
 

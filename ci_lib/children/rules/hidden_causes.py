@@ -6,7 +6,6 @@ and then meet a second one. What the test reports is then only that ranks waited
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -17,7 +16,6 @@ from ci_lib.model.results.records import FailureKind, Fate, Outcome, RankResult,
 from ci_lib.model.text import headline
 
 _MOST_SHOWN = 8
-_GAVE_UP_WAITING = re.compile(r"Timed out waiting \d+ ?ms|DistStoreError")  # gloo, and a store
 _OWN_FAULTS = (FailureKind.RAISED, FailureKind.DIED, FailureKind.STRICT_XFAIL, FailureKind.NO_RESULT)
 
 
@@ -30,7 +28,8 @@ class Hidden:
     def result(self) -> RankResult:
         entry, process = self.entry, self.process
         name = f"{process.who}'s thread {entry.thread!r}" if entry.thread else process.child
-        return RankResult(process.rank, Fate.FAILED, entry.message, entry.detail, child=name, at=entry.at)
+        result = RankResult(process.rank, Fate.FAILED, entry.message, entry.detail, child=name, at=entry.at)
+        return replace(result, is_waiting=entry.is_failed_wait)
 
 
 def revised(verdict: Verdict, hidden: Sequence[Hidden]) -> Verdict:
@@ -59,16 +58,23 @@ def _is_symptom(verdict: Verdict) -> bool:
 
 
 def _is_own(result: RankResult) -> bool:
-    return not lost_its_peer(result) and not _GAVE_UP_WAITING.search(result.raised)
+    """Say whether the failure is the process's own, and not the end of a wait for another."""
+    has_given_up = result.is_waiting and result.fate not in (Fate.STOPPED, Fate.TIMED_OUT)
+    return not has_given_up and not lost_its_peer(result)
 
 
 def _first_errors(verdict: Verdict) -> Iterator[RankResult]:
-    """Of the ranks that were then cut off or left waiting. One that all ranks keep puts none out of step."""
+    """Yield the earlier exceptions of ranks that were then cut off or left waiting.
+
+    An exception that all ranks have kept puts none of them out of step.
+    """
     is_uneven = not all(result.first_error for result in verdict.ranks)
     for result in verdict.ranks:
-        last, text = replace(result, fate=Fate.FAILED), result.first_error
-        first = replace(last, message=headline(text), detail=text, output="", log="")
-        if text and _is_own(first) and (not _is_own(last) or (result.is_waiting and is_uneven)):
+        text = result.first_error
+        first = replace(result, fate=Fate.FAILED, message=headline(text), detail=text)
+        first = replace(first, output="", log="", is_waiting=False)
+        is_cut_off = result.fate is Fate.LOST_PEER or not _is_own(result)
+        if text and _is_own(first) and (is_cut_off or (result.is_waiting and is_uneven)):
             yield first
 
 
@@ -83,21 +89,17 @@ def _replayed(hidden: Sequence[Hidden]) -> Iterator[RankResult]:
 
 
 def _with_stranded_threads(verdict: Verdict, hidden: Sequence[Hidden]) -> Verdict:
-    """Ranks whose threads make the collectives all pass, even when one thread's death cuts off the others."""
-    threads = [found for found in hidden if found.entry.thread]
-    dead = next((found for found in threads if _is_own(found.result)), None)
+    """Fail a pass if one rank's thread has died, and a peer's thread has then died waiting for a collective.
+
+    Ranks whose threads make the collectives would otherwise all pass. Only recorded facts count here.
+    """
+    threads = [found for found in hidden if found.entry.thread and found.entry.is_rank]
+    dead = next((found for found in threads if not found.entry.is_failed_wait), None)
     if dead is None or dead.process.xfail is not None:
         return verdict
     stranded = [
-        found.result
+        replace(found.result, fate=Fate.LOST_PEER)
         for found in threads
-        if found.entry.pid != dead.entry.pid
-        and found.entry.is_rank
-        and found.entry.at > dead.entry.at
-        and not _is_own(found.result)
-        and not found.result.message.startswith(("ConnectionResetError", "BrokenPipeError"))
+        if found.entry.is_failed_wait and found.entry.pid != dead.entry.pid and found.entry.at > dead.entry.at
     ]
-    if not stranded or not dead.entry.is_rank:
-        return verdict
-    victims = (replace(result, fate=Fate.LOST_PEER) for result in stranded)
-    return verdicts.failure(verdict.test, Outcome.FAILED, (dead.result, *victims))
+    return verdicts.failure(verdict.test, Outcome.FAILED, (dead.result, *stranded)) if stranded else verdict

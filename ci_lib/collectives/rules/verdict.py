@@ -45,7 +45,7 @@ def revised(verdict: Verdict, evidence: Evidence) -> Verdict:
         if finding.kind is not FailureKind.MISMATCH or not _follows_from_a_failure(finding, results):
             return _verdict(verdict, finding, results, evidence)
     if verdict.kind is FailureKind.TIMED_OUT and any(
-        result.child and result.is_waiting for result in results
+        result.child and result.is_waiting and result.fate not in _OWN_FAULTS for result in results
     ):
         # They wait where nothing is recorded, as in `init_process_group`.
         late = (result for result in results if result.child.startswith("rank") and not result.is_waiting)

@@ -78,7 +78,10 @@ def _from_exception(error: BaseException, rank: int | None, when: str) -> RankRe
         first = ledger.first_error(error)
     fate, phase = Fate.FAILED if when == "call" else Fate.ERROR, _PHASES.get(when, Phase.TEST)
     detail = clip("".join(lines), _DETAIL_LIMIT)
-    return RankResult(rank, fate, message, detail, at=at, phase=phase, first_error=first)
+    is_waiting = ledger.is_failed_wait(error)
+    return RankResult(
+        rank, fate, message, detail, at=at, phase=phase, is_waiting=is_waiting, first_error=first
+    )
 
 
 def _reruns_of(item: pytest.Item) -> int:
@@ -116,7 +119,7 @@ class Recorder:
         self._result: RankResult | None = None
         self._ran = False
         self._at = 0.0
-        self._first_error = ""  # of the exception that is being reported
+        self._raised: RankResult | None = None  # the exception that is being reported
         self._warnings: dict[str, None] = {}
         self.stop = ""  # why pytest would run no further test
 
@@ -177,10 +180,9 @@ class Recorder:
         self._at = monotonic()  # formatting a traceback takes long enough to change who was first
         earlier, error = self._unlogged, call.excinfo.value if call.excinfo else None
         has_raised = error is not None and not isinstance(error, _NO_FAILURES) and not earlier
-        self._first_error = ""
+        self._raised = None
         if error is not None and has_raised:
-            self._unlogged = _from_exception(error, self._rank, call.when)
-            self._first_error = self._unlogged.first_error
+            self._unlogged = self._raised = _from_exception(error, self._rank, call.when)
             reruns = _reruns_of(item) if self._has_gang and _reruns_any_error(item) else 0
             self._tell(Raising(self._unlogged, bool(item.get_closest_marker("xfail")), reruns))
         outcome = yield
@@ -203,8 +205,8 @@ class Recorder:
             return
         self._ran = self._ran or report.when == "call"
         result = from_report(report, self._rank, self._at or monotonic())
-        if result.fate in _BAD:
-            result = replace(result, first_error=self._first_error)
+        if result.fate in _BAD and self._raised:
+            result = replace(result, is_waiting=self._raised.is_waiting, first_error=self._raised.first_error)
         self._result = combine(self._result, result)
         if self._unlogged and self._unlogged.phase is _PHASES.get(report.when, Phase.TEST):
             self._unlogged = None
