@@ -8,7 +8,7 @@ from ci_lib.model.results.records import Verdict
 
 PASSES = "passes.sqlite"
 AUDIT_CASE = "(selection)"
-RULE = 2  # of what a pass depends on. A pass that was recorded by another rule does not hold.
+RULE = 3  # of what a pass depends on. A pass that was recorded by another rule does not hold.
 MOST_PER_BATCH = 3  # so that a change can be undone, or another branch tried
 
 

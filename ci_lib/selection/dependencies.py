@@ -82,6 +82,8 @@ class _Table:
         elif kind in (log.VARIABLE, _PATTERN, log.COLLECTED):
             key = f"{rules.COLLECTION if kind == log.COLLECTED else kind} {subject}"
             self.inputs[key] = self._present.state(key)
+        elif kind == log.PROGRAM and not self._present.rules_out_program(subject):
+            self.doubts.add(f"it starts {subject}, which is not Python")
         elif kind == log.DOUBT:
             self.doubts.add(subject)
 

@@ -15,6 +15,7 @@ from binascii import crc32
 FORKED = "forked"  # the parent's log; the detail is the size that it had
 BEGAN = "began"  # the pid of a Python program that is traced
 STARTED = "started"  # a Python program that must be traced; the detail is its pid
+PROGRAM = "program"  # the name of a program that is not Python, and so cannot be traced
 HELPER = "helper"  # it runs no test until a later BEGAN, so it may be killed
 COMPLETE = "complete"  # the log lists every function that has run
 DOUBT = "doubt"  # something that cannot be followed, in words

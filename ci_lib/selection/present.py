@@ -18,7 +18,7 @@ from ci_lib.model.garbage import collector_paused
 from ci_lib.selection import log, rules
 from ci_lib.selection.outline import Outline
 
-NO_INPUT = "!$"  # in a suite's `inputs`, it names variables that a walk over the environment passes over
+NO_INPUT = "!"  # in a suite's `inputs`, it comes before a program or a $VARIABLE that does not count
 _MOST_HASHED = 256 << 20  # bytes. A larger file, such as a model, counts by its size and its time.
 _ROUNDS = 20_000
 
@@ -44,11 +44,15 @@ def _hash(path: str, *_version: int) -> str:
     return hashlib.sha256(Path(path).read_bytes()).hexdigest()[:16]
 
 
+def _matches_any(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+
+
 class Present:
     def __init__(self, root: str, env: Mapping[str, str], job_began: int, inputs: Iterable[str] = ()) -> None:
         self.root, self._env, self._job_began = os.path.realpath(root), env, job_began
         self._roots = dict.fromkeys((self.root, os.path.abspath(root)))
-        self._passed_over = [entry.strip("!${}") for entry in inputs if entry.startswith(NO_INPUT)]
+        self._ruled_out = [entry[1:] for entry in inputs if entry.startswith(NO_INPUT)]
         self.collection: str | None = None  # a digest of the files that it has imported
         self._variables = functools.cache(self._digest_of_variables)
         self._outlines = functools.cache(self._outline_of)
@@ -56,6 +60,9 @@ class Present:
 
     def is_in_project(self, path: str) -> bool:
         return f"{path}/".startswith(f"{self.root.rstrip('/')}/")
+
+    def rules_out_program(self, name: str) -> bool:
+        return _matches_any(name, self._ruled_out)
 
     def names_of(self, path: str) -> list[str]:
         """A path that is near the project may move with the checkout or stay behind, so it has both names."""
@@ -111,8 +118,9 @@ class Present:
     def _digest_of_variables(self, pattern: str) -> str:
         """The digest is slow, since a value may be a secret that is short enough to guess."""
         names = sorted(fnmatch.filter(self._env, pattern) if "*" in pattern else self._env.keys() & {pattern})
-        for other in self._passed_over if pattern == log.EVERY_VARIABLE else ():
-            names = [name for name in names if not fnmatch.fnmatchcase(name, other)]
+        if pattern == log.EVERY_VARIABLE:
+            others = [entry.strip("${}") for entry in self._ruled_out if entry.startswith("$")]
+            names = [name for name in names if not _matches_any(name, others)]
         values = repr([(name, self.without_root(self._env[name])) for name in names])
         secret, salt = (text.encode(errors="backslashreplace") for text in (values, pattern))
         return hashlib.pbkdf2_hmac("sha256", secret, salt, _ROUNDS).hex()[:10] if names else log.ABSENT

@@ -261,6 +261,33 @@ def test_no_name_or_place_hides_an_input(project):
         }
 
 
+def test_every_program_is_a_doubt_unless_the_suite_rules_it_out(project):
+    project.write("tests/test_a.py", "import platform\ndef test_probe(): platform.processor()")
+    project.write("tests/test_b.py", "import subprocess\ndef test_other(): subprocess.call('true')")
+    project.write("tests/test_c.py", "import subprocess\ndef test_named(): subprocess.call('nproc')")
+    flags = ["--input", "!true"]
+    assert run(project, *flags).code == 0
+    assert reasons(project, *flags) == {
+        "probe": "it starts uname, which is not Python",
+        "named": "it starts nproc, which is not Python",
+    }
+
+
+def test_source_that_a_test_quotes_or_reads_through_a_library_counts_whole(project):
+    tests = {
+        "traceback": "import quoted, traceback; assert 'old' in quoted.call(traceback.format_stack)[-1]",
+        "data": "import pkgutil; assert b'old' in pkgutil.get_data('quoted', 'quoted.py')",
+        "local": "import py; assert 'old' in py.path.local('quoted.py').read()",
+        "import": "import quoted; quoted.call(int)",
+    }
+    project.write("quoted.py", "def call(function): return function()  # old")
+    for name, body in tests.items():
+        project.write(f"tests/test_{name}.py", f"def test_{name}(): {body}")
+    assert run(project).code == 0
+    edit(project, "quoted.py", "old", "new")
+    assert reasons(project) == dict.fromkeys(tests.keys() - {"import"}, "quoted.py has changed")
+
+
 def test_a_walk_over_the_environment_reads_all_but_what_the_suite_rules_out(project):
     project.write("tests/test_a.py", "import os\ndef test_walk(): dict(os.environ)")
     project.write("tests/test_b.py", "import os\ndef test_named(): os.getenv('JOB_NAME')")

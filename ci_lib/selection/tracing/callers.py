@@ -1,78 +1,57 @@
-"""Says on whose behalf a process looks at a file or at its variables, or starts a program.
+"""Says on whose behalf a process looks at a file or at its variables.
 
-It is the test's, unless the nearest caller outside the standard library is ci-lib or one of the modules below.
+Every access is an input of the test, unless another part of the record stands for it:
+
+- An import's reads and searches are recorded as the file's outline and as the names that were sought.
+- What pytest's collection looks at is recorded as the tests that it has found.
+- ci-lib's own work, and pytest's cache, change no result.
 """
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterator
+from importlib.machinery import FileFinder
 from types import FrameType
 
 from ci_lib.selection import log
 from ci_lib.selection.tracing import writer
 
-TEST = "test"
-NOBODY = "nobody"  # ci-lib's own work, pytest's cache, or a line that is quoted in a message
-IMPORTER = "importer"
-METADATA = "metadata"  # a search for installed distributions
-PYTEST = "pytest"
+TEST, IMPORTER, PYTEST, NOBODY = "test", "importer", "pytest", "nobody"
+METADATA = "metadata"  # the import system's search for installed distributions
 
-_MODULES = {
-    **dict.fromkeys(("multiprocessing.process", "runpy", "threading", "__main__"), TEST),
-    **dict.fromkeys(("traceback", "warnings", "_py_warnings", "_pytest.cacheprovider"), NOBODY),
-    **dict.fromkeys(("_pytest._code.code", "_pytest._code.source"), NOBODY),
-    **dict.fromkeys(("importlib._bootstrap_external", "_frozen_importlib_external"), IMPORTER),
-    "_pytest.assertion.rewrite": IMPORTER,
-    "importlib.metadata": METADATA,
-}
-_PACKAGES = {
-    **dict.fromkeys(("_pytest", "pluggy", "iniconfig"), PYTEST),
-    **dict.fromkeys(("importlib_metadata", "pkg_resources"), METADATA),
-}
-# These start programs only to describe the machine, or to compile what torch has generated.
-_PROBERS = ("platform", "ctypes.util", "uuid", "torch._inductor", "triton", "cpuinfo")
 _ENVIRON = type(os.environ)
 _HAS_STAR_ARGS = 4  # CO_VARARGS
+_FINDERS_GLOBALS = FileFinder.find_spec.__globals__
+_LOADER_PROTOCOL = ("get_code", "exec_module")
 
 
-def of_file_access(frame: FrameType | None) -> str:
-    """A function of ours that takes `*args` is a wrapper, which passes its caller's access on."""
-    for caller in _stack(frame):
-        module = module_of(caller)
-        if _is_within(module, "_pytest._py"):  # the class of paths that `tmpdir` gives to tests
-            continue
-        if role := _MODULES.get(module) or _PACKAGES.get(module.partition(".")[0]):
-            return role
+def of_file_access(frame: FrameType | None, kind: str, path: str) -> str:
+    if frame and kind == log.LISTED and frame.f_globals is _FINDERS_GLOBALS:
+        return IMPORTER
+    if frame and kind == log.LISTED and module_of(frame) == "importlib.metadata":
+        return METADATA
+    if kind == log.READ and path.endswith(".py") and _is_loading(frame):
+        return IMPORTER
+    for caller in _callers(frame):
         if is_ours(caller):
-            if not caller.f_code.co_flags & _HAS_STAR_ARGS:
+            if (
+                not caller.f_code.co_flags & _HAS_STAR_ARGS
+            ):  # or else it is a wrapper, which passes the call on
                 return NOBODY
-        elif not is_standard(caller):
-            break
+        elif module_of(caller) == "_pytest.cacheprovider":
+            return NOBODY
+        else:
+            return PYTEST if is_pytest(caller) and not _has_projects_code(caller) else TEST
     return TEST
 
 
 def is_our_walk(frame: FrameType | None) -> bool:
     """Other methods of the environment pass their caller's walk on."""
-    for caller in _stack(frame):
-        if module_of(caller) == "multiprocessing.process" or not (is_ours(caller) or is_standard(caller)):
-            break
-        if is_ours(caller) and type(caller.f_locals.get("self")) is not _ENVIRON:
-            return True
+    for caller in _callers(frame):
+        if not is_ours(caller) or type(caller.f_locals.get("self")) is not _ENVIRON:
+            return is_ours(caller)
     return False
-
-
-def is_probing(frame: FrameType | None) -> bool:
-    for caller in _stack(frame):
-        if _is_projects(caller):
-            break
-        if any(_is_within(module_of(caller), prober) for prober in _PROBERS):
-            return True
-    return False
-
-
-def is_called_by_project(frame: FrameType | None) -> bool:
-    return any(map(_is_projects, _stack(frame)))
 
 
 def module_of(frame: FrameType) -> str:
@@ -81,8 +60,12 @@ def module_of(frame: FrameType) -> str:
 
 def is_ours(frame: FrameType) -> bool:
     """The kit works for the test."""
-    module = module_of(frame)
-    return _is_within(module, "ci_lib") and not _is_within(module, "ci_lib.kit")
+    package, _, rest = module_of(frame).partition(".")
+    return package == "ci_lib" and rest.partition(".")[0] != "kit"
+
+
+def is_pytest(frame: FrameType) -> bool:
+    return module_of(frame).partition(".")[0] in ("_pytest", "pluggy")
 
 
 def is_standard(frame: FrameType) -> bool:
@@ -91,13 +74,32 @@ def is_standard(frame: FrameType) -> bool:
     return is_below or file.startswith("<frozen ")
 
 
+def _callers(frame: FrameType | None) -> Iterator[FrameType]:
+    """Yield the frames outside the standard library, up to the start of the program or of the child's target."""
+    for caller in _stack(frame):
+        if not is_standard(caller):
+            yield caller
+        elif module_of(caller) in ("__main__", "multiprocessing.process"):
+            return
+
+
+def _is_loading(frame: FrameType | None) -> bool:
+    """Say whether a loader is at work, and has not yet started the code of its module."""
+    for caller in _stack(frame):
+        if caller.f_code.co_name == "<module>" or _is_projects(caller):
+            break
+        if caller.f_code.co_name in _LOADER_PROTOCOL:
+            return True
+    return False
+
+
+def _has_projects_code(frame: FrameType) -> bool:
+    return any(map(_is_projects, _stack(frame)))
+
+
 def _is_projects(frame: FrameType) -> bool:
     file = frame.f_code.co_filename
     return not file.startswith(("<", *writer.untraced)) and not is_standard(frame)
-
-
-def _is_within(module: str, package: str) -> bool:
-    return module == package or module.startswith(f"{package}.")
 
 
 def _stack(frame: FrameType | None) -> Iterator[FrameType]:

@@ -33,19 +33,18 @@ def use(frame: FrameType | None, kind: str, path: object) -> None:
     absolute = _absolute(path)
     if not absolute or (kind, absolute) in _used:
         return
-    caller = callers.of_file_access(frame)
+    caller = callers.of_file_access(frame, kind, absolute)
     if caller == callers.NOBODY or (caller == callers.PYTEST and _is_passing_look(kind, absolute)):
         return
     if not (file := traced(absolute)):
         return
     if caller == callers.IMPORTER:
-        if kind == log.READ:  # `pkgutil` has it read data too
-            writer.note(log.SOURCE, file) if absolute.endswith(".py") else _note_state(kind, file)
-    elif caller == callers.METADATA and kind != log.READ:
-        if kind == log.LISTED:
-            writer.note(log.SEARCHED, file)
-            writer.note(log.SOUGHT, log.METADATA)
-    elif caller == callers.PYTEST and kind == log.LISTED and _is_our_session(frame):
+        if kind == log.READ:
+            writer.note(log.SOURCE, file)
+    elif caller == callers.METADATA:
+        writer.note(log.SEARCHED, file)
+        writer.note(log.SOUGHT, log.METADATA)
+    elif caller == callers.PYTEST and kind == log.LISTED and posix.getpid() == worker_pid:
         _note_state(log.SCANNED, file)
     else:
         _used.add((kind, absolute))
@@ -93,7 +92,7 @@ def within(folder: int | None, path: object) -> object:
 
 
 def _note_made(frame: FrameType | None, path: object, is_written: bool) -> None:
-    caller = callers.of_file_access(frame)
+    caller = callers.of_file_access(frame, log.MADE, "")
     if caller != callers.NOBODY and (file := traced(path)):
         writer.note(log.MADE, file, log.OUTPUT if is_written and caller == callers.TEST else "")
 
@@ -104,13 +103,9 @@ def _note_state(kind: str, file: str) -> None:
 
 
 def _is_passing_look(kind: str, path: str) -> bool:
-    """pytest looks at all that lies beside the tests. What matters, it either misses or goes on to read."""
-    is_read = kind == log.READ and not posix.access(f"{path}/", os.F_OK)  # and no folder
-    return kind != log.LISTED and not is_read and posix.access(path, os.F_OK, follow_symlinks=False)
-
-
-def _is_our_session(frame: FrameType | None) -> bool:
-    return posix.getpid() == worker_pid and not callers.is_called_by_project(frame)
+    """pytest looks at all that lies beside the tests. What matters, it either misses, imports or reads as data."""
+    is_data = kind == log.READ and not path.endswith(".py") and not posix.access(f"{path}/", os.F_OK)
+    return kind != log.LISTED and not is_data and posix.access(path, os.F_OK, follow_symlinks=False)
 
 
 def _absolute(path: object) -> str:

@@ -23,7 +23,6 @@ TYPE_CHECKING = False  # `typing` is slow to import
 if TYPE_CHECKING:
     from typing import Any
 
-_PROBES = ("uname", "lscpu", "ldconfig", "nvidia-smi", "npu-smi", "hostname", "nproc", "getconf")
 _THIS_HOST = ("", "localhost", "0.0.0.0", "::", "::1")
 
 _is_helper = False
@@ -95,13 +94,13 @@ def end_collection(has_all_files: bool) -> None:
 
 
 def start_program(path: str, pid: int, is_python: bool) -> None:
-    frame, name = sys._getframe(1), os.path.basename(path)
+    name = os.path.basename(path)
     if is_python:
         writer.note(log.STARTED, name, str(pid))
         if "/" in path:  # it must stay executable
             files.use(None, log.CHECKED, path)
-    elif path not in _PROBES and not callers.is_probing(frame):
-        writer.note(log.DOUBT, f"it starts {name}, which is not Python")
+    else:
+        writer.note(log.PROGRAM, name)
 
 
 def finish() -> None:
@@ -205,8 +204,7 @@ def _file_of(module: object) -> str | None:
 def _on_attribute(frame: FrameType | None, owner: object, name: str) -> None:
     """`torch.compile` and cloudpickle take a function's code, and run a copy."""
     if name == "__code__" and type(owner) is FunctionType and frame:
-        is_pytest = callers.module_of(frame).partition(".")[0] in ("_pytest", "pluggy")
-        if not (is_pytest or callers.is_ours(frame) or callers.is_standard(frame)):
+        if not (callers.is_pytest(frame) or callers.is_ours(frame) or callers.is_standard(frame)):
             calls.count_as_run(owner.__code__)
 
 
