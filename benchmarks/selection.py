@@ -24,7 +24,7 @@ from pathlib import Path
 import tomllib
 from compare import ALIKE, Suite, under_ci_lib
 
-from ci_lib.model.passes import RULE, Pass, Passes
+from ci_lib.model.passes import Pass, Passes
 from ci_lib.model.results import verdicts
 from ci_lib.model.suite import SPECS, JobSpec
 from ci_lib.model.suite import Suite as OurSuite
@@ -242,7 +242,7 @@ def scale(_args, scratch):
         }
         own = dependencies.extend(shared, ran, present, blobs)
         given = (verdicts.passed(test),)
-        recorded.append(Pass(test, "run", 1.0, given, 1.0, settings, own.inputs, own.sought, rule=RULE))
+        recorded.append(Pass(test, "run", 1.0, given, 1.0, settings, own.inputs, own.sought, rule=rules.RULE))
     store.add(record, ("unit", ""), Passes(tuple(recorded), blobs.take_new()))
     files[0].write_text(files[0].read_text().replace("return 1", "return 2", 1))
 

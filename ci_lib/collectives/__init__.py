@@ -1,5 +1,5 @@
 """The check of collectives.
 
 In a rank, `hooks` feeds `recorder`, which writes `records`. In the supervisor, `reader` hands them to `rules`.
-The only seams are `worker.patches.collectives` and `runner.gangs.collective_watch`.
+The supervisor's seam is `watch`, and the worker's is `patch`.
 """

@@ -16,7 +16,6 @@ from ci_lib.collectives.writer import LogWriter
 from ci_lib.linux import gang_env
 from ci_lib.linux.clock import monotonic
 from ci_lib.model.ipc.gang_files import ignore_collectives_file, worlds_file
-from ci_lib.worker.patches import import_hook
 
 _LEAST_TORCH = (2, 4)
 _hooks: Hooks | None = None
@@ -37,7 +36,7 @@ def record_collectives(torch: ModuleType) -> None:
         except OSError:
             gang_env.report_lost_evidence()
         except Exception as error:
-            import_hook.complain(f"collectives are not checked, since recording them raised {error!r}", False)
+            gang_env.complain(f"collectives are not checked, since recording them raised {error!r}", False)
 
     c10d._World.default_pg = default.setter(set_default)
     if _version(torch) >= _LEAST_TORCH:
@@ -82,7 +81,7 @@ def _change_world(torch: Any, world: Any) -> None:
         _hooks.switch(is_wanted)
     elif is_wanted and _version(torch) < _LEAST_TORCH:
         least = ".".join(map(str, _LEAST_TORCH))
-        import_hook.complain(f"collectives are not checked, since that needs torch {least} or later", False)
+        gang_env.complain(f"collectives are not checked, since that needs torch {least} or later", False)
 
 
 def _address(store: Any) -> str:

@@ -10,6 +10,7 @@ from ci_lib.devices.families import FAMILIES
 from ci_lib.model.results import verdicts
 from ci_lib.model.results.records import FailureKind, Fate, Outcome, RankResult, Verdict
 
+STOPPED = "stopped by ci-lib"
 _INTERRUPTED = "interrupted before it finished"
 _BAD = (Fate.FAILED, Fate.ERROR, Fate.DIED, Fate.TIMED_OUT)
 _SOCKET_CLOSED = (

@@ -8,8 +8,8 @@ import os
 import socket
 from typing import Any
 
-from ci_lib.model.hardware.ports import PortBlock
 from ci_lib.model.ipc.gang_files import FIRST_NODE_VARIABLE, PORTS_VARIABLE
+from ci_lib.ports.blocks import PortBlock
 
 
 def spare_ports(store: Any) -> tuple[int, ...]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import faulthandler
 import os
 import posix  # its functions are those of `os`, which tests patch
 
@@ -13,7 +14,10 @@ from ci_lib.model.ipc.gang_files import (
     KEEPER_VARIABLE,
     LEASE_VARIABLE,
     PORTS_VARIABLE,
+    STACK_SIGNAL,
+    complaints_file,
     intact_file,
+    stack_file,
 )
 
 TYPE_CHECKING = False  # `typing` is slow to import
@@ -32,6 +36,7 @@ variables: dict[str, str] = {}
 recorder: Any = None  # `selection.tracing.tracer`, if this process records its inputs
 worker_pid = 0  # of the process that the supervisor has started
 _outputs: list[object] = []
+_stack_file = -1
 
 
 def note() -> None:
@@ -98,3 +103,31 @@ def append_evidence(path: str, line: bytes) -> None:
 def report_lost_evidence() -> None:
     with contextlib.suppress(OSError):
         posix.unlink(intact_file(gang()))
+
+
+def record_stacks(on_crash: bool = True) -> None:
+    """Let the supervisor ask for this process's stack, even while it is stuck in native code."""
+    global _stack_file
+    try:
+        path = stack_file(gang(), os.getpid())
+        _stack_file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    except OSError:
+        return
+    faulthandler.register(STACK_SIGNAL, _stack_file)
+    if on_crash:
+        faulthandler.enable(_stack_file)
+
+
+def stop_recording_stacks() -> None:
+    global _stack_file
+    faulthandler.unregister(STACK_SIGNAL)
+    if _stack_file >= 0:
+        faulthandler.disable()
+        os.close(_stack_file)
+        _stack_file = -1
+
+
+def complain(text: str, is_vital: bool) -> None:
+    import json
+
+    append_evidence(complaints_file(gang()), json.dumps([text, is_vital]).encode() + b"\n")

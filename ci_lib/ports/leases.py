@@ -10,8 +10,8 @@ from collections.abc import Iterator
 
 from ci_lib.linux import locks
 from ci_lib.model.errors import InfrastructureError
-from ci_lib.model.hardware.ports import PortBlock, blocks_outside
 from ci_lib.ports import usage
+from ci_lib.ports.blocks import PortBlock, blocks_outside
 
 
 class Ports:

@@ -13,7 +13,6 @@ import sys
 from collections.abc import Iterable
 
 from ci_lib.linux import clock, gang_env, locks, processes
-from ci_lib.model.hardware.ports import PortBlock
 from ci_lib.model.ipc.gang_files import (
     KEEPER_VARIABLE,
     PORTS_VARIABLE,
@@ -22,6 +21,7 @@ from ci_lib.model.ipc.gang_files import (
     waits_for_ports_file,
 )
 from ci_lib.ports import usage
+from ci_lib.ports.blocks import PortBlock
 
 _UNUSED_SECONDS, _PAUSE_SECONDS = 3.0, 0.05
 _usable: set[tuple[str, int]] = set()  # by gang: ports that no other gang has claimed

@@ -9,10 +9,12 @@ import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
-from ci_lib.model.passes import RULE, Pass
+from ci_lib.model.passes import Pass
 from ci_lib.model.scheduling.batches import containers
 from ci_lib.selection.blobs import Blobs, Damaged
 from ci_lib.selection.outline import TOP, Outline
+
+RULE = 3  # the version of what a pass depends on. A pass that was recorded by another does not hold.
 
 SOURCE = "source"  # its state is the file's digest, and a table with the digests of the parts that count
 MODULES = "modules"  # its state is the id of a blob that says what an import of each name finds in the folder

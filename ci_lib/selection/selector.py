@@ -12,7 +12,7 @@ from pathlib import Path
 from ci_lib.model.events import Collected, Event, Listed, Note
 from ci_lib.model.hardware.devices import Machine
 from ci_lib.model.ipc.protocol import Collection
-from ci_lib.model.passes import AUDIT_CASE, RULE, Pass, Passes
+from ci_lib.model.passes import AUDIT_CASE, Pass, Passes
 from ci_lib.model.results import verdicts
 from ci_lib.model.results.records import Verdict
 from ci_lib.model.scheduling.batches import Batch, Style, containers
@@ -22,7 +22,7 @@ from ci_lib.selection import dependencies, log, settings
 from ci_lib.selection.blobs import Blobs
 from ci_lib.selection.dependencies import Dependencies, named_inputs
 from ci_lib.selection.present import Present, digest
-from ci_lib.selection.rules import Checker
+from ci_lib.selection.rules import RULE, Checker
 from ci_lib.selection.traces import Ancestry, Entry, Traces
 
 _WHOLE_JOB = "job"

@@ -12,11 +12,12 @@ from ci_lib.databases import Format, decoding
 from ci_lib.databases import Unusable as Unusable
 from ci_lib.model.garbage import collector_paused
 from ci_lib.model.ipc.codec import from_plain, to_plain
-from ci_lib.model.passes import MOST_PER_BATCH, Blob, Pass, Passes
+from ci_lib.model.passes import Blob, Pass, Passes
 from ci_lib.selection import rules
 
 Job = tuple[str, str]  # a suite and a cell
 
+_MOST_PER_BATCH = 3  # so that a change can be undone, or another branch tried
 _MOST_AGE = 30 * 86400  # before the newest entry, in seconds
 _SCHEMA = (
     """CREATE TABLE passes (suite TEXT, cell TEXT, batch TEXT, blobs TEXT, at REAL, pass TEXT,
@@ -108,7 +109,7 @@ def _add(database: sqlite3.Connection, job: Job, news: Passes) -> None:
     same = "suite = ?1 AND cell = ?2 AND batch = ?3"
     database.executemany(
         f"""DELETE FROM passes WHERE {same}
-            AND rowid NOT IN (SELECT rowid FROM passes WHERE {same} ORDER BY at DESC LIMIT {MOST_PER_BATCH})""",
+            AND rowid NOT IN (SELECT rowid FROM passes WHERE {same} ORDER BY at DESC LIMIT {_MOST_PER_BATCH})""",
         ((*_key(job), batch) for batch in {new.batch for new in news.passes}),
     )
 

@@ -28,7 +28,6 @@ from ci_lib.children.patches import caught_skips, queued_tensors
 from ci_lib.linux import gang_env, processes
 from ci_lib.linux.clock import monotonic, sleep
 from ci_lib.model.ipc.gang_files import WAIT_SIGNAL, finished_tests_file
-from ci_lib.worker.patches import import_hook
 
 _MANAGERS = ("multiprocessing.pool", "multiprocessing.managers", "concurrent.futures.", "torch.utils.data.")
 _NOT_THE_TEST = ("multiprocessing", "concurrent", "torch", "ci_lib")
@@ -87,7 +86,7 @@ def watch_processes(module: ModuleType) -> None:
 
     @functools.wraps(bootstrap)
     def watched_bootstrap(self: Any, *args: Any, **kwargs: Any) -> Any:
-        import_hook.record_stacks()
+        gang_env.record_stacks()
         self.run = functools.partial(_watched_run, self.run, getattr(self, "_ci_lib_managed", True))
         return bootstrap(self, *args, **kwargs)
 

@@ -7,22 +7,20 @@ import signal
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ci_lib.children.rules import deaths as children
-from ci_lib.children.rules import hidden_causes
-from ci_lib.children.rules.deaths import Child
+from ci_lib.children.reader import Ledger
+from ci_lib.children.rules.deaths import Child, behind
 from ci_lib.devices.family import Explanation
-from ci_lib.judging.joint_verdict import joint_verdict, lost_its_peer
+from ci_lib.judging.joint_verdict import joint_verdict
 from ci_lib.linux import limits
-from ci_lib.model.nodes import pid_text
 from ci_lib.model.results import verdicts
 from ci_lib.model.results.records import FailureKind, Fate, Outcome, Phase, RankResult, Verdict
 from ci_lib.model.scheduling.batches import Case
-from ci_lib.supervisor.gangs.child_ledger import Ledger
 from ci_lib.supervisor.gangs.gang import Gang
 from ci_lib.supervisor.gangs.supervision import Supervision
 from ci_lib.supervisor.job import Job
 
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT)
+_MOST_EXCUSED_SHOWN = 16
 _UNNOTICED = "The test did not check how this process ended."
 _SHM_SIGNS = (
     "Error while creating shared memory segment",
@@ -41,40 +39,30 @@ def judge(case: Case, step: Supervision, ledger: Ledger | None, gang: Gang) -> V
 
 
 def _with_children(case: Case, step: Supervision, ledger: Ledger, gang: Gang) -> Verdict:
+    watch = step.children
+    assert watch
     ledger.update()
     ledger.children.forget_attempt(case.id, step.discarded_at)
-    blamed = _blamed(case, step, ledger)
-    deaths = [ledger.result(child) for child in blamed]
-    if step.waited_on:  # even a skip is a death to the parent that it leaves waiting
-        deaths = [replace(d, fate=Fate.DIED) if d.fate is Fate.SKIPPED else d for d in deaths]
-    xfail = next((result.xfail for result in step.results() if result.xfail is not None), None)
-    deaths = [replace(death, xfail=xfail) if death.fate is Fate.FAILED else death for death in deaths]
-
-    if deaths and all(map(lost_its_peer, deaths)):  # then the cause is one that left without a fault
-        ended = (c for c in ledger.children.by_pid.values() if c.is_watched and c.ended and c not in blamed)
-        gone = (child for child in ended if not child.has_failed and not child.noticed)
-        deaths += [ledger.result(child) for child in gone if any(map(child.may_be_peer_of, blamed))]
-
-    verdict, known = joint_verdict(case.id, [*step.results(), *deaths], step.left), []
+    blamed = watch.blamed(step.results())
+    deaths = watch.results_of(blamed, step.results())
+    verdict, excused = joint_verdict(case.id, [*step.results(), *deaths], step.left), []
     if verdict.outcome.is_bad:  # only now are the logs worth reading
         verdict = joint_verdict(case.id, [*step.with_output(), *deaths], step.left)
-        known = [child for child in ledger.children.deaths() if child.test == case.id]
-        known += (child for child in ledger.children.failed_tasks(case.id) if child.ranked)
-        known = [child for child in known if child.pid not in (one.pid for one in blamed)]
-        verdict = replace(verdict, ranks=(*verdict.ranks, *map(ledger.result, known[:16])))
+        excused = watch.excused(blamed)
+        verdict = replace(verdict, ranks=(*verdict.ranks, *map(ledger.result, excused[:_MOST_EXCUSED_SHOWN])))
     reported = step.with_collectives(verdict)
-    verdict = hidden_causes.revised(reported, _hidden(step, ledger))
+    verdict = watch.with_hidden_causes(reported, step.by_pid())
     has_cause = verdict.message != reported.message
     if ledger.has_lost_evidence() and not verdict.outcome.is_bad:
         verdict = verdicts.without_result(case.id, lost_evidence(gang.job), infrastructure=True)
     if verdict.outcome.is_bad:
         is_unseen = not verdict.calls and not any(
-            ledger.children.is_noticed(c) or c.is_pooled for c in blamed
+            ledger.children.is_noticed(child) or child.is_pooled for child in blamed
         )
         verdict = explained(verdict, gang, blames_child=bool(deaths) and is_unseen and not has_cause)
         is_own = verdict.kind is FailureKind.RAISED and not verdict.ranks[0].child
         if (verdict.kind is FailureKind.TIMED_OUT or is_own) and not has_cause:
-            cause = children.behind(verdict.ranks[0], known)
+            cause = behind(verdict.ranks[0], excused)
             verdict = verdicts.due_to(cause, verdict) if cause else verdict
     elif verdict.outcome is Outcome.XFAILED:
         verdict = replace(verdict, ranks=())
@@ -82,27 +70,6 @@ def _with_children(case: Case, step: Supervision, ledger: Ledger, gang: Gang) ->
         verdict = verdicts.beyond_lease(verdict, mask.setting, mask.needed, len(gang.lease.devices))
     ledger.children.forget(case.id)
     return verdict
-
-
-def _blamed(case: Case, step: Supervision, ledger: Ledger) -> list[Child]:
-    """The children whose ends count against the test."""
-    own = [] if case.expect_deaths else [c for c in ledger.unnoticed() if c.test == case.id]
-    if not case.expect_deaths and any(result.fate is Fate.SKIPPED for result in step.results()):
-        own = [child for child in own if not child.has_skip_code]
-        # Some harnesses call every exit status that they do not know a skip.
-        own += (c for c in ledger.children.deaths() if c.test == case.id and c.result().signal)
-    return list({child.pid: child for child in (*step.waited_on, *own)}.values())
-
-
-def _hidden(step: Supervision, ledger: Ledger) -> list[hidden_causes.Hidden]:
-    def result_of(pid: int) -> RankResult:
-        child = ledger.children.by_pid.get(pid)
-        if child and child.born and child.ended:
-            return ledger.result(child)
-        name = f"{child.name if child and child.born else 'program'} ({pid_text(pid)})"
-        return step.by_pid().get(pid) or RankResult(None, Fate.STOPPED, child=name)
-
-    return [hidden_causes.Hidden(entry, result_of(entry.pid)) for entry in ledger.children.survived]
 
 
 def lost_evidence(job: Job) -> str:

@@ -9,10 +9,12 @@ import asyncio
 import time
 from dataclasses import replace
 
-from ci_lib.children.rules.deaths import Child
-from ci_lib.collectives.rules.verdict import revised
+from ci_lib.children.reader import Ledger
+from ci_lib.children.rules.deaths import Children
+from ci_lib.children.watch import ChildWatch
+from ci_lib.collectives.watch import CollectiveWatch
 from ci_lib.judging import stacks
-from ci_lib.judging.joint_verdict import lost_its_peer
+from ci_lib.judging.joint_verdict import STOPPED, lost_its_peer
 from ci_lib.model.errors import InfrastructureError
 from ci_lib.model.events import Note
 from ci_lib.model.ipc.protocol import (
@@ -30,10 +32,7 @@ from ci_lib.model.ipc.protocol import (
 )
 from ci_lib.model.nodes import NodeError, pid_text
 from ci_lib.model.results.records import Fate, RankResult, Verdict
-from ci_lib.supervisor.gangs.child_ledger import Ledger
-from ci_lib.supervisor.gangs.collective_watch import CollectiveWatch
 from ci_lib.supervisor.gangs.gang import Gang
-from ci_lib.supervisor.gangs.pool_watch import PoolWatch
 from ci_lib.supervisor.gangs.workers import Worker
 from ci_lib.supervisor.rules import supervision as rules
 from ci_lib.supervisor.rules.reuse import Aftermath
@@ -48,6 +47,7 @@ from ci_lib.supervisor.rules.supervision import (
     Silence,
     Stop,
 )
+from ci_lib.watching import Snapshot, Watcher
 
 START_SECONDS = 300.0  # to import torch, perhaps from a cold network disk
 _MIN_IMPORT_SECONDS = 20.0
@@ -67,8 +67,14 @@ class Supervision:
         is_last: bool = False,
         by_exit_code: bool = False,
     ) -> None:
-        self._gang, self._ledger, self._by_exit_code = gang, ledger, by_exit_code
-        self._expect_deaths, self._collectives = expect_deaths, CollectiveWatch(gang)
+        self._gang, self._by_exit_code = gang, by_exit_code
+        self._known_children = ledger.children if ledger else Children()
+        self._collectives = CollectiveWatch(gang, gang.call_logs, self._known_children, gang.job.emit)
+        self._watchers: list[Watcher] = [self._collectives]
+        self.children: ChildWatch | None = None
+        if ledger:  # first, since a child's death explains what its peers then do
+            self.children = ChildWatch(gang, ledger, self._collectives, gang.job.suite.grace, expect_deaths)
+            self._watchers.insert(0, self.children)
         self._has_collective_fault = False
         self._debug = gang.job.spec.debug
         debugged_rank = self._debug.rank if self._debug else None
@@ -77,8 +83,6 @@ class Supervision:
         self._stopped: dict[int, RankResult] = {}
         self._descendants: dict[int, RankResult] = {}  # by pid
         self._operations: set[int] = set()  # the ranks' counts
-        self.waited_on: list[Child] = []
-        self._pools = PoolWatch(gang, self._collectives)
         self.discarded: list[RankResult] = []  # by a plugin that has run the test again
         self.discarded_at = 0.0
         self._reruns: dict[int | None, int] = {}  # that a plugin wants, by rank
@@ -125,18 +129,13 @@ class Supervision:
         return dict(zip([*(worker.pid for worker in self._gang.workers), *self._descendants], self.results()))
 
     def with_collectives(self, verdict: Verdict) -> Verdict:
-        """The verdict, once the ranks' records have had their say. Call it once."""
+        """Return the verdict as the ranks' records explain it. Call this only once."""
         if not self._stopped:  # or else they were read when the ranks were stopped
-            self._update_collectives()
+            self._update_watchers()
         if not self._gang.call_logs.worlds and not self._descendants:
             return verdict
-        pids = [*(worker.pid for worker in self._gang.workers), *self._descendants]
-        evidence = self._collectives.evidence(dict(zip(pids, self.results())))
-        revision = revised(verdict, evidence)
-        if revision is not verdict:  # only now are the logs worth reading
-            revision = revised(verdict, replace(evidence, results=dict(zip(pids, self.with_output()))))
-            self._has_collective_fault = True
-        self._gang.call_logs.end_test()
+        revision = self._collectives.revised(verdict, self.by_pid(), self.with_output)
+        self._has_collective_fault = revision is not verdict
         return revision
 
     async def run(self) -> None:
@@ -163,9 +162,8 @@ class Supervision:
                 continue
             tick = time.monotonic() + _TICK_SECONDS
             self._show_output()
-            self._update_collectives()
-            stop = self._observe(Silence()) or await self._check_children() or self._check_collectives()
-            if stop := stop or await self._sample():
+            self._update_watchers()
+            if stop := self._observe(Silence()) or await self._ask_watchers() or await self._sample():
                 return stop
         return None
 
@@ -206,7 +204,7 @@ class Supervision:
         elif isinstance(message, Exited) and message.fork_error:
             raise InfrastructureError(f"ci-lib cannot start a process: {message.fork_error}")
         elif isinstance(message, Exited) and message.lost:
-            if self._ledger is None:  # so no test is running
+            if self.children is None:  # so no test is running
                 raise NodeError(message.lost)
             self._observe(ProcessEnded(RankResult(rank, Fate.DIED, message.lost, at=message.at)))
         elif isinstance(message, Exited):
@@ -230,31 +228,21 @@ class Supervision:
             sample = Sample(sample.cpu_ticks, all(map(watch.is_waiting, pids)), awaits_timeout)
         return self._observe(sample)
 
-    def _update_collectives(self) -> None:
-        if self._ledger:
-            self._ledger.update()
-        done = {self._gang.workers[rank].pid: self._state.results[rank] for rank in self._state.done}
-        self._collectives.update(done, self._ledger.children if self._ledger else None)
+    def _snapshot(self) -> Snapshot:
+        workers, state = self._gang.workers, self._state
+        results = {workers[rank].pid: result for rank, result in state.results.items()}
+        return Snapshot(state.deadline, results, frozenset(workers[rank].pid for rank in state.done))
 
-    def _check_collectives(self) -> Stop | None:
-        results = self._state.results.items()
-        excused = [self._gang.workers[rank].pid for rank, result in results if result.is_expected_failure]
-        if not self._debug and self._collectives.finds_a_fault(self._state.deadline, excused):
-            return Stop(Fate.STOPPED, rules.STOPPED)
+    def _update_watchers(self) -> None:
+        snapshot = self._snapshot()
+        for watcher in self._watchers:
+            watcher.update(snapshot)
+
+    async def _ask_watchers(self) -> Stop | None:
+        for watcher in () if self._debug else self._watchers:
+            if reason := await watcher.reason_to_stop(self._snapshot()):
+                return Stop(Fate.STOPPED, reason)
         return None
-
-    async def _is_waiting(self, pid: int) -> bool:
-        await self._collectives.look_at([pid])
-        return self._collectives.is_waiting(pid)
-
-    async def _check_children(self) -> Stop | None:
-        if self._ledger is None or self._expect_deaths or self._debug:
-            return None
-        self.waited_on = await self._ledger.waited_on_in_vain(self._gang.job.suite.grace, self._is_waiting)
-        if self.waited_on:
-            return Stop(Fate.STOPPED, "still waiting for a dead process")
-        self.waited_on = await self._pools.held_up_by(self._ledger, self._state.deadline)
-        return Stop(Fate.STOPPED, "still waiting for a pool") if self.waited_on else None
 
     async def _stop(self, stop: Stop) -> None:
         """Records where everyone is. The sweep that follows is what ends them."""
@@ -266,7 +254,7 @@ class Supervision:
         pids = [*(worker.pid for worker in unfinished.values()), *(process.pid for process in below)]
         await gang.ask_for_stacks(pids, patience=3.0 if is_timeout else 0.3)
         watch = self._collectives
-        self._update_collectives()
+        self._update_watchers()
         for rank, worker in unfinished.items():
             stack, earlier = gang.stack_of(worker.pid), self._state.last_word(rank)
             kept = ""
@@ -280,10 +268,10 @@ class Supervision:
             stopped = rules.stopped_result(worker.task.rank, earlier, stop, stack, now, is_waiting)
             self._stopped[rank] = replace(stopped, first_error=kept) if kept else stopped
         for process in below:
-            child = self._ledger.children.by_pid.get(process.pid) if self._ledger else None
+            child = self._known_children.by_pid.get(process.pid)
             name = f"{child.name if child and child.is_watched else process.name} ({pid_text(process.pid)})"
             stack = gang.stack_of(process.pid)
-            message = rules.STOPPED + stacks.place(stack)
+            message = STOPPED + stacks.place(stack)
             is_waiting = watch.is_waiting(process.pid)
             self._descendants[process.pid] = RankResult(
                 None, Fate.STOPPED, message, stack, child=name, at=now, is_waiting=is_waiting

@@ -12,12 +12,11 @@ from dataclasses import dataclass, field, replace
 from typing import Union
 
 from ci_lib.judging import stacks
-from ci_lib.judging.joint_verdict import lost_its_peer
+from ci_lib.judging.joint_verdict import STOPPED, lost_its_peer
 from ci_lib.model.results.records import Fate, RankResult
 from ci_lib.model.text import ending
 
 PEER_SECONDS = 1.0  # what the others get once a rank has failed
-STOPPED = "stopped by ci-lib"
 _FINE = (Fate.PASSED, Fate.SKIPPED)
 
 

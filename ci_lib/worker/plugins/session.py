@@ -40,7 +40,7 @@ from ci_lib.warm import warm_start
 from ci_lib.warm.import_watch import ImportWatch
 from ci_lib.worker import in_flight, keeper, process_setup
 from ci_lib.worker.orders import OrderReader
-from ci_lib.worker.patches import device_masks, import_hook
+from ci_lib.worker.patches import device_masks
 from ci_lib.worker.plugins import (
     coverage,
     markers,
@@ -116,9 +116,9 @@ class _Session:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:
-        import_hook.record_stacks()  # pytest has just pointed the fault handler elsewhere
+        gang_env.record_stacks()  # pytest has just pointed the fault handler elsewhere
         for complaint in patch_table.check_imported() if self._settings.is_first else ():
-            import_hook.complain(*complaint)
+            gang_env.complain(*complaint)
         coverage.only_measure(session.config)
         warm_start.note_plugin_threads()
         self._config = session.config

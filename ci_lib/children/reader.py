@@ -1,20 +1,18 @@
-"""Follows a gang's ledger of the children that its tests start themselves."""
+"""The reading end of a gang's ledger, in the supervisor."""
 
 from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from pathlib import Path
 
-from ci_lib.children.entries import ENTRIES, Ended, Entry, Waiting
-from ci_lib.children.rules import waits
+from ci_lib.children.entries import ENTRIES, Ended, Entry
 from ci_lib.children.rules.deaths import Child, Children
 from ci_lib.judging import stacks
 from ci_lib.model.ipc.gang_files import intact_file, ledger_file, programs_file
 from ci_lib.model.results.records import Fate, RankResult
-from ci_lib.supervisor.gangs.gang import Gang
+from ci_lib.watching import WatchedGang
 
 
 class LedgerFiles:
@@ -36,7 +34,7 @@ class LedgerFiles:
         return entries
 
     def has_lost_evidence(self) -> bool:
-        """Since it was last asked."""
+        """Say whether an entry has been lost since the last call."""
         was_torn, self._is_torn = self._is_torn, False
         if self._mark.exists():
             return was_torn
@@ -45,10 +43,9 @@ class LedgerFiles:
 
 
 class Ledger(LedgerFiles):
-    def __init__(self, gang: Gang) -> None:
+    def __init__(self, gang: WatchedGang) -> None:
         super().__init__(gang.scratch)
         self._gang = gang
-        self._waits: waits.Waits = {}
         self.children = Children()
         self.test = ""
 
@@ -72,28 +69,8 @@ class Ledger(LedgerFiles):
         return [child for child in self.children.unnoticed() if child.born and not child.born.managed]
 
     def stragglers(self) -> list[Child]:
-        """Living children of the running test itself."""
+        """Return the living children of the running test itself."""
         own = (
             c for c in self.children.living() if c.born and not c.born.by_fixture and c.born_in == self.test
         )
         return [child for child in own if self._gang.is_alive(child.pid)]
-
-    async def waited_on_in_vain(
-        self, grace: float, is_waiting: Callable[[int], Awaitable[bool]]
-    ) -> list[Child]:
-        """The dead children of a parent that has sat in one untimed wait for `grace` seconds since."""
-        dead = [
-            child
-            for child in self.children.deaths()
-            if not child.is_program and not self.children.is_noticed(child) and child.ended_in == self.test
-        ]
-        # A fork server's child vanishes without a trace, until its parent is made to look.
-        vanished = [c for c in self.children.living() if not c.is_program and not self._gang.is_alive(c.pid)]
-        parents = {child.born.parent for child in dead + vanished if child.born}
-        answers = [self.children.waits.pop(parent, Waiting(parent, waits.NO_ANSWER)) for parent in parents]
-        answers = [answer for answer in answers if self._gang.ask_about_waits(answer.pid)]  # for next time
-        self._waits, stuck = waits.follow(self._waits, answers, dead, grace, time.monotonic())
-        for one in stuck:
-            if one.is_certain or await is_waiting(one.parent):
-                return list(one.children)
-        return []

@@ -1,29 +1,34 @@
-"""Follows the collectives of a gang through one step. This file observes; `collectives.rules` decides."""
+"""Follows the collectives of a gang through one test. This file observes, and `collectives.rules` decides."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ci_lib.children.rules.deaths import Children
-from ci_lib.collectives.reader import WorldLog
+from ci_lib.collectives.reader import CallLogs, WorldLog
 from ci_lib.collectives.rules import findings, stalls, wording
 from ci_lib.collectives.rules.findings import Finding
 from ci_lib.collectives.rules.stalls import SETTLE_SECONDS, Process, View
-from ci_lib.collectives.rules.verdict import Evidence
+from ci_lib.collectives.rules.verdict import Evidence, revised
 from ci_lib.judging import stacks
+from ci_lib.judging.joint_verdict import STOPPED
 from ci_lib.model.events import Note
-from ci_lib.model.results.records import Fate, RankResult
-from ci_lib.supervisor.gangs.gang import Gang
+from ci_lib.model.results.records import Fate, RankResult, Verdict
+from ci_lib.watching import Snapshot, WatchedGang
 
 _MOST_ANCESTORS = 8
 
 
 class CollectiveWatch:
-    def __init__(self, gang: Gang) -> None:
-        self._gang, self._logs, self._began_at = gang, gang.call_logs, time.monotonic()
-        self._children = Children()
+    """A `Watcher` that stops a test whose ranks disagree about a call, or wait for each other in vain."""
+
+    def __init__(
+        self, gang: WatchedGang, logs: CallLogs, children: Children, emit: Callable[[Note], None]
+    ) -> None:
+        self._gang, self._logs, self._children, self._emit = gang, logs, children, emit
+        self._began_at = time.monotonic()
         self._results: Mapping[int, RankResult] = {}  # of the workers that are done, by pid
         self._finished_at: dict[str, float] = {}  # by the name of the rank's log
         self._asked_at: dict[int, float] = {}  # the ranks' ancestors that have yet to say what they wait for
@@ -32,28 +37,29 @@ class CollectiveWatch:
         self._patient_at = 0.0  # when an ancestor was last found in such a wait
         self.stopped_for: Finding | None = None
 
-    def update(self, results: Mapping[int, RankResult], children: Children | None) -> None:
-        self._results, self._children = results, children or self._children
+    def update(self, snapshot: Snapshot) -> None:
+        self._results = {pid: snapshot.results[pid] for pid in snapshot.done}
         self._logs.update()
         for known in self._logs.worlds:
             if known.world.gap:
-                self._gang.job.warn(f"some collectives were not checked, since {known.world.gap}")
+                self._emit(Note(f"some collectives were not checked, since {known.world.gap}", warning=True))
 
-    def finds_a_fault(self, deadline: float, excused: Collection[int]) -> bool:
-        """`excused` have failed as expected, so the calls of their teardown may meet anything."""
+    async def reason_to_stop(self, snapshot: Snapshot) -> str:
+        # These have failed as expected, so the calls of their teardown may meet anything.
+        excused = [pid for pid, result in snapshot.results.items() if result.is_expected_failure]
         for view in map(self._view, self._logs.worlds):
-            for finding, why_not in findings.while_running(view, time.monotonic(), deadline):
+            for finding, why_not in findings.while_running(view, time.monotonic(), snapshot.deadline):
                 if any(map(finding.involves, excused)):
                     continue
-                reason = why_not or self._parents_timeout(finding, deadline)
+                reason = why_not or self._parents_timeout(finding, snapshot.deadline)
                 if reason == "":
                     self.stopped_for = finding
-                    return True
+                    return STOPPED
                 if reason and (note := wording.suspicion(finding, reason)) not in self._notes:
                     self._notes.add(note)
-                    self._gang.job.emit(Note(note))
+                    self._emit(Note(note))
                 break
-        return False
+        return ""
 
     async def look_at(self, pids: Collection[int]) -> bool:
         """Ask for the stacks that `is_waiting` needs, and say whether all have come."""
@@ -71,9 +77,22 @@ class CollectiveWatch:
             findings.times_out_by_design(view, rank, now, deadline) for view, rank in self._places(pid)
         )
 
-    def evidence(self, results: Mapping[int, RankResult]) -> Evidence:
+    def revised(
+        self,
+        verdict: Verdict,
+        results: Mapping[int, RankResult],
+        with_output: Callable[[], Sequence[RankResult]],
+    ) -> Verdict:
+        """Return the verdict as the records explain it, or else the very same object. This ends the test.
+
+        `results` are by pid. `with_output` returns them in the same order, with what the processes have printed.
+        """
         views = [replace(self._view(known), is_over=True) for known in self._logs.worlds]
-        return Evidence(views, results, time.monotonic(), self.stopped_for, self._left_to_a_parent)
+        evidence = Evidence(views, results, time.monotonic(), self.stopped_for, self._left_to_a_parent)
+        if revised(verdict, evidence) is not verdict:  # only now are the logs worth reading
+            verdict = revised(verdict, replace(evidence, results=dict(zip(results, with_output()))))
+        self._logs.end_test()
+        return verdict
 
     def _is_in_a_call(self, pid: int) -> bool:
         return any(stalls.awaited(view, rank) for view, rank in self._places(pid))
