@@ -1,4 +1,4 @@
-"""Cells laid out in rows and columns, for the plan and for the page."""
+"""Lay cells out in rows and columns, for the plan and for the page."""
 
 from __future__ import annotations
 
@@ -24,12 +24,12 @@ class Grid:
 def lay_out(cells: Sequence[Cell]) -> Grid:
     names = dict.fromkeys(axis for cell in cells for axis in cell.axes)
     values = {axis: [cell.axes.get(axis, "") for cell in cells] for axis in names}
-    common = {axis: its[0] for axis, its in values.items() if len(set(its)) == 1}
+    common = {axis: by_cell[0] for axis, by_cell in values.items() if len(set(by_cell)) == 1}
     if not _tells_apart(values, len(cells)):
         values = {"cell": [cell.id for cell in cells]}
     # An axis that follows from the others, as torch_npu does, would only spread the cells thin.
     for axis in sorted(values, key=lambda axis: -len(set(values[axis]))):
-        rest = {other: its for other, its in values.items() if other != axis}
+        rest = {other: by_cell for other, by_cell in values.items() if other != axis}
         if _tells_apart(rest, len(cells)):
             values = rest
 
@@ -37,7 +37,7 @@ def lay_out(cells: Sequence[Cell]) -> Grid:
     column_axis = max(narrow, key=lambda axis: len(set(values[axis])), default="")
     across = values.pop(column_axis, [""] * len(cells))
     columns = tuple(sorted(set(across), key=lambda value: order(column_axis, value)))
-    down = [tuple(its[index] for its in values.values()) for index in range(len(cells))]
+    down = [tuple(by_cell[index] for by_cell in values.values()) for index in range(len(cells))]
     places = {place: index for index, place in enumerate(zip(down, across))}
     rows = {
         row: tuple(places.get((row, column)) for column in columns)
@@ -47,7 +47,7 @@ def lay_out(cells: Sequence[Cell]) -> Grid:
 
 
 def order(axis: str, value: str) -> tuple[object, ...]:
-    """Versions as versions, and other text by the numbers in it."""
+    """Return a key that sorts versions by release, and other text by the numbers in it."""
     if axis in CLAIMED_AXES and axis != "device" and versions.is_version(axis, value):
         return 0, versions.sort_key(axis, value), value
     return 1, re.sub(r"\d+", lambda number: number[0].zfill(12), value), value

@@ -1,4 +1,4 @@
-"""The last lines of a command that ran several jobs."""
+"""Print the last lines of a command that ran several jobs."""
 
 from __future__ import annotations
 

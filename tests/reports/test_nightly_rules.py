@@ -6,15 +6,15 @@ from hypothesis import strategies as st
 
 from ci_lib.model.suite import Cell
 from ci_lib.reports.grids import lay_out
-from ci_lib.reports.nightly.blame import blame, has
+from ci_lib.reports.nightly.blame import blame, matches
 from ci_lib.reports.nightly.signatures import signature
 
 AXES = {"device": ["A2", "A3"], "cann": ["8.3.RC1", "8.5.0", "9.0.0", "10.0.0"], "torch": ["2.9.0", "2.10.0"]}
 CELLS = [Cell("-".join(values), dict(zip(AXES, values))) for values in itertools.product(*AXES.values())]
 
 
-def said(fails, silent=lambda name: False, cells=CELLS):
-    known = [cell for cell in cells if not silent(cell.id)]
+def described(fails, unknown=lambda name: False, cells=CELLS):
+    known = [cell for cell in cells if not unknown(cell.id)]
     failing = [cell for cell in known if fails(cell.id)]
     return str(blame(failing, [c for c in known if c not in failing], [c for c in cells if c not in known]))
 
@@ -34,33 +34,33 @@ def said(fails, silent=lambda name: False, cells=CELLS):
     ],
 )
 def test_the_axis_is_named_only_where_there_is_one(fails, sentence):
-    assert said(fails) == sentence
+    assert described(fails) == sentence
 
 
 def test_a_cell_without_a_result_is_no_evidence():
-    assert said(lambda c: "-9.0.0" in c, silent=lambda c: c == "A2-9.0.0-2.9.0") == (
+    assert described(lambda c: "-9.0.0" in c, unknown=lambda c: c == "A2-9.0.0-2.9.0") == (
         "fails in 3 cells with cann 9.0.0, passes in 12 others; no evidence from 1 other cell"
     )
-    assert said(lambda c: True, silent=lambda c: "A2" in c) == (
+    assert described(lambda c: True, unknown=lambda c: "A2" in c) == (
         "fails in 8 cells, passes in none; no evidence from 8 other cells"
     )
 
 
 def test_axes_that_change_together_are_not_told_apart():
     cells = [cell for cell in CELLS if cell.id.endswith(("8.5.0-2.9.0", "9.0.0-2.10.0"))]
-    assert said(lambda c: "-9.0.0" in c, cells=cells).endswith(
+    assert described(lambda c: "-9.0.0" in c, cells=cells).endswith(
         "with cann 9.0.0, passes in the other 2; these cells do not rule out torch"
     )
 
 
 @given(st.lists(st.sampled_from("FFPPPS"), min_size=16, max_size=16).filter(lambda fates: "F" in fates))
 def test_what_is_claimed_is_true_of_the_cells(fates):
-    failing, passing, silent = ([c for c, fate in zip(CELLS, fates) if fate == kind] for kind in "FPS")
-    found = blame(failing, passing, silent)
-    assert all(has(cell, found.axes) for cell in failing)
-    assert not found.axes or not any(has(cell, found.axes) for cell in passing)
+    failing, passing, unknown = ([c for c, fate in zip(CELLS, fates) if fate == kind] for kind in "FPS")
+    found = blame(failing, passing, unknown)
+    assert all(matches(cell, found.axes) for cell in failing)
+    assert not found.axes or not any(matches(cell, found.axes) for cell in passing)
     if " all " in found.text or " both " in found.text:
-        assert [cell for cell in CELLS if has(cell, found.axes)] == failing
+        assert [cell for cell in CELLS if matches(cell, found.axes)] == failing
 
 
 @given(st.lists(st.dictionaries(st.sampled_from(["torch", "a", "b"]), st.sampled_from(["2.9", "x", ""]))))
@@ -81,7 +81,7 @@ def test_the_grid_orders_versions_and_drops_an_axis_that_follows():
 
 
 @pytest.mark.parametrize(
-    ("one", "other", "is_same"),
+    ("first", "second", "is_same"),
     [
         ("OSError: port 29500 at 0x7f01", "OSError: port 29512 at 0x7fa8", True),
         ("OSError: no /tmp/ci-lib-ab/x", "OSError: no /tmp/ci-lib-cd/x", True),
@@ -92,6 +92,6 @@ def test_the_grid_orders_versions_and_drops_an_axis_that_follows():
         ("assert 1 == 2", "assert 1 == 2", False),
     ],
 )
-def test_one_cause_in_two_tests(one, other, is_same):
-    assert (signature("t.py::a", one) == signature("t.py::b", other)) == is_same
-    assert signature("t.py::a[1]", one) == signature("t.py::a[2]", one)
+def test_one_cause_in_two_tests(first, second, is_same):
+    assert (signature("t.py::a", first) == signature("t.py::b", second)) == is_same
+    assert signature("t.py::a[1]", first) == signature("t.py::a[2]", first)

@@ -1,1 +1,1 @@
-"""The report over many jobs. Nothing here touches the disk, except to load the page's template."""
+"""This package makes the report over many jobs. Nothing here touches the disk, except to load the page's template."""

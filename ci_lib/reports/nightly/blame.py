@@ -1,4 +1,4 @@
-"""Along which axis something fails. Every sentence is true of the cells, and names no cause."""
+"""Find the axes that separate failing cells from passing ones. Each sentence is a fact about the cells."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ci_lib.model.suite import Cell
 from ci_lib.model.text import counted
 from ci_lib.reports.grids import order
 
-_MOST_AXES, _MOST_RIVALS = 3, 3
+_MOST_AXES, _MOST_ALTERNATIVES = 3, 3
 
 Values = dict[str, tuple[str, ...]]  # for each of some axes; "" where a cell lacks the axis
 
@@ -19,61 +19,61 @@ Values = dict[str, tuple[str, ...]]  # for each of some axes; "" where a cell la
 class Blame:
     text: str = ""
     axes: Values = field(default_factory=dict)  # every failing cell has these, and no passing cell has
-    doubt: str = ""  # what the cells leave open
+    caveat: str = ""  # what the cells leave open
 
     def __str__(self) -> str:
-        return "; ".join(filter(None, (self.text, self.doubt)))
+        return "; ".join(filter(None, (self.text, self.caveat)))
 
 
-def blame(failing: Sequence[Cell], passing: Sequence[Cell], silent: Sequence[Cell] = ()) -> Blame:
-    """`silent` are the cells that say neither: there it was skipped, failed otherwise, or has no result."""
-    if len(failing) + len(passing) + len(silent) == 1:
+def blame(failing: Sequence[Cell], passing: Sequence[Cell], unknown: Sequence[Cell] = ()) -> Blame:
+    """In the `unknown` cells, the tests were skipped, failed in another way, or have no result."""
+    if len(failing) + len(passing) + len(unknown) == 1:
         return Blame()
-    doubts = [f"no evidence from {counted(len(silent), 'other cell')}"] * bool(silent)
+    caveats = [f"no evidence from {counted(len(unknown), 'other cell')}"] if unknown else []
     if not passing:
-        text = f"fails in {_cells(len(failing), not silent)}{', passes in none' * bool(silent)}"
-        return Blame(text, {}, "; ".join(doubts))
+        text = f"fails in {_cells(len(failing), is_all=not unknown)}"
+        return Blame(f"{text}, passes in none" if unknown else text, {}, "; ".join(caveats))
 
-    others = (
-        counted(len(passing), "other") if silent else "the other" + f" {len(passing)}" * (len(passing) > 1)
-    )
-    best, *rivals = sorted(_separators(failing, passing), key=_size) or [{}]
+    if unknown:
+        others = counted(len(passing), "other")
+    else:
+        others = f"the other {len(passing)}" if len(passing) > 1 else "the other"
+    best, *alternatives = sorted(_separators(failing, passing), key=_size) or [{}]
     # A description that is longer than the list of cells would fit any failure at all.
     if not best or _size(best) > len(failing):
         text = f"fails in {len(failing)} cells, passes in {others}, along no one axis"
         if len(failing) == 1:
             text = f"fails only in {failing[0].id or 'the job with no cell'}, passes in {others}"
-        return Blame(text, {}, "; ".join(doubts))
-    if rivals:
-        named = [" together with ".join(rival) for rival in rivals[:_MOST_RIVALS]]
-        doubts.append(
-            f"these cells do not rule out {', or '.join(named)}{', or more' * (len(rivals) > len(named))}"
-        )
-    cells = _cells(len(failing), is_all=not any(has(cell, best) for cell in silent))
-    return Blame(f"fails in {cells} with {_described(best)}, passes in {others}", best, "; ".join(doubts))
+        return Blame(text, {}, "; ".join(caveats))
+    if alternatives:
+        named = [" together with ".join(axes) for axes in alternatives[:_MOST_ALTERNATIVES]]
+        if len(alternatives) > len(named):
+            named.append("more")
+        caveats.append(f"these cells do not rule out {', or '.join(named)}")
+    cells = _cells(len(failing), is_all=not any(matches(cell, best) for cell in unknown))
+    return Blame(f"fails in {cells} with {_described(best)}, passes in {others}", best, "; ".join(caveats))
 
 
-def has(cell: Cell, values: Values) -> bool:
-    return all(cell.axes.get(axis, "") in its for axis, its in values.items())
+def matches(cell: Cell, values: Values) -> bool:
+    return all(cell.axes.get(axis, "") in allowed for axis, allowed in values.items())
 
 
 def _separators(failing: Sequence[Cell], passing: Sequence[Cell]) -> Iterator[Values]:
-    """Each least set of axes on which no passing cell looks like the failing ones."""
+    """Yield each minimal set of axes on which no passing cell looks like the failing ones."""
     axes = dict.fromkeys(axis for cell in (*failing, *passing) for axis in cell.axes)
     values = {axis: {cell.axes.get(axis, "") for cell in failing} for axis in axes}
     alike = {
         axis: {index for index, cell in enumerate(passing) if cell.axes.get(axis, "") in values[axis]}
         for axis in axes
     }
-    telling = [axis for axis in axes if len(alike[axis]) < len(passing)]
+    useful = [axis for axis in axes if len(alike[axis]) < len(passing)]
     found: list[set[str]] = []
     for size in range(1, _MOST_AXES + 1):
-        for some in itertools.combinations(telling, size):
-            if not any(less <= {*some} for less in found) and not set.intersection(
-                *map(alike.__getitem__, some)
-            ):
-                found.append({*some})
-                yield {axis: _sorted(axis, values[axis]) for axis in some}
+        for chosen in itertools.combinations(useful, size):
+            is_minimal = not any(smaller.issubset(chosen) for smaller in found)
+            if is_minimal and not set.intersection(*(alike[axis] for axis in chosen)):
+                found.append(set(chosen))
+                yield {axis: _sorted(axis, values[axis]) for axis in chosen}
 
 
 def _sorted(axis: str, values: Collection[str]) -> tuple[str, ...]:
@@ -85,7 +85,9 @@ def _size(values: Values) -> int:
 
 
 def _described(values: Values) -> str:
-    return " and ".join(f"{axis} {' or '.join(v or 'unset' for v in its)}" for axis, its in values.items())
+    return " and ".join(
+        f"{axis} {' or '.join(value or 'unset' for value in allowed)}" for axis, allowed in values.items()
+    )
 
 
 def _cells(number: int, is_all: bool) -> str:

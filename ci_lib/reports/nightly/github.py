@@ -1,4 +1,4 @@
-"""GitHub's annotations: each cause of a failure, at its line in the repository."""
+"""Write GitHub's annotations, which mark each cause of a failure at its line in the repository."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def commands(report: Report, is_file: Callable[[str], bool]) -> Iterator[str]:
     for cause in report.causes[:MOST]:
         first = cause.tests[0]
         job = next(job for job in report.suites[first.suite] if job.cell.id == first.cells[0])
-        more = f" and {counted(len(cause.tests) - 1, 'more test')}" * (len(cause.tests) > 1)
+        more = f" and {counted(len(cause.tests) - 1, 'more test')}" if len(cause.tests) > 1 else ""
         properties = {
             **_place(job.failures[first.test], first.test, is_file),
             "title": headline(first.test, 200) + more,
@@ -30,7 +30,7 @@ def commands(report: Report, is_file: Callable[[str], bool]) -> Iterator[str]:
 
 
 def _place(failure: Failure, test: str, is_file: Callable[[str], bool]) -> dict[str, str]:
-    """The innermost frame that is in the repository. Its job had that in another folder than we have."""
+    """Find the innermost frame that is in the repository, which the job may have had in another folder."""
     detail = failure.ranks[0].detail if failure.ranks else ""
     places = [(found[1] or found[3], found[2] or found[4]) for found in _PLACE.finditer(detail)]
     for path, line in places if "most recent call first" in detail else reversed(places):

@@ -1,4 +1,4 @@
-"""From journals to jobs: which result counts, what the shards add up to, and what never came."""
+"""Turn the results of journals into jobs: choose the newest, join shards, and add what is missing."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _MOST_NAMED = 5
 
 @dataclass(frozen=True)
 class Expected:
-    """A planned job."""
+    """A planned job should send a result."""
 
     suite: str
     cell: Cell | None
@@ -26,15 +26,17 @@ class Expected:
 
 
 def newest(results: Iterable[Result]) -> list[list[Result]]:
-    """For each job, the last result of each of its shards."""
+    """Return the last result of each shard, for each job."""
     jobs: dict[tuple[str, str], dict[int, Result]] = {}
     for result in sorted(results, key=lambda result: result.started):
         shards = jobs.setdefault((result.suite, result.cell.id), {})
         index = result.shard.index if result.shard else 1
-        served = [one for at, one in shards.items() if one.marks and (at == index or one.run != result.run)]
-        if result.not_run and served:
+        has_run = any(
+            shard.marks and (place == index or shard.run != result.run) for place, shard in shards.items()
+        )
+        if result.not_run and has_run:
             continue  # one machine could not serve the cell that another did
-        if shards and _count(next(iter(shards.values()))) != _count(result):
+        if shards and _shard_count(next(iter(shards.values()))) != _shard_count(result):
             shards.clear()  # it was split in another way then
         shards[index] = result
     return [[shards[index] for index in sorted(shards)] for shards in jobs.values()]
@@ -42,18 +44,19 @@ def newest(results: Iterable[Result]) -> list[list[Result]]:
 
 def joined(shards: Sequence[Result]) -> Result:
     first = shards[0]
-    if _count(first) == 1:
+    if _shard_count(first) == 1:
         return first
     marks: dict[str, str] = {}
     for shard in shards:
         for test, mark in shard.marks.items():
             marks[test] = max(mark, marks.get(test, mark), key=BEST_TO_WORST.index)
     problems = tuple(_shard_problems(shards))
+    codes = [shard.exit_code for shard in shards]
+    if problems:
+        codes.append(Exit.INFRASTRUCTURE)
     return replace(
         first,
-        exit_code=worst_exit(
-            [*(shard.exit_code for shard in shards), *[Exit.INFRASTRUCTURE] * len(problems)]
-        ),
+        exit_code=worst_exit(codes),
         not_run="" if marks else first.not_run,
         problems=problems,
         started=min(shard.started for shard in shards),
@@ -63,16 +66,16 @@ def joined(shards: Sequence[Result]) -> Result:
         shard=None,
         elsewhere=(),
         marks=marks,
-        failures={test: one for shard in shards for test, one in shard.failures.items()},
-        skips={test: one for shard in shards for test, one in shard.skips.items()},
-        durations={test: one for shard in shards for test, one in shard.durations.items()},
+        failures={test: failure for shard in shards for test, failure in shard.failures.items()},
+        skips={test: reason for shard in shards for test, reason in shard.skips.items()},
+        durations={test: seconds for shard in shards for test, seconds in shard.durations.items()},
         timings=tuple(timing for shard in shards for timing in shard.timings),
-        quarantined={test: one for shard in shards for test, one in shard.quarantined.items()},
+        quarantined={test: reason for shard in shards for test, reason in shard.quarantined.items()},
     )
 
 
 def against_plan(results: Sequence[Result], plan: Sequence[Expected]) -> list[Result]:
-    """A result for every planned job, in the plan's order, and then those that nobody planned."""
+    """Return a result for every planned job, in the plan's order, and then the results that nobody planned."""
     left = {(result.suite, result.cell.id): result for result in results}
     found = [left.pop((job.suite, job.cell.id), None) if job.cell else None for job in plan]
     complete = []
@@ -90,13 +93,13 @@ def against_plan(results: Sequence[Result], plan: Sequence[Expected]) -> list[Re
     return [*complete, *left.values()]
 
 
-def _count(result: Result) -> int:
+def _shard_count(result: Result) -> int:
     return result.shard.count if result.shard else 1
 
 
 def _shard_problems(shards: Sequence[Result]) -> Iterator[str]:
-    """Every shard lists the tests that it left to the others, so each is a witness to the whole."""
-    count = _count(shards[0])
+    """Every shard lists the tests that it left to the others, so a test that none ran is noticed."""
+    count = _shard_count(shards[0])
     present = {shard.shard.index for shard in shards if shard.shard}
     yield from (f"shard {i}/{count} sent no result" for i in range(1, count + 1) if i not in present)
     if any(shard.marks for shard in shards):
@@ -104,10 +107,11 @@ def _shard_problems(shards: Sequence[Result]) -> Iterator[str]:
     # Cases of our own making, such as the one for the job, may be in every shard.
     owners = Counter(test for shard in shards for test in shard.marks if selector(test) == test)
     if lost := sorted({test for shard in shards for test in shard.elsewhere if selector(test)} - {*owners}):
-        yield f"{counted(len(lost), 'test')} ran in no shard: {_some(lost)}"
+        yield f"{counted(len(lost), 'test')} ran in no shard: {_first_few(lost)}"
     if twice := sorted(test for test, times in owners.items() if times > 1):
-        yield f"{counted(len(twice), 'test')} ran in more than one shard: {_some(twice)}"
+        yield f"{counted(len(twice), 'test')} ran in more than one shard: {_first_few(twice)}"
 
 
-def _some(tests: Sequence[str]) -> str:
-    return ", ".join(tests[:_MOST_NAMED]) + ", ..." * (len(tests) > _MOST_NAMED)
+def _first_few(tests: Sequence[str]) -> str:
+    named = ", ".join(tests[:_MOST_NAMED])
+    return f"{named}, ..." if len(tests) > _MOST_NAMED else named

@@ -1,4 +1,4 @@
-"""A job, cut down to what the report needs, so that a night's journals are never in memory together."""
+"""Cut a job down to what the report needs, so that a night's journals are never in memory together."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ class Failure:
     ranks: tuple[RankResult, ...] = ()
     rerun: str = ""
     folder: str = ""  # the job's, where the logs are
-    is_cut: bool = False  # there was no room for the rest
+    is_cut: bool = False  # the page has no space for the rest
     calls: str = ""
     host: str = ""
     chips: tuple[int, ...] = ()
@@ -63,7 +63,7 @@ class Failure:
 
 @dataclass(frozen=True)
 class Result:
-    """Of one journal at first, and of a whole job once its shards are joined."""
+    """A result stands for one journal at first, and for a whole job once its shards are joined."""
 
     suite: str
     cell: Cell
@@ -99,7 +99,9 @@ class Result:
     def state(self) -> str:
         if self.exit_code == Exit.NOTHING_RAN:
             return "not run"
-        return "passed" if self.exit_code == Exit.PASSED else "failed" if self.marks else "missing"
+        if self.exit_code == Exit.PASSED:
+            return "passed"
+        return "failed" if self.marks else "missing"
 
     @cached_property
     def counts(self) -> Counter[str]:
@@ -107,7 +109,7 @@ class Result:
 
     @property
     def lost(self) -> int:
-        """Cases that have no verdict of their own, since the machine or the job failed."""
+        """Count the cases that have no verdict of their own, because the machine or the job failed."""
         return sum(mark == LOST for mark in self.marks.values())
 
     def mark(self, test: str) -> str:
@@ -121,11 +123,13 @@ class Result:
 
 def tally(counts: Mapping[str, int]) -> str:
     words = [word for word in dict.fromkeys(WORDS.values()) if counts.get(word)]
-    return ", ".join(counted(counts[w], w) if w == "error" else f"{counts[w]} {w}" for w in words)
+    return ", ".join(
+        counted(counts[word], word) if word == "error" else f"{counts[word]} {word}" for word in words
+    )
 
 
-def summarise(job: JobRecord, folder: str, room: int) -> Result:
-    """`room` is how many characters of tracebacks and output may be kept."""
+def summarise(job: JobRecord, folder: str, budget: int) -> Result:
+    """Keep at most about `budget` characters of tracebacks and output."""
     header, code = job.header, job.exit_code()
     result = Result(
         header.suite,
@@ -154,11 +158,17 @@ def summarise(job: JobRecord, folder: str, room: int) -> Result:
         result,
         elsewhere=tuple(map(sys.intern, job.elsewhere)),
         marks=marks,
-        failures=_failures(failed, job, folder, room),
+        failures=_failures(failed, job, folder, budget),
         skips={
-            test: sys.intern(v.message) for test, v in verdicts.items() if marks[test] in (SKIPPED, UNCHANGED)
+            test: sys.intern(verdict.message)
+            for test, verdict in verdicts.items()
+            if marks[test] in (SKIPPED, UNCHANGED)
         },
-        durations={test: v.seconds for test, v in verdicts.items() if v.seconds and marks[test] != LOST},
+        durations={
+            test: verdict.seconds
+            for test, verdict in verdicts.items()
+            if verdict.seconds and marks[test] != LOST
+        },
         timings=tuple(timing for verdict in verdicts.values() for timing in timings_of(verdict)),
         quarantined={test: verdict.quarantine for test, verdict in verdicts.items() if verdict.quarantine},
     )
@@ -175,8 +185,8 @@ def _mark(verdict: Verdict, job: JobRecord) -> str:
     return FLAKY if is_flaky else _MARKS[verdict.outcome]
 
 
-def _failures(verdicts: Sequence[Verdict], job: JobRecord, folder: str, room: int) -> dict[str, Failure]:
-    """The room goes to the first failure of every cause, then to the second, and so on."""
+def _failures(verdicts: Sequence[Verdict], job: JobRecord, folder: str, budget: int) -> dict[str, Failure]:
+    """The budget goes to the first failure of every cause, then to the second, and so on."""
     seen: Counter[str] = Counter()
     turns = []
     for verdict in verdicts:
@@ -195,8 +205,8 @@ def _failures(verdicts: Sequence[Verdict], job: JobRecord, folder: str, room: in
             chips=verdict.chips,
             bisect=bisect_arguments(verdict, job),
         )
-        if room > 0:
-            limit = max(1000, min(_MOST_PER_TEXT, room // (2 * len(verdict.ranks) or 1)))
+        if budget > 0:
+            limit = max(1000, min(_MOST_PER_TEXT, budget // (2 * len(verdict.ranks) or 1)))
             ranks = tuple(
                 replace(rank, detail=clip(rank.detail, limit), output=clip(rank.output, limit))
                 for rank in verdict.ranks
@@ -205,7 +215,7 @@ def _failures(verdicts: Sequence[Verdict], job: JobRecord, folder: str, room: in
             failure = replace(
                 failure, hints=verdict.hints, ranks=ranks, rerun=rerun, is_cut=False, calls=verdict.calls
             )
-            room -= len(rerun) + len(verdict.calls)
-            room -= sum(100 + len(r.message) + len(r.detail) + len(r.output) for r in ranks)
+            budget -= len(rerun) + len(verdict.calls)
+            budget -= sum(100 + len(rank.message) + len(rank.detail) + len(rank.output) for rank in ranks)
         failures[verdict.test] = failure
     return failures

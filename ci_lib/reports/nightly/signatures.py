@@ -1,4 +1,4 @@
-"""When two failures have one cause."""
+"""Two failures have the same cause if they have the same signature."""
 
 from __future__ import annotations
 
@@ -13,6 +13,6 @@ _ASSERTION = re.compile(r"assert\b|AssertionError\b|Failed\b")
 
 
 def signature(test: str, cause: str) -> str:
-    said = _NUMBER.sub(lambda found: found[1] or "#", _TEMPORARY.sub("#", cause))
+    text = _NUMBER.sub(lambda found: found[1] or "#", _TEMPORARY.sub("#", cause))
     # Unrelated assertions fail in the same words, so they are one cause only within one function.
-    return f"{test.partition('[')[0]} {said}" if _ASSERTION.match(said) else said
+    return f"{test.partition('[')[0]} {text}" if _ASSERTION.match(text) else text
