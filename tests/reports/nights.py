@@ -1,4 +1,4 @@
-"""Journals as a night's jobs would leave them."""
+"""Write journals as a night's jobs would leave them."""
 
 import contextlib
 import itertools
@@ -38,33 +38,51 @@ def timed(test, seconds, baseline):
 
 
 def write_job(
-    base, verdicts, axes=None, run="1", suite="unit", shard=None, elsewhere=(), is_finished=True, **header
+    base,
+    verdicts,
+    axes=None,
+    run="1",
+    suite="unit",
+    shard=None,
+    elsewhere=(),
+    is_finished=True,
+    day=0,
+    **header,
 ):
     cell = cell_id(axes) if axes else ""
-    rerun = ("ci-lib", "run", suite, "--only", "{test}")
+    rerun = (
+        "ci-lib",
+        "run",
+        suite,
+        *(("--matrix", "all", "--cell", cell) if cell else ()),
+        "--only",
+        "{test}",
+    )
+    started = next(_clock) + 86400 * day
     events = [
         JobStarted(
-            FORMAT, run, suite, next(_clock), cell, axes or {}, shard and Shard(*shard), 1, rerun, **header
+            FORMAT, run, suite, started, cell, axes or {}, shard and Shard(*shard), 1, rerun, **header
         ),
         Described("gloo"),
         Collected(tuple(verdict.test for verdict in verdicts), tuple(elsewhere)),
         *verdicts,
-        *[JobFinished(3.0)] * is_finished,
     ]
+    if is_finished:
+        events.append(JobFinished(3.0))
     folder = new_job_folder(base, run, f"{suite}-{cell}-{shard[0] if shard else ''}")
     (folder / JOURNAL).write_bytes(b"".join(map(EVENTS.encode, events)))
     return folder
 
 
 @contextlib.contextmanager
-def opened():
-    """Chromium, with no way out."""
-    chromium = shutil.which("chromium") or missing("Chromium")
+def chromium():
+    """Start a Chromium that can reach no host."""
+    program = shutil.which("chromium") or missing("Chromium")
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
         offline = ["--host-resolver-rules=MAP * ~NOTFOUND"]
         with contextlib.closing(
-            playwright.chromium.launch(executable_path=chromium, args=offline)
+            playwright.chromium.launch(executable_path=program, args=offline)
         ) as launched:
             yield launched

@@ -163,12 +163,36 @@ def test_shards_must_run_every_test_exactly_once(second, problems):
 def test_timings_and_durations():
     odd = passed("odd", 5, properties={"timing:a": "fast", "timing:b": '{"seconds": NaN}', "timing:c": "[]"})
     write_job(BASE, [timed("t", 0.0012, 0.001), odd], A2)
-    write_job(BASE, [timed("t", 2e-5, None)], A3)
+    write_job(BASE, [timed("unrecorded", 2e-5, None)], A3)
     assert [len(timings) for timings in jobs(report(), "timings").values()] == [1, 1]
     summary = Path("out/report.md").read_text()
-    assert "1.2 ms, +20%" in summary
-    assert "20 µs, no baseline" in summary
-    assert read_durations(Path("out/durations.json")) == {"unit": {"t": 1, "odd": 5}}
+    assert "1.2 ms, +20% against its baseline" in summary
+    assert "1 timing with no baseline" in summary
+    assert read_durations(Path("out/durations.json")) == {"unit": {"t": 1, "odd": 5, "unrecorded": 1}}
+
+
+@pytest.mark.parametrize(
+    ("commits", "test", "reason"),
+    [
+        (("c1", "c2"), "t.py::a", ""),
+        (("c1", "c1"), "t.py::a", "it passed and then failed on the same commit, c1"),
+        (("", ""), "t.py::a", "the runs did not record their commits"),
+        (("c1", "c2"), "(setup)", "it spans nodes or is no single test, so a search cannot run it"),
+    ],
+)
+def test_a_cause_in_two_cells_has_one_bisect_command_or_a_reason(commits, test, reason):
+    for run, (verdict, commit) in enumerate(zip((passed, failed), commits)):
+        for axes in (A2, A3):
+            write_job(BASE, [verdict(test)], axes, run=str(run), commit=commit)
+        document = report()
+    [cause] = document["causes"]
+    assert (cause["why_no_bisect"], len(document["bisect"])) == (reason, 0 if reason else 1)
+
+
+def test_a_job_that_lacks_a_shard_is_incomplete_even_with_a_failure():
+    write_job(BASE, [failed("a")], A2, shard=(1, 2))
+    write_job(BASE, [failed("a")], A3)
+    assert jobs(report(), "incomplete") == {"A2": True, "A3": False}
 
 
 def test_users_text_is_text_in_markdown():

@@ -1,9 +1,9 @@
-"""The page, in Chromium."""
+"""The page of a single night works in Chromium."""
 
 import pytest
 
 from ci_lib.cli import main
-from tests.reports.nights import failed, opened, passed, timed, write_job
+from tests.reports.nights import chromium, failed, passed, timed, write_job
 from tests.support import PATIENCE
 
 MARKUP = "</script><img src=x onerror=\"document.title='ran'\"><!-- {{ 7*7 }} &amp;"
@@ -21,7 +21,7 @@ def browser(tmp_path_factory):
     write_job(base, [failed(f"t.py::test[{MARKUP}]", MARKUP, MARKUP)], {"M": MARKUP}, suite="<u>odd")
     assert main(["report", str(base)]) == 1
 
-    with opened() as launched:
+    with chromium() as launched:
         yield launched, (base / "report.html").as_uri()
 
 
@@ -63,10 +63,10 @@ def test_filtering_and_paging(page):
     rows = page.locator(".test")
     assert rows.count() == 2  # the failures
     page.select_option("[name=show]", "all")
-    assert rows.count() == 100
+    assert (rows.count(), page.inner_text("#about")) == (100, "100 of 253 tests")
     page.click("#more")
     page.click("#more")
-    assert (rows.count(), page.is_hidden("#more")) == (253, True)
+    assert (rows.count(), page.inner_text("#about"), page.is_hidden("#more")) == (253, "253 tests", True)
     page.fill("[name=text]", "TEST_24")
     assert rows.count() == 11
     page.fill("[name=text]", "boom")
@@ -78,7 +78,7 @@ def test_filtering_and_paging(page):
 def test_markup_stays_text(page):
     page.click("#causes a:has-text('onerror')")
     page.wait_for_selector("#about:has-text('onerror')")
-    assert page.locator("pre").nth(1).text_content() == MARKUP
+    assert page.locator("#rows pre").nth(1).text_content() == MARKUP
     assert page.text_content(".test .code") == f"t.py::test[{MARKUP}]"
     assert MARKUP in page.text_content("#causes")
     assert (page.locator("img, u").count(), page.title()) == (0, "Test report: Failed")

@@ -4,10 +4,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ci_lib.model.results.timings import Timing
 from ci_lib.model.suite import Cell
 from ci_lib.reports.grids import lay_out
 from ci_lib.reports.nightly.blame import blame, matches
+from ci_lib.reports.nightly.history import Onset, Sample, describe_onsets
 from ci_lib.reports.nightly.signatures import signature
+from ci_lib.reports.nightly.timings import trend_of
 
 AXES = {"device": ["A2", "A3"], "cann": ["8.3.RC1", "8.5.0", "9.0.0", "10.0.0"], "torch": ["2.9.0", "2.10.0"]}
 CELLS = [Cell("-".join(values), dict(zip(AXES, values))) for values in itertools.product(*AXES.values())]
@@ -95,3 +98,67 @@ def test_the_grid_orders_versions_and_drops_an_axis_that_follows():
 def test_one_cause_in_two_tests(first, second, is_same):
     assert (signature("t.py::a", first) == signature("t.py::b", second)) == is_same
     assert signature("t.py::a[1]", first) == signature("t.py::a[2]", first)
+
+
+def trend(series, baseline):
+    samples = [Sample(str(run), run, f"c{run}", seconds) for run, seconds in enumerate(series)]
+    return trend_of("", Timing("test", "name", series[-1], baseline), samples)
+
+
+@pytest.mark.parametrize(
+    ("series", "baseline", "change", "first_run"),
+    [
+        ([1, 1, 1, 1.9], None, "+90% earlier runs", "3"),
+        ([1, 1, 1, 1.9, 2, 1.9], 1, "+90% earlier runs", "3"),
+        ([1, 1, 1, 1.9], 3, "+90% earlier runs", "3"),  # a generous baseline hides nothing
+        ([1, 1, 1, 1.15, 1.15], 1, "+15% its baseline", "3"),
+        ([1] * 5 + [1.5] * 15 + [3], 1, "+100% earlier runs", "20"),  # the later and larger of two steps
+        ([1] * 30 + [2] * 25, 1, "+100% its baseline", "30"),
+        ([1] * 30 + [2] * 25, None, "", None),  # that is the usual time by now
+        ([1, 5, 1, 1, 2], None, "", None),  # it may be one more outlier
+        ([1, 5, 1, 1, 2, 2, 2], None, "+100% earlier runs", "4"),
+        ([1, 1, 1, 2, 1], 1, "", None),
+        ([1, 1, 2], None, "", None),
+        ([2, 2, 2, 1], None, "-50% earlier runs", "3"),
+        ([2, 2, 2, 1.2], 1, "+20% its baseline", "0"),  # it is better, but still too slow
+        ([1, 0.85], 1, "-15% its baseline", "1"),
+        ([0, 0, 0, 1], None, "", None),
+        ([1, 1, 1, 0], 1, "", None),
+    ],
+)
+def test_when_a_timing_has_changed(series, baseline, change, first_run):
+    found = trend(series, baseline)
+    assert (f"{found.change} {found.reference}" if found.reference else "") == change
+    assert (found.onset.run if found.onset else None) == first_run
+
+
+@given(st.lists(st.floats(0.96, 1.04), min_size=4, max_size=40), st.data())
+def test_small_noise_is_no_change_and_a_step_in_it_is_found_at_its_run(noise, data):
+    assert trend(noise, 1).state == "unchanged"
+    start = data.draw(st.integers(max(3, len(noise) - 20), len(noise) - 1))
+    found = trend([seconds * (1.5 if run >= start else 1) for run, seconds in enumerate(noise)], None)
+    assert (found.state, found.onset.run) == ("slower", str(start))
+
+
+def onset(day, runs=1, is_exact=True):
+    return Onset(str(day), day * 86400, f"c{day}", runs, is_exact)
+
+
+@pytest.mark.parametrize(
+    ("onsets", "sentence"),
+    [
+        ([None], ""),
+        ([onset(1, 3), onset(1, 2)], "failing since 1970-01-02, commit c1 (up to 3 runs)"),
+        (
+            [onset(1, is_exact=False), None],
+            "failing in 1 cell since 1970-01-02, commit c1 or earlier (1 run)",
+        ),
+        (
+            [onset(4), onset(3), onset(2), onset(1, 4)],
+            "failing in 1 cell since 1970-01-02, commit c1 (4 runs); in 2 cells since later runs; "
+            "in 1 cell since 1970-01-05, commit c4 (1 run)",
+        ),
+    ],
+)
+def test_each_cell_keeps_its_own_onset(onsets, sentence):
+    assert describe_onsets("failing", onsets) == sentence

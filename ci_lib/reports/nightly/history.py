@@ -1,4 +1,4 @@
-"""What a job's earlier runs say about its tests. Every statement is a count."""
+"""Work out what a job's earlier runs say about its tests. Every statement is a count."""
 
 from __future__ import annotations
 
@@ -14,20 +14,21 @@ from ci_lib.reports.nightly.results import ERROR, FAILED, FLAKY, PASSED, QUARANT
 WINDOW = 20  # runs. So many without a failure put its rate below 15%, with 95% confidence.
 _FAILURES = FAILED + ERROR + QUARANTINED
 _LEAST_COUNT, _SLOWER, _LEAST_SECONDS = 3, 1.5, 1.0
-_PASSING_FAILURE = re.compile(f"{FLAKY}|(?<=[{PASSED}])[{_FAILURES}](?=[{PASSED}])")
+_MOST_ONSETS = 3
+_FLAKY_RUN = re.compile(f"{FLAKY}|(?<=[{PASSED}])[{_FAILURES}](?=[{PASSED}])")
 
 Place = tuple[str, Sequence[int]]  # a host, and its chips
 
 
 @dataclass(frozen=True)
 class Night:
-    """One run of one job."""
+    """A night is one run of one job, as the history keeps it."""
 
     run: str
     started: float
     commit: str
     hosts: tuple[str, ...]
-    tests: Mapping[str, int]  # their places in these two
+    tests: Mapping[str, int]  # each test's index in `marks` and `seconds`
     marks: str
     seconds: Sequence[float]
     failed_on: Mapping[str, Place]
@@ -35,8 +36,19 @@ class Night:
 
 
 @dataclass(frozen=True)
+class Onset:
+    """A test has failed, or a timing has been slower, in every run from this one on."""
+
+    run: str
+    started: float
+    commit: str
+    runs: int
+    is_exact: bool  # False if no run from before it is known
+
+
+@dataclass(frozen=True)
 class Past:
-    """Of a test in a job."""
+    """This is the history of one test in one job. report.json stores its fields."""
 
     marks: str  # of the runs that gave it a verdict of its own, oldest first
     since: float = 0.0  # when the present failures began
@@ -45,30 +57,66 @@ class Past:
     has_passed: bool = False
     place: str = ""  # what its failures have in common
     slower: str = ""
+    first_bad_run: str = ""
 
     @property
     def flaky(self) -> int:
-        """Passes on a retry, and single failures between passes."""
-        return len(_PASSING_FAILURE.findall(self.marks[-WINDOW:]))
+        """Count the passes on a retry, and the single failures between passes."""
+        return len(_FLAKY_RUN.findall(self.marks[-WINDOW:]))
 
     @property
-    def onset(self) -> str:
-        if not self.since:
-            return ""
+    def onset(self) -> Onset | None:
         runs = len(self.marks) - len(self.marks.rstrip(_FAILURES))
-        day = f"{datetime.fromtimestamp(self.since, timezone.utc):%Y-%m-%d}"
-        commit = f", commit {self.first_bad[:12]}" * bool(self.first_bad)
-        return f"failing since {day}{commit}{' or earlier' * (not self.has_passed)} ({counted(runs, 'run')})"
+        return Onset(self.first_bad_run, self.since, self.first_bad, runs, self.has_passed) if runs else None
 
     def __str__(self) -> str:
-        flaky = f"flaky in {self.flaky} of its last {len(self.marks[-WINDOW:])} runs" * bool(self.flaky)
-        return "; ".join(filter(None, (self.onset, flaky, self.place, self.slower)))
+        flaky = f"flaky in {self.flaky} of its last {len(self.marks[-WINDOW:])} runs" if self.flaky else ""
+        return "; ".join(
+            filter(None, (describe_onsets("failing", [self.onset]), flaky, self.place, self.slower))
+        )
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A timing took this long in one run."""
+
+    run: str
+    started: float
+    commit: str
+    seconds: float
 
 
 @dataclass(frozen=True)
 class JobHistory:
     tests: dict[str, Past] = field(default_factory=dict)  # only those about which there is something to say
-    timings: dict[str, list[float]] = field(default_factory=dict)
+    timings: dict[str, list[Sample]] = field(default_factory=dict)  # by `timing_key`, oldest first
+
+
+def describe_onsets(state: str, onsets: Sequence[Onset | None]) -> str:
+    """Say since when something has been in this state, given its onset in each cell. The oldest comes first."""
+    by_run: dict[tuple[str, bool], list[Onset]] = {}
+    for onset in sorted(filter(None, onsets), key=lambda onset: onset.started):
+        by_run.setdefault((onset.run, onset.is_exact), []).append(onset)
+    groups = list(by_run.values())
+    if not groups:
+        return ""
+    if len(groups[0]) == len(onsets):
+        return f"{state} {_since(groups[0])}"
+    parts = [f"in {counted(len(group), 'cell')} {_since(group)}" for group in groups]
+    if len(groups) > _MOST_ONSETS:
+        parts[1:-1] = [f"in {sum(map(len, groups[1:-1]))} cells since later runs"]
+    return f"{state} {'; '.join(parts)}"
+
+
+def _since(onsets: Sequence[Onset]) -> str:
+    """These began in one run, but a cell may have missed some of the runs that followed."""
+    first, lengths = onsets[0], {onset.runs for onset in onsets}
+    text = f"since {datetime.fromtimestamp(first.started, timezone.utc):%Y-%m-%d}"
+    if first.commit:
+        text += f", commit {first.commit[:12]}"
+    if not first.is_exact:
+        text += " or earlier"
+    return f"{text} ({'up to ' if len(lengths) > 1 else ''}{counted(max(lengths), 'run')})"
 
 
 def timing_key(test: str, name: str) -> str:
@@ -78,12 +126,12 @@ def timing_key(test: str, name: str) -> str:
 def summarise(job: Result, nights: Sequence[Night]) -> JobHistory:
     """`nights` end with the job's own."""
     slower = dict(_slower(job, nights[-WINDOW:-1]))
-    troubled = {test for night in nights[-WINDOW:] for test in night.failed_on}
-    tests = (test for test in job.marks if test in troubled or test in slower or test in job.quarantined)
+    failed = {test for night in nights[-WINDOW:] for test in night.failed_on}
+    tests = (test for test in job.marks if test in failed or test in slower or test in job.quarantined)
     keys = (timing_key(timing.test, timing.name) for timing in job.timings)
     return JobHistory(
         {test: _past(test, nights, slower.get(test, "")) for test in tests},
-        {key: [night.timings[key] for night in nights if key in night.timings] for key in keys},
+        {key: _samples(key, nights) for key in keys},
     )
 
 
@@ -95,6 +143,14 @@ def may_be_released(past: Past) -> bool:
     return past.marks.endswith(PASSED * WINDOW)
 
 
+def _samples(key: str, nights: Sequence[Night]) -> list[Sample]:
+    return [
+        Sample(night.run, night.started, night.commit, night.timings[key])
+        for night in nights
+        if key in night.timings
+    ]
+
+
 def _past(test: str, nights: Sequence[Night], slower: str) -> Past:
     marked = ((night, night.marks[night.tests[test]]) for night in nights if test in night.tests)
     judged = [(night, mark) for night, mark in marked if mark in _FAILURES + PASSED + FLAKY]
@@ -103,7 +159,7 @@ def _past(test: str, nights: Sequence[Night], slower: str) -> Past:
     if good == len(marks):
         return Past(marks, place=place, slower=slower)
     first, before = judged[good][0], judged[good - 1][0].commit if good else ""
-    return Past(marks, first.started, first.commit, before, bool(good), place, slower)
+    return Past(marks, first.started, first.commit, before, bool(good), place, slower, first.run)
 
 
 def _place(test: str, judged: Sequence[tuple[Night, str]]) -> str:

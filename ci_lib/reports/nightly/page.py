@@ -1,9 +1,10 @@
-"""report.html: one file. The summary is plain HTML, and a script draws the tests as they are asked for."""
+"""Write report.html, as one file. The summary is plain HTML, and a script draws the tests as they are asked for."""
 
 from __future__ import annotations
 
 import functools
 import json
+import os
 from collections.abc import Sequence
 from datetime import datetime, timezone
 from pathlib import Path
@@ -12,36 +13,31 @@ from urllib.parse import urlencode
 import jinja2
 from markupsafe import Markup
 
-from ci_lib.model.results.timings import Timing
 from ci_lib.model.text import counted
 from ci_lib.reports import grids
 from ci_lib.reports.failure_text import fate, printable, where
 from ci_lib.reports.nightly import stored
-from ci_lib.reports.nightly.analysis import Finding, Report
-from ci_lib.reports.nightly.history import timing_key
-from ci_lib.reports.nightly.results import Failure, Result, tally
+from ci_lib.reports.nightly.analysis import Report
+from ci_lib.reports.nightly.causes import Finding
+from ci_lib.reports.nightly.history import describe_onsets
+from ci_lib.reports.nightly.results import BAD, Result, tally
+from ci_lib.reports.nightly.timings import Measurement, Trend
 
-Figure = tuple[Timing, str]  # with the points of its history
 BEGINNING = (
     rb'\s*<!doctype html>\n<html lang="en">\n<head>\n(<meta .*\n){2}<meta http-equiv="Content-Security-Policy" .*\n'
     rb"<title>.*: (Passed|Failed|Nothing ran)</title>"
 )
+_FINDINGS = ("new", "fixed", "nowhere", "to_quarantine", "to_release", "slower", "faster")
 
 
-def render(report: Report) -> bytes:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        finalize=lambda value: printable(value) if type(value) is str else value,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    page = environment.get_template("page.html").render(
+def render(report: Report, folder: Path) -> bytes:
+    """The page will be in `folder`, and its paths to logs start from there."""
+    page = _template().render(
         report=report,
-        data=_script_text(_data(report)),
+        data=_script_text(_ScriptData(report, folder).build()),
         lay_out=lambda jobs: grids.lay_out([job.cell for job in jobs]),
-        timings=functools.partial(_timings, report),
+        trends_by_job=functools.partial(_trends_by_job, report),
+        points=_points,
         link=lambda **choice: "#" + urlencode(choice, errors="replace"),
         date=lambda seconds: f"{datetime.fromtimestamp(seconds, timezone.utc):%Y-%m-%d %H:%M} UTC",
         counted=counted,
@@ -50,78 +46,119 @@ def render(report: Report) -> bytes:
     return page.encode()
 
 
+@functools.cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return environment.get_template("page.html")
+
+
 def _script_text(data: object) -> Markup:
     """Without `<`, no text can end the element that holds it."""
     return Markup(json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"))
 
 
-def _data(report: Report) -> dict[str, object]:
-    texts: dict[str, int] = {}  # cells mostly say the same, so each text is there once
+class _ScriptData:
+    """This builds the data for page.js. Cells mostly say the same, so it holds each text once, by number."""
 
-    @functools.cache
-    def text(words: str) -> int:
-        return texts.setdefault(printable(words), len(texts))
+    def __init__(self, report: Report, folder: Path) -> None:
+        self._report, self._folder = report, folder
+        self._texts: dict[str, int] = {}
+        self._causes = {cause.signature: index for index, cause in enumerate(report.causes)}
+        self._changed_timings: dict[tuple[str, str], list[Trend]] = {}  # by suite and cell
+        for measurement in report.measurements:
+            for trend in measurement.trends:
+                if trend.state != "unchanged":
+                    self._changed_timings.setdefault((measurement.suite, trend.cell), []).append(trend)
 
-    causes = {cause.signature: index for index, cause in enumerate(report.causes)}
-
-    def failure(one: Failure) -> dict[str, object]:
-        brief: dict[str, object] = {"message": text(one.message), "cause": causes.get(one.signature)}
-        if one.is_cut:
-            return brief
-        ranks = [
-            [rank.who, *map(text, (fate(rank), rank.detail, rank.output, rank.log))] for rank in one.ranks
+    def build(self) -> dict[str, object]:
+        causes = [
+            {
+                "message": self._text(cause.message),
+                "bisect": self._text(cause.bisection.command if cause.bisection else ""),
+                "whyNoBisect": self._text(cause.why_no_bisection),
+            }
+            for cause in self._report.causes
         ]
-        rest = {"hints": list(map(text, one.hints)), "rerun": text(one.rerun), "folder": text(one.folder)}
-        return {
-            **brief,
-            **rest,
-            "ranks": ranks,
-            "calls": text(one.calls),
-            "where": text(where(one.chips, one.host, "")),
-        }
+        suites = [self._suite(name, jobs) for name, jobs in self._report.suites.items()]
+        return {"causes": causes, "suites": suites, "texts": list(map(printable, self._texts))}
 
-    def suite(name: str, jobs: Sequence[Result]) -> dict[str, object]:
+    def _text(self, text: str) -> int:
+        return self._texts.setdefault(text, len(self._texts))
+
+    def _suite(self, name: str, jobs: Sequence[Result]) -> dict[str, object]:
         table = stored.table(jobs)
         numbers = {test: index for index, test in enumerate(table)}
-
-        def numbered(findings: Sequence[Finding]) -> dict[int, Sequence[str]]:
-            return {numbers[f.test]: f.cells for f in findings if f.suite == name and f.test in numbers}
-
+        not_run = [finding.note for finding in self._report.nowhere if finding.suite == name and not table]
         return {
             "name": name,
             "tests": list(table),
             "marks": list(table.values()),
-            "new": numbered(report.new),
-            "fixed": numbered(report.fixed),
-            "nowhere": numbered(report.nowhere),
-            "unrun": next((text(f.note) for f in report.nowhere if f.suite == name and not table), None),
-            **{kind: numbered(getattr(report, kind)) for kind in ("to_quarantine", "to_release", "slower")},
-            "jobs": [
-                {
-                    "cell": job.cell.id,
-                    "about": list(filter(None, _about(job))),
-                    "failures": {numbers[test]: failure(one) for test, one in job.failures.items()},
-                    "pasts": {
-                        numbers[test]: text(str(one)) for test, one in report.history_of(job).tests.items()
-                    },
-                    "bisect": {
-                        numbers[test]: text(report.bisect[name, job.cell.id, test])
-                        for test in job.failures
-                        if (name, job.cell.id, test) in report.bisect
-                    },
-                    "skips": {numbers[test]: text(reason) for test, reason in job.skips.items()},
-                }
-                for job in jobs
-            ],
+            "notRun": self._text(not_run[0]) if not_run else None,
+            "findings": {kind: _by_number(getattr(self._report, kind), name, numbers) for kind in _FINDINGS},
+            "jobs": [self._job(job, numbers) for job in jobs],
         }
 
-    suites = [suite(name, jobs) for name, jobs in report.suites.items()]
-    return {"suites": suites, "texts": list(texts)}
+    def _job(self, job: Result, numbers: dict[str, int]) -> dict[str, object]:
+        notes = {test: [str(past)] for test, past in self._report.history_of(job).tests.items()}
+        for trend in self._changed_timings.get((job.suite, job.cell.id), ()):
+            notes.setdefault(trend.timing.test, []).extend(
+                (str(trend), describe_onsets(trend.state, [trend.onset]))
+            )
+        return {
+            "cell": job.cell.id,
+            "about": list(filter(None, _about(job))),
+            "failures": {numbers[test]: self._failure(job, test) for test in job.failures},
+            "notes": {
+                numbers[test]: self._text("; ".join(filter(None, parts))) for test, parts in notes.items()
+            },
+            "skips": {numbers[test]: self._text(reason) for test, reason in job.skips.items()},
+        }
+
+    def _failure(self, job: Result, test: str) -> dict[str, object]:
+        failure, past = job.failures[test], self._report.history_of(job).tests.get(test)
+        brief: dict[str, object] = {
+            "message": self._text(failure.message),
+            "cause": self._causes[failure.signature] if job.marks[test] in BAD else None,
+            "runs": past.onset.runs if past and past.onset else None,
+        }
+        if failure.is_cut:
+            return brief
+        return {
+            **brief,
+            "hints": list(map(self._text, failure.hints)),
+            "rerun": self._text(failure.rerun),
+            "folder": self._text(os.path.relpath(failure.folder or os.curdir, self._folder)),
+            "ranks": [
+                [rank.who, *map(self._text, (fate(rank), rank.detail, rank.output, rank.log))]
+                for rank in failure.ranks
+            ],
+            "calls": self._text(failure.calls),
+            "where": self._text(where(failure.chips, failure.host, "")),
+        }
+
+
+def _by_number(findings: Sequence[Finding], suite: str, numbers: dict[str, int]) -> dict[int, object]:
+    """Return the place in the list and the cells of each test. A test with several timings may recur."""
+    places: dict[int, int] = {}
+    cells: dict[int, list[str]] = {}
+    for place, finding in enumerate(findings):
+        if finding.suite == suite and finding.test in numbers:
+            places.setdefault(numbers[finding.test], place)
+            cells.setdefault(numbers[finding.test], []).extend(finding.cells)
+    return {number: {"place": place, "cells": cells[number]} for number, place in places.items()}
 
 
 def _about(job: Result) -> list[object]:
     return [
         f"{job.state}: {job.not_run}" if job.not_run else tally(job.counts) or job.state,
+        job.is_incomplete and "incomplete",
         *job.problems,
         *(f"{axis} {value}" for axis, value in job.cell.axes.items()),
         job.platform,
@@ -132,23 +169,16 @@ def _about(job: Result) -> list[object]:
     ]
 
 
-def _timings(report: Report, jobs: Sequence[Result]) -> list[tuple[tuple[str, str], list[Figure | None]]]:
-    """For each figure of a suite, its timing in each job. The one that has slowed the most comes first."""
-    figures: dict[tuple[str, str], list[Figure | None]] = {}
-    for index, job in enumerate(jobs):
-        for timing in job.timings:
-            series = report.history_of(job).timings.get(timing_key(timing.test, timing.name), [])
-            figures.setdefault((timing.test, timing.name), [None] * len(jobs))[index] = (
-                timing,
-                _points(series),
-            )
-    return sorted(figures.items(), key=lambda item: -max(one[0].ratio for one in item[1] if one))
+def _trends_by_job(report: Report, measurement: Measurement) -> list[Trend | None]:
+    by_cell = {trend.cell: trend for trend in measurement.trends}
+    return [by_cell.get(job.cell.id) for job in report.suites[measurement.suite]]
 
 
 def _points(series: Sequence[float]) -> str:
-    """A line in a box of 80 by 20, whose bottom is zero."""
-    top, steps = max(series, default=0), len(series) - 1
-    is_drawable = top > 0 and steps > 0
+    """Return the points of a line in a box of 80 by 20, whose bottom is zero."""
+    if len(series) < 2:
+        return ""
+    top, steps = max(series), len(series) - 1
     return " ".join(
-        f"{80 * at / steps:.1f},{19 - 18 * one / top:.1f}" for at, one in enumerate(series) if is_drawable
+        f"{80 * index / steps:.1f},{19 - 18 * seconds / top:.1f}" for index, seconds in enumerate(series)
     )

@@ -112,6 +112,11 @@ class Result:
         """Count the cases that have no verdict of their own, because the machine or the job failed."""
         return sum(mark == LOST for mark in self.marks.values())
 
+    @property
+    def is_incomplete(self) -> bool:
+        """Say whether it has some results, and lacks others."""
+        return bool(self.marks and (self.lost or self.problems))
+
     def mark(self, test: str) -> str:
         """A file has a case only where it would not import. Where it gave tests, it passed."""
         return self.marks.get(test) or (PASSED if test in self._files else ABSENT)

@@ -1,4 +1,4 @@
-"""report.json. It is a stored format, which the next run reads: add keys, never change one."""
+"""Write and read report.json. It is a stored format, which the next run reads: add keys, never change one."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from ci_lib.model.suite import Cell
-from ci_lib.reports.nightly.analysis import Cause, Report
+from ci_lib.reports.nightly.analysis import Report
+from ci_lib.reports.nightly.causes import Cause
 from ci_lib.reports.nightly.results import ABSENT, WORDS, Result
 
 FORMAT = 1
@@ -32,16 +33,16 @@ def render(report: Report) -> bytes:
         "ran_in_no_cell": list(map(vars, report.nowhere)),
         "to_quarantine": list(map(vars, report.to_quarantine)),
         "to_release": list(map(vars, report.to_release)),
-        "bisect": [
-            dict(zip(("suite", "cell", "test", "command"), (*key, one))) for key, one in report.bisect.items()
-        ],
+        "slower": list(map(vars, report.slower)),
+        "faster": list(map(vars, report.faster)),
+        "bisect": [vars(cause.bisection) for cause in report.causes if cause.bisection],
         "suites": suites,
     }
     return json.dumps(document, separators=(",", ":")).encode() + b"\n"
 
 
 def parse(content: bytes) -> list[Result]:
-    """As much of each job as a comparison needs. Raises ValueError."""
+    """Return as much of each job as a comparison needs, or raise ValueError."""
     try:
         document = json.loads(content)
         if document["format"] > FORMAT:
@@ -61,7 +62,7 @@ def parse(content: bytes) -> list[Result]:
 
 
 def table(jobs: Sequence[Result]) -> dict[str, str]:
-    """For each test of a suite, its mark in each job."""
+    """Return each test of a suite, with its mark in each job."""
     tests = dict.fromkeys(test for job in jobs for test in job.marks)
     return {test: "".join([job.marks.get(test, ABSENT) for job in jobs]) for test in tests}
 
@@ -71,6 +72,7 @@ def _job(job: Result, report: Report) -> dict[str, object]:
         "cell": job.cell.id,
         "axes": job.cell.axes,
         "state": job.state,
+        "incomplete": job.is_incomplete,
         "reason": job.not_run,
         "problems": job.problems,
         "may_fail": job.may_fail,
@@ -78,7 +80,9 @@ def _job(job: Result, report: Report) -> dict[str, object]:
         "platform": job.platform,
         "hosts": job.hosts,
         "commits": job.commits,
-        "failed_on": {test: {"host": one.host, "chips": one.chips} for test, one in job.failures.items()},
+        "failed_on": {
+            test: {"host": failure.host, "chips": failure.chips} for test, failure in job.failures.items()
+        },
         "history": {test: asdict(past) for test, past in report.history_of(job).tests.items()},
         "seconds": job.seconds,
         "counts": job.counts,
@@ -93,4 +97,6 @@ def _cause(cause: Cause) -> dict[str, object]:
         "axes": cause.blame.axes,
         "new": cause.is_new,
         "tests": list(map(vars, cause.tests)),
+        "bisect": cause.bisection.command if cause.bisection else None,
+        "why_no_bisect": cause.why_no_bisection,
     }
