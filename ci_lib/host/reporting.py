@@ -114,7 +114,7 @@ def check_out_folder(out: Path, previous: Path | None) -> None:
 
 def write(report: Report, out: Path) -> list[str]:
     """Write the report's files, and return what went wrong."""
-    files.write_whole(out / PAGE, page.render(report))
+    files.write_whole(out / PAGE, page.render(report, out))
     files.write_whole(out / _SUMMARY, markdown.render(report))
     files.write_whole(out / _DATA, stored.render(report))
     durations, recorded = history.durations(out / history.HISTORY), {}
