@@ -71,10 +71,18 @@ def test_many_loud_failures_fit_gitlabs_limit():
     assert len(junit.render(job)) < 30_000_000
 
 
-def test_strict_file_is_valid_under_jenkinss_schema():
+@pytest.fixture(params=["ours", "Jenkins's"])
+def schema(request):
+    if request.param == "ours":
+        return xmlschema.XMLSchema(Path(__file__).with_name("strict_junit.xsd"))
     if "CI_LIB_SHARED" not in os.environ:
-        pytest.skip("CI_LIB_SHARED names no folder with junit-10.xsd")
-    schema = xmlschema.XMLSchema(Path(os.environ["CI_LIB_SHARED"], "data", "junit-10.xsd"))
+        pytest.skip(
+            "JUnit was not checked against Jenkins's schema: there is no $CI_LIB_SHARED/data/junit-10.xsd"
+        )
+    return xmlschema.XMLSchema(Path(os.environ["CI_LIB_SHARED"], "data", "junit-10.xsd"))
+
+
+def test_strict_file_is_valid_under_the_schema(schema):
     rank = (RankResult(0, Fate.FAILED, "m", "d", "o"),)
     verdicts = [Verdict(f"a.py::{o.name}", o, "m", 0.12345, rank, properties={"a": "b"}) for o in Outcome]
     retried = [Verdict(verdict.test, Outcome.PASSED, attempt=2) for verdict in verdicts[3:4]]
