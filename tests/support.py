@@ -9,6 +9,7 @@ import time
 import xml.etree.ElementTree as ET
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -102,6 +103,7 @@ class Project:
         }
         self.env["SCRATCH"] = str(self.scratch)
         self._started = []
+        self._calls = 0
 
     def write(self, name, text):
         path = self.folder / name
@@ -133,6 +135,35 @@ class Project:
 
     def run(self, *args, **options):
         return self.finish(self.start(*args, **options))
+
+    def call(self, *args, env=None):
+        """Like `run`, but the command itself runs in this process. Its supervisors and tests are still real."""
+        from ci_lib.cli import main
+
+        # A new process would not remember what an earlier command has found out about the machine.
+        for module in [module for name, module in sys.modules.items() if name.startswith("ci_lib.host.")]:
+            for cached in (value for value in vars(module).values() if hasattr(value, "cache_clear")):
+                cached.cache_clear()
+        self._calls += 1
+        junit, log = (
+            self.scratch / name.format(self._calls) for name in ("junit-call{}.xml", "output-call{}.log")
+        )
+        extra = ["--junit", str(junit)] if args[0] in ("test", "run") and "--junit" not in args else []
+        with (
+            pytest.MonkeyPatch.context() as patch,
+            mock.patch.dict(os.environ, {**self.env, **(env or {})}, clear=True),
+            log.open("w", encoding="utf-8") as file,
+        ):
+            patch.chdir(self.folder)
+            patch.setattr(sys, "stdout", file)
+            patch.setattr(sys, "stderr", file)
+            try:
+                code = main([args[0], *extra, *map(str, args[1:])])
+            except SystemExit as error:  # from argparse
+                code = error.code
+        output = log.read_text(errors="replace")
+        print(output)  # shown if the test fails
+        return Ran(code, output, junit)
 
     def run_pytest(self, *args):
         """Plain pytest, in the same folder."""
