@@ -13,5 +13,5 @@ def test_a_copy_of_the_project_in_the_image_is_refused(project):
     project.write("image/Dockerfile", f"FROM {OLD_STACK}\nCOPY lab.py /old/lib/python3.9/site-packages/")
     write_pipeline(project, {"context": "image"}, tests="test_a.py")
     commits = history(project, [GOOD, BAD], "python/lab.py", tracked=["image"])
-    ran = project.run("bisect", TEST, "--good", commits[0], "--suite", "s", "--matrix", "m")
+    ran = project.call("bisect", TEST, "--good", commits[0], "--suite", "s", "--matrix", "m")
     assert (ran.code, f"trial of {commits[0][:12]} ran /old/lib" in ran.output) == (2, True)

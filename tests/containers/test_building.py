@@ -35,11 +35,11 @@ def built(ran):
 def test_a_job_builds_on_demand_once_and_again_when_a_byte_changes(project):
     project.write("image/word", "a")
     write_image(project, "COPY word /word", {"OWN": [1, 2]}, command="cmp /word image/word")
-    ran = project.run(*RUN)
+    ran = project.call(*RUN)
     assert (ran.code, ran.output.count("building ci-lib-own:")) == (0, 1)
-    assert "building" not in project.run(*BUILD).output
+    assert "building" not in project.call(*BUILD).output
     project.write("image/word", "b")
-    ran = project.run(*RUN, "--cell", "OWN=1")
+    ran = project.call(*RUN, "--cell", "OWN=1")
     assert (ran.code, ran.output.count("building ci-lib-own:")) == (0, 1)
 
 
@@ -48,15 +48,15 @@ def test_a_pushed_image_is_pulled_and_not_built(project, lab):
     project.write("image/Dockerfile", f"FROM scratch\nCOPY Dockerfile /{os.urandom(4).hex()}\n")
     write_pipeline(project, {"context": "image"}, top={"registry": "overruled.invalid"}, command="true")
     env = {"CI_LIB_REGISTRY": f"{lab.registry}/team"}
-    (remote,) = built(project.run(*BUILD, "--push", env=env))
+    (remote,) = built(project.call(*BUILD, "--push", env=env))
     local = remote.removeprefix(f"{lab.registry}/team/")
     lab.api.remove_image(remote)
     lab.api.remove_image(local)
-    assert project.run(*BUILD, "--push", env=env).output == f"ready: {remote}\n"
+    assert project.call(*BUILD, "--push", env=env).output == f"ready: {remote}\n"
     assert not lab.tags(local)
     if IS_PODMAN:  # it has pulled the image to look for it
         lab.api.remove_image(remote)
-    ran = project.run(*BUILD, env=env)
+    ran = project.call(*BUILD, env=env)
     assert built(ran) == [local]
     assert f"pulling {remote}" in ran.output
     assert "building" not in ran.output
@@ -64,10 +64,10 @@ def test_a_pushed_image_is_pulled_and_not_built(project, lab):
 
 def test_a_job_pulls_what_was_pushed_and_deleted(project, lab):
     write_image(project, "RUN echo $$ > /mark", command="test -f /mark", registry=lab.registry)
-    (remote,) = built(project.run(*BUILD, "--push"))
+    (remote,) = built(project.call(*BUILD, "--push"))
     lab.api.remove_image(remote)
     lab.api.remove_image(remote.removeprefix(f"{lab.registry}/"))
-    ran = project.run(*RUN)
+    ran = project.call(*RUN)
     assert ran.code == 0
     assert f"pulling {remote}" in ran.output
     assert "building" not in ran.output
@@ -75,7 +75,7 @@ def test_a_job_pulls_what_was_pushed_and_deleted(project, lab):
 
 def test_an_image_that_is_not_its_cell_is_not_kept(project, lab):
     write_image(project, "ARG PYTHON\nRUN true", {"python": "3.12"})
-    ran = project.run(*RUN)
+    ran = project.call(*RUN)
     assert ran.code == 3
     assert "the cell says python 3.12, found" in ran.cases["(job)"].message
     assert not lab.tags("ci-lib-own:py3.12")
@@ -88,15 +88,15 @@ def test_buildkit_goes_through_the_docker_command(project):
         "PATH": "/usr/bin:/bin",
         "CI_LIB_BUILD_NETWORK": "none",
     }  # the engine's own client; it has no bridge
-    assert project.run(*RUN, env=env).code == 0
+    assert project.call(*RUN, env=env).code == 0
     project.write("image/word", "b")
-    ran = project.run(*BUILD, env={"PATH": "/nowhere"})
+    ran = project.call(*BUILD, env={"PATH": "/nowhere"})
     assert (ran.code, "needs BuildKit" in ran.output) == ((0, False) if IS_PODMAN else (2, True))
 
 
 def test_a_failed_build_shows_its_last_lines(project):
     write_image(project, "RUN echo the $((6 * 7))nd reason; exit 1")
-    ran = project.run(*RUN)
+    ran = project.call(*RUN)
     assert (ran.code, ran.outcomes) == (3, {"(job)": "error"})
     assert "could not build" in ran.cases["(job)"].message
     assert "the 42nd reason" in ran.cases["(job)"].text
@@ -104,7 +104,7 @@ def test_a_failed_build_shows_its_last_lines(project):
 
 def test_a_failed_pull_is_the_job_s_error(project, lab):
     write_pipeline(project, f"{lab.registry}/absent:1", command="true")
-    ran = project.run(*RUN)
+    ran = project.call(*RUN)
     assert (ran.code, ran.outcomes) == (3, {"(job)": "error"})
     assert f"could not pull {lab.registry}/absent:1" in ran.cases["(job)"].message
 
@@ -118,7 +118,7 @@ def test_an_error_inside_a_pull_fails_although_the_old_image_is_there(project, l
         "/images/create": {"errorDetail": {"message": "no space"}},
     }
     with Relay(lab, answers) as relay:
-        ran = project.run(*BUILD, env=relay.env)
+        ran = project.call(*BUILD, env=relay.env)
     assert ran.code == 3
     assert "could not pull old:1: no space" in ran.output
 
@@ -127,10 +127,10 @@ def test_an_image_that_was_loaded_by_hand_is_used(project, lab):
     name = f"{lab.registry}/by-hand:1"
     lab.api.tag(lab.base, *name.rsplit(":", 1))
     write_pipeline(project, name, command="true")
-    assert built(project.run(*BUILD)) == [name]
+    assert built(project.call(*BUILD)) == [name]
     # As the containerd store describes it.
     with Relay(lab, {f"/images/{name}/json": {"RepoDigests": ["by-hand@sha256:0"]}}) as relay:
-        ran = project.run(*BUILD, env=relay.env)
+        ran = project.call(*BUILD, env=relay.env)
     assert built(ran) == [name]
     assert "keeping the engine's own" in ran.output
 
@@ -145,7 +145,7 @@ def test_an_image_whose_torch_npu_cannot_load_is_not_kept(project, lab, torch, c
         project.write(f"image/site/{package}/__init__.py", "")
         project.write(f"image/site/{package}/version.py", f"__version__ = '{version}'")
     write_image(project, "ARG TORCH_NPU\nCOPY site /site\nENV PYTHONPATH=/site", {"torch_npu": "2.12.0"})
-    ran = project.run(*BUILD)
+    ran = project.call(*BUILD)
     assert ran.code == 3
     assert complaint in ran.output
     assert not lab.tags("ci-lib-own:npu2.12.0")
@@ -165,19 +165,19 @@ def test_clean_removes_only_our_own_unused_tags(project, lab):
     tags = []
     for _ in range(3):
         write_image(project, "RUN true", workflows={"w": {"stages": {"a": [{"suite": "s", "matrix": "m"}]}}})
-        tags += built(project.run(*BUILD))
+        tags += built(project.call(*BUILD))
     unused, shared, current = tags
     lab.api.tag(shared, "theirs", "1")
     ours = set(lab.tags("")) - {*tags, "theirs:1"}
-    assert "Nothing has been unused" in project.run("clean", "--yes").output
-    shown = project.run("clean", "--days", "0").output
+    assert "Nothing has been unused" in project.call("clean", "--yes").output
+    shown = project.call("clean", "--days", "0").output
     assert (unused in shown, shared in shown, current in shown) == (True, True, False)
     assert set(tags) <= set(lab.tags("ci-lib-own"))
 
     # The other tests' images stay, since a container has them.
     keeping = [lab.api.create_container(tag, "true") for tag in ours if "ci-lib-" in tag]
     try:
-        assert project.run("clean", "--days", "0", "--yes").code == 0
+        assert project.call("clean", "--days", "0", "--yes").code == 0
     finally:
         for container in keeping:
             lab.api.remove_container(container)
@@ -189,21 +189,21 @@ def test_with_no_daemon_buildkit_checks_and_pushes(project, lab):
     (project.scratch / "buildctl").symlink_to(REPOSITORY / "tests/containers/buildctl.py")
     env = {"BUILDKIT_HOST": lab.address, "DOCKER_HOST": "unix:///none", "PATH": f"{project.scratch}:/usr/bin"}
     write_image(project, "ARG PYTHON\nRUN echo > /mark", {"python": "3.12"}, registry=lab.registry)
-    ran = project.run(*BUILD, "--push", env=env)
+    ran = project.call(*BUILD, "--push", env=env)
     assert (ran.code, "the cell says python 3.12, found" in ran.output) == (3, True)
 
     command = "test -f /mark -a ! -e /.ci-lib"
     write_image(project, "ARG PYTHON\nRUN echo > /mark", {"python": "3.11"}, command, registry=lab.registry)
-    (remote,) = built(project.run(*BUILD, "--push", env=env))
-    assert project.run(*BUILD, "--push", env=env).output == f"ready: {remote}\n"
-    ran = project.run(*RUN)
+    (remote,) = built(project.call(*BUILD, "--push", env=env))
+    assert project.call(*BUILD, "--push", env=env).output == f"ready: {remote}\n"
+    ran = project.call(*RUN)
     assert (ran.code, f"pulling {remote}" in ran.output) == (0, True)
 
 
 def test_a_refused_push_fails(project):
     write_image(project, "")
     with serving(Refusing) as port:
-        ran = project.run(*BUILD, "--push", env={"CI_LIB_REGISTRY": f"127.0.0.1:{port}"})
+        ran = project.call(*BUILD, "--push", env={"CI_LIB_REGISTRY": f"127.0.0.1:{port}"})
     assert ran.code == 3
     assert "could not push" in ran.output
     assert "ready" not in ran.output
@@ -258,7 +258,7 @@ def test_buildkit_s_steps_get_a_login_that_is_on_no_command_line(project, lab, t
 
 def test_an_image_whose_history_shows_a_password_is_not_kept(project, lab):
     write_image(project, "ARG PIP_INDEX_URL\nRUN true")
-    ran = project.run(*BUILD, env={"PIP_INDEX_URL": "http://me:hunter2@127.0.0.1:1/simple"})
+    ran = project.call(*BUILD, env={"PIP_INDEX_URL": "http://me:hunter2@127.0.0.1:1/simple"})
     assert ran.code == 2
     assert "only in an earlier stage" in ran.output
     assert "hunter2" not in json.dumps([ran.output, histories(lab)])

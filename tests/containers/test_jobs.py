@@ -98,8 +98,8 @@ def test_baselines_reach_the_project_beside_those_of_other_jobs(project, lab):
         "other": ["test"],
         "cpu": ["../tests/test_a.py::test_a (world size 1)"],
     }
-    assert project.run(*RUN, env=env).code == 0  # it would fail without its baseline
-    lost = project.run(*RUN, env={"CI_LIB_BASELINES": "/tmp/times.json", "CI_LIB_RECORD_BASELINES": "1"})
+    assert project.call(*RUN, env=env).code == 0  # it would fail without its baseline
+    lost = project.call(*RUN, env={"CI_LIB_BASELINES": "/tmp/times.json", "CI_LIB_RECORD_BASELINES": "1"})
     assert (lost.code, "are lost with the container" in lost.output) == (2, True)
 
 
@@ -148,7 +148,7 @@ def test_setup_variables_and_mounts_are_as_the_pipeline_names_them(project, lab)
         mounts=["models:/models:ro", f"{project.scratch}/cache:/cache"],
         shm_size="64m",
     )
-    ran = project.run(*RUN, env={"NAMED": "a", "OTHER": "b"})
+    ran = project.call(*RUN, env={"NAMED": "a", "OTHER": "b"})
     assert (ran.code, list(ran.outcomes.values())) == (0, ["passed"] * len(checks))
     assert (project.scratch / "cache/new").exists()
 
@@ -171,7 +171,7 @@ def test_what_setup_makes_as_root_is_handed_to_the_user(project, lab):
 def test_a_failure_for_want_of_shared_memory_names_the_setting(project, lab):
     command = "head -c 70M /dev/zero > /dev/shm/x || ! echo Error while creating shared memory segment"
     write_pipeline(project, lab.base, command=command, shm_size="64m")
-    ran = project.run(*RUN)
+    ran = project.call(*RUN)
     assert ran.code == 1
     assert "`shm_size`" in ran.output
     assert "ci-lib shell s --matrix m --cell cpu" in ran.output
@@ -186,7 +186,7 @@ def test_a_failure_for_want_of_shared_memory_names_the_setting(project, lab):
 )
 def test_a_job_that_cannot_start_says_why(project, lab, suite, code, cause):
     write_pipeline(project, lab.base, command="true", **suite)
-    ran = project.run(*RUN)
+    ran = project.call(*RUN)
     assert (ran.code, ran.outcomes) == (code, {"(job)": "error"})
     assert cause in ran.cases["(job)"].message
     assert not [p for p in project.folder.glob("ci-results/*/*/*") if "hunter2" in p.read_text()]
@@ -194,7 +194,7 @@ def test_a_job_that_cannot_start_says_why(project, lab, suite, code, cause):
 
 def test_an_image_without_the_interpreter_is_a_usage_error(project, lab):
     write_pipeline(project, lab.base, command="true")
-    ran = project.run(*RUN, "--python", "python2")
+    ran = project.call(*RUN, "--python", "python2")
     assert ran.code == 2
     assert "python2 could not start ci-lib" in ran.output
 
@@ -225,7 +225,7 @@ def test_the_next_run_removes_a_dead_run_s_container_and_no_other(project, lab):
         lab.api.create_container(lab.base, "true", labels={container.OWNER_LABEL: o})["Id"] for o in owners
     ]
     write_pipeline(project, lab.base, command="true")
-    code, left = project.run(*RUN).code, lab.containers()
+    code, left = project.call(*RUN).code, lab.containers()
     for name in left:
         lab.api.remove_container(name)
     assert (code, set(left)) == (0, set(made[1:]))
@@ -234,7 +234,7 @@ def test_the_next_run_removes_a_dead_run_s_container_and_no_other(project, lab):
 def test_a_container_whose_id_never_came_is_removed_by_name(project, lab):
     write_pipeline(project, lab.base, command="true")
     with Relay(lab, swallow="/containers/create") as relay:
-        ran = project.run(*RUN, env=relay.env)
+        ran = project.call(*RUN, env=relay.env)
     assert (ran.code, ran.outcomes, lab.containers()) == (3, {"(job)": "error"}, [])
 
 
@@ -349,12 +349,25 @@ def test_each_cell_builds_in_its_image_and_its_suite_gets_that_build(project, la
         env={"BOTH": "/x:{env:PATH} {env:MINE} {env:KEPT}"},
         artifacts="out",
     )
-    assert project.run("run", "w", env={"MINE": "caller"}).code == 0
+    assert project.call("run", "w", env={"MINE": "caller"}).code == 0
     assert (project.folder / "out").exists()
     assert not list(project.folder.glob("dist/*"))
 
 
-def test_bisect_finds_a_version_in_the_cells_images(project, lab):
+def test_artifacts_that_cannot_be_packed_are_a_fault(project, lab):
+    step = {
+        "name": "build",
+        "matrix": "m",
+        "run": "touch made; mkdir ../results/artifacts.tar",
+        "artifacts": "made",
+    }
+    write_pipeline(project, lab.base, top={"workflows": {"w": {"stages": {"a": step}}}}, command="true")
+    ran = project.call("run", "w")
+    assert (ran.code, "could not pack the artifacts" in ran.output) == (3, True)
+
+
+def test_bisect_finds_a_version_in_the_cells_images(project, lab, monkeypatch):
+    monkeypatch.setattr("ci_lib.host.bisect.rules.CONFIDENCE", 0.7)  # one trial for each version
     project.write("image/Dockerfile", f"FROM {lab.base}\nARG LIBRARY\nRUN echo $LIBRARY > /version")
     pipeline = {
         "version": 1,
@@ -364,5 +377,5 @@ def test_bisect_finds_a_version_in_the_cells_images(project, lab):
     }
     project.write("pipelines/ci.yml", json.dumps(pipeline))
     flags = ("--suite", "s", "--matrix", "m", "--axis", "LIBRARY", "--good", "1")
-    ran = project.run("bisect", "grep -qv 3 /version", *flags)
+    ran = project.call("bisect", "grep -qv 3 /version", *flags)
     assert (ran.code, "first bad: 3\n" in ran.output) == (0, True)

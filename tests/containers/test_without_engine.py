@@ -189,10 +189,10 @@ def test_a_container_leases_what_its_suite_asks_for(settings, count):
 
 def test_no_engine_is_the_job_s_error(project):
     write_pipeline(project, "any:1", command="true")
-    ran = project.run("run", "s", "--matrix", "m")
+    ran = project.call("run", "s", "--matrix", "m")
     assert (ran.code, ran.outcomes) == (3, {"(job)": "error"})
     assert "Docker does not answer: No such file or directory" in ran.cases["(job)"].message
-    assert project.run("build", "s", "--matrix", "m").code == 3
+    assert project.call("build", "s", "--matrix", "m").code == 3
 
 
 def test_an_engine_that_never_answers_is_given_up(monkeypatch):
@@ -216,17 +216,19 @@ def test_setup_runs_in_a_cell_or_our_environment_and_never_in_the_caller_s(proje
     ours, mark = project.scratch / "cpu", project.scratch / "ran"
     (ours / "bin").mkdir(parents=True)
     (ours / "bin/python").symlink_to(sys.executable)
-    assert project.run("run", "s").code == project.run("run", "s", "--python", ours / "bin/python").code == 0
+    assert (
+        project.call("run", "s").code == project.call("run", "s", "--python", ours / "bin/python").code == 0
+    )
     assert not mark.exists()
     (ours / CPU_MARK).touch()
-    assert project.run("run", "s", "--python", ours / "bin/python").code == 0
-    assert project.run("run", "s", "--matrix", "m", "--here").code == 0
+    assert project.call("run", "s", "--python", ours / "bin/python").code == 0
+    assert project.call("run", "s", "--matrix", "m", "--here").code == 0
     assert mark.read_text() == "x\nx\n"
 
 
 def test_a_setup_that_hangs_is_ended(project):
     write_pipeline(project, "any:1", command="true", setup="sleep 600", job_timeout="1s")
-    ran = project.run("run", "s", "--matrix", "m", "--here")
+    ran = project.call("run", "s", "--matrix", "m", "--here")
     assert (ran.code, ran.outcomes) == (1, {"(job)": "error"})
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from ci_lib.host.bisect import rules
 from ci_lib.host.bisect.rules import FAILED, Trial
 from ci_lib.host.bisect.search import read_trials
 from tests.support import wait_until
@@ -20,6 +21,12 @@ pytestmark = pytest.mark.slow
 
 TEST = "test_a.py::test_a"
 GOOD, BAD = "def f(): return 1", "def f(): return 2"
+
+
+@pytest.fixture(autouse=True)
+def one_trial_for_each_commit(monkeypatch):
+    """These faults show every time, so one pass is proof. tests/decisions has the search's statistics."""
+    monkeypatch.setattr(rules, "CONFIDENCE", 0.7)
 
 
 def git(project, *words):
@@ -40,7 +47,7 @@ def history(project, sources, file="lab.py", more_tests="", tracked=()):
 
 
 def bisect(project, good, *flags):
-    ran = project.run("bisect", TEST, "--good", good, "--json", *flags)
+    ran = project.call("bisect", TEST, "--good", good, "--json", *flags)
     return ran.code, json.loads(ran.output.splitlines()[-1])
 
 
@@ -53,7 +60,8 @@ def test_a_hang_is_found_and_the_checkout_is_left_alone(project):
     assert git(project, "rev-parse", "HEAD") == commits[-1]
 
 
-def test_a_fault_that_shows_every_other_time(project):
+def test_a_fault_that_shows_every_other_time(project, monkeypatch):
+    monkeypatch.undo()  # the real confidence
     sometimes = """
         import os
         def f():
@@ -84,14 +92,14 @@ def test_another_failure_is_set_aside_and_the_ends_are_checked(project):
         (["--good", commits[1]], "cannot be judged"),
         (["--good", "HEAD", "--bad", commits[0]], "no ancestor"),
     ):
-        ran = project.run("bisect", TEST, *flags)
+        ran = project.call("bisect", TEST, *flags)
         assert (ran.code, words in ran.output) == (2, True)
 
 
 def test_a_failure_that_moves_to_another_line_is_the_same_failure(project):
     crash = "import os\ndef f(): os.abort()"
     commits = history(project, [GOOD, crash, f"import sys\n{crash}"])
-    ran = project.run("bisect", TEST, "--good", commits[0])
+    ran = project.call("bisect", TEST, "--good", commits[0])
     assert (ran.code, f"first bad: {commits[1]}" in ran.output) == (0, True)
     assert "lab.py:2" in ran.output
     assert "lab.py:3" in ran.output
@@ -101,7 +109,7 @@ def test_a_failure_that_moves_to_another_line_is_the_same_failure(project):
 def test_in_a_whole_file_the_assertion_of_another_test_is_another_failure(project):
     sources = [f"{GOOD}\nG = 1", f"{GOOD}\nG = 2", f"{BAD}\nG = 1"]
     commits = history(project, sources, more_tests="def test_b(): assert int(lab.G) == 1")
-    ran = project.run("bisect", "test_a.py", "--good", commits[0], "--json")
+    ran = project.call("bisect", "test_a.py", "--good", commits[0], "--json")
     found = json.loads(ran.output.splitlines()[-1])
     assert (ran.code, found["suspects"], list(found["set_aside"])) == (1, commits[1:], [commits[1]])
 
@@ -120,7 +128,7 @@ def test_it_resumes(project):
     wait_until((project.scratch / "waiting").exists)
     first.send_signal(signal.SIGTERM)
     assert project.finish(first).code == 143
-    ran = project.run("bisect", TEST, "--good", commits[0])
+    ran = project.call("bisect", TEST, "--good", commits[0])
     assert "resuming after trial 2" in ran.output
     assert f"first bad: {commits[2]}" in ran.output
 
@@ -138,23 +146,23 @@ def test_the_reports_commands_reproduce_and_bisect_a_matrix_jobs_failure(project
     commits = history(project, [GOOD, "import os\ndef f(): return 1 + (os.environ['MODE'] == 'b')", GOOD])
     for commit in commits[:2]:
         git(project, "checkout", "--quiet", commit)
-        night = project.run("run", "unit", "--matrix", "m")
-        report = project.run("report")
+        night = project.call("run", "unit", "--matrix", "m")
+        report = project.call("report")
     reproduce, find = (
         shlex.split(text.partition(start)[2].splitlines()[0])
         for text, start in ((night.output, "To reproduce: ci-lib "), (report.output, "    ci-lib "))
     )
-    assert project.run(*reproduce).outcomes == {"test_a": "failure"}
-    assert f"first bad: {commits[1]}" in project.run(*find).output
+    assert project.call(*reproduce).outcomes == {"test_a": "failure"}
+    assert f"first bad: {commits[1]}" in project.call(*find).output
 
 
 def test_trials_are_no_results_of_the_checkout(project):
     project.write("pipelines/ci.yml", "version: 1\nsuites: {bisect: {tests: test_a.py}}")
     commits = history(project, [GOOD, BAD])
-    assert project.run("run", "bisect").code == 1
+    assert project.call("run", "bisect").code == 1
     assert bisect(project, commits[0], "--suite", "bisect")[1]["first_bad"] == commits[1]
-    assert project.run("report").code == 1
-    assert project.run("run", "bisect", "--failed").code == 1
+    assert project.call("report").code == 1
+    assert project.call("run", "bisect", "--failed").code == 1
 
 
 def users_python(project, *folders):
@@ -172,7 +180,7 @@ def test_an_editable_install_from_any_folder_and_an_absolute_path(project):
     python, _ = users_python(project, project.folder / "python")
     (project.scratch / "link").symlink_to(project.folder)
     test = project.scratch / "link" / TEST
-    ran = project.run("bisect", test, "--good", commits[0], "--python", python)
+    ran = project.call("bisect", test, "--good", commits[0], "--python", python)
     assert (ran.code, f"first bad: {commits[1]}" in ran.output) == (0, True)
 
 
@@ -192,7 +200,7 @@ def test_code_from_elsewhere_is_refused(project, way):
     commits = history(project, [GOOD, BAD], "python/lab/__init__.py", tracked=["."])
     if way in ("installed", "another clone"):
         shutil.copytree(folder / "lab", (site if way == "installed" else project.scratch / "clone") / "lab")
-    ran = project.run("bisect", TEST, "--good", commits[0], "--python", python)
+    ran = project.call("bisect", TEST, "--good", commits[0], "--python", python)
     assert (ran.code, "lab/__init__.py, which is not from that commit" in ran.output) == (2, True)
 
 
@@ -203,7 +211,7 @@ def test_an_installed_copy_whose_compiled_part_may_be_stale_is_refused(project):
     commits = history(project, [f"from . import _ctypes_test\n{BAD}"] * 2, "python/lab/__init__.py")
     shutil.copytree(project.folder / "python/lab", site / "lab")
     shutil.copy(_ctypes_test.__file__, site / "lab")
-    ran = project.run("bisect", TEST, "--good", commits[0], "--python", python)
+    ran = project.call("bisect", TEST, "--good", commits[0], "--python", python)
     assert (ran.code, ".so, which is not from that commit" in ran.output) == (2, True)
 
 
@@ -252,5 +260,5 @@ def test_a_submodule_with_a_relative_url_from_within_a_hook_of_git(project):
     assert index.read_bytes() == before
 
     shutil.rmtree(project.scratch / "lab.git")
-    ran = project.run("bisect", TEST, "--good", "HEAD~")
+    ran = project.call("bisect", TEST, "--good", "HEAD~")
     assert (ran.code, "lab.git' does not exist" in ran.output) == (2, True)

@@ -38,12 +38,12 @@ def test_clean_shows_first_and_removes_only_old_results(project):
     def files():
         return {path for folder in (base, elsewhere) for path in folder.rglob("*")}
 
-    before, shown = files(), project.run("clean")
+    before, shown = files(), project.call("clean")
     assert (shown.code, files()) == (0, before)
     named = sorted(line.split()[-1].split("/")[1] for line in shown.output.splitlines() if " MB " in line)
     assert named == ["mixed", "old"]
 
-    assert project.run("clean", "--yes").code == 0
+    assert project.call("clean", "--yes").code == 0
     gone = {path.relative_to(base).parts[0] for path in before - files()}
     assert gone == {"mixed", "old"}
     assert not (base / "old").exists()

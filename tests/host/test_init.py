@@ -39,14 +39,14 @@ def test_the_pipeline_holds_awkward_paths_and_the_projects_packages(repository):
     repository.write('my "模型": [v2]/test_b.py', "")
     repository.write("requirements.txt", "")
     repository.write("pyproject.toml", "[project]")
-    assert repository.run("init").code == 0
+    assert repository.call("init").code == 0
     [hosted] = load(repository.folder / "pipelines").suites.values()
     assert hosted.suite.tests == ('my "模型": [v2]', "tests")
     assert hosted.fallback_packages[-2:] == ("--requirement=requirements.txt", ".")
 
 
 def test_the_commented_nightly_works_once_uncommented(repository):
-    repository.run("init")
+    repository.call("init")
     path = repository.folder / "pipelines/ci.yml"
     path.write_text(re.sub(r"(?m)^( *)# (?= *\w+:)", r"\1", path.read_text()))
     nightly = plan(load(path), "nightly")
@@ -58,7 +58,7 @@ def test_nothing_is_overwritten(repository):
     repository.write("noxfile.py", "mine = 1")
     repository.write(".gitlab-ci.yml", "mine: {script: make}")
     before = contents(repository.folder)
-    ran = repository.run("init")
+    ran = repository.call("init")
     assert ran.code == 0
     assert "add_sessions()" in ran.output
     assert "include: .gitlab/ci-lib.yml" in ran.output
@@ -68,21 +68,21 @@ def test_nothing_is_overwritten(repository):
 
     repository.write("other/test_b.py", "")
     after = contents(repository.folder)
-    assert repository.run("init").code == 0
+    assert repository.call("init").code == 0
     assert contents(repository.folder) == after
 
 
 def test_another_tools_pipelines_folder_gets_a_remedy_that_works(repository):
     repository.write("pipelines/azure.yml", "trigger: [main]")
-    ran = repository.run("init")
+    ran = repository.call("init")
     assert (ran.code, "ci-lib init -f ci-lib.yml" in ran.output) == (2, True)
-    assert repository.run("init", "-f", "ci-lib.yml").code == 0
+    assert repository.call("init", "-f", "ci-lib.yml").code == 0
     assert 'add_sessions("ci-lib.yml")' in (repository.folder / "noxfile.py").read_text()
-    assert repository.run("gitlab", "--check", "-f", "ci-lib.yml").code == 0
+    assert repository.call("gitlab", "--check", "-f", "ci-lib.yml").code == 0
 
 
 def test_without_tests_nothing_is_written(project):
-    ran = project.run("init")
+    ran = project.call("init")
     assert (ran.code, "Write a first test" in ran.output, contents(project.folder)) == (2, True, {})
 
 
@@ -102,9 +102,9 @@ def test_a_repository_on_github_gets_workflows(repository, sign):
         subprocess.run(
             ["git", "-C", repository.folder, "remote", "add", "origin", "git@github.example:a/b"], check=True
         )
-    assert repository.run("init").code == 0
+    assert repository.call("init").code == 0
     assert not (repository.folder / ".gitlab-ci.yml").exists()
-    assert repository.run("github", "--check").code == 0
+    assert repository.call("github", "--check").code == 0
 
 
 @pytest.mark.parametrize(

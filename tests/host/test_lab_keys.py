@@ -39,7 +39,7 @@ def test_globs_exclusions_lists_and_overrides(project):
     tests = ["tests/**/test_*.py", "!tests/*_broken.py", "!tests/test_a.py::test_out", "@list.txt"]
     overrides = {"*::test_own*": {"env": {"MODE": "{env:MINE}-{rank}"}}, "*::test_known*": {"xfail": "a bug"}}
     write(project, suites={"s": {"tests": tests, "overrides": overrides}})
-    ran = project.run("run", "s", env={"MINE": "caller"})
+    ran = project.call("run", "s", env={"MINE": "caller"})
     passed = ("test_plain", "test_own", "test_own_marked", "test_outside", "test_listed")
     assert ran.outcomes == {
         **dict.fromkeys(passed, "passed"),
@@ -61,7 +61,7 @@ def test_a_slip_in_the_tests_is_named(project, tests, complaint):
     project.write("tests/test_a.py", "")
     project.write("list.txt", "tests\ntest")
     write(project, suites={"s": {"tests": tests}})
-    ran = project.run("plan")
+    ran = project.call("plan")
     assert (ran.code, complaint in ran.output) == (2, True)
 
 
@@ -75,7 +75,7 @@ def test_exports_references_and_ranks_that_follow_an_axis(project):
         "env": {"BOTH": "/x:{env:BOTH}:{env:UNSET:z}", "TEXT": "$HOME"},
     }
     write(project, suites={"s": suite}, matrices={"m": {"axes": {"CHIPS": [1, 3]}}})
-    ran = project.run("run", "s", "--matrix", "m", "--here", env={"BOTH": "y"})
+    ran = project.call("run", "s", "--matrix", "m", "--here", env={"BOTH": "y"})
     assert (ran.code, "$HOME stays as text in TEXT" in ran.output) == (0, True)
     assert not [path for path in project.folder.glob("ci-results/*/*/*.*") if "hunter2" in path.read_text()]
 
@@ -113,9 +113,9 @@ def test_steps_for_each_cell_after_a_failure_and_always(project):
     def made():
         return {path.name for path in project.folder.glob("[tpb]*")} - {"pipelines"}
 
-    assert (project.run("run", "w", "--cell", "A=2").code, made()) == (0, set())
+    assert (project.call("run", "w", "--cell", "A=2").code, made()) == (0, set())
     assert [path.name for path in project.folder.glob("out/*")] == ["2x"]
-    ran = project.run("run", "w")
+    ran = project.call("run", "w")
     assert (ran.code, made()) == (1, {"told", "tidied"})
     assert sorted(path.name for path in project.folder.glob("out/*")) == ["1x", "2x"]
     assert "it waits for build, which failed" in ran.output
@@ -131,9 +131,9 @@ def test_a_run_with_no_test_is_green_only_if_its_author_says_so(project, allow_e
     )
     (project.folder / "ci-results").mkdir()
     env = {"GITLAB_CI": "1", "CI_PIPELINE_ID": "7", "CI_PIPELINE_SOURCE": "merge_request_event"}
-    ran = project.run("report", "--expect", "w", env=env)
+    ran = project.call("report", "--expect", "w", env=env)
     assert (ran.code, "it waits for the label npu" in ran.output) == (code, True)
-    assert project.run("report", "--expect", "w", env={**env, "CI_MERGE_REQUEST_LABELS": "a,npu"}).code == 3
+    assert project.call("report", "--expect", "w", env={**env, "CI_MERGE_REQUEST_LABELS": "a,npu"}).code == 3
 
 
 def test_plan_knows_the_runners_and_a_workstation_hears_what_it_can_do(project):
@@ -146,15 +146,15 @@ def test_plan_knows_the_runners_and_a_workstation_hears_what_it_can_do(project):
         runners=runners,
         matrices={"m": {"axes": {"device": ["A2", "A3"], "N": [2, 4, 16]}}},
     )
-    jobs = json.loads(project.run("plan", "s", "--matrix", "m", "--json").output)["jobs"]
+    jobs = json.loads(project.call("plan", "s", "--matrix", "m", "--json").output)["jobs"]
     assert [(job["runs"], job.get("runner")) for job in jobs] == [
         (True, ["small"]),
         (True, ["large"]),
         *[(False, None)] * 4,
     ]
 
-    ran = project.run("run", "s", "--cell", "A2-N.4", "--only", "test_a.py::test_a")
+    ran = project.call("run", "s", "--cell", "A2-N.4", "--only", "test_a.py::test_a")
     assert ran.code == 3
     advised = ran.output.partition("with your own torch: ")[2].partition("\n")[0]
     assert advised.startswith("N=4 ci-lib run s --backend gloo --ranks 4 --only test_a.py::test_a")
-    assert project.run(*shlex.split(advised)[2:]).outcomes == {"test_a": "passed"}
+    assert project.call(*shlex.split(advised)[2:]).outcomes == {"test_a": "passed"}

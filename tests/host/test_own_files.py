@@ -58,10 +58,10 @@ def test_junit_is_rebuilt_only_in_a_folder_of_ours(report, tmp_path):
 
 def test_a_run_keeps_the_users_files_and_links(project):
     test = project.write("test_a.py", "def test_a(): pass")
-    assert project.run("test", "--junit", "test_a.py", ".").code == 2
+    assert project.call("test", "--junit", "test_a.py", ".").code == 2
     mine = [project.write(name, "mine") for name in ("imports.json", "durations.json", ".gitignore")]
     (project.folder / "link.xml").symlink_to(project.write("kept/junit.xml", "<testsuites/>"))
-    assert project.run("test", ".", "--results", ".", "--junit", "link.xml").code == 0
+    assert project.call("test", ".", "--results", ".", "--junit", "link.xml").code == 0
     assert [path.read_text() for path in (test, *mine)] == ["def test_a(): pass", *["mine"] * 3]
     assert "test_a" in (project.folder / "kept/junit.xml").read_text()
 

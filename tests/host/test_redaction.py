@@ -41,7 +41,7 @@ def test_what_tests_say_and_leave_running(project):
         """,
     )
     write(project, {"tests": "test_a.py", "affected": True})
-    ran = project.run("run", "s", env=ENV)
+    ran = project.call("run", "s", env=ENV)
     assert (ran.outcomes["test_id[{env:MY_KEY}]"], ran.outcomes["test_id[{env:PASSED}]"]) == (
         "failure",
         "passed",
@@ -49,9 +49,9 @@ def test_what_tests_say_and_leave_running(project):
     assert "left running" in ran.output
     assert "{env:MY_KEY} {env:PASSED}" in ran.cases["test_compares"].text
     project.write("mended", "")
-    assert project.run("run", "s", "--failed", env=ENV).outcomes["test_id[{env:MY_KEY}]"] == "passed"
-    assert project.run("run", "s", "--only", f"test_a.py::test_id[{KEY}]", env=ENV).code == 0
-    project.run("report", "ci-results")
+    assert project.call("run", "s", "--failed", env=ENV).outcomes["test_id[{env:MY_KEY}]"] == "passed"
+    assert project.call("run", "s", "--only", f"test_a.py::test_id[{KEY}]", env=ENV).code == 0
+    project.call("report", "ci-results")
     assert leaks(project, "zq7key", "zq7pas", "xj9end") == []
 
 
@@ -63,9 +63,9 @@ def test_setup_and_what_it_exports(project):
         "keep_exports": True,
     }
     write(project, {**suite, "setup": setup})
-    assert "{env:FETCHED}" in project.run("run", "s", "--here", env=ENV).output
+    assert "{env:FETCHED}" in project.call("run", "s", "--here", env=ENV).output
     write(project, {**suite, "setup": f"{setup[0]}; false"})
-    assert "{env:MY_KEY}\n{env:FETCHED}" in project.run("run", "s", "--here", env=ENV).output
+    assert "{env:MY_KEY}\n{env:FETCHED}" in project.call("run", "s", "--here", env=ENV).output
     assert leaks(project, "zq7key", "zq742") == []
 
 

@@ -22,15 +22,24 @@ PASSING = "import pytest\n@pytest.mark.ranks(2)\ndef test_a(): pass"
 def test_interpreter_without_torch_is_named(project):
     venv.create(project.scratch / "bare")
     project.write("test_a.py", PASSING)
-    ran = project.run("test", "test_a.py", "--python", project.scratch / "bare/bin/python")
+    ran = project.call("test", "test_a.py", "--python", project.scratch / "bare/bin/python")
     assert ran.code == 2
     assert "bare/bin/python has no torch and no pytest" in ran.output
     assert ran.outcomes == {"(job)": "error"}
 
 
+def test_an_interpreter_that_was_found_on_the_path_is_named(project, monkeypatch):
+    python = project.write("bin/python3", f'#!/bin/sh\nexec {sys.executable} "$@"')
+    python.chmod(0o755)
+    project.write("test_a.py", "def test_a(): pass")
+    monkeypatch.setitem(sys.modules, "torch", None)  # as where ci-lib is installed apart
+    ran = project.call("test", "test_a.py", env={"PATH": f"{python.parent}:{os.defpath}"})
+    assert (ran.code, f"the tests run in {python}, the first Python on PATH" in ran.output) == (0, True)
+
+
 def test_backend_without_devices_never_falls_back(project):
     project.write("test_a.py", PASSING)
-    ran = project.run("test", "test_a.py", "--backend", "hccl", env={"ASCEND_RT_VISIBLE_DEVICES": ""})
+    ran = project.call("test", "test_a.py", "--backend", "hccl", env={"ASCEND_RT_VISIBLE_DEVICES": ""})
     assert (ran.code, ran.outcomes) == (3, {"(job)": "error"})
 
 
@@ -85,7 +94,7 @@ def test_whole_output_is_kept_and_the_report_is_bounded(project):
 
 def test_results_folder_that_cannot_be_made(project):
     project.write("test_a.py", PASSING)
-    ran = project.run("test", "test_a.py", "--results", "test_a.py/results")
+    ran = project.call("test", "test_a.py", "--results", "test_a.py/results")
     assert ran.code == 3
     assert "Name another folder with --results" in ran.output
 
@@ -258,13 +267,18 @@ def test_post_mortem_in_one_rank(project):
 
 @pytest.mark.parametrize("command", ["test", "run", "plan", "build", "gitlab", "report", "doctor", "init"])
 def test_every_command_has_help_with_an_example(project, command):
-    ran = project.run(command, "--help")
+    ran = project.call(command, "--help")
     assert ran.code == 0
     assert f"example: ci-lib {command}" in ran.output
 
 
-def test_help_imports_nothing_heavy():
-    script = (
-        "import sys, ci_lib.cli; print(sorted({'rich', 'pydantic', 'docker', 'torch'} & set(sys.modules)))"
-    )
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
+@pytest.mark.parametrize(
+    ("module", "unwanted"),
+    [
+        ("ci_lib.cli", {"rich", "pydantic", "docker", "torch"}),
+        ("ci_lib.cli.test", {"pydantic", "docker", "torch"}),
+    ],
+)
+def test_help_and_test_import_nothing_heavy(module, unwanted):
+    script = f"import sys, {module}; print(*sys.modules)"
+    assert unwanted.isdisjoint(subprocess.check_output([sys.executable, "-c", script], text=True).split())

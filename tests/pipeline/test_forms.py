@@ -8,7 +8,8 @@ import pytest
 from ci_lib.model.durations import parse_duration
 from ci_lib.model.errors import UsageError
 from ci_lib.model.gates import Gate
-from ci_lib.model.pipeline import Mount
+from ci_lib.model.ipc.codec import Codec
+from ci_lib.model.pipeline import HostedSuite, Mount
 from ci_lib.model.suite import Override, Suite
 from ci_lib.pipeline import load
 
@@ -124,3 +125,17 @@ def test_durations(text, seconds):
 def test_bad_durations(text):
     with pytest.raises(UsageError):
         parse_duration(text)
+
+
+def test_each_file_of_a_folder_may_add_a_cluster(repo):
+    (repo / "pipelines").mkdir()
+    for name in "ab":
+        text = f"version: 1\nsuites: {{{name}: {{tests: tests}}}}\nclusters: {{{name}: {{srun: -p {name}}}}}"
+        (repo / f"pipelines/{name}.yml").write_text(text)
+    assert [cluster.srun for cluster in load(repo / "pipelines").clusters] == [("-p", "a"), ("-p", "b")]
+
+
+def test_a_suite_reaches_the_nodes_of_a_cluster_whole(loaded):
+    keys = "tests: tests, job_timeout: 1h, shm_size: 1g, mounts: /data, default: {cann: 9.0.0}"
+    hosted, codec = loaded(f"version: 1\nsuites: {{s: {{{keys}}}}}").suites["s"], Codec(HostedSuite)
+    assert codec.decode(codec.encode(hosted)) == hosted
