@@ -121,8 +121,9 @@ def _parse(text: str, file: str, problems: Problems, totals: Totals) -> object:
 def _explain(error: MarkedYAMLError, lines: list[str]) -> _Refused:
     marks = [mark.line for mark in (error.problem_mark, error.context_mark) if mark]
     numbers = [min(line + 1, len(lines)) for line in marks] or [1]
-    # A key that lacks a plain colon is noticed only on the line after it.
-    for number in (*numbers, max(numbers[0] - 1, 1)):
+    # A key that lacks a plain colon is noticed only at the next key.
+    earlier = [number for number in range(1, numbers[0]) if lines[number - 1].partition("#")[0].strip()]
+    for number in (*numbers, *earlier[-1:]):
         line = lines[number - 1].partition(" #")[0]
         if "\t" in line:
             return _Refused(number, "YAML allows no tab here. Use spaces.")

@@ -28,6 +28,7 @@ SLIPS = {
     "gitlab:\xa0\n  install: .": (5, "plain space"),
     "    requires: A2": (5, "mapping of gates"),
     "\tranks: 2": (5, "Use spaces"),
+    "registry:\xa0a\n# why\n\nmatrices: {}": (5, "plain space"),
     "    ranks\uff1a2\n    cold: true": (5, "plain colon"),
     "    env: {A: 'open\n    cold: true\n": (5, "not valid YAML"),
     "    env:\n      ID: {rank}": (6, "Quote text that starts with {"),
