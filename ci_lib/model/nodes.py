@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ci_lib.model.errors import CiLibError, Exit
-from ci_lib.model.hardware.ports import PortBlock
 
 MAX_NODES = 64
 LOOPBACK = "127.0.0.1"
@@ -43,20 +42,8 @@ class Layout:
     def count(self) -> int:
         return len(self.bases)
 
-    @property
-    def ports(self) -> PortBlock:
-        """Return node 0's ports, which all ranks are told."""
-        return PortBlock(self.bases[0])
-
     def node_of(self, rank: int, size: int) -> int:
         return next(node for node in range(self.count) if rank in ranks_of(node, size, self.count))
-
-    def endpoints(self, size: int) -> list[str]:
-        return [
-            f"{self.addresses[node]}:{port}"
-            for node, base in enumerate(self.bases)
-            for port in PortBlock(base).endpoints[: len(ranks_of(node, size, self.count))]
-        ]
 
 
 class NodeError(CiLibError):

@@ -1,4 +1,7 @@
-"""The record of passes: which tests have passed, and what they depended on. It is a stored format."""
+"""Which tests have passed, and what they depended on. It is a stored format.
+
+These records are here because a job's spec and its events carry them. Only `ci_lib.selection` looks inside.
+"""
 
 from __future__ import annotations
 
@@ -8,8 +11,6 @@ from ci_lib.model.results.records import Verdict
 
 PASSES = "passes.sqlite"
 AUDIT_CASE = "(selection)"
-RULE = 3  # of what a pass depends on. A pass that was recorded by another rule does not hold.
-MOST_PER_BATCH = 3  # so that a change can be undone, or another branch tried
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Blob:
 
 @dataclass(frozen=True)
 class Pass:
-    """Of a batch: tests that share their processes, and so run or are left out together."""
+    """A batch has passed. Its tests share their processes, and so run or are left out together."""
 
     batch: str  # a digest of its tests' ids
     run: str
@@ -42,10 +43,9 @@ class Pass:
 
 @dataclass(frozen=True)
 class Passes:
-    """Of one suite in one cell: all that are known, or what a job adds."""
+    """All that is known of one suite in one cell, or what a job adds to that."""
 
     passes: tuple[Pass, ...] = ()  # the newest first
     blobs: dict[str, Blob] = field(default_factory=dict)
-    failures: dict[str, float] = field(
-        default_factory=dict
-    )  # by test, file or folder: no earlier pass counts
+    # When each test, file or folder last failed. No earlier pass counts.
+    failures: dict[str, float] = field(default_factory=dict)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Optional, Union
 
-from ci_lib.children import entries as child_entries
+from ci_lib.children import entries
 from ci_lib.linux.processes import Process
 from ci_lib.model.events import Note
 from ci_lib.model.ipc.codec import Codec
@@ -231,7 +231,7 @@ Order = Union[
     ReadClock, DescribeTests, Prepare, Start, HangUp, Inspect, AskAboutWaits, EndGang, EndJob, ToRank
 ]
 Answer = Union[Facts, Prepared, Inspection, GangEnded]
-Evidence = Union[Processes, Output, Stack, Calls, DeviceLog, child_entries.Entry]
+Evidence = Union[Processes, Output, Stack, Calls, DeviceLog, entries.Entry]
 Report = Union[Clock, Note, Lost, Answer, Evidence, FromRank]
 ORDERS: Codec[Order] = Codec(Order)
 REPORTS: Codec[Report] = Codec(Report)
@@ -239,7 +239,7 @@ NO_RANK = -1
 # A node takes its secrets out of these, since node 0 may not know them and the link is not encrypted.
 QUOTING_TESTS = (
     *(Note, Inspection, GangEnded, Stack, DeviceLog, Raising, Discarded, Failing, Finished, SessionEnded),
-    *(child_entries.Born, child_entries.Ended, child_entries.TaskFailed),
+    *(entries.Born, entries.Ended, entries.TaskFailed),
 )
 
 

@@ -24,6 +24,7 @@ from ci_lib.model.ipc.gang_files import (
 from ci_lib.model.nodes import LOOPBACK, Layout, ranks_of
 from ci_lib.model.secrets import Secrets
 from ci_lib.model.suite import CLAIMED_AXES, JobSpec, Suite
+from ci_lib.ports.blocks import PortBlock
 from ci_lib.warm import hash_seeds
 
 _PLACEHOLDER = re.compile(r"\{(rank|world_size|master_addr|master_port|endpoints?|port[0-7]|workdir)\}")
@@ -117,12 +118,12 @@ def for_rank(rank: int | None, size: int, layout: Layout) -> dict[str, str]:
     A test that starts its own ranks gets only a port, unless the caller has named one.
     """
     if rank is None:
-        return {} if "MASTER_PORT" in os.environ else {"MASTER_PORT": str(layout.ports.master)}
+        return {} if "MASTER_PORT" in os.environ else {"MASTER_PORT": str(PortBlock(layout.bases[0]).master)}
     node = layout.node_of(rank, size)
     neighbours = ranks_of(node, size, layout.count)
     return {
         "MASTER_ADDR": layout.addresses[0],
-        "MASTER_PORT": str(layout.ports.master),
+        "MASTER_PORT": str(PortBlock(layout.bases[0]).master),
         **dict.fromkeys(("RANK", "ROLE_RANK"), str(rank)),
         **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), str(size)),
         "LOCAL_RANK": str(neighbours.index(rank)),
@@ -131,7 +132,7 @@ def for_rank(rank: int | None, size: int, layout: Layout) -> dict[str, str]:
         "GROUP_WORLD_SIZE": str(layout.count),
         **dict.fromkeys(("TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"), "0"),
         "ROLE_NAME": "default",
-        "TORCHELASTIC_RUN_ID": f"ci-lib-{layout.ports.base}",
+        "TORCHELASTIC_RUN_ID": f"ci-lib-{layout.bases[0]}",
     }
 
 
@@ -139,16 +140,20 @@ def from_templates(
     env: Mapping[str, str], rank: int, size: int, layout: Layout, workdir: str, own: Collection[str] = ()
 ) -> dict[str, str]:
     """`own` are the variables that only this gang has."""
-    endpoints = layout.endpoints(size)
+    endpoints = [
+        f"{layout.addresses[node]}:{port}"
+        for node, base in enumerate(layout.bases)
+        for port in PortBlock(base).endpoints[: len(ranks_of(node, size, layout.count))]
+    ]
     values = {
         "rank": rank,
         "world_size": size,
         "master_addr": layout.addresses[0],
-        "master_port": layout.ports.master,
+        "master_port": PortBlock(layout.bases[0]).master,
         "endpoint": endpoints[rank] if rank < len(endpoints) else "",
         "endpoints": ",".join(endpoints),
         "workdir": workdir,
-        **{f"port{index}": port for index, port in enumerate(layout.ports.spare)},
+        **{f"port{index}": port for index, port in enumerate(PortBlock(layout.bases[0]).spare)},
     }
     templates = {name: value for name, value in env.items() if _PLACEHOLDER.search(value) or name in own}
     return resolved(

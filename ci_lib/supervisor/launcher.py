@@ -128,7 +128,7 @@ class LocalLauncher:
                 turns.judge_late_deaths()
                 is_orderly = await self._sweep(keeper, turns, held, end)
             finally:
-                gang.clean_up(bool(first), is_orderly)
+                gang.clean_up(bool(first), is_orderly and not turns.has_failed)
             await self.keepers.take_back(keeper)
         return end, gang.scratch
 

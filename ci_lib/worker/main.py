@@ -8,7 +8,7 @@ import importlib
 import os
 import sys
 
-from ci_lib.children import entries as child_entries
+from ci_lib.children import entries
 from ci_lib.linux import processes, scratch
 from ci_lib.linux.channel import Channel
 from ci_lib.model.ipc import import_log
@@ -59,7 +59,7 @@ def _preload_pytest() -> None:
     warm_start.preload_modules(["ci_lib.worker.plugins.session"])
     plugins = getattr(warm_start.loaded("_pytest.config"), "default_plugins", ())
     warm_start.preload_modules(f"_pytest.{name}" for name in plugins)
-    for codec in (MESSAGES, child_entries.ENTRIES, import_log.ENTRIES, import_log.LEARNED):
+    for codec in (MESSAGES, entries.ENTRIES, import_log.ENTRIES, import_log.LEARNED):
         codec.prepare()
     gc.enable()
 

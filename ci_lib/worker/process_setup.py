@@ -17,7 +17,7 @@ from ci_lib.model.errors import UsageError
 from ci_lib.model.ipc.gang_files import GANG_VARIABLE, KEEPER_VARIABLE, LEASE_VARIABLE
 from ci_lib.model.ipc.protocol import MESSAGES, Ready, Task
 from ci_lib.warm import warm_start
-from ci_lib.worker.patches import device_masks, import_hook
+from ci_lib.worker.patches import device_masks
 
 
 def apply_task(task: Task, kept: Collection[str] = ()) -> None:
@@ -38,8 +38,8 @@ def apply_task(task: Task, kept: Collection[str] = ()) -> None:
         gang_env.recorder.join_gang()
     device_masks.apply_again()
     gang_env.worker_pid = os.getpid()
-    import_hook.stop_recording_stacks()
-    import_hook.record_stacks()
+    gang_env.stop_recording_stacks()
+    gang_env.record_stacks()
     if task.debug and task.has_terminal:
         os.dup2(os.open(task.debug.stdin, os.O_RDONLY | os.O_NOCTTY), 0)
         os.dup2(os.open(task.debug.stdout, os.O_WRONLY | os.O_APPEND | os.O_NOCTTY), 1)

@@ -9,6 +9,7 @@ import os
 from collections.abc import Iterable
 
 from ci_lib.children.entries import Born, Entry
+from ci_lib.children.reader import LedgerFiles
 from ci_lib.collectives import records
 from ci_lib.collectives.reader import LogReader
 from ci_lib.linux import processes
@@ -18,7 +19,6 @@ from ci_lib.model.ipc.protocol import Exited, Failing, Finished, Message, Raisin
 from ci_lib.model.results.records import Fate
 from ci_lib.nodes.messages import Calls, DeviceLog, Output, Processes, Stack
 from ci_lib.nodes.supervisor.connection import Connection
-from ci_lib.supervisor.gangs.child_ledger import LedgerFiles
 from ci_lib.supervisor.gangs.gang import Gang
 from ci_lib.supervisor.gangs.logs import Log
 from ci_lib.supervisor.gangs.workers import Inbox, Worker

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from typing import Any, get_args
 
-from ci_lib.children import entries as child_entries
+from ci_lib.children import entries
 from ci_lib.collectives import records
 from ci_lib.collectives.records import Event, Joined
 from ci_lib.linux.processes import Process
@@ -93,7 +93,7 @@ class RemotePart:
                 if not worker.exit:
                     worker.receive(Exited(0, -signal.SIGKILL, time.monotonic(), lost=headline(report.why)))
         else:
-            self._write(gang_files.ledger_file(scratch), "ab", child_entries.ENTRIES.encode(report))
+            self._write(gang_files.ledger_file(scratch), "ab", entries.ENTRIES.encode(report))
 
     def _take_processes(self, report: Processes) -> None:
         for worker, pid in zip(self.workers.values(), report.pids):

@@ -18,13 +18,13 @@ from ci_lib.judging import stacks
 from ci_lib.linux import processes, scratch
 from ci_lib.linux.processes import Process
 from ci_lib.model.hardware.devices import Device
-from ci_lib.model.hardware.ports import PortBlock
 from ci_lib.model.ipc import gang_files as names
 from ci_lib.model.ipc.protocol import Session, Task
 from ci_lib.model.nodes import Layout, ranks_of
 from ci_lib.model.results.records import RankResult, Verdict
 from ci_lib.model.slugs import slug
 from ci_lib.model.text import headline
+from ci_lib.ports.blocks import PortBlock
 from ci_lib.supervisor import environment
 from ci_lib.supervisor.gangs.device_logs import DeviceLogs
 from ci_lib.supervisor.gangs.logs import Log
@@ -112,7 +112,7 @@ class Gang:
         if ids and (mask := job.family.mask_variable):
             env[names.LEASE_VARIABLE] = f"{mask}={env[mask]}"
         if self.lease.layout and not keeper:
-            env[names.FIRST_NODE_VARIABLE] = f"{layout.addresses[0]}:{layout.ports.base}"
+            env[names.FIRST_NODE_VARIABLE] = f"{layout.addresses[0]}:{layout.bases[0]}"
         if job.collection.coverage:
             env["COVERAGE_FILE"] = f"{job.coverage_parts}/{os.path.basename(self.scratch)}-{rank}"
         templated = {}
@@ -295,7 +295,7 @@ class Gang:
         self._keep_workdir()
         if left := scratch.remove_gang(self.scratch, is_orderly):
             self.job.warn(
-                f"{left} is not removed: a test was stopped, and may have moved files of yours there"
+                f"{left} is not removed: a test failed or was stopped, and may have moved files of yours there"
             )
 
 

@@ -8,6 +8,7 @@ from collections import deque
 from dataclasses import replace
 from itertools import takewhile
 
+from ci_lib.children.reader import Ledger
 from ci_lib.devices import gates
 from ci_lib.judging.joint_verdict import joint_verdict
 from ci_lib.model.errors import InfrastructureError
@@ -17,7 +18,6 @@ from ci_lib.model.results.records import Fate, Outcome, Phase, RankResult, Verdi
 from ci_lib.model.scheduling.batches import Batch, Case, Style, local_name
 from ci_lib.supervisor.device_pool import HeldDevices
 from ci_lib.supervisor.gangs import session_ends
-from ci_lib.supervisor.gangs.child_ledger import Ledger
 from ci_lib.supervisor.gangs.gang import Gang
 from ci_lib.supervisor.gangs.judging import judge, judge_late, lost_evidence, why_still_taken
 from ci_lib.supervisor.gangs.supervision import Supervision

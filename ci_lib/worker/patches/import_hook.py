@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import faulthandler
 import importlib
 import os
 import sys
@@ -16,9 +15,6 @@ from ci_lib.linux import gang_env
 from ci_lib.model.ipc.gang_files import (
     INPUTS_VARIABLE,
     LEASE_VARIABLE,
-    STACK_SIGNAL,
-    complaints_file,
-    stack_file,
 )
 from ci_lib.warm import startup
 
@@ -28,8 +24,6 @@ if TYPE_CHECKING:
 
 _PATCHES = {row.module: row for row in patch_table.TABLE if row.patch}
 
-_stack_file = -1
-
 
 def install() -> None:
     startup.take_own_hash_seed()
@@ -37,7 +31,7 @@ def install() -> None:
     if INPUTS_VARIABLE in os.environ:
         gang_env.recorder = importlib.import_module("ci_lib.selection.tracing.tracer")
         gang_env.recorder.install(os.environ[INPUTS_VARIABLE])
-    record_stacks(on_crash=False)
+    gang_env.record_stacks(on_crash=False)
     watch_if_ranked()
     keep_to_lease(dict(os.environ))
     imported = [sys.modules[name] for name in _PATCHES if name in sys.modules]
@@ -53,13 +47,13 @@ def install() -> None:
 
 
 def _begin_parent() -> None:
-    stop_recording_stacks()
+    gang_env.stop_recording_stacks()
     if gang_env.recorder:
         gang_env.recorder.run_no_tests()
 
 
 def _begin_program(words: Sequence[str]) -> None:
-    record_stacks(on_crash=False)
+    gang_env.record_stacks(on_crash=False)
     watch_if_ranked()
     gang_env.note_outputs()
     if gang_env.recorder:
@@ -89,34 +83,6 @@ def keep_to_lease(env: dict[str, str]) -> None:
         importlib.import_module("ci_lib.worker.patches.device_masks").begin_program(env)
 
 
-def record_stacks(on_crash: bool = True) -> None:
-    """Lets the supervisor ask for this process's stack, even while it is stuck in native code."""
-    global _stack_file
-    try:
-        path = stack_file(gang_env.gang(), os.getpid())
-        _stack_file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-    except OSError:
-        return
-    faulthandler.register(STACK_SIGNAL, _stack_file)
-    if on_crash:
-        faulthandler.enable(_stack_file)
-
-
-def stop_recording_stacks() -> None:
-    global _stack_file
-    faulthandler.unregister(STACK_SIGNAL)
-    if _stack_file >= 0:
-        faulthandler.disable()
-        os.close(_stack_file)
-        _stack_file = -1
-
-
-def complain(text: str, is_vital: bool) -> None:
-    import json
-
-    gang_env.append_evidence(complaints_file(gang_env.gang()), json.dumps([text, is_vital]).encode() + b"\n")
-
-
 def _patch(module: ModuleType) -> None:
     """Whatever goes wrong here, the user's import must go on."""
     dependency = _PATCHES[module.__name__]
@@ -125,11 +91,11 @@ def _patch(module: ModuleType) -> None:
         return
     try:
         if missing := dependency.missing_from(module):
-            complain(dependency.complaint(f"{', '.join(missing)} is missing"), dependency.is_vital)
+            gang_env.complain(dependency.complaint(f"{', '.join(missing)} is missing"), dependency.is_vital)
         else:
             getattr(importlib.import_module(f"ci_lib.{file}"), function)(module)
     except Exception as error:
-        complain(dependency.complaint(repr(error)), dependency.is_vital)
+        gang_env.complain(dependency.complaint(repr(error)), dependency.is_vital)
 
 
 class _PatchingFinder:
