@@ -15,10 +15,11 @@ from ci_lib.collectives.records import MAIN_THREAD, NOBODY, SAMPLE
 from ci_lib.collectives.writer import LogWriter
 from ci_lib.imports import kinds
 from ci_lib.linux.clock import monotonic, process_time
+from ci_lib.model.timers import SAMPLE_SECONDS
 
 Position = tuple[int, int]  # a frame's id, and its instruction
 
-_INTERVAL, _IDLE_CPU_SECONDS = 0.25, 0.005
+_IDLE_CPU_SECONDS = 0.005  # from one sample to the next
 _OWN_THREADS = (__name__, "ci_lib.worker.in_flight")
 # Without a timeout, only another thread of the process can end these.
 _LOCK_WAITS = (
@@ -50,7 +51,7 @@ class Sampler:
 
     def _run(self) -> None:
         position, cpu_seconds = self._log.position, process_time()
-        while not self._go_on.acquire(timeout=_INTERVAL):
+        while not self._go_on.acquire(timeout=SAMPLE_SECONDS):
             earlier, cpu_seconds = cpu_seconds, process_time()
             if position != self._log.position:
                 self._positions = {}

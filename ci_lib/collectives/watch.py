@@ -10,7 +10,7 @@ from ci_lib.children.rules.deaths import Children
 from ci_lib.collectives.reader import CallLogs, WorldLog
 from ci_lib.collectives.rules import findings, stalls, wording
 from ci_lib.collectives.rules.findings import Finding
-from ci_lib.collectives.rules.stalls import SETTLE_SECONDS, Process, View
+from ci_lib.collectives.rules.stalls import Process, View
 from ci_lib.collectives.rules.verdict import Evidence, revised
 from ci_lib.judging import stacks
 from ci_lib.judging.joint_verdict import STOPPED
@@ -19,6 +19,7 @@ from ci_lib.model.results.records import Fate, RankResult, Verdict
 from ci_lib.watching import Snapshot, WatchedGang
 
 _MOST_ANCESTORS = 8
+_PARENT_SECONDS = 2.0  # for the parent of some ranks to answer, or to end them
 
 
 class CollectiveWatch:
@@ -104,7 +105,7 @@ class CollectiveWatch:
         for pid in parents - self._asked_at.keys():
             answers.pop(pid, None)
             self._asked_at[pid] = now if self._gang.ask_about_waits(pid) else 0.0
-        if any(pid not in answers and now - self._asked_at[pid] < SETTLE_SECONDS for pid in parents):
+        if any(pid not in answers and now - self._asked_at[pid] < _PARENT_SECONDS for pid in parents):
             return None
         timeouts = [answers.pop(pid).raises_after for pid in parents if pid in answers]
         self._asked_at.clear()
@@ -113,7 +114,7 @@ class CollectiveWatch:
                 self._left_to_a_parent, self._patient_at = finding, now
                 return f"it may catch the timeout of {seconds:g} s with which it waits for these ranks"
         # Once it has caught that timeout, it needs a moment to end them.
-        return None if now - self._patient_at < SETTLE_SECONDS else ""
+        return None if now - self._patient_at < _PARENT_SECONDS else ""
 
     def _ancestors(self, pid: int) -> Iterator[int]:
         workers = {worker.pid for worker in self._gang.workers}

@@ -14,13 +14,16 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
-from helpers import launch, meet, total
+from helpers import GRACE, forever, launch, mark, meet, total, wait_for
 from torch.distributed import _functional_collectives as functional
 from torch.nn.parallel import DistributedDataParallel
 
+from ci_lib.model.timers import SETTLE_SECONDS
+
 two, three = pytest.mark.ranks(2), pytest.mark.ranks(3)
 KEPT = []
-LONG = 5  # seconds: more than an alarm takes
+LONG = 2.5 * SETTLE_SECONDS  # more than an alarm takes
+TIMEOUT = timedelta(seconds=5)  # it is longer still, and leaves a slow machine time to make a group
 
 
 @two
@@ -187,7 +190,7 @@ def test_a_receive_that_nobody_waits_for(world):
 @two
 def test_a_provoked_mismatch(world):
     """passed"""
-    group = dist.new_group(timeout=timedelta(seconds=LONG))
+    group = dist.new_group(timeout=TIMEOUT)
     with pytest.raises(RuntimeError):
         dist.barrier(group) if world.rank else total(1, group=group)
     assert total(1) == 2
@@ -196,7 +199,7 @@ def test_a_provoked_mismatch(world):
 @two
 def test_a_provoked_timeout_after_the_peer_has_finished(world):
     """passed"""
-    group = dist.new_group(timeout=timedelta(seconds=LONG))
+    group = dist.new_group(timeout=TIMEOUT)
     if world.rank:
         with pytest.raises(RuntimeError, match="Timed out"):
             total(1, group=group)
@@ -215,7 +218,7 @@ def test_a_long_provoked_timeout(world):
 @two
 def test_a_provoked_timeout_in_native_code(world):
     """passed"""
-    group = dist.new_group(timeout=timedelta(seconds=LONG))
+    group = dist.new_group(timeout=TIMEOUT)
     if world.rank:
         with pytest.raises(RuntimeError):
             DistributedDataParallel(torch.nn.Linear(2, 2), process_group=group)
@@ -242,7 +245,7 @@ def test_a_monitored_barrier_names_the_absent_rank(world):
     group = dist.new_group()
     if world.rank == 0:
         with pytest.raises(RuntimeError, match="Rank 1"):
-            dist.monitored_barrier(group, timedelta(seconds=LONG))
+            dist.monitored_barrier(group, TIMEOUT)
     dist.barrier()
 
 
@@ -259,7 +262,9 @@ def test_a_slow_backward_pass_is_not_stranded(world):
     """passed"""
     value = torch.ones(1, requires_grad=True)
     if world.rank:
-        value.register_hook(functools.partial(next, map(time.sleep, [LONG + 2])))  # it has no Python frame
+        value.register_hook(
+            functools.partial(next, map(time.sleep, [LONG + GRACE]))
+        )  # it has no Python frame
     (value * 2).backward()
 
 
@@ -341,7 +346,7 @@ def aborts(rank):
 def waits(rank, ready):
     meet(rank)
     ready.wait()
-    time.sleep(100) if rank else total(1)
+    forever() if rank else total(1)
 
 
 def renews_its_world(rank):
@@ -386,12 +391,19 @@ def test_worlds_side_by_side():
     assert [child.exitcode for child in children] == [0] * 4
 
 
+def deadlocks(rank):
+    meet(rank)
+    mark(f"met {rank}").touch()
+    dist.recv(torch.ones(1), 1 - rank)
+
+
 def test_a_deadlock_that_the_test_times_out():
     """passed"""
-    code = "import sys, helpers as h; h.meet(r := int(sys.argv[1])); h.dist.recv(h.torch.ones(1), 1 - r)"
+    code = "import agreeing, sys; agreeing.deadlocks(int(sys.argv[1]))"
     programs = [subprocess.Popen([sys.executable, "-c", code, str(rank)]) for rank in range(2)]
+    wait_for(lambda: mark("met 0").exists() and mark("met 1").exists())
     with pytest.raises(subprocess.TimeoutExpired):
-        programs[0].wait(LONG + 5)
+        programs[0].wait(2 * LONG)
     for program in programs:
         program.kill()
         program.wait()

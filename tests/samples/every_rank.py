@@ -6,7 +6,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import die, mark, total
+from helpers import PAST_THE_GRACE, die, mark, total
 
 RANK = int(os.environ["RANK"])
 dist.init_process_group("gloo")
@@ -61,7 +61,7 @@ def test_one_skips_while_the_other_works():
     """skipped | rank 1: not me"""
     if RANK == 1:
         pytest.skip("not me")
-    time.sleep(2.5)
+    time.sleep(PAST_THE_GRACE)
 
 
 def test_one_returns_while_the_other_waits_for_its_work():

@@ -9,6 +9,11 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 
+from ci_lib.model.timers import TICK_SECONDS
+
+GRACE = 2  # seconds, as test_samples.py sets it
+PAST_THE_GRACE = GRACE + 3 * TICK_SECONDS  # by then ci-lib would have given up, if it were going to
+
 
 def forever():
     threading.Event().wait()
@@ -28,10 +33,15 @@ def die(number=signal.SIGKILL):
     os.kill(os.getpid(), number)
 
 
-def is_running(pid):
+def state_of(pid):
+    """Return the kernel's letter for what the process's main thread is doing. One that has gone is a zombie."""
     with contextlib.suppress(OSError):
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
-    return False
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0]
+    return "Z"
+
+
+def is_running(pid):
+    return state_of(pid) != "Z"
 
 
 # Old torch can hang in `destroy_process_group` if one of gloo's threads is the last to hold a tensor.

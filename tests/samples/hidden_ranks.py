@@ -13,7 +13,7 @@ import unittest
 import pytest
 import torch.distributed as dist
 import torch.multiprocessing as mp
-from helpers import die, is_running, launch_and_join, meet, total, wait_for
+from helpers import PAST_THE_GRACE, die, is_running, launch_and_join, meet, total, wait_for
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
 
@@ -163,7 +163,7 @@ def task(rank, fault):
     if rank == 1 and fault == "raises":
         raise ValueError("partition " + "is empty")
     if rank == 1 and fault == "late":
-        time.sleep(4)
+        time.sleep(PAST_THE_GRACE)
     total(1)
     dist.destroy_process_group()
 

@@ -15,12 +15,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from ci_lib.model.timers import SETTLE_SECONDS, TICK_SECONDS
+
 SIZE, STEPS = 3, 16
 MEMBERS = [(0, 1, 2), (2, 1, 0), (0, 1), (1, 2)]
-BRIEF, LONG = (
-    0.6,
-    3.5,
-)  # seconds: more than the supervisor's pause between readings, and more than an alarm takes
+BRIEF = 1.2 * TICK_SECONDS  # more than the supervisor's pause between readings
+LONG = 1.75 * SETTLE_SECONDS  # more than an alarm takes
 KINDS = ("all_reduce", "all_reduce", "broadcast", "all_gather") * 3 + ("message", "message", "barrier")
 
 

@@ -8,8 +8,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed import _functional_collectives as functional
 
+from ci_lib.model.timers import SETTLE_SECONDS
+
 pytestmark = pytest.mark.ranks(2)
-LONG = 4  # seconds: more than an alarm takes
+LONG = 2 * SETTLE_SECONDS  # more than an alarm takes
 UNBUFFERED = 1 << 20  # elements. The stand-in completes a smaller send before its receive has come.
 
 

@@ -1,4 +1,5 @@
 import multiprocessing
+import multiprocessing.util
 import os
 import signal
 import subprocess
@@ -13,7 +14,18 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
-from helpers import die, forever, is_running, launch, launch_and_join, mark, meet, wait_for
+from helpers import (
+    PAST_THE_GRACE,
+    die,
+    forever,
+    is_running,
+    launch,
+    launch_and_join,
+    mark,
+    meet,
+    state_of,
+    wait_for,
+)
 
 SPAWN = mp.get_context("spawn")
 
@@ -332,14 +344,14 @@ def test_child_skips():
 def test_slow_parent_checks_later():
     """passed"""
     children = launch_and_join(second_raises)
-    time.sleep(3.5)  # the grace is 2 s
+    time.sleep(PAST_THE_GRACE)
     with pytest.raises(Empty):
-        SPAWN.Queue().get(timeout=3.5)
+        SPAWN.Queue().get(timeout=PAST_THE_GRACE)
     assert children[1].exitcode == 1
 
 
 def dawdles(rank, code):
-    sys.exit(code) if rank else time.sleep(3.5)
+    sys.exit(code) if rank else time.sleep(PAST_THE_GRACE)
 
 
 def test_slow_rank_beside_one_that_skipped():
@@ -404,15 +416,15 @@ def test_failing_script_with_ranks_inside():
 
 def queues_a_tensor(rank, queue):
     queue.put(torch.full([3], rank))
-    mark(f"queued {rank}").touch()
+    multiprocessing.util.Finalize(None, mark(f"exiting {rank}").touch, exitpriority=2)
 
 
 def test_tensor_outlives_its_sender():
     """passed"""
     queue = SPAWN.Queue()
     children = launch(queues_a_tensor, queue)
-    wait_for(lambda: mark("queued 0").exists() and mark("queued 1").exists())
-    time.sleep(1)  # time enough for them to have exited
+    wait_for(lambda: mark("exiting 0").exists() and mark("exiting 1").exists())
+    wait_for(lambda: all(state_of(child.pid) in "SZ" for child in children))  # it is held back, or has gone
     assert sorted(queue.get().tolist() for _ in children) == [[0, 0, 0], [1, 1, 1]]
     for child in children:
         child.join()

@@ -1,10 +1,9 @@
 import os
 import sys
-import time
 import unittest
 
 import pytest
-from helpers import die
+from helpers import die, mark, wait_for
 from torch.testing._internal import common_distributed
 from torch.testing._internal.common_distributed import TEST_SKIPS, MultiProcessTestCase
 
@@ -52,11 +51,22 @@ class Continuous(CONTINUOUS):
     def backend_str(cls):
         return "gloo"
 
+    def setUp(self):
+        super().setUp()
+        queue = self.completion_queues[0]
+
+        def get_and_tell(*args, **kwargs):
+            result = type(queue).get(queue, *args, **kwargs)
+            mark("the harness has the skip").touch()
+            return result
+
+        queue.get = get_and_tell
+
     def test_a_skip_hides_no_failure(self):
         """failure | rank 1 (pid | behind a skip"""
         if self.rank == 0:
             sys.exit(TEST_SKIPS["multi-gpu-2"].exit_code)
-        time.sleep(0.5)  # the harness has the skip by now
+        wait_for(mark("the harness has the skip").exists)
         raise ValueError("behind a skip")
 
     def test_b_fails(self):

@@ -9,8 +9,11 @@ from dataclasses import dataclass, field
 from ci_lib.collectives.rules import stalls
 from ci_lib.collectives.rules.comparison import POINT_TO_POINT, Difference, OddOneOut
 from ci_lib.collectives.rules.matching import Disagreement, Issued, has_raised
-from ci_lib.collectives.rules.stalls import SETTLE_SECONDS, View
+from ci_lib.collectives.rules.stalls import View
 from ci_lib.model.results.records import FailureKind
+from ci_lib.model.timers import SETTLE_SECONDS
+
+_ERROR_SECONDS = 2.0  # for the backend to raise an error of its own, which the test may expect
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ def while_running(view: View, now: float, deadline: float) -> Iterator[tuple[Fin
         # On the host, an error is still to come for a call that nobody has waited for yet.
         is_due = all(issued.channel.is_queued or issued.call.is_native for issued in unproven)
         is_due = is_due or any(_is_entered(view, issued) for issued in unproven)
-        if is_due and not finding.has_error and now - finding.at >= SETTLE_SECONDS:
+        if is_due and not finding.has_error and now - finding.at >= _ERROR_SECONDS:
             yield finding, _timeout_to_come(view, unproven, now, deadline)
     if stall := _stall(view, stalls.certain(view, now)):
         yield stall, _timeout_to_come(view, list(stall.calls.values()), now, deadline)
@@ -134,7 +137,7 @@ def _timeout_to_come(view: View, calls: Sequence[Issued], now: float, deadline: 
         inside = view.world.ranks[issued.rank].inside.values()
         wait = next((thread.wait for thread in inside if issued in thread.calls), None)
         began, seconds = wait.at if wait else issued.call.at, (wait and wait.timeout) or issued.call.timeout
-        if began + seconds < deadline and now < began + 2 * seconds + SETTLE_SECONDS:
+        if began + seconds < deadline and now < began + 2 * seconds + _ERROR_SECONDS:
             return f"it may catch the timeout of {seconds:g} s on rank {issued.rank}"
     return ""
 

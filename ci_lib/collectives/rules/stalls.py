@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 from ci_lib.collectives.records import MAIN_THREAD
 from ci_lib.collectives.rules.matching import Issued, Rank, World, has_raised
+from ci_lib.model.timers import SETTLE_SECONDS
 
-SETTLE_SECONDS = 2.0  # for the backend to raise an error of its own, which the test may expect
 _ROOTED = ("broadcast", "scatter", "reduce", "gather")
 
 

@@ -32,6 +32,7 @@ from ci_lib.model.ipc.protocol import (
 )
 from ci_lib.model.nodes import NodeError, pid_text
 from ci_lib.model.results.records import Fate, RankResult, Verdict
+from ci_lib.model.timers import TICK_SECONDS
 from ci_lib.supervisor.gangs.gang import Gang
 from ci_lib.supervisor.gangs.workers import Worker
 from ci_lib.supervisor.rules import supervision as rules
@@ -51,7 +52,7 @@ from ci_lib.watching import Snapshot, Watcher
 
 START_SECONDS = 300.0  # to import torch, perhaps from a cold network disk
 _MIN_IMPORT_SECONDS = 20.0
-_TICK_SECONDS, _TICKS_PER_PING = 0.5, 10
+_TICKS_PER_PING = 10
 _MAX_DESCENDANTS_SHOWN = 16
 
 
@@ -149,7 +150,7 @@ class Supervision:
             self._show_output()
 
     async def _wait(self) -> Stop | None:
-        tick, ticks = time.monotonic() + _TICK_SECONDS, 0
+        tick, ticks = time.monotonic() + TICK_SECONDS, 0
         while self._state.unfinished:
             if letter := await self._gang.inbox.get(min(tick, rules.stop_at(self._state))):
                 self._read(*letter)
@@ -160,7 +161,7 @@ class Supervision:
             await self._gang.refresh()
             if self._gang.inbox:
                 continue
-            tick = time.monotonic() + _TICK_SECONDS
+            tick = time.monotonic() + TICK_SECONDS
             self._show_output()
             self._update_watchers()
             if stop := self._observe(Silence()) or await self._ask_watchers() or await self._sample():

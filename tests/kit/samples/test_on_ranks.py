@@ -6,12 +6,14 @@ import random
 import socket
 import sys
 import time
+import types
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from ci_lib import kit
+from ci_lib.kit import timing
 
 pytestmark = pytest.mark.ranks(3)
 
@@ -177,15 +179,23 @@ def test_fault_missing_operator(world):
         torch.ones(2).to(world.device)
 
 
+@pytest.fixture
+def spend(monkeypatch):
+    """Return a function that moves the stopwatch's clock on. Nothing else does."""
+    spent = []
+    monkeypatch.setattr(timing, "clock", types.SimpleNamespace(monotonic=lambda: sum(spent)))
+    return spent.append
+
+
 def test_fault_slow_on_one_rank(world, stopwatch):
-    stopwatch("step", lambda: time.sleep(0.05 * (world.rank == 2)), warmup=0, rounds=3)
+    stopwatch("step", lambda: time.sleep(0.05 if world.rank == 2 else 0), warmup=0, rounds=3)
 
 
 @pytest.mark.ranks(1)
-def test_warm_up_and_stray_rounds_do_not_count(stopwatch):
-    pauses = iter([0.3, 0.3, 0.3, 0, 0.3, 0, 0, 0])
-    stopwatch("step", lambda: time.sleep(next(pauses)), warmup=3, rounds=5)
-    assert next(pauses, None) is None
+def test_warm_up_and_stray_rounds_do_not_count(stopwatch, spend):
+    rounds = iter([8, 8, 8, 1 / 32, 8, 1 / 32, 1 / 32, 1 / 32])
+    assert stopwatch("step", lambda: spend(next(rounds)), warmup=3, rounds=5) == 1 / 32
+    assert next(rounds, None) is None
 
 
 def test_without_a_baseline(stopwatch):
