@@ -102,6 +102,7 @@ class Project:
             if name.startswith("CI_LIB_") or not name.startswith(outside)
         }
         self.env["SCRATCH"] = str(self.scratch)
+        self.env.setdefault("CI_LIB_TEST_TIMER_SCALE", "0.5")  # see ci_lib/model/timers.py
         self._started = []
         self._calls = 0
 

@@ -90,7 +90,7 @@ def test_the_reference_has_every_command_and_flag(capsys):
 def test_the_reference_has_every_variable():
     source = "".join(file.read_text() for file in REPOSITORY.glob("ci_lib/**/*.py"))
     cell = Cell("cell", dict.fromkeys(CLAIMED_AXES, "1"))
-    name = re.compile(r"CI_LIB_[A-Z_]+")
+    name = re.compile(r"CI_LIB_(?!TEST_)[A-Z_]+")  # those are for our own tests
     assert set(name.findall(REFERENCE)) == {*name.findall(source), *variables_of(cell)}
 
 

@@ -37,9 +37,10 @@ RUNS = {
     "program-meaning": ["program_meaning.py"],
     "program-meaning-cold": ["program_meaning.py", "--cold"],
     "torch-harness": ["torch_harness.py"],
-    "disagreeing": ["disagreeing.py"],
-    "hanging": ["hanging.py"],
-    "agreeing": ["agreeing.py", "--grace", "2"],
+    # These three mostly wait, so their tests do that side by side.
+    "disagreeing": ["disagreeing.py", "--jobs", "3"],
+    "hanging": ["hanging.py", "--jobs", "3"],
+    "agreeing": ["agreeing.py", "--grace", "2", "--jobs", "3"],
     "hidden-ranks": ["hidden_ranks.py", "--grace", "2"],
     "hidden-ranks-cold": ["hidden_ranks.py", "--grace", "2", "--cold"],
     "expected-failures": ["expected_failures.py", "--grace", "2"],
@@ -54,6 +55,7 @@ EXEMPT = {"marked-reused": {"test_fresh_processes_and_folder"}}
 NEEDS = {
     "test_subtest_fails": ("pytest", "9"),
     "test_a_subtest_is_named": ("pytest", "9"),
+    "test_a_thread_strands_its_peer": ("torch", "2.4"),
     "test_a_thread_puts_its_rank_out_of_step": ("torch", "2.4"),
     "test_a_reused_rank_replays": ("python", "3.10"),
     "test_a_rank_replays_by_hand": ("python", "3.11"),
