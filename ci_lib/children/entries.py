@@ -20,7 +20,7 @@ class Born:
 
 @dataclass(frozen=True)
 class Ranked:
-    """The child's own word that it is a rank."""
+    """The child says that it is a rank."""
 
     pid: int
     rank: int
@@ -30,7 +30,7 @@ class Ranked:
 
 @dataclass(frozen=True)
 class Ended:
-    """The child's own word, or its exit status as its parent or /proc gave it."""
+    """A child has ended. This is its own report, or the exit status that its parent or /proc gave."""
 
     pid: int
     code: int
@@ -99,7 +99,7 @@ class Signalled:
 
 @dataclass(frozen=True)
 class Waiting:
-    """A parent's answer when asked. `call` stays the same for as long as one untimed wait lasts."""
+    """A parent says what it waits for. `call` stays the same for as long as one untimed wait lasts."""
 
     pid: int
     call: int = 0  # 0: not in an untimed wait

@@ -21,7 +21,7 @@ _shared_fixtures = 0  # how many are being set up
 
 @contextlib.contextmanager
 def shared_fixture() -> Iterator[None]:
-    """What starts meanwhile will serve later tests too."""
+    """Mark the processes that start within this block as serving later tests too."""
     global _shared_fixtures
     _shared_fixtures += 1
     try:
@@ -51,7 +51,7 @@ def report_mask(setting: str, needed: int) -> None:
 
 
 def report_survived(error: BaseException, thread: str) -> None:
-    """Without a thread it is an example's, which can mislead only where there are peers."""
+    """Report a thread's exception, or else a failed example's. The latter matters only where there are peers."""
     is_rank = getattr(sys.modules.get("torch.distributed"), "is_initialized", bool)()
     if thread or (is_rank and not is_skip(error)):
         end = ended_by(error)
@@ -74,11 +74,11 @@ def first_error(error: BaseException) -> str:
     while (earlier := _before(line[-1])) is not None and all(earlier is not seen for seen in line):
         line.append(earlier)
     first = line[-1]
-    return "" if first is error or is_skip(first) or is_failed_wait(first) else described(first)
+    return "" if first is error or is_skip(first) or is_failed_wait(first) else describe(first)
 
 
-def described(error: BaseException) -> str:
-    """Its own words first, and then its frames."""
+def describe(error: BaseException) -> str:
+    """Return the exception's message, followed by its frames."""
     said = "".join(traceback.format_exception_only(type(error), error))
     return clip(said + "".join(traceback.format_tb(error.__traceback__)), 8000)
 

@@ -71,6 +71,8 @@ class Ledger(LedgerFiles):
     def stragglers(self) -> list[Child]:
         """Return the living children of the running test itself."""
         own = (
-            c for c in self.children.living() if c.born and not c.born.by_fixture and c.born_in == self.test
+            child
+            for child in self.children.living()
+            if child.born and not child.born.by_fixture and child.born_in == self.test
         )
         return [child for child in own if self._gang.is_alive(child.pid)]

@@ -30,7 +30,7 @@ class PeerWaits(Protocol):
 
 
 class ChildWatch:
-    """A `Watcher` that stops a test which waits for a dead child, or for a pool whose task has failed."""
+    """This `Watcher` stops a test which waits for a dead child, or for a pool whose task has failed."""
 
     def __init__(
         self, gang: WatchedGang, ledger: Ledger, peers: PeerWaits, grace: float, expects_deaths: bool

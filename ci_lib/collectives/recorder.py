@@ -60,7 +60,7 @@ Calls = tuple[tuple[int, ...], Backend]
 
 
 class CallRecorder:
-    """Records for as long as this process is in one world."""
+    """It records for as long as this process is in one world."""
 
     def __init__(self, torch: Any, log: LogWriter) -> None:
         c10d, rpc = torch.distributed.distributed_c10d, getattr(torch._C, "_distributed_rpc", None)

@@ -28,7 +28,7 @@ class Joined(NamedTuple):
 
 
 class Group(NamedTuple):
-    """One backend of a process group. It is written before the first call on it."""
+    """This describes one backend of a process group, and is written before the first call on it."""
 
     at: float
     serial: int  # within this log
@@ -94,7 +94,7 @@ class FutureTaken(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """What the threads are doing while no event is written. One that only a thread can wake is left out."""
+    """This says what the threads are doing while no event is written. One that only a thread can wake is left out."""
 
     at: float
     active: tuple[int, ...]  # they run, sleep or poll, so they may yet make a call

@@ -31,7 +31,7 @@ _LOCK_WAITS = (
 
 
 class Sampler:
-    """A thread that writes a `Sample` whenever the log has been quiet for a moment."""
+    """Its thread writes a `Sample` whenever the log has been quiet for a moment."""
 
     def __init__(self, log: LogWriter, serves_calls: Callable[[], bool]) -> None:
         """`serves_calls` says whether other processes can run code in this one, as with RPC."""

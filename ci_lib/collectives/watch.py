@@ -23,7 +23,7 @@ _PARENT_SECONDS = 2.0  # for the parent of some ranks to answer, or to end them
 
 
 class CollectiveWatch:
-    """A `Watcher` that stops a test whose ranks disagree about a call, or wait for each other in vain."""
+    """This `Watcher` stops a test whose ranks disagree about a call, or wait for each other in vain."""
 
     def __init__(
         self, gang: WatchedGang, logs: CallLogs, children: Children, emit: Callable[[Note], None]

@@ -22,7 +22,9 @@ class Dependency:
 
     def missing_from(self, module: object) -> list[str]:
         return [
-            name for name in self.names if not any(_has(module, one.split(".")) for one in name.split("|"))
+            name
+            for name in self.names
+            if not any(_has(module, spelling.split(".")) for spelling in name.split("|"))
         ]
 
     def complaint(self, what: str) -> str:
@@ -192,25 +194,31 @@ TABLE = (
 
 
 def check(dependencies: list[Dependency]) -> list[tuple[str, bool]]:
-    """A complaint about each that has changed, and whether it is vital. This imports their modules."""
+    """Return a complaint about each that has changed, and whether it is vital. This imports their modules."""
     found = []
-    for one in dependencies:
+    for dependency in dependencies:
         try:
-            missing = one.missing_from(importlib.import_module(one.module))
+            missing = dependency.missing_from(importlib.import_module(dependency.module))
         except ImportError:  # then no test can use it either
-            missing = ["the module"] if one.is_standard else []
+            missing = ["the module"] if dependency.is_standard else []
         if missing:
-            found.append((one.complaint(f"{', '.join(missing)} is missing"), one.is_vital))
+            found.append((dependency.complaint(f"{', '.join(missing)} is missing"), dependency.is_vital))
     return found
 
 
 def check_imported() -> list[tuple[str, bool]]:
-    """For those of pytest, which has imported them by the time that a session starts."""
-    return check([one for one in TABLE if "pytest" in one.module and one.module in sys.modules])
+    """Check the modules of pytest, which has imported them by the time that a session starts."""
+    return check(
+        [
+            dependency
+            for dependency in TABLE
+            if "pytest" in dependency.module and dependency.module in sys.modules
+        ]
+    )
 
 
 def main() -> None:
-    """For `doctor`, which asks from another interpreter."""
+    """Print the complaints for `doctor`, which asks from another interpreter."""
     import json
 
     print(json.dumps(check(list(TABLE))))

@@ -19,7 +19,7 @@ def read(file: str) -> str:
 
 
 def test_files(place: str) -> Iterator[str]:
-    """The file itself, or those in a folder that pytest collects by default, in its order."""
+    """Yield the file itself, or those in a folder that pytest collects by default, in its order."""
     if not os.path.isdir(place):
         yield place
         return

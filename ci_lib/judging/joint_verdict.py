@@ -21,17 +21,19 @@ _SOCKET_CLOSED = (
     "DistNetworkError",
     "Socket Timeout",  # torch 2.1 says this to a rank that waits in a store, once any signal wakes it
 )
-_PEER_GONE = re.compile("|".join((*_SOCKET_CLOSED, *(sign for one in FAMILIES for sign in one.peer_gone))))
+_PEER_GONE = re.compile(
+    "|".join((*_SOCKET_CLOSED, *(sign for family in FAMILIES for sign in family.peer_gone)))
+)
 
 
 def lost_its_peer(result: RankResult) -> bool:
-    """Whether this failure is what a process sees when another has gone."""
-    last_words = "" if result.detail and result.fate is not Fate.DIED else result.output[-1000:]
-    return result.fate in _BAD and bool(_PEER_GONE.search(f"{result.raised}\n{last_words}"))
+    """Say whether this failure is what a process sees when another has gone."""
+    last_output = "" if result.detail and result.fate is not Fate.DIED else result.output[-1000:]
+    return result.fate in _BAD and bool(_PEER_GONE.search(f"{result.raised}\n{last_output}"))
 
 
 def follows_from_another(result: RankResult) -> bool:
-    """Whether another rank's expected failure can excuse this result. A rank that was stopped has not passed."""
+    """Say whether another rank's expected failure can excuse this result. A rank that was stopped has not passed."""
     if result.fate in (Fate.STOPPED, Fate.TIMED_OUT) and result.is_waiting:
         return True
     if _is_own_socket(result):
@@ -51,29 +53,33 @@ def joint_verdict(test: str, results: Sequence[RankResult], left: Collection[int
         return _without_failure(test, results)
 
     causes = [result for result in bad if not lost_its_peer(result)]
-    stranded = all(r.fate is Fate.TIMED_OUT and r.is_waiting for r in causes)
-    deserter = _deserter(results, left) if stranded and not any(map(_is_own_socket, bad)) else None
-    if deserter is not None:
+    stranded = all(result.fate is Fate.TIMED_OUT and result.is_waiting for result in causes)
+    leaver = _first_to_leave(results, left) if stranded and not any(map(_is_own_socket, bad)) else None
+    if leaver is not None:
         waiting = ", ".join(result.who for result in bad)
-        did = f"skipped ({deserter.message})" if deserter.fate is Fate.SKIPPED else "finished"
-        message = f"{deserter.who} {did} and left {waiting} waiting in a collective"
+        did = f"skipped ({leaver.message})" if leaver.fate is Fate.SKIPPED else "finished"
+        message = f"{leaver.who} {did} and left {waiting} waiting in a collective"
         return verdicts.failure(
-            test, Outcome.FAILED, _led_by(deserter, results, causes), FailureKind.LEFT_PEERS, message
+            test, Outcome.FAILED, _led_by(leaver, results, causes), FailureKind.LEFT_PEERS, message
         )
 
     # A rank stuck in a collective is waiting for the one that is stuck somewhere else.
-    first = min(causes or bad, key=lambda r: (r.at, r.is_waiting))
+    first = min(causes or bad, key=lambda result: (result.at, result.is_waiting))
     kind = None if causes else FailureKind.LOST_PEER
     causes = causes or [first]
     uncovered = [result for result in causes if result.xfail is None]
     if len(uncovered) < len(causes):
-        uncovered = [r for r in results if r.xfail is None and not follows_from_another(r)]
+        uncovered = [
+            result for result in results if result.xfail is None and not follows_from_another(result)
+        ]
         if not uncovered:
-            first = min((result for result in causes if result.xfail is not None), key=lambda r: r.at)
+            first = min(
+                (result for result in causes if result.xfail is not None), key=lambda result: result.at
+            )
             return verdicts.expected_failure(test, _led_by(first, results, causes))
         first = min(uncovered, key=lambda result: (result.fate is Fate.STOPPED, result.at))
         uncovered = [result for result in uncovered if result in bad] or uncovered
-    outcome = Outcome.FAILED if all(r.fate is Fate.FAILED for r in uncovered) else Outcome.ERROR
+    outcome = Outcome.FAILED if all(result.fate is Fate.FAILED for result in uncovered) else Outcome.ERROR
     return verdicts.failure(test, outcome, _led_by(first, results, causes), kind)
 
 
@@ -96,8 +102,12 @@ def _without_failure(test: str, results: Sequence[RankResult]) -> Verdict:
     return verdicts.passed(test)
 
 
-def _deserter(results: Sequence[RankResult], left: Collection[int]) -> RankResult | None:
-    gone = [r for r in results if (r.rank in left or r.child) and r.fate in (Fate.SKIPPED, Fate.PASSED)]
+def _first_to_leave(results: Sequence[RankResult], left: Collection[int]) -> RankResult | None:
+    gone = [
+        result
+        for result in results
+        if (result.rank in left or result.child) and result.fate in (Fate.SKIPPED, Fate.PASSED)
+    ]
     return min(gone, key=lambda result: (result.fate is Fate.PASSED, result.at), default=None)
 
 

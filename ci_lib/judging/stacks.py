@@ -20,7 +20,7 @@ _C_STACK = "Current thread's C stack trace"  # from Python 3.14, after the Pytho
 
 
 def tidy(dump: str, source: Callable[[str, int], str]) -> str:
-    """Without the frames of pytest and our own, or the list of extension modules; with the lines that matter."""
+    """Drop pytest's frames, our own and the list of extension modules, and add the source lines that matter."""
     lines = dump.partition("\nExtension modules:")[0].splitlines()
     text = "\n".join(line for line in lines if not _HARNESS.match(line))
     text = _EMPTY_THREAD.sub("", text).strip()
@@ -32,7 +32,7 @@ def tidy(dump: str, source: Callable[[str, int], str]) -> str:
 
 
 def place(stack: str) -> str:
-    """The user's own line, as " in test_sum (test_a.py:12), calling all_reduce", or nothing."""
+    """Return the user's own line, as " in test_sum (test_a.py:12), calling all_reduce", or nothing."""
     frames = _frames(stack)
     if not frames:
         return ""
@@ -47,7 +47,7 @@ def is_in_rendezvous(stack: str) -> bool:
 
 
 def is_between_tasks(stack: str) -> bool:
-    """Of a pool's worker."""
+    """Say whether this is the stack of a pool's worker that has no task."""
     return any(frame["function"] in ("worker", "_process_worker") for frame in _in_pool_code(stack))
 
 
@@ -62,7 +62,7 @@ def _in_pool_code(stack: str) -> Iterator[re.Match[str]]:
 
 
 def _frames(stack: str) -> list[re.Match[str]]:
-    """Of the main thread, which comes last."""
+    """Return the frames of the main thread, which comes last."""
     python = stack.partition(_C_STACK)[0]
     return list(_FRAME.finditer(python, max(0, python.rfind("(most recent call first):"))))
 

@@ -37,7 +37,7 @@ def assert_same(notes: RankExchange, tensor: torch.Tensor, ranks: Sequence[int])
 
 
 def _digest(flat: torch.Tensor) -> str:
-    """Straight from memory, since NumPy may be absent."""
+    """Hash the tensor straight from memory, since NumPy may be absent."""
     memory = (ctypes.c_char * (len(flat) * flat.element_size())).from_address(flat.data_ptr())
     return hashlib.sha256(memory).hexdigest()
 

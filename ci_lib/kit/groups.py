@@ -57,9 +57,8 @@ class Groups:
             self._notes.exchange(call)
             group = dist.new_group(list(members))
             self._made.append(group)
-            self._notes.exchange(
-                call
-            )  # a rank that went on, and ended, would cut off one that is still connecting
+            # A rank that went on, and ended, would cut off one that is still connecting.
+            self._notes.exchange(call)
             if not new:
                 self._shared[members] = group
         else:

@@ -9,7 +9,7 @@ import torch
 
 
 def assert_operators(*, ran: Iterable[str] = (), not_ran: Iterable[str] = ()) -> _Watch:
-    """A `with` block that must run all of `ran`, none of `not_ran`, and at least one operator."""
+    """Return a context whose block must run all of `ran`, none of `not_ran`, and at least one operator."""
     watch = _Watch(_names(ran), _names(not_ran))
     if not watch.wanted and not watch.banned:
         raise ValueError('Name at least one operator, as in assert_operators(ran=["aten::mm"]).')

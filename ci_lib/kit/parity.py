@@ -41,7 +41,7 @@ def pair(
     high: float = 5,
     npu_format: int | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """A random tensor from torch's CPU generator, and a copy on `device`. Only NPUs heed `npu_format`."""
+    """Return a random tensor from torch's CPU generator, and a copy on `device`. Only NPUs heed `npu_format`."""
     if not low < high:
         raise ValueError(f"`low` must be below `high`, and {low} is not below {high}.")
     if dtype == torch.bool:
@@ -56,7 +56,7 @@ def pair(
 def assert_close(
     actual: torch.Tensor, expected: torch.Tensor, *, rtol: float | None = None, atol: float | None = None
 ) -> None:
-    """Compares on the CPU, within the dtype's tolerance. Whole numbers must be equal, and NaN never is."""
+    """Compare on the CPU, within the dtype's tolerance. Whole numbers must be equal, and NaN never is."""
     __tracebackhide__ = True
     actual, expected = on_cpu(actual, "assert_close"), on_cpu(expected, "assert_close")
     for what in ("shape", "dtype"):
@@ -76,7 +76,7 @@ def assert_close(
 
 
 def on_cpu(tensor: torch.Tensor, caller: str) -> torch.Tensor:
-    """The plain values, with no work left pending on them."""
+    """Return the plain values, with no work left pending on them."""
     __tracebackhide__ = True
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{caller} takes tensors, not {type(tensor).__name__}. Use torch.as_tensor.")

@@ -15,7 +15,7 @@ from ci_lib.model.ipc.gang_files import SEED_VARIABLE
 
 
 def seed(value: int | None = None, *, per_rank: bool = False) -> int:
-    """Seeds every generator, by default with the run's seed, and returns the seed that this rank got."""
+    """Seed every generator, by default with the run's seed, and return the seed that this rank got."""
     if value is None:
         value = int(os.environ.get(SEED_VARIABLE) or 0)
     if type(value) is not int:
@@ -32,7 +32,10 @@ def seed(value: int | None = None, *, per_rank: bool = False) -> int:
 
 @contextlib.contextmanager
 def keep_random_state() -> Iterator[None]:
-    """Puts every generator back afterwards, even after an error. Of devices: the current one, if open."""
+    """Put every generator back afterwards, even after an error.
+
+    Of the devices, only the current one counts, if it is open.
+    """
     with contextlib.ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         if numpy := _numpy_random():

@@ -22,7 +22,7 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 
 def by_value(values: Mapping[int, str]) -> dict[str, list[int]]:
-    """Who has each value, the rarest value first."""
+    """Return the ranks that have each value, the rarest value first."""
     holders = collections.defaultdict(list)
     for rank in sorted(values):
         holders[values[rank]].append(rank)
@@ -38,7 +38,7 @@ class RankExchange:
         self._counts: dict[int, int] = {}
 
     def exchange(self, call: str, value: Any = None, among: Iterable[int] | None = None) -> dict[int, Any]:
-        """Each rank's JSON value, by rank. Fails unless all of them have come here with the same `call`."""
+        """Return each rank's JSON value, by rank. Fail unless all of them have come here with the same `call`."""
         __tracebackhide__ = True
         ranks = sorted(range(self.size) if among is None else among)
         peers = [rank for rank in ranks if rank != self.rank]

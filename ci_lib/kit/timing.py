@@ -46,7 +46,7 @@ class Stopwatch:
         rounds: int = 25,
         tolerance: float = 0.25,
     ) -> float:
-        """The seconds that `block()` takes. Fails if they are over the baseline by more than `tolerance`."""
+        """Return the seconds that `block()` takes. Fail if they are over the baseline by more than `tolerance`."""
         __tracebackhide__ = True
         if warmup < 0 or rounds < 1 or not 0 <= tolerance < math.inf:
             raise ValueError("`rounds` must be 1 or more, and `warmup` and `tolerance` 0 or more.")

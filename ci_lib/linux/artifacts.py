@@ -17,7 +17,7 @@ def main() -> None:
 
 
 def files(folder: str, pattern: str) -> dict[str, int]:
-    """Those at the pattern or below it, from the folder, each with the time of its last change."""
+    """Return the files at the pattern or below it, relative to the folder, each with the time of its last change."""
     found = {}
     for match in glob.glob(os.path.join(glob.escape(folder), pattern), recursive=True):
         paths = [match] if os.path.islink(match) or os.path.isfile(match) else []

@@ -44,7 +44,7 @@ _RECORDINGS: Codec[Recording] = Codec(Recording)
 
 
 def this_processor() -> str:
-    """Returns its model. Arm's have only numbers, for the maker and the part."""
+    """Return its model. Arm's have only numbers, for the maker and the part."""
     lines = Path("/proc/cpuinfo").read_text(errors="replace").splitlines()
     fields = (line.partition(":") for line in lines)
     names = ("model name", "CPU implementer", "CPU part")
@@ -76,7 +76,7 @@ def log_for_caller(path: Path, key: Key, seconds: float) -> None:
 
 
 def replay(log: Path, root: Path) -> set[Path]:
-    """Records each figure of the log by itself, so that other jobs' figures stay. Returns the files outside `root`."""
+    """Record each figure of the log by itself, so that other jobs' figures stay. Return the files outside `root`."""
     outside = set()
     for line in log.read_bytes().splitlines() if log.exists() else ():
         try:

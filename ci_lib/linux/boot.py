@@ -11,7 +11,7 @@ _START = "import sys; del sys.path[:sys.path[0] == '']; "
 
 
 def command(python: str, module: str) -> list[str]:
-    """Calls the module's `main`, with the current folder off the path, where it could hide any module."""
+    """Return a command that calls the module's `main`. The current folder could hide modules, so it is off the path."""
     return [python, "-c", f"{_START}import gc; gc.disable(); from {module} import main; gc.enable(); main()"]
 
 
@@ -24,7 +24,7 @@ def site_folder(package: Path = PACKAGE) -> str:
 
 
 def environment(env: Mapping[str, str], package: Path = PACKAGE) -> dict[str, str]:
-    """`env`, with the `sitecustomize` that makes this package, and nothing beside it, importable."""
+    """Return `env` with the `sitecustomize` that makes this package, and nothing beside it, importable."""
     site = site_folder(package)
     others = [entry for entry in env.get("PYTHONPATH", "").split(os.pathsep) if entry and entry != site]
     return {**env, "PYTHONPATH": os.pathsep.join([site, *others])}

@@ -16,7 +16,7 @@ _MARK = b"Taken under ci-lib. It is stale unless a process holds its flock.\n"
 
 
 def hold(path: str) -> int:
-    """Returns the descriptor to give to `let_go`."""
+    """Return the descriptor to give to `release`."""
     file = os.open(path, os.O_WRONLY)
     with contextlib.suppress(OSError):  # on a file system without locks it stays unmarked
         fcntl.flock(file, fcntl.LOCK_EX)
@@ -24,14 +24,14 @@ def hold(path: str) -> int:
     return file
 
 
-def let_go(file: int) -> None:
+def release(file: int) -> None:
     with contextlib.suppress(OSError):
         os.ftruncate(file, 0)
     os.close(file)
 
 
 def remove_if_abandoned(path: str, wait: bool = False) -> bool:
-    """`wait`: for a builder that is at work. Says whether the build was abandoned."""
+    """Remove the lock of an abandoned build, and say whether it was one. With `wait`, let a builder finish first."""
     with contextlib.suppress(OSError), open(path, "r+b", buffering=0) as file:
         fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         if file.read() == _MARK:
@@ -43,7 +43,7 @@ def remove_if_abandoned(path: str, wait: bool = False) -> bool:
 
 
 def remove_abandoned(gang: str) -> None:
-    """For the sake of later builds that are not under our watch."""
+    """Remove the gang's abandoned locks, for the sake of later builds that are not under our watch."""
     with contextlib.suppress(OSError), open(build_locks_file(gang), "rb") as file:
         for path in set(file.read().split(b"\0")):
             remove_if_abandoned(os.fsdecode(path))

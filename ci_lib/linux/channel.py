@@ -23,7 +23,7 @@ class Channel:
 
     @classmethod
     def pair(cls) -> tuple[Channel, int]:
-        """A channel, and the descriptor of its other end."""
+        """Return a channel, and the descriptor of its other end."""
         ours, theirs = socket.socketpair()
         return cls(ours.detach()), theirs.detach()
 
@@ -31,7 +31,7 @@ class Channel:
         return self._socket.fileno()
 
     def limit_sending(self, seconds: float) -> None:
-        """After that, `send` gives up on a process that does not read."""
+        """Set the time after which `send` gives up on a process that does not read."""
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", int(seconds), 0))
 
     def send(self, message: Message, fds: Sequence[int] = ()) -> None:
@@ -45,13 +45,13 @@ class Channel:
             return
 
     def receive(self) -> Message | None:
-        """Waits for the next message. None means that the other end has closed."""
+        """Wait for the next message. None means that the other end has closed."""
         while not self.messages and not self.ended:
             self.read()
         return self.messages.popleft() if self.messages else None
 
     def read(self, wait: bool = True) -> bool:
-        """Adds what has arrived to `messages` and `fds`, and says whether anything had."""
+        """Add what has arrived to `messages` and `fds`, and say whether anything had."""
         flags = socket.MSG_CMSG_CLOEXEC | (0 if wait else socket.MSG_DONTWAIT)
         try:
             data, extras, _, _ = self._socket.recvmsg(65536, socket.CMSG_SPACE(64), flags)

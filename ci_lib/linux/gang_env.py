@@ -57,7 +57,7 @@ def note_outputs() -> None:
 
 
 def has_redirected_output() -> bool:
-    """As pytest's `capfd` does."""
+    """Say whether the standard streams lead elsewhere now, as under pytest's `capfd`."""
     return _output_files() != _outputs
 
 
@@ -73,17 +73,17 @@ def has_devices() -> bool:
 
 
 def first_node() -> str:
-    """Its address, if the gang spans nodes."""
+    """Return node 0's address, if the gang spans nodes."""
     return variables.get(FIRST_NODE_VARIABLE, "").rpartition(":")[0]
 
 
 def gang() -> str:
-    """Its scratch folder."""
+    """Return the gang's scratch folder."""
     return variables[GANG_VARIABLE]
 
 
 def append(path: str, line: bytes) -> None:
-    """Adds to a file that all the gang's processes write."""
+    """Add to a file that all the gang's processes write."""
     file = posix.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
     try:
         while line:
@@ -93,7 +93,7 @@ def append(path: str, line: bytes) -> None:
 
 
 def append_evidence(path: str, line: bytes) -> None:
-    """For what a verdict may depend on."""
+    """Append a line that a verdict may depend on, or else report its loss."""
     try:
         append(path, line)
     except OSError:

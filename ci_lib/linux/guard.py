@@ -15,7 +15,7 @@ from ci_lib.linux import boot, processes
 
 
 def command(words: Sequence[str]) -> list[str]:
-    """Finds this package without PYTHONPATH, which the guarded command would inherit."""
+    """Return a command that finds this package without PYTHONPATH, which the guarded command would inherit."""
     start = f"import sys; sys.path.append({str(boot.PACKAGE.parent)!r}); from {__name__} import main; main()"
     return [sys.executable, "-I", "-S", "-c", start, *words]
 

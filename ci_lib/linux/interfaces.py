@@ -12,7 +12,7 @@ _PLACES = {socket.AF_INET: slice(4, 8), socket.AF_INET6: slice(8, 24)}  # within
 
 
 class _Entry(ctypes.Structure):
-    """The start of a `struct ifaddrs`."""
+    """These are the first fields of a `struct ifaddrs`."""
 
     _fields_ = (
         ("next", ctypes.c_void_p),

@@ -20,7 +20,7 @@ _NO_PROCESSES = (
 
 
 def full_folder(folders: Iterable[str]) -> str:
-    """A sentence about the first that has no room, or nothing."""
+    """Return a sentence about the first folder that has no room, or nothing."""
     for folder in folders:
         with contextlib.suppress(OSError):
             disk = os.statvfs(folder)
@@ -32,7 +32,7 @@ def full_folder(folders: Iterable[str]) -> str:
 
 
 def low_limit(text: str) -> str:
-    """A sentence about the limit that this error text is due to, or nothing."""
+    """Return a sentence about the limit that this error text is due to, or nothing."""
     files, processes = resource.getrlimit(resource.RLIMIT_NOFILE)[0], _process_limit()
     if 0 <= files < _LOW_FILES and any(sign in text for sign in _NO_FILES):
         return f"The limit on open files is only {files}. Raise it with `ulimit -n`."

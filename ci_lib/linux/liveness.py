@@ -21,7 +21,7 @@ def answer_seconds() -> int:
 
 
 def start_beating() -> None:
-    """Writes empty lines. A thread does it, since the supervisor may be busy moving files for minutes."""
+    """Write empty lines. A thread does it, since the supervisor may be busy moving files for minutes."""
 
     def beat() -> None:
         with contextlib.suppress(OSError):
@@ -37,7 +37,7 @@ def start_beating() -> None:
 
 
 def lines_of(pipe: int) -> Iterator[bytes]:
-    """Without the empty ones. Raises TimeoutError if nothing at all comes in time."""
+    """Yield the lines that are not empty. Raise TimeoutError if nothing at all comes in time."""
     poll, pending = select.poll(), bytearray()
     poll.register(pipe, select.POLLIN)
     # In steps, so that a pause of this process counts as one second.

@@ -25,7 +25,7 @@ def folder() -> Path:
 
 
 def try_lock(path: Path) -> int | None:
-    """A descriptor to close when done, or None if someone else holds the lock."""
+    """Return a descriptor to close when done, or None if someone else holds the lock."""
     fd = _open(path)
     try:
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -43,7 +43,7 @@ def is_locked(path: Path) -> bool:
 
 
 def publish(path: Path, content: bytes) -> None:
-    """For a note beside the locks. It replaces another user's, and nobody reads half of it."""
+    """Write a note beside the locks. It replaces another user's, and nobody reads half of it."""
     with contextlib.suppress(OSError), atomic.replacing(path) as draft:
         os.fchmod(draft.fileno(), 0o644)
         draft.write(content)
@@ -89,7 +89,7 @@ def _exclusively() -> Iterator[None]:
 
 
 def _open(path: Path) -> int:
-    """Read-only, which is enough to lock a file that another user made."""
+    """Open it only for reading, which is enough to lock a file that another user made."""
     try:
         with contextlib.suppress(FileNotFoundError):
             return os.open(path, os.O_RDONLY | os.O_NOFOLLOW)

@@ -59,13 +59,13 @@ def everyone() -> list[Process]:
 
 
 def children(parent: int) -> list[Process]:
-    """Zombies too."""
+    """Return the process's children, including zombies."""
     found = (look_up(int(entry)) for entry in os.listdir("/proc") if entry.isdigit())
     return [process for process in found if process and process.parent == parent]
 
 
 def descendants(root: int, spare: Collection[int] = ()) -> list[Process]:
-    """The living ones, parents first, without the trees of `spare`."""
+    """Return the living descendants, parents first, without the trees of `spare`."""
     children: dict[int, list[Process]] = {}
     for process in everyone():
         if process.pid not in spare:
@@ -85,7 +85,7 @@ def command_line(pid: int) -> str:
 
 
 def is_helper(process: Process) -> bool:
-    """Whether it serves the tests' processes, and ends by itself after them."""
+    """Say whether it serves the tests' processes, and ends by itself after them."""
     helpers = (*_CLEANERS, "multiprocessing.forkserver")
     return process.name == WARM_PARENT_NAME or any(name in command_line(process.pid) for name in helpers)
 
@@ -96,7 +96,7 @@ def send(pid: int, number: int) -> None:
 
 
 def ask(pid: int, number: int) -> bool:
-    """Sends a signal only to a process that handles it, since it would kill any other."""
+    """Send a signal only to a process that handles it, since it would kill any other."""
     try:
         with open(f"/proc/{pid}/status", "rb") as file:
             caught = int(file.read().partition(b"SigCgt:")[2].split()[0], 16)
@@ -109,7 +109,10 @@ def ask(pid: int, number: int) -> bool:
 
 
 def ignored_signals() -> frozenset[int]:
-    """Those that a Python program which this process starts would inherit. Python ignores two others by itself."""
+    """Return the ignored signals that a Python program which this process starts would inherit.
+
+    Python ignores two others by itself.
+    """
     with open("/proc/self/status", "rb") as file:
         mask = int(file.read().partition(b"SigIgn:")[2].split()[0], 16)
     ignored = {number for number in signal.valid_signals() if mask >> (number - 1) & 1}
@@ -126,7 +129,7 @@ def _reap() -> bool:
 
 
 def end_descendants(reap: Callable[[], bool] = _reap, spare: Collection[int] = ()) -> list[Process]:
-    """Ends this process's descendants, and returns those that even SIGKILL did not end.
+    """End this process's descendants, and return those that even SIGKILL did not end.
 
     The caller must adopt orphans. `reap` collects exits, and says whether any child is left.
     """
@@ -176,7 +179,7 @@ def set_name(name: str) -> None:
 
 
 def set_command_line(words: Sequence[str], env: Mapping[str, str]) -> None:
-    """What /proc shows of this process, as if it had been executed with these. Some kernels refuse."""
+    """Make /proc show this process as if it had been executed with these arguments. Some kernels refuse."""
     arguments = b"".join(os.fsencode(word) + b"\0" for word in words)
     text = arguments + b"".join(os.fsencode(f"{name}={value}\0") for name, value in env.items())
     libc.malloc.restype = libc.sbrk.restype = ctypes.c_void_p

@@ -19,7 +19,7 @@ def main() -> None:
 
 
 def keep_written(root: str, results: str, stamp: str, patterns: Sequence[str]) -> None:
-    """Packs the artifacts, and copies every other file that is newer than `stamp` to the results."""
+    """Pack the artifacts, and copy every other file that is newer than `stamp` to the results."""
     artifacts.pack(root, results, patterns)
     packed = {name for pattern in patterns for name in artifacts.files(root, pattern)}
     if not os.path.exists(stamp):  # no test has run

@@ -24,7 +24,7 @@ STRICT_SHELL_THERE = (
 
 
 def strict_shell(script: str) -> list[str]:
-    """As on GitLab, it ends at the first command that fails, also inside a pipe."""
+    """Return a shell that, as on GitLab, ends at the first command that fails, also inside a pipe."""
     bash = shutil.which("bash") or shutil.which("/bin/bash")
     return [bash, "-eo", "pipefail", "-c", script] if bash else ["/bin/sh", "-c", _WITHOUT_BASH, script]
 

@@ -28,22 +28,24 @@ class PortBlock:
 
     @property
     def spare(self) -> range:
-        """For the tests' own use."""
+        """Return the ports for the tests' own use."""
         return self.everything[33:41]
 
     @property
     def mapped(self) -> range:
-        """What hard-coded store ports are moved to."""
+        """Return the ports that hard-coded ones are moved to."""
         return self.everything[41:64]
 
     @property
     def endpoints(self) -> range:
-        """One for each rank."""
+        """Return a port for each rank."""
         return self.everything[64:]
 
 
 def blocks_outside(ephemeral: range) -> list[PortBlock]:
     """The kernel gives ephemeral ports to anyone, so they serve only if a host has no others."""
     blocks = [PortBlock(base) for base in _BASES]
-    clear = [b for b in blocks if b.everything.stop <= ephemeral.start or b.base >= ephemeral.stop]
+    clear = [
+        block for block in blocks if block.everything.stop <= ephemeral.start or block.base >= ephemeral.stop
+    ]
     return clear or blocks

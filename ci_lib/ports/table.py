@@ -69,7 +69,7 @@ def for_socket(port: int, is_server: bool) -> int:
 
 
 def _wait_for_turn(port: int, gang: str) -> None:
-    """Until the port's gang has ended, or has left it unused for a while."""
+    """Wait until the port's gang has ended, or has left it unused for a while."""
     last_owner, used_at = "", 0.0
     while not locks.claim(_claim_name(port), gang):
         owner = locks.owner(_claim_name(port))

@@ -11,7 +11,7 @@ from pathlib import Path
 
 
 def is_free(port: int) -> bool:
-    """Whether a server could listen there. The test does not get in the way of one that is about to."""
+    """Say whether a server could listen there. The test does not get in the way of one that is about to."""
     with contextlib.closing(socket.SocketType()) as probe:  # the bare type, which workers do not patch
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:

@@ -1,4 +1,4 @@
-"""Hands marked tests to the runner, a file at a time, and reports its verdicts as pytest's own."""
+"""Hands marked tests to the supervisor, a file at a time, and reports its verdicts as pytest's own."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class Delegate:
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, None]:
-        """Outermost, to overrule pytest's own reading of `xfail`, which would cover a crash."""
+        """This hook is outermost, so that it overrules pytest's own reading of `xfail`, which would cover a crash."""
         report = (yield).get_result()
         if report.when != "call" or item.nodeid not in self._verdicts:
             return
@@ -97,7 +97,7 @@ class Delegate:
 
 
 def _options(config: pytest.Config) -> tuple[str, ...]:
-    """This session's command line, without what only this process should do."""
+    """Return this session's command line, without what only this process should do."""
     words = list(config.invocation_params.args)
     words = ["no:vscode_pytest" if word == "vscode_pytest" else word for word in words]
     ini = ["-c", str(config.inipath)] if config.inipath else []

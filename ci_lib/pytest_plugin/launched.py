@@ -132,7 +132,7 @@ class Launched:
                 self._store.wait([f"gone{other}" for other in others], timedelta(seconds=10))
 
     def _keep_files(self) -> None:
-        """Moves what the tests have left in their work folders to the results. The first rank to try does."""
+        """Move what the tests have left in their work folders to the results. The first rank to try does."""
         taken = self._workdirs.with_name(f"{self._workdirs.name}.{self._launcher.rank}")
         with contextlib.suppress(FileNotFoundError):
             self._workdirs.rename(taken)

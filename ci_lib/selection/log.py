@@ -57,7 +57,7 @@ def start_file(folder: str) -> str:
 
 
 def create(scratch: str, root: str, results: str) -> str:
-    """Makes a job's folder of logs, and returns it.
+    """Make a job's folder of logs, and return it.
 
     The start file names the folders that are not traced: the job's own, and those that the settings cover.
     """
@@ -90,7 +90,7 @@ def state_of(path: str, job_began: int) -> str:
 
 
 def is_file(state: str) -> bool:
-    """Says whether it is the state of a file that is as the job found it."""
+    """Say whether it is the state of a file that is as the job found it."""
     return state[0].isdecimal()
 
 

@@ -55,7 +55,7 @@ class _Record:
         self._blobs: dict[str, Blob] = {}
 
     def read(self, path: Path) -> str:
-        """Returns what went wrong, if anything did."""
+        """Return what went wrong, if anything did."""
         from ci_lib.selection import store
 
         try:
@@ -66,7 +66,7 @@ class _Record:
         return ""
 
     def add(self, news: Passes) -> Iterator[str]:
-        """Yields what goes wrong. A file that cannot be written is not tried again."""
+        """Yield what goes wrong. A file that cannot be written is not tried again."""
         self._blobs.update(news.blobs)
         for target in list(self.targets):
             from ci_lib.selection import store

@@ -35,11 +35,11 @@ _WORDS = {
 _WALKED = "it goes through all variables, and one has changed"
 
 
-class Present(Protocol):
-    """How things are now."""
+class CurrentInputs(Protocol):
+    """It tells the state that each input has now."""
 
     def state(self, key: str) -> str | None:
-        """Returns None if that cannot be known yet."""
+        """Return None if that cannot be known yet."""
 
     def outline(self, path: str) -> Outline: ...
 
@@ -49,15 +49,15 @@ class Present(Protocol):
 class Checker:
     """It looks at each input once, so it is of no use after a test has run."""
 
-    def __init__(self, blobs: Blobs, present: Present, only_sources: bool = False) -> None:
+    def __init__(self, blobs: Blobs, current: CurrentInputs, only_sources: bool = False) -> None:
         """With `only_sources` it ignores all in which two machines with the same commit may differ."""
-        self._blobs, self._present, self._only_sources = blobs, present, only_sources
-        self._state = functools.cache(present.state)
+        self._blobs, self._current, self._only_sources = blobs, current, only_sources
+        self._state = functools.cache(current.state)
         self._changes = functools.cache(self._changes_in)
         self._other_setting = functools.cache(self._find_other_setting)
 
     def why_stale(self, earlier: Pass, settings: str) -> str:
-        """Returns nothing if it holds. `settings` is the id of the batch's present ones."""
+        """Return why the pass no longer holds, or nothing. `settings` is the id of the batch's present ones."""
         if earlier.rule != RULE:
             return "another version of ci-lib recorded its pass"
         try:
@@ -73,7 +73,7 @@ class Checker:
         return f"{_changed(self._blobs.get(before), self._blobs.get(now))[0]} has changed"
 
     def _changes_in(self, table: str) -> tuple[str, Sequence[tuple[str, str]]]:
-        """Returns a change that matters in any case, or else the folders and names of the modules that differ."""
+        """Return a change that matters in any case, or else the folders and names of the modules that differ."""
         modules: list[tuple[str, str]] = []
         for key, before in self._blobs.get(table).items():
             kind, _, subject = key.partition(" ")
@@ -83,7 +83,7 @@ class Checker:
                 if why := self._change_in_source(subject, before):
                     return why, ()
             elif kind == MODULES:
-                names = _changed(self._blobs.get(before), self._present.modules(subject))
+                names = _changed(self._blobs.get(before), self._current.modules(subject))
                 modules += ((subject, name) for name in names)
             elif self._state(key) not in (before, None):
                 return _WALKED if key == f"{VARIABLE} *" else _WORDS[kind].format(subject), ()
@@ -93,7 +93,7 @@ class Checker:
         content, parts = before
         if self._state(f"{FILE} {path}") == content:
             return ""
-        outline = self._present.outline(path)
+        outline = self._current.outline(path)
         for part, digest in sorted(parts.items()):
             if outline.digest(part) != digest:
                 outside = f"{path} has changed outside the bodies of its functions"
@@ -109,7 +109,7 @@ class Checker:
         return ""
 
 
-def standing(passes: Iterable[Pass], failures: Mapping[str, float]) -> tuple[Pass, ...]:
+def valid_passes(passes: Iterable[Pass], failures: Mapping[str, float]) -> tuple[Pass, ...]:
     """A failure ends the earlier passes of its test, or of all tests in its file or folder."""
 
     def has_failed_since(earlier: Pass) -> bool:

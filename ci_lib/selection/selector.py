@@ -20,8 +20,8 @@ from ci_lib.model.suite import JobSpec
 from ci_lib.model.text import counted
 from ci_lib.selection import dependencies, log, settings
 from ci_lib.selection.blobs import Blobs
+from ci_lib.selection.current import CurrentInputs, digest
 from ci_lib.selection.dependencies import Dependencies, named_inputs
-from ci_lib.selection.present import Present, digest
 from ci_lib.selection.rules import RULE, Checker
 from ci_lib.selection.traces import Ancestry, Entry, Traces
 
@@ -40,12 +40,12 @@ class Selector:
         logs = log.folder_in(scratch)
         self._spec, self._emit, self._traces, self._blobs = spec, emit, Traces(logs), Blobs(spec.passes.blobs)
         began = os.stat(log.start_file(logs)).st_ctime_ns
-        self._present = Present(spec.root, dict(os.environ), began, spec.suite.inputs)
+        self._current = CurrentInputs(spec.root, dict(os.environ), began, spec.suite.inputs)
         self._recorded: dict[str, list[Pass]] = {}
         for earlier in spec.passes.passes:
             self._recorded.setdefault(earlier.batch, []).append(earlier)
-        self._settings = settings.of_job(spec, machine, self._present)
-        tests = self._present.without_root(
+        self._settings = settings.of_job(spec, machine, self._current)
+        tests = self._current.without_root(
             repr((spec.suite.tests, spec.suite.excluded, spec.suite.overrides))
         )
         self._settings_of_job = self._blobs.put({**self._settings, "the suite's tests": digest(tests)})
@@ -57,10 +57,10 @@ class Selector:
         self._missed: list[str] = []
         self._inherited = functools.lru_cache(maxsize=32)(self._inherited_from)
         self._settings_id = functools.cache(self._put_settings)
-        self._checker = functools.cache(functools.partial(Checker, self._blobs, self._present))
+        self._checker = functools.cache(functools.partial(Checker, self._blobs, self._current))
 
     def leaves_out_job(self) -> bool:
-        """Says whether no test need even be collected. If so, it has given all the verdicts."""
+        """Say whether no test need even be collected. If so, it has given all the verdicts."""
         for earlier in self._recorded.get(_WHOLE_JOB, ()) if self._may_stand_for_job() else ():
             if not self._checker(False).why_stale(earlier, self._settings_of_job):
                 self._emit(Collected(tuple(verdict.test for verdict in earlier.verdicts), left_out=()))
@@ -73,17 +73,17 @@ class Selector:
         self, gangs: Sequence[str], collection: Collection, is_forked_from_it: Callable[[Batch], bool]
     ) -> None:
         """Every job collects, so what the collection has found is compared, and not how it found that."""
-        present, trace = self._present, self._traces.of_gangs(gangs, is_over=False)
+        current, trace = self._current, self._traces.of_gangs(gangs, is_over=False)
         self._collection = trace.entries | self._traces.inherited(trace.ancestors)
         self._is_measured, self._is_forked_from_collection = collection.coverage, is_forked_from_it
         imported = (entry.subject for entry in self._collection if entry.kind == log.SOURCE)
-        kept = sorted(file for file in imported if log.is_file(present.path_state(file)))
-        present.collection = digest(present.without_root(repr((collection.files, kept))))
-        self._settings.update(settings.of_collection(collection, self._collection, present))
+        kept = sorted(file for file in imported if log.is_file(current.path_state(file)))
+        current.collection = digest(current.without_root(repr((collection.files, kept))))
+        self._settings.update(settings.of_collection(collection, self._collection, current))
         self._checker.cache_clear()
 
     def is_affected_everywhere(self, batch: Batch) -> bool:
-        """Shards on different machines give the same answer."""
+        """Say whether the sources alone affect the batch, so that shards on different machines agree."""
         return self._spec.suite.audit_affected or not self._choose(batch, only_sources=True).earlier
 
     def explain(self, batches: Sequence[Batch]) -> None:
@@ -96,7 +96,10 @@ class Selector:
         self._emit(Listed())
 
     def must_run(self, batch: Batch) -> bool:
-        """The answer is for this moment: a test that runs may rewrite the input of a later one."""
+        """Say whether the batch must run, as of this moment.
+
+        A test that runs may rewrite the input of a later one.
+        """
         if batch[0].id in self._has_run:
             return self._has_run[batch[0].id]
         self._holding.pop(batch[0].id, None)
@@ -105,7 +108,7 @@ class Selector:
         return self._spec.suite.audit_affected or not earlier
 
     def leave_out(self, batch: Batch) -> None:
-        """Gives the verdicts of a batch that need not run."""
+        """Give the verdicts of a batch that need not run."""
         if batch[0].id not in self._has_run:
             self._has_run[batch[0].id] = False
             unchanged = _unchanged(self._holding[batch[0].id])
@@ -125,8 +128,10 @@ class Selector:
         elif given and not is_stopped and not self._why_always(batch):
             trace = self._traces.of_gangs(gangs)
             entries = trace.entries.union(named_inputs(pattern for case in batch for pattern in case.inputs))
-            found = dependencies.extend(self._inherited(trace.ancestors), entries, self._present, self._blobs)
-            brief = tuple(Verdict(each.test, each.outcome, each.message, each.seconds) for each in given)
+            found = dependencies.extend(self._inherited(trace.ancestors), entries, self._current, self._blobs)
+            brief = tuple(
+                Verdict(verdict.test, verdict.outcome, verdict.message, verdict.seconds) for verdict in given
+            )
             self._holding[batch[0].id] = self._record(
                 _key(batch), brief, seconds, self._settings_of(batch), found
             )
@@ -184,14 +189,14 @@ class Selector:
         entries = self._collection.union(
             entry._replace(kind=log.LISTED) for entry in scanned if Path(entry.subject) not in on_the_way
         )
-        own = dependencies.extend(Dependencies(), entries, self._present, self._blobs)
+        own = dependencies.extend(Dependencies(), entries, self._current, self._blobs)
         found = replace(
             own,
-            inputs=tuple(dict.fromkeys((*own.inputs, *(name for each in passes for name in each.inputs)))),
-            sought=tuple(dict.fromkeys((*own.sought, *(name for each in passes for name in each.uses)))),
-            doubt=max((own.doubt, *(each.doubt for each in passes))),
+            inputs=tuple(dict.fromkeys((*own.inputs, *(name for part in passes for name in part.inputs)))),
+            sought=tuple(dict.fromkeys((*own.sought, *(name for part in passes for name in part.uses)))),
+            doubt=max((own.doubt, *(part.doubt for part in passes))),
         )
-        given = (*settled, *(verdict for each in passes for verdict in _unchanged(each)))
+        given = (*settled, *(verdict for part in passes for verdict in _unchanged(part)))
         self._record(_WHOLE_JOB, given, 0, self._settings_of_job, found)
 
     def _record(
@@ -204,14 +209,14 @@ class Selector:
 
     def _inherited_from(self, ancestors: frozenset[Ancestry]) -> Dependencies:
         entries = self._traces.inherited(ancestors).union(named_inputs(self._spec.suite.inputs))
-        return dependencies.extend(Dependencies(), entries, self._present, self._blobs)
+        return dependencies.extend(Dependencies(), entries, self._current, self._blobs)
 
     def _settings_of(self, batch: Batch) -> str:
         return self._settings_id(settings.of_batch(batch), self._is_forked_from_collection(batch))
 
     def _put_settings(self, marks: str, is_forked: bool) -> str:
         own = {
-            "a mark or an override": digest(self._present.without_root(marks)),
+            "a mark or an override": digest(self._current.without_root(marks)),
             "whether its process imports all test files": str(is_forked),
         }
         return self._blobs.put({**self._settings, **own})

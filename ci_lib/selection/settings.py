@@ -19,7 +19,7 @@ from ci_lib.model.ipc.protocol import Collection
 from ci_lib.model.scheduling.batches import Batch
 from ci_lib.model.suite import JobSpec
 from ci_lib.selection import log, rules
-from ci_lib.selection.present import Present, content_of, digest
+from ci_lib.selection.current import CurrentInputs, content_of, digest
 from ci_lib.selection.traces import Entry
 
 # These choose, order or repeat tests, or are in each batch's own settings.
@@ -45,7 +45,7 @@ _VARIABLES = (
 )
 
 
-def of_job(spec: JobSpec, machine: Machine, present: Present) -> dict[str, str]:
+def of_job(spec: JobSpec, machine: Machine, current: CurrentInputs) -> dict[str, str]:
     suite = spec.suite
     variables = (*_VARIABLES, *references.names_in(suite.values_of_env))  # tests read these under other names
     path = [
@@ -57,7 +57,7 @@ def of_job(spec: JobSpec, machine: Machine, present: Present) -> dict[str, str]:
             for field in fields(suite)
             if field.name not in _WITHOUT_EFFECT
         },
-        **{f"the variable {name}": present.state(f"{rules.VARIABLE} {name}") for name in variables},
+        **{f"the variable {name}": current.state(f"{rules.VARIABLE} {name}") for name in variables},
         **{f"the version of {name}": version for name, version in machine.versions.items()},
         **dict(_packages()),
         "the variable PYTHONPATH": path,
@@ -70,18 +70,18 @@ def of_job(spec: JobSpec, machine: Machine, present: Present) -> dict[str, str]:
         ),
         "ci-lib": [content_of(str(file)) for file in sorted(boot.PACKAGE.rglob("*.py"))],
     }
-    return {name: digest(present.without_root(repr(value))) for name, value in values.items()}
+    return {name: digest(current.without_root(repr(value))) for name, value in values.items()}
 
 
-def of_collection(collection: Collection, entries: Iterable[Entry], present: Present) -> dict[str, str]:
+def of_collection(collection: Collection, entries: Iterable[Entry], current: CurrentInputs) -> dict[str, str]:
     """The session that collects all files passes these on to the sessions of single files."""
     paths = sorted({entry.detail for entry in entries if entry.kind == log.COLLECTED})
     folders = (os.path.realpath(folder) for path in paths for folder in path.split("\n"))
     values = {
         "pytest's configuration": (collection.rootdir, collection.inifile),
-        "the project's part of sys.path": list(dict.fromkeys(filter(present.is_in_project, folders))),
+        "the project's part of sys.path": list(dict.fromkeys(filter(current.is_in_project, folders))),
     }
-    return {name: digest(present.without_root(repr(value))) for name, value in values.items()}
+    return {name: digest(current.without_root(repr(value))) for name, value in values.items()}
 
 
 def of_batch(batch: Batch) -> str:

@@ -42,7 +42,7 @@ def add(path: Path, job: Job, news: Passes) -> None:
 
 
 def merge(sources: Iterable[Path], target: Path) -> list[str]:
-    """Returns what went wrong, in words."""
+    """Return what went wrong, in words."""
     problems = []
     for source in (source for source in sources if source.exists() and source.resolve() != target.resolve()):
         try:
@@ -83,7 +83,7 @@ def _read(database: sqlite3.Connection, job: Job) -> Passes:
             blobs[name] = Blob(str(content), tuple(needs.split()))
             wanted.update(other for other in blobs[name].needs if other not in blobs)
     failures = dict(database.execute(f"SELECT batch, at FROM failures {where}", _key(job)))
-    return Passes(rules.standing(passes, failures), blobs, failures)
+    return Passes(rules.valid_passes(passes, failures), blobs, failures)
 
 
 def _add(database: sqlite3.Connection, job: Job, news: Passes) -> None:

@@ -24,7 +24,7 @@ class KeptModules:
         else:
             self._modules = dict(sys.modules)
 
-    def put_back(self) -> None:
+    def restore(self) -> None:
         """Call it before our own code imports the package."""
         if self._package not in sys.modules:
             for name, module in self._modules.items():

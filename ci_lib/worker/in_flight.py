@@ -41,13 +41,13 @@ def _answer(question: str, answer: str, main_thread: int) -> None:
             lines = traceback.format_exception(type(error), error, error.__traceback__)
             text = f"{headline(f'{type(error).__name__}: {error}')}\n{clip(''.join(lines), 8000)}"
         elif (kept := _kept(main_thread)) is not None:
-            text = f"\n{ledger.described(kept)}"
+            text = f"\n{ledger.describe(kept)}"
         with atomic.replacing(Path(answer), is_only_writer=True) as draft:
             draft.write(text.encode(errors="backslashreplace"))
 
 
 def _kept(thread: int) -> BaseException | None:
-    """One that has been raised, in a local variable of the user's code."""
+    """Return an exception that has been raised, and that the user's code keeps in a local variable."""
     for frame, _ in traceback.walk_stack(sys._current_frames()[thread]):
         if kinds.is_users(frame.f_code.co_filename) and frame.f_code.co_name != "<module>":
             for value in list(frame.f_locals.values()):

@@ -35,7 +35,7 @@ class OrderReader:
         self._ahead: RunTest | None = None
 
     def __iter__(self) -> Iterator[Message]:
-        """Ends when the supervisor hangs up."""
+        """Yield the orders, until the supervisor hangs up."""
         while message := self._ahead or self._channel.receive():
             self._ahead = None
             if isinstance(message, RunAhead):

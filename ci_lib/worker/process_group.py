@@ -59,7 +59,7 @@ def _bind_to(device: torch.device) -> None:
 
 
 def try_device(task: Task) -> None:
-    """Raises, crashes or hangs if this process cannot use its device."""
+    """Raise, crash or hang if this process cannot use its device."""
     if (count := warm_start.visible_devices(task)) not in (None, 1):
         raise RuntimeError(
             f"its mask names one device, and it sees {count}: an import has called the runtime"
@@ -70,7 +70,7 @@ def try_device(task: Task) -> None:
 
 
 class Membership:
-    """This process's place in its gang."""
+    """It holds this process's place in its gang."""
 
     def __init__(self, task: Task, store: Any = None) -> None:
         """An outside launcher's ranks bring their own store."""
@@ -78,7 +78,7 @@ class Membership:
         self._groups = itertools.count()
 
     def join(self) -> World:
-        """Makes the group, unless the last test left it standing."""
+        """Make the group, unless the last test left it standing."""
         task, rank = self._task, self._task.rank or 0
         # pytest sets this next. Adding a variable then could move libc's list of them, and crash one of the
         # backend's new threads in `getenv`. A new value for an existing variable moves nothing.

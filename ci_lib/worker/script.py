@@ -193,7 +193,7 @@ def _has_own_suites(suite: Any) -> bool:
 
 
 def _name_of(case: Any, task: Task) -> str:
-    """As pytest would name it."""
+    """Return the test's name as pytest would give it."""
     assert task.script
     parts = (type(case).__name__, getattr(case, "_testMethodName", None) or str(case))
     return "::".join((os.path.relpath(task.script.file, task.root), *parts))

@@ -20,7 +20,7 @@ _attempts: collections.Counter[str] = collections.Counter()  # by test
 
 
 class World:
-    """One rank's view of its test's ranks. It is made for each test, once the default group stands."""
+    """This is one rank's view of its test's ranks. It is made for each test, once the default group stands."""
 
     def __init__(self, rank: int, size: int, device: torch.device, backend: str, workdir: Path) -> None:
         self.rank = rank
@@ -35,7 +35,7 @@ class World:
         return f"<rank {self.rank} of {self.size}, {self.backend} on {self.device}>"
 
     def group(self, ranks: Iterable[int], *, new: bool = False, p2p: bool = False) -> Any:
-        """Torch's process group of these ranks. Every rank must ask, member or not, in the same order.
+        """Return torch's process group of these ranks. Every rank must ask, member or not, in the same order.
 
         The same ranks give the same group, unless `new`. `p2p` warms it up for sends and receives.
         """
@@ -43,12 +43,12 @@ class World:
         return self._groups.group(ranks, new, p2p)
 
     def mesh(self, **sizes: int) -> Any:
-        """A DeviceMesh, as in mesh(dp=-1, tp=2). Neighbours share the last name; -1 takes what is left."""
+        """Return a DeviceMesh, as in mesh(dp=-1, tp=2). Neighbours share the last name; -1 takes what is left."""
         __tracebackhide__ = True
         return self._groups.mesh(sizes)
 
     def assert_same(self, tensor: torch.Tensor, *, group: Any = None) -> None:
-        """Fails, naming the odd one out, unless all ranks of the group hold this tensor bit for bit."""
+        """Fail, naming the odd one out, unless all ranks of the group hold this tensor bit for bit."""
         __tracebackhide__ = True
         from ci_lib.kit.assert_same import assert_same
 
@@ -59,7 +59,7 @@ class World:
 
     @functools.cached_property
     def ports(self) -> tuple[int, ...]:
-        """Eight ports for the test's own servers, the same on every rank."""
+        """Return eight ports for the test's own servers, the same on every rank."""
         from ci_lib.kit.ports import spare_ports
 
         return spare_ports(self._store)

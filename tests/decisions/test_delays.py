@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from ci_lib.judging.joint_verdict import joint_verdict
 from ci_lib.model.results.records import Fate, Outcome, RankResult
 from ci_lib.supervisor.rules import supervision as rules
-from ci_lib.supervisor.rules.supervision import ProcessEnded, Release, Reported, Sample, Silence, Terms
+from ci_lib.supervisor.rules.supervision import Limits, ProcessEnded, Release, Reported, Sample, Silence
 
 ENDS = {
     "passes": (Fate.PASSED, None),
@@ -20,7 +20,7 @@ KINDS = (*ENDS, "crashes", "hangs", "waits")  # the last: for a call that no oth
 
 def play(ranks, is_last, breaks_on_close):
     """`ranks` has what each does, and when. On some backends a closed connection goes unnoticed."""
-    state, stop, now = rules.begin(Terms(len(ranks), timeout=20, grace=3, is_last=is_last), 0), None, 0.0
+    state, stop, now = rules.begin(Limits(len(ranks), timeout=20, grace=3, is_last=is_last), 0), None, 0.0
 
     def is_waiting(rank):
         return ranks[rank][0] == "waits" and now >= ranks[rank][1]
@@ -50,9 +50,9 @@ def play(ranks, is_last, breaks_on_close):
 @settings(max_examples=200)
 @given(st.lists(st.tuples(st.sampled_from(KINDS), st.integers(0, 8)), min_size=2, max_size=4), st.data())
 def test_a_delay_never_turns_red_to_green(ranks, data):
-    terms = data.draw(st.tuples(st.booleans(), st.booleans()))
+    limits = data.draw(st.tuples(st.booleans(), st.booleans()))
     delayed = [(kind, at + data.draw(st.sampled_from([0, 2, 9, 30]))) for kind, at in ranks]
-    before, after = play(ranks, *terms), play(delayed, *terms)
+    before, after = play(ranks, *limits), play(delayed, *limits)
     assert after.is_bad or not before.is_bad
     assert before.is_bad or not any(kind in RED for kind, _ in ranks)
 

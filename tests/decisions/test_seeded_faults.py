@@ -12,8 +12,8 @@ from tests.support import PATIENCE, REPOSITORY
 FAULTS = [
     ("supervisor/rules/supervision", "else min(failed_at, now)", "else now"),
     ("supervisor/rules/supervision", "failed_at if is_excused else min", "min"),
-    ("judging/joint_verdict", "and result.is_waiting", ""),
-    ("supervisor/rules/supervision", "len(state.results) == terms.size", "len(state.results) > 0"),
+    ("judging/joint_verdict", " and result.is_waiting:", ":"),
+    ("supervisor/rules/supervision", "len(state.results) == limits.size", "len(state.results) > 0"),
     ("supervisor/rules/supervision", "was_idle and sample.in_collective", "was_idle"),
     ("supervisor/rules/supervision", "seen.result.rank in state.left", "seen.result.rank in state.done"),
     ("children/rules/waits", "known and known.call == answer.call", "known"),
@@ -21,8 +21,8 @@ FAULTS = [
     ("judging/joint_verdict", "if not lost_its_peer(result)]", "]"),
     (
         "judging/joint_verdict",
-        "all(r.fate is Fate.FAILED for r in uncovered)",
-        "any(r.fate is Fate.FAILED for r in uncovered)",
+        "all(result.fate is Fate.FAILED for result in uncovered)",
+        "any(result.fate is Fate.FAILED for result in uncovered)",
     ),
     ("supervisor/rules/scheduling", "demand.seconds <= wait or demand.width <= spare", "True"),
     ("supervisor/rules/scheduling", " or any(one.is_alone for one, _ in running)", ""),

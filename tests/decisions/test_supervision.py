@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from ci_lib.model.results.records import Fate, RankResult
 from ci_lib.supervisor.rules import supervision as rules
 from ci_lib.supervisor.rules.supervision import (
+    Limits,
     NewLimit,
     ProcessEnded,
     Raised,
@@ -15,7 +16,6 @@ from ci_lib.supervisor.rules.supervision import (
     Sample,
     Silence,
     Stop,
-    Terms,
 )
 
 TIMED_OUT = Stop(Fate.TIMED_OUT, "timed out after 60 s")
@@ -23,9 +23,9 @@ STOPPED = Stop(Fate.STOPPED, "stopped by ci-lib")
 STRANDED = Stop(Fate.TIMED_OUT, "waited for a rank that had finished")
 
 
-def play(script, size=2, **terms):
+def play(script, size=2, **limits):
     """`script` has pairs of a time and an observation. Returns the last state, and each action with its time."""
-    state, actions = rules.begin(Terms(size, timeout=60, grace=10, **terms), 0), []
+    state, actions = rules.begin(Limits(size, timeout=60, grace=10, **limits), 0), []
     for now, seen in script:
         state, taken = rules.decide(state, seen, now)
         actions += [(now, action) for action in taken]
@@ -92,9 +92,9 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize(("script", "terms", "actions"), CASES.values(), ids=CASES)
-def test_actions(script, terms, actions):
-    assert play(script, **terms)[1] == actions
+@pytest.mark.parametrize(("script", "limits", "actions"), CASES.values(), ids=CASES)
+def test_actions(script, limits, actions):
+    assert play(script, **limits)[1] == actions
 
 
 def test_the_exit_of_a_released_rank_is_no_death():

@@ -30,7 +30,9 @@ def test_green_means_every_rank_passed(results):
 @given(gangs())
 def test_a_victim_is_never_the_cause(results):
     causes = [
-        r for r in results if r.fate not in (Fate.PASSED, Fate.SKIPPED, Fate.STOPPED) and r.message == "own"
+        result
+        for result in results
+        if result.fate not in (Fate.PASSED, Fate.SKIPPED, Fate.STOPPED) and result.message == "own"
     ]
     verdict = joint_verdict("t", results)
     if causes:
@@ -47,14 +49,17 @@ def test_the_order_of_arrival_does_not_matter(results):
 
 @given(gangs())
 def test_xfail_covers_no_crash_and_no_timeout(results):
-    marked = [replace(r, xfail="why", message="own") if r.fate is Fate.FAILED else r for r in results]
-    if any(r.fate in (Fate.DIED, Fate.TIMED_OUT) and r.message == "own" for r in marked):
+    marked = [
+        replace(result, xfail="why", message="own") if result.fate is Fate.FAILED else result
+        for result in results
+    ]
+    if any(result.fate in (Fate.DIED, Fate.TIMED_OUT) and result.message == "own" for result in marked):
         assert joint_verdict("t", marked).outcome is Outcome.ERROR
 
 
 @given(gangs())
 def test_a_failures_fields_describe_its_cause(results):
-    results = [replace(r, signal=9) if r.fate is Fate.DIED else r for r in results]
+    results = [replace(result, signal=9) if result.fate is Fate.DIED else result for result in results]
     verdict = joint_verdict("t", results)
     assert (verdict.kind is not None) == verdict.outcome.is_bad
     if verdict.outcome.is_bad:

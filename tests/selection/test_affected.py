@@ -117,7 +117,7 @@ def that_ran(ran):
 def recorded(request, tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("recorded"))
     write_project(project)
-    project.flags = ["--cold"] * (request.param == "cold")
+    project.flags = ["--cold"] if request.param == "cold" else []
     first = run(project, *project.flags, env={"lab_mode": "s3cret-value"})
     assert (first.code, that_ran(first)) == (0, set(TESTS))
     project.close()

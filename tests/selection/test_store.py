@@ -10,7 +10,7 @@ from ci_lib.model.results import verdicts
 from ci_lib.model.suite import JobSpec, Suite
 from ci_lib.selection import store
 from ci_lib.selection.blobs import Blobs
-from ci_lib.selection.present import Present
+from ci_lib.selection.current import CurrentInputs
 from ci_lib.selection.recording import with_passes
 from ci_lib.selection.rules import Checker
 from tests.support import REPOSITORY
@@ -74,5 +74,5 @@ def test_a_pass_of_the_first_release_does_not_hold(tmp_path, only_sources):
     path = shutil.copy(REPOSITORY / "tests/formats/1/passes.sqlite", tmp_path)
     record = store.read(Path(path), ("test", ""))
     [earlier] = record.passes
-    checker = Checker(Blobs(record.blobs), Present(str(tmp_path), {}, 0), only_sources)
+    checker = Checker(Blobs(record.blobs), CurrentInputs(str(tmp_path), {}, 0), only_sources)
     assert checker.why_stale(earlier, earlier.settings) == "another version of ci-lib recorded its pass"

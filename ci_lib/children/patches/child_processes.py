@@ -55,13 +55,13 @@ def answer_about_waits() -> None:
 
 
 def poll_children() -> None:
-    """Makes the exits of this process's children known, without counting as a look at them."""
+    """Make the exits of this process's children known, without counting as a look at them."""
     if module := sys.modules.get("multiprocessing.process"):
         module.active_children()
 
 
 def end_children() -> None:
-    """What `multiprocessing` does at exit: stops daemons and waits for the others."""
+    """Stop daemons and wait for the other children, as `multiprocessing` does at exit."""
     if module := sys.modules.get("multiprocessing.util"):
         module._exit_function()
 
@@ -172,7 +172,7 @@ def watch_torch_harness(module: ModuleType) -> None:
 
 
 def _watch_continuous_ranks(harness: Any) -> None:
-    """It reports only the first rank that did not pass, so a skip there hides a failure further on."""
+    """The harness reports only the first rank that did not pass, so a skip there hides a failure further on."""
     run = harness._run_test_given_id.__func__
     join: Any = getattr(harness, "_worker_run_main_wait", None)
 
@@ -203,7 +203,7 @@ def _watch_continuous_ranks(harness: Any) -> None:
 
 
 def _await_ranks(pids: list[int], test: str) -> None:
-    """Or else a slower rank's failure would go to the next test."""
+    """Wait until all ranks have finished, or else a slower rank's failure would go to the next test."""
 
     def is_at_work(pid: int) -> bool:
         with (
@@ -231,7 +231,7 @@ def _module_of(frame: FrameType) -> str:
 
 
 def _describe(process: Any) -> str:
-    """As "rank 1" where the target's arguments say so."""
+    """Return a name for the child, which is "rank 1" where the target's arguments say so."""
     target, args = getattr(process, "_target", None), getattr(process, "_args", ())
     code = getattr(target, "__code__", None)
     if code is not None:
@@ -323,16 +323,15 @@ def _recipients(target: int) -> list[int]:
 
 
 def _tell_wait(_number: int, frame: FrameType | None) -> None:
-    """Runs in the main thread, on top of whatever wait the signal interrupted."""
+    """Write down what the main thread waits for. As a signal's handler, this runs on top of that wait."""
     global _last_wait
     waits, polling, raises_after = [], False, _seconds_to_error(frame)
     while frame is not None and _module_of(frame).partition(".")[0] in _WAITERS:
         polling = polling or _module_of(frame).startswith("multiprocessing.popen_")
         waits.append(frame)
         frame = frame.f_back
-    line = (
-        linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0) if frame else ""
-    )  # it may have none
+    # A frame may have no line number.
+    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0) if frame else ""
     if frame and not waits and ".acquire()" in line:
         waits.append(frame)  # a semaphore's or a lock's, which has no frame of its own
     if not polling:  # or we would take an exit status from under the interrupted call

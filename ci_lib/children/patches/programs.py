@@ -42,13 +42,13 @@ def report_joining(rank: int) -> None:
                 report_exception(error, rank)
             show(kind, error, frames)
 
-        sys.excepthook, sys.exit = report_and_show, _with_last_words(sys.exit)
+        sys.excepthook, sys.exit = report_and_show, _reporting_exception(sys.exit)
     if _joined != (os.getpid(), rank):
         _joined = os.getpid(), rank
         ledger.write(Ranked(os.getpid(), rank, tuple(_ancestors()), has_joined=True))
 
 
-def _with_last_words(exit: Any) -> Any:
+def _reporting_exception(exit: Any) -> Any:
     """A script often catches its exception, prints it and exits."""
 
     @functools.wraps(exit)
@@ -103,7 +103,7 @@ def report_shell(code: int, caller: FrameType) -> None:
 
 
 def report_look(pid: int, attribute: str, reader: FrameType) -> bool:
-    """Says whether the value has reached code outside `subprocess`, which has made use of it."""
+    """Say whether the value has reached code outside `subprocess`, which has made use of it."""
     call = None  # the outermost one within `subprocess`
     while reader.f_back and reader.f_globals.get("__name__") in (
         "subprocess",
@@ -125,11 +125,17 @@ def _is_kept(stream: Any) -> bool:
 
 
 def _uses_result(frame: FrameType) -> bool:
-    """Of the call or the lookup that it is in. To drop it, close it or compare it with None is no use."""
+    """Say whether the frame uses the result of its current call.
+
+    To drop it, close it or compare it with None is no use.
+    """
     code = frame.f_code
-    following = (one for one in dis.get_instructions(code) if one.offset > frame.f_lasti)
+    following = (
+        instruction for instruction in dis.get_instructions(code) if instruction.offset > frame.f_lasti
+    )
     first = next(following)
-    if frame.f_back and first.opname in ("RETURN_VALUE", "LIST_APPEND" * (code.co_name == "<listcomp>")):
+    is_collected = first.opname == "LIST_APPEND" and code.co_name == "<listcomp>"
+    if frame.f_back and (first.opname == "RETURN_VALUE" or is_collected):
         return _uses_result(frame.f_back)
     is_none_test = first.opname.endswith("_NONE") or (
         first.argrepr == "None" and next(following).opname == "IS_OP"

@@ -18,7 +18,7 @@ __hypothesistracebackhide__ = True
 
 
 def watch_threads(module: ModuleType) -> None:
-    """Below `threading.excepthook`, which pytest and the tests replace."""
+    """Report the exceptions of threads from below `threading.excepthook`, which pytest and the tests replace."""
     make = module._make_invoke_excepthook
 
     def make_watched() -> Any:

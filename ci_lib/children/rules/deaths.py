@@ -88,8 +88,8 @@ class Child:
         return self.ended is not None and self.ended.code in SKIP_CODES and not self.ended.skipped
 
     @property
-    def caused(self) -> bool:
-        """Whether it died of a signal that the test sent, directly or through its handler."""
+    def was_ended_by_test(self) -> bool:
+        """Say whether it died of a signal that the test sent, directly or through its handler."""
         if self.ended is None:
             return False
         if self.ended.code < 0:
@@ -98,7 +98,10 @@ class Child:
 
     @property
     def test(self) -> str:
-        """The test that answers for it. What a shared fixture starts serves whichever test is running."""
+        """Return the test that is responsible for it.
+
+        What a shared fixture starts serves whichever test is running.
+        """
         return self.ended_in if self.born and self.born.by_fixture else self.born_in
 
     def may_be_peer_of(self, other: Child) -> bool:
@@ -106,17 +109,17 @@ class Child:
         return is_own and self.ended_in == other.ended_in and other.born_at < self.ended_at
 
     def excuses(self, other: Child) -> bool:
-        """Whether the test knows of this one's end, and the other's only follows from it or repeats it."""
+        """Say whether the test knows of this one's end, and the other's only follows from it or repeats it."""
         if not (self.ended and other.ended and self.ended_in == other.ended_in):
             return False
         if self.noticed and other.ended.code > 0 and not other.ended.message:
             # A harness's own skip code, say. The read cannot speak for a child that came after it.
             return other.ended.code == self.ended.code and other.born_at < self.noticed_at
-        is_known = self.noticed or (self.caused and self.signalled_at < other.ended_at)
+        is_known = self.noticed or (self.was_ended_by_test and self.signalled_at < other.ended_at)
         return is_known and self.may_be_peer_of(other) and lost_its_peer(other.result())
 
     def may_hold_up(self, wait: Waiting) -> bool:
-        """Whether its death, unnoticed so far, can be why its parent's wait does not end."""
+        """Say whether its death, unnoticed so far, can be why its parent's wait does not end."""
         assert self.born
         assert self.ended
         if self.born.managed:  # only `Pool` waits for ever for a dead worker; the others raise
@@ -234,21 +237,27 @@ class Children:
         return mask
 
     def living(self) -> list[Child]:
-        return [c for c in self.by_pid.values() if c.born and (c.is_watched or c.is_launcher) and not c.ended]
+        return [
+            child
+            for child in self.by_pid.values()
+            if child.born and (child.is_watched or child.is_launcher) and not child.ended
+        ]
 
     def deaths(self) -> list[Child]:
-        """Children that ended badly or skipped, and not because the test ended them."""
+        """Return the children that ended badly or skipped, and not because the test ended them."""
         ended = (
-            c for c in self.by_pid.values() if c.is_watched and c.ended and (c.ended.code or c.ended.skipped)
+            child
+            for child in self.by_pid.values()
+            if child.is_watched and child.ended and (child.ended.code or child.ended.skipped)
         )
-        return [child for child in ended if not child.caused]
+        return [child for child in ended if not child.was_ended_by_test]
 
     def failed_tasks(self, test: str) -> list[Child]:
-        """Of pools' workers, the earliest first."""
+        """Return the workers of pools whose tasks have failed, the earliest first."""
         failed = (
-            c.as_ended_by_task()
-            for c in self.by_pid.values()
-            if c.is_pooled and c.task_failed_in == test and c.failed_task
+            child.as_ended_by_task()
+            for child in self.by_pid.values()
+            if child.is_pooled and child.task_failed_in == test and child.failed_task
         )
         return sorted(failed, key=lambda child: child.result().at)
 
@@ -259,21 +268,28 @@ class Children:
         line: list[Child] = [child]
         while line[-1].born and (parent := self.by_pid.get(line[-1].born.parent)) and parent not in line:
             line.append(parent)
-        return any(one.noticed or (one.has_failed and one.is_output_read) for one in line)
+        return any(member.noticed or (member.has_failed and member.is_output_read) for member in line)
 
     def _is_reported(self, program: Child) -> bool:
         """A launcher passes its rank's failure on by failing too. What a shell has looked at is not known."""
         assert program.ranked
         known = (self.by_pid.get(pid) for pid in (program.pid, *program.ranked.ancestors))
-        line = [one for one in known if one and one.born and not one.is_started_unseen]
-        failed = list(takewhile(lambda one: one.has_failed, line))
+        line = [member for member in known if member and member.born and not member.is_started_unseen]
+        failed = list(takewhile(lambda member: member.has_failed, line))
         if not failed or not program.ranked.has_joined:
             return True
-        return any(one.noticed or one.caused or one.is_output_read for one in line[len(failed) - 1 :])
+        return any(
+            member.noticed or member.was_ended_by_test or member.is_output_read
+            for member in line[len(failed) - 1 :]
+        )
 
     def unnoticed(self) -> list[Child]:
-        """The deaths that nothing excuses. That a launcher knows of its rank's end does not count."""
-        others = [c for c in self.by_pid.values() if not c.is_program or (c.ranked and self.is_noticed(c))]
+        """Return the deaths that nothing excuses. It is no excuse that a launcher knows of its rank's end."""
+        others = [
+            child
+            for child in self.by_pid.values()
+            if not child.is_program or (child.ranked and self.is_noticed(child))
+        ]
         return [
             child
             for child in self.deaths()
@@ -281,27 +297,29 @@ class Children:
         ]
 
     def forget_attempt(self, test: str, ended_at: float) -> None:
-        """A plugin has discarded it, and has run the test again."""
+        """Drop the children of an attempt that a plugin has discarded."""
         self.survived = [entry for entry in self.survived if entry.at >= ended_at]
         for child in list(self.by_pid.values()):
             if child.test == test and child.ended and child.ended.at < ended_at:
                 del self.by_pid[child.pid]
 
     def forget(self, test: str) -> None:
-        """Drops the ended children of a test that has been judged. A launcher's ranks may outlive it."""
+        """Drop the ended children of a test that has been judged. A launcher's ranks may outlive it."""
         self.survived = []
         needed = {pid for child in self.living() if child.ranked for pid in child.ranked.ancestors}
         self.by_pid = {
-            pid: c for pid, c in self.by_pid.items() if pid in needed or not (c.ended and c.test == test)
+            pid: child
+            for pid, child in self.by_pid.items()
+            if pid in needed or not (child.ended and child.test == test)
         }
 
 
-def behind(failure: RankResult, known: Sequence[Child]) -> RankResult | None:
-    """The child's failure of which the test's own failure only tells. `known` are those that it has noticed."""
+def underlying_failure(failure: RankResult, known: Sequence[Child]) -> RankResult | None:
+    """Return the child's failure that the test's own only passes on. `known` are the children that it has noticed."""
     is_about_exit = failure.message.startswith("torch.multiprocessing.spawn.ProcessExitedException")
     is_hang = failure.fate is Fate.TIMED_OUT
 
-    def may_be_behind(child: Child, result: RankResult) -> bool:
+    def may_be_cause(child: Child, result: RankResult) -> bool:
         if child.is_program:  # any program that a rank starts inherits its `RANK`
             has_joined = bool(child.ranked and child.ranked.has_joined)
             return has_joined or failure.rank is None or child.is_started_unseen
@@ -313,8 +331,6 @@ def behind(failure: RankResult, known: Sequence[Child]) -> RankResult | None:
 
     results = ((child, child.result()) for child in known)
     causes = [
-        result
-        for child, result in results
-        if result.fate is not Fate.SKIPPED and may_be_behind(child, result)
+        result for child, result in results if result.fate is not Fate.SKIPPED and may_be_cause(child, result)
     ]
     return min(causes, key=lambda result: (lost_its_peer(result), result.at), default=None)

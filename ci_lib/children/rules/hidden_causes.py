@@ -79,7 +79,7 @@ def _first_errors(verdict: Verdict) -> Iterator[RankResult]:
 
 
 def _replayed(hidden: Sequence[Hidden]) -> Iterator[RankResult]:
-    """A process's own account is better if it has got that far, since it has the smallest example."""
+    """Yield the failed examples. If its process has reported one itself, that is smaller, and so is preferred."""
     for found in hidden:
         process, kind = found.process, found.entry.message.partition(":")[0]
         if found.entry.thread or process.fate in (Fate.PASSED, Fate.SKIPPED) or not _is_own(found.result):

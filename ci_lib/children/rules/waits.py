@@ -35,7 +35,11 @@ def follow(
     for answer in (answer for answer in answers if answer.call):
         known = earlier.get(answer.pid)
         wait = known if known and known.call == answer.call else Wait(answer.call, now)
-        theirs = tuple(c for c in dead if c.born and c.born.parent == answer.pid and c.may_hold_up(answer))
+        theirs = tuple(
+            child
+            for child in dead
+            if child.born and child.born.parent == answer.pid and child.may_hold_up(answer)
+        )
         if theirs and now - wait.since >= grace:
             stuck.append(Stuck(answer.pid, theirs, is_certain=answer.call != NO_ANSWER))
         else:
@@ -45,7 +49,7 @@ def follow(
 
 @dataclass(frozen=True)
 class PoolSample:
-    """Of a pool whose workers are idle, after one of its tasks has failed."""
+    """This describes a pool whose workers are idle, after one of its tasks has failed."""
 
     waiting: int  # workers that wait for their peers, and expect no timeout
     in_other_code: int  # workers that are neither waiting so, nor between tasks
@@ -53,7 +57,7 @@ class PoolSample:
 
 
 def pool_stuck_since(earlier: float | None, sample: PoolSample | None, now: float) -> float | None:
-    """Nobody is left to make the call that some workers wait for, and the parent waits for those workers."""
+    """Return since when the parent has waited for workers that wait for a call which nobody is left to make."""
     if sample is None or not (sample.waiting and sample.is_awaited) or sample.in_other_code:
         return None
     return now if earlier is None else earlier

@@ -23,9 +23,8 @@ class Finding:
     calls: Mapping[int, Issued]  # by rank: those that disagree, or that wait
     culprits: Sequence[int]
     difference: Difference | None = None
-    awaited: Mapping[int, Sequence[int]] = field(
-        default_factory=dict
-    )  # in a deadlock, whom each rank waits for
+    # In a deadlock, whom each rank waits for.
+    awaited: Mapping[int, Sequence[int]] = field(default_factory=dict)
 
     @property
     def at(self) -> float:
@@ -145,8 +144,8 @@ def _timeout_to_come(view: View, calls: Sequence[Issued], now: float, deadline: 
 def _stall(view: View, stuck: Mapping[int, Issued]) -> Finding | None:
     gone = view.gone - stuck.keys()
     if left := {rank: issued for rank, issued in stuck.items() if gone.intersection(issued.missing)}:
-        deserters = gone.intersection(peer for issued in left.values() for peer in issued.missing)
-        return Finding(FailureKind.LEFT_PEERS, view, left, sorted(deserters))
+        leavers = gone.intersection(peer for issued in left.values() for peer in issued.missing)
+        return Finding(FailureKind.LEFT_PEERS, view, left, sorted(leavers))
     awaited = {
         rank: issued.missing or sorted({partner.rank for partner in issued.slot.values()} - {rank})
         for rank, issued in stuck.items()
@@ -157,15 +156,14 @@ def _stall(view: View, stuck: Mapping[int, Issued]) -> Finding | None:
 def _unanswered(view: View) -> Iterator[Finding]:
     gone = view.gone
     for issued in () if view.world.gap else view.world.open_calls():
-        kind, deserters = issued.call.kind, [rank for rank in issued.missing if rank in gone]
+        kind, leavers = issued.call.kind, [rank for rank in issued.missing if rank in gone]
         # A receive that the test does not wait for is only an offer, and a device makes a group without its peers.
         is_optional = (kind == "recv" and not issued.is_awaited) or kind == "new_group"
-        was_answered = (
-            kind in POINT_TO_POINT and issued.has_completed
-        )  # receives from any source are only counted
-        if deserters and issued.rank in gone and not is_optional and not was_answered:
+        # Receives from any source are only counted.
+        was_answered = kind in POINT_TO_POINT and issued.has_completed
+        if leavers and issued.rank in gone and not is_optional and not was_answered:
             calls = {partner.rank: partner for partner in issued.slot.values()}
-            yield Finding(FailureKind.NEVER_ANSWERED, view, calls, deserters)
+            yield Finding(FailureKind.NEVER_ANSWERED, view, calls, leavers)
 
 
 def _late(view: View) -> Finding | None:

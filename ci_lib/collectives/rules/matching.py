@@ -24,7 +24,7 @@ _MOST_DISAGREEMENTS = 16
 
 @dataclass(eq=False)
 class Channel:
-    """One backend of one group, as all its members share it."""
+    """A channel is one backend of one group, which all its members share."""
 
     name: str
     backend: str
@@ -178,9 +178,8 @@ class World:
         if channel.is_queued:
             _queue_on_device(rank, issued)
         if call.kind == "recv" and call.peer == NOBODY and number not in channel.takes_any:
-            channel.takes_any.add(
-                number
-            )  # which send meets which receive is now unknown, so they are only counted
+            # Which send meets which receive is now unknown, so they are only counted.
+            channel.takes_any.add(number)
             self._pair_again(channel, ())
         self._pair(issued)
         if len(rank.calls) > RECENT_CALLS:

@@ -18,7 +18,7 @@ _ROOTED = ("broadcast", "scatter", "reduce", "gather")
 
 @dataclass(frozen=True)
 class Process:
-    """What is known of a rank besides its events."""
+    """This is what is known of a rank besides its events."""
 
     pid: int
     finished_at: float | None = None  # when it was found to be through with this test
@@ -46,7 +46,7 @@ class View:
 
 @dataclass(frozen=True)
 class _State:
-    """Of one rank, as far as it matters for progress."""
+    """This is one rank's state, as far as it matters for progress."""
 
     is_free: bool = True  # it can act without any call completing
     waits: tuple[tuple[Issued, ...], ...] = ()  # it can act once all calls of one of these have completed
@@ -61,7 +61,7 @@ def certain(view: View, now: float) -> dict[int, Issued]:
 
 
 def suspected(view: View) -> dict[int, Issued]:
-    """The same, if idle threads stay idle, and a device completes no call before its peers have come."""
+    """Return where ranks are stuck if idle threads stay idle, and a device waits for the peers of every call."""
     states = {}
     for rank in view.world.ranks:
         needs = _likely_needs(view, rank)

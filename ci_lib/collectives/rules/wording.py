@@ -46,7 +46,7 @@ def suspicion(finding: Finding, why: str) -> str:
 
 
 def table(finding: Finding) -> str:
-    """One column for each rank that shows something new. The last row is the one in question."""
+    """Return a column of calls for each rank that shows something new. The last row is the one in question."""
     columns: dict[tuple[str, ...], list[int]] = {}
     for rank in dict.fromkeys((*finding.culprits, *finding.calls)):
         columns.setdefault(_column(finding, rank), []).append(rank)

@@ -24,7 +24,7 @@ def forget() -> None:
 
 
 def traced(path: object) -> str:
-    """Returns the resolved path, or nothing if it can be no input. It notes each link on the way."""
+    """Return the resolved path, or nothing if it can be no input. It notes each link on the way."""
     absolute = _absolute(path)
     return _if_traced(_resolve(absolute) or "/") if absolute else ""
 
@@ -85,7 +85,7 @@ def removed(frame: FrameType | None, path: object, folder: int) -> None:
 
 
 def within(folder: int | None, path: object) -> object:
-    """Returns the path that a call with `dir_fd` means."""
+    """Return the path that a call with `dir_fd` means."""
     if folder is None or not isinstance(path, (str, bytes, PathLike)):
         return path
     return os.path.join(_absolute(folder), fsdecode(path))
@@ -109,7 +109,7 @@ def _is_passing_look(kind: str, path: str) -> bool:
 
 
 def _absolute(path: object) -> str:
-    """Returns nothing for an argument that the call itself is about to refuse."""
+    """Return nothing for an argument that the call itself is about to refuse."""
     try:
         text = posix.readlink(f"/proc/self/fd/{path}") if type(path) is int else fsdecode(path)  # type: ignore[arg-type]
         return "" if "\0" in text else text if text.startswith("/") else f"{posix.getcwd()}/{text}"

@@ -31,13 +31,8 @@ _is_helper = False
 def install(folder: str) -> None:
     """It must come before any code of the project, in each new interpreter."""
     writer.begin(folder, os.environ[GANG_VARIABLE])
-    for name in (
-        "stat",
-        "lstat",
-        "access",
-        "readlink",
-        "open",
-    ):  # their audit events are missing, or lack `dir_fd`
+    # The audit events of these are missing, or lack `dir_fd`.
+    for name in ("stat", "lstat", "access", "readlink", "open"):
         setattr(os, name, _noting(name))
     _note_searches()
     variables.install()
@@ -184,9 +179,8 @@ def _on_exec(frame: FrameType | None, code: object) -> None:
         return
     name = code.co_filename
     if frame and callers.module_of(frame) == "_pytest.assertion.rewrite":
-        name = (
-            _file_of(frame.f_locals.get("module")) or name
-        )  # its bytecode names the folder that it was made in
+        # Its bytecode names the folder that it was made in.
+        name = _file_of(frame.f_locals.get("module")) or name
     if file := files.traced(name):
         writer.note(log.SOURCE, file)
         calls.watch(code, file)

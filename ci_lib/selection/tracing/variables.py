@@ -14,9 +14,8 @@ TYPE_CHECKING = False  # `typing` is slow to import
 if TYPE_CHECKING:
     from typing import Any
 
-_copying: dict[
-    object, object
-] = {}  # the very objects that our own walks gave as names, and that we will read
+# These are the very objects that our own walks gave as names, and that we will read.
+_copying: dict[object, object] = {}
 
 
 def install() -> None:

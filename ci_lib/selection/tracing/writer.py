@@ -31,7 +31,7 @@ def begin_own() -> None:
     global _name
     parent, _name = _name, f"{posix.getpid()}-{monotonic_ns()}"
     write([(log.FORKED, parent, str(_size_at_fork))])
-    _enlist()
+    _add_to_members()
 
 
 def before_fork() -> None:
@@ -44,7 +44,7 @@ def join_gang(gang: str) -> None:
     global _gang
     _gang = gang
     _noted.clear()
-    _enlist()
+    _add_to_members()
 
 
 def note(kind: str, subject: str, detail: str = "") -> None:
@@ -59,7 +59,7 @@ def write(entries: Iterable[tuple[str, str, str]]) -> None:
         _append(f"{_folder}/{_name}", fsencode(text))
 
 
-def _enlist() -> None:
+def _add_to_members() -> None:
     _append(log.members_file(_folder, _gang), f"{_name}\n".encode())
 
 

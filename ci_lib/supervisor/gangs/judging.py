@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ci_lib.children.reader import Ledger
-from ci_lib.children.rules.deaths import Child, behind
+from ci_lib.children.rules.deaths import Child, underlying_failure
 from ci_lib.devices.family import Explanation
 from ci_lib.judging.joint_verdict import joint_verdict
 from ci_lib.linux import limits
@@ -62,7 +62,7 @@ def _with_children(case: Case, step: Supervision, ledger: Ledger, gang: Gang) ->
         verdict = explained(verdict, gang, blames_child=bool(deaths) and is_unseen and not has_cause)
         is_own = verdict.kind is FailureKind.RAISED and not verdict.ranks[0].child
         if (verdict.kind is FailureKind.TIMED_OUT or is_own) and not has_cause:
-            cause = behind(verdict.ranks[0], excused)
+            cause = underlying_failure(verdict.ranks[0], excused)
             verdict = verdicts.due_to(cause, verdict) if cause else verdict
     elif verdict.outcome is Outcome.XFAILED:
         verdict = replace(verdict, ranks=())
@@ -81,7 +81,7 @@ def lost_evidence(job: Job) -> str:
 
 
 def judge_late(verdict: Verdict, children: Sequence[Child], ledger: Ledger, gang: Gang) -> Verdict:
-    """The verdict on a test that had passed before its children died."""
+    """Return the verdict on a test that had passed before its children died."""
     deaths = [ledger.result(child) for child in children]
     late = joint_verdict(verdict.test, [RankResult(None, Fate.PASSED), *deaths])
     if not late.outcome.is_bad:
@@ -98,7 +98,7 @@ def judge_late(verdict: Verdict, children: Sequence[Child], ledger: Ledger, gang
 
 
 def why_still_taken(verdict: Verdict, gang: Gang) -> str:
-    """Empty unless the driver has raised the error of a device that its last process had not left yet."""
+    """Return the driver's error if it says that the device's last process had not left yet, or else nothing."""
     if not verdict.outcome.is_bad or not verdict.infrastructure:
         return ""
     explanation = gang.job.family.explain(verdict.ranks[0].raised) if verdict.ranks else None
@@ -106,7 +106,7 @@ def why_still_taken(verdict: Verdict, gang: Gang) -> str:
 
 
 def _explanation(first: RankResult, gang: Gang) -> tuple[Explanation | None, bool]:
-    """Also says whether that is the failure's cause."""
+    """Return what the device's error means, and whether it is the failure's cause."""
     family = gang.job.family
     if explanation := family.explain(first.raised):
         return explanation, True
@@ -115,7 +115,10 @@ def _explanation(first: RankResult, gang: Gang) -> tuple[Explanation | None, boo
 
 
 def explained(verdict: Verdict, gang: Gang, blames_child: bool = False) -> Verdict:
-    """Only the first process to fail is asked: the others' errors follow from its error."""
+    """Add hints to the verdict.
+
+    They come from the first process to fail, since the others' errors follow from that.
+    """
     if not verdict.ranks:
         return verdict
     first, job = verdict.ranks[0], gang.job
@@ -124,13 +127,17 @@ def explained(verdict: Verdict, gang: Gang, blames_child: bool = False) -> Verdi
     known = explanation or job.family.explain(device_log)
     hints = list(filter(None, (known.line if known else "", device_log)))
     said = f"{first.raised}\n{first.output}"
-    if any(sign in said for sign in _SHM_SIGNS) or any(one.signal == signal.SIGBUS for one in verdict.ranks):
+    if any(sign in said for sign in _SHM_SIGNS) or any(
+        result.signal == signal.SIGBUS for result in verdict.ranks
+    ):
         hints.append(
             f"Shared memory may have run out: /dev/shm holds {limits.shared_memory_size()}. "
             "In a container, raise the suite's `shm_size`."
         )
     shortage = limits.full_folder([job.spec.results, str(job.scratch.parent)])
-    shortage = shortage or limits.low_limit("\n".join(one.raised + one.output for one in verdict.ranks))
+    shortage = shortage or limits.low_limit(
+        "\n".join(result.raised + result.output for result in verdict.ranks)
+    )
     hints += filter(None, [shortage])
     if blames_child and first.child and first.fate in (Fate.FAILED, Fate.DIED):
         hints.append(_UNNOTICED)

@@ -79,8 +79,8 @@ class Supervision:
         self._has_collective_fault = False
         self._debug = gang.job.spec.debug
         debugged_rank = self._debug.rank if self._debug else None
-        terms = rules.Terms(len(gang.workers), timeout, gang.job.suite.grace, is_last, debugged_rank)
-        self._state = rules.begin(terms, time.monotonic())
+        limits = rules.Limits(len(gang.workers), timeout, gang.job.suite.grace, is_last, debugged_rank)
+        self._state = rules.begin(limits, time.monotonic())
         self._stopped: dict[int, RankResult] = {}
         self._descendants: dict[int, RankResult] = {}  # by pid
         self._operations: set[int] = set()  # the ranks' counts
@@ -102,7 +102,7 @@ class Supervision:
 
     @property
     def is_complete(self) -> bool:
-        """Whether every worker got through, well or badly, and can take another step."""
+        """Say whether every worker got through, well or badly, and can take another step."""
         return not self._state.unfinished and not any(worker.exit for worker in self._gang.workers)
 
     @property
@@ -110,10 +110,13 @@ class Supervision:
         return self._state.left
 
     def reruns(self) -> int:
-        """Of the whole gang. A plugin may rerun only some errors, and one rank's must not excuse another's."""
-        failed = [one for one in self.results() if one.fate in (Fate.FAILED, Fate.ERROR, Fate.DIED)]
-        causes = [one for one in failed if not lost_its_peer(one) and one.xfail is None] or failed
-        return min((self._reruns.get(one.rank, 0) for one in causes), default=0)
+        """Return the reruns that a plugin wants for the whole gang.
+
+        It may rerun only some errors, and one rank's must not excuse another's.
+        """
+        failed = [result for result in self.results() if result.fate in (Fate.FAILED, Fate.ERROR, Fate.DIED)]
+        causes = [result for result in failed if not lost_its_peer(result) and result.xfail is None] or failed
+        return min((self._reruns.get(result.rank, 0) for result in causes), default=0)
 
     def aftermath(self) -> Aftermath:
         is_in_step = len(self._operations) <= 1 and not self._has_collective_fault
@@ -246,7 +249,7 @@ class Supervision:
         return None
 
     async def _stop(self, stop: Stop) -> None:
-        """Records where everyone is. The sweep that follows is what ends them."""
+        """Record where everyone is. The sweep that follows is what ends them."""
         gang, now, is_timeout = self._gang, time.monotonic(), stop.fate is Fate.TIMED_OUT
         unfinished = {rank: gang.workers[rank] for rank in self._state.unfinished}
         below = (await gang.descendants([worker.pid for worker in unfinished.values()]))[
@@ -257,7 +260,7 @@ class Supervision:
         watch = self._collectives
         self._update_watchers()
         for rank, worker in unfinished.items():
-            stack, earlier = gang.stack_of(worker.pid), self._state.last_word(rank)
+            stack, earlier = gang.stack_of(worker.pid), self._state.latest_result(rank)
             kept = ""
             if (is_timeout or watch.stopped_for) and not earlier and (raised := await gang.in_flight(worker)):
                 message, _, detail = raised.partition("\n")

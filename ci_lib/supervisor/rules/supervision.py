@@ -21,7 +21,7 @@ _FINE = (Fate.PASSED, Fate.SKIPPED)
 
 
 @dataclass(frozen=True)
-class Terms:
+class Limits:
     size: int
     timeout: float
     grace: float
@@ -31,7 +31,7 @@ class Terms:
 
 @dataclass(frozen=True)
 class Progress:
-    terms: Terms
+    limits: Limits
     limit: float  # the seconds that `deadline` stands for
     deadline: float
     results: Mapping[int, RankResult] = field(default_factory=dict)
@@ -45,9 +45,9 @@ class Progress:
 
     @property
     def unfinished(self) -> list[int]:
-        return [rank for rank in range(self.terms.size) if rank not in self.done]
+        return [rank for rank in range(self.limits.size) if rank not in self.done]
 
-    def last_word(self, rank: int) -> RankResult | None:
+    def latest_result(self, rank: int) -> RankResult | None:
         """A failure in the teardown outranks an expected one in the test."""
         reported, raised = self.results.get(rank), self.raised.get(rank)
         return raised.result if raised and (reported is None or reported.is_expected_failure) else reported
@@ -61,7 +61,10 @@ class Reported:
 
 @dataclass(frozen=True)
 class Raised:
-    """An exception on which pytest has not reported yet. With no result, it has not become a failure."""
+    """A rank has raised an exception on which pytest has not reported yet.
+
+    With no result, it has not become a failure.
+    """
 
     rank: int
     result: RankResult | None
@@ -85,7 +88,7 @@ class Silence:
 
 @dataclass(frozen=True)
 class Sample:
-    """Of the unfinished ranks."""
+    """This is what the unfinished ranks are doing."""
 
     cpu_ticks: int
     in_collective: bool = False  # all of them
@@ -111,21 +114,21 @@ Observation = Union[Reported, Raised, ProcessEnded, NewLimit, Silence, Sample]
 Action = Union[Release, Stop]
 
 
-def begin(terms: Terms, now: float) -> Progress:
-    return Progress(terms, terms.timeout, now + terms.timeout)
+def begin(limits: Limits, now: float) -> Progress:
+    return Progress(limits, limits.timeout, now + limits.timeout)
 
 
 def decide(state: Progress, seen: Observation, now: float) -> tuple[Progress, list[Action]]:
     if isinstance(seen, Reported):
         return _with_result(state, seen.result, seen.is_done, now), []
     if isinstance(seen, Raised):
-        others = {rank: one for rank, one in state.raised.items() if rank != seen.rank}
+        others = {rank: raised for rank, raised in state.raised.items() if rank != seen.rank}
         return replace(state, raised={**others, seen.rank: seen} if seen.result else others), []
     if isinstance(seen, ProcessEnded):
         was_told_to = seen.result.rank in state.left
         return state if was_told_to else _with_result(state, seen.result, True, now), []
     if isinstance(seen, NewLimit):
-        limit = seen.seconds or state.terms.timeout
+        limit = seen.seconds or state.limits.timeout
         return replace(state, limit=limit, deadline=now + limit), []
     if isinstance(seen, Sample):
         return _after_sample(state, seen, now)
@@ -137,23 +140,28 @@ def decide(state: Progress, seen: Observation, now: float) -> tuple[Progress, li
 
 
 def stop_at(state: Progress) -> float:
-    """When silence ends the wait."""
-    terms = state.terms
-    if terms.debugged_rank in state.unfinished:
+    """Return the time at which silence ends the wait."""
+    limits = state.limits
+    if limits.debugged_rank in state.unfinished:
         return math.inf
-    if terms.size == 1:
+    if limits.size == 1:
         return _deadline(state)
     # With every rank in its teardown, nobody is waiting for a failed one.
-    patience = terms.grace if len(state.results) == terms.size else PEER_SECONDS
-    unreported = (one.result.at for one in state.raised.values() if one.result and not one.may_be_expected)
-    return min(_deadline(state), state.failed_at + patience, min(unreported, default=math.inf) + terms.grace)
+    patience = limits.grace if len(state.results) == limits.size else PEER_SECONDS
+    unreported = (
+        raised.result.at for raised in state.raised.values() if raised.result and not raised.may_be_expected
+    )
+    return min(_deadline(state), state.failed_at + patience, min(unreported, default=math.inf) + limits.grace)
 
 
 def wants_sample(state: Progress) -> bool:
-    """Whether the unfinished ranks may be waiting for one that has finished well, or has failed as expected."""
+    """Say whether the unfinished ranks may be waiting for one that has finished well, or has failed as expected."""
     has_one = bool(state.done) or any(result.is_expected_failure for result in state.results.values())
     return (
-        has_one and state.terms.size > 1 and state.terms.debugged_rank is None and state.failed_at == math.inf
+        has_one
+        and state.limits.size > 1
+        and state.limits.debugged_rank is None
+        and state.failed_at == math.inf
     )
 
 
@@ -163,7 +171,7 @@ def is_idle(state: Progress, cpu_ticks: int) -> bool:
 
 
 def exit_result(rank: int | None, code: int, at: float, stack: str, by_exit_code: bool) -> RankResult:
-    """`by_exit_code`: the process is a program whose exit code is its result."""
+    """`by_exit_code` says that the process is a program whose exit code is its result."""
     if by_exit_code and code >= 0:
         return RankResult(rank, Fate.FAILED if code else Fate.PASSED, ending(code) if code else "", at=at)
     return death(rank, code, at, stack, " before it finished" if code >= 0 else "")
@@ -187,14 +195,14 @@ def stopped_result(
 
 
 def _deadline(state: Progress) -> float:
-    return state.deadline if state.terms.debugged_rank is None else math.inf
+    return state.deadline if state.limits.debugged_rank is None else math.inf
 
 
 def _with_result(state: Progress, result: RankResult, is_done: bool, now: float) -> Progress:
     rank, failed_at = result.rank or 0, state.failed_at
     if result.fate not in _FINE:
-        earlier = state.last_word(rank) if result.fate is Fate.DIED else state.results.get(rank)
-        was_expected = any(one.is_expected_failure for one in state.results.values())
+        earlier = state.latest_result(rank) if result.fate is Fate.DIED else state.results.get(rank)
+        was_expected = any(other.is_expected_failure for other in state.results.values())
         is_excused = result.is_expected_failure or (was_expected and lost_its_peer(result))
         failed_at = failed_at if is_excused else min(failed_at, now)
         if earlier and earlier.fate in (Fate.FAILED, Fate.ERROR):
@@ -202,7 +210,7 @@ def _with_result(state: Progress, result: RankResult, is_done: bool, now: float)
                 _followed_by(earlier, result) if result.fate is Fate.DIED else replace(result, at=earlier.at)
             )
     done = state.done | {rank} if is_done else state.done
-    raised = {other: one for other, one in state.raised.items() if other != rank}
+    raised = {other: seen for other, seen in state.raised.items() if other != rank}
     return replace(
         state, results={**state.results, rank: result}, raised=raised, done=done, failed_at=failed_at
     )
@@ -215,12 +223,12 @@ def _followed_by(earlier: RankResult, later: RankResult) -> RankResult:
 
 
 def _after_sample(state: Progress, sample: Sample, now: float) -> tuple[Progress, list[Action]]:
-    was_idle, grace = is_idle(state, sample.cpu_ticks) and not sample.awaits_timeout, state.terms.grace
+    was_idle, grace = is_idle(state, sample.cpu_ticks) and not sample.awaits_timeout, state.limits.grace
     busy_at = state.busy_at if was_idle else now
     outside_at = state.outside_at if was_idle and sample.in_collective else now
     idle, in_collective = now - busy_at, now - outside_at
     # Closing connections costs a fresh gang nothing. Any other gang ends with it, so there a pass stays.
-    if state.terms.is_last and idle > PEER_SECONDS / 2:
+    if state.limits.is_last and idle > PEER_SECONDS / 2:
         leaving = set(state.done)
     elif in_collective > PEER_SECONDS or idle > grace:
         leaving = {rank for rank in state.done if state.results[rank].fate is not Fate.PASSED}

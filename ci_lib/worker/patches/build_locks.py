@@ -32,7 +32,7 @@ def watch_batons(module: ModuleType) -> None:
     @functools.wraps(release)
     def watched_release(self: Any) -> None:
         if (held := vars(self).pop("_ci_lib_held", None)) is not None:
-            build_locks.let_go(held)
+            build_locks.release(held)
         release(self)
 
     module.FileBaton.try_acquire, module.FileBaton.release = try_acquire, watched_release

@@ -45,13 +45,13 @@ def begin_program(env: Mapping[str, str]) -> None:
 
 
 def apply_again() -> None:
-    """For a mask that was written before this test, or under another lease."""
+    """Map a mask that was written before this test, or under another lease."""
     if _name:
         _set(os.environ.get(_name))
 
 
 def for_program(env: Mapping[str, Any]) -> dict[str, str]:
-    """What must be set in a program's environment."""
+    """Return what must be set in a program's environment."""
     if not _name:
         return {}
     written = None if _name not in env else os.fsdecode(env[_name])
@@ -62,7 +62,7 @@ def for_program(env: Mapping[str, Any]) -> dict[str, str]:
 
 
 def in_command(command: Any, is_shell_line: bool) -> Any:
-    """The command as `subprocess` takes it, with the masks that it sets mapped."""
+    """Return the command as `subprocess` takes it, with the masks that it sets mapped."""
     if not _name:
         return command
     if is_shell_line and isinstance(command, str):

@@ -133,7 +133,7 @@ class _RunsTests(pytest.exit.Exception):  # type: ignore[misc,name-defined]
 
 
 def _leaves_the_tests_to_us(hook: Any, session: pytest.Session) -> bool:
-    """Calls the hook, as pytest would before its own loop."""
+    """Call the hook, as pytest would before its own loop."""
     plugins, guard = session.config.pluginmanager, _NoTestMayRun()
     plugins.register(guard)
     try:

@@ -18,7 +18,7 @@ def is_measuring(config: pytest.Config) -> bool:
 
 
 def measures_libraries(config: pytest.Config) -> bool:
-    """Whether a source is named that may be an installed package."""
+    """Say whether a source is named that may be an installed package."""
     if not is_measuring(config):
         return False
     settings = _controller(config).cov.config
@@ -37,7 +37,7 @@ def only_measure(config: pytest.Config) -> None:
 
 
 def report(args: Sequence[str], parts: str, options: object) -> int:
-    """Runs a session without tests, in which pytest-cov reports as the project has told it to."""
+    """Run a session without tests, in which pytest-cov reports as the project has told it to."""
     status = pytest.main([*args, "-qq"], plugins=[markers, options, _Reporter(parts)])
     return 0 if status == pytest.ExitCode.NO_TESTS_COLLECTED else int(status)
 
@@ -48,7 +48,7 @@ class _Reporter:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> bool:
-        """Puts the parts where this session looks for its own subprocesses' data."""
+        """Put the parts where this session looks for its own subprocesses' data."""
         data_file = os.path.abspath(_controller(session.config).cov.config.data_file)
         for part in os.listdir(self._parts):
             shutil.move(os.path.join(self._parts, part), f"{data_file}.{part}")

@@ -35,7 +35,7 @@ class LeftOut:
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, None]:
-        """Inside the wrapper with which `--lf` drops tests. That flag also leaves whole files unopened."""
+        """This runs inside the wrapper with which `--lf` drops tests. That flag also leaves whole files unopened."""
         report = (yield).get_result()
         if collector.path.is_file():
             self._offered.update(dict.fromkeys([collector.nodeid, *(node.nodeid for node in report.result)]))

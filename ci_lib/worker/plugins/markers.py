@@ -41,7 +41,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.fixture
 def world(request: pytest.FixtureRequest) -> Iterator[World]:
-    """This rank's number, device and backend, and its groups."""
+    """Give this rank's number, device and backend, and its groups."""
     if WORLD not in request.node.stash:
         pytest.fail("`world` needs ranks: mark the test with `ranks`, or take `world` as an argument.", False)
     request.node.stash[WORLD]._open(request.node.nodeid)
@@ -51,7 +51,7 @@ def world(request: pytest.FixtureRequest) -> Iterator[World]:
 
 @pytest.fixture
 def stopwatch(request: pytest.FixtureRequest, world: object) -> Stopwatch:
-    """Times a block across the ranks, and compares it with its baseline."""
+    """Time a block across the ranks, and compare it with its baseline."""
     from ci_lib.kit.timing import Stopwatch
 
     ours = request.node.stash[WORLD]  # a project may have a `world` of its own
@@ -60,14 +60,16 @@ def stopwatch(request: pytest.FixtureRequest, world: object) -> Stopwatch:
 
 
 def describe(item: pytest.Item) -> Test:
-    """Raises UsageError for a malformed marker."""
+    """Raise UsageError for a malformed marker."""
     marks = list(item.iter_markers())
     try:
         sizes = _sizes(item)
         if not _has_its_size(item, sizes):
             raise UsageError(f"{item.name} cannot run on the world sizes of its `ranks` markers. {_TOO_LATE}")
-        ours = (one for one in marks if one.name == "requires" and _is_gate(one, item.config, bool(sizes)))
-        gates = tuple(parse_gate(one.kwargs) for one in ours)
+        ours = (
+            mark for mark in marks if mark.name == "requires" and _is_gate(mark, item.config, bool(sizes))
+        )
+        gates = tuple(parse_gate(mark.kwargs) for mark in ours)
     except UsageError as error:
         raise UsageError(f"{item.location[0]}:{(item.location[1] or 0) + 1}: {error}") from None
     return Test(
@@ -77,23 +79,23 @@ def describe(item: pytest.Item) -> Test:
         gates,
         next((mark.kwargs["reuse"] for mark in _ranks_marks(item) if "reuse" in mark.kwargs), None),
         timeouts.of_whole_test(item, marks, is_marked=bool(sizes)),
-        " ".join(sorted({one.name for one in marks})),
+        " ".join(sorted({mark.name for mark in marks})),
     )
 
 
 @pytest.hookimpl(hookwrapper=True)
 def pytest_make_collect_report() -> Generator[None, Any, None]:
-    """One item per world size. Parametrizing would not do: it does not reach `unittest` classes."""
+    """Make one item for each world size. Parametrizing would not do: it does not reach `unittest` classes."""
     report = (yield).get_result()
     report.result[:] = [sized for node in report.result for sized in _per_size(node)]
 
 
 @pytest.hookimpl(hookwrapper=True)
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> Iterator[None]:
-    """The same for sizes that a project's hook has added."""
+    """Make items for the sizes that a project's hook has added."""
     yield
     taken = {item.nodeid for item in items}
-    items[:] = [one for item in items for one in _with_later_sizes(item, taken)]
+    items[:] = [sized for item in items for sized in _with_later_sizes(item, taken)]
 
 
 @pytest.hookimpl(hookwrapper=True)
@@ -123,13 +125,16 @@ def _is_gate(mark: pytest.Mark, config: pytest.Config, has_ranks: bool) -> bool:
 
 
 def _ranks_marks(item: pytest.Item) -> list[pytest.Mark]:
-    """Those of the closest node that has any. So a function's replace its module's."""
+    """Return the marks of the closest node that has any. So a function's replace its module's."""
     found = list(item.iter_markers_with_node("ranks"))
     return [mark for node, mark in found if node is found[0][0]]
 
 
 def _sizes(item: pytest.Item) -> tuple[int, ...]:
-    """Empty for an unmarked test. Size 0 stands for the suite's `ranks`, where no marker names a size."""
+    """Return the world sizes, of which an unmarked test has none.
+
+    Size 0 stands for the suite's `ranks`, where no marker names a size.
+    """
     if not (marks := _ranks_marks(item)):
         return (0,) if _uses_our_world(item) else ()
     sizes = tuple(dict.fromkeys(size for mark in marks for size in _sizes_of(mark, item)))
@@ -176,7 +181,7 @@ def _per_size(node: pytest.Item | pytest.Collector) -> list[pytest.Item | pytest
     made: list[pytest.Item] = [_sized(node, size, sizes) for size in sizes] if len(sizes) > 1 else [node]
     # pytest looks for the ids on its command line before any hook has added a size.
     for size, name in _named_sizes(tuple(node.config.args)):
-        if name == _name_with(node.name, size) and name not in (one.name for one in made):
+        if name == _name_with(node.name, size) and name not in (sized.name for sized in made):
             made.append(_sized(node, size, ()))
     return [*made]
 
@@ -184,7 +189,7 @@ def _per_size(node: pytest.Item | pytest.Collector) -> list[pytest.Item | pytest
 @functools.lru_cache(maxsize=1)
 def _named_sizes(arguments: tuple[str, ...]) -> list[tuple[int, str]]:
     found = (re.search(r"::(\w+\[ranks(\d+).*)", argument) for argument in arguments)
-    return [(int(one[2]), one[1]) for one in found if one]
+    return [(int(match[2]), match[1]) for match in found if match]
 
 
 def _with_later_sizes(item: pytest.Item, taken: set[str]) -> list[pytest.Item]:

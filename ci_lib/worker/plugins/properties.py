@@ -12,7 +12,7 @@ _of_suite: dict[tuple[str, ...], None] = {}
 
 @pytest.fixture(scope="session")
 def record_testsuite_property(record_testsuite_property: _Record) -> _Record:
-    """Adds a property to the suite in ci-lib's JUnit file."""
+    """Add a property to the suite in ci-lib's JUnit file."""
 
     def record(name: str, value: object) -> None:
         record_testsuite_property(name, value)

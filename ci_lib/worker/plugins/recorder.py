@@ -27,7 +27,7 @@ _PHASES = {"collect": Phase.IMPORT, "setup": Phase.SETUP, "teardown": Phase.TEAR
 
 
 def from_report(report: Any, rank: int | None, at: float = 0.0) -> RankResult:
-    """One phase of a test, or the collection of a file."""
+    """Return the result of one phase of a test, or of the collection of a file."""
     xfail = getattr(report, "wasxfail", None)
     if report.passed:
         return RankResult(rank, Fate.PASSED, at=at, xfail=xfail)
@@ -67,7 +67,7 @@ def combine(earlier: RankResult | None, later: RankResult) -> RankResult:
 
 
 def _from_exception(error: BaseException, rank: int | None, when: str) -> RankResult:
-    """Quick, since it shows no value."""
+    """Return a result quickly, by showing no values in the traceback."""
     frames = error.__traceback__
     while frames and frames.tb_next and str(frames.tb_frame.f_globals.get("__name__")).startswith(_FRAMEWORK):
         frames = frames.tb_next
@@ -85,7 +85,7 @@ def _from_exception(error: BaseException, rank: int | None, when: str) -> RankRe
 
 
 def _reruns_of(item: pytest.Item) -> int:
-    """As the usual plugins spell it. Any other gets one."""
+    """Return the number of reruns, as the usual plugins spell it. Any other plugin gets one rerun."""
     mark, option = item.get_closest_marker("flaky"), vars(item.config.option)
     marked = {**dict(zip(["reruns"], mark.args)), **mark.kwargs} if mark else {}
     counts = [source.get(name) for source in (marked, option) for name in ("reruns", "retries")]
@@ -95,7 +95,7 @@ def _reruns_of(item: pytest.Item) -> int:
 
 
 def _reruns_any_error(item: pytest.Item) -> bool:
-    """With pytest-rerunfailures."""
+    """Say whether pytest-rerunfailures would rerun the test after any error."""
     mark, option = item.get_closest_marker("flaky"), vars(item.config.option)
     settings = {**option, **(mark.kwargs if mark else {})}
     is_filtered = any(map(settings.get, ("only_rerun", "rerun_except"))) or "condition" in settings
@@ -104,11 +104,11 @@ def _reruns_any_error(item: pytest.Item) -> bool:
 
 
 class _Rerun(pytest.exit.Exception):  # type: ignore[misc,name-defined]
-    """Stops a plugin from running a test again on one rank alone. pytest lets only this kind through."""
+    """It stops a plugin from running a test again on one rank alone. pytest lets only this kind through."""
 
 
 class Recorder:
-    """A pytest plugin. `tell` hears of a failure before the teardown, which may hang."""
+    """This is a pytest plugin. `tell` hears of a failure before the teardown, which may hang."""
 
     def __init__(self, tell: Callable[[Message], None]) -> None:
         self._tell = tell
@@ -161,8 +161,8 @@ class Recorder:
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage) -> None:
         if len(self._warnings) < _MOST_WARNINGS:
-            one = warning_message
-            text = f"{one.filename}:{one.lineno}: {one.category.__name__}: {one.message}"
+            warning = warning_message
+            text = f"{warning.filename}:{warning.lineno}: {warning.category.__name__}: {warning.message}"
             self._warnings[clip(text.strip(), _WARNING_LIMIT)] = None
 
     def begin(self, item: pytest.Item, rank: int | None) -> None:
@@ -225,7 +225,7 @@ class Recorder:
         self._tell(Discarded(failure, monotonic()))
 
     def _listen_to_unittest(self, item: Any) -> None:
-        """There, `tearDown` runs before pytest reports anything."""
+        """Under `unittest`, `tearDown` runs before pytest reports anything."""
 
         def listening(add: Any) -> Any:
             def listen(case: object, error: Any) -> None:

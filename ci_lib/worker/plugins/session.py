@@ -58,7 +58,7 @@ from ci_lib.worker.seeding import Seeder
 
 
 def run(task: Task, channel: Channel) -> int:
-    """Returns the process's exit code, which after an orderly end is 0: the supervisor knows the rest."""
+    """Return the process's exit code, which after an orderly end is 0: the supervisor knows the rest."""
     assert task.session
     if task.session.coverage_parts:
         return coverage.report([*task.session.args, *OUR_ARGS], task.session.coverage_parts, Options(task))
@@ -69,7 +69,7 @@ def run(task: Task, channel: Channel) -> int:
 
 
 def run_within_script(task: Task, channel: Channel, args: Sequence[str], main: Any) -> int:
-    """For a script's own call of `pytest.main`."""
+    """Run the session of a script's own call of `pytest.main`."""
     assert task.script
     return _Session(task, Session(tuple(args), task.script.seed, is_first=True), channel).main(main)
 
@@ -131,7 +131,7 @@ class _Session:
             return
         warm_start.on_conflict(ledger.report_conflict)
         if self._task.required:
-            self._torch.put_back()
+            self._torch.restore()
         for module in self._task.required:
             importlib.import_module(module)
         self._seeder.spare_what_the_tests_seeded()
@@ -185,7 +185,7 @@ class _Session:
         self.is_over = True
         if isinstance(order, Finish):
             session_end.replay(order.verdicts, self._collector.items)
-            xdist_each.hear_from_workers(session.config, order.worker_outputs)
+            xdist_each.report_workers_finished(session.config, order.worker_outputs)
         session_end.raise_late_warnings(session.config)
         if session.shouldfail:
             raise session.Failed(session.shouldfail)
@@ -249,7 +249,7 @@ class _Session:
     # Running
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        """After skip markers have had their say, and before any fixture."""
+        """This runs after the skip markers have been read, and before any fixture."""
         if self._membership:
             item.stash[markers.WORLD] = self._membership.join()
             self._seeder.seed_device(self._task.device_type, self._task.rank or 0)
@@ -265,7 +265,7 @@ class _Session:
             self._membership.synchronize()
 
     def _obey(self, session: pytest.Session) -> Message | None:
-        """Returns the order that ends it, if there is one."""
+        """Return the order that ends it, if there is one."""
         last, has_begun = None, False
         for message in self._orders:
             if isinstance(message, RunTest):
@@ -296,7 +296,7 @@ class _Session:
         if self._task.rank is not None:
             in_flight.answer_when_asked()
         if self._task.world_size:
-            self._torch.put_back()
+            self._torch.restore()
             from ci_lib.worker.process_group import Membership
 
             self._membership = Membership(self._task)

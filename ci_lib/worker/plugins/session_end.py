@@ -34,7 +34,7 @@ class SessionEnd:
         self._has_seen_failure = False
 
     def is_explained(self, status: int) -> bool:
-        """Whether the verdicts already tell all that this exit status does."""
+        """Say whether the verdicts already tell all that this exit status does."""
         return status == self._status_of_tests and (self._has_seen_failure or status == pytest.ExitCode.OK)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -70,7 +70,7 @@ class SessionEnd:
 
     @pytest.hookimpl(hookwrapper=True, trylast=True, optionalhook=True)
     def pytest_terminal_summary(self, config: pytest.Config) -> Iterator[None]:
-        """Innermost, so pytest's own account of the failures is left out."""
+        """This hook is innermost, so pytest's own account of the failures is left out."""
         with self._listening(config):
             yield
 
@@ -118,7 +118,7 @@ def raise_late_warnings(config: pytest.Config) -> None:
 
 
 def replay(verdicts: Iterable[Verdict], items: Mapping[str, pytest.Item]) -> None:
-    """Tells the session's plugins of tests that ran elsewhere, as xdist tells its controller's."""
+    """Tell the session's plugins of tests that ran elsewhere, as xdist tells its controller's."""
     for verdict in (verdict for verdict in verdicts if verdict.test in items):
         item = items[verdict.test]
         item.user_properties[:] = {**dict(item.user_properties), **verdict.properties}.items()

@@ -38,7 +38,7 @@ def between_files(config: pytest.Config, items: Sequence[pytest.Item]) -> dict[s
 
 
 def plugin_state(config: pytest.Config) -> dict[str, object]:
-    """The sizes of the collections, and the numbers, that the plugins hold. pytest's own are left out."""
+    """Return the sizes of the collections, and the numbers, that the plugins hold. pytest's own are left out."""
     state: dict[str, object] = {}
     for plugin in config.pluginmanager.get_plugins():
         module = plugin if inspect.ismodule(plugin) else inspect.getmodule(type(plugin))
@@ -56,7 +56,7 @@ def plugin_state(config: pytest.Config) -> dict[str, object]:
 
 
 def _left_with_pytest(plugin: object, package: str, config: pytest.Config) -> Iterator[object]:
-    """What it keeps in the config or the session: under a key of its own, or in an attribute."""
+    """Yield what the plugin keeps in the config or the session, under a key of its own, or in an attribute."""
     holders = [config, *filter(None, [config.pluginmanager.get_plugin("session")])]
     members = _variables(plugin if inspect.ismodule(plugin) else type(plugin)).values()
     names = {name for member in members if type(member) is FunctionType for name in member.__code__.co_names}
@@ -82,7 +82,7 @@ def _outline(value: Any, package: str, depth: int = 3) -> object:
 
 
 def _is_made_by(package: str, value: object) -> bool:
-    """Whether it is one of the package's classes, or an instance of one."""
+    """Say whether it is one of the package's classes, or an instance of one."""
     cls = value if issubclass(type(value), type) else type(value)
     return str(cls.__module__).partition(".")[0] == package
 

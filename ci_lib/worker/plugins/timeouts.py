@@ -16,7 +16,7 @@ _PLUGINS_TURN = 5.0
 
 
 def of_whole_test(item: pytest.Item, marks: Iterable[pytest.Mark], is_marked: bool) -> float | None:
-    """None if the marker sets no limit for the test with its fixtures, and 0 if it lifts the limit."""
+    """Return None if the marker sets no limit for the test with its fixtures, and 0 if it lifts the limit."""
     seconds, is_for_call = _setting(marks)
     if seconds is None or (is_for_call and seconds):
         return None
@@ -27,12 +27,12 @@ def of_unmarked_tests(config: pytest.Config) -> float:
     if not _has_plugin(config):
         return 0.0
     given = (config.getoption("timeout", None), os.environ.get("PYTEST_TIMEOUT"), config.getini("timeout"))
-    seconds = _seconds(next((one for one in given if one not in (None, "")), None))
+    seconds = _seconds(next((value for value in given if value not in (None, "")), None))
     return seconds + _PLUGINS_TURN if seconds else 0.0
 
 
 class CallOnly:
-    """A pytest plugin for `func_only=True`: the limit is for the test's function, and not for its fixtures."""
+    """This pytest plugin serves `func_only=True`, whose limit is for the test's function, and not for its fixtures."""
 
     def __init__(self, send: Callable[[RestartClock], None]) -> None:
         self._send = send

@@ -23,7 +23,7 @@ from ci_lib.model.suite import MAX_RANKS
 
 
 def specs(option: Any) -> list[str]:
-    """One `--tx` value for each worker. Empty unless `--dist=each` is given."""
+    """Return one `--tx` value for each worker. There are none unless `--dist=each` is given."""
     if getattr(option, "dist", "no") != "each" or option.distload or option.numprocesses == 0:
         return []
     if option.numprocesses:
@@ -61,13 +61,13 @@ def become_worker(config: Any, told: dict[str, object]) -> None:
 
 
 def output(config: Any) -> str:
-    """What this worker has to tell the controller, or nothing if it is none."""
+    """Return what this worker has to tell the controller, or nothing if it is none."""
     if not hasattr(config, "workeroutput"):
         return ""
     return json.dumps([config.workerinput, config.workeroutput], default=str, skipkeys=True)
 
 
-def hear_from_workers(config: pytest.Config, outputs: Sequence[str]) -> None:
+def report_workers_finished(config: pytest.Config, outputs: Sequence[str]) -> None:
     """Each worker has one output for each file that it ran. Libraries expect more of a node than we have."""
     others = (
         [plugin for plugin in config.pluginmanager.get_plugins() if not _is_projects(plugin)]

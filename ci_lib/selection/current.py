@@ -48,7 +48,7 @@ def _matches_any(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
 
 
-class Present:
+class CurrentInputs:
     def __init__(self, root: str, env: Mapping[str, str], job_began: int, inputs: Iterable[str] = ()) -> None:
         self.root, self._env, self._job_began = os.path.realpath(root), env, job_began
         self._roots = dict.fromkeys((self.root, os.path.abspath(root)))
@@ -132,7 +132,7 @@ class Present:
         return sorted(file for file in {*found, *below} if "__pycache__" not in file.split("/"))
 
     def _modules_in(self, folder: str, _version: int) -> dict[str, str]:
-        """Returns what an import of each name would find there."""
+        """Return what an import of each name would find there."""
         found: dict[str, str] = {}
         for entry in (
             sorted(os.listdir(folder)) if os.path.isdir(folder) and os.access(folder, os.R_OK) else ()
