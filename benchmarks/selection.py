@@ -31,10 +31,21 @@ from ci_lib.model.suite import Suite as OurSuite
 from ci_lib.reports import journals
 from ci_lib.selection import dependencies, log, rules, store
 from ci_lib.selection.blobs import Blobs
-from ci_lib.selection.outline import Outline
-from ci_lib.selection.present import Present
+from ci_lib.selection.current import CurrentInputs
+from ci_lib.selection.outline import TOP, Outline
 from ci_lib.selection.rules import Checker
 from ci_lib.selection.traces import Entry
+
+# What the estimate does with a test's time. The first that applies counts.
+CAUSES = NO_PASS, IN_DOUBT, IN_BODY, IN_MODULE, IN_TEST_FILE, IN_FILE, SAVED = (
+    "runs, since a test of its file fails",
+    "runs, since it is in doubt",
+    "runs, since a function that it ran has changed",
+    "runs, since a module has changed outside its functions",
+    "runs, since a test file is new, or has changed outside its functions",
+    "runs, since a file that it read or a folder that it listed has changed",
+    "is saved",
+)
 
 
 def run(args, results, *flags, env=()):
@@ -57,17 +68,20 @@ def history(args, scratch):
     for number, commit in enumerate(git(args, "rev-list", "--first-parent", "-31", "--reverse", "HEAD")):
         git(args, "checkout", "--quiet", commit)
         job, chosen = run(args, f"{scratch}/chosen", "--affected")
-        last.update({test: one.seconds for test, one in chosen.items() if not one.saved})
+        last.update({test: verdict.seconds for test, verdict in chosen.items() if not verdict.saved})
         if not number:
             continue
         total += sum(last.get(test, 0) for test in chosen)
-        saved += sum(last.get(test, 0) for test, one in chosen.items() if one.saved)
+        saved += sum(last.get(test, 0) for test, verdict in chosen.items() if verdict.saved)
         print(
             f"{number} {commit[:8]}: {job.tally()} in {job.seconds:.0f} s; so far {saved / total:.0%} saved"
         )
         if number % args.compare_every == 0:
-            full = {test: one.outcome.value for test, one in run(args, f"{scratch}/full")[1].items()}
-            ours = {test: "passed" if one.passed_in else one.outcome.value for test, one in chosen.items()}
+            full = {test: verdict.outcome.value for test, verdict in run(args, f"{scratch}/full")[1].items()}
+            ours = {
+                test: "passed" if verdict.passed_in else verdict.outcome.value
+                for test, verdict in chosen.items()
+            }
             wrong = sorted(test for test in {*ours, *full} if ours.get(test) != full.get(test))
             compared, differing = compared + len(full), differing + len(wrong)
             print(
@@ -84,7 +98,9 @@ def estimate(args, scratch):
 
 def report_estimate(args, results, ran):
     record = store.read(Path(results, "passes.sqlite"), ("test", ""))
-    blobs, total, saved = Blobs(record.blobs), 0.0, 0.0
+    blobs, seconds_by_cause = Blobs(record.blobs), Counter()
+    pass_of = {verdict.test: earlier for earlier in record.passes for verdict in earlier.verdicts}
+    test_files = {test.partition("::")[0] for test in ran}
 
     @functools.cache
     def outline(commit, path):
@@ -93,43 +109,50 @@ def report_estimate(args, results, ran):
         )
         return Outline(show.stdout)
 
-    def is_changed(commit, key, state, changes):
+    @functools.cache
+    def files_of(commit):
+        return set(git(args, "ls-tree", "-r", "--name-only", commit))
+
+    @functools.cache
+    def entries(commit, folder):
+        below = (Path(file) for file in files_of(commit) if Path(file).is_relative_to(folder))
+        return {file.relative_to(folder).parts[:1] for file in below}
+
+    def causes_in(commit, changed, key, state):
         kind, _, path = key.partition(" ")
         if kind == rules.COLLECTION:
-            return any(status != "M" and name.endswith(".py") for name, status in changes.items())
-        if kind == rules.SOURCE and path in changes:
+            if any(name.endswith(".py") for name in files_of(commit) ^ files_of(f"{commit}^")):
+                yield IN_TEST_FILE
+        elif kind == rules.SOURCE and path in changed:
             before, after = outline(f"{commit}^", path), outline(commit, path)
-            return any(before.digest(part) != after.digest(part) for part in state[1])
-        if kind == rules.LISTING:
-            return any(status != "M" and f"./{name}".count(f"{path}/") for name, status in changes.items())
-        return path in changes and kind != rules.MODE
+            for part in (part for part in state[1] if before.digest(part) != after.digest(part)):
+                yield IN_BODY if part != TOP else IN_TEST_FILE if path in test_files else IN_MODULE
+        elif kind == rules.LISTING:
+            if entries(commit, path) != entries(f"{commit}^", path):
+                yield IN_FILE
+        elif path in changed and kind != rules.MODE:
+            yield IN_FILE
 
-    sure = [earlier for earlier in record.passes if not earlier.doubt]
+    @functools.cache
+    def causes_of(commit, table):
+        changed = git(args, "diff", "--no-renames", "--name-only", f"{commit}^", commit)
+        return {cause for item in blobs.get(table).items() for cause in causes_in(commit, changed, *item)}
+
     for commit in git(args, "rev-list", "--first-parent", "-30", "--reverse", "HEAD"):
-        words = git(args, "diff", "--no-renames", "--name-status", f"{commit}^", commit)
-        changes, files = (
-            dict(zip(words[1::2], words[::2])),
-            set(git(args, "ls-tree", "-r", "--name-only", commit)),
-        )
-        present = {test: verdict.seconds for test, verdict in ran.items() if test.partition("::")[0] in files}
-        left_out = sum(
-            present.get(verdict.test, 0)
-            for earlier in sure
-            if not any(
-                is_changed(commit, *item, changes)
-                for name in earlier.inputs
-                for item in blobs.get(name).items()
-            )
-            for verdict in earlier.verdicts
-        )
-        total, saved = total + sum(present.values()), saved + left_out
-        print(
-            f"{commit[:8]}: {left_out / sum(present.values()):4.0%} left out; so far {saved / total:.0%} saved"
-        )
-    recorded = sum(verdict.seconds for earlier in sure for verdict in earlier.verdicts)
-    print(
-        f"With no change, {recorded / sum(verdict.seconds for verdict in ran.values()):.0%} would be saved."
-    )
+        own = Counter()
+        for test, verdict in ran.items():
+            if test.partition("::")[0] not in files_of(commit):
+                continue
+            earlier = pass_of.get(test)
+            if earlier is None or earlier.doubt:
+                own[IN_DOUBT if earlier else NO_PASS] += verdict.seconds
+            else:
+                causes = {cause for table in earlier.inputs for cause in causes_of(commit, table)}
+                own[min(causes, key=CAUSES.index, default=SAVED)] += verdict.seconds
+        seconds_by_cause += own
+        print(commit[:8], *(f"{own[cause] / own.total():4.0%}" for cause in CAUSES))
+    for cause in CAUSES:
+        print(f"{seconds_by_cause[cause] / seconds_by_cause.total():6.1%} {cause}")
 
 
 def faults(file):
@@ -142,23 +165,23 @@ def faults(file):
             if not getattr(last, "decorator_list", None):
                 yield "function", last.lineno, last.end_lineno, " " * last.col_offset + "raise SystemError"
             yield "decorator", node.lineno, node.lineno - 1, indent + "@(lambda _: lambda *_, **__: None)"
-            for one in node.decorator_list:
-                yield "decorator", one.lineno, one.end_lineno, ""
+            for child in node.decorator_list:
+                yield "decorator", child.lineno, child.end_lineno, ""
         elif isinstance(node, (ast.Module, ast.ClassDef)):
-            for one in node.body:
-                if isinstance(one, (ast.Assign, ast.AnnAssign)) and one.value:
-                    start = lines[one.lineno - 1][: one.value.col_offset]
-                    if one.value.lineno == one.lineno:
-                        yield "constant", one.lineno, one.end_lineno, start + "None"
-                elif isinstance(one, (ast.Import, ast.ImportFrom)):
-                    yield "import", one.lineno, one.end_lineno, " " * one.col_offset + "pass"
+            for child in node.body:
+                if isinstance(child, (ast.Assign, ast.AnnAssign)) and child.value:
+                    start = lines[child.lineno - 1][: child.value.col_offset]
+                    if child.value.lineno == child.lineno:
+                        yield "constant", child.lineno, child.end_lineno, start + "None"
+                elif isinstance(child, (ast.Import, ast.ImportFrom)):
+                    yield "import", child.lineno, child.end_lineno, " " * child.col_offset + "pass"
 
 
 def seed_fault(args, chooser, sources):
     """Returns its kind, and the variables to set."""
     kind = chooser.choice([*["function"] * 3, *["decorator", "constant"] * 2, "import", "other", "other"])
     file = chooser.choice(sources)
-    if found := [one for one in faults(file) if one[0] == kind]:
+    if found := [fault for fault in faults(file) if fault[0] == kind]:
         _, first, last, replacement = chooser.choice(found)
         lines = file.read_text().split("\n")
         file.write_text("\n".join([*lines[: first - 1], replacement, *lines[last:]]))
@@ -169,7 +192,7 @@ def seed_fault(args, chooser, sources):
         else args.checkout / args.paths[0]
     )
     data = sorted(args.checkout.glob("data/*"))
-    kind = chooser.choice(["conftest", "new file", "deleted file", "variable", *["data"] * bool(data)])
+    kind = chooser.choice(["conftest", "new file", "deleted file", "variable", *(["data"] if data else [])])
     if kind == "conftest":
         (tests / "conftest.py").write_text(
             "import pytest\n@pytest.fixture(autouse=True)\ndef broken(): 1 / 0\n"
@@ -202,7 +225,7 @@ def seeded(args, scratch):
         kind, env = seed_fault(args, chooser, sources)
         flags = ("--passes", f"{scratch}/base/passes.sqlite", "--affected")
         job, chosen = run(args, f"{scratch}/chosen", *flags, env=env)
-        left_out = [test for test, one in chosen.items() if one.saved]
+        left_out = [test for test, verdict in chosen.items() if verdict.saved]
         full = (
             run(args, f"{scratch}/full", env=env)[1]
             if left_out and (args.each_test or not job.exit_code())
@@ -232,7 +255,7 @@ def scale(_args, scratch):
     files = [root / f"module{number}.py" for number in range(500)]
     for file in files:
         file.write_text("".join(f"def function{number}():\n    return 1\n" for number in range(20)))
-    present, blobs = Present(str(root), {}, time.time_ns()), Blobs({})
+    present, blobs = CurrentInputs(str(root), {}, time.time_ns()), Blobs({})
     settings, imported = blobs.put({}), {Entry(log.SOURCE, str(file)) for file in files}
     shared = dependencies.extend(dependencies.Dependencies(), imported, present, blobs)
     recorded = []
@@ -249,8 +272,8 @@ def scale(_args, scratch):
     started = time.process_time()
     spec = JobSpec(OurSuite("unit"), str(root), "", 1, passes=store.read(record, ("unit", "")))
     stored = SPECS.decode(SPECS.encode(spec)).passes
-    checker = Checker(Blobs(stored.blobs), Present(str(root), {}, time.time_ns()))
-    chosen = sum(bool(checker.why_stale(one, settings)) for one in stored.passes)
+    checker = Checker(Blobs(stored.blobs), CurrentInputs(str(root), {}, time.time_ns()))
+    chosen = sum(bool(checker.why_stale(earlier, settings)) for earlier in stored.passes)
     print(
         f"{chosen} of 20,000 in {time.process_time() - started:.2f} s of CPU, from {record.stat().st_size / 1e6:.1f} MB"
     )
