@@ -158,7 +158,10 @@ class Suite:
     audit_affected: bool = option(
         False, OptionKind.SWITCH, "Run every test, and report the failures that `affected` would have missed."
     )
-    inputs: tuple[str, ...] = key("For `affected`: globs and $VARIABLES that only native code reads.", ())
+    inputs: tuple[str, ...] = key(
+        "For `affected`: globs and $VARIABLES that only native code reads. `!` rules out a program or a $VARIABLE.",
+        (),
+    )
     preload: tuple[str, ...] = key("Modules for the warm parent to import.", ())
     private_network: bool = option(
         False, OptionKind.SWITCH, "Give the processes of each test a network namespace.", has_flag=False
