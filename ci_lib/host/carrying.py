@@ -37,12 +37,16 @@ def _merge_passes(source: Path, target: Path) -> None:
 
 
 def _keep_only_failures(path: Path) -> None:
-    if path.is_file():
-        try:
-            with store.FORMAT.writing(path) as database:
-                database.execute("DELETE FROM passes")
-        except Unusable:
-            path.unlink()
+    """Copy the failures to a new file. Deleting the passes would not do, since a trigger could keep them."""
+    if not path.is_file():
+        return
+    query = "SELECT suite, cell, batch, at FROM failures WHERE typeof(batch) = 'text' AND typeof(at) = 'real'"
+    failures = []
+    with contextlib.suppress(Unusable), store.FORMAT.reading(path) as database:
+        failures = database.execute(query).fetchall()
+    path.unlink()
+    with store.FORMAT.writing(path) as database:
+        database.executemany("INSERT OR IGNORE INTO failures VALUES (?, ?, ?, ?)", failures)
 
 
 @dataclass(frozen=True)
@@ -66,9 +70,8 @@ class Carrier:
     def gather(self) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory() as cache:
-            for path in filter(
-                Path.is_file, map(Path, (*CARRIED, CARRIED_PASSES))
-            ):  # it may be in our folder
+            restored = map(Path, (*CARRIED, CARRIED_PASSES))  # perhaps to the very folder that we gather in
+            for path in filter(Path.is_file, restored):
                 shutil.move(path, Path(cache, path.name))
             for kept in self._stores:
                 (self._folder / kept.file).unlink(missing_ok=True)  # a runner may have kept another run's

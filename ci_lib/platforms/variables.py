@@ -68,7 +68,8 @@ def is_from_fork(environ: Mapping[str, str]) -> bool:
         return False
     if job.platform != GITHUB:  # a member may run it in the project itself, and then it has them
         return environ.get("CI_MERGE_REQUEST_PROJECT_ID") != environ.get("CI_PROJECT_ID")
-    request = json.loads(Path(environ["GITHUB_EVENT_PATH"]).read_bytes()).get("pull_request", {})
+    event = environ.get("GITHUB_EVENT_PATH")
+    request = json.loads(Path(event).read_bytes()).get("pull_request", {}) if event else {}
     head, base = (request.get(end, {}).get("repo") or {} for end in ("head", "base"))
     return bool(head.get("id") != base.get("id"))
 

@@ -56,6 +56,10 @@ def notices(run):
 def forge(service, run, tmp_path):
     """Do what a merge request can with a changed CI file: write a false pass wherever its job may write."""
     record_pass(tmp_path / PASSES, "unit", "forged")
+    with contextlib.closing(sqlite3.connect(tmp_path / PASSES)) as database:
+        database.execute(
+            "CREATE TRIGGER IF NOT EXISTS keep BEFORE DELETE ON passes BEGIN SELECT RAISE(IGNORE); END"
+        )
     content = (tmp_path / PASSES).read_bytes()
     for name in {upload.name for upload in service.uploads if "passes" in upload.name}:
         service.upload(name, run, zipped({PASSES: content}), f"job-{run.id}.zip")
@@ -213,9 +217,10 @@ def test_gitlab_does_not_take_another_file_of_the_same_name(new_service, tmp_pat
 def test_released_files_still_run_and_their_history_is_taken_over(new_service, kind, file, has_history):
     service = new_service(kind, (RELEASED / "ci.yml").read_text() + "github: {install: ../ci-lib}\n")
     service.generate(RELEASED / file)
-    first, second = service.run(), service.run(failing={A})
+    first, second = service.run(), service.run(failing={A}, skipping={B})
     assert (service.is_green(first), service.is_green(second)) == (True, False)
     assert (second.inputs[0][0], second.report["new"][0]["test"]) == ({A: 5, B: 5}, A)
+    assert (B in service.start().inputs[0][0]) == has_history
     service.generate()
     third = service.run()
     assert runs_in(third) == ([first.id, second.id, third.id] if has_history else [third.id])

@@ -5,6 +5,9 @@ import json
 import pytest
 
 from ci_lib.cli import main
+from ci_lib.devices.gates import refusal
+from ci_lib.model.gates import Gate
+from ci_lib.model.hardware.devices import Device, Machine
 from tests.platforms.services.base import in_job
 from tests.platforms.services.github import GitHub
 from tests.platforms.services.gitlab import GitLab
@@ -81,7 +84,8 @@ def test_a_test_that_no_job_had_the_devices_for_is_named(tmp_path, capsys):
         "version: 1\nmatrices: {m: {axes: {N: [1, 2]}}}\nsuites: {unit: {tests: tests}}\n"
         "workflows: {w: {stages: {s: {suite: unit, matrix: m}}}}"
     )
-    others = [skipped("t.py::test_16"), skipped("t.py::test_old", "needs cann <8, found 9")]
+    too_few = refusal(Gate(devices=16), Machine("hccl", (Device(0, "Ascend910B3"),)))
+    others = [skipped("t.py::test_16", too_few), skipped("t.py::test_old", "needs cann <8, found 9")]
     write_job(tmp_path / "ci-results", [passed("t.py::test_8"), *others], {"N": "1"})
     write_job(
         tmp_path / "ci-results",
