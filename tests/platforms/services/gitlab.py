@@ -84,7 +84,8 @@ class GitLab(Service):
             if cache.get("policy") != "pull" and (not code or cache.get("when") == "always"):
                 self.cache[key] = files_at(workspace, cache["paths"])
         run.artifacts[name] = files_at(workspace, job.get("artifacts", {}).get("paths", ()))
-        run.results[name] = "failure" if code else "success"
+        is_allowed = code == job.get("allow_failure", {}).get("exit_codes")
+        run.results[name] = "failure" if code and not is_allowed else "success"
 
     def _variables(self, run):
         is_ours = not run.is_fork or self.forks_run_here
