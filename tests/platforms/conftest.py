@@ -22,7 +22,7 @@ def repository(tmp_path, monkeypatch):
 def new_service(tmp_path, monkeypatch):
     """Return a function that makes a stand-in for a service, whose project has the files generated from a pipeline."""
     monkeypatch.setattr(storage, "RETRY_DELAYS", (0,))
-    monkeypatch.setattr(page, "render", lambda _: b"")  # it takes most of a small report's time
+    monkeypatch.setattr(page, "render", lambda *_: b"")  # it takes most of a small report's time
     with contextlib.ExitStack() as services:
 
         def new_service(kind, pipeline):
