@@ -84,7 +84,7 @@ class GitLab(Service):
             if cache.get("policy") != "pull" and (not code or cache.get("when") == "always"):
                 self.cache[key] = files_at(workspace, cache["paths"])
         run.artifacts[name] = files_at(workspace, job.get("artifacts", {}).get("paths", ()))
-        is_allowed = code == job.get("allow_failure", {}).get("exit_codes")
+        is_allowed = job.get("allow_failure") in (True, {"exit_codes": code})
         run.results[name] = "failure" if code and not is_allowed else "success"
 
     def _variables(self, run):
