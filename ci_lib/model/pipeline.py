@@ -93,6 +93,9 @@ class Cluster:
         is_form=True,
     )
     labels: dict[str, AnyText] = key("Labels for the Job and its pods.", factory=dict, only_with="pod")
+    annotations: dict[str, AnyText] = key(
+        "Annotations for the Job and its pods.", factory=dict, only_with="pod"
+    )
     kubectl: Arguments = key("kubectl's own arguments, such as --namespace=ci.", (), only_with="pod")
     device: str = key("Only cells with this device run here.", "")
     arch: Arch = key("The nodes' architecture.", Runner.arch)
