@@ -43,13 +43,18 @@ def owners(device: str | None) -> list[Family]:
     return [family for family in FAMILIES if device and family.owns(device)]
 
 
+def serving(backend: str | None) -> list[Family]:
+    """Return the families that have this backend, or all if none is named."""
+    return [family for family in FAMILIES if not backend or family.backend == device_backend(backend)]
+
+
 def needs_devices(backend: str) -> bool:
-    return all(family.uses_devices for family in FAMILIES if family.backend == device_backend(backend))
+    return all(family.uses_devices for family in serving(backend))
 
 
 def choose(backend: str | None = None, device: str | None = None) -> Family:
     """Return the family for a suite's backend and a cell's device. Of several, it is the first that has devices."""
-    candidates = [family for family in FAMILIES if not backend or device_backend(backend) == family.backend]
+    candidates = serving(backend)
     if not candidates:
         raise UsageError(f"Unknown backend {backend!r}. {suggest(str(backend), BACKENDS)}")
     candidates = [family for family in owners(device) if family in candidates] or candidates

@@ -66,11 +66,7 @@ def with_default_cell(pipeline: Pipeline, job: Job, backend: str | None) -> Job 
 
     if job.hosted.default is None:
         return None
-    fitting = (
-        family
-        for family in families.FAMILIES
-        if family.uses_default_cell and backend in (None, family.backend)
-    )
+    fitting = (family for family in families.serving(backend) if family.uses_default_cell)
     try:
         devices = [device for family in fitting for device in family.devices()]
     except CiLibError:  # the supervisor will meet the same error, and make it the job's

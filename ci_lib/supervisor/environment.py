@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from ci_lib.devices.families import FAMILIES
+from ci_lib.devices.family import Family
 from ci_lib.linux import boot
 from ci_lib.model import references
 from ci_lib.model.hardware.devices import Machine
@@ -63,6 +64,11 @@ def secrets(suite: Suite) -> Secrets:
     return Secrets(suite.secret_names, os.environ)
 
 
+def withheld(spec: JobSpec, family: Family) -> list[str]:
+    """Return the variables that describe the caller's own ranks, unless the suite sets them on purpose."""
+    return [name for name in family.world_variables if name not in stated(spec)]
+
+
 def for_job(spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:
     defaults = {"PYTHONHASHSEED": hash_seeds.as_text(spec.seed), "MASTER_ADDR": LOOPBACK}
     for family in FAMILIES:  # all of them, since a test may use the CPU's backend beside its device's
@@ -76,6 +82,7 @@ def for_job(spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:
         FIRST_NODE_VARIABLE,
         LEASE_VARIABLE,
         INPUTS_VARIABLE,
+        *(name for family in FAMILIES for name in withheld(spec, family)),
     )
     env = {**defaults, **{name: value for name, value in inherited.items() if name not in outer}}
     env.update({"PYTHONUNBUFFERED": "1", SEED_VARIABLE: str(spec.seed), hash_seeds.CHOSEN: "1"})

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
 from ci_lib.devices import families, gates, probe
 from ci_lib.model.errors import InfrastructureError, UsageError
-from ci_lib.model.events import Described, Event
+from ci_lib.model.events import Described, Event, Note
 from ci_lib.model.gates import Gate
 from ci_lib.model.suite import JobSpec
+from ci_lib.supervisor import environment
 from ci_lib.supervisor.job import Job
 from ci_lib.warm.history import ImportHistory
 
@@ -27,6 +29,11 @@ def describe(spec: JobSpec, scratch: str, emit: Callable[[Event], None]) -> Job:
                 machine.backend, name, len(machine.devices), machine.versions, spec.stands_in_for, hosts
             )
         )
+    for name in environment.withheld(spec, family):
+        if name in os.environ:
+            emit(
+                Note(f"tests do not get {name}, which describes other ranks. To pass it on, set it in `env`.")
+            )
     why_cold = "the suite asks for it, with --cold or `cold`" if spec.suite.cold else ""
     return Job(spec, family, machine, Path(scratch), emit, ImportHistory(spec), why_cold)
 

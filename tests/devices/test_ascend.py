@@ -167,3 +167,22 @@ def test_gang_env(tools, monkeypatch):
     }
     monkeypatch.setenv("HCCL_HOST_SOCKET_PORT_RANGE", "60000-60050")
     assert Ascend().gang_env([0], 20000, Path("/logs"))["HCCL_HOST_SOCKET_PORT_RANGE"] == "20000-20031"
+
+
+def test_a_rank_table_reaches_tests_only_if_the_suite_sets_it(project, tmp_path):
+    install_npu_smi(tmp_path / "Ascend/bin")
+    suites = """
+        version: 1
+        suites:
+          plain: {command: 'test -z "$RANK_TABLE_FILE"'}
+          wanted: {command: 'test "$RANK_TABLE_FILE" = /hccl.json', env: {RANK_TABLE_FILE: "{env:RANK_TABLE_FILE}"}}
+        workflows: {both: {stages: {first: {suite: plain}, second: {suite: wanted}}}}
+        """
+    project.write("pipelines/ci.yml", suites)
+    env = {
+        **environment(root=tmp_path / "Ascend"),
+        "CI_LIB_LOCKS": str(tmp_path),
+        "RANK_TABLE_FILE": "/hccl.json",
+    }
+    ran = project.run("run", "both", env=env)
+    assert (ran.code, ran.output.count("tests do not get RANK_TABLE_FILE")) == (0, 1)

@@ -137,7 +137,7 @@ class Gang:
             local_rank=self.own_ranks(size).index(rank) if rank else 0,
             workdir=self._workdir,
             store_address=layout.addresses[0],
-            backend=job.family.backend,
+            backend=job.suite.backend or job.family.backend,
             device_type=job.family.device_type,
             backend_modules=job.family.plugins,
             open_retry_delays=self.lease.pauses,
