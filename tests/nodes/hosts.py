@@ -93,7 +93,7 @@ class Hosts(list):
             host.shell(f"ip address add {host.address}/24 dev eth0; ip link set eth0 up")
         for host in self:
             host.shell(
-                "; ".join(f"mount -t tmpfs none {one.folder.parent}" for one in self if one is not host)
+                "; ".join(f"mount -t tmpfs none {other.folder.parent}" for other in self if other is not host)
             )
         return self
 
@@ -112,11 +112,11 @@ class Hosts(list):
         return [self.start_one(index, *args, **options) for index in range(len(self))]
 
     def finish(self, processes):
-        """Node 0's result, once all have exited alike and have left nothing running."""
+        """Return node 0's result, once all have exited alike and have left nothing running."""
         ran = [host.finish(process) for host, process in zip(self, processes)]
-        assert {one.code for one in ran} == {ran[0].code}
+        assert {node.code for node in ran} == {ran[0].code}
         assert [host.processes() for host in self] == [[]] * len(self)
-        self.outputs = [one.output for one in ran]
+        self.outputs = [node.output for node in ran]
         return ran[0]
 
     def run(self, *args, **options):

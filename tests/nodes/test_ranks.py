@@ -49,16 +49,22 @@ MARKED = """
     def test_far_rank_leaves(world):
         if world.rank == 0: dist.barrier()
 
-    def fail_in_turn(world, first):
-        dist.barrier()
-        time.sleep(0.5 * (world.rank != first))
-        raise ValueError("first" if world.rank == first else "second")
+    @pytest.fixture
+    def fail_in_turn(world):
+        store = dist.distributed_c10d._get_default_store()
+
+        def fail(first):
+            if world.rank != first: store.wait(["torn down"])
+            raise ValueError("first" if world.rank == first else "second")
+
+        yield fail
+        store.set("torn down", "")
 
     @pytest.mark.ranks(2)
-    def test_far_rank_is_first(world): fail_in_turn(world, 1)
+    def test_far_rank_is_first(fail_in_turn): fail_in_turn(1)
 
     @pytest.mark.ranks(2)
-    def test_near_rank_is_first(world): fail_in_turn(world, 0)
+    def test_near_rank_is_first(fail_in_turn): fail_in_turn(0)
 
     @pytest.mark.ranks(2)
     def test_far_child_dies_unseen(world):
@@ -130,6 +136,11 @@ def test_verdicts(marked, test, outcome, message):
     cases = marked[1].cases
     assert cases[test].outcome == outcome
     assert re.match(message, cases[test].message)
+
+
+@pytest.mark.parametrize("test", ["test_far_rank_is_first", "test_near_rank_is_first"])
+def test_the_later_failure_was_seen_too(marked, test):
+    assert "ValueError: second" in marked[1].cases[test].text
 
 
 def test_node_0_has_every_ranks_fate_log_and_node(marked):
@@ -227,19 +238,15 @@ def test_a_cut_link(apart):
     assert "node 0 (10.77.0.1) is cut off or frozen" in apart.outputs[1]
 
 
-@pytest.mark.parametrize(
-    ("added", "difference"),
-    [
-        ("def test_b(): pass", "only node 1 has the test test_a.py::test_b"),
-        ("import absent", "only node 1 has a problem with importing test_a.py (error: ModuleNotFoundError"),
-        ("LIMIT = 2", "the file test_a.py is checksum"),
-    ],
-)
-def test_other_tests_are_an_error(pair, added, difference):
-    pair[0].write("test_a.py", "def test_a(): pass\n")
-    pair[1].write("test_a.py", f"def test_a(): pass\n{added}")
-    assert pair.run("test", "test_a.py").code == 2
-    assert all(difference in output for output in pair.outputs)
+def test_other_tests_are_an_error(pair):
+    for name, added in {"a": "def test_new(): pass", "b": "import absent", "c": "LIMIT = 2"}.items():
+        pair[0].write(f"test_{name}.py", "def test_old(): pass\n")
+        pair[1].write(f"test_{name}.py", f"def test_old(): pass\n{added}")
+    assert pair.run("test", ".").code == 2
+    for output in pair.outputs:
+        assert "only node 1 has the test test_a.py::test_new" in output
+        assert "only node 1 has a problem with importing test_b.py (error: ModuleNotFoundError" in output
+        assert "the file test_c.py is checksum" in output
 
 
 def test_other_versions_are_an_error(pair):
