@@ -110,7 +110,7 @@ class FirstNode:
             self._await(is_decided, min(0.5, self._deadline - time.monotonic()))
             yield from self._refusal_notes()
         if not is_decided():
-            is_local = self._address.startswith(("127.", "::1"))
+            is_local = _is_loopback(self._address)
             advice = f" Other hosts cannot reach {self._address}." if is_local else ""
             self._problem = NodeError(
                 f"{self._missing()} never came to {self._this_node.target}, within {self._wait:g} s. Run the same "
@@ -163,11 +163,10 @@ class FirstNode:
         """A pod's own name may take a while to resolve."""
         while not self._listener:
             try:
-                family, _, _, _, address = socket.getaddrinfo(
-                    self._this_node.address, self._this_node.port, type=socket.SOCK_STREAM
-                )[0]
-                self._listener = socket.create_server(address[:2], family=family, backlog=_MOST_UNPROVEN)
-                self._address = str(address[0])
+                family, self._address = _listening_address(self._this_node.address)
+                self._listener = socket.create_server(
+                    (self._address, self._this_node.port), family=family, backlog=_MOST_UNPROVEN
+                )
             except (OSError, UnicodeError) as error:
                 if not isinstance(error, socket.gaierror) or time.monotonic() + 1 > self._deadline:
                     self._fail(_cannot_listen(self._this_node, error))
@@ -254,6 +253,18 @@ class FirstNode:
         with self._changed:
             self._problem = self._problem or error
             self._changed.notify_all()
+
+
+def _listening_address(name: str) -> tuple[socket.AddressFamily, str]:
+    family, _, _, _, (address, *_) = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)[0]
+    # Debian maps a host's own name to 127.0.1.1. Which of its addresses the name has elsewhere, it cannot know.
+    if _is_loopback(str(address)) and not _is_loopback(name) and name != "localhost":
+        return socket.AF_INET, "0.0.0.0"
+    return family, str(address)
+
+
+def _is_loopback(address: str) -> bool:
+    return address.startswith("127.") or address == "::1"
 
 
 def _cannot_listen(this_node: NodeIdentity, error: Exception) -> NodeError:

@@ -17,6 +17,7 @@ from ci_lib.model.nodes import MAX_NODES
 
 TOKEN_VARIABLE = "CI_LIB_NODE_TOKEN"
 PORTS = range(29000, 29400)  # clear of the blocks that gangs lease, and of torchrun's
+_SLURM, _INDEXED_JOB = "Slurm", "an indexed Job"
 
 
 @dataclass(frozen=True)
@@ -61,12 +62,12 @@ def hints_from(env: Mapping[str, str]) -> NodeHints:
             index,
             address or env.get("PET_MASTER_ADDR"),
             port,
-            "an indexed Job",
+            _INDEXED_JOB,
         )
     # A batch script has the job's variables too, but runs on one node. Several tasks on a node are not ours.
     count = number("SLURM_STEP_NUM_NODES")
     if count and number("SLURM_STEP_NUM_TASKS") in (count, None):
-        return NodeHints(count, number("SLURM_NODEID", "SLURM_PROCID"), address, port, "Slurm")
+        return NodeHints(count, number("SLURM_NODEID", "SLURM_PROCID"), address, port, _SLURM)
     return NodeHints(address=address, port=port)
 
 
@@ -87,7 +88,7 @@ def identify(flags: NodeHints, env: Mapping[str, str]) -> NodeIdentity | None:
             f"give each of the {count} nodes its own --node-rank, from 0 to {count - 1}. "
             "The same command runs once on each."
         )
-    address = flags.address or known.address or _first_node(known, env)
+    address = flags.address or known.address or _first_address(known, env)
     if not address:
         raise UsageError("give --master-addr: the name or the address at which the other nodes reach node 0.")
     job = [env.get(name) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID")]
@@ -105,23 +106,32 @@ def host_name() -> str:
     return next(filter(None, names), os.uname().nodename)
 
 
-def first_of(node_list: str) -> str:
-    """Slurm writes `a[01-03,7],b2` for a01, a02, a03, a7 and b2."""
-    return re.sub(r"\[(\d+)[^]]*\]", r"\1", node_list).partition(",")[0]
+def slurm_address(name: str) -> str:
+    """Return a node's NodeAddr, which is its name unless Slurm shows another."""
+    with contextlib.suppress(OSError, subprocess.SubprocessError):  # a cluster may keep its nodes private
+        if found := re.search(r"\bNodeAddr=(\S+)", _scontrol_show("node", name)):
+            return found[1]
+    return name
 
 
-def _first_node(known: NodeHints, env: Mapping[str, str]) -> str:
-    if known.source == "Slurm":
-        name = first_of(env.get("SLURM_STEP_NODELIST", ""))
-        with contextlib.suppress(OSError, subprocess.SubprocessError):  # a node's name need not be a host's
-            shown = subprocess.run(
-                ["scontrol", "show", "node", name], capture_output=True, text=True, timeout=30, check=True
-            )
-            return next(iter(re.findall(r"\bNodeAddr=(\S+)", shown.stdout)), name)
-        return name
-    if (
-        known.source == "an indexed Job"
-    ):  # with a `subdomain`, its pods are JOB-INDEX.SUBDOMAIN.NAMESPACE and so on
+def _first_address(known: NodeHints, env: Mapping[str, str]) -> str:
+    if known.source == _SLURM:
+        try:
+            names = _scontrol_show("hostnames", env.get("SLURM_STEP_NODELIST", "")).split()
+        except (OSError, subprocess.SubprocessError):
+            raise UsageError(
+                "`scontrol show hostnames` does not work here, so node 0 is not known. "
+                "Set MASTER_ADDR to the first node of the job, or give --master-addr."
+            ) from None
+        return slurm_address(names[0]) if names else ""
+    if known.source == _INDEXED_JOB:
+        # With a `subdomain`, its pods are JOB-INDEX.SUBDOMAIN.NAMESPACE and so on.
         found = re.fullmatch(rf"([^.]+)-{known.index}(\..+)", socket.getfqdn())
         return f"{found[1]}-0{found[2]}" if found else ""
     return ""
+
+
+def _scontrol_show(*words: str) -> str:
+    return subprocess.run(
+        ["scontrol", "show", *words], capture_output=True, text=True, timeout=30, check=True
+    ).stdout

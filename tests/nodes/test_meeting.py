@@ -7,6 +7,8 @@ import pickle
 import shutil
 import signal
 import socket
+import socketserver
+import threading
 from pathlib import Path
 
 import pytest
@@ -100,7 +102,7 @@ def test_nodes_that_have_come_hear_of_the_one_that_has_not(make_hosts):
     wait_until(lambda: "joining" in other.log.read_text())
     first = hosts.start_one(0, "run", "s", "--node-wait", "5")
     ran = [hosts[0].finish(first), hosts[2].finish(other)]
-    assert [(one.code, "error: node 1 never came" in one.output) for one in ran] == [(3, True)] * 2
+    assert [(node.code, "error: node 1 never came" in node.output) for node in ran] == [(3, True)] * 2
 
 
 def test_strangers_are_refused_before_and_during_a_run(pair):
@@ -152,10 +154,20 @@ def test_it_listens_only_where_it_is_told_and_the_token_goes_nowhere(pair):
     assert not [file for file in files if TOKEN.encode() in file.read_bytes()]
 
 
+def test_nodes_meet_although_node_0_maps_its_own_name_to_loopback(apart):
+    for host, address in zip(apart, ("127.0.1.1", apart[0].address)):
+        (host.scratch / "hosts").write_text(f"127.0.0.1 localhost\n{address} host0\n")
+        host.shell('mount --bind "$SCRATCH/hosts" /etc/hosts')
+    suite(apart, f"test $MASTER_ADDR = {apart[0].address}")
+    assert apart.run("run", "s", "--master-addr", "host0").code == 0
+
+
 def test_a_port_in_use_is_an_error_on_both_nodes(pair):
     suite(pair, "true")
-    with socket.create_server(("127.0.0.1", pair.port)):
+    with socketserver.TCPServer(("127.0.0.1", pair.port), socketserver.BaseRequestHandler) as other_program:
+        threading.Thread(target=other_program.serve_forever, args=(0.05,), daemon=True).start()
         ran = pair.run("run", "s", "--node-wait", "1")
+        other_program.shutdown()
     assert (ran.code, "another program listens" in ran.output) == (3, True)
     assert "what listens there" in pair.outputs[1]
 
@@ -191,8 +203,8 @@ def test_another_command_is_an_error_that_shows_no_command(pair):
     suite(pair[1:], "true")
     assert pair.run("run", "s").code == 2
     assert all(
-        "node 1 (host1) differs from node 0 (host0): the checksum of the suite's `commands`" in one
-        for one in pair.outputs
+        "node 1 (host1) differs from node 0 (host0): the checksum of the suite's `commands`" in output
+        for output in pair.outputs
     )
     assert not any((host.scratch / "ran").exists() for host in pair)
 
@@ -242,14 +254,14 @@ def test_stopping_another_node_is_the_loss_of_that_node(pair):
 
 
 def test_a_flood_of_output_keeps_its_start_and_its_end(pair):
-    suite(pair, "echo first; head -c 200000000 /dev/zero; echo last; exit $RANK")
+    suite(pair, "echo first; head -c 50000000 /dev/zero; echo last; exit $RANK")
     [case] = pair.run("run", "s").cases.values()
     assert case.message == "rank 1: exited with code 1"
     [log] = pair[0].folder.glob("ci-results/*/s/logs/*.rank1.log")
     content = log.read_bytes()
     assert (content[:6], content[-5:]) == (b"first\n", b"last\n")
     whole = [log, *pair[1].folder.glob("ci-results/*/s.node1/logs/*.rank1.log")][-1]
-    assert whole.stat().st_size == 200_000_011
+    assert whole.stat().st_size == 50_000_011
     for host in pair:
         shutil.rmtree(host.folder / "ci-results")
 

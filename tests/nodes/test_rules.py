@@ -13,7 +13,7 @@ from ci_lib.model.nodes import Layout, Node
 from ci_lib.model.scheduling.batches import resolve_case
 from ci_lib.model.suite import Suite
 from ci_lib.nodes import facts, messages
-from ci_lib.nodes.identity import NodeHints, NodeIdentity, first_of, identify
+from ci_lib.nodes.identity import NodeHints, NodeIdentity, identify
 from ci_lib.supervisor import environment
 
 SLURM = {"SLURM_STEP_NUM_NODES": "2", "SLURM_STEP_NUM_TASKS": "2", "SLURM_NODEID": "1", "MASTER_PORT": "7"}
@@ -65,7 +65,6 @@ def test_counts_are_for_all_nodes_together(ranks, gate, expected):
     ("flags", "env", "place"),
     [
         (NodeHints(2, 1, "h", 5), SLURM, NodeIdentity(2, 1, "h", 5)),
-        (NodeHints(), {**SLURM, "SLURM_STEP_NODELIST": "npu[07-08]"}, NodeIdentity(2, 1, "npu07", 7)),
         (NodeHints(), {**SLURM, "MASTER_ADDR": "h"}, NodeIdentity(2, 1, "h", 7)),
         (NodeHints(), {**SLURM, "SLURM_STEP_NUM_TASKS": "16"}, None),
         (
@@ -115,11 +114,10 @@ def test_a_place_that_is_not_whole_says_what_it_lacks(flags, env, advice):
         identify(flags, env)
 
 
-@pytest.mark.parametrize(
-    ("listed", "first"), [("a,b", "a"), ("a[01,03-4],b", "a01"), ("r[1-2]n[3-4]", "r1n3")]
-)
-def test_slurms_lists(listed, first):
-    assert first_of(listed) == first
+def test_slurms_first_node_is_not_guessed_where_there_is_no_scontrol(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(UsageError, match=r"`scontrol show hostnames` does not work here.*Set MASTER_ADDR"):
+        identify(NodeHints(), {**SLURM, "SLURM_STEP_NODELIST": "npu[07-08]"})
 
 
 def test_differences_are_shown_and_long_lists_are_cut():

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -21,7 +22,10 @@ AuthType=auth/none
 CredType=cred/none
 SlurmUser=root
 ProctrackType=proctrack/linuxproc
-TaskPlugin=task/none
+TaskPlugin=task/affinity
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU_Memory
+DefMemPerCPU=100
 MpiDefault=none
 ReturnToService=2
 SlurmdParameters=config_overrides
@@ -29,6 +33,7 @@ StateSaveLocation={folder}
 SlurmdSpoolDir={folder}/%n
 SlurmctldPidFile={folder}/controller.pid
 SlurmdPidFile={folder}/%n.pid
+NodeName=DEFAULT CPUs=2 RealMemory=1000
 NodeName=npu1 NodeHostname=host1 NodeAddr=10.77.0.2
 NodeName=npu2 NodeHostname=host2 NodeAddr=10.77.0.3
 PartitionName=npu Nodes=npu[1-2] Default=YES
@@ -145,6 +150,30 @@ def test_what_is_written_on_any_node_comes_back_and_no_secret_does(login):
             path.name: path.read_text() for path in folder.glob("files/*/*") if path.name != "baselines.json"
         }
         assert kept == dict.fromkeys(("output", "left"), f"rank {rank}")
+
+
+@pytest.mark.parametrize(
+    ("srun", "ranks", "cpus", "memory"),
+    [
+        ("", 2, 1, "200M"),
+        ("", 4, 2, "400M"),
+        ("--exclusive", 2, 2, "400M"),
+        ("--cpus-per-task=2 --mem=300", 2, 2, "600M"),
+    ],
+)
+def test_ranks_are_bound_to_all_the_cpus_that_the_job_has(login, srun, ranks, cpus, memory):
+    """The caller's variables for srun's output must not disturb the run either."""
+    if len(os.sched_getaffinity(0)) < 2:
+        missing("two cores, to bind ranks to")
+    count = f"{sys.executable} -S -c 'import os; print(len(os.sched_getaffinity(0)))'"
+    step = "scontrol show step $SLURM_JOB_ID.0 | grep -o 'mem=[0-9]*M'"
+    pipeline(login, {"command": f"{count}; {step}", "ranks": ranks}, srun=f"--partition=npu {srun}")
+    outputs = dict.fromkeys(("SRUN_OUTPUT", "SLURM_STDOUTMODE"), str(login.scratch / "diverted"))
+    ran = login.run("run", "s", "--results", "bound", env={"SLURM_LABELIO": "1", **outputs})
+    assert ran.code == 0
+    logs = [log.read_text().split() for log in login.folder.glob("bound/*/s/logs/*.rank*.log")]
+    shutil.rmtree(login.folder / "bound")
+    assert logs == [[str(cpus), f"mem={memory}"]] * ranks
 
 
 def test_under_srun_no_flag_is_needed(slurm, login):

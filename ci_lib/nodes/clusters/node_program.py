@@ -23,7 +23,7 @@ from ci_lib.execution import local, redaction
 from ci_lib.execution.cancellation import Cancellation, Cancelled
 from ci_lib.host import provenance
 from ci_lib.linux import artifacts, baselines, liveness, project_copy
-from ci_lib.model.errors import CiLibError, Exit, UsageError
+from ci_lib.model.errors import CiLibError, Exit, InfrastructureError, UsageError
 from ci_lib.model.events import EVENTS, Event, Fault, fault_of
 from ci_lib.model.ipc.codec import Codec, replacing_folder
 from ci_lib.model.pipeline import HostedSuite
@@ -37,13 +37,15 @@ from ci_lib.nodes.other_node import follow
 from ci_lib.supervisor import environment
 
 PROJECT = "project"  # within the archive, beside this package
+NAME_MARK = b"@"  # begins a line with Slurm's name for node 0. The submitter answers with its address.
 RESULTS_MARK = b"#"  # begins each line of the results' archive. One with nothing after it is the last.
 SILENCE_SECONDS = 300  # of the submitter, which sends a line every few seconds
 _NODE_WAIT = 300.0  # the cluster has started them all, but their copies may take a while
 
 # It unpacks the archive that comes first. Its argument is how long to wait for that.
 BOOT = """\
-import os, select, shutil, sys, tarfile, tempfile
+import os, select, shutil, signal, sys, tarfile, tempfile
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # a pod's first process would ignore it
 select.select([0], [], [], float(sys.argv[1]))[0] or sys.exit("ci-lib: nobody has come for this job")
 folder, stream = tempfile.mkdtemp(prefix="ci-lib-node-"), sys.stdin.buffer
 try:
@@ -68,7 +70,7 @@ class Submission:
     hosted: HostedSuite
     token: str
     port: int
-    address: str = ""  # of node 0, unless the cluster's variables tell
+    address: str = ""  # of node 0. Under Slurm it is not known yet.
     env: dict[str, str] = field(default_factory=dict)
 
 
@@ -92,13 +94,24 @@ def main(folder: str) -> None:
     )
     try:
         this_node = identity.identify(
-            NodeHints(spec.suite.nodes, None, submission.address or None, submission.port), os.environ
+            NodeHints(spec.suite.nodes, None, submission.address or _ask_for_address(), submission.port),
+            os.environ,
         )
         assert this_node
         in_background(functools.partial(_stop_with_input, stop))
         (_follow if this_node.index else _lead)(submission, spec, this_node, stop)
     except CiLibError as error:
         sys.exit(f"{identity.host_name()}: {error}")
+
+
+def _ask_for_address() -> str:
+    """The submitter looks it up, since a node's container may have no scontrol."""
+    if os.environ.get("SLURM_NODEID") == "0":
+        _write(NAME_MARK + f"{identity.host_name()}\n".encode())
+    for line in sys.stdin.buffer:
+        if line.strip():
+            return line.decode().strip()
+    raise InfrastructureError(_CANCELLED.message)
 
 
 def _run(hosted: HostedSuite, spec: JobSpec, stop: Cancellation) -> Iterator[Event]:

@@ -11,8 +11,8 @@ import math
 import os
 import queue
 import subprocess
-import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import IO
 
 from ci_lib.linux import processes
@@ -21,20 +21,27 @@ from ci_lib.nodes.link import in_background
 _BEAT_SECONDS, _EXIT_SECONDS = 5, 15
 
 
+@dataclass(frozen=True)
+class Attachment:
+    commands: Sequence[Sequence[str]]
+    env: Mapping[str, str] | None = None  # by default, ours
+    first_address: str = ""  # of node 0, if it is known yet
+
+
 class NodeStreams:
-    def __init__(self, commands: Sequence[Sequence[str]], archive: IO[bytes], submission: bytes) -> None:
+    def __init__(self, attachment: Attachment, archive: IO[bytes]) -> None:
+        """Each node gets the archive first."""
         self._lines: queue.Queue[tuple[bool, bytes] | None] = queue.Queue(1000)
-        self._ending = threading.Event()
+        self._inputs: list[queue.SimpleQueue[bytes]] = [queue.SimpleQueue() for _ in attachment.commands]
         self.has_ended = self.is_over = False
-        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        self._processes = [
-            # Ctrl-C is for us. Should we be killed, a job that is still queued is withdrawn.
-            subprocess.Popen(command, start_new_session=True, preexec_fn=processes.stop_with_parent, **pipes)  # type: ignore[call-overload]
-            for command in commands
-        ]
-        for process in self._processes:
-            in_background(functools.partial(self._feed, process.stdin, archive, submission))
+        self._processes = [_start(command, attachment.env) for command in attachment.commands]
+        for process, lines in zip(self._processes, self._inputs):
+            in_background(functools.partial(_feed, process.stdin, archive, lines))
             in_background(functools.partial(self._read_all, process))
+
+    def send(self, line: bytes) -> None:
+        for lines in self._inputs:
+            lines.put(line)
 
     def read_line(self, seconds: float) -> tuple[bool, bytes] | None:
         """Return a line, and whether it is node 0's output. Return None at its end, or after so long a silence."""
@@ -46,7 +53,7 @@ class NodeStreams:
         return None
 
     def end_input(self) -> None:
-        self._ending.set()
+        self.send(b"")
 
     def close(self) -> None:
         """srun cancels its job when it is told to end."""
@@ -58,18 +65,6 @@ class NodeStreams:
             if not _ends_soon(process):
                 process.kill()
                 _ends_soon(process)
-
-    def _feed(self, stdin: IO[bytes], archive: IO[bytes], submission: bytes) -> None:
-        with contextlib.suppress(OSError, ValueError), stdin:
-            size = os.fstat(archive.fileno()).st_size
-            stdin.write(b"%d\n" % size)
-            for start in range(0, size, 1 << 20):
-                stdin.write(os.pread(archive.fileno(), 1 << 20, start))
-            stdin.write(submission)
-            stdin.flush()
-            while not self._ending.wait(_BEAT_SECONDS):
-                stdin.write(b"\n")
-                stdin.flush()
 
     def _read_all(self, process: subprocess.Popen[bytes]) -> None:
         is_first = process is self._processes[0]
@@ -85,6 +80,37 @@ class NodeStreams:
             for line in stream:
                 if is_output or line.strip():
                     self._lines.put((is_output, line))
+
+
+def _start(command: Sequence[str], env: Mapping[str, str] | None) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        command,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        env=env,
+        start_new_session=True,  # Ctrl-C is for us
+        preexec_fn=processes.stop_with_parent,  # should we be killed, a job that is still queued is withdrawn
+    )
+
+
+def _feed(stdin: IO[bytes] | None, archive: IO[bytes], lines: queue.SimpleQueue[bytes]) -> None:
+    assert stdin
+    with contextlib.suppress(OSError, ValueError), stdin:
+        size = os.fstat(archive.fileno()).st_size
+        stdin.write(b"%d\n" % size)
+        for start in range(0, size, 1 << 20):
+            stdin.write(os.pread(archive.fileno(), 1 << 20, start))
+        while line := _next_or_beat(lines):
+            stdin.write(line)
+            stdin.flush()
+
+
+def _next_or_beat(lines: queue.SimpleQueue[bytes]) -> bytes:
+    try:
+        return lines.get(timeout=_BEAT_SECONDS)
+    except queue.Empty:
+        return b"\n"
 
 
 def _ends_soon(process: subprocess.Popen[bytes]) -> bool:

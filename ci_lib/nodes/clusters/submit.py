@@ -22,14 +22,12 @@ from ci_lib.model.events import Event, Note
 from ci_lib.model.nodes import NodeError, per_node
 from ci_lib.model.pipeline import Cluster, Pipeline
 from ci_lib.model.plan import Job
-from ci_lib.model.slugs import slug
 from ci_lib.model.suite import JobSpec
 from ci_lib.model.text import headline
 from ci_lib.nodes import identity
-from ci_lib.nodes.clusters import kubernetes, node_program
-from ci_lib.nodes.clusters.node_program import RESULTS_MARK, SUBMISSIONS, Submission
+from ci_lib.nodes.clusters import kubernetes, node_program, slurm
+from ci_lib.nodes.clusters.node_program import NAME_MARK, RESULTS_MARK, SUBMISSIONS, Submission
 from ci_lib.nodes.clusters.streams import NodeStreams
-from ci_lib.pipeline import axes
 from ci_lib.platforms.scripts import USE_CANN
 
 
@@ -56,18 +54,15 @@ def _submit(
         )
         yield Note(f"asking {cluster.name} for {spec.suite.nodes} nodes")
         if cluster.pod:
-            commands, address = yield from kubernetes.start(cluster, spec.suite, values, program, stack)
+            attachment = yield from kubernetes.start(cluster, spec.suite, values, program, stack)
         else:
-            commands, address = [[*_srun(cluster, spec, values), *program]], ""
+            attachment = slurm.attachment(cluster, spec.suite, values, program)
         env = container_setup.callers_variables(job.hosted, spec) if cluster.pod else {}
         env |= copied_project.baseline_variables(spec)
         hosted = replace(job.hosted, default=None)
-        submission = Submission(
-            spec, hosted, secrets.token_hex(32), secrets.choice(identity.PORTS), address, env
-        )
-        streams = stack.enter_context(
-            contextlib.closing(NodeStreams(commands, archive, SUBMISSIONS.encode(submission)))
-        )
+        token, port = secrets.token_hex(32), secrets.choice(identity.PORTS)
+        streams = stack.enter_context(contextlib.closing(NodeStreams(attachment, archive)))
+        streams.send(SUBMISSIONS.encode(Submission(spec, hosted, token, port, attachment.first_address, env)))
         yield from _events(streams, cluster, spec, stop)
     yield from copied_project.notes_on_written(spec)
     if (outside := copied_project.record_baselines(spec)) and cluster.pod:
@@ -112,25 +107,6 @@ def _program(cluster: Cluster, python: str | None, is_copied: bool) -> list[str]
     )
 
 
-def _srun(cluster: Cluster, spec: JobSpec, values: dict[str, str]) -> list[str]:
-    own = [axes.fill(word, values) for word in cluster.srun]
-    if any("{image}" in word for word in own):
-        raise UsageError(
-            f"the cluster {cluster.name!r} takes an {{image}}, and this job has none. Name a cell."
-        )
-    count, name = spec.suite.nodes, f"ci-lib-{slug(spec.suite.name, 60)}"
-    # Ours come last, and so hold. A node that dies is for the others to report.
-    ours = (
-        f"--nodes={count}",
-        f"--ntasks={count}",
-        "--ntasks-per-node=1",
-        "--input=all",
-        "--kill-on-bad-exit=0",
-        "--wait=0",
-    )
-    return ["srun", f"--job-name={name}", *own, *ours]
-
-
 def _pack(file: IO[bytes], root: Path | None, job: Job) -> IO[bytes]:
     archive = archives.Archive(file, is_compressed=True)
     archive.add("ci_lib", boot.PACKAGE, lambda path: path.name == "__pycache__")
@@ -154,6 +130,8 @@ def _events(streams: NodeStreams, cluster: Cluster, spec: JobSpec, stop: Cancell
             has_begun |= is_output
             if not is_output:
                 yield Note(said := headline(text.decode(errors="replace"), 1000))
+            elif text.startswith(NAME_MARK):
+                streams.send(f"{identity.slurm_address(text[1:].decode().strip())}\n".encode())
             elif text.strip() == RESULTS_MARK:
                 results.seek(0)
                 archives.unpack(results, Path(spec.results))
