@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from ci_lib.model.options import flag_of
 from ci_lib.model.pipeline import Pipeline
 from ci_lib.model.plan import Job
 from ci_lib.model.suite import OPTIONS, Shard
+from ci_lib.platforms.variables import ci_job
 
 
 def run_of(args: argparse.Namespace, root: Path) -> Run:
@@ -64,7 +66,10 @@ def _cluster_executor(pipeline: Pipeline, job: Job, python: str | None) -> Execu
 def _repeated_flags(args: argparse.Namespace, run: Run) -> tuple[str, ...]:
     """Return the flags that can change what a test does."""
     words = ["--seed", str(run.seed)]
-    for name in (*(name for name, option in OPTIONS.items() if option.affects_tests), "python", "here"):
+    names = [*(name for name, option in OPTIONS.items() if option.affects_tests), "python"]
+    if not ci_job(os.environ).platform:  # a CI job is in its cell already, but whoever repeats it is not
+        names.append("here")
+    for name in names:
         if value := getattr(args, name):
             words += [flag_of(name)] if value is True else [flag_of(name), str(value).removesuffix(".0")]
     return (*words, "--", *args.pytest_args) if args.pytest_args else tuple(words)

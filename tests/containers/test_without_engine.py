@@ -226,6 +226,14 @@ def test_setup_runs_in_a_cell_or_our_environment_and_never_in_the_caller_s(proje
     assert mark.read_text() == "x\nx\n"
 
 
+@pytest.mark.parametrize(("env", "is_repeated"), [({}, True), ({"GITLAB_CI": "true"}, False)])
+def test_the_command_that_reproduces_a_ci_job_runs_in_the_cells_image(project, env, is_repeated):
+    write_pipeline(project, "any:1", command="false", backend="gloo")
+    output = project.call("run", "s", "--matrix", "m", "--here", env=env).output
+    command = output.partition("To reproduce: ")[2].splitlines()[0].split()
+    assert ("--cell" in command, "--here" in command) == (True, is_repeated)
+
+
 def test_a_setup_that_hangs_is_ended(project):
     write_pipeline(project, "any:1", command="true", setup="sleep 600", job_timeout="1s")
     ran = project.call("run", "s", "--matrix", "m", "--here")
