@@ -1,4 +1,4 @@
-"""A stand-in for nvidia-smi. Its answers have the form that driver 580 gives on an H100."""
+"""A stand-in for nvidia-smi. What it says of a lost GPU and of MIG follows public reports from real hosts."""
 
 import json
 from pathlib import Path

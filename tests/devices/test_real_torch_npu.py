@@ -119,3 +119,22 @@ def test_the_built_folder_can_be_moved(standin, tmp_path):
     assert "910B3" in output
     assert "package_name=Ascend-cann-toolkit" in output
     assert f"{moved}/lib64/libcann_standin.so" in output
+
+
+def test_a_combined_backend_reduces_tensors_on_the_chip_and_on_the_cpu(project, npus):
+    npus()
+    project.write(
+        "test_both.py",
+        """
+        import pytest, torch
+
+        @pytest.mark.ranks(2)
+        @pytest.mark.requires(backend="hccl")
+        def test_sums(world):
+            for device in ("cpu", world.device):
+                torch.distributed.all_reduce(total := torch.ones(1).to(device))
+                assert total.item() == 2
+        """,
+    )
+    ran = project.run("test", "test_both.py", "--backend", "cpu:gloo,npu:hccl")
+    assert (ran.code, ran.outcomes) == (0, {"test_sums": "passed"})

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import subprocess
 import sys
 
 import pytest
@@ -286,3 +287,25 @@ def test_each_node_leases_its_own_chips(pair, standin):
     cases = pair.run("test", "test_chips.py").cases
     assert [case.outcome for case in cases.values()] == ["passed", "skipped", "failure"]
     assert "It failed on chip 2 of host1" in cases["test_fails"].text
+
+
+def test_a_rank_of_a_spanning_gang_tells_its_backend_which_gpu_it_has():
+    """NCCL would guess it for an early barrier. The group is gloo's, with a stand-in for the GPU's backend."""
+    program = """if True:
+        import types, torch, torch.distributed as dist
+        from ci_lib.linux import gang_env
+        from ci_lib.model.ipc.gang_files import FIRST_NODE_VARIABLE
+        from ci_lib.model.ipc.protocol import Task
+        from ci_lib.worker.process_group import Membership
+
+        nccl, real = types.SimpleNamespace(bound_device_id=None), dist.ProcessGroup._get_backend
+        dist.ProcessGroup._get_backend = lambda group, device: nccl if device.index else real(group, device)
+        torch.cuda.set_device = lambda index: None
+        task = Task("", "", "", rank=0, local_rank=1, world_size=1, backend="gloo", device_type="cuda")
+        for first_node in ("", "10.0.0.1:20000"):
+            gang_env.variables[FIRST_NODE_VARIABLE] = first_node
+            Membership(task, dist.HashStore()).join()
+            print(nccl.bound_device_id)
+            dist.destroy_process_group()
+        """
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["None", "cuda:1"]
