@@ -52,7 +52,9 @@ def cancel_finalizers(but: Set[Any] = frozenset()) -> None:
         finalizer.atexit = False
 
 
-def run_then_exit(body: Callable[[], object], is_program: bool = False) -> NoReturn:
+def run_then_exit(
+    body: Callable[[], object], is_program: bool = False, at_last: Callable[[], None] = lambda: None
+) -> NoReturn:
     """Run `body`, and then do all that an interpreter's exit does, but for tearing down what the warm parent has made.
 
     That would take longer than most tests, and touch every page that the fork shares. The modules of a
@@ -73,6 +75,7 @@ def run_then_exit(body: Callable[[], object], is_program: bool = False) -> NoRet
         libc.fflush(None)
         if gang_env.recorder:
             gang_env.recorder.finish()
+        at_last()
         if code < 0:
             signal.signal(-code, signal.SIG_DFL)
             signal.raise_signal(-code)

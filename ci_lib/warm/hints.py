@@ -129,6 +129,7 @@ def add_expectations(request: ProgramRequest, fds: Sequence[int]) -> ProgramRequ
         path=tuple(folder or request.folder for folder in path),
         base=tuple(dict.fromkeys((*base, *programs.get(request.program, ())))),
         has_children=has_children,
+        is_launcher=has_children and any(module.startswith(_LAUNCHERS) for module in base),
         has_one_output=os.path.sameopenfile(fds[1], fds[2]),
     )
     # A launcher must be forked before any import, so that a warm parent for its own children can be.

@@ -7,7 +7,7 @@ import pickle
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Union
+from typing import Any, Union
 
 from ci_lib.warm.program import ProgramRequest
 
@@ -40,7 +40,37 @@ class Snapshot:
     recorder: int  # the process that goes on recording
 
 
-Message = Union[ProgramRequest, ProgramStarted, Refused, RecordingBegan, Snapshot]
+@dataclass(frozen=True)
+class StartInterpreter:
+    """It asks for a new warm parent below this one. The answer comes with a connection to that."""
+
+    env: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Inheritance:
+    """A launcher describes its warm parents to its successor. It comes with a connection to each."""
+
+    parents: tuple[tuple[Any, ...], ...]
+
+
+@dataclass(frozen=True)
+class Successor:
+    """A launcher offers its first standby, with a connection to it. The test accepts by sending this back."""
+
+    pid: int
+
+
+Message = Union[
+    ProgramRequest,
+    ProgramStarted,
+    Refused,
+    RecordingBegan,
+    Snapshot,
+    StartInterpreter,
+    Inheritance,
+    Successor,
+]
 
 
 def pair() -> tuple[socket.socket, socket.socket]:

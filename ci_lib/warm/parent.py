@@ -14,7 +14,7 @@ import signal
 import socket
 import sys
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from subprocess import DEVNULL, Popen  # by name: tests patch the module
 from typing import NoReturn
 
@@ -33,9 +33,18 @@ from ci_lib.warm import (
     pool,
     preloading,
     program,
+    standbys,
     variables,
 )
-from ci_lib.warm.messages import ProgramStarted, RecordingBegan, Refused, Snapshot, receive, send
+from ci_lib.warm.messages import (
+    ProgramStarted,
+    RecordingBegan,
+    Refused,
+    Snapshot,
+    StartInterpreter,
+    receive,
+    send,
+)
 from ci_lib.warm.pool import Kind
 from ci_lib.warm.program import ProgramRequest
 from ci_lib.warm.recording import Recording
@@ -75,16 +84,23 @@ def main() -> None:
 
 def serve_for_ever(connection: socket.socket) -> NoReturn:
     """Answer requests until the connection ends. Each fork runs its program from here."""
-    os.setpgid(0, 0)  # out of the way of a test that signals its own group
-    processes.set_name(processes.WARM_PARENT_NAME)
+    _serve_then_run(lambda server: server.serve(connection))
+
+
+def _serve_as_standby(connection: socket.socket) -> NoReturn:
+    _serve_then_run(lambda server: server.become_launcher(connection))
+
+
+def _serve_then_run(serve: Callable[[_Server], None]) -> NoReturn:
+    pool.step_aside()
     imports.on_parent()
     server = _Server(processes.ignored_signals())
     try:
-        server.serve(connection)
+        serve(server)
     except BaseException:  # it must not return into the process that it was forked from
         traceback.print_exc()
         os._exit(1)
-    fast_exit.run_then_exit(server.run_program, is_program=True)
+    fast_exit.run_then_exit(server.run_program, is_program=True, at_last=standbys.hand_over)
 
 
 class _Server:
@@ -98,9 +114,7 @@ class _Server:
 
     def serve(self, connection: socket.socket, recording: Recording | None = None) -> None:
         """Return only in a fork: one that is to record, or one that has become the child."""
-        with open(os.devnull, "r+") as nothing:  # so that it holds no pipe open
-            for fd in (0, 1, 2):
-                os.dup2(nothing.fileno(), fd)
+        pool.close_streams()
         # A handler that an import has set is the program's, and must not run here.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() if recording else ())
         try:
@@ -108,6 +122,11 @@ class _Server:
                 if count == _MANY_REQUESTS:
                     memory.use_huge_pages()
                 request, fds = receive(connection)
+                if isinstance(request, StartInterpreter):
+                    other, pid = start_interpreter(request.env)
+                    with other:
+                        send(connection, ProgramStarted(pid), [other.fileno()])
+                    continue
                 assert isinstance(request, ProgramRequest)
                 if self._answer(connection, request, fds, recording):
                     break
@@ -120,6 +139,19 @@ class _Server:
         if not self._request.records:
             self._become_child(fds, recording)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def become_launcher(self, connection: socket.socket) -> None:
+        """A standby is the child of the process that asks already, so it runs the program itself."""
+        request, fds = receive(connection)
+        assert isinstance(request, ProgramRequest)
+        if refusal := self._refusal(request, set(), None):
+            send(connection, refusal)
+            os._exit(1)
+        self._request = request
+        os.setpgid(0, request.group or 0)
+        with connection:
+            send(connection, ProgramStarted(posix.getpid()))
+        self._become_child(fds, None)
 
     def _answer(
         self, connection: socket.socket, request: ProgramRequest, fds: list[int], recording: Recording | None
@@ -180,6 +212,8 @@ class _Server:
             connection.close()
             while posix.getppid() == middle:  # until it is adopted
                 os.sched_yield()
+            if posix.getppid() != self._request.parent:  # a standby between us has been killed
+                os._exit(1)
             os.setsid() if self._request.group is None else os.setpgid(0, self._request.group)
             os.write(tell, str(posix.getpid()).encode())
             os.close(tell)
@@ -197,12 +231,17 @@ class _Server:
 
     def _become_child(self, fds: list[int], recording: Recording | None) -> None:
         request = self._request
+        starter = fds.pop() if request.is_launcher else None
         program.take_descriptors(request.fds, fds)
         if recording:
             recording.take_over(request)
         else:
             program.take_signals(request.ignored_signals, self._ignored_signals)
-            if request.has_children:
+            if starter is not None:
+                if not pool.of_kind(Kind.SUCCESSOR):
+                    standbys.fork_line([starter], _serve_as_standby, serve_for_ever)
+                pool.add(Kind.STARTER, socket.socket(fileno=starter), pool.present_traits(request.env))
+            elif request.has_children:
                 fork_parent([fd for fd in request.fds if fd > 2])
             program.prepare(request)
         program.take_identity(request)

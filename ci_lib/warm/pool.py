@@ -25,6 +25,11 @@ _MAX_SNAPSHOTS, _MAX_OF_OTHER_KINDS = 24, 6
 class Kind(enum.Enum):
     BASE = "has imported only modules of the base"
     SNAPSHOT = "has run a program's first imports"
+    # The others are connections that `standbys` keeps.
+    STANDBY = "will itself become the next launcher that this process starts"
+    LAUNCHER = "is a running child, which may offer a standby when it exits"
+    STARTER = "has started this launcher"
+    SUCCESSOR = "is this launcher's first standby"
 
 
 @dataclass(frozen=True)
@@ -139,8 +144,17 @@ def _forget_all() -> None:
 os.register_at_fork(after_in_child=_forget_all)
 
 
-def _has_own_children() -> bool:
-    return any(parent.pid for parent in _parents)
+def step_aside() -> None:
+    """Call this in a new warm parent or standby, so that it holds no pipe open and gets no test's signals."""
+    os.setpgid(0, 0)
+    processes.set_name(processes.WARM_PARENT_NAME)
+    close_streams()
+
+
+def close_streams() -> None:
+    with open(os.devnull, "r+") as nothing:
+        for fd in (0, 1, 2):
+            os.dup2(nothing.fileno(), fd)
 
 
 def _hide_from_tests() -> None:
@@ -151,7 +165,7 @@ def _hide_from_tests() -> None:
 
     def dismissing(wait: Any, is_for_any_child: Callable[..., bool]) -> Any:
         def dismiss_and_wait(*args: Any, **kwargs: Any) -> Any:
-            if is_for_any_child(*args) and _has_own_children():
+            if is_for_any_child(*args) and _parents:
                 dismiss_parents()
             return wait(*args, **kwargs)
 
@@ -168,7 +182,7 @@ def _hide_from_tests() -> None:
 def _dismiss_before_a_listing(event: str, args: tuple[Any, ...]) -> None:
     if event in ("os.system", "os.posix_spawn"):
         dismiss_before_another_program()
-    elif event in ("open", "os.listdir", "os.scandir") and _has_own_children():
+    elif event in ("open", "os.listdir", "os.scandir") and _parents:
         path = os.fsdecode(args[0]) if isinstance(args[0], (str, bytes, os.PathLike)) else ""
         is_of_process = path.startswith("/proc/") and path.endswith(("/children", "/fd"))
         is_ours = watching.module_of(sys._getframe(1)).startswith("ci_lib.")
@@ -178,5 +192,5 @@ def _dismiss_before_a_listing(event: str, args: tuple[Any, ...]) -> None:
 
 def dismiss_before_another_program() -> None:
     """We cannot watch a program that is not this Python, so any such program may be listing processes."""
-    if _has_own_children() and watching.may_act_for_a_test():
+    if _parents and watching.may_act_for_a_test():
         dismiss_parents()

@@ -18,8 +18,19 @@ from typing import Any
 
 from ci_lib.linux import boot, processes
 from ci_lib.linux.clock import monotonic
-from ci_lib.warm import entry, hash_seeds, hints, imports, messages, parent, pool, python_command, variables
-from ci_lib.warm.messages import ProgramStarted, RecordingBegan, Refused, Snapshot
+from ci_lib.warm import (
+    entry,
+    hash_seeds,
+    hints,
+    imports,
+    messages,
+    parent,
+    pool,
+    python_command,
+    standbys,
+    variables,
+)
+from ci_lib.warm.messages import ProgramStarted, RecordingBegan, Refused, Snapshot, StartInterpreter
 from ci_lib.warm.pool import Kind, Parent, Traits
 from ci_lib.warm.program import ProgramRequest
 from ci_lib.warm.python_command import PythonCommand
@@ -114,7 +125,7 @@ def _request(
         folder,
         fds=tuple(given),
         group=None if args[15] else group,
-        parent=os.getpid(),
+        parent=posix.getpid(),
         program=name,
         ignored_signals=processes.ignored_signals(),
         spawn=spawn,
@@ -129,6 +140,24 @@ def _start(request: ProgramRequest, fds: list[int]) -> ProgramStarted | Refused:
     if why := pool.cold_keys.get(request.key):
         return Refused(why)
     traits = pool.present_traits(request.env)
+    # Standbys are in this process's session, and hold no descriptor for a launcher but its streams.
+    if request.is_launcher and request.group is not None and len(fds) == 3:
+        if connection := standbys.connect_launcher(traits):
+            with connection:
+                return _start_launcher(request, [*fds, connection.fileno()], traits)
+    return _start_from_any(replace(request, is_launcher=False), fds, traits)
+
+
+def _start_launcher(request: ProgramRequest, fds: list[int], traits: Traits) -> ProgramStarted | Refused:
+    for standby in pool.of_kind(Kind.STANDBY, traits):
+        if isinstance(answer := _fork(standby, request, fds), ProgramStarted):
+            pool.forget(standby)
+            return answer
+        pool.drop(standby)
+    return _start_from_any(request, fds, traits)
+
+
+def _start_from_any(request: ProgramRequest, fds: list[int], traits: Traits) -> ProgramStarted | Refused:
     for snapshot in pool.of_kind(Kind.SNAPSHOT, traits):
         if snapshot.key == request.key and isinstance(
             answer := _fork(snapshot, request, fds), ProgramStarted
@@ -142,6 +171,11 @@ def _start(request: ProgramRequest, fds: list[int]) -> ProgramStarted | Refused:
 
 
 def _new_base(env: dict[str, str], traits: Traits) -> Parent:
+    """A launcher has it started below its standbys, so that they can use it too."""
+    for base in pool.of_kind(Kind.BASE):
+        if not base.pid and base.traits.inherited == traits.inherited:
+            if received := pool.ask(base, StartInterpreter(env))[1]:
+                return pool.add(Kind.BASE, socket.socket(fileno=received[0]), traits)
     connection, pid = parent.start_interpreter(env)
     return pool.add(Kind.BASE, connection, traits, pid)
 

@@ -17,6 +17,7 @@ RECORD_VARIABLE = "CI_LIB_RECORD_BASELINES"
 # Real-time signals, which tests do not use.
 STACK_SIGNAL = 47  # write the Python stack to the stack file
 WAIT_SIGNAL = 48  # tell the ledger what the main thread is waiting for
+HANDOVER_SIGNAL = 49  # adopt the standby of a launcher that is about to exit
 
 
 def stack_file(gang: str, pid: int) -> str:
