@@ -123,13 +123,14 @@ def add_expectations(request: ProgramRequest, fds: Sequence[int]) -> ProgramRequ
     else:
         path = program.start_path(command, request.env, request.folder)
         base, first, has_children = _of_program(request)
-    has_children |= not command.is_multiprocessing and children_of(request.program) in programs
+    had_children = not command.is_multiprocessing and children_of(request.program) in programs
+    has_children |= had_children
     request = replace(
         request,
         path=tuple(folder or request.folder for folder in path),
         base=tuple(dict.fromkeys((*base, *programs.get(request.program, ())))),
         has_children=has_children,
-        is_launcher=has_children and any(module.startswith(_LAUNCHERS) for module in base),
+        is_launcher=had_children or (has_children and any(module.startswith(_LAUNCHERS) for module in base)),
         has_one_output=os.path.sameopenfile(fds[1], fds[2]),
     )
     # A launcher must be forked before any import, so that a warm parent for its own children can be.

@@ -33,7 +33,7 @@ class ProgramRequest:
     spawn: Spawn | None = None
     base: tuple[str, ...] = ()  # the modules of the base that it is expected to import
     has_children: bool = False  # it is expected to start Python programs
-    is_launcher: bool = False  # it is one of torch's, and gets standbys
+    is_launcher: bool = False  # it is known to start them, and so gets standbys
     # Programs with one key begin with the same imports, in the same place. Empty: these are not worth sharing.
     key: str = ""
     has_one_output: bool = False  # its standard output and error are one file

@@ -1,7 +1,8 @@
 """Standbys let one launcher after another use the same warm parents for its ranks.
 
-A process can adopt only its own descendants, so a launcher's warm parents must be below it. The first launcher
-therefore forks a line of idle copies of itself, and keeps its warm parents below the last:
+A launcher is a program that is known to start Python programs, such as torchrun. A process can adopt only its own
+descendants, so a launcher's warm parents must be below it. The first launcher therefore forks a line of idle copies
+of itself, and keeps its warm parents below the last:
 
     test ─ launcher ─ standby ─ standby ─ … ─ warm parents
 
@@ -17,6 +18,7 @@ import posix
 import select
 import signal
 import socket
+import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
@@ -139,6 +141,7 @@ def hand_over() -> None:
     if not test or not successor or not all(known.is_connected for known in (test, successor, *parents)):
         return
     with contextlib.suppress(OSError):
+        _end_resource_tracker()
         if [child.pid for child in processes.children(posix.getpid())] != [successor.pid]:
             return  # the test would adopt the others too
         described = tuple((parent.kind, parent.traits, parent.key, parent.failed_keys) for parent in parents)
@@ -148,3 +151,13 @@ def hand_over() -> None:
         messages.send(test.connection, Successor(successor.pid), [successor.connection.fileno()])
         if processes.ask(posix.getppid(), HANDOVER_SIGNAL):
             _has_message(test.connection, _ANSWER_SECONDS)
+
+
+def _end_resource_tracker() -> None:
+    """The tracker of `multiprocessing` would end just after this process. Let it end just before."""
+    tracker = getattr(sys.modules.get("multiprocessing.resource_tracker"), "_resource_tracker", None)
+    if tracker and (pid := getattr(tracker, "_pid", None)) and tracker._fd is not None:
+        posix.close(tracker._fd)
+        deadline = monotonic() + _ANSWER_SECONDS
+        while not posix.waitpid(pid, os.WNOHANG)[0] and monotonic() < deadline:
+            sleep(0.002)

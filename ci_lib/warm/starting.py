@@ -140,11 +140,12 @@ def _start(request: ProgramRequest, fds: list[int]) -> ProgramStarted | Refused:
     if why := pool.cold_keys.get(request.key):
         return Refused(why)
     traits = pool.present_traits(request.env)
+    is_launcher = request.is_launcher or (request.has_children and pool.of_kind(Kind.STANDBY, traits))
     # Standbys are in this process's session, and hold no descriptor for a launcher but its streams.
-    if request.is_launcher and request.group is not None and len(fds) == 3:
-        if connection := standbys.connect_launcher(traits):
-            with connection:
-                return _start_launcher(request, [*fds, connection.fileno()], traits)
+    suits_standbys = is_launcher and request.group is not None and len(fds) == 3
+    if suits_standbys and (connection := standbys.connect_launcher(traits)):
+        with connection:
+            return _start_launcher(replace(request, is_launcher=True), [*fds, connection.fileno()], traits)
     return _start_from_any(replace(request, is_launcher=False), fds, traits)
 
 

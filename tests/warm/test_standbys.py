@@ -91,3 +91,37 @@ def test_launchers_share_their_warm_parents(project):
     ran = project.run("test", "test_a.py")
     assert (ran.code, list(ran.outcomes.values())) == (0, ["passed"] * 7), ran.output
     assert "left" not in ran.output
+
+
+def test_a_script_that_spawns_is_a_launcher_from_its_second_run(project):
+    program = """
+        import slow, multiprocessing, os, sys, torch
+
+        def child():
+            assert os.getppid() == multiprocessing.parent_process().pid
+
+        if __name__ == "__main__":
+            children = [multiprocessing.get_context("spawn").Process(target=child) for _ in range(2)]
+            for process in children:
+                process.start()
+            for process in children:
+                process.join()
+            with open(f"/proc/self/task/{os.getpid()}/stat") as file:
+                print(file.read().rpartition(") ")[2].split()[19])  # when this process was forked
+            sys.exit(any(process.exitcode for process in children))
+    """
+    tests = """
+        import os, subprocess, sys, time
+
+        def was_forked_earlier():
+            now = time.clock_gettime(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK")
+            return int(subprocess.check_output([sys.executable, "program.py"])) < int(now) - 1
+
+        def test_a():
+            assert [was_forked_earlier() for _ in range(4)] == [False, False, True, True]
+    """
+    project.write("slow.py", SLOW)
+    project.write("program.py", program)
+    project.write("test_a.py", tests)
+    ran = project.run("test", "test_a.py", env={"PYTHONHASHSEED": "1"})
+    assert ran.code == 0, ran.output
