@@ -297,7 +297,7 @@ def test_a_spawned_rank_leaves_a_thread_waiting():
 
 def test_a_timeout_of_the_test_that_it_does_not_catch():
     """failure | deadlock: rank 0 waits in recv"""
-    children = launch(deadlocks)
+    children = launch(deadlocks, method="fork")
     try:
         queue.Queue().get(timeout=10)
     finally:
@@ -315,16 +315,16 @@ def test_a_spawned_rank_returns_early():
     mp.spawn(returns_early, nprocs=2)
 
 
-@pytest.mark.timeout(10)
+@pytest.mark.timeout(6)
 def test_a_timeout_leads_with_the_awaited_child():
     """error | rank 1 (pid | timed out in forever | rank 0 waits for it in all_reduce"""
-    mp.spawn(dawdles, nprocs=2)
+    mp.start_processes(dawdles, nprocs=2, start_method="fork")  # so they have started long before the limit
 
 
-@pytest.mark.timeout(10)
+@pytest.mark.timeout(6)
 def test_a_timeout_leads_with_the_child_that_never_came():
     """error | rank 1 (pid | timed out in forever"""
-    mp.spawn(never_comes, nprocs=2)
+    mp.start_processes(never_comes, nprocs=2, start_method="fork")
 
 
 def test_torchrun():
