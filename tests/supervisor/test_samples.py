@@ -2,12 +2,14 @@
 
 import ast
 import contextlib
+import functools
 import os
 import shutil
 import socket
 import subprocess
 import sys
 import xml.etree.ElementTree as ET
+from concurrent.futures import Future
 
 import pytest
 
@@ -49,6 +51,8 @@ RUNS = {
     "hidden-causes-cold": ["hidden_causes.py", "--grace", "2", "--cold"],
     "every-rank": ["every_rank.py", "--launch", "torchrun", "--grace", "2"],
 }
+# These restart after most tests, and a second hash seed would import torch again each time. The other runs have two.
+ONE_HASH_SEED = ("spawning", "hanging")
 # What a run cannot promise.
 EXEMPT = {"marked-reused": {"test_fresh_processes_and_folder"}}
 # Samples that need at least this version of a component.
@@ -103,19 +107,20 @@ def expectations():
                 yield pytest.param(run, name, expected, id=f"{run}-{name}", marks=marks)
 
 
-@pytest.fixture(scope="module")
-def ran(request, tmp_path_factory):
-    args = RUNS[request.param]
+def run_samples(run, tmp_path_factory):
+    args = RUNS[run]
     if not all(args):
         missing("CI_LIB_OLD_PYTHON names no Python 3.9 with torch 2.3.1")
-    if request.param in COLLECTIVES and not satisfies("torch", torch_version(), ">=2.4"):
+    if run in COLLECTIVES and not satisfies("torch", torch_version(), ">=2.4"):
         pytest.skip("needs torch 2.4")
-    project = Project(tmp_path_factory.mktemp(request.param))
+    project = Project(tmp_path_factory.mktemp(run))
     with contextlib.closing(project), socket.create_server(("127.0.0.1", 0)) as taken:
         shutil.copytree(SAMPLES, project.folder, dirs_exist_ok=True)
-        project.env.update(
-            {"TAKEN_PORT": str(taken.getsockname()[1]), **({"COLD": ""} if "--cold" in args else {})}
-        )
+        project.env["TAKEN_PORT"] = str(taken.getsockname()[1])
+        if "--cold" in args:
+            project.env["COLD"] = ""
+        if run in ONE_HASH_SEED:
+            project.env["PYTHONHASHSEED"] = "1"
         result = project.finish(
             project.start("test", "--python", PYTHON, *args, "--timeout", "120"), patience=900
         )
@@ -123,19 +128,33 @@ def ran(request, tmp_path_factory):
     cases = result.cases
     assert result.code == int(any(case.outcome in ("failure", "error") for case in cases.values()))
     assert all(name.startswith("test_") for name in cases)
-    assert "runs again" not in result.output or request.param.endswith(
-        "meaning"
-    )  # that would hide a slow start
+    assert "runs again" not in result.output or run.endswith("meaning")  # that would hide a slow start
     return (
         result.output,
         cases,
-        {one.get("name"): one.get("value") for one in ET.parse(result.junit).iter("property")},
+        {entry.get("name"): entry.get("value") for entry in ET.parse(result.junit).iter("property")},
     )
 
 
-@pytest.mark.parametrize(("ran", "name", "expected"), list(expectations()), indirect=["ran"], scope="module")
-def test_verdict(ran, name, expected):
-    output, cases, versions = ran
+@pytest.fixture(scope="module")
+def result_of(tmp_path_factory):
+    """Make each run only once. As a parameter of the module, pytest would repeat it whenever another came between."""
+
+    @functools.cache
+    def outcome_of(run):
+        outcome = Future()
+        try:
+            outcome.set_result(run_samples(run, tmp_path_factory))
+        except (Exception, pytest.skip.Exception, pytest.fail.Exception) as error:
+            outcome.set_exception(error)
+        return outcome
+
+    return lambda run: outcome_of(run).result()
+
+
+@pytest.mark.parametrize(("run", "name", "expected"), list(expectations()))
+def test_verdict(result_of, run, name, expected):
+    output, cases, versions = result_of(run)
     component, least = NEEDS.get(name, ("python", "3"))
     if not satisfies(component, versions[component], f">={least}"):
         pytest.skip(f"needs {component} {least}")
