@@ -125,3 +125,22 @@ def test_a_script_that_spawns_is_a_launcher_from_its_second_run(project):
     project.write("test_a.py", tests)
     ran = project.run("test", "test_a.py", env={"PYTHONHASHSEED": "1"})
     assert ran.code == 0, ran.output
+
+
+def test_selection_sees_the_ranks_of_every_launcher_and_ends_no_snapshot(project):
+    tests = """
+        import subprocess, sys, pytest
+
+        @pytest.mark.parametrize("turn", range(2))
+        def test_a(turn):
+            words = ["--nproc-per-node=2", "--master-addr=127.0.0.1", "rank.py"]
+            subprocess.check_call([sys.executable, "-m", "torch.distributed.run", *words])
+    """
+    project.write("counted.py", SLOW + COUNTED.format("counted"))
+    project.write("lab.py", "def f(): return 1")
+    project.write("rank.py", "import counted, lab\nassert lab.f() == 1")
+    project.write("test_a.py", tests)
+    assert project.run("test", "test_a.py", "--affected").code == 0
+    assert (project.scratch / "counted").stat().st_size == 2
+    project.write("lab.py", "def f(): return 2")
+    assert list(project.run("test", "test_a.py", "--affected").outcomes.values()) == ["failure"] * 2
