@@ -153,7 +153,9 @@ def dispatch(plays, gangs=(), maxfail=0, repeat=1, until_failure=False, **option
     cases = [batches.resolve_case(Test(name, name.partition("::")[0]), suite) for name in names]
     if suite.launch != "script":
         record.record(Collected(tuple(names)))
-    job = Job(spec, FAMILY, Machine("gloo", uses_devices=False), Path("/none"), record.record, ImportHistory(spec))
+    job = Job(
+        spec, FAMILY, Machine("gloo", uses_devices=False), Path("/none"), record.record, ImportHistory(spec)
+    )
     board = Scoreboard(spec, maxfail, record.record, lambda: TODAY)
     pool = DevicePool(FAMILY, (), suite, record.record)
     dispatcher = Dispatcher(job, board, launcher, pool, cores=4, clock=lambda: launcher.now)
