@@ -3,4 +3,4 @@
 PYTEST_DONT_REWRITE: test processes import this package before pytest starts.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -22,7 +22,7 @@ from ci_lib.host.bisect.search import NotRunnable, Search
 from ci_lib.host.job import Request, Run, execute
 from ci_lib.model.errors import Exit, UsageError, suggest
 from ci_lib.model.pipeline import Pipeline
-from ci_lib.model.plan import Job
+from ci_lib.model.plan import PlannedJob
 from ci_lib.model.results.job_record import JobRecord
 from ci_lib.model.slugs import digest
 from ci_lib.model.text import counted
@@ -77,7 +77,7 @@ def run(args: argparse.Namespace) -> int:
         return shared.stop.fault.exit_code
 
 
-def _along_axis(jobs: Sequence[Job], args: argparse.Namespace) -> tuple[Job, ...]:
+def _along_axis(jobs: Sequence[PlannedJob], args: argparse.Namespace) -> tuple[PlannedJob, ...]:
     """Return the jobs from the good one to the bad one, in the matrix's order, or its reverse."""
     values = [job.axes.get(args.axis, "") for job in jobs]
     if not all(values):
@@ -98,7 +98,7 @@ def _along_axis(jobs: Sequence[Job], args: argparse.Namespace) -> tuple[Job, ...
 def _trial(
     args: argparse.Namespace,
     pipeline: Pipeline | None,
-    job: Job | None,
+    job: PlannedJob | None,
     shared: Run,
     environment: TrialEnvironment,
 ) -> JobRecord:
@@ -120,7 +120,7 @@ def _trial(
 def _request(
     args: argparse.Namespace,
     pipeline: Pipeline | None,
-    job: Job | None,
+    job: PlannedJob | None,
     run: Run,
     environment: TrialEnvironment,
 ) -> Request:

@@ -13,7 +13,7 @@ from ci_lib.execution.cancellation import Cancellation, Cancelled
 from ci_lib.host import executor_choice
 from ci_lib.model.errors import CiLibError, Exit, UsageError, worst_exit
 from ci_lib.model.pipeline import Pipeline
-from ci_lib.model.plan import Job
+from ci_lib.model.plan import PlannedJob
 from ci_lib.pipeline import default_job, load, plan
 from ci_lib.platforms.registry_login import logged_in
 
@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
     return worst_exit(codes)
 
 
-def _as_it_would_run(pipeline: Pipeline, job: Job, device: str | None) -> Job:
+def _as_it_would_run(pipeline: Pipeline, job: PlannedJob, device: str | None) -> PlannedJob:
     if job.cell or not job.hosted.default:
         return job
     if device:

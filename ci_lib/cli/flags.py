@@ -14,7 +14,7 @@ from ci_lib.host.job import Run
 from ci_lib.host.placement import Invocation
 from ci_lib.model.options import flag_of
 from ci_lib.model.pipeline import Pipeline
-from ci_lib.model.plan import Job
+from ci_lib.model.plan import PlannedJob
 from ci_lib.model.suite import OPTIONS, Shard
 from ci_lib.platforms.variables import ci_job
 
@@ -57,7 +57,7 @@ def invocation_of(args: argparse.Namespace, run: Run, nodes: int = 0) -> Invocat
     )
 
 
-def _cluster_executor(pipeline: Pipeline, job: Job, python: str | None) -> Executor:
+def _cluster_executor(pipeline: Pipeline, job: PlannedJob, python: str | None) -> Executor:
     from ci_lib.nodes.clusters import submit
 
     return submit.executor_for(pipeline, job, python)

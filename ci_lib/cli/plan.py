@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ci_lib.model.errors import Exit
 from ci_lib.model.pipeline import Gap, Pipeline, Step
-from ci_lib.model.plan import Job, Plan
+from ci_lib.model.plan import Plan, PlannedJob
 from ci_lib.model.suite import Cell
 from ci_lib.pipeline import json_schema, load, on_runners, plan
 from ci_lib.reports.grids import lay_out
@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
     return Exit.PASSED
 
 
-def _plain(job: Job) -> dict[str, object]:
+def _plain(job: PlannedJob) -> dict[str, object]:
     plain = {
         "suite": job.suite,
         "cell": job.cell_id,
@@ -84,7 +84,7 @@ def _heading(step: Step) -> str:
     return f"{title} ({', '.join(notes)})" if notes else title
 
 
-def _cells(jobs: tuple[Job, ...], gaps: tuple[Gap, ...]) -> Iterator[str]:
+def _cells(jobs: tuple[PlannedJob, ...], gaps: tuple[Gap, ...]) -> Iterator[str]:
     """Yield a grid to see the shape, then one cell a line: an id can be copied whole from a narrow terminal."""
     entries = [(job.cell, job.reason) for job in jobs if job.cell] + [(gap.cell, gap.reason) for gap in gaps]
     reasons = list(dict.fromkeys(why for _, why in entries if why))
@@ -108,7 +108,7 @@ def _cells(jobs: tuple[Job, ...], gaps: tuple[Gap, ...]) -> Iterator[str]:
             yield from _table([(cell.id, _wheel(cell), runners.get(cell.id, "")) for cell in cells], "    ")
 
 
-def _runner(job: Job) -> str:
+def _runner(job: PlannedJob) -> str:
     if job.cluster:
         return f"on {job.hosted.suite.nodes} nodes of {job.cluster.name}"
     return f"on {', '.join(job.runner.tags) or job.runner.device}" if job.runner else ""

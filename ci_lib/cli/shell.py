@@ -23,7 +23,7 @@ from ci_lib.model import references
 from ci_lib.model.errors import UsageError, suggest
 from ci_lib.model.events import Note
 from ci_lib.model.pipeline import Pipeline
-from ci_lib.model.plan import Job
+from ci_lib.model.plan import PlannedJob
 from ci_lib.model.suite import JobSpec
 from ci_lib.pipeline import load, plan
 from ci_lib.supervisor.environment import stated
@@ -72,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
         return stop.fault.exit_code
 
 
-def _chosen_job(pipeline: Pipeline, args: argparse.Namespace) -> Job:
+def _chosen_job(pipeline: Pipeline, args: argparse.Namespace) -> PlannedJob:
     if args.name not in pipeline.suites:
         raise UsageError(f"Unknown suite {args.name!r}. {suggest(args.name, pipeline.suites)}")
     job, *others = plan(pipeline, args.name, args.matrix, args.cell or ()).jobs

@@ -11,7 +11,7 @@ from ci_lib.containers.recipes import recipe_for
 from ci_lib.host import files
 from ci_lib.model.errors import UsageError
 from ci_lib.model.pipeline import Pipeline, Platform
-from ci_lib.model.plan import Job, Plan
+from ci_lib.model.plan import Plan, PlannedJob
 from ci_lib.pipeline import on_runners, plan, runners
 from ci_lib.platforms import graph
 from ci_lib.platforms.graph import Graph, Setting
@@ -21,7 +21,7 @@ def graphs_of(pipeline: Pipeline, platform: Platform, key: str) -> tuple[Setting
     """Return the graph of each workflow that has a trigger. `key` names the platform in the pipeline file."""
     tags: dict[tuple[str, str], str] = {}
 
-    def tag_of(job: Job, arch: str) -> str:
+    def tag_of(job: PlannedJob, arch: str) -> str:
         """Return the name:tag that `ci-lib build` pushes."""
         assert job.image
         if (job.cell_id, arch) not in tags:

@@ -12,7 +12,7 @@ from ci_lib.containers import engine
 from ci_lib.execution import Executor, local
 from ci_lib.model.errors import CiLibError
 from ci_lib.model.pipeline import HostedSuite, Image, Pipeline
-from ci_lib.model.plan import Job
+from ci_lib.model.plan import PlannedJob
 from ci_lib.model.suite import Suite
 
 # In the CPU environment that a nox session has made, once it is complete. That one is ours to install into.
@@ -20,8 +20,13 @@ CPU_MARK = "made-by-ci-lib"
 
 
 def for_job(
-    pipeline: Pipeline, job: Job, backend: str | None, python: str | None, here: bool, file: Sequence[str]
-) -> tuple[Job, Executor]:
+    pipeline: Pipeline,
+    job: PlannedJob,
+    backend: str | None,
+    python: str | None,
+    here: bool,
+    file: Sequence[str],
+) -> tuple[PlannedJob, Executor]:
     """Return the job, with the default cell if that applies, and its executor.
 
     `backend` is the one that it will really use, and `file` the flag that names the pipeline.
@@ -59,7 +64,7 @@ def for_tests(suite: Suite, image: str | None, python: str | None) -> Executor:
     return functools.partial(executor.run_contained, contained, "")
 
 
-def with_default_cell(pipeline: Pipeline, job: Job, backend: str | None) -> Job | None:
+def with_default_cell(pipeline: Pipeline, job: PlannedJob, backend: str | None) -> PlannedJob | None:
     """Return the job in its suite's `default`, if it has one, and this machine has NPUs that it can use."""
     from ci_lib.devices import families
     from ci_lib.pipeline import default_job

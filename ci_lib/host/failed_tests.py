@@ -9,7 +9,7 @@ from pathlib import Path
 from ci_lib.host.job import FALLBACK_CELL
 from ci_lib.model import workflows
 from ci_lib.model.errors import UsageError
-from ci_lib.model.plan import Job, Plan
+from ci_lib.model.plan import Plan, PlannedJob
 from ci_lib.model.results.job_record import JobRecord
 from ci_lib.model.results.records import Verdict
 from ci_lib.reports import journals, reruns
@@ -77,7 +77,7 @@ def last_journals(paths: Iterable[Path]) -> _Journals:
     return dict(sorted(last.items(), key=lambda job: -max(shard.header.started for shard in job[1].values())))
 
 
-def _journals_of(key: tuple[str, str], job: Job, plan: Plan, last: _Journals) -> dict[Path, Reruns]:
+def _journals_of(key: tuple[str, str], job: PlannedJob, plan: Plan, last: _Journals) -> dict[Path, Reruns]:
     if job.cell:
         return last.get(key, {})
     # With no cell named it ran on its fallback, in its default image, or as the machine was.

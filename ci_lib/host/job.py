@@ -29,7 +29,7 @@ from ci_lib.model.results.records import Outcome, Verdict
 from ci_lib.model.slugs import slug
 from ci_lib.model.suite import Cell, Debug, JobSpec, Shard, Suite
 from ci_lib.platforms.variables import GITLAB, ci_job
-from ci_lib.reports.console import open_console
+from ci_lib.reports.console import Console
 from ci_lib.reports.failure_text import selector
 from ci_lib.selection.recording import with_passes
 from ci_lib.supervisor import environment
@@ -153,13 +153,21 @@ def _remember_imports(suite: str, learned: Learned, run: Run) -> None:
         results.write_imports(run.results, suite, learned)
 
 
+def _open_console(job: JobRecord, folder: str, is_plain: bool, can_fold: bool) -> Console:
+    if is_plain or not sys.stdout.isatty() or os.environ.get("TERM") == "dumb":
+        return Console(job, folder, can_fold)
+    from ci_lib.reports.live import LiveConsole  # rich is slow to import, and a log has no use for it
+
+    return LiveConsole(job, folder)
+
+
 class _JobOutput:
     def __init__(self, header: JobStarted, folder: Path, run: Run) -> None:
         self._folder, self._run, self._started = folder, run, time.monotonic()
         self._journal = results.Journal(folder)
         self._can_write = True
         self.record = JobRecord(header, folder=str(folder))
-        self._console = open_console(
+        self._console = _open_console(
             self.record,
             os.path.relpath(folder),
             run.debug_rank is not None,

@@ -19,7 +19,7 @@ from ci_lib.model.errors import Exit, InfrastructureError, UsageError
 from ci_lib.model.events import Event, Fault, Note
 from ci_lib.model.hardware.devices import Machine
 from ci_lib.model.pipeline import Pipeline, Step
-from ci_lib.model.plan import Job
+from ci_lib.model.plan import PlannedJob
 from ci_lib.model.suite import CLAIMED_AXES, JobSpec, Shard, Suite
 
 # pytest's options that leave tests out. A short one may end a cluster, as in `-xk`.
@@ -43,7 +43,7 @@ class Invocation:
     inputs: tuple[str, ...] = ()  # besides the suite's own
     nodes: int = 0  # that run this command, if it says so or is one of several
     lead: Callable[[Executor, JobSpec, Cancellation], Iterator[Event]] | None = None  # on node 0 of several
-    cluster_executor: Callable[[Pipeline, Job, str | None], Executor] = field(kw_only=True)
+    cluster_executor: Callable[[Pipeline, PlannedJob, str | None], Executor] = field(kw_only=True)
 
     def applied_to(self, suite: Suite) -> Suite:
         added = {
@@ -69,7 +69,7 @@ def request_for_tests(paths: tuple[str, ...], image: str | None, invocation: Inv
     return _across_nodes(Request(suite, executor, rerun, shard=invocation.shard, paths=paths), invocation)
 
 
-def request_for(pipeline: Pipeline, job: Job, invocation: Invocation) -> Request:
+def request_for(pipeline: Pipeline, job: PlannedJob, invocation: Invocation) -> Request:
     written, suite = job.hosted.suite, invocation.applied_to(job.hosted.suite)
     suite = replace(suite, secret_names=pipeline.secret_names)
     is_submitted = bool(job.cluster) and not invocation.nodes
@@ -140,7 +140,7 @@ def _checked_for_nodes(
     yield from executor(spec, stop)
 
 
-def request_for_commands(pipeline: Pipeline, step: Step, job: Job, invocation: Invocation) -> Request:
+def request_for_commands(pipeline: Pipeline, step: Step, job: PlannedJob, invocation: Invocation) -> Request:
     from ci_lib.containers import container_setup, images
     from ci_lib.host import artifacts, shell_steps
 
@@ -154,7 +154,7 @@ def request_for_commands(pipeline: Pipeline, step: Step, job: Job, invocation: I
     return Request(suite, executor, cell=job.cell, is_step=True)
 
 
-def lacks_devices(job: Job) -> bool:
+def lacks_devices(job: PlannedJob) -> bool:
     """Say whether the job's cell names a device of a kind that this machine has none of."""
     owners = [family for family in families.owners(job.axes.get("device")) if family.uses_devices]
     try:
@@ -164,7 +164,7 @@ def lacks_devices(job: Job) -> bool:
 
 
 def _run_with_advice(
-    job: Job, invocation: Invocation, executor: Executor, spec: JobSpec, stop: Cancellation
+    job: PlannedJob, invocation: Invocation, executor: Executor, spec: JobSpec, stop: Cancellation
 ) -> Iterator[Event]:
     """Add advice to a fault for want of devices. A report's "To reproduce" is often tried on a workstation first."""
     advice = functools.cache(lambda: _advice_without_devices(job, invocation) if lacks_devices(job) else "")
@@ -177,7 +177,7 @@ def _run_with_advice(
         raise InfrastructureError(f"{error}{advice()}") from None
 
 
-def _advice_without_devices(job: Job, invocation: Invocation) -> str:
+def _advice_without_devices(job: PlannedJob, invocation: Invocation) -> str:
     suite, lines = job.hosted.suite, ["", "With no such device, you can still:"]
     own = [f"{axis}={shlex.quote(value)}" for axis, value in job.axes.items() if axis not in CLAIMED_AXES]
     words = ["ci-lib", "run", job.suite, *invocation.file_flag, "--backend", families.CPU.backend]
@@ -194,7 +194,7 @@ def _advice_without_devices(job: Job, invocation: Invocation) -> str:
     return "\n".join([*lines, "  - read every rank's traceback and log in the failed job's results."])
 
 
-def refusal(job: Job, invocation: Invocation) -> str:
+def refusal(job: PlannedJob, invocation: Invocation) -> str:
     """Return why this machine should not even try a workflow's job, or nothing.
 
     A broken probe is no reason: the job is tried, and says what is wrong.

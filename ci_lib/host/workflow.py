@@ -19,7 +19,7 @@ from ci_lib.model import workflows
 from ci_lib.model.errors import InfrastructureError
 from ci_lib.model.events import Collected, Event
 from ci_lib.model.pipeline import Pipeline, Step
-from ci_lib.model.plan import Job, Plan
+from ci_lib.model.plan import Plan, PlannedJob
 from ci_lib.model.results import verdicts
 from ci_lib.model.results.job_record import JobRecord
 from ci_lib.model.suite import JobSpec, Suite
@@ -79,7 +79,7 @@ class PlanRun:
                     blamed[step.name, job.cell_id] = culprit or step.name
                 yield step, record
 
-    def _run_job(self, plan: Plan, step: Step, job: Job, held_up: str, only: Tests) -> JobRecord:
+    def _run_job(self, plan: Plan, step: Step, job: PlannedJob, held_up: str, only: Tests) -> JobRecord:
         run, reason = self.shared, job.reason
         with contextlib.suppress(Cancelled), run.stop.handled_by(_interrupt):
             reason = reason or held_up  # only here, since after a signal the job is an error instead
@@ -97,7 +97,7 @@ class PlanRun:
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
             return execute(refusing, run)
 
-    def _request(self, step: Step, job: Job, only: Tests) -> Request:
+    def _request(self, step: Step, job: PlannedJob, only: Tests) -> Request:
         options = {**dict.fromkeys(step.options, True), **self.invocation.options}
         request = placement.request_for(self.pipeline, job, replace(self.invocation, options=options))
         failed = only.get((job.suite, job.cell_id), Failed())

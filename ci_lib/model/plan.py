@@ -10,7 +10,7 @@ from ci_lib.model.suite import Cell
 
 
 @dataclass(frozen=True)
-class Job:
+class PlannedJob:
     """One suite in one cell, or with no cell named."""
 
     hosted: HostedSuite
@@ -41,14 +41,14 @@ class Job:
 @dataclass(frozen=True)
 class PlannedStep:
     step: Step
-    jobs: tuple[Job, ...] = ()  # of its suite
-    commands: tuple[Job, ...] = ()  # its commands count as a suite, with a job in each cell
+    jobs: tuple[PlannedJob, ...] = ()  # of its suite
+    commands: tuple[PlannedJob, ...] = ()  # its commands count as a suite, with a job in each cell
 
     @property
-    def all_jobs(self) -> tuple[Job, ...]:
+    def all_jobs(self) -> tuple[PlannedJob, ...]:
         return (*self.jobs, *self.commands)
 
-    def awaited_by(self, job: Job) -> tuple[Job, ...]:
+    def awaited_by(self, job: PlannedJob) -> tuple[PlannedJob, ...]:
         """Return the jobs of this step that `job` waits for.
 
         A test in `cann=9, device=A2` waits only for the commands of `cann=9`. If no cell matches, it waits for all.
@@ -67,11 +67,11 @@ class Plan:
     warnings: tuple[str, ...] = field(default=(), compare=False)  # the pipeline's own included
 
     @property
-    def jobs(self) -> tuple[Job, ...]:
+    def jobs(self) -> tuple[PlannedJob, ...]:
         return tuple(job for planned in self.steps for job in planned.jobs)
 
     @property
-    def all_jobs(self) -> tuple[Job, ...]:
+    def all_jobs(self) -> tuple[PlannedJob, ...]:
         return tuple(job for planned in self.steps for job in planned.all_jobs)
 
     def cells_named_by(self, choices: Sequence[str]) -> frozenset[str]:

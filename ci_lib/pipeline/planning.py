@@ -10,7 +10,7 @@ from functools import cache
 from ci_lib.devices import names
 from ci_lib.model.errors import UsageError, suggest
 from ci_lib.model.pipeline import Cluster, HostedSuite, Image, Pipeline, Runner, Step, Workflow
-from ci_lib.model.plan import Job, Plan, PlannedStep
+from ci_lib.model.plan import Plan, PlannedJob, PlannedStep
 from ci_lib.model.suite import MAX_RANKS, Cell, Suite
 from ci_lib.model.workflows import suite_of, with_needed_commands
 from ci_lib.pipeline import axes, runners
@@ -44,7 +44,7 @@ def plan(
     )
 
 
-def default_job(pipeline: Pipeline, suite: str, device: str) -> Job:
+def default_job(pipeline: Pipeline, suite: str, device: str) -> PlannedJob:
     """Return the job of a suite that has a `default`, on a machine with this device."""
     hosted = pipeline.suites[suite]
     assert hosted.default is not None
@@ -52,7 +52,7 @@ def default_job(pipeline: Pipeline, suite: str, device: str) -> Job:
     return _job(hosted, Cell(axes.cell_id(point), point), "", hosted.default.image, ())
 
 
-def in_default_cell(pipeline: Pipeline, job: Job) -> Job:
+def in_default_cell(pipeline: Pipeline, job: PlannedJob) -> PlannedJob:
     """Put the job in its suite's `default`, if its cluster names a device and runs images."""
     cluster = job.cluster
     if job.cell or not job.hosted.default or not cluster or not (cluster.device and cluster.uses_images):
@@ -76,7 +76,7 @@ def on_runners(pipeline: Pipeline, planned: Plan) -> Plan:
     A job that needs devices gets a runner that has them, or else a reason.
     """
 
-    def placed(job: Job) -> Job:
+    def placed(job: PlannedJob) -> PlannedJob:
         if job.cluster:
             return in_default_cell(pipeline, job)
         if not job.runs or not runners.needs_devices(job):
@@ -161,7 +161,7 @@ def _planned(pipeline: Pipeline, steps: Sequence[Step], chosen: set[str] | None)
     for step in steps:
         hosted = pipeline.suites[step.suite] if step.suite else HostedSuite(Suite(suite_of(step)))
         hosted = replace(hosted, artifacts=(*hosted.artifacts, *step.artifacts))
-        jobs: tuple[Job, ...] = (Job(hosted),)
+        jobs: tuple[PlannedJob, ...] = (PlannedJob(hosted),)
         if matrix := pipeline.matrices.get(step.matrix):
             cells = [cell for cell in matrix.cells if chosen is None or cell.id in chosen or step.run]
             cells = [cell for cell in cells if (hosted.name, cell.id) not in seen]
@@ -203,22 +203,24 @@ def _narrowed(
     return [narrowed(entry) for entry in planned if entry.step.name in kept]
 
 
-def _job(hosted: HostedSuite, cell: Cell, matrix: str, image: Image | None, sizes: Sequence[Runner]) -> Job:
+def _job(
+    hosted: HostedSuite, cell: Cell, matrix: str, image: Image | None, sizes: Sequence[Runner]
+) -> PlannedJob:
     if image:
         args = {name: axes.fill(value, cell.axes) for name, value in image.args.items()}
         image = replace(image, args=args, ready=axes.fill(image.ready, cell.axes))
     if hosted.ranks_axis and matrix:
         ranks = cell.axes.get(hosted.ranks_axis, "")
         if not re.fullmatch("[0-9]{1,3}", ranks) or not 1 <= int(ranks) <= MAX_RANKS:
-            return Job(
+            return PlannedJob(
                 hosted, cell, matrix, image, reason=f"needs a number of ranks in the axis {hosted.ranks_axis}"
             )
         hosted = replace(hosted, suite=replace(hosted.suite, ranks=int(ranks)))
     runner = runners.smallest(hosted.suite, sizes) if hosted.suite.nodes == 1 else None
-    return Job(hosted, cell, matrix, image, runner, runners.refusal(hosted.suite, cell.axes, runner))
+    return PlannedJob(hosted, cell, matrix, image, runner, runners.refusal(hosted.suite, cell.axes, runner))
 
 
-def _on_cluster(job: Job, clusters: Sequence[Cluster]) -> Job:
+def _on_cluster(job: PlannedJob, clusters: Sequence[Cluster]) -> PlannedJob:
     suite = job.hosted.suite
     if suite.nodes == 1 or not job.runs:
         return job
@@ -229,7 +231,7 @@ def _on_cluster(job: Job, clusters: Sequence[Cluster]) -> Job:
 
 
 def _warnings(planned: Sequence[PlannedStep]) -> Iterator[str]:
-    jobs: dict[str, list[Job]] = {}
+    jobs: dict[str, list[PlannedJob]] = {}
     for entry in planned:
         for job in entry.jobs:
             jobs.setdefault(job.suite, []).append(job)

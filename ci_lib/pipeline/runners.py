@@ -9,7 +9,7 @@ from ci_lib.devices import families, names
 from ci_lib.devices.gates import cell_refusal
 from ci_lib.model.gates import Gate
 from ci_lib.model.pipeline import Cluster, Runner
-from ci_lib.model.plan import Job
+from ci_lib.model.plan import PlannedJob
 from ci_lib.model.suite import Suite
 
 
@@ -45,7 +45,7 @@ def refusal(suite: Suite, axes: Mapping[str, str], runner: Runner | None) -> str
     return next(filter(None, (cell_refusal(gate, axes, count) for gate in gates)), "")
 
 
-def needs_devices(job: Job) -> bool:
+def needs_devices(job: PlannedJob) -> bool:
     suite, device = job.hosted.suite, job.axes.get("device")
     if device:
         return device != names.CPU
@@ -56,7 +56,7 @@ def needs_devices(job: Job) -> bool:
     return is_for_device or any(name != names.CPU for name in suite.requires.device)
 
 
-def is_lacking(job: Job) -> bool:
+def is_lacking(job: PlannedJob) -> bool:
     """Say whether only the lack of a runner, or of a larger one, keeps the job from running."""
     return (
         not job.runs

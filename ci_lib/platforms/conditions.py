@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ci_lib.model.pipeline import Step
-from ci_lib.model.plan import Job
+from ci_lib.model.plan import PlannedJob
 from ci_lib.platforms.variables import GITHUB, GITLAB, ci_job, is_from_fork
 
 
@@ -20,7 +20,7 @@ class Condition:
         return self != Condition()
 
 
-def of_job(step: Step, job: Job) -> Condition:
+def of_job(step: Step, job: PlannedJob) -> Condition:
     switch = job.runner.only_if if job.runner else ""
     return Condition((switch,) if switch else (), step.label, job.hosted.changes)
 
@@ -34,7 +34,7 @@ def for_any(conditions: Sequence[Condition]) -> Condition:
     return Condition(switches, labels.pop() if len(labels) == 1 else "")
 
 
-def excuse(step: Step, job: Job, environ: Mapping[str, str]) -> str:
+def excuse(step: Step, job: PlannedJob, environ: Mapping[str, str]) -> str:
     """Return why the CI run with these variables may rightly have no result for a job."""
     condition, run = of_job(step, job), ci_job(environ)
     unset = [name for name in condition.switches if not environ.get(name)]
@@ -52,7 +52,7 @@ def excuse(step: Step, job: Job, environ: Mapping[str, str]) -> str:
     return "it runs only after a failure" if step.when == "failure" else ""
 
 
-def advice_for_fork(missing: Sequence[Job], environ: Mapping[str, str]) -> str:
+def advice_for_fork(missing: Sequence[PlannedJob], environ: Mapping[str, str]) -> str:
     """Explain why these jobs may have sent no result for a fork's merge request."""
     switches = dict.fromkeys(job.runner.only_if for job in missing if job.runner and job.runner.only_if)
     such_as = f", such as {' and '.join(switches)}" if switches else ""

@@ -16,7 +16,7 @@ from ci_lib.model.hardware.versions import COMPONENTS
 from ci_lib.model.options import flag_of
 from ci_lib.model.passes import PASSES
 from ci_lib.model.pipeline import DEFAULT_TRIGGERS, Pipeline, Platform, Runner, Step, Workflow
-from ci_lib.model.plan import Job, Plan, PlannedStep
+from ci_lib.model.plan import Plan, PlannedJob, PlannedStep
 from ci_lib.model.slugs import digest
 from ci_lib.model.workflows import variables_of
 from ci_lib.platforms import conditions
@@ -42,7 +42,7 @@ class Node:
 
     kind: Kind
     step: Step  # of an image: the first that uses it
-    job: Job
+    job: PlannedJob
     tags: tuple[str, ...]
     condition: Condition
     may_fail: bool
@@ -110,7 +110,7 @@ class Setting:
     pipeline: Pipeline
     platform: Platform
     file_flag: tuple[str, ...]  # how commands name the pipeline
-    tag_of: Callable[[Job, str], str]  # the name:tag of a job's image, for an architecture
+    tag_of: Callable[[PlannedJob, str], str]  # the name:tag of a job's image, for an architecture
     warnings: dict[str, None] = field(default_factory=dict)
 
     def warn(self, text: str) -> None:
@@ -157,20 +157,20 @@ def build(setting: Setting, plan: Plan) -> Graph:
     return graph
 
 
-def arch_of(job: Job) -> str:
+def arch_of(job: PlannedJob) -> str:
     return (job.cluster or job.runner or Runner).arch
 
 
-def _records_passes(step: Step, job: Job) -> bool:
+def _records_passes(step: Step, job: PlannedJob) -> bool:
     return bool(step.options) or job.hosted.suite.records_passes
 
 
-def _awaited(need: PlannedStep, job: Job) -> list[Job]:
+def _awaited(need: PlannedStep, job: PlannedJob) -> list[PlannedJob]:
     """Return the jobs of `need` that `job` waits for. A suite's default cell is no cell of a matrix."""
     return [other if need.step.matrix else replace(other, cell=None) for other in need.awaited_by(job)]
 
 
-def _node(setting: Setting, step: Step, job: Job) -> Node:
+def _node(setting: Setting, step: Step, job: PlannedJob) -> Node:
     is_built = job.image is not None and not job.image.ready
     image = setting.tag_of(job, arch_of(job)) if is_built else job.image.ready if job.image else ""
     node = Node(
@@ -200,7 +200,7 @@ def _commands(setting: Setting, node: Node) -> Node:
     )
 
 
-def _without_devices(setting: Setting, job: Job) -> tuple[str, ...]:
+def _without_devices(setting: Setting, job: PlannedJob) -> tuple[str, ...]:
     """Return the tags of a runner with the architecture of the job's cell, and if possible with no chips."""
     arch, platform = arch_of(job), setting.platform
     plain = [
@@ -213,7 +213,7 @@ def _without_devices(setting: Setting, job: Job) -> tuple[str, ...]:
     return next(iter(plain), platform.builders.get(arch) or (job.runner.tags if job.runner else ()))
 
 
-def _family(job: Job) -> Family | None:
+def _family(job: PlannedJob) -> Family | None:
     """Return the family of the job's devices, if it takes any and the pipeline shows which."""
     device = job.runner.device if job.runner else job.axes.get("device")
     backend = job.hosted.suite.backend
@@ -225,7 +225,7 @@ def _family(job: Job) -> Family | None:
     return next((family for family in found if family.uses_devices), None)
 
 
-def _may_have_cann(setting: Setting, job: Job) -> bool:
+def _may_have_cann(setting: Setting, job: PlannedJob) -> bool:
     """A job without devices may still import torch_npu, unless all of the pipeline's devices are of another kind."""
     own = _family(job)
     of_runners = [family for runner in setting.pipeline.runners for family in families.owners(runner.device)]

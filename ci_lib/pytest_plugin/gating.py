@@ -11,12 +11,12 @@ from ci_lib.devices import families, probe
 from ci_lib.devices.family import Family
 from ci_lib.devices.gates import doubts, refusal
 from ci_lib.model.hardware.devices import Machine
-from ci_lib.model.hardware.launchers import Launcher
+from ci_lib.model.hardware.launchers import OutsideLauncher
 from ci_lib.model.ipc.protocol import Test
 
 
 class Gates:
-    def __init__(self, tests: Mapping[pytest.Item, Test], launcher: Launcher | None) -> None:
+    def __init__(self, tests: Mapping[pytest.Item, Test], launcher: OutsideLauncher | None) -> None:
         self._tests, self._launcher = tests, launcher
 
     @cached_property

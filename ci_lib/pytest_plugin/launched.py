@@ -21,7 +21,7 @@ from ci_lib.host import provenance, results
 from ci_lib.judging.joint_verdict import joint_verdict
 from ci_lib.model.errors import Exit
 from ci_lib.model.events import FORMAT, Collected, Described, Fault, JobFinished, JobStarted, Started
-from ci_lib.model.hardware.launchers import Launcher
+from ci_lib.model.hardware.launchers import OutsideLauncher
 from ci_lib.model.ipc.protocol import Discarded, Message, Task, Test
 from ci_lib.model.results.records import RankResult
 from ci_lib.model.slugs import digest, slug
@@ -33,7 +33,7 @@ _PATIENCE = timedelta(minutes=5)
 
 
 class Launched:
-    def __init__(self, tests: Mapping[pytest.Item, Test], launcher: Launcher, gates: Gates) -> None:
+    def __init__(self, tests: Mapping[pytest.Item, Test], launcher: OutsideLauncher, gates: Gates) -> None:
         self._tests, self._launcher, self._machine = tests, launcher, gates.machine
         self._family = gates.family
         self._started = time.monotonic()
@@ -143,7 +143,7 @@ class Launched:
                 shutil.move(taken, self._kept)
 
 
-def _meet(launcher: Launcher) -> Any:
+def _meet(launcher: OutsideLauncher) -> Any:
     import torch.distributed as dist
 
     is_hosted = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"

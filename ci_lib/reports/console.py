@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 import textwrap
 import time
@@ -126,11 +125,3 @@ class Console:
         # The journal and the exit code must not depend on anybody reading this.
         with contextlib.suppress(OSError):
             print(text, file=sys.stderr if is_error else sys.stdout, flush=True)
-
-
-def open_console(job: JobRecord, folder: str, is_plain: bool, can_fold: bool) -> Console:
-    if is_plain or not sys.stdout.isatty() or os.environ.get("TERM") == "dumb":
-        return Console(job, folder, can_fold)
-    from ci_lib.reports.live import LiveConsole  # rich is slow to import, and a log has no use for it
-
-    return LiveConsole(job, folder)

@@ -24,14 +24,14 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Plan:
+class JobPlan:
     announcement: Collected  # the tests that the job owes a verdict, and those that it leaves out
     uncollected: list[Verdict]  # on the files that have failed or skipped themselves on import
     skipped: list[Attempt]  # by a gate or an override
     batches: list[Batch]  # of the tests that are to run
 
 
-def plan(job: Job, tests: Sequence[Test], selector: Selector | None) -> Plan:
+def plan(job: Job, tests: Sequence[Test], selector: Selector | None) -> JobPlan:
     spec, suite = job.spec, job.suite
     cases = [_case_of(test, job) for test in tests if not _is_excluded(test, spec)]
     uncollected = [verdict.test for verdict in job.uncollected.values()]
@@ -49,7 +49,7 @@ def plan(job: Job, tests: Sequence[Test], selector: Selector | None) -> Plan:
             skipped.append(Attempt(case, verdicts.skipped(case.id, reason)))
         else:
             runnable.append(case)
-    return Plan(
+    return JobPlan(
         _announcement(job, everything, mine, [attempt.case.id for attempt in skipped]),
         [verdict for verdict in job.uncollected.values() if verdict.test in mine],
         skipped,

@@ -19,7 +19,7 @@ from ci_lib.supervisor.dispatcher import Dispatcher
 from ci_lib.supervisor.forking.root import Root
 from ci_lib.supervisor.job import Job
 from ci_lib.supervisor.launcher import LocalLauncher
-from ci_lib.supervisor.planning import Plan
+from ci_lib.supervisor.planning import JobPlan
 from ci_lib.supervisor.rules.reports import FailedOutside
 from ci_lib.supervisor.rules.scoreboard import Scoreboard
 from ci_lib.warm import fork_rules
@@ -87,7 +87,7 @@ def wrap_up(job: Job, emit: Emit) -> None:
         emit(job.import_history.to_remember())
 
 
-def _announce(plan: Plan, board: Scoreboard, emit: Emit) -> list[Verdict]:
+def _announce(plan: JobPlan, board: Scoreboard, emit: Emit) -> list[Verdict]:
     """Say which tests are the job's. Return the verdicts on those that will not run."""
     emit(plan.announcement)
     for verdict in plan.uncollected:
@@ -136,7 +136,7 @@ def _is_forked(job: Job, batch: Batch) -> bool:
     return fork_rules.may_fork_from_first_session(batch, job.collection, changed, job.clashing)
 
 
-def _explain(plan: Plan, selector: Selector, emit: Emit) -> None:
+def _explain(plan: JobPlan, selector: Selector, emit: Emit) -> None:
     for verdict in (*plan.uncollected, *(skip.verdict for skip in plan.skipped)):
         emit(Note(f"{'run ' if verdict.outcome.is_bad else 'skip'}  {verdict.test}: {verdict.message}"))
     selector.explain(plan.batches)

@@ -25,7 +25,7 @@ GOOD, BAD = "def f(): return 1", "def f(): return 2"
 
 @pytest.fixture(autouse=True)
 def one_trial_for_each_commit(monkeypatch):
-    """These faults show every time, so one pass is proof. tests/decisions has the search's statistics."""
+    """These faults show every time, so one pass is proof. test_bisection.py has the search's statistics."""
     monkeypatch.setattr(rules, "CONFIDENCE", 0.7)
 
 

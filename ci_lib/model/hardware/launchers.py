@@ -25,7 +25,7 @@ _JOB_NAMES = ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "SLURM_JOB_ID", "SLUR
 
 
 @dataclass(frozen=True)
-class Launcher:
+class OutsideLauncher:
     rank: int
     size: int
     local_rank: int
@@ -33,7 +33,7 @@ class Launcher:
     port: int
 
 
-def find_launcher(env: Mapping[str, str]) -> Launcher | None:
+def find_launcher(env: Mapping[str, str]) -> OutsideLauncher | None:
     """A world of one is no launcher's: an interactive `srun` shell looks like that."""
     for rank, size, local_rank, local_size in _VARIABLES:
         if env.get(rank, "").isdecimal() and env.get(size, "").isdecimal() and int(env[size]) > 1:
@@ -43,7 +43,7 @@ def find_launcher(env: Mapping[str, str]) -> Launcher | None:
             # Every rank comes to the same port, and two jobs on one host seldom do.
             port = 29000 + zlib.crc32(repr([env.get(name) for name in _JOB_NAMES]).encode()) % 400
             port = int(env["MASTER_PORT"]) if env.get("MASTER_PORT", "").isdecimal() else port
-            return Launcher(
+            return OutsideLauncher(
                 int(env[rank]), int(env[size]), int(env.get(local_rank, env[rank])), address, port
             )
     return None

@@ -21,7 +21,7 @@ from ci_lib.model.errors import InfrastructureError, UsageError
 from ci_lib.model.events import Event, Note
 from ci_lib.model.nodes import NodeError, per_node
 from ci_lib.model.pipeline import Cluster, Pipeline
-from ci_lib.model.plan import Job
+from ci_lib.model.plan import PlannedJob
 from ci_lib.model.suite import JobSpec
 from ci_lib.model.text import headline
 from ci_lib.nodes import identity
@@ -31,12 +31,12 @@ from ci_lib.nodes.clusters.streams import NodeStreams
 from ci_lib.platforms.scripts import USE_CANN
 
 
-def executor_for(pipeline: Pipeline, job: Job, python: str | None) -> Executor:
+def executor_for(pipeline: Pipeline, job: PlannedJob, python: str | None) -> Executor:
     return functools.partial(_submit, job, images.registry_of(pipeline), python)
 
 
 def _submit(
-    job: Job, registry: str, python: str | None, spec: JobSpec, stop: Cancellation
+    job: PlannedJob, registry: str, python: str | None, spec: JobSpec, stop: Cancellation
 ) -> Iterator[Event]:
     cluster = job.cluster
     assert cluster
@@ -71,7 +71,7 @@ def _submit(
         )
 
 
-def _placeholders(job: Job, cluster: Cluster, registry: str, spec: JobSpec) -> dict[str, str]:
+def _placeholders(job: PlannedJob, cluster: Cluster, registry: str, spec: JobSpec) -> dict[str, str]:
     suite = spec.suite
     of_tests = (
         max(override.devices or 0, override.requires.devices)
@@ -107,7 +107,7 @@ def _program(cluster: Cluster, python: str | None, is_copied: bool) -> list[str]
     )
 
 
-def _pack(file: IO[bytes], root: Path | None, job: Job) -> IO[bytes]:
+def _pack(file: IO[bytes], root: Path | None, job: PlannedJob) -> IO[bytes]:
     archive = archives.Archive(file, is_compressed=True)
     archive.add("ci_lib", boot.PACKAGE, lambda path: path.name == "__pycache__")
     if root:

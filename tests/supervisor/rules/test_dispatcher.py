@@ -43,6 +43,7 @@ def one_file(*plays):
         (["pass", "pass"], ["exit"], {"retries": 1}, "a b | a b", "passed passed"),
         (["pass", "pass"], ["exit", "exit"], {"retries": 1}, "a b | a b", "passed passed error"),
         (["pass skip", "pass"], ["exit"], {"retries": 1}, "a b | a | a b", "error passed"),
+        (["pass", "stop"], ["exit"], {"retries": 1}, "a b", "passed failed error"),
         (["skip"], ["exit"], {"retries": 1}, "a", "skipped error"),
         # A warm start that did not hold: the tests that had not failed are replayed.
         (["pass", "fail", "stale pass", "pass"], [], {}, "a b c | a c d", "passed failed passed passed"),
