@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Union
 
-from ci_lib.model.ipc.codec import Codec
+from ci_lib.model.codec import Codec
 
 
 @dataclass(frozen=True)

@@ -21,9 +21,9 @@ from ci_lib.host.bisect.rules import FAILED, SET_ASIDE, Answer, Trial
 from ci_lib.host.bisect.search import NotRunnable, Search
 from ci_lib.host.job import Request, Run, execute
 from ci_lib.model.errors import Exit, UsageError, suggest
+from ci_lib.model.job_record import JobRecord
 from ci_lib.model.pipeline import Pipeline
 from ci_lib.model.plan import PlannedJob
-from ci_lib.model.results.job_record import JobRecord
 from ci_lib.model.slugs import digest
 from ci_lib.model.text import counted
 from ci_lib.pipeline import load, plan

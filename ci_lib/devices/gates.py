@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from ci_lib.devices import families, names
 from ci_lib.devices.ascend.cann import KNOWN_MODULES
 from ci_lib.devices.families import BACKENDS, device_backend
+from ci_lib.model.batches import Case
 from ci_lib.model.errors import UsageError, suggest
 from ci_lib.model.gates import Gate
 from ci_lib.model.hardware.devices import Machine
@@ -20,7 +21,6 @@ from ci_lib.model.hardware.versions import (
     satisfies,
 )
 from ci_lib.model.nodes import per_node
-from ci_lib.model.scheduling.batches import Case
 from ci_lib.model.suite import Cell, Suite
 from ci_lib.model.text import counted
 

@@ -7,7 +7,7 @@ import os
 import time
 from dataclasses import dataclass
 
-from ci_lib.model.ipc.codec import Codec
+from ci_lib.model.codec import Codec
 from ci_lib.model.text import headline
 
 

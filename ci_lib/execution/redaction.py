@@ -12,7 +12,7 @@ from ci_lib.execution.cancellation import Cancellation
 from ci_lib.linux import atomic
 from ci_lib.model.errors import CiLibError
 from ci_lib.model.events import Described, Event
-from ci_lib.model.ipc.import_log import Learned
+from ci_lib.model.import_log import Learned
 from ci_lib.model.secrets import Secrets
 from ci_lib.model.suite import JobSpec
 

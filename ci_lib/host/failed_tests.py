@@ -9,8 +9,8 @@ from pathlib import Path
 from ci_lib.host.job import FALLBACK_CELL
 from ci_lib.model import workflows
 from ci_lib.model.errors import UsageError
+from ci_lib.model.job_record import JobRecord
 from ci_lib.model.plan import Plan, PlannedJob
-from ci_lib.model.results.job_record import JobRecord
 from ci_lib.model.results.records import Verdict
 from ci_lib.reports import journals, reruns
 from ci_lib.reports.failure_text import selector

@@ -21,10 +21,10 @@ from ci_lib.host import files, provenance, results
 from ci_lib.host.results import new_run_name
 from ci_lib.model.errors import CiLibError, Exit, UsageError, explain
 from ci_lib.model.events import FORMAT, Described, Event, Fault, JobFinished, JobStarted, fault_of
-from ci_lib.model.ipc.import_log import Learned
+from ci_lib.model.import_log import Learned
+from ci_lib.model.job_record import JobRecord
 from ci_lib.model.nodes import Nodes
 from ci_lib.model.results import verdicts
-from ci_lib.model.results.job_record import JobRecord
 from ci_lib.model.results.records import Outcome, Verdict
 from ci_lib.model.slugs import slug
 from ci_lib.model.suite import Cell, Debug, JobSpec, Shard, Suite

@@ -12,10 +12,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ci_lib.host import files
+from ci_lib.model.codec import from_plain, to_plain
 from ci_lib.model.errors import InfrastructureError, UsageError
 from ci_lib.model.events import EVENTS, JOURNAL, Event, JobStarted
-from ci_lib.model.ipc.codec import from_plain, to_plain
-from ci_lib.model.ipc.import_log import Learned
+from ci_lib.model.import_log import Learned
 from ci_lib.platforms.variables import ci_job
 
 DEFAULT_BASE = "ci-results"

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ci_lib.linux import atomic
-from ci_lib.model.ipc.codec import Codec
+from ci_lib.model.codec import Codec
 
 FORMAT_VERSION = 1
 FILE_VARIABLE = "CI_LIB_BASELINES"

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Optional, Union
 
+from ci_lib.model.codec import Codec
 from ci_lib.model.errors import CiLibError
-from ci_lib.model.ipc.codec import Codec
-from ci_lib.model.ipc.import_log import Learned
+from ci_lib.model.import_log import Learned
 from ci_lib.model.nodes import NodeError
 from ci_lib.model.passes import Passes
 from ci_lib.model.results.records import Verdict

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Annotated, Optional
 
+from ci_lib.model.codec import Codec
 from ci_lib.model.garbage import collector_paused
 from ci_lib.model.gates import Gate
-from ci_lib.model.ipc.codec import Codec
-from ci_lib.model.ipc.import_log import Learned
+from ci_lib.model.import_log import Learned
 from ci_lib.model.keys import (
     AnyText,
     Arguments,

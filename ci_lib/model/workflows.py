@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from ci_lib.model.errors import Exit, worst_exit
 from ci_lib.model.events import JobStarted
 from ci_lib.model.ipc.gang_files import CELL_VARIABLE
+from ci_lib.model.job_record import JobRecord
 from ci_lib.model.pipeline import Step
-from ci_lib.model.results.job_record import JobRecord
 from ci_lib.model.suite import CLAIMED_AXES, Cell
 
 _COMMANDS = "step "

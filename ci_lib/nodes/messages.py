@@ -11,8 +11,8 @@ from typing import Optional, Union
 
 from ci_lib.children import entries
 from ci_lib.linux.processes import Process
+from ci_lib.model.codec import Codec
 from ci_lib.model.events import Note
-from ci_lib.model.ipc.codec import Codec
 from ci_lib.model.ipc.protocol import (
     Collecting,
     Collection,

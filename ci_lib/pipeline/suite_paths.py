@@ -8,8 +8,8 @@ import posixpath
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from ci_lib.model.batches import containers
 from ci_lib.model.errors import UsageError
-from ci_lib.model.scheduling.batches import containers
 from ci_lib.pipeline.fields import why_missing
 from ci_lib.pipeline.problems import Place, Problems
 from ci_lib.pipeline.reading import lines_of

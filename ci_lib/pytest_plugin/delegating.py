@@ -18,7 +18,7 @@ from ci_lib.execution.cancellation import Cancellation
 from ci_lib.model.errors import CiLibError
 from ci_lib.model.events import FORMAT, Collected, Fault, JobFinished, JobStarted
 from ci_lib.model.ipc.protocol import Test
-from ci_lib.model.results.job_record import JobRecord
+from ci_lib.model.job_record import JobRecord
 from ci_lib.model.results.records import Outcome, Verdict
 from ci_lib.model.suite import JobSpec, Suite
 from ci_lib.reports.failure_text import account, outputs, printable

@@ -8,7 +8,7 @@ import textwrap
 import time
 
 from ci_lib.model.events import Collected, Described, Event, Fault, JobFinished, JobStarted, Note
-from ci_lib.model.results.job_record import JobRecord
+from ci_lib.model.job_record import JobRecord
 from ci_lib.model.results.records import Outcome, Verdict
 from ci_lib.model.results.timings import timings_of
 from ci_lib.model.text import counted

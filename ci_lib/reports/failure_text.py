@@ -7,7 +7,7 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from ci_lib.model.results.job_record import JobRecord
+from ci_lib.model.job_record import JobRecord
 from ci_lib.model.results.records import Fate, RankResult, Verdict
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 
-from ci_lib.model.results.job_record import JobRecord
-from ci_lib.model.scheduling.batches import containers
+from ci_lib.model.batches import containers
+from ci_lib.model.job_record import JobRecord
 from ci_lib.reports.failure_text import selector
 
 

@@ -12,7 +12,7 @@ from typing import BinaryIO
 from ci_lib.judging.joint_verdict import joint_verdict
 from ci_lib.model.errors import Exit, UsageError
 from ci_lib.model.events import EVENTS, FORMAT, JOURNAL, Collected, Fault, JobStarted
-from ci_lib.model.results.job_record import JobRecord
+from ci_lib.model.job_record import JobRecord
 from ci_lib.model.results.records import Fate, RankResult
 
 TRIALS_FOLDER = "bisect"  # its jobs ran on other commits, so they say nothing about this one

@@ -14,7 +14,7 @@ from datetime import datetime, timezone
 
 import junit_xml
 
-from ci_lib.model.results.job_record import JobRecord
+from ci_lib.model.job_record import JobRecord
 from ci_lib.model.results.records import Outcome, Verdict
 from ci_lib.model.text import clip
 from ci_lib.reports.failure_text import account, outputs, printable

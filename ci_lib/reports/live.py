@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ci_lib.model.events import Event, Started
-from ci_lib.model.results.job_record import JobRecord
+from ci_lib.model.job_record import JobRecord
 from ci_lib.model.results.records import Outcome, Verdict
 from ci_lib.model.results.timings import timings_of
 from ci_lib.reports.console import Console

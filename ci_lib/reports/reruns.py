@@ -12,11 +12,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from ci_lib.model.batches import containers
 from ci_lib.model.events import JobStarted
+from ci_lib.model.job_record import JobRecord
 from ci_lib.model.results import verdicts
-from ci_lib.model.results.job_record import JobRecord
 from ci_lib.model.results.records import Outcome, Verdict
-from ci_lib.model.scheduling.batches import containers
 from ci_lib.model.suite import Shard
 from ci_lib.reports import journals
 from ci_lib.reports.failure_text import selector

@@ -9,8 +9,8 @@ import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
+from ci_lib.model.batches import containers
 from ci_lib.model.passes import Pass
-from ci_lib.model.scheduling.batches import containers
 from ci_lib.selection.blobs import Blobs, Damaged
 from ci_lib.selection.outline import TOP, Outline
 

@@ -14,9 +14,9 @@ from pathlib import Path
 
 from ci_lib.linux import boot
 from ci_lib.model import references
+from ci_lib.model.batches import Batch
 from ci_lib.model.hardware.devices import Machine
 from ci_lib.model.ipc.protocol import Collection
-from ci_lib.model.scheduling.batches import Batch
 from ci_lib.model.suite import JobSpec
 from ci_lib.selection import log, rules
 from ci_lib.selection.current import CurrentInputs, content_of, digest

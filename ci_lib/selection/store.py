@@ -10,8 +10,8 @@ from pathlib import Path
 
 from ci_lib.databases import Format, decoding
 from ci_lib.databases import Unusable as Unusable
+from ci_lib.model.codec import from_plain, to_plain
 from ci_lib.model.garbage import collector_paused
-from ci_lib.model.ipc.codec import from_plain, to_plain
 from ci_lib.model.passes import Blob, Pass, Passes
 from ci_lib.selection import rules
 

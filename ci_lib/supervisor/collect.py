@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from ci_lib.judging.joint_verdict import joint_verdict
 from ci_lib.model.errors import UsageError
-from ci_lib.model.ipc.import_log import Import
+from ci_lib.model.import_log import Import
 from ci_lib.model.ipc.protocol import Collection, Task, Test
 from ci_lib.model.results import verdicts
 from ci_lib.model.results.records import Fate, Outcome, Phase, RankResult, Verdict
@@ -18,6 +18,7 @@ from ci_lib.supervisor.forking.one_off_gangs import OneOffGang
 from ci_lib.supervisor.forking.warm_parents import WarmParent
 from ci_lib.supervisor.gangs.gang import Gang, Lease
 from ci_lib.supervisor.gangs.judging import explained
+from ci_lib.supervisor.gangs.surroundings import base_task, pytest_session
 from ci_lib.supervisor.gangs.workers import Worker
 from ci_lib.supervisor.job import Job
 
@@ -71,13 +72,17 @@ def tasks(gang: Gang, files: Sequence[str], is_first: bool) -> list[Task]:
     job, ranks = gang.job, _ranks_of(gang.job)
     gang.new_workdir(COLLECTION_CASE)
     owns_cache = is_first and not ranks and not job.node
-    session = replace(gang.session(files), is_first=is_first, owns_cache=owns_cache, may_be_forked=is_first)
+    session = replace(
+        pytest_session(job, files), is_first=is_first, owns_cache=owns_cache, may_be_forked=is_first
+    )
     why_cold = job.why_cold or job.import_history.learned.cold.get(job.import_history.collection, "")
     if not job.why_cold:
         gang.allow_warm_children(test for test in job.suite.tests if os.path.isfile(test))
     return [
         replace(task, session=session, why_cold=why_cold, warm_parent=not ranks and not job.why_cold)
-        for task in ([gang.task(rank, ranks) for rank in gang.own_ranks(ranks)] if ranks else [gang.task()])
+        for task in (
+            [base_task(gang, rank, ranks) for rank in gang.own_ranks(ranks)] if ranks else [base_task(gang)]
+        )
     ]
 
 

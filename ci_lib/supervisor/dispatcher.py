@@ -13,10 +13,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Protocol
 
+from ci_lib.model.batches import Batch, Estimates
 from ci_lib.model.options import AUTO
 from ci_lib.model.results import verdicts
 from ci_lib.model.results.records import Verdict
-from ci_lib.model.scheduling.batches import Batch, Estimates
 from ci_lib.supervisor.device_pool import POLL_SECONDS, DevicePool, HeldDevices
 from ci_lib.supervisor.job import Job
 from ci_lib.supervisor.rules import scheduling, units

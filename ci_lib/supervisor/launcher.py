@@ -6,12 +6,12 @@ import contextlib
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field, replace
 
+from ci_lib.model.batches import Batch
 from ci_lib.model.errors import UsageError
-from ci_lib.model.ipc.import_log import Import
+from ci_lib.model.import_log import Import
 from ci_lib.model.ipc.protocol import Collection, ImportEffects, Test
 from ci_lib.model.nodes import per_node
 from ci_lib.model.results.records import Verdict
-from ci_lib.model.scheduling.batches import Batch
 from ci_lib.model.suite import Suite
 from ci_lib.ports.leases import Ports
 from ci_lib.supervisor import collect

@@ -8,9 +8,9 @@ import re
 from collections.abc import Sequence
 
 from ci_lib.imports import sources
+from ci_lib.model.batches import Batch, Style
 from ci_lib.model.events import Note
-from ci_lib.model.ipc.import_log import ColdStart, cold_summary
-from ci_lib.model.scheduling.batches import Batch, Style
+from ci_lib.model.import_log import ColdStart, cold_summary
 from ci_lib.supervisor.job import Job
 from ci_lib.supervisor.launcher import Sessions
 

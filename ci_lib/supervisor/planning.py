@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from ci_lib.devices import gates
+from ci_lib.model import batches
+from ci_lib.model.batches import Batch, Case, Estimates, is_within
 from ci_lib.model.events import Collected
 from ci_lib.model.ipc.protocol import Test
 from ci_lib.model.results import verdicts
 from ci_lib.model.results.records import Verdict
-from ci_lib.model.scheduling import batches
-from ci_lib.model.scheduling.batches import Batch, Case, Estimates, is_within
 from ci_lib.model.suite import JobSpec, Shard
 from ci_lib.supervisor.collect import COLLECTION_CASE
 from ci_lib.supervisor.job import Job

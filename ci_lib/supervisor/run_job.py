@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ci_lib.model.batches import Batch, Style
 from ci_lib.model.events import Collected, Event, Listed, Note
 from ci_lib.model.results import verdicts
 from ci_lib.model.results.records import Verdict
-from ci_lib.model.scheduling.batches import Batch, Style
 from ci_lib.model.suite import JobSpec
 from ci_lib.supervisor import environment, last_failed, machine, notices, patch_check, planning
 from ci_lib.supervisor.device_pool import DevicePool

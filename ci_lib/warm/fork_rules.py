@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection as Names
 from collections.abc import Iterable
 
+from ci_lib.model.batches import Batch, Style, has_same_tests
 from ci_lib.model.ipc.protocol import Collection, ImportEffects
-from ci_lib.model.scheduling.batches import Batch, Style, has_same_tests
 
 _FEW_MODULES = 200  # a count, since a time would give one run another answer than the next
 

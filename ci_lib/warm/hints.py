@@ -14,8 +14,8 @@ from dataclasses import replace
 
 from ci_lib.imports import kinds, sources
 from ci_lib.linux import gang_env
+from ci_lib.model.import_log import ENTRIES, LEARNED, ImportLog, Learned, children_of
 from ci_lib.model.ipc.gang_files import import_log_file, learned_file
-from ci_lib.model.ipc.import_log import ENTRIES, LEARNED, ImportLog, Learned, children_of
 from ci_lib.model.ipc.protocol import Task
 from ci_lib.model.slugs import digest
 from ci_lib.warm import entry, guesses, hash_seeds, imports, program

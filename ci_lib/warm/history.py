@@ -10,8 +10,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from ci_lib.imports import kinds, sources
-from ci_lib.model.ipc.gang_files import import_log_file, learned_file
-from ci_lib.model.ipc.import_log import (
+from ci_lib.model.import_log import (
     COLLECTION,
     ENTRIES,
     LEARNED,
@@ -21,6 +20,7 @@ from ci_lib.model.ipc.import_log import (
     Learned,
     children_of,
 )
+from ci_lib.model.ipc.gang_files import import_log_file, learned_file
 from ci_lib.model.slugs import digest
 from ci_lib.model.suite import JobSpec
 from ci_lib.warm import guesses

@@ -13,7 +13,7 @@ import pytest
 
 from ci_lib.imports import kinds
 from ci_lib.imports import sources as source_files
-from ci_lib.model.ipc.import_log import Import
+from ci_lib.model.import_log import Import
 from ci_lib.model.ipc.protocol import ImportEffects
 from ci_lib.warm import fork_safety, generators, guesses, hidden, hints, imports, variables, watching
 

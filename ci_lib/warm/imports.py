@@ -74,7 +74,7 @@ def _is_standard(name: str) -> bool:
 
 
 def _log_import(module: str, seconds: float) -> None:
-    from ci_lib.model.ipc.import_log import ENTRIES, Imported
+    from ci_lib.model.import_log import ENTRIES, Imported
 
     _append(ENTRIES.encode(Imported(getpid(), getppid(), module, seconds, getpid() == _started_as)))
 
@@ -119,13 +119,13 @@ def as_importlibs_own(function: Callable[..., object]) -> Callable[..., object]:
 
 
 def log_program(program: str, pid: int, parent: int = 0, why_cold: str = "") -> None:
-    from ci_lib.model.ipc.import_log import ENTRIES, ProgramBegan
+    from ci_lib.model.import_log import ENTRIES, ProgramBegan
 
     _append(ENTRIES.encode(ProgramBegan(pid, parent, program, why_cold)))
 
 
 def log_guess(file: str, modules: Sequence[str]) -> None:
-    from ci_lib.model.ipc.import_log import ENTRIES, Guessed
+    from ci_lib.model.import_log import ENTRIES, Guessed
 
     _append(ENTRIES.encode(Guessed(file, tuple(modules))))
 

@@ -19,7 +19,7 @@ from subprocess import DEVNULL, Popen  # by name: tests patch the module
 from typing import NoReturn
 
 from ci_lib.linux import boot, memory, processes
-from ci_lib.model.ipc.import_log import Import
+from ci_lib.model.import_log import Import
 from ci_lib.warm import (
     entry,
     fast_exit,

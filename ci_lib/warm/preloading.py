@@ -21,7 +21,7 @@ from typing import Any
 
 from ci_lib.imports import kinds
 from ci_lib.linux import gang_env
-from ci_lib.model.ipc.import_log import Import
+from ci_lib.model.import_log import Import
 from ci_lib.warm import fast_exit, fork_safety, generators, hidden, hints, imports, variables, watching
 from ci_lib.warm.hidden import Effect, ImportTrace, NativeCode, Read, Walk
 

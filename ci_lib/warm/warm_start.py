@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from ci_lib.model.ipc.import_log import Import
+from ci_lib.model.import_log import Import
 from ci_lib.model.ipc.protocol import Task
 from ci_lib.warm import entry, fast_exit, generators, hash_seeds, hidden, pool, preloading, program, variables
 from ci_lib.warm.fast_exit import forget_inherited_handlers, is_forked, run_then_exit

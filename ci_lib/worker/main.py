@@ -11,9 +11,9 @@ import sys
 from ci_lib.children import entries
 from ci_lib.linux import processes, scratch
 from ci_lib.linux.channel import Channel
-from ci_lib.model.ipc import import_log
+from ci_lib.model import import_log
+from ci_lib.model.import_log import Import
 from ci_lib.model.ipc.gang_files import GANG_VARIABLE
-from ci_lib.model.ipc.import_log import Import
 from ci_lib.model.ipc.protocol import MESSAGES, Message, Ready, Task
 from ci_lib.warm import warm_start
 from ci_lib.worker import keeper, process_setup

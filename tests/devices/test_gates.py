@@ -9,9 +9,9 @@ from ci_lib.devices.gates import (
     refusal,
     without_hardware,
 )
+from ci_lib.model.codec import Codec
 from ci_lib.model.gates import Gate
 from ci_lib.model.hardware.devices import Device, Machine
-from ci_lib.model.ipc.codec import Codec
 
 CPU = Machine("gloo", versions={"python": "3.11.7", "torch": "2.10.0+cpu"}, uses_devices=False)
 A2 = Machine(

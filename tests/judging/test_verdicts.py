@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from ci_lib.judging.joint_verdict import joint_verdict
 from ci_lib.model.errors import Exit
 from ci_lib.model.events import EVENTS, FORMAT, Collected, Fault, JobFinished, JobStarted, Started
-from ci_lib.model.results.job_record import JobRecord
+from ci_lib.model.job_record import JobRecord
 from ci_lib.model.results.records import FailureKind, Fate, Outcome, RankResult, Verdict
 
 PEER_GONE = "RuntimeError: Connection closed by peer"

@@ -5,12 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ci_lib.model import nodes
+from ci_lib.model.batches import resolve_case
+from ci_lib.model.codec import replacing_folder
 from ci_lib.model.errors import UsageError
 from ci_lib.model.gates import Gate
 from ci_lib.model.ipc import protocol
-from ci_lib.model.ipc.codec import replacing_folder
 from ci_lib.model.nodes import Layout, Node
-from ci_lib.model.scheduling.batches import resolve_case
 from ci_lib.model.suite import Suite
 from ci_lib.nodes import facts, messages
 from ci_lib.nodes.identity import NodeHints, NodeIdentity, identify

@@ -1,6 +1,6 @@
 from ci_lib.model.events import Collected, Fault, JobFinished, JobStarted
+from ci_lib.model.job_record import JobRecord
 from ci_lib.model.results import verdicts
-from ci_lib.model.results.job_record import JobRecord
 from ci_lib.model.results.records import Fate, Outcome, Phase, RankResult, Verdict
 from ci_lib.reports.failure_text import account, outputs
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ci_lib.model.events import FORMAT, Collected, Described, JobFinished, JobStarted, Note
-from ci_lib.model.results.job_record import JobRecord
+from ci_lib.model.job_record import JobRecord
 from ci_lib.model.results.records import Fate, Outcome, RankResult, Verdict
 from ci_lib.reports import junit
 

@@ -1,4 +1,4 @@
-from ci_lib.model.ipc.import_log import ColdStart, Imported, ImportLog, ProgramBegan, cold_summary
+from ci_lib.model.import_log import ColdStart, Imported, ImportLog, ProgramBegan, cold_summary
 
 
 def read(*entries):

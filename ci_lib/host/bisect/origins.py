@@ -13,7 +13,7 @@ from ci_lib.host.job import Request
 from ci_lib.linux import boot
 from ci_lib.model.errors import UsageError
 from ci_lib.model.ipc.gang_files import ORIGINS_LOG
-from ci_lib.model.results.job_record import JobRecord
+from ci_lib.model.job_record import JobRecord
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from ci_lib.host.bisect import rules
 from ci_lib.host.bisect.rules import FAILED, PASSED, SET_ASIDE, Answer, Trial
+from ci_lib.model.codec import Codec
 from ci_lib.model.errors import UsageError
-from ci_lib.model.ipc.codec import Codec
-from ci_lib.model.results.job_record import JobRecord
+from ci_lib.model.job_record import JobRecord
 from ci_lib.model.results.records import FailureKind, Outcome, Verdict
 from ci_lib.reports.nightly.signatures import signature
 

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Optional, Union
 
+from ci_lib.model.codec import Codec
 from ci_lib.model.gates import Gate
-from ci_lib.model.ipc.codec import Codec
-from ci_lib.model.ipc.import_log import Import
+from ci_lib.model.import_log import Import
 from ci_lib.model.nodes import LOOPBACK
 from ci_lib.model.results.records import RankResult, Verdict
 from ci_lib.model.suite import Debug

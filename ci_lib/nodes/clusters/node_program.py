@@ -23,9 +23,9 @@ from ci_lib.execution import local, redaction
 from ci_lib.execution.cancellation import Cancellation, Cancelled
 from ci_lib.host import provenance
 from ci_lib.linux import artifacts, baselines, liveness, project_copy
+from ci_lib.model.codec import Codec, replacing_folder
 from ci_lib.model.errors import CiLibError, Exit, InfrastructureError, UsageError
 from ci_lib.model.events import EVENTS, Event, Fault, fault_of
-from ci_lib.model.ipc.codec import Codec, replacing_folder
 from ci_lib.model.pipeline import HostedSuite
 from ci_lib.model.suite import JobSpec
 from ci_lib.nodes import facts, identity

@@ -9,11 +9,11 @@ from dataclasses import replace
 from typing import get_args
 
 from ci_lib.linux import processes
+from ci_lib.model import batches
+from ci_lib.model.batches import Batch
 from ci_lib.model.events import Event, Note
 from ci_lib.model.ipc.protocol import RunTest, Task, Test
 from ci_lib.model.nodes import Layout, NodeError, Nodes, per_node
-from ci_lib.model.scheduling import batches
-from ci_lib.model.scheduling.batches import Batch
 from ci_lib.model.suite import JobSpec, Suite
 from ci_lib.nodes import facts, messages
 from ci_lib.nodes.messages import (

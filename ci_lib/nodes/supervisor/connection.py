@@ -7,7 +7,7 @@ import socket
 from collections.abc import Awaitable, Callable
 from typing import Any, cast
 
-from ci_lib.model.ipc.codec import Codec, replacing_folder
+from ci_lib.model.codec import Codec, replacing_folder
 from ci_lib.model.secrets import Secrets
 from ci_lib.nodes import messages
 

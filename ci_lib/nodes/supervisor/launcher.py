@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ci_lib.model.batches import Batch, Style
 from ci_lib.model.events import Note
 from ci_lib.model.results.records import Verdict
-from ci_lib.model.scheduling.batches import Batch, Style
 from ci_lib.model.text import counted
 from ci_lib.nodes.supervisor.peers import Peers
 from ci_lib.supervisor.collect import Found

@@ -6,12 +6,12 @@ import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
+from ci_lib.model.batches import Style
 from ci_lib.model.errors import UsageError
 from ci_lib.model.events import Event
 from ci_lib.model.hardware.devices import Machine
 from ci_lib.model.ipc.protocol import Test
 from ci_lib.model.nodes import NodeError, Nodes
-from ci_lib.model.scheduling.batches import Style
 from ci_lib.model.suite import JobSpec
 from ci_lib.nodes import facts
 from ci_lib.nodes.messages import DescribeTests, EndJob, Facts, Prepare

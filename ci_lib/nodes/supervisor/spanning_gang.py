@@ -44,27 +44,27 @@ class SpanningGang(Gang):
             await keeper.ping()
         self._check_nodes()
         for part in self._parts.values():
-            part.peer.connection.send(Start(self._layout.bases, self.workers[0].store_port))
+            part.peer.connection.send(Start(self.layout.bases, self.workers[0].store_port))
             part.peer.connection.flush()
         self.start(keeper, tasks[1:])
         for index, part in self._parts.items():
             has_session = not self._prepared[part.peer].has_collected and not tasks[0].command
             session = Session((), self.job.spec.seed) if has_session else None
-            for rank in ranks_of(index, self._size, self._layout.count):
+            for rank in ranks_of(index, self._size, self.layout.count):
                 task = replace(tasks[0], log=self.log_of(rank), rank=rank, session=session)
                 part.workers[rank] = RemoteWorker(task, part.peer, self.inbox)
                 self.adopt(part.workers[rank])
             part.peer.listener = part.take
 
     def with_output(self, worker: Worker, result: RankResult) -> RankResult:
-        node = self._nodes[self._layout.node_of(worker.task.rank or 0, self._size)]
+        node = self._nodes[self.layout.node_of(worker.task.rank or 0, self._size)]
         return replace(super().with_output(worker, result), node=str(node))
 
     def with_place(self, verdict: Verdict) -> Verdict:
         if not verdict.outcome.is_bad:
             return verdict
         rank = next((result.rank for result in verdict.ranks if result.rank is not None), 0)
-        index = self._layout.node_of(rank, self._size)
+        index = self.layout.node_of(rank, self._size)
         is_lost = any(part.peer.loss for part in self._parts.values())
         return replace(
             verdict,
@@ -101,7 +101,7 @@ class SpanningGang(Gang):
         return have_answered and all(answer.have_answered for answer in answers)
 
     async def in_flight(self, worker: Worker) -> str:
-        if not (node := self._layout.node_of(worker.task.rank or 0, self._size)):
+        if not (node := self.layout.node_of(worker.task.rank or 0, self._size)):
             return await super().in_flight(worker)
         return (
             await self._parts[node].peer.ask(Inspect(in_flight=worker.task.rank)) or Inspection()

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from ci_lib.model import workflows
-from ci_lib.model.results.job_record import JOB_CASE
+from ci_lib.model.job_record import JOB_CASE
 from ci_lib.model.text import counted
 from ci_lib.model.workflows import JobStatus
 from ci_lib.reports.nightly.causes import Cause, FailedCase, Finding, Suites, by_cause, by_test

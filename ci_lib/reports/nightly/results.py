@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from ci_lib.model.errors import Exit
-from ci_lib.model.results.job_record import JobRecord
+from ci_lib.model.job_record import JobRecord
 from ci_lib.model.results.records import Outcome, RankResult, Verdict
 from ci_lib.model.results.timings import Timing, timings_of
 from ci_lib.model.suite import Cell, Shard

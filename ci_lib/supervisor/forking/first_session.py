@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ci_lib.model.batches import Batch, Style
 from ci_lib.model.hardware.devices import Device
 from ci_lib.model.ipc.protocol import BecomeKeeper, Finish
 from ci_lib.model.results.records import Verdict
-from ci_lib.model.scheduling.batches import Batch, Style
 from ci_lib.supervisor.forking.keepers import Keepers
 from ci_lib.supervisor.forking.one_off_gangs import OneOffGang
 from ci_lib.supervisor.forking.warm_parents import WarmParent

@@ -6,14 +6,15 @@ import asyncio
 import os
 from dataclasses import dataclass, replace
 
+from ci_lib.model.batches import Batch, Style
 from ci_lib.model.errors import InfrastructureError, UsageError
-from ci_lib.model.ipc.import_log import Import
+from ci_lib.model.import_log import Import
 from ci_lib.model.ipc.protocol import BecomeKeeper
-from ci_lib.model.scheduling.batches import Batch, Style
 from ci_lib.supervisor import environment
 from ci_lib.supervisor.forking.warm_parents import WarmParent, WarmParents
 from ci_lib.supervisor.gangs.gang import Gang, Lease
 from ci_lib.supervisor.gangs.supervision import Supervision
+from ci_lib.supervisor.gangs.surroundings import base_task, pytest_session
 from ci_lib.supervisor.gangs.workers import Worker
 from ci_lib.supervisor.job import Job
 from ci_lib.supervisor.rules.units import Unit
@@ -156,9 +157,9 @@ class Keepers:
         if not parent.worker.is_connected:
             raise self.parents.lost()
         gang = Gang(job, lease, f"import-{os.path.basename(file)}")
-        task = replace(gang.task(keeper=True), private_network=job.suite.private_network)
+        task = replace(base_task(gang, keeper=True), private_network=job.suite.private_network)
         if file:
-            task = replace(task, session=replace(gang.session([file]), may_be_forked=True))
+            task = replace(task, session=replace(pytest_session(job, [file]), may_be_forked=True))
         gang.start(parent.worker, [task])
         await Supervision.collection(gang).run()
         return Keeper(gang, parent, file)

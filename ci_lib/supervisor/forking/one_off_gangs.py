@@ -15,6 +15,7 @@ from ci_lib.supervisor.forking.warm_parents import WarmParent
 from ci_lib.supervisor.gangs.gang import Gang, Lease
 from ci_lib.supervisor.gangs.judging import explained
 from ci_lib.supervisor.gangs.supervision import Supervision
+from ci_lib.supervisor.gangs.surroundings import base_task, pytest_session
 from ci_lib.supervisor.job import Job
 
 _TRIAL_SECONDS = 60.0
@@ -61,7 +62,7 @@ async def try_fork(job: Job, keepers: Keepers, lease: Lease, held: HeldDevices) 
     """Return why the job must start cold, if it must. No driver documents whether it survives a fork."""
     gang = Gang(job, lease, TRIAL)
     seconds = min(_TRIAL_SECONDS, max(job.suite.timeout, 20)) + sum(lease.pauses)
-    tasks = [replace(gang.task(), trial=True)]
+    tasks = [replace(base_task(gang), trial=True)]
     trial = await start(
         keepers, keepers.parents.root, gang, TRIAL, tasks, lambda gang: Supervision(gang, seconds)
     )
@@ -78,7 +79,7 @@ async def try_fork(job: Job, keepers: Keepers, lease: Lease, held: HeldDevices) 
 async def report_coverage(job: Job, keepers: Keepers) -> list[Verdict]:
     """Show the report, or else return what has gone wrong."""
     gang = Gang(job, keepers.collection_lease, COVERAGE_CASE)
-    task, session = gang.task(), replace(gang.session(), coverage_parts=str(job.coverage_parts))
+    task, session = base_task(gang), replace(pytest_session(job), coverage_parts=str(job.coverage_parts))
     env = {name: value for name, value in task.env.items() if name != "COVERAGE_FILE"}
     report = await start(
         keepers, keepers.parents.root, gang, COVERAGE_CASE, [replace(task, env=env, session=session)]

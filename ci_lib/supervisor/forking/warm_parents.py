@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from ci_lib.linux.channel import Channel
 from ci_lib.model.errors import InfrastructureError, UsageError
-from ci_lib.model.ipc.import_log import Import
+from ci_lib.model.import_log import Import
 from ci_lib.model.ipc.protocol import Compact, Task
 from ci_lib.supervisor import environment
 from ci_lib.supervisor.forking.root import Root
@@ -17,6 +17,7 @@ from ci_lib.supervisor.gangs import device_logs
 from ci_lib.supervisor.gangs.gang import Gang, Lease
 from ci_lib.supervisor.gangs.logs import Log
 from ci_lib.supervisor.gangs.supervision import START_SECONDS, Supervision
+from ci_lib.supervisor.gangs.surroundings import base_task
 from ci_lib.supervisor.gangs.workers import Inbox, Worker
 from ci_lib.supervisor.job import Job
 
@@ -76,7 +77,7 @@ class WarmParents:
     async def replace_root(self, collection_lease: Lease, why: str) -> None:
         """Replace the root with a new interpreter, since what the root has imported does not suit the tests."""
         gang = Gang(self._job, collection_lease, "warm-parent")
-        gang.start(self.root.worker, [replace(gang.task(keeper=True), required=(), why_cold=why)])
+        gang.start(self.root.worker, [replace(base_task(gang, keeper=True), required=(), why_cold=why)])
         await Supervision.collection(gang).run()
         if gang.workers[0].ready:
             self.root = WarmParent(gang.workers[0])
@@ -123,7 +124,7 @@ class WarmParents:
     ) -> None:
         modules = {item.module for item in imports}
         gang = Gang(self._job, collection_lease, "warm-parent")
-        task = replace(gang.task(keeper=True), preload=tuple(imports))
+        task = replace(base_task(gang, keeper=True), preload=tuple(imports))
         gang.start(parent.worker, [task])
         await Supervision.collection(gang).run()
         ready = gang.workers[0].ready

@@ -19,7 +19,7 @@ from ci_lib.linux import processes, scratch
 from ci_lib.linux.processes import Process
 from ci_lib.model.hardware.devices import Device
 from ci_lib.model.ipc import gang_files as names
-from ci_lib.model.ipc.protocol import Session, Task
+from ci_lib.model.ipc.protocol import Task
 from ci_lib.model.nodes import Layout, ranks_of
 from ci_lib.model.results.records import RankResult, Verdict
 from ci_lib.model.slugs import slug
@@ -32,8 +32,6 @@ from ci_lib.supervisor.gangs.workers import Inbox, Worker
 from ci_lib.supervisor.job import Job
 
 _OUTPUT_PER_RANK, _OUTPUT_PER_GANG, _STACK_LIMIT = 12_000, 64_000, 12_000
-# TMPDIR covers Inductor's cache and pytest's `tmp_path`, unless the caller has moved them.
-_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 
 _numbers = itertools.count(1)  # of the job's gangs and kept folders
 
@@ -53,7 +51,7 @@ class Lease:
 class Gang:
     def __init__(self, job: Job, lease: Lease, label: str, has_own_tmpdir: bool = False) -> None:
         self.job, self.lease = job, lease
-        self._layout, self._node = lease.layout or Layout((lease.ports.base,)), job.node
+        self.layout, self._node = lease.layout or Layout((lease.ports.base,)), job.node
         self.workers: list[Worker] = []
         self.keeper: Worker  # once it has started
         self.logs: dict[Worker, Log] = {}
@@ -64,8 +62,8 @@ class Gang:
         self.scratch = f"{job.scratch}/{number}"
         self._stem = f"{job.spec.results}/logs/{number}-{_name_of(label, job)}"
         os.mkdir(self.scratch)
-        self._tmpdir = scratch.make_tmpdir(self.scratch) if has_own_tmpdir else ""
-        self._workdir = scratch.workdir_of(self.scratch)
+        self.tmpdir = scratch.make_tmpdir(self.scratch) if has_own_tmpdir else ""
+        self.workdir = scratch.workdir_of(self.scratch)
         self.call_logs = CallLogs(self.scratch)
         self.device_logs = DeviceLogs(
             self.scratch, job.family.log_line, job.spec.results, f"{self._stem}.device"
@@ -83,81 +81,13 @@ class Gang:
 
     def own_ranks(self, size: int) -> range:
         """Return the ranks on this node."""
-        return ranks_of(self._node, size, self._layout.count)
+        return ranks_of(self._node, size, self.layout.count)
 
     def log_of(self, rank: int | None) -> str:
         return f"{self._stem}.log" if rank is None else f"{self._stem}.rank{rank}.log"
 
     def ignore_collectives(self) -> None:
         Path(names.ignore_collectives_file(self.scratch)).touch()
-
-    def task(
-        self, rank: int | None = None, size: int = 1, keeper: bool = False, is_launched: bool = True
-    ) -> Task:
-        """Return a rank's surroundings, to which the caller adds what it is to do.
-
-        If `is_launched`, it gets torchrun's variables.
-        """
-        job, ports, layout = self.job, self.lease.ports, self._layout
-        ids = [device.id for device in self.lease.devices]
-        caches = (*_CACHES, *job.family.cache_variables)
-        env = {
-            **job.family.gang_env(ids, ports.base, self.device_logs.folder),
-            **{name: f"{self.scratch}/cache/{name.lower()}" for name in caches if name not in job.suite.env},
-            names.GANG_VARIABLE: self.scratch,
-            names.PORTS_VARIABLE: str(ports.base),
-        }
-        if self._tmpdir:
-            env["TMPDIR"] = self._tmpdir
-        if ids and (mask := job.family.mask_variable):
-            env[names.LEASE_VARIABLE] = f"{mask}={env[mask]}"
-        if self.lease.layout and not keeper:
-            env[names.FIRST_NODE_VARIABLE] = f"{layout.addresses[0]}:{layout.bases[0]}"
-        if job.collection.coverage:
-            env["COVERAGE_FILE"] = f"{job.coverage_parts}/{os.path.basename(self.scratch)}-{rank}"
-        templated = {}
-        if not keeper:
-            env.update(environment.for_rank(rank if is_launched else None, size, layout))
-            templates = {**job.suite.env, **self.env}
-            templated = environment.from_templates(
-                templates, rank or 0, size, layout, self._workdir, self.env
-            )
-            if "PYTHONPATH" in self.env:
-                templated = environment.with_our_path(templated, job.spec.root)
-        return Task(
-            self.log_of(rank),
-            job.spec.root,
-            job.cwd,
-            env,
-            templated,
-            job.required,
-            why_cold="" if keeper else job.why_cold,
-            keeper=keeper,
-            rank=rank,
-            local_rank=self.own_ranks(size).index(rank) if rank else 0,
-            workdir=self._workdir,
-            store_address=layout.addresses[0],
-            backend=job.suite.backend or job.family.backend,
-            device_type=job.family.device_type,
-            backend_modules=job.family.plugins,
-            open_retry_delays=self.lease.pauses,
-        )
-
-    def session(self, files: Sequence[str] = ()) -> Session:
-        """Return a session that has all the suite's arguments, and collects these files of them, or else all."""
-        job, spec = self.job, self.job.spec
-        paths = (
-            (os.path.join(spec.root, path) for path in job.suite.tests) if job.suite.cwd else job.suite.tests
-        )
-        excluded = (os.path.join(spec.root, path) for path in job.suite.excluded if "::" not in path)
-        ignored = (
-            f"--ignore={path}"
-            for path in (f"{spec.root}/ci-results", *excluded, *job.ignored)
-            if path not in files
-        )
-        args = (*paths, *ignored, *job.suite.pytest_args, *job.collection.pinned_args)
-        path = job.collection.effects.path if files else ()
-        return Session(args, spec.seed, tuple(files) or spec.files, path, job.ignored)
 
     def new_workdir(self, label: str) -> None:
         """Make `world.workdir` anew. What is left in it will be kept under this label."""

@@ -12,9 +12,9 @@ from ci_lib.children.rules.deaths import Child, underlying_failure
 from ci_lib.devices.family import Explanation
 from ci_lib.judging.joint_verdict import joint_verdict
 from ci_lib.linux import limits
+from ci_lib.model.batches import Case
 from ci_lib.model.results import verdicts
 from ci_lib.model.results.records import FailureKind, Fate, Outcome, Phase, RankResult, Verdict
-from ci_lib.model.scheduling.batches import Case
 from ci_lib.supervisor.gangs.gang import Gang
 from ci_lib.supervisor.gangs.supervision import Supervision
 from ci_lib.supervisor.job import Job

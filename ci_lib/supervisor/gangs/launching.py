@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from ci_lib.model.batches import Style
 from ci_lib.model.ipc.protocol import Script, Task
-from ci_lib.model.scheduling.batches import Style
 from ci_lib.supervisor.gangs.gang import Gang
+from ci_lib.supervisor.gangs.surroundings import base_task, pytest_session
 from ci_lib.supervisor.rules.units import Unit
 
 
@@ -27,11 +28,13 @@ def tasks(gang: Gang, unit: Unit, has_collected: bool, owns_cache: bool) -> list
         return [_script_task(gang, unit)]
     job, first, found = gang.job, unit.first, []
     files = tuple(dict.fromkeys(case.file for case in unit.cases))
-    session = gang.session(() if unit.collects_all_files or len(files) > 1 else files)
+    session = pytest_session(job, () if unit.collects_all_files or len(files) > 1 else files)
     session = replace(session, owns_cache=owns_cache)
     xdist_workers = job.collection.xdist_workers if first.style is Style.TORCHRUN else ()
     for rank in [None] if first.style is Style.FILE else gang.own_ranks(first.processes):
-        task = replace(gang.task(rank, first.processes, is_launched=not xdist_workers), debug=job.spec.debug)
+        task = replace(
+            base_task(gang, rank, first.processes, is_launched=not xdist_workers), debug=job.spec.debug
+        )
         if first.style is Style.COMMAND:
             found.append(replace(task, command=first.id))
             continue
@@ -51,7 +54,7 @@ def tasks(gang: Gang, unit: Unit, has_collected: bool, owns_cache: bool) -> list
 
 
 def _script_task(gang: Gang, unit: Unit) -> Task:
-    job, task = gang.job, gang.task()
+    job, task = gang.job, base_task(gang)
     return replace(
         task,
         script=Script(unit.first.file, job.suite.pytest_args, job.spec.seed),

@@ -9,10 +9,10 @@ from dataclasses import replace
 
 from ci_lib.imports import sources
 from ci_lib.judging.joint_verdict import joint_verdict
+from ci_lib.model.batches import is_within, resolve_case
 from ci_lib.model.ipc.protocol import Collection, Test
 from ci_lib.model.results import verdicts
 from ci_lib.model.results.records import Fate, Verdict
-from ci_lib.model.scheduling.batches import is_within, resolve_case
 from ci_lib.model.suite import JobSpec
 from ci_lib.supervisor.gangs.judging import judge
 from ci_lib.supervisor.gangs.supervision import Supervision

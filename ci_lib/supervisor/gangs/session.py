@@ -5,8 +5,8 @@ from __future__ import annotations
 import time
 
 from ci_lib.judging.joint_verdict import joint_verdict
+from ci_lib.model.batches import Style, extra_tests, has_same_tests, is_within, resolve_case
 from ci_lib.model.ipc.protocol import Collection, Ready
-from ci_lib.model.scheduling.batches import Style, extra_tests, has_same_tests, is_within, resolve_case
 from ci_lib.supervisor.gangs import session_ends
 from ci_lib.supervisor.gangs.judging import explained
 from ci_lib.supervisor.gangs.supervision import Supervision

@@ -11,11 +11,11 @@ from itertools import takewhile
 from ci_lib.children.reader import Ledger
 from ci_lib.devices import gates
 from ci_lib.judging.joint_verdict import joint_verdict
+from ci_lib.model.batches import Batch, Case, Style, local_name
 from ci_lib.model.errors import InfrastructureError
 from ci_lib.model.ipc.protocol import Collection, RunAhead, RunTest
 from ci_lib.model.results import verdicts
 from ci_lib.model.results.records import Fate, Outcome, Phase, RankResult, Verdict
-from ci_lib.model.scheduling.batches import Batch, Case, Style, local_name
 from ci_lib.supervisor.device_pool import HeldDevices
 from ci_lib.supervisor.gangs import session_ends
 from ci_lib.supervisor.gangs.gang import Gang

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol, Union
 
+from ci_lib.model.batches import Batch, Case
 from ci_lib.model.results.records import Verdict
-from ci_lib.model.scheduling.batches import Batch, Case
 
 # While it lives
 

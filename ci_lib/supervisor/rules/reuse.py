@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ci_lib.model.batches import Style
 from ci_lib.model.results.records import Fate, RankResult
-from ci_lib.model.scheduling.batches import Style
 
 _FINE = (Fate.PASSED, Fate.SKIPPED)
 

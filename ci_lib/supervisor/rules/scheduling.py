@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from ci_lib.model.scheduling.batches import Batch, Style
+from ci_lib.model.batches import Batch, Style
 from ci_lib.model.suite import DEFAULT_RANKS
 
 # Below this, starting a file's warm parent again would cost more than a better order saves.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from ci_lib.model.scheduling.batches import Batch, Case, Style
+from ci_lib.model.batches import Batch, Case, Style
 from ci_lib.supervisor.rules.reports import CollectedDifferently, GangEnd, Standings, WarmStartFailed
 
 

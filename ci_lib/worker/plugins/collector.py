@@ -14,9 +14,9 @@ import pytest
 from ci_lib.imports import kinds
 from ci_lib.linux import clock
 from ci_lib.linux.channel import Channel
+from ci_lib.model.batches import is_within
 from ci_lib.model.errors import UsageError
 from ci_lib.model.ipc.protocol import Collecting, Collection, Failing, Session, Test, Uncollected
-from ci_lib.model.scheduling.batches import is_within
 from ci_lib.worker.orders import unique_name
 from ci_lib.worker.plugins import coverage, markers, recorder, timeouts
 

@@ -22,7 +22,7 @@ from ci_lib.imports import patch_table
 from ci_lib.linux import gang_env
 from ci_lib.linux.channel import Channel
 from ci_lib.model.errors import UsageError
-from ci_lib.model.ipc.import_log import COLLECTION
+from ci_lib.model.import_log import COLLECTION
 from ci_lib.model.ipc.protocol import (
     BecomeKeeper,
     Collecting,

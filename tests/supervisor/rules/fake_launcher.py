@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ci_lib.devices.cpu.family import FAMILY
+from ci_lib.model import batches
 from ci_lib.model.events import FORMAT, Collected, JobFinished, JobStarted
 from ci_lib.model.hardware.devices import Machine
 from ci_lib.model.ipc.protocol import Test
+from ci_lib.model.job_record import JobRecord
 from ci_lib.model.results import verdicts
-from ci_lib.model.results.job_record import JobRecord
 from ci_lib.model.results.records import Fate, Outcome, RankResult
-from ci_lib.model.scheduling import batches
 from ci_lib.model.suite import JobSpec, Suite
 from ci_lib.supervisor.device_pool import DevicePool
 from ci_lib.supervisor.dispatcher import Dispatcher

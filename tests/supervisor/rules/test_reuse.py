@@ -1,7 +1,7 @@
 import pytest
 
+from ci_lib.model.batches import Style
 from ci_lib.model.results.records import Fate, RankResult
-from ci_lib.model.scheduling.batches import Style
 from ci_lib.supervisor.rules.reuse import Aftermath, can_exit_in_order, can_run_another
 
 PASSED, SKIPPED, FAILED = (RankResult(0, fate) for fate in (Fate.PASSED, Fate.SKIPPED, Fate.FAILED))

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ci_lib.model.batches import Case, Estimates, Style, share_of
 from ci_lib.model.options import AUTO
-from ci_lib.model.scheduling.batches import Case, Estimates, Style, share_of
 from ci_lib.model.suite import Shard
 from ci_lib.ports.blocks import blocks_outside
 from ci_lib.supervisor.rules import scheduling

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Union
 
-from ci_lib.model.ipc.codec import Codec
+from ci_lib.model.codec import Codec
 from ci_lib.model.text import counted
 
 COLLECTION = "(collection)"

@@ -1,1 +1,0 @@
-"""Which tests run together, when, and forked from what."""
