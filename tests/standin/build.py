@@ -36,7 +36,7 @@ def folder() -> Path:
 
 
 def is_built(root: Path | None = None) -> bool:
-    """Whether the folder is there, and was built from these sources for this Python."""
+    """Return whether the folder is there, and was built from these sources for this Python."""
     return all(_is_current((root or folder()) / name, stamp) for name, stamp, _ in _parts())
 
 
@@ -67,7 +67,7 @@ def _install(site: Path) -> None:
 
 
 def _compile(lib: Path) -> None:
-    """One shared object under every library's name. What the sources lack gets a stub that fails aloud."""
+    """Build one shared object under every library's name. What the sources lack gets a stub that fails aloud."""
     # The ATB plugin needs another product, and is loaded only on demand.
     wheel = [path for path in (lib.parent / "site/torch_npu").rglob("*.so") if "atb" not in path.name]
     gcc = ("gcc", "-O2", "-Wall", "-fPIC")

@@ -76,6 +76,9 @@ def check_the_rest(rank, size):
     dist.all_reduce(out := larger_than_a_socket_buffer.npu())
     same(out, torch.full((300_000,), size * (size + 1) / 2))
 
+    dist.all_reduce(out := torch.tensor([rank + 1.0]).npu(), dist.ReduceOp.AVG)
+    same(out, torch.tensor([(size + 1) / 2]))
+
     ends = dist.new_group([0, size - 1])
     if rank in (0, size - 1):
         dist.all_reduce(out := torch.tensor([rank + 1]).npu(), group=ends)

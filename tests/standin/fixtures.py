@@ -8,7 +8,7 @@ from tests.support import missing
 
 @pytest.fixture(scope="session")
 def standin():
-    """The package tests.standin, once its folder is built: use `standin.environment(...)`."""
+    """Return the package tests.standin, once its folder is built: use `standin.environment(...)`."""
     if not tests.standin.is_built():
         missing("the CANN stand-in is not built, or is stale: run `python -m tests.standin`")
     return tests.standin
@@ -16,7 +16,7 @@ def standin():
 
 @pytest.fixture
 def npus(project, standin):
-    """Gives the project a host of its own."""
+    """Give the project a host of its own."""
 
     def install(**options):
         project.env.update(standin.environment(**options), CI_LIB_LOCKS=str(project.scratch / "locks"))

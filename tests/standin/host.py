@@ -44,7 +44,7 @@ def environment(
     wait_for_dead: bool = False,
     root: Path | None = None,
 ) -> dict[str, str]:
-    """The variables to add to os.environ for a child that is to see a stand-in host.
+    """Return the variables to add to os.environ for a child that is to see a stand-in host.
 
     first_chip     the physical id of logical chip 0, as in a container that has some of a host's chips
     busy           logical ids that npu-smi shows a process on, or a file of them that a test may rewrite
@@ -86,7 +86,7 @@ def environment(
 
 
 def install_npu_smi(bin_folder: Path) -> None:
-    """Needs no build, so a test of the probes alone can put it in a folder of its own."""
+    """It needs no build, so a test of the probes alone can put it in a folder of its own."""
     bin_folder.mkdir(parents=True, exist_ok=True)
     draft = bin_folder / f".npu-smi.{os.getpid()}"
     shutil.copyfile(Path(__file__).with_name("npu_smi.py"), draft)
@@ -95,7 +95,7 @@ def install_npu_smi(bin_folder: Path) -> None:
 
 
 def install_cann(root: Path, version: str) -> Path:
-    """Lays out the version files of that release, unless they are there. Returns its ASCEND_HOME_PATH."""
+    """Lay out the version files of that release, unless they are there. Return its ASCEND_HOME_PATH."""
     is_old = tuple(map(int, version.split(".")[:2])) < (8, 5)
     home = root / (f"ascend-toolkit/{version}" if is_old else f"cann-{version}")
     if home.is_dir():
@@ -130,7 +130,7 @@ def install_cann(root: Path, version: str) -> Path:
 
 
 def select_cann(root: Path, version: str) -> None:
-    """Points the paths that name no version at this release."""
+    """Point the paths that name no version at this release."""
     home = install_cann(root, version)
     (root / "ascend-toolkit").mkdir(exist_ok=True)
     links = {"cann": home, "ascend-toolkit/latest": home, "ascend-toolkit/set_env.sh": home / "set_env.sh"}

@@ -26,7 +26,7 @@ LOG, LATE_FREES = os.environ.get("STANDIN_LOG", ""), int(os.environ.get("STANDIN
 
 
 def ids(variable: str) -> list[int]:
-    """A list of logical ids, or after "@" the path of a file that holds one."""
+    """The variable holds a list of logical ids, or after "@" the path of a file that holds one."""
     text = os.environ.get(variable, "")
     if text.startswith("@"):
         text = Path(text[1:]).read_text()
@@ -34,7 +34,7 @@ def ids(variable: str) -> list[int]:
 
 
 def user_of(chip: int) -> int:
-    """The pid of a process on the chip, or 0. Real ones show only if there is a log for them to lock."""
+    """Return the pid of a process on the chip, or 0. Real ones show only if there is a log for them to lock."""
     return MAX_PIDS + chip if chip in ids("STANDIN_BUSY") else holder(chip)
 
 
@@ -60,7 +60,7 @@ def holder(chip: int, pid: int = 0) -> int:
 
 
 def place(chip: int) -> tuple[int, int]:
-    """The chip's card, and its number there."""
+    """Return the chip's card, and its number there."""
     return divmod(FIRST + chip, 2) if IS_A3 else (chip if IS_950 else FIRST + chip, 0)
 
 

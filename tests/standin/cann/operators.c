@@ -130,6 +130,14 @@ static void concatenate(const Call *call) {
     }
 }
 
+static void divide(const Call *call) {
+    const Tensor *out = &call->out;
+    for (int64_t n = 0; n < out->count; n++) {
+        int64_t at = place(out, out, n);
+        store(out->type, out->elements, at, load(out->type, out->elements, at) / call->scalar);
+    }
+}
+
 static void norm(const Call *call) {
     const Tensor *in = call->in;
     long double sum = 0;
@@ -167,6 +175,12 @@ OPERATOR(aclnnCast, Tensor *in, int to, Tensor *out) { return prepare(copy, out,
 
 OPERATOR(aclnnInplaceFillScalar, Tensor *out, long double *value) {
     return value ? prepare(fill, out, NULL, 0, *value, workspace, call) : refuse();
+}
+
+/* HCCL has no average, so torch_npu sums and then divides. */
+OPERATOR(aclnnInplaceDivs, Tensor *out, long double *divisor) {
+    if (!divisor || !out || out->type.kind != FLOAT) return refuse();
+    return prepare(divide, out, NULL, 0, *divisor, workspace, call);
 }
 
 OPERATOR(aclnnCat, TensorList *in, int64_t dim, Tensor *out) {
