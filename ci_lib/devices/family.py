@@ -55,9 +55,10 @@ class Family:
     cache_variables: ClassVar[tuple[str, ...]] = ()  # folders that each gang must have to itself
     # Unless they are set, these name the loopback interface, or the one that leads to the other nodes.
     interface_variables: ClassVar[tuple[str, ...]] = ()
-    world_variables: ClassVar[
+    world_variables: ClassVar[tuple[str, ...]] = ()  # about the caller's ranks, so no gang inherits them
+    native_variables: ClassVar[
         tuple[str, ...]
-    ] = ()  # they describe the caller's ranks, so no gang inherits them
+    ] = ()  # globs for those that they read unseen, but for the mask
     plugin_env: ClassVar[Mapping[str, str]] = {}  # defaults wherever its plugins are installed
     log_variable: ClassVar[str] = ""  # names the folder of the device's logs
     log_line: ClassVar[str] = "(?!)"  # a regular expression for a line's start, with `level` and `pid`
@@ -67,6 +68,9 @@ class Family:
 
     # Containers
     image: ClassVar[str] = ""  # the shipped image that is made for it
+    # For `docker run`, where a CI service starts the container. A bare `-e` passes on the runner's own value,
+    # which keeps the runners of one host apart.
+    container_options: ClassVar[str] = ""
     runtime: ClassVar[str] = ""  # its Docker runtime, which reads <RUNTIME>_VISIBLE_DEVICES
     uses_default_cell: ClassVar[bool] = False  # a suite's `default` applies on its machines
 

@@ -41,7 +41,8 @@ def keep_random_state() -> Iterator[None]:
         if numpy := _numpy_random():
             stack.callback(numpy.set_state, numpy.get_state())
         stack.callback(torch.set_rng_state, torch.get_rng_state())
-        for devices in (getattr(torch, "npu", None), torch.cuda):
+        plugin = getattr(torch, torch._C._get_privateuse1_backend_name(), None)  # such as torch.npu
+        for devices in (plugin, torch.cuda):
             if devices and devices.is_initialized():
                 index = devices.current_device()
                 stack.callback(devices.set_rng_state, devices.get_rng_state(index), index)

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import fields
 from pathlib import Path
 
+from ci_lib.devices.families import FAMILIES
 from ci_lib.linux import boot
 from ci_lib.model import references
 from ci_lib.model.batches import Batch
@@ -29,19 +30,9 @@ _WITHOUT_EFFECT = (
 )
 # An interpreter, pytest or native code reads these, unseen.
 _VARIABLES = (
-    *(
-        "PYTHON[!PU]*",
-        "PYTHONUTF8",
-        "PYTEST_ADDOPTS",
-        "PYTEST_PLUGINS",
-        "PYTEST_DISABLE_*",
-        "LD_*",
-        "LANG",
-        "LC_*",
-        "TZ",
-    ),
-    *("OMP_*", "MKL_*", "ATEN_*", "TORCH_*", "PYTORCH_*", "GLOO_*", "NCCL_*", "CUBLAS_*", "CUDNN_*"),
-    *("CUDA_[!V]*", "HCCL_*", "ACL_*", "NPU_[!V]*", "ASCEND_[!RV]*", "TASK_QUEUE_*", "INF_NAN_*"),
+    *("PYTHON[!PU]*", "PYTHONUTF8", "PYTEST_ADDOPTS", "PYTEST_PLUGINS", "PYTEST_DISABLE_*"),
+    *("LD_*", "LANG", "LC_*", "TZ", "OMP_*", "MKL_*", "ATEN_*", "TORCH_*", "PYTORCH_*", "GLOO_*"),
+    *(pattern for family in FAMILIES for pattern in family.native_variables),
 )
 
 

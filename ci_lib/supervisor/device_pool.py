@@ -148,7 +148,7 @@ class HeldDevices:
         since = time.monotonic() - seconds_ago - _LINGER_SECONDS
         return any(self._pool.abandoned_at.get(device, -math.inf) > since for device in self.devices)
 
-    def may_start_again(self, what: str, why: str, waited: float) -> bool:
+    def may_start_again(self, waited: float) -> bool:
         """Say whether to try again after a device has refused a process for `waited` seconds.
 
         If so, `until_free` pauses first.
@@ -158,7 +158,6 @@ class HeldDevices:
             pool.hopeless.update(self.devices)
             return False
         self._pause = self._pauses.pop(0)
-        pool.tell(Note(f"{what} starts again in {self._pause:g} s, since its device is still taken: {why}"))
         return True
 
     def have_worked(self) -> None:

@@ -37,7 +37,10 @@ class Launcher(Protocol):
     async def run_gang(
         self, job: Job, unit: Unit, held: HeldDevices, standings: Standings, report: Report
     ) -> tuple[GangEnd, str]:
-        """Run the unit on one gang, and leave no process. Return its ending and its scratch folder."""
+        """Run the unit on one gang, and leave no process. Return its ending and its scratch folder.
+
+        The ending is also reported, as soon as it is known, since the clean-up may fail or be cut short.
+        """
 
     async def release(self, file: str) -> None:
         """Let go of what was kept for the tests of this file."""
@@ -184,11 +187,10 @@ class Dispatcher:
         end, scratch = await self._launcher.run_gang(self._job, unit, held, self._board, report)
         run.seconds += self._clock() - started
         run.gangs.append(scratch)
-        run.given += self._board.record(end)
         assert run.unit  # which may have adopted tests by now
         run.unit = units.next_unit(run.unit, end, self._board)
 
-    def _record(self, run: _Run, report: Progress) -> None:
+    def _record(self, run: _Run, report: Progress | GangEnd) -> None:
         assert run.unit
         if isinstance(report, Adopted):
             run.unit = replace(run.unit, cases=(*run.unit.cases, *report.cases))

@@ -125,6 +125,7 @@ class LocalLauncher:
                         keeper.worker, launching.tasks(gang, unit, keeper.has_collected, owns_cache)
                     )
                 end = await self._follow(turns, is_first_session=bool(first))
+                report(end)
                 turns.judge_late_deaths()
                 is_orderly = await self._sweep(keeper, turns, held, end)
             finally:

@@ -33,7 +33,11 @@ def device_hazard() -> str:
     torch = hidden.loaded("torch")
     if torch is None or not kinds.path_of(torch):
         return ""
-    if any(hasattr(torch, kind) and getattr(torch, kind).is_initialized() for kind in ("cuda", "npu")):
+    device_types = (
+        "cuda",
+        torch._C._get_privateuse1_backend_name(),
+    )  # the second is any plugin's, such as npu
+    if any(hasattr(torch, name) and getattr(torch, name).is_initialized() for name in device_types):
         return "started a device"
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return "made a process group"

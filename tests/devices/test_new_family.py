@@ -15,11 +15,21 @@ from ci_lib.model.hardware.devices import Device
 class Abacus(Family):
     name, backend, device_type = "abacus", "gloo", "cpu"  # it shares the CPU's backend
     mask_variable, name_shape, known_names = "ABACUS_VISIBLE", "abacus", ("Abacus1", "Abacus2")
+    container_options = "--device /dev/abacus"
 
     def devices(self):
         return tuple(Device(number, "Abacus1") for number in range(int(os.environ["ABACI"])))
 
 FAMILY = Abacus()
+"""
+PIPELINE = """
+version: 1
+github: {install: ci-lib}
+images: {lab: {image: "registry.example.com/abacus:1"}}
+runners: {Abacus1: {count: 4, tags: [abacus]}}
+suites: {unit: {tests: test_a.py}}
+matrices: {all: {image: lab, axes: {device: Abacus1}}}
+workflows: {check: {when: [merge_request], stages: {test: [{suite: unit, matrix: all}]}}}
 """
 TESTS = """
 import os, pathlib, time, pytest
@@ -55,6 +65,14 @@ def test_it_is_probed(lab):
     found = json.loads(lab.run("doctor", "--json").output)
     assert (found["backend"], [device["name"] for device in found["devices"]]) == ("gloo", ["Abacus1"] * 4)
     assert found["problems"] == []
+
+
+def test_its_ci_jobs_get_its_devices(lab):
+    lab.write("test_a.py", "")
+    lab.write("pipelines/ci.yml", PIPELINE)
+    assert lab.run("github").code == 0
+    [workflow] = lab.folder.glob(".github/workflows/*.yml")
+    assert "--device /dev/abacus" in workflow.read_text()
 
 
 def test_it_is_gated_and_leased(lab):

@@ -81,8 +81,14 @@ PASSING = "import sys, unittest\nclass T(unittest.TestCase):\n    def test_fine(
             ["passed", "error"],
             "stuck",
         ),
+        (
+            "import pytest\n@pytest.mark.parametrize('x', [1])\ndef test_a(y): pass\n"
+            "if __name__ == '__main__': pytest.main([__file__])",
+            ["error"],
+            "uses no argument 'x'",
+        ),
     ],
-    ids=["plain", "plain-fails", "no-main-block", "fails-afterwards", "teardown"],
+    ids=["plain", "plain-fails", "no-main-block", "fails-afterwards", "teardown", "not-collected"],
 )
 def test_the_file_answers_for_its_own_code(project, source, outcomes, phrase):
     project.write("test_a.py", source)

@@ -39,7 +39,9 @@ class Ascend(Family):
     loopback_env = MappingProxyType({"HCCL_SOCKET_IFNAME": "lo", "HCCL_IF_IP": None})
     peer_gone = (r"\bEI000[26]\b",)
     import_advice = "Source CANN's set_env.sh first."
+    native_variables = ("HCCL_*", "ACL_*", "NPU_[!V]*", "ASCEND_[!RV]*", "TASK_QUEUE_*", "INF_NAN_*")
     image, runtime, uses_default_cell = "ascend", containers.RUNTIME, True
+    container_options = "-e ASCEND_VISIBLE_DEVICES"
 
     def __init__(self, dev: Path = Path("/dev")) -> None:
         self._dev = dev

@@ -45,7 +45,9 @@ class Nvidia(Family):
     name_shape = rf"({_BRANDS}|{_MODEL})\b|\*(.*\W)?({_BRANDS}|({_MODEL}|[2-5]0[5-9]0|\d+GB)\b)"
     loopback_env = MappingProxyType({"NCCL_SOCKET_IFNAME": "lo"})
     peer_gone = ("remote process exited", "ncclRemoteError")
+    native_variables = ("NCCL_*", "CUBLAS_*", "CUDNN_*", "CUDA_[!V]*")
     runtime = "nvidia"
+    container_options = "--gpus all -e CUDA_VISIBLE_DEVICES"
 
     def __init__(self, dev: Path = Path("/dev")) -> None:
         self._dev = dev

@@ -31,8 +31,6 @@ _STATUS = {"success": "!cancelled() && !failure()", "failure": "failure()", "alw
 _LABELS = "github.event.pull_request.labels.*.name"
 _IS_FORK = "github.event.pull_request.head.repo.id != github.event.pull_request.base.repo.id"
 _SHM_BYTES = 16 << 30  # a limit, not a reservation. Docker's own 64 MB is too little for a collective.
-# By device family. A bare `-e` passes on the runner's own value, which keeps the runners of one host apart.
-_DEVICE_OPTIONS = {"cuda": "--gpus all -e CUDA_VISIBLE_DEVICES", "npu": "-e ASCEND_VISIBLE_DEVICES"}
 _LOGIN = {
     "username": expression("secrets.CI_LIB_REGISTRY_USER"),
     "password": expression("secrets.CI_LIB_REGISTRY_PASSWORD"),
@@ -328,7 +326,7 @@ def _options(node: Node) -> str:
     """Return the options of a job's container. ARC ignores them, and takes its pod's template instead."""
     if node.kind is not Kind.SUITE or node.job.cluster:
         return ""
-    devices = _DEVICE_OPTIONS.get(node.family.name, "") if node.family else ""
+    devices = node.family.container_options if node.family else ""
     return f"--shm-size {math.ceil((node.job.hosted.shm_size or _SHM_BYTES) / 2**20)}m {devices}".rstrip()
 
 

@@ -33,14 +33,15 @@ def find(spec: JobSpec) -> list[Test]:
 
 async def run(turns: Turns) -> GangEnd:
     """Follow the file, which may start several suites, one after another."""
-    worker, has_tests = turns.gang.workers[0], False
+    worker, has_tests, own_problem = turns.gang.workers[0], False, None
     while True:
         worker.collection = None
         verdict = await _run_own_code(turns)
         if worker.collection is None or verdict.outcome.is_bad:
-            return _ending(turns, verdict, has_tests)
+            return _ending(turns, verdict, has_tests, own_problem)
         has_tests = True
         _adopt(turns, worker.collection)
+        own_problem = own_problem or _problem_with(turns.unit.first.id, worker.collection)
         if turns.pending and turns.pending[0].id in worker.collection.by_id:
             if (end := await turns.run()) or turns.pending:
                 return end or reports.Unfit()
@@ -58,9 +59,9 @@ async def _run_own_code(turns: Turns) -> Verdict:
     return replace(judge(script, step, turns.ledger, gang), seconds=seconds)
 
 
-def _ending(turns: Turns, verdict: Verdict, has_tests: bool) -> GangEnd:
+def _ending(turns: Turns, verdict: Verdict, has_tests: bool, own_problem: Verdict | None) -> GangEnd:
     script, exit = turns.unit.first, turns.gang.workers[0].exit
-    if turns.void_if_device_was_taken(script, verdict):
+    if turns.set_aside_if_void(script, verdict):
         return reports.Done() if exit else reports.Unfit()
     if end := turns.failed_warm_start(script, verdict):
         return end
@@ -74,7 +75,15 @@ def _ending(turns: Turns, verdict: Verdict, has_tests: bool) -> GangEnd:
             own = None
         elif _only_defines_tests(sources.read(script.file)):
             own = verdicts.without_result(script.id, _NO_MAIN_BLOCK)
+    if own_problem and (own is None or own_problem.outcome.is_bad):
+        own = own_problem
     return reports.ScriptEnded(script, own, turns.earlier, tuple(turns.pending))
+
+
+def _problem_with(script: str, collection: Collection) -> Verdict | None:
+    """Return the verdict if pytest, which the file has started, could not collect that very file."""
+    results = [problem.result for problem in collection.uncollected if problem.id == script]
+    return joint_verdict(script, results) if results else None
 
 
 def _only_defines_tests(source: str) -> bool:

@@ -60,7 +60,7 @@ def _ending_of_collection(turns: Turns, step: Supervision) -> GangEnd | None:
     if step.is_complete:
         return None
     verdict = explained(step.with_collectives(joint_verdict("", step.with_output())), gang)
-    if turns.void_if_device_was_taken(turns.pending[0], verdict):
+    if turns.set_aside_if_void(turns.pending[0], verdict):
         return reports.Unfit()
     return reports.ImportFailed(verdict, tuple(turns.pending))
 

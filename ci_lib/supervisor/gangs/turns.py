@@ -80,7 +80,7 @@ class Turns:
                 self._record(self._attempt(case, verdict, step))
                 self._follow_ahead(step)
                 continue
-            if not self.void_if_device_was_taken(case, verdict):
+            if not self.set_aside_if_void(case, verdict):
                 if end := self.failed_warm_start(case, verdict):
                     return end
                 self._record(self._attempt(case, verdict, step))
@@ -101,19 +101,15 @@ class Turns:
             self.has_failed = True
             self.report(reports.FailedOutside(failure))
 
-    def void_if_device_was_taken(self, case: Case, verdict: Verdict) -> bool:
-        """Report the attempt as void if a killed process had not left its device yet, and say whether it is."""
-        held = self._held
-        why = why_still_taken(verdict, self.gang) if held.follows_a_kill(verdict.seconds) else ""
-        if not why:
-            held.have_worked()
-            return False
-        waited = verdict.seconds if verdict.phase is Phase.SETUP else 0  # as a marked test's ranks do
-        if not held.may_start_again(verdict.test or self.unit.label, why, waited):
-            return False
-        why = f"a killed process had not left its device yet ({why})"
-        self.report(reports.VoidAttempt(replace(verdict, test=case.id), why))
-        return True
+    def set_aside_if_void(self, case: Case, verdict: Verdict) -> bool:
+        """Report the attempt as void if a recorded fact shows that it is, and say whether it is.
+
+        Every failure of a test, an import or a script comes here.
+        """
+        why = self.standings.may_be_set_aside(case.id) and self._why_device_was_taken(verdict)
+        if why:
+            self.report(reports.VoidAttempt(replace(verdict, test=case.id), why))
+        return bool(why)
 
     def failed_warm_start(self, case: Case, verdict: Verdict) -> WarmStartFailed | None:
         """Return the ending if a warm start has not held. The program concerned starts cold from now on."""
@@ -135,6 +131,17 @@ class Turns:
             if dead and verdict.outcome is Outcome.PASSED and not case.expect_deaths:
                 if (late := judge_late(verdict, dead, ledger, self.gang)) is not verdict:
                     self.report(reports.FailedLater(late))
+
+    def _why_device_was_taken(self, verdict: Verdict) -> str:
+        held = self._held
+        error = why_still_taken(verdict, self.gang) if held.follows_a_kill(verdict.seconds) else ""
+        if not error:
+            held.have_worked()
+            return ""
+        waited = verdict.seconds if verdict.phase is Phase.SETUP else 0  # as a marked test's ranks do
+        return (
+            f"a killed process had not left its device yet ({error})" if held.may_start_again(waited) else ""
+        )
 
     def _has_next(self) -> bool:
         """Pass over the tests that may no longer start. The dispatcher gives them their verdicts."""
@@ -215,6 +222,7 @@ class Turns:
         return Attempt(
             case,
             verdict,
+            has_run=True,
             can_be_retried=not step.ahead,  # or else its process is in the next test
             plugin_retries=step.reruns() if verdict.outcome.is_bad else 0,
             discarded=tuple(joint_verdict(case.id, [result]) for result in step.discarded),

@@ -1,4 +1,4 @@
-"""What a gang tells the dispatcher, and what it may ask. A gang reports facts, and decides no rerun."""
+"""What a gang tells the dispatcher, and what it may ask. It reports facts, and the scoreboard keeps count."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ class Attempt:
 
     case: Case
     verdict: Verdict
+    has_run: bool = False  # or else the result is that of its import or of a gate
     can_be_retried: bool = False
     plugin_retries: int = 0  # that a pytest plugin asks for, besides the case's own
     discarded: tuple[Verdict, ...] = ()  # earlier failures, after which a plugin ran it again in its process
@@ -132,7 +133,7 @@ class ScriptEnded:
 
 GangEnd = Union[Done, Unfit, CollectedDifferently, ImportFailed, WarmStartFailed, CrashedAtExit, ScriptEnded]
 Progress = Union[Began, Attempt, VoidAttempt, Interrupted, FailedLater, FailedOutside, Adopted, TimeSpent]
-Report = Callable[[Progress], None]
+Report = Callable[[Union[Progress, GangEnd]], None]
 
 
 class Standings(Protocol):
@@ -150,6 +151,9 @@ class Standings(Protocol):
 
     def is_due(self, test: str) -> bool:
         """Say whether the test is owed an attempt, be it the first or another."""
+
+    def may_be_set_aside(self, test: str) -> bool:
+        """Say whether the test may have another void attempt. The limit keeps any reason from looping."""
 
     def awaits_retry(self, test: str) -> bool:
         """Say whether the test has a failure that its next attempt may replace."""

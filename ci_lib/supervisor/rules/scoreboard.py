@@ -1,7 +1,7 @@
 """The one place that decides what counts and what runs again: retries, rounds, xfail, quarantine, --maxfail.
 
-A test is *due* while it is owed an attempt. Every rerun makes a test due, with the reason that the reports
-will show, and journals the attempt before it. `verdicts.after` says what a new attempt may replace.
+A test is *due* while it is owed an attempt. Every rerun makes a test due, with a reason that the journal
+and JUnit show beside the attempt. `verdicts.after` says what a new attempt may replace.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from ci_lib.supervisor.rules import reports
 from ci_lib.supervisor.rules.reports import Attempt, GangEnd, Progress
 from ci_lib.supervisor.rules.rounds import RoundTotals
 
+_MOST_VOID_ATTEMPTS = 8  # of one test
 _REPLAYED = "it ran again for what it leaves to the later tests of its file"
 _FAILED_AFTER_TESTS = "its process failed after its tests, and a retry runs them all"
 
@@ -33,6 +34,7 @@ class _Round:
     due: dict[str, str] = field(default_factory=dict)  # with the reason, unless it is the first attempt
     retrying: dict[str, Verdict] = field(default_factory=dict)  # failures that may yet be replaced
     retries_used: Counter[str] = field(default_factory=Counter)
+    void_attempts: Counter[str] = field(default_factory=Counter)
     replays: set[str] = field(default_factory=set)  # due only for what they leave to later tests
     scripts_with_tests: set[str] = field(default_factory=set)
     seconds_by_file: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
@@ -65,6 +67,9 @@ class Scoreboard:
 
     def is_due(self, test: str) -> bool:
         return test in self._round.due
+
+    def may_be_set_aside(self, test: str) -> bool:
+        return self._round.void_attempts[test] < _MOST_VOID_ATTEMPTS
 
     def awaits_retry(self, test: str) -> bool:
         return test in self._round.retrying
@@ -128,11 +133,16 @@ class Scoreboard:
         elif isinstance(report, Attempt):
             self._record_attempt(report)
         elif isinstance(report, reports.VoidAttempt):
+            state.void_attempts[report.verdict.test] += 1
+            self._emit(Note(f"{report.verdict.test} starts again: {report.why}"))
             self._set_aside(report.verdict, report.why)
         elif (
             isinstance(report, reports.Interrupted) and report.verdict.test not in state.replays
         ) or isinstance(report, reports.FailedLater):
-            self._give(report.verdict)
+            if (
+                not self.is_due(report.verdict.test) or report.verdict.test in state.replays
+            ):  # or it is retried
+                self._give(report.verdict)
         elif isinstance(report, reports.FailedOutside):
             self._add_case(report.verdict)
         elif isinstance(report, reports.Adopted):
@@ -153,7 +163,7 @@ class Scoreboard:
 
     def _record_attempt(self, attempt: Attempt) -> None:
         state, case = self._round, attempt.case
-        verdict = self._with_xfail(case, attempt.verdict)
+        verdict = self._with_xfail(case, attempt.verdict) if attempt.has_run else attempt.verdict
         self._stop = self._stop or attempt.stop
         if case.id in state.replays:
             self._record_replay(verdict)
@@ -259,6 +269,7 @@ class Scoreboard:
         due = self._round.due
         self._emit(SetAside(replace(verdict, reason=due.get(verdict.test) or verdict.reason), why))
         due[verdict.test] = why
+        self._round.scripts_with_tests.discard(verdict.test)  # a script owes a result again
 
     def _run_again(self, cases: Batch) -> None:
         for case in cases:

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from ci_lib.devices.cpu.family import FAMILY
 from ci_lib.model import batches
-from ci_lib.model.events import FORMAT, Collected, JobFinished, JobStarted
+from ci_lib.model.errors import InfrastructureError
+from ci_lib.model.events import FORMAT, Collected, JobFinished, JobStarted, fault_of
 from ci_lib.model.hardware.devices import Machine
 from ci_lib.model.ipc.protocol import Test
 from ci_lib.model.job_record import JobRecord
@@ -35,7 +36,8 @@ class FakeLauncher:
 
     A test can pass, skip, fail, crash, stop (fail and end the session), be rerun (by a plugin, and then pass),
     find its device busy, or find that its warm start was stale. A gang can collect differently, fail on
-    import or crash at its exit. A script, whose name ends in .py, can pass or fail after its tests.
+    import, be stuck (fail on import and outlive SIGKILL) or crash at its exit. A script, whose name ends in
+    .py, can pass, fail or be stale after its tests.
     """
 
     def __init__(self, plays, gangs):
@@ -48,6 +50,13 @@ class FakeLauncher:
         self.has_failed = False
 
     async def run_gang(self, job, unit, held, standings, report):
+        end = await self._live(unit, standings, report)
+        report(end)
+        if self._is_stuck:
+            raise InfrastructureError("SIGKILL did not end it")
+        return end, ""
+
+    async def _live(self, unit, standings, report):
         self.units.append(unit)
         self.ran.append(ran := [])
         self._running.add(unit.label)
@@ -55,29 +64,33 @@ class FakeLauncher:
         self.together.add(" ".join(sorted(self._running)))
         self._running.remove(unit.label)
         word = self._gangs.pop(0) if self._gangs else "-"
+        self._is_stuck = word == "stuck"
         if word == "differs":
-            return reports.CollectedDifferently(), ""
-        if word == "import":
+            return reports.CollectedDifferently()
+        if word in ("import", "stuck"):
             self.has_failed = True
-            return reports.ImportFailed(failure("", Fate.DIED), unit.cases), ""
+            return reports.ImportFailed(failure("", Fate.ERROR), unit.cases)
         cases, fine = [*unit.cases, *self._adopt(unit, standings, report)], []
         for case in cases:
             if not standings.may_start(case):
                 continue
             ran.append(case.id.rpartition("::")[2])
-            if end := self._play(case, report, tuple(fine)):
-                return end, ""
+            if end := self._play(case, standings, report, tuple(fine)):
+                return end
             if standings.is_due(case.id):
-                return reports.Done(), ""
+                return reports.Done()
             if not standings.verdict_of(case.id).outcome.is_bad:
                 fine.append(case)
         if unit.is_script:
-            verdict = failure(unit.first.id) if self._next_word(unit.first.id) == "fail" else None
-            return reports.ScriptEnded(unit.first, verdict, tuple(fine), ()), ""
+            word = self._next_word(unit.first.id)
+            if word == "stale":
+                return reports.WarmStartFailed(failure(unit.first.id), "a file has changed", tuple(fine))
+            verdict = failure(unit.first.id) if word == "fail" else None
+            return reports.ScriptEnded(unit.first, verdict, tuple(fine), ())
         if word == "exit":
             self.has_failed = True
-            return reports.CrashedAtExit(failure(f"{unit.label} (exit)", Fate.DIED), tuple(fine)), ""
-        return reports.Done(), ""
+            return reports.CrashedAtExit(failure(f"{unit.label} (exit)", Fate.DIED), tuple(fine))
+        return reports.Done()
 
     async def release(self, file):
         pass
@@ -96,23 +109,26 @@ class FakeLauncher:
         self._turns[test] += 1
         return words[min(self._turns[test], len(words)) - 1]
 
-    def _play(self, case, report, earlier):
+    def _play(self, case, standings, report, earlier):
         word, test = self._next_word(case.id), case.id
         report(reports.Began(case))
         report(reports.TimeSpent(case.file, SECONDS))
         self.now += SECONDS
         if word == "stale" and not case.why_cold:
             return reports.WarmStartFailed(verdicts.passed(test), "a file has changed", earlier)
-        if word == "busy":
+        if word == "busy" and standings.may_be_set_aside(test):
             report(reports.VoidAttempt(failure(test), "its device was busy"))
             return None
         results = {
             "skip": verdicts.skipped(test, "not today"),
             "fail": failure(test),
             "stop": failure(test),
+            "busy": failure(test),
             "crash": failure(test, Fate.DIED),
         }
-        attempt = reports.Attempt(case, results.get(word, verdicts.passed(test)), can_be_retried=True)
+        attempt = reports.Attempt(
+            case, results.get(word, verdicts.passed(test)), has_run=True, can_be_retried=True
+        )
         self.has_failed |= attempt.verdict.outcome.is_bad
         if word == "rerun":
             attempt = replace(attempt, discarded=(failure(test),))
@@ -159,6 +175,9 @@ def dispatch(plays, gangs=(), maxfail=0, repeat=1, until_failure=False, **option
     board = Scoreboard(spec, maxfail, record.record, lambda: TODAY)
     pool = DevicePool(FAMILY, (), suite, record.record)
     dispatcher = Dispatcher(job, board, launcher, pool, cores=4, clock=lambda: launcher.now)
-    asyncio.run(dispatcher.run(batches.group(cases, suite.span_files)))
+    try:
+        asyncio.run(dispatcher.run(batches.group(cases, suite.span_files)))
+    except InfrastructureError as error:
+        record.record(fault_of(error))
     record.record(JobFinished(launcher.now))
     return Dispatched(record, launcher)

@@ -29,6 +29,7 @@ def one_file(*plays):
         (["busy busy fail pass"], [], {"retries": 1}, "a | a | a | a", "passed"),
         (["busy pass", "pass"], [], {"maxfail": 1}, "a | a b", "passed passed"),
         (["busy skip"], [], {}, "a | a", "skipped"),
+        (["busy"], [], {}, " | ".join("a" * 9), "failed"),
         # --maxfail
         (["fail", "pass"], [], {"maxfail": 1}, "a", "failed skipped"),
         (["fail", "pass", "crash", "pass"], [], {"maxfail": 2}, "a b c", "failed passed error skipped"),
@@ -38,6 +39,7 @@ def one_file(*plays):
         (["pass", "pass"], ["import"], {}, "", "error error"),
         (["pass", "pass"], ["import"], {"retries": 1}, " | a b", "passed passed"),
         (["pass", "pass"], ["import", "import"], {"retries": 1}, " |  | b", "error passed"),
+        (["pass"], ["import"], {"overrides": (Override("*", xfail="known"),)}, "", "error"),
         # After the last one
         (["pass", "pass"], ["exit"], {}, "a b", "passed passed error"),
         (["pass", "pass"], ["exit"], {"retries": 1}, "a b | a b", "passed passed"),
@@ -76,6 +78,8 @@ def test_what_runs_and_what_counts(plays, gangs, options, ran, outcomes):
         ("fail pass", ["pass", "fail"], {"retries": 1}, "a b | b | ", "passed failed passed"),
         ("fail pass", ["pass"], {"retries": 1}, "a | a", "passed passed"),
         ("pass", ["crash", "pass"], {"maxfail": 1}, "a", "error skipped"),
+        ("stale pass", ["pass"], {}, "a | a", "passed"),
+        ("stale pass", ["pass"], {"file_timeout": SECONDS}, "a", "passed error"),
     ],
 )
 def test_a_script_runs_until_its_own_code_has_ended(script, tests, options, ran, outcomes):
@@ -104,6 +108,11 @@ def test_a_changed_way_of_running_holds_for_the_rest_of_the_batch():
     job = dispatch(one_file("stale crash", "pass") | {"g.py::c": "pass"}, ["differs"])
     ways = [(unit.collects_all_files, bool(unit.cases[0].why_cold)) for unit in job.launcher.units]
     assert ways == [(False, False), (True, False), (True, True), (True, True), (False, False)]
+
+
+def test_an_ending_is_kept_if_the_clean_up_fails():
+    verdict, fault = dispatch(one_file("pass"), ["stuck"]).record.verdicts()
+    assert (verdict.message, fault.message) == ("on import: it broke", "SIGKILL did not end it")
 
 
 def test_a_skip_says_that_it_replaces_no_failure():
