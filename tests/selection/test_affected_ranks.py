@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.selection.test_affected import edit, run, that_ran
+from tests.selection.test_affected import edit, reasons, run, that_ran
 from tests.supervisor.chips import chips_of, hold
 
 pytestmark = pytest.mark.slow
@@ -80,4 +80,12 @@ def test_with_nothing_affected_no_chip_is_needed(project, npus, launch):
     hold(project, "other", 2)
     chips_of(project, "other")
     ran = run(project, *flags)
-    assert (ran.code, that_ran(ran)) == (0, set())
+    assert (ran.code, that_ran(ran)) == (0, set()), reasons(project, *flags)
+
+
+def test_the_import_of_torch_npu_leaves_no_doubt(project, npus):
+    npus(chips=2)
+    source = "import pytest, torch\n@pytest.mark.ranks(2)\ndef test_a(world): torch.distributed.barrier()"
+    project.write("tests/test_a.py", source)
+    assert run(project, "--backend", "hccl").outcomes == {"test_a": "passed"}
+    assert reasons(project, "--backend", "hccl") == {}
