@@ -5,7 +5,7 @@ import pytest
 from tests.containers.lab import OLD_STACK, write_pipeline
 from tests.host.test_bisect import BAD, GOOD, TEST, history
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("containers")]
 
 
 def test_a_copy_of_the_project_in_the_image_is_refused(project):
