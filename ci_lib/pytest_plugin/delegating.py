@@ -101,4 +101,5 @@ def _options(config: pytest.Config) -> tuple[str, ...]:
     words = list(config.invocation_params.args)
     words = ["no:vscode_pytest" if word == "vscode_pytest" else word for word in words]
     ini = ["-c", str(config.inipath)] if config.inipath else []
-    return (*words, "--rootdir", str(config.rootpath), *ini, *["--no-cov"] * coverage.is_measuring(config))
+    no_coverage = ["--no-cov"] if coverage.is_measuring(config) else []
+    return (*words, "--rootdir", str(config.rootpath), *ini, *no_coverage)

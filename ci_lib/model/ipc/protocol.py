@@ -163,7 +163,7 @@ class Collection:
         return {test.id: test for test in (*self.deselected, *self.tests)}
 
 
-# Runner to worker
+# Supervisor to worker
 
 
 @dataclass(frozen=True)
@@ -222,7 +222,7 @@ class Leave:
     """Close the connections to the other ranks. The end of the channel means: exit."""
 
 
-# Worker to runner
+# Worker to supervisor
 
 
 @dataclass(frozen=True)
