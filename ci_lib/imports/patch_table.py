@@ -225,9 +225,10 @@ def main() -> None:
 
 
 def _has(owner: object, path: list[str]) -> bool:
-    """An attribute of instances counts if the class declares it, or its `__init__` names it."""
+    """An attribute of instances counts if the class declares it, or one of its methods names it."""
     name, *rest = path
     if hasattr(owner, name):
         return not rest or _has(getattr(owner, name), rest)
-    code = getattr(getattr(owner, "__init__", None), "__code__", None)
-    return name in (*getattr(owner, "__annotations__", ()), *getattr(code, "co_names", ()))
+    methods = [getattr(owner, "__init__", None), *(vars(owner).values() if isinstance(owner, type) else ())]
+    named = (getattr(getattr(method, "__code__", None), "co_names", ()) for method in methods)
+    return name in getattr(owner, "__annotations__", ()) or any(name in names for names in named)

@@ -103,10 +103,12 @@ def _without_failure(test: str, results: Sequence[RankResult]) -> Verdict:
 
 
 def _first_to_leave(results: Sequence[RankResult], left: Collection[int]) -> RankResult | None:
+    """A rank that has skipped will never join the others, whether or not it has closed its connections yet."""
     gone = [
         result
         for result in results
-        if (result.rank in left or result.child) and result.fate in (Fate.SKIPPED, Fate.PASSED)
+        if result.fate is Fate.SKIPPED
+        or (result.fate is Fate.PASSED and (result.rank in left or result.child))
     ]
     return min(gone, key=lambda result: (result.fate is Fate.PASSED, result.at), default=None)
 

@@ -36,6 +36,7 @@ from ci_lib.warm.program import ProgramRequest
 from ci_lib.warm.python_command import PythonCommand
 
 _IMPORT_SECONDS, _IDLE_SECONDS, _IDLE_TICKS = 120.0, 2.0, 4
+_PREEXEC_FN = 20 if sys.version_info < (3, 11) else 21  # its place among the arguments of `fork_exec`
 
 
 def fork_exec(cold: Callable[..., int], args: Sequence[Any], pickled: bytes | None, may_be_warm: bool) -> int:
@@ -65,11 +66,25 @@ def fork_exec(cold: Callable[..., int], args: Sequence[Any], pickled: bytes | No
         if isinstance(answer, ProgramStarted):
             return answer.pid
         why = answer.why
-    entries = [os.fsencode(f"{variable}={value}") for variable, value in {**env, **chosen}.items()]
-    pid = cold(*args[:5], entries, *args[6:])
+    pid = cold(*_with_variables(args, env, chosen))
     if why:
         imports.log_program(name, pid, os.getpid(), why)
     return pid
+
+
+def _with_variables(args: Sequence[Any], env: Mapping[str, str], added: Mapping[str, str]) -> list[Any]:
+    changed, preexec_fn = list(args), args[_PREEXEC_FN]
+
+    def add_then_call() -> None:
+        for name, value in added.items():
+            os.putenv(name, value)
+        preexec_fn()
+
+    if args[5] is None and preexec_fn:  # the child inherits what that function leaves in the environment
+        changed[_PREEXEC_FN] = add_then_call
+    else:
+        changed[5] = [os.fsencode(f"{name}={value}") for name, value in {**env, **added}.items()]
+    return changed
 
 
 def _decoded(entries: Sequence[bytes]) -> dict[str, str]:
@@ -80,7 +95,7 @@ def _obstacle(command: PythonCommand, env: Mapping[str, str], folder: str, args:
     implied = {"-u": "PYTHONUNBUFFERED", "-B": "PYTHONDONTWRITEBYTECODE"}
     options = [option for option in command.options if not env.get(implied.get(option, ""))]
     is_own = command.is_multiprocessing and not _has_own_options()
-    settings = args[16:21] if sys.version_info < (3, 11) else args[17:22]
+    settings = args[_PREEXEC_FN - 4 : _PREEXEC_FN + 1]  # group, groups, user and umask come before it
     streams = [fd if fd >= 0 else own for own, fd in enumerate((args[6], args[9], args[11]))]
     if options and not is_own:
         return f"the interpreter is given the option {options[0]}"
@@ -88,6 +103,8 @@ def _obstacle(command: PythonCommand, env: Mapping[str, str], folder: str, args:
         return "the program comes from standard input"
     if tuple(settings) != (None, None, None, -1, None) or not args[2]:
         return "it is started with `preexec_fn`, `close_fds=False`, or another user or umask"
+    if not all(_is_inherited(own) for own, fd in enumerate(streams) if fd == own):
+        return "one of its standard streams is closed"
     if any(map(os.isatty, streams)):
         return "it has a terminal"
     if not env.get("PYTHONHASHSEED", "").isdecimal():
@@ -99,6 +116,13 @@ def _obstacle(command: PythonCommand, env: Mapping[str, str], folder: str, args:
     if hints.prepares_for_torch(command, folder):
         return "it seems to set something up before it imports torch"
     return ""
+
+
+def _is_inherited(fd: int) -> bool:
+    try:
+        return os.get_inheritable(fd)
+    except OSError:
+        return False
 
 
 def _has_own_options() -> bool:

@@ -115,3 +115,9 @@ def test_format_1_stays_readable():
     rank = RankResult(1, Fate.TIMED_OUT, detail="d", log="logs/1.log")
     assert job.attempts["a.py::t"][0] == Verdict("a.py::t", Outcome.FAILED, "m", 1.5, (rank,))
     assert (job.exit_code(), job.summary()) == (0, "1 passed, 1 flaky")
+
+
+def test_a_rank_that_skipped_is_the_cause_even_before_it_has_closed_its_connections():
+    waiting = RankResult(0, Fate.ERROR, "RuntimeError: Socket Timeout", "RuntimeError: Socket Timeout")
+    verdict = joint_verdict("t", [waiting, RankResult(1, Fate.SKIPPED, "not me")])
+    assert verdict.message == "rank 1 skipped (not me) and left rank 0 waiting in a collective"

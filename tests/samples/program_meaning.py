@@ -70,6 +70,24 @@ def test_is_the_callers_child_with_its_streams(run, tmp_path):
     assert (done.returncode, done.stderr, os.read(read, 2), os.read(read, 1)) == (1, "no\n", b"x", b"")
 
 
+def test_gets_the_variables_that_preexec_fn_sets(run):
+    """passed"""
+    done = run("print(os.environ['FRUIT'])", head="import os\n", preexec_fn=lambda: os.putenv("FRUIT", "fig"))
+    assert done.stdout == "fig\n"
+
+
+def test_a_closed_stream_stays_closed():
+    """passed"""
+    kept = os.dup(1)
+    os.close(1)
+    try:
+        done = subprocess.run([sys.executable, "-c", HEAD + "sys.exit(sys.stdout is not None)"], check=False)
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
+    assert done.returncode == 0
+
+
 def test_can_have_a_session_of_its_own(run):
     """passed"""
     assert run("print(os.getsid(0) == os.getpid())", start_new_session=True).stdout == "True\n"

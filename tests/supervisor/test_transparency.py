@@ -36,9 +36,7 @@ def test_cpythons_tests_pass(project):
     project.write("test_of_socket.py", "from test.test_socket import BasicTCPTest, CreateServerTest")
     project.write("test_of_multiprocessing.py", MULTIPROCESSING)
     choice = f"not ({' or '.join(LEFT_OUT)})"
-    ran = project.finish(
-        project.start("test", ".", "--python", PYTHON, "--jobs", "4", "--", "-k", choice), 1800
-    )
+    ran = project.finish(project.start("test", ".", "--python", PYTHON, "--", "-k", choice), 1800)
     [journal] = project.folder.glob("ci-results/*/*/journal.jsonl")
     verdicts = journals.read(journal).verdicts()
     assert sum(verdict.outcome is Outcome.PASSED for verdict in verdicts) > 500
