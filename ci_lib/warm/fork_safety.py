@@ -22,11 +22,16 @@ is_own_fork = False  # the program would not fork now if it had started cold
 def fork() -> int:
     """Fork without calling the handlers that the program's imports registered while they were recorded."""
     global is_own_fork
+    # From Python 3.14, a fork closes this descriptor, whose number may be in use for another file here.
+    tracker = getattr(hidden.loaded("multiprocessing.resource_tracker"), "_resource_tracker", None)
+    state = vars(tracker) if tracker else {}
+    tracker_fd, state["_fd"] = state.get("_fd"), None
     is_own_fork = True
     try:
         return os.fork()
     finally:
         is_own_fork = False
+        state["_fd"] = tracker_fd
 
 
 def device_hazard() -> str:
