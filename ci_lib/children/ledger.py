@@ -68,6 +68,11 @@ def is_failed_wait(error: BaseException) -> bool:
     return _FAILED_WAIT in vars(error) or type(error) is store_error
 
 
+def ends_in_failed_wait(error: BaseException) -> bool:
+    """Say whether the exception, or the last one of a group, came from such a wait."""
+    return ends_in_failed_wait(members[-1]) if (members := _members(error)) else is_failed_wait(error)
+
+
 def first_error(error: BaseException) -> str:
     """Describe the exception that a group or a chain began with, if that can be the cause of the rest."""
     line = [error]
@@ -83,9 +88,14 @@ def describe(error: BaseException) -> str:
     return clip(said + "".join(traceback.format_tb(error.__traceback__)), 8000)
 
 
+def _members(error: BaseException) -> tuple[BaseException, ...]:
+    is_group = any(cls.__name__ == "BaseExceptionGroup" for cls in type(error).__mro__)  # or the backport's
+    return tuple(error.exceptions) if is_group else ()  # type: ignore[attr-defined]
+
+
 def _before(error: BaseException) -> BaseException | None:
-    if any(cls.__name__ == "BaseExceptionGroup" for cls in type(error).__mro__):  # perhaps the backport's
-        return error.exceptions[0]  # type: ignore[attr-defined,no-any-return]
+    if members := _members(error):
+        return members[0]
     return error.__cause__ if error.__suppress_context__ else error.__context__
 
 

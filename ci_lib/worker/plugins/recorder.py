@@ -78,7 +78,7 @@ def _from_exception(error: BaseException, rank: int | None, when: str) -> RankRe
         first = ledger.first_error(error)
     fate, phase = Fate.FAILED if when == "call" else Fate.ERROR, _PHASES.get(when, Phase.TEST)
     detail = clip("".join(lines), _DETAIL_LIMIT)
-    is_waiting = ledger.is_failed_wait(error)
+    is_waiting = ledger.ends_in_failed_wait(error)
     return RankResult(
         rank, fate, message, detail, at=at, phase=phase, is_waiting=is_waiting, first_error=first
     )
