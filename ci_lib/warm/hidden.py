@@ -207,16 +207,33 @@ def _replaced_module(names: set[str], everything: frozenset[str]) -> str:
     added = {folder for name in names & modules_with_effects for folder in traces[name].folders}
     for name in packages - sys.modules.keys():
         origin = traces[name].origin
-        if name not in local and os.path.dirname(origin or "") in added:  # torch generates such a module
+        is_generated = bool(added) and _is_generated(name, names)
+        if name not in local and (is_generated or os.path.dirname(origin or "") in added):
             continue
         if not is_usual or name in local or kinds.is_project(origin or ""):
             try:
                 found = _origin_of_spec(importlib.util.find_spec(name))
             except ImportError:
                 found = None
-            if found != origin:
+            if found != origin and not (is_generated and _are_copies(found, origin)):
                 return f"the program finds {name} in another place"
     return ""
+
+
+def _is_generated(name: str, names: set[str]) -> bool:
+    """torch imports a module from a temporary folder, which it adds to `sys.path` and removes at exit."""
+    is_installed = kinds.is_base(name) or not kinds.is_project(traces[name].origin or "")
+    importers = (other for other in names if other in traces and name in traces[other].needs)
+    return not is_installed and any(map(kinds.is_base, importers))
+
+
+def _are_copies(first: str | None, second: str | None) -> bool:
+    """A `spawn` child gets its parent's `sys.path`, and so finds the module that its parent has generated."""
+    try:
+        with open(first or "", "rb") as found, open(second or "", "rb") as preloaded:
+            return found.read() == preloaded.read()
+    except OSError:
+        return False
 
 
 def _patched_before(name: str) -> str:
