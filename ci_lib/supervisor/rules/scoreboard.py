@@ -136,13 +136,10 @@ class Scoreboard:
             state.void_attempts[report.verdict.test] += 1
             self._emit(Note(f"{report.verdict.test} starts again: {report.why}"))
             self._set_aside(report.verdict, report.why)
-        elif (
-            isinstance(report, reports.Interrupted) and report.verdict.test not in state.replays
-        ) or isinstance(report, reports.FailedLater):
-            if (
-                not self.is_due(report.verdict.test) or report.verdict.test in state.replays
-            ):  # or it is retried
-                self._give(report.verdict)
+        elif isinstance(report, reports.Interrupted) and report.verdict.test not in state.replays:
+            self._give(report.verdict)
+        elif isinstance(report, reports.FailedLater):
+            self._record_late_failure(report.verdict)
         elif isinstance(report, reports.FailedOutside):
             self._add_case(report.verdict)
         elif isinstance(report, reports.Adopted):
@@ -186,6 +183,12 @@ class Scoreboard:
         else:
             del state.due[verdict.test]
             self._emit(SetAside(verdict, _REPLAYED))
+
+    def _record_late_failure(self, failure: Verdict) -> None:
+        if self.is_due(failure.test) and failure.test not in self._round.replays:
+            self._emit(SetAside(failure, _FAILED_AFTER_TESTS))  # the retry is owed still
+        else:
+            self._give(failure)
 
     def _record_failed_import(self, end: reports.ImportFailed) -> None:
         """Fail every test, since a new gang would fare no better, except on a retry."""

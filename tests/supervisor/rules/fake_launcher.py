@@ -35,9 +35,9 @@ class FakeLauncher:
     """`plays` has words for each test's attempts, and `gangs` for each gang. The last word of a test repeats.
 
     A test can pass, skip, fail, crash, stop (fail and end the session), be rerun (by a plugin, and then pass),
-    find its device busy, or find that its warm start was stale. A gang can collect differently, fail on
-    import, be stuck (fail on import and outlive SIGKILL) or crash at its exit. A script, whose name ends in
-    .py, can pass, fail or be stale after its tests.
+    be interrupted, find its device busy, or find that its warm start was stale. A gang can collect
+    differently, fail on import, be stuck (fail on import and outlive SIGKILL) or crash at its exit. A script,
+    whose name ends in .py, can pass, fail or be stale after its tests.
     """
 
     def __init__(self, plays, gangs):
@@ -116,6 +116,9 @@ class FakeLauncher:
         self.now += SECONDS
         if word == "stale" and not case.why_cold:
             return reports.WarmStartFailed(verdicts.passed(test), "a file has changed", earlier)
+        if word == "interrupt":
+            report(reports.Interrupted(failure(test, Fate.STOPPED)))
+            raise InfrastructureError("stopped by SIGINT")
         if word == "busy" and standings.may_be_set_aside(test):
             report(reports.VoidAttempt(failure(test), "its device was busy"))
             return None

@@ -104,6 +104,13 @@ def test_every_attempt_is_journalled_with_its_reason():
     assert job.record.summary() == "2 passed, 1 flaky"
 
 
+def test_an_interrupted_test_keeps_what_its_ranks_were_doing():
+    job = dispatch(one_file("pass", "interrupt", "pass"), retries=1)
+    _, stuck, after = job.record.verdicts()
+    assert [result.message for result in stuck.ranks] == ["it broke"]
+    assert after.message == "did not run: stopped by SIGINT"
+
+
 def test_a_changed_way_of_running_holds_for_the_rest_of_the_batch():
     job = dispatch(one_file("stale crash", "pass") | {"g.py::c": "pass"}, ["differs"])
     ways = [(unit.collects_all_files, bool(unit.cases[0].why_cold)) for unit in job.launcher.units]
