@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Annotated, Any, Optional
 
+from ci_lib.model.hardware.emulation import CHIPS
 from ci_lib.model.keys import Backend, Choice, Count, Duration, Key
 
 AUTO = 0  # in place of a count: as many as fit
@@ -24,6 +25,7 @@ class OptionKind(Enum):
     SWITCH = ""
     BACKEND = "BACKEND"
     LAUNCHER = "LAUNCHER"
+    CHIP = "CHIP"
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Option:
     help: str
     limits: tuple[int, int] = (0, 0)  # of a count
     has_flag: bool = True
+    has_key: bool = True
     affects_tests: bool = False  # so its flag belongs in the command that reproduces a test
     may_be_axis: bool = False  # in a pipeline, a count may come from an axis of the matrix
     only_with: str = ""  # `tests` or `command`
@@ -46,13 +49,15 @@ class Option:
             OptionKind.SWITCH: bool,
             OptionKind.BACKEND: Backend,
             OptionKind.LAUNCHER: Annotated[str, Choice("launcher", LAUNCHERS)],
+            OptionKind.CHIP: Annotated[str, Choice("chip", CHIPS)],
         }[self.kind]
 
 
 def option(default: object, kind: OptionKind, help: str, **details: Any) -> Any:
     declared = Option(kind, help, **details)
     as_key = Key(help, written=Optional[declared.written], only_with=declared.only_with)
-    return dataclasses.field(default=default, metadata={Option: declared, Key: as_key})
+    metadata = {Option: declared, Key: as_key} if declared.has_key else {Option: declared}
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 def options_of(record: Any) -> dict[str, Option]:
