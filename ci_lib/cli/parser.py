@@ -10,6 +10,7 @@ from typing import Any
 from ci_lib import __version__
 from ci_lib.model.durations import parse_duration
 from ci_lib.model.errors import UsageError, suggest
+from ci_lib.model.hardware.emulation import CHIPS
 from ci_lib.model.options import AUTO, LAUNCHERS, Option, OptionKind, flag_of
 from ci_lib.model.suite import OPTIONS, Suite
 
@@ -282,6 +283,7 @@ def _reading(option: Option) -> dict[str, Any]:
         OptionKind.SECONDS: _seconds,
         OptionKind.BACKEND: _backend,
         OptionKind.LAUNCHER: _one_of(LAUNCHERS),
+        OptionKind.CHIP: _one_of(CHIPS),
     }
     return {"type": readers[option.kind], "metavar": option.kind.value}
 
