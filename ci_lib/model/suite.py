@@ -94,6 +94,13 @@ class Suite:
     fallback: Optional[CpuBackend] = key(
         "The backend when no cell is named and the machine has no device.", None
     )
+    emulate: Optional[str] = option(
+        None,
+        OptionKind.CHIP,
+        "Run on eight emulated chips of this kind, A2 or A3.",
+        has_key=False,  # a step's `emulate` and a suite's `fallback` set it
+        affects_tests=True,
+    )
     launch: Optional[str] = option(
         None,
         OptionKind.LAUNCHER,
@@ -150,6 +157,12 @@ class Suite:
         False,
         OptionKind.SWITCH,
         "Do not record collectives, or check that the ranks agree.",
+        affects_tests=True,
+    )
+    check_races: bool = option(
+        False,
+        OptionKind.SWITCH,
+        "Fail a test that uses memory while a call on it is pending. Emulated chips always check.",
         affects_tests=True,
     )
     affected: bool = option(
