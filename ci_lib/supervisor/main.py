@@ -9,11 +9,16 @@ import functools
 import importlib
 import os
 import sys
+from typing import TYPE_CHECKING
 
 from ci_lib.linux import liveness, processes
+from ci_lib.model.errors import CiLibError, Exit, explain
 from ci_lib.model.suite import SPECS
 from ci_lib.supervisor import environment
 from ci_lib.supervisor.forking import root
+
+if TYPE_CHECKING:
+    from ci_lib.model.events import Event
 
 
 def main(module: str = "ci_lib.supervisor.run_job") -> None:
@@ -24,16 +29,24 @@ def main(module: str = "ci_lib.supervisor.run_job") -> None:
     processes.adopt_orphans()
     try:
         liveness.start_beating()
+        if spec.suite.emulate:
+            importlib.import_module("ci_lib.supervisor.emulation").enter(spec, _emit)
         with root.started(spec) as started:
             run_job = importlib.import_module(module).run_job
             importlib.import_module("ci_lib.supervisor.event_loop").run(
                 functools.partial(run_job, spec, started)
             )
-    except OSError as error:
-        from ci_lib.model.errors import Exit, explain
-        from ci_lib.model.events import EVENTS, Fault
+    except (CiLibError, OSError) as error:
+        from ci_lib.model.events import Fault, fault_of
 
-        with liveness.writing:
-            os.write(
-                1, EVENTS.encode(Fault(f"ci-lib could not go on: {explain(error)}", Exit.INFRASTRUCTURE))
-            )
+        if isinstance(error, CiLibError):
+            _emit(fault_of(error))
+        else:
+            _emit(Fault(f"ci-lib could not go on: {explain(error)}", Exit.INFRASTRUCTURE))
+
+
+def _emit(event: Event) -> None:
+    from ci_lib.model.events import EVENTS
+
+    with liveness.writing:
+        os.write(1, EVENTS.encode(event))
