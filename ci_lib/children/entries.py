@@ -90,6 +90,13 @@ class Noticed:
 
 
 @dataclass(frozen=True)
+class PassedOn:
+    """`kit.launch` gives the test an account of this rank's end. So that end neither fails nor explains the test."""
+
+    pid: int
+
+
+@dataclass(frozen=True)
 class Signalled:
     """Another process of the gang sent a signal to a living child."""
 
@@ -130,6 +137,7 @@ Entry = Union[
     TaskFailed,
     OutputRead,
     Noticed,
+    PassedOn,
     Signalled,
     Waiting,
     Conflict,

@@ -24,6 +24,8 @@ TYPE_CHECKING = False  # `typing` is slow to import
 if TYPE_CHECKING:
     from typing import Any
 
+    from ci_lib.model.ipc.protocol import Task
+
 
 class InheritedLog(str):
     """The path of a log whose entries also hold for the forks of the process that wrote them.
@@ -35,6 +37,7 @@ class InheritedLog(str):
 variables: dict[str, str] = {}
 recorder: Any = None  # `selection.tracing.tracer`, if this process records its inputs
 worker_pid = 0  # of the process that the supervisor has started
+task: Task | None = None  # of that process, and of its forks
 _outputs: list[object] = []
 _stack_file = -1
 

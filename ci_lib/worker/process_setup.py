@@ -37,7 +37,7 @@ def apply_task(task: Task, kept: Collection[str] = ()) -> None:
     if gang_env.recorder:
         gang_env.recorder.join_gang()
     device_masks.apply_again()
-    gang_env.worker_pid = os.getpid()
+    gang_env.worker_pid, gang_env.task = os.getpid(), task
     gang_env.stop_recording_stacks()
     gang_env.record_stacks()
     if task.debug and task.has_terminal:

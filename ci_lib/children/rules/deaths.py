@@ -18,6 +18,7 @@ from ci_lib.children.entries import (
     Entry,
     Noticed,
     OutputRead,
+    PassedOn,
     Ranked,
     ShellEnded,
     Signalled,
@@ -46,6 +47,7 @@ class Child:
     is_started_unseen: bool = False  # as by a shell, so `born` is our own guess
     is_launcher: bool = False  # a rank descends from it
     is_output_read: bool = False
+    is_passed_on: bool = False
     failed_task: TaskFailed | None = None
     task_failed_in: str = ""
     # Places in the ledger, which give the order of things.
@@ -200,8 +202,9 @@ class Children:
             child.failed_task, child.task_failed_in = entry, test
         elif isinstance(entry, OutputRead):
             child.is_output_read = True
-        elif isinstance(entry, Noticed):
+        elif isinstance(entry, (Noticed, PassedOn)):
             child.noticed_at = child.noticed_at or self._place
+            child.is_passed_on |= isinstance(entry, PassedOn)
         elif child.ended is not None:
             pass  # nothing that follows a death excuses it, or describes it better
         elif isinstance(entry, Signalled):
@@ -250,7 +253,7 @@ class Children:
             for child in self.by_pid.values()
             if child.is_watched and child.ended and (child.ended.code or child.ended.skipped)
         )
-        return [child for child in ended if not child.was_ended_by_test]
+        return [child for child in ended if not child.was_ended_by_test and not child.is_passed_on]
 
     def failed_tasks(self, test: str) -> list[Child]:
         """Return the workers of pools whose tasks have failed, the earliest first."""

@@ -70,6 +70,7 @@ class Task:
     backend: str = ""
     device_type: str = ""
     backend_modules: tuple[str, ...] = ()  # the modules that teach torch that type
+    installed_devices: int = 0  # on this machine
     open_retry_delays: tuple[float, ...] = ()  # between tries to open a device that is still taken
     workdir: str = ""  # what `world.workdir` names
     store_address: str = LOOPBACK

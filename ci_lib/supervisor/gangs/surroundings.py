@@ -62,6 +62,7 @@ def base_task(
         backend=job.suite.backend or job.family.backend,
         device_type=job.family.device_type,
         backend_modules=job.family.plugins,
+        installed_devices=len(job.machine.devices),
         open_retry_delays=gang.lease.pauses,
     )
 
