@@ -26,9 +26,13 @@ def is_project(path: str) -> bool:
     return path.startswith("/") and not is_library(path) and not is_standard(path)
 
 
+def is_ours(path: str) -> bool:
+    return path.startswith(_OURS)
+
+
 def is_users(path: str) -> bool:
     """Say whether a report should point at a line of this file. ci-lib itself may be installed from a checkout."""
-    return is_project(path) and not path.startswith(_OURS)
+    return is_project(path) and not is_ours(path)
 
 
 def is_base(module: str) -> bool:

@@ -7,10 +7,12 @@ from typing import Optional, Union
 
 from ci_lib.model.codec import Codec
 from ci_lib.model.errors import CiLibError
+from ci_lib.model.handover import Offered, Settled
 from ci_lib.model.import_log import Learned
 from ci_lib.model.nodes import NodeError
 from ci_lib.model.passes import Passes
 from ci_lib.model.results.records import Verdict
+from ci_lib.model.showing import Showing
 from ci_lib.model.suite import Shard
 
 FORMAT = 1
@@ -61,6 +63,7 @@ class Collected:
     base: str = ""  # the folder that the ids start from, if it is not the one that the run started in
     # Tests, classes, files and folders that exist, and that the job does not run. None: not known.
     left_out: Optional[tuple[str, ...]] = None
+    showing: Optional[Showing] = None
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,15 @@ class SetAside:
 class Note:
     text: str
     warning: bool = False
+
+
+@dataclass(frozen=True)
+class Printed:
+    """Lines that a process has just printed. Its log has them, so the journal does not."""
+
+    test: str
+    rank: Optional[int]
+    text: str
 
 
 @dataclass(frozen=True)
@@ -111,7 +123,10 @@ Event = Union[
     Verdict,
     SetAside,
     Note,
+    Printed,
     Listed,
+    Offered,
+    Settled,
     Learned,
     Passes,
     Fault,

@@ -91,7 +91,37 @@ def waits_for_ports_file(gang: str) -> str:
     return f"{gang}/waits-for-ports"
 
 
+def awaited_file(gang: str, pid: int) -> str:
+    """It exists while the parent of this child waits for it to exit."""
+    return f"{gang}/awaited.{pid}"
+
+
+def stops_folder(gang: str) -> str:
+    """It has an entry for each thread that is stopped in a debugger."""
+    return f"{gang}/stops"
+
+
+def debugged_rank_file(gang: str) -> str:
+    """This link names the first rank that has stopped in pdb."""
+    return f"{gang}/debugged-rank"
+
+
 def complaints_file(gang: str) -> str:
-    """This file lists the patches that could not be made. It is in the job's folder, above the numbered gangs."""
+    """This file lists the patches that could not be made."""
+    return f"{_job_folder(gang)}/complaints"
+
+
+def project_file(gang: str) -> str:
+    """This file has the path of the project's root."""
+    return f"{_job_folder(gang)}/project"
+
+
+def terminal_file(gang: str) -> str:
+    """If this file exists, it says how to open the caller's terminal, and who may."""
+    return f"{_job_folder(gang)}/terminal"
+
+
+def _job_folder(gang: str) -> str:
+    """It is above the numbered gangs."""
     job, _, name = gang.rpartition("/")
-    return f"{job if name.isdecimal() else gang}/complaints"
+    return job if name.isdecimal() else gang

@@ -89,6 +89,10 @@ class RankResult:
     first_error: str = (
         ""  # an exception before this fate: the start of a group or a chain, or one that it kept
     )
+    # The user's lines that raised its exception and that first one. No message has them, so that a failure keeps
+    # its signature when a line moves.
+    place: str = ""
+    first_place: str = ""
 
     @property
     def raised(self) -> str:
