@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 from collections.abc import Iterator
 
 from ci_lib.devices.holders import Holder
@@ -11,6 +12,7 @@ from ci_lib.execution import local
 from ci_lib.host import diagnosis
 from ci_lib.host.diagnosis import Diagnosis
 from ci_lib.model.errors import Exit
+from ci_lib.model.hardware import emulation
 from ci_lib.reports.failure_text import printable
 
 
@@ -37,6 +39,7 @@ def _plain(found: Diagnosis) -> dict[str, object]:
         "devices": devices if found.backend else None,
         "leases": [{"devices": ids, **_holder(holder)} for ids, holder in leases],
         "queue": list(map(_holder, queue)),
+        **({"emulated": chip} if (chip := os.environ.get(emulation.VARIABLE)) else {}),
         "backend": found.backend or None,
         "versions": {**dict.fromkeys(("cann", "torch", "torch_npu")), **found.versions},
         "docker": found.has_docker,
@@ -59,6 +62,8 @@ def _lines(found: Diagnosis) -> Iterator[str]:
             if found.devices
             else f"Devices: none; tests run on the CPU, over {found.backend}"
         )
+    if found.devices and os.environ.get(emulation.VARIABLE):
+        yield f"  These are emulated, since {emulation.VARIABLE} is set."
     leased = found.chips.leased() if found.chips else set()
     for device in found.devices:
         health = "healthy" if device.healthy else f"unhealthy ({device.health})"

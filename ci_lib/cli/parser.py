@@ -10,7 +10,7 @@ from typing import Any
 from ci_lib import __version__
 from ci_lib.model.durations import parse_duration
 from ci_lib.model.errors import UsageError, suggest
-from ci_lib.model.hardware.emulation import CHIPS
+from ci_lib.model.hardware import emulation
 from ci_lib.model.options import AUTO, LAUNCHERS, Option, OptionKind, flag_of
 from ci_lib.model.suite import OPTIONS, Suite
 
@@ -218,6 +218,7 @@ def _running(parser: argparse.ArgumentParser) -> None:
     for name, option in OPTIONS.items():
         if option.has_flag:
             add(flag_of(name), **_reading(option), help=_help(option, getattr(Suite, name)))
+    parser.set_defaults(emulate=os.environ.get(emulation.VARIABLE) or None)  # as in a shell with such chips
     add("--deadline", type=_seconds, metavar="SECONDS", help="the time limit for the whole command")
     add("--preload", action="append", metavar="MODULE", help="import this once, in the warm parent")
     add("--seed", type=_number(0, 2**32 - 1), metavar="N", help="the random seed (default: a new one)")
@@ -283,7 +284,7 @@ def _reading(option: Option) -> dict[str, Any]:
         OptionKind.SECONDS: _seconds,
         OptionKind.BACKEND: _backend,
         OptionKind.LAUNCHER: _one_of(LAUNCHERS),
-        OptionKind.CHIP: _one_of(CHIPS),
+        OptionKind.CHIP: _one_of(emulation.CHIPS),
     }
     return {"type": readers[option.kind], "metavar": option.kind.value}
 

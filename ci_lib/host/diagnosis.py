@@ -9,10 +9,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ci_lib.devices import families
+from ci_lib.devices.ascend.family import FAMILY as ASCEND
 from ci_lib.devices.family import Family
 from ci_lib.devices.leases import Chips
 from ci_lib.linux import boot
 from ci_lib.model.errors import CiLibError, InfrastructureError
+from ci_lib.model.hardware import emulation
 from ci_lib.model.hardware.devices import Device
 from ci_lib.model.text import clip, ending
 
@@ -41,13 +43,14 @@ def examine(python: str) -> Diagnosis:
         family, devices = chosen, chosen.devices()
     except CiLibError as error:
         faults.append(str(error))
-    known, patches = family or families.CPU, []
+    known, patches, unloadable = family or families.CPU, [], []
     try:
         versions = python_versions(python)
         if "torch" in versions:
-            _try_import(python, known, versions)
-        complaints = _ask(boot.command(python, "ci_lib.imports.patch_table"), python).splitlines()[-1]
-        patches = [f"{text}." for text, _ in json.loads(complaints)]
+            unloadable = _try_import(python, known, versions)
+        if not unloadable:
+            complaints = _ask(boot.command(python, "ci_lib.imports.patch_table"), python).splitlines()[-1]
+            patches = [f"{text}." for text, _ in json.loads(complaints)]
     except CiLibError as error:
         faults.append(str(error))
     for toolkit_family in families.FAMILIES:  # a toolkit can be installed where there is no device
@@ -56,6 +59,7 @@ def examine(python: str) -> Diagnosis:
     leased = chips.leased() if chips else set()
     problems = (
         *faults,
+        *unloadable,
         *patches,
         *_device_problems(known, devices, leased),
         *_version_problems(python, known, versions),
@@ -64,10 +68,17 @@ def examine(python: str) -> Diagnosis:
     return Diagnosis(python, backend, devices, versions, *engine.status(), problems, bool(faults), chips)
 
 
-def _try_import(python: str, family: Family, versions: dict[str, str]) -> None:
+def _try_import(python: str, family: Family, versions: dict[str, str]) -> list[str]:
+    """Raise if it fails, unless this Python is one for emulated chips. Then return what to say of that."""
     plugins = [plugin for plugin in family.plugins if plugin in versions]
     statement = f"import {', '.join(('torch', *plugins))}"
-    _ask([python, "-c", statement], f"`{statement}` in {python}", family.import_advice if plugins else "")
+    try:
+        _ask([python, "-c", statement], f"`{statement}` in {python}", family.import_advice if plugins else "")
+    except InfrastructureError as error:
+        if plugins or not emulation.lacks_cann(str(error), ASCEND.versions()):
+            raise
+        return [emulation.WITHOUT_CANN]
+    return []
 
 
 def python_versions(python: str) -> dict[str, str]:

@@ -40,6 +40,7 @@ class JobStarted:
     paths: tuple[str, ...] = ()  # that the command named in place of a suite, from the folder that it ran in
     host: str = ""
     commit: str = ""  # that was checked out
+    emulated: str = ""  # the kind of its chips, if they are emulated
 
 
 @dataclass(frozen=True)

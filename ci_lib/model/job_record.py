@@ -83,12 +83,17 @@ class JobRecord:
         return self.header.only is not None and self.left_out != set()
 
     @property
+    def stands_in(self) -> bool:
+        return bool(self.header.emulated or (self.machine and self.machine.stands_in_for))
+
+    @property
     def platform(self) -> str:
         """Say what it ran on, in words that never let a stand-in pass for the real thing."""
         machine = self.machine
         if machine is None:
             return ""
-        where = f"{machine.devices} x {machine.device}" if machine.device else "CPU"
+        device = f"emulated {machine.device}" if self.header.emulated else machine.device
+        where = f"{machine.devices} x {device}" if machine.device else "CPU"
         instead = f", standing in for {machine.stands_in_for}" if machine.stands_in_for else ""
         nodes = f" on each of {len(machine.hosts)} nodes" if machine.hosts else ""
         return f"{machine.backend} on {where}{nodes}{instead}"
@@ -112,6 +117,10 @@ class JobRecord:
                 rest = tuple(fault.message.splitlines()[1:])
                 verdicts.append(replace(without_result(JOB_CASE, why, infrastructure=True), hints=rest))
         return verdicts
+
+    def gaps(self) -> Counter[str]:
+        """Count the tests that were skipped for each thing that is not emulated."""
+        return Counter(name for verdict in self.verdicts() for name in verdict.gaps)
 
     def is_flaky(self, test: str) -> bool:
         attempts = self.attempts.get(test, [])
@@ -152,10 +161,13 @@ class JobRecord:
 
 def _counts(verdicts: list[Verdict]) -> list[str]:
     counts = Counter(
-        verdict.outcome for verdict in verdicts if not (verdict.passed_in or verdict.is_quarantined_failure)
+        verdict.outcome
+        for verdict in verdicts
+        if not (verdict.passed_in or verdict.is_quarantined_failure or verdict.gaps)
     )
     apart = {
         "failed in quarantine": sum(verdict.is_quarantined_failure for verdict in verdicts),
+        "skipped as not emulated": sum(bool(verdict.gaps) for verdict in verdicts),
         "unchanged and not run": sum(bool(verdict.passed_in) for verdict in verdicts),
     }
     return [

@@ -41,7 +41,7 @@ class Console:
             versions = (
                 f"{name} {event.versions[name]}" for name in _SHOWN_VERSIONS if name in event.versions
             )
-            self.write(f"{job.platform}; {', '.join(versions)}", "yellow" if event.stands_in_for else "")
+            self.write(f"{job.platform}; {', '.join(versions)}", "yellow" if job.stands_in else "")
         elif isinstance(event, Collected) and 0 < len(job.attempts) == len(event.tests):
             self.write(f"{counted(len(event.tests), 'test')} collected")
         elif isinstance(event, Verdict):
@@ -75,6 +75,8 @@ class Console:
     def sum_up(self) -> None:
         job = self._job
         self._show_warnings()
+        for name, count in job.gaps().most_common():
+            self.write(f"not emulated: {name} ({counted(count, 'test')})", "yellow")
         bad = [
             verdict for verdict in job.verdicts() if verdict.outcome.is_bad and job.attempts.get(verdict.test)
         ]

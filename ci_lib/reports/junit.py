@@ -160,6 +160,7 @@ def _properties(job: JobRecord) -> dict[str, str]:
         "seed": str(header.seed),
         "host": header.host,
         "commit": header.commit,
+        "emulated": header.emulated,
         **header.axes,
     }
     if machine:

@@ -6,6 +6,7 @@ import os
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 
+from ci_lib.emulator.gaps import rules as gap_rules
 from ci_lib.judging.joint_verdict import joint_verdict
 from ci_lib.model.errors import UsageError
 from ci_lib.model.import_log import Import
@@ -112,12 +113,14 @@ class _Collector:
                 return found, None
             verdict, culprit = collecting.verdict, workers[collecting.verdict.ranks[0].rank or 0]
             output = gang.logs[workers[0]].excerpt(_LISTING_LIMIT)
+            gaps = gang.gaps.take()
             await collecting.end(self.keepers)
             if culprit.ending and culprit.ending.status in (0, _NOTHING_COLLECTED):
                 is_listing = culprit.ending.is_listing and not culprit.ending.status
                 return Found(job, output=output, is_listing=is_listing), None
             # A rank whose import failed has moved on, and its peers are still in that file.
             where = next((w.collecting for w in (culprit, *workers) if w.collecting.file), culprit.collecting)
+            verdict = gap_rules.revised(verdict, [gap for gap in gaps if gap.at >= where.at])
             if not where.file or where.file in job.uncollected:
                 return Found(_with_failure(job, COLLECTION_CASE, _session_failure(verdict, culprit))), None
             job = _with_failure(job, where.file, verdicts.in_phase(Phase.IMPORT, verdict, where.id))
@@ -164,12 +167,15 @@ def _found_by(gang: Gang) -> Found:
     for name in dict.fromkeys(problem.id for problem in problems):
         same = [problem for problem in problems if problem.id == name]
         verdict = explained(joint_verdict(name, [problem.result for problem in same]), gang)
+        gaps = (gap for p in same for gap in gang.gaps.since(p.began) if gap.at <= p.result.at)
+        verdict = gap_rules.revised(verdict, list(gaps))
         # A class that cannot be collected leaves the rest of its file standing.
         uncollected[name if "::" in name else same[0].file] = verdict
     for rank, collection in enumerate(collections[1:], 1):
         for test in set(_ids_of(first)) ^ set(_ids_of(collection)):
             known = uncollected.get(test[0])
-            if not (known and known.outcome.is_bad):  # one rank's skip must not hide the others' tests
+            # One rank's skip must not hide the others' tests.
+            if not (known and (known.outcome.is_bad or known.gaps)):
                 uncollected[test[0]] = _difference(test, rank, first, collection)
     every_test = first.by_id.values() if job.spec.files else first.tests
     tests = tuple(test for test in every_test if test.file not in uncollected)
@@ -193,6 +199,8 @@ def _difference(test: tuple[str, str], rank: int, first: Collection, other: Coll
 
 def _session_failure(verdict: Verdict, worker: Worker) -> Verdict:
     """pytest has one exit code for a wrong command line and for a conftest.py that cannot be imported."""
+    if verdict.gaps:
+        return verdict
     output = verdict.ranks[0].output.strip()
     last_line = output.rpartition("\n")[2]
     if worker.exit and worker.exit.code == _PYTEST_USAGE_ERROR:

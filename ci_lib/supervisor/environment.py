@@ -12,6 +12,7 @@ from ci_lib.devices.families import FAMILIES
 from ci_lib.devices.family import Family
 from ci_lib.linux import boot
 from ci_lib.model import references
+from ci_lib.model.hardware import emulation
 from ci_lib.model.hardware.devices import Machine
 from ci_lib.model.ipc.gang_files import (
     CELL_VARIABLE,
@@ -107,6 +108,8 @@ def for_machine(spec: JobSpec, env: Mapping[str, str], machine: Machine) -> dict
     """Return what is added to `for_job`'s once the devices are known."""
     devices = len(machine.devices)
     unnamed_cell = f"{machine.backend}-{machine.devices[0].name if devices else 'cpu'}"
+    if spec.suite.emulate:
+        unnamed_cell = emulation.cell_id(spec.suite.emulate)
     # Without devices the scheduler starts as many ranks as there are cores.
     threads = max(1, min(usable_cores() // devices, _MAX_THREADS)) if devices else 1
     installed = (

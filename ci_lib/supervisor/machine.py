@@ -11,6 +11,7 @@ from ci_lib.devices import families, gates, probe
 from ci_lib.model.errors import InfrastructureError, UsageError
 from ci_lib.model.events import Described, Event, Note
 from ci_lib.model.gates import Gate
+from ci_lib.model.hardware import emulation
 from ci_lib.model.suite import JobSpec
 from ci_lib.supervisor import environment
 from ci_lib.supervisor.job import Job
@@ -41,8 +42,15 @@ def describe(spec: JobSpec, scratch: str, emit: Callable[[Event], None]) -> Job:
 def check(job: Job) -> None:
     """Raise if the machine is not what the job was promised, or lacks what the suite needs."""
     suite, machine = job.suite, job.machine
+    if not suite.emulate and (chip := os.environ.get(emulation.VARIABLE)):
+        raise UsageError(
+            f"the tests' environment sets {emulation.VARIABLE}, so its chips are emulated. "
+            f"Add --emulate {chip}, or remove the variable."
+        )
     if why := gates.unfitness(suite, job.spec.cell, machine):
-        raise InfrastructureError(f"{why}. `ci-lib doctor` describes this machine.")
+        has_no_chip = "torch_npu" in job.family.plugins and not machine.devices and not job.spec.cell
+        advice = " --emulate A2 runs on emulated chips." if has_no_chip else ""
+        raise InfrastructureError(f"{why}. `ci-lib doctor` describes this machine.{advice}")
     if suite.launch == "torchrun" and suite.world_size < suite.nodes:
         raise UsageError(
             f"each of the {suite.nodes} nodes needs a rank. Raise --ranks, which counts them all."
@@ -53,6 +61,12 @@ def check(job: Job) -> None:
             f"{sys.executable} has no {' and no '.join(missing)}. "
             "Install what is missing there, or name another interpreter with --python."
         )
+
+
+def check_imports(job: Job) -> None:
+    """Raise once, in place of the same error for every file."""
+    if any(emulation.WITHOUT_CANN in verdict.hints for verdict in job.uncollected.values()):
+        raise UsageError(emulation.WITHOUT_CANN)
 
 
 def refusal(job: Job) -> str | None:

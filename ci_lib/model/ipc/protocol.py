@@ -105,6 +105,7 @@ class Uncollected:
     id: str
     file: str
     result: RankResult
+    began: float = 0.0  # its import, on the clock that the ranks share
 
 
 @dataclass(frozen=True)
@@ -280,6 +281,7 @@ class Collecting:
 
     id: str = ""
     file: str = ""
+    at: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -141,6 +141,7 @@ class Verdict:
     )
     reason: str = ""  # why this attempt took place, if it is not the first
     suite_properties: tuple[tuple[str, ...], ...] = ()  # name and value, from record_testsuite_property
+    gaps: tuple[str, ...] = ()  # of a skip on emulated chips: what the test uses and the emulator lacks
 
     @property
     def is_quarantined_failure(self) -> bool:

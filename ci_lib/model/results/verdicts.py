@@ -8,6 +8,7 @@ from dataclasses import replace
 from ci_lib.model.results.records import FailureKind, Fate, Outcome, Phase, RankResult, Verdict
 from ci_lib.model.text import counted, headline
 
+NOT_EMULATED = "not emulated: "
 _MOST_NAMED = 20
 _KINDS = {
     Fate.DIED: FailureKind.DIED,
@@ -22,6 +23,18 @@ def passed(test: str, seconds: float = 0.0) -> Verdict:
 
 def skipped(test: str, reason: str) -> Verdict:
     return Verdict(test, Outcome.SKIPPED, reason)
+
+
+def not_emulated(verdict: Verdict, gaps: tuple[str, ...]) -> Verdict:
+    """Skip a test, whatever it has given. A failure's `ranks` stay, since they show where the gap is."""
+    return replace(
+        skipped(verdict.test, headline(NOT_EMULATED + ", ".join(gaps))),
+        seconds=verdict.seconds,
+        ranks=verdict.ranks,
+        suite_properties=verdict.suite_properties,
+        chips=verdict.chips,
+        gaps=gaps,
+    )
 
 
 def unchanged(earlier: Verdict, run: str, seconds: float) -> Verdict:
@@ -109,6 +122,8 @@ def failure(
 
 def in_phase(phase: Phase, verdict: Verdict, test: str | None = None) -> Verdict:
     """Mark a failure as one from outside the test itself, and perhaps give it to another test."""
+    if verdict.gaps:
+        return replace(verdict, test=test or verdict.test)
     return replace(verdict, test=test or verdict.test, phase=phase, message=phase.prefix + verdict.message)
 
 

@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ci_lib.collectives.reader import CallLogs
+from ci_lib.emulator.gaps.reader import GapLog
 from ci_lib.judging import stacks
 from ci_lib.linux import processes, scratch
 from ci_lib.linux.processes import Process
@@ -65,6 +66,7 @@ class Gang:
         self.tmpdir = scratch.make_tmpdir(self.scratch) if has_own_tmpdir else ""
         self.workdir = scratch.workdir_of(self.scratch)
         self.call_logs = CallLogs(self.scratch)
+        self.gaps = GapLog(self.scratch)
         self.device_logs = DeviceLogs(
             self.scratch, job.family.log_line, job.spec.results, f"{self._stem}.device"
         )

@@ -10,9 +10,11 @@ from dataclasses import replace
 from ci_lib.children.reader import Ledger
 from ci_lib.children.rules.deaths import Child, underlying_failure
 from ci_lib.devices.family import Explanation
+from ci_lib.emulator.gaps import rules as gap_rules
 from ci_lib.judging.joint_verdict import joint_verdict
 from ci_lib.linux import limits
 from ci_lib.model.batches import Case
+from ci_lib.model.hardware import emulation
 from ci_lib.model.results import verdicts
 from ci_lib.model.results.records import FailureKind, Fate, Outcome, Phase, RankResult, Verdict
 from ci_lib.supervisor.gangs.gang import Gang
@@ -35,7 +37,7 @@ def judge(case: Case, step: Supervision, ledger: Ledger | None, gang: Gang) -> V
     """With no ledger, the test is known to have had no children."""
     verdict = _with_children(case, step, ledger, gang) if ledger else joint_verdict(case.id, step.results())
     verdict = replace(verdict, suite_properties=step.suite_properties, warnings=step.warnings)
-    return gang.with_place(verdicts.with_properties(verdict, step.properties))
+    return gap_rules.revised(gang.with_place(verdicts.with_properties(verdict, step.properties)), step.gaps)
 
 
 def _with_children(case: Case, step: Supervision, ledger: Ledger, gang: Gang) -> Verdict:
@@ -134,6 +136,8 @@ def explained(verdict: Verdict, gang: Gang, blames_child: bool = False) -> Verdi
             f"Shared memory may have run out: /dev/shm holds {limits.shared_memory_size()}. "
             "In a container, raise the suite's `shm_size`."
         )
+    if emulation.lacks_cann(said, job.machine.versions):
+        hints.append(emulation.WITHOUT_CANN)
     shortage = limits.full_folder([job.spec.results, str(job.scratch.parent)])
     shortage = shortage or limits.low_limit(
         "\n".join(result.raised + result.output for result in verdict.ranks)

@@ -37,7 +37,7 @@ async def run(turns: Turns) -> GangEnd:
     while True:
         worker.collection = None
         verdict = await _run_own_code(turns)
-        if worker.collection is None or verdict.outcome.is_bad:
+        if worker.collection is None or verdict.outcome.is_bad or verdict.gaps:
             return _ending(turns, verdict, has_tests, own_problem)
         has_tests = True
         _adopt(turns, worker.collection)
@@ -70,7 +70,11 @@ def _ending(turns: Turns, verdict: Verdict, has_tests: bool, own_problem: Verdic
         (code == _NO_TESTS and not turns.has_a_pass) or (code > 0 and turns.has_failed)
     )
     own: Verdict | None = verdict
-    if not verdict.outcome.is_bad or (is_told_already and not verdict.ranks[0].child):
+    if verdict.gaps:  # in its own code, on which the tests that it has yet to run depend
+        for case in turns.pending:
+            turns.report(Attempt(case, replace(verdict, test=case.id)))
+        turns.pending.clear()
+    elif not verdict.outcome.is_bad or (is_told_already and not verdict.ranks[0].child):
         if has_tests:
             own = None
         elif _only_defines_tests(sources.read(script.file)):

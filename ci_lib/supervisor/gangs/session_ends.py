@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import time
 from dataclasses import replace
 
+from ci_lib.emulator.gaps import rules as gap_rules
 from ci_lib.judging import stacks
 from ci_lib.judging.joint_verdict import joint_verdict
 from ci_lib.model.events import Note
@@ -26,7 +28,7 @@ async def finish(
     gang: Gang, label: str, is_whole: bool = False, order: Finish | None = None
 ) -> Verdict | None:
     """Return a verdict if it goes wrong. `is_whole` says that the session has heard of all the job's tests."""
-    job = gang.job
+    job, began = gang.job, time.monotonic()
     seconds = max(job.suite.timeout, job.suite.grace)
     for worker in gang.workers:
         worker.ending = None
@@ -48,7 +50,8 @@ async def finish(
     verdict = joint_verdict("(session)" if is_whole or not label else f"{label} (session)", results)
     is_split = not is_whole and not job.suite.span_files and len(job.collection.files) > 1
     verdict = explained(in_phase(Phase.SESSION_END, verdict), gang)
-    return replace(verdict, hints=(*verdict.hints, _SPAN_HINT)) if is_split else verdict
+    verdict = replace(verdict, hints=(*verdict.hints, _SPAN_HINT)) if is_split else verdict
+    return gap_rules.revised(verdict, gang.gaps.since(began))
 
 
 def _take_ending(gang: Gang, worker: Worker, ended: SessionEnded, is_whole: bool) -> list[RankResult]:
@@ -84,6 +87,6 @@ async def wait_for_exit(gang: Gang, label: str) -> Verdict | None:
     ]
     return (
         explained(in_phase(Phase.EXIT, joint_verdict(f"{label} (exit)".lstrip(), results)), gang)
-        if crashed
+        if crashed and not gang.gaps.since()  # which may leave a process in any state
         else None
     )

@@ -13,6 +13,8 @@ from ci_lib.children.reader import Ledger
 from ci_lib.children.rules.deaths import Children
 from ci_lib.children.watch import ChildWatch
 from ci_lib.collectives.watch import CollectiveWatch
+from ci_lib.emulator.gaps.rules import Gap
+from ci_lib.emulator.gaps.watch import GapWatch
 from ci_lib.judging import stacks
 from ci_lib.judging.joint_verdict import STOPPED, lost_its_peer
 from ci_lib.model.errors import InfrastructureError
@@ -76,6 +78,8 @@ class Supervision:
         if ledger:  # first, since a child's death explains what its peers then do
             self.children = ChildWatch(gang, ledger, self._collectives, gang.job.suite.grace, expect_deaths)
             self._watchers.insert(0, self.children)
+        if ledger and gang.job.suite.emulate:
+            self._watchers.append(GapWatch(gang, gang.job.suite.grace))
         self._has_collective_fault = False
         self._debug = gang.job.spec.debug
         debugged_rank = self._debug.rank if self._debug else None
@@ -86,6 +90,7 @@ class Supervision:
         self._operations: set[int] = set()  # the ranks' counts
         self.discarded: list[RankResult] = []  # by a plugin that has run the test again
         self.discarded_at = 0.0
+        self.gaps: list[Gap] = []  # that a test or a script has met on emulated chips
         self._reruns: dict[int | None, int] = {}  # that a plugin wants, by rank
         self.properties: dict[int, dict[str, str]] = {}  # by rank
         self.suite_properties: tuple[tuple[str, ...], ...] = ()
@@ -146,6 +151,8 @@ class Supervision:
         try:
             if stop := await self._wait():
                 await self._stop(stop)
+            if self.children and self._gang.job.suite.emulate:
+                self.gaps = self._gang.gaps.take()
         except asyncio.CancelledError:
             await self._stop(Stop(Fate.STOPPED, "interrupted"))
             raise

@@ -10,6 +10,7 @@ from itertools import takewhile
 
 from ci_lib.children.reader import Ledger
 from ci_lib.devices import gates
+from ci_lib.emulator.gaps import rules as gap_rules
 from ci_lib.judging.joint_verdict import joint_verdict
 from ci_lib.model.batches import Batch, Case, Style, local_name
 from ci_lib.model.errors import InfrastructureError
@@ -38,7 +39,8 @@ class Turns:
         self.ledger = Ledger(gang)
         self.pending = deque(unit.cases)
         self._fine: dict[str, tuple[Case, Verdict]] = {}  # the tests that have run here and have not failed
-        self.has_failed = False  # something has, on this gang
+        self._began_at: dict[str, float] = {}
+        self.has_failed = False  # something has, on this gang, or has met a gap of the emulator
 
     @property
     def earlier(self) -> Batch:
@@ -66,13 +68,14 @@ class Turns:
         """Run the pending tests, until one needs a new gang. Return nothing if this one can exit in order."""
         gang, is_ahead = self.gang, False
         self._allow_running_ahead()
+        of_imports = gang.gaps.take()  # the sessions pass those of imports on to the tests concerned
         while is_ahead or self._has_next():
             case = self.pending[0]
             if not is_ahead and case.style is not Style.COMMAND and (missing := self._send_orders(case)):
                 self.ledger.update()
                 if end := self.failed_warm_start(case, missing):
                     return end
-                self._record(Attempt(case, missing))
+                self._record(Attempt(case, gap_rules.revised(missing, of_imports)))
                 continue
             step, verdict = await self._supervise(case)
             is_ahead = step.ahead is not None
@@ -85,10 +88,12 @@ class Turns:
                     return end
                 self._record(self._attempt(case, verdict, step))
                 verdict = self._as_it_counts(verdict)
-            if verdict.outcome.is_bad and self.ledger.stragglers():
+            if (verdict.outcome.is_bad or verdict.gaps) and self.ledger.stragglers():
                 return Unfit()  # they may hold the ports and the devices that the next test needs
             after, blames_child = step.aftermath(), any(result.child for result in verdict.ranks[:1])
-            if self.standings.is_due(case.id) or not reuse.can_run_another(case.style, after, blames_child):
+            # Only the session of a file knows which later tests depend on what has met the gap.
+            needs_new_gang = self.standings.is_due(case.id) or (verdict.gaps and case.style is not Style.FILE)
+            if needs_new_gang or not reuse.can_run_another(case.style, after, blames_child):
                 return None if reuse.can_exit_in_order(case.style, after) else Unfit()
             gang.mark_logs()
             if case.style is Style.REUSED and self.pending:
@@ -130,7 +135,8 @@ class Turns:
             dead = [child for child in unnoticed if child.test == test]
             if dead and verdict.outcome is Outcome.PASSED and not case.expect_deaths:
                 if (late := judge_late(verdict, dead, ledger, self.gang)) is not verdict:
-                    self.report(reports.FailedLater(late))
+                    gaps = self.gang.gaps.since(self._began_at.get(test, 0.0))
+                    self.report(reports.FailedLater(gap_rules.revised(late, gaps)))
 
     def _why_device_was_taken(self, verdict: Verdict) -> str:
         held = self._held
@@ -155,6 +161,7 @@ class Turns:
             self.unit.first.style not in (Style.FILE, Style.SCRIPT)
             or job.spec.debug
             or job.suite.file_timeout
+            or job.suite.emulate  # a gap must be known to be this test's
         ):
             return
         # A skip of a test that has failed needs judging, so only the tests after the last such one may.
@@ -193,7 +200,7 @@ class Turns:
     async def _supervise(self, case: Case) -> tuple[Supervision, Verdict]:
         gang, ledger, started = self.gang, self.ledger, time.monotonic()
         self.report(reports.Began(case))
-        ledger.test = case.id
+        ledger.test, self._began_at[case.id] = case.id, started
         self._held.show(case.id)
         timeout = min(case.timeout, round(self.standings.time_left(case), 1) or 0.1)
         step = Supervision(gang, timeout, ledger, case.expect_deaths, is_last=case.style is Style.FRESH)
@@ -219,23 +226,23 @@ class Turns:
     def _attempt(self, case: Case, verdict: Verdict, step: Supervision) -> Attempt:
         if verdict.outcome.is_bad and case.style in (Style.REUSED, Style.TORCHRUN):
             verdict = verdicts.on_reused_ranks(verdict, tuple(self._fine))
+        discarded = (result for result in step.discarded if gap_rules.precedes(result, step.gaps))
         return Attempt(
             case,
             verdict,
             has_run=True,
             can_be_retried=not step.ahead,  # or else its process is in the next test
             plugin_retries=step.reruns() if verdict.outcome.is_bad else 0,
-            discarded=tuple(joint_verdict(case.id, [result]) for result in step.discarded),
-            stop=step.stop,
+            discarded=tuple(joint_verdict(case.id, [result]) for result in discarded),
+            stop="" if verdict.gaps else step.stop,
         )
 
     def _record(self, attempt: Attempt) -> None:
         """Report the first pending test's result. It stays first if the scoreboard wants another attempt."""
         self.report(attempt)
         verdict = self._as_it_counts(attempt.verdict)
-        if verdict.outcome.is_bad:
-            self.has_failed = True
-        else:
+        self.has_failed |= verdict.outcome.is_bad or bool(verdict.gaps)
+        if not verdict.outcome.is_bad:
             self._fine[attempt.case.id] = attempt.case, verdict
         if not self.standings.is_due(attempt.case.id):
             self.pending.popleft()

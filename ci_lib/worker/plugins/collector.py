@@ -50,11 +50,11 @@ class Collector:
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, None]:
-        file = str(collector.path)
+        file, began = str(collector.path), clock.monotonic()
         if isinstance(collector, pytest.Session) or collector.nodeid == ".":
             self._channel.send(Collecting())
         elif "::" not in collector.nodeid:
-            self._channel.send(Collecting(collector.nodeid, file))
+            self._channel.send(Collecting(collector.nodeid, file, began))
         report = (yield).get_result()
         if isinstance(collector, pytest.Session):
             self._pass_over_uncollected_ids(collector)
@@ -62,7 +62,7 @@ class Collector:
             self._files[file] = None
         if not report.passed:
             result = recorder.from_report(report, self._rank, clock.monotonic())
-            self._uncollected.append(Uncollected(collector.nodeid or ".", file, result))
+            self._uncollected.append(Uncollected(collector.nodeid or ".", file, result, began))
             if report.failed and self._rank is not None:
                 self._channel.send(Failing(result))  # the other ranks may be waiting for this one
 

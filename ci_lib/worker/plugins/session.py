@@ -22,6 +22,7 @@ from ci_lib.imports import patch_table
 from ci_lib.linux import gang_env
 from ci_lib.linux.channel import Channel
 from ci_lib.model.errors import UsageError
+from ci_lib.model.hardware import emulation
 from ci_lib.model.import_log import COLLECTION
 from ci_lib.model.ipc.protocol import (
     BecomeKeeper,
@@ -100,6 +101,8 @@ class _Session:
         if not self._task.script:
             warm_start.on_conflict(self._restart_cold)
         plugins = [markers, self._options, _Conftests(self._task), *filter(None, [self._watch])]
+        if emulation.VARIABLE in self._environment:
+            plugins.append(importlib.import_module("ci_lib.emulator.gaps.plugin").SharedGaps())
         try:
             status, error = int(main([*self._settings.args, *OUR_ARGS], plugins=plugins)), ""
         except Exception:  # from a hook at the very end
