@@ -1,0 +1,68 @@
+"""Products of matrices that torch has on devices only."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from ci_lib.emulator.operators.formulas.table import Tensor, formula, gradients, widen
+
+
+@formula("aten::matmul_backward")
+def matmul_backward(grad: Tensor, left: Tensor, right: Tensor, mask: list[bool]) -> tuple[Tensor, Tensor]:
+    if grad is None:
+        return None, None
+    a, b = left, right
+    if b.dim() == 1:
+        b, grad = b[:, None], grad.unsqueeze(-1)
+    if a.dim() == 1:
+        a, grad = a[None], grad.unsqueeze(-2)
+    if b.dim() == 2:  # one product, in place of one for each batch and their sum
+        a, grad = a.flatten(0, -2), grad.flatten(0, -2)
+    return (
+        (grad @ b.mH).sum_to_size(a.shape).reshape(left.shape) if mask[0] else None,
+        (a.mH @ grad).sum_to_size(b.shape).reshape(right.shape) if mask[1] else None,
+    )
+
+
+@formula("npu::matmul_double_backward")
+def matmul_double_backward(
+    of_left: Tensor, of_right: Tensor, grad: Tensor, left: Tensor, right: Tensor, mask: list[bool]
+) -> tuple[Tensor, ...]:
+    if grad is None or (of_left is None and of_right is None):
+        return None, None, None
+    backward = functools.partial(matmul_backward, mask=[True, True])
+    found = gradients(backward, [grad, left, right], of_left, of_right)
+    return tuple(gradient if is_needed else None for gradient, is_needed in zip(found, mask))
+
+
+@formula("aten::mm.dtype")
+def mm(left: Tensor, right: Tensor, out_dtype: Any) -> Tensor:
+    return torch.mm(widen(left), widen(right)).to(out_dtype)
+
+
+@formula("aten::bmm.dtype")
+def bmm(left: Tensor, right: Tensor, out_dtype: Any) -> Tensor:
+    return torch.bmm(widen(left), widen(right)).to(out_dtype)
+
+
+@formula("aten::addmm.dtype")
+def addmm(x: Tensor, left: Tensor, right: Tensor, out_dtype: Any, beta: float, alpha: float) -> Tensor:
+    return torch.addmm(widen(x), widen(left), widen(right), beta=beta, alpha=alpha).to(out_dtype)
+
+
+@formula("aten::baddbmm.dtype")
+def baddbmm(x: Tensor, left: Tensor, right: Tensor, out_dtype: Any, beta: float, alpha: float) -> Tensor:
+    return torch.baddbmm(widen(x), widen(left), widen(right), beta=beta, alpha=alpha).to(out_dtype)
+
+
+@formula("npu::npu_linear")
+def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return torch.mm(x, weight.T) if bias is None else torch.addmm(bias, x, weight.T)
+
+
+@formula("npu::npu_linear_backward")
+def linear_backward(grad: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    return grad @ weight, grad.T @ x
