@@ -5,15 +5,17 @@ It stops when its input ends, so it cannot outlive whoever started it, even acro
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import os
 import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ci_lib.linux import liveness, processes
 from ci_lib.model.errors import CiLibError, Exit, explain
-from ci_lib.model.suite import SPECS
+from ci_lib.model.suite import SPECS, JobSpec
 from ci_lib.supervisor import environment
 from ci_lib.supervisor.forking import root
 
@@ -24,28 +26,40 @@ if TYPE_CHECKING:
 def main(module: str = "ci_lib.supervisor.run_job") -> None:
     """`module` has the coroutine `run_job`. It is imported late, so that the root can import meanwhile."""
     spec = SPECS.decode(sys.stdin.buffer.readline())
-    os.chdir(spec.root)
-    os.environ.update(environment.resolved(environment.stated(spec)))
-    processes.adopt_orphans()
-    try:
-        liveness.start_beating()
-        if spec.suite.emulate:
-            importlib.import_module("ci_lib.supervisor.emulation").enter(spec, _emit)
+    with faults_reported():
+        enter(spec)
         with root.started(spec) as started:
             run_job = importlib.import_module(module).run_job
             importlib.import_module("ci_lib.supervisor.event_loop").run(
                 functools.partial(run_job, spec, started)
             )
+
+
+def enter(spec: JobSpec) -> None:
+    """Give this process the job's folder and variables, before it starts any other."""
+    os.chdir(spec.root)
+    os.environ.update(environment.resolved(environment.stated(spec)))
+    processes.adopt_orphans()
+    liveness.start_beating()
+    if spec.suite.emulate:
+        importlib.import_module("ci_lib.supervisor.emulation").enter(spec, emit)
+
+
+@contextlib.contextmanager
+def faults_reported() -> Iterator[None]:
+    try:
+        yield
     except (CiLibError, OSError) as error:
         from ci_lib.model.events import Fault, fault_of
 
         if isinstance(error, CiLibError):
-            _emit(fault_of(error))
+            emit(fault_of(error))
         else:
-            _emit(Fault(f"ci-lib could not go on: {explain(error)}", Exit.INFRASTRUCTURE))
+            emit(Fault(f"ci-lib could not go on: {explain(error)}", Exit.INFRASTRUCTURE))
 
 
-def _emit(event: Event) -> None:
+def emit(event: Event) -> None:
+    """Write an event while no event loop is running."""
     from ci_lib.model.events import EVENTS
 
     with liveness.writing:

@@ -120,6 +120,14 @@ class ImportHistory:
             own = tuple(module for module in guessed if is_repeated or self._guess_counts[module] > 1)
         return [*own, *(module for module, count in self._gangs_that_imported.items() if count > 1)]
 
+    def for_all(self, paths: Iterable[str]) -> list[str]:
+        """Return all that the job is expected to import, for a parent that outlives it."""
+        if self.collection in self.learned.cold:
+            return []
+        known = (module for modules in self._this_run.programs.values() for module in modules)
+        guessed = (module for modules in self._guesses.values() for module in modules)
+        return list(dict.fromkeys((*self.for_first_session(paths), *known, *guessed)))
+
     def to_remember(self) -> Learned:
         """A program that ran is remembered as it ran, so that what it no longer imports is forgotten."""
         ran = self._this_run.programs

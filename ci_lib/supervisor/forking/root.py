@@ -28,8 +28,8 @@ class Root:
 
 
 @contextlib.contextmanager
-def started(spec: JobSpec) -> Iterator[Root]:
-    """At the end, the whole tree is ended, in whatever state it is."""
+def started(spec: JobSpec, module: str = "ci_lib.worker.main") -> Iterator[Root]:
+    """Run the module's `main`. At the end, the whole tree is ended, in whatever state it is."""
     folder = tempfile.mkdtemp(prefix="ci-lib-")
     try:
         env = {**environment.for_job(spec, os.environ), GANG_VARIABLE: folder}
@@ -38,7 +38,7 @@ def started(spec: JobSpec) -> Iterator[Root]:
         ours, theirs = socket.socketpair()
         with theirs:
             process = subprocess.Popen(
-                [*boot.command(sys.executable, "ci_lib.worker.main"), str(theirs.fileno())],
+                [*boot.command(sys.executable, module), str(theirs.fileno())],
                 env=env,
                 stdin=subprocess.DEVNULL,
                 stdout=sys.stderr,
