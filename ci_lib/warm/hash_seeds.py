@@ -40,6 +40,8 @@ def for_child(env: Mapping[str, str]) -> dict[str, str]:
     inherited = env.get(VARIABLE, "")
     if not is_ours(inherited):
         return {}
+    if CHOSEN in env:  # by `kit.launch`, whose ranks share a seed as marked ranks do
+        return {CHOSEN: "1"}
     _children += 1
     return {VARIABLE: as_text(int(inherited) ^ 0x9E3779B9) if _children % 2 else inherited, CHOSEN: "1"}
 

@@ -107,7 +107,7 @@ def why_cold(name: str) -> str:
 
 def name_of(command: PythonCommand) -> str:
     """Scripts are often in a new temporary folder each time, so the folder is no part of the name."""
-    if command.is_multiprocessing:
+    if command.is_multiprocessing or command.is_launched_rank:
         return children_of(_program)
     if command.kind == "-c":
         return f"python -c {digest(re.sub(r'/[^ ]*|[0-9]+', '', command.target))}"
@@ -120,6 +120,9 @@ def add_expectations(request: ProgramRequest, fds: Sequence[int]) -> ProgramRequ
     command, programs = request.command, learned().programs
     if command.is_multiprocessing:
         path, (base, first), has_children = sys.path, _of_multiprocessing(request), False
+    elif command.is_launched_rank:  # it imports modules of this process, and reads from a file which they are
+        base = [*_of_multiprocessing(request)[0], "ci_lib.launching.rank", "ci_lib.launching.transfer"]
+        path, first, has_children = sys.path, command.target, False
     else:
         path = program.start_path(command, request.env, request.folder)
         base, first, has_children = _of_program(request)

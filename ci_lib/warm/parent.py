@@ -246,6 +246,8 @@ class _Server:
             program.prepare(request)
         program.take_identity(request)
         hints.begin_child(request)
+        for call in recording.postponed if recording else ():
+            call()
         if request.command.is_fork_server:
             os.register_at_fork(before=preloading.preload_for_fork, after_in_child=_reseed_unless_imported)
 

@@ -28,6 +28,11 @@ class PythonCommand:
         return self.kind == "-c" and self.target.removeprefix("import sys; ").startswith(starts)
 
     @property
+    def is_launched_rank(self) -> bool:
+        """Say whether it starts a rank of `kit.launch`."""
+        return self.kind == "script" and self.target.endswith("/ci_lib/launching/program/launched_rank.py")
+
+    @property
     def is_fork_server(self) -> bool:
         return self.is_multiprocessing and "multiprocessing.forkserver" in self.target
 

@@ -43,6 +43,7 @@ class Recording(imports.Observer):
         self._names: list[str] = []  # of the modules that are being imported
         self._watching = contextlib.ExitStack()
         self._is_on = True
+        self.postponed: list[Callable[[], None]] = []  # to each child of a snapshot
         self.inputs = Inputs(request.env, request.command.arguments, lambda: stop(""))
 
     def start(self) -> None:
@@ -157,6 +158,14 @@ class Recording(imports.Observer):
             with contextlib.suppress(BrokenPipeError):
                 while text:
                     text = text[posix.write(fd, text) :]
+
+
+def in_each_program(call: Callable[[], None]) -> None:
+    """Make a call that programs cannot share: now, or else in each child of the snapshots that are being made."""
+    if isinstance(imports.observer, Recording):
+        imports.observer.postponed.append(call)
+    else:
+        call()
 
 
 def _traits() -> tuple[object, ...]:

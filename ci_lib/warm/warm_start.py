@@ -18,6 +18,7 @@ from ci_lib.warm.kept_modules import KeptModules
 from ci_lib.warm.parent import fork_parent
 from ci_lib.warm.preloading import has_patched_torch, lacking, preload
 from ci_lib.warm.python_command import PythonCommand
+from ci_lib.warm.recording import in_each_program
 
 __all__ = [
     "KeptModules",
@@ -27,6 +28,7 @@ __all__ = [
     "forget_inherited_handlers",
     "fork_parent",
     "has_patched_torch",
+    "in_each_program",
     "is_forked",
     "lacking",
     "loaded",
