@@ -79,6 +79,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 def _test(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("paths", nargs="+", metavar="PATH", help="a file, a folder or a pytest node id")
     parser.add_argument("--image", metavar="IMAGE", help="run in a container of this image")
+    parser.add_argument("--watch", action="store_true", help="stay, and run again whenever a file is saved")
     parser.set_defaults(file=DEFAULT_PIPELINE, here=False, only=None)
     _running(parser)
     _nodes(parser)

@@ -8,6 +8,7 @@ import os
 import posix  # its functions are those of `os`, which tests patch
 
 from ci_lib.model.ipc.gang_files import (
+    ACCESSES_VARIABLE,
     FIRST_NODE_VARIABLE,
     GANG_VARIABLE,
     INPUTS_VARIABLE,
@@ -50,6 +51,7 @@ def note() -> None:
         LEASE_VARIABLE,
         INPUTS_VARIABLE,
         FIRST_NODE_VARIABLE,
+        ACCESSES_VARIABLE,
     )
     variables.update({name: os.environ[name] for name in names if name in os.environ})
     note_outputs()

@@ -58,14 +58,19 @@ def keep_workdir(gang: str) -> None:
 
 
 def remove(job: str) -> None:
-    """Remove the job's folder. The gangs that are still there have not ended in order."""
-    gangs = [folder.rstrip("/") for folder in glob.glob(f"{glob.escape(job)}/*/")]
+    """Remove the job's folder."""
+    if remove_gangs(job):
+        shutil.rmtree(job, ignore_errors=True)
+
+
+def remove_gangs(job: str) -> bool:
+    """Remove the folders of the gangs that have not ended in order. Return False if a work folder has to stay."""
+    gangs = [folder.rstrip("/") for folder in glob.glob(f"{glob.escape(job)}/[0-9]*/")]
     for gang in gangs:
         with contextlib.suppress(OSError):
             keep_workdir(gang)
         remove_gang(gang, is_orderly=False)
-    if not any(os.path.lexists(workdir_of(gang)) for gang in gangs):
-        shutil.rmtree(job, ignore_errors=True)
+    return not any(os.path.lexists(workdir_of(gang)) for gang in gangs)
 
 
 def remove_gang(gang: str, is_orderly: bool) -> str:

@@ -19,7 +19,7 @@ from ci_lib.model.results import verdicts
 from ci_lib.model.results.records import Verdict
 from ci_lib.supervisor.device_pool import POLL_SECONDS, DevicePool, HeldDevices
 from ci_lib.supervisor.job import Job
-from ci_lib.supervisor.rules import scheduling, units
+from ci_lib.supervisor.rules import failures_first, scheduling, units
 from ci_lib.supervisor.rules.reports import Adopted, Attempt, GangEnd, Progress, Report, Standings
 from ci_lib.supervisor.rules.scheduling import Capacity, Queued
 from ci_lib.supervisor.rules.scoreboard import Scoreboard
@@ -103,7 +103,7 @@ class Dispatcher:
     async def _run_round(self, batches: Sequence[Batch]) -> None:
         estimates, capacity = Estimates(self._job.spec.durations), self._capacity()
         entries = [self._entry(batch, estimates.of(case.id for case in batch), capacity) for batch in batches]
-        self._queue = scheduling.in_order(entries, capacity)
+        self._queue = failures_first.in_order(entries, capacity, self._job.spec.watch)
         self._batches_left = Counter(batch[0].file for batch in batches)
         try:
             while self._queue or self._running:

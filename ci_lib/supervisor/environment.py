@@ -15,6 +15,8 @@ from ci_lib.model import references
 from ci_lib.model.hardware import emulation
 from ci_lib.model.hardware.devices import Machine
 from ci_lib.model.ipc.gang_files import (
+    ACCESSES_LOG,
+    ACCESSES_VARIABLE,
     CELL_VARIABLE,
     FIRST_NODE_VARIABLE,
     INPUTS_VARIABLE,
@@ -83,6 +85,7 @@ def for_job(spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:
         FIRST_NODE_VARIABLE,
         LEASE_VARIABLE,
         INPUTS_VARIABLE,
+        ACCESSES_VARIABLE,
         *(name for family in FAMILIES for name in withheld(spec, family)),
     )
     env = {**defaults, **{name: value for name, value in inherited.items() if name not in outer}}
@@ -91,6 +94,8 @@ def for_job(spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:
         env["PYTHONHASHSEED"] = defaults["PYTHONHASHSEED"]
     if spec.logs_origins:
         env[ORIGINS_VARIABLE] = f"{spec.root}\n{spec.results}/{ORIGINS_LOG}"
+    if spec.watch:
+        env[ACCESSES_VARIABLE] = f"{spec.results}/{ACCESSES_LOG}"
     if spec.suite.threads:
         env["OMP_NUM_THREADS"] = env["MKL_NUM_THREADS"] = str(spec.suite.threads)
     if spec.suite.private_network:

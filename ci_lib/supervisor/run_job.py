@@ -20,6 +20,7 @@ from ci_lib.supervisor.forking.root import Root
 from ci_lib.supervisor.job import Job
 from ci_lib.supervisor.launcher import LocalLauncher
 from ci_lib.supervisor.planning import JobPlan
+from ci_lib.supervisor.rules import failures_first
 from ci_lib.supervisor.rules.reports import FailedOutside
 from ci_lib.supervisor.rules.scoreboard import Scoreboard
 from ci_lib.warm import fork_rules
@@ -108,13 +109,27 @@ async def _run_tests(
             board.record(FailedOutside(failure))
 
     notices.before_tests(job)
-    record(await launcher.prepare_for(job, batches))
+    previews = failures_first.previews(batches, job.spec)
+    record(await launcher.prepare_for(job, [*previews, *batches]))
+    if previews:
+        await _preview(job, previews, launcher, pool)
     dispatcher = Dispatcher(job, board, launcher, pool, environment.usable_cores(), time.monotonic, selector)
     await dispatcher.run(batches)
     record(await launcher.finish_sessions(list(board.verdicts.values())))
     if job.collection.coverage and batches:
         record(await launcher.report_coverage(job))
     notices.after_tests(job, batches, launcher.sessions, dispatcher.seconds_lost_to_order)
+
+
+async def _preview(job: Job, batches: list[Batch], launcher: LocalLauncher, pool: DevicePool) -> None:
+    """Under `--watch`, show early how these tests fare. Their verdicts come from their usual places."""
+
+    def show(event: Event) -> None:
+        if isinstance(event, Verdict):
+            job.emit(Note(failures_first.preview_text(event)))
+
+    board = Scoreboard(job.spec, 0, show, _today)
+    await Dispatcher(job, board, launcher, pool, environment.usable_cores(), time.monotonic).run(batches)
 
 
 def _today() -> str:

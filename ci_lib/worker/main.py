@@ -38,21 +38,30 @@ def main() -> None:
         with open(int(task_file[0]), "rb") as file:
             task: Message | None = MESSAGES.decode(file.read())
     else:
-        _preload_pytest()
+        preload_pytest()
         task = channel.receive()
     if not isinstance(task, Task):  # the supervisor has gone
         scratch.remove(os.environ[GANG_VARIABLE])
         return
+    begin(task, channel)
+
+
+def begin(task: Task, channel: Channel) -> None:
+    """Take up the task in a new interpreter, or in a root that `--watch` has forked."""
     processes.die_with_parent()
     process_setup.apply_task(task)
-    # Last, so that a source folder cannot hide the built package of the same name.
-    sys.path += (folder for folder in dict.fromkeys((task.cwd, task.root)) if folder not in sys.path)
+    extend_path(task)
     if task.keeper and not task.session:
         _serve_as_keeper(task, channel, "" if task.is_root and task.why_cold else _preload_required(task))
     _run_task(task, channel)
 
 
-def _preload_pytest() -> None:
+def extend_path(task: Task) -> None:
+    """These come last, so that a source folder cannot hide the built package of the same name."""
+    sys.path += (folder for folder in dict.fromkeys((task.cwd, task.root)) if folder not in sys.path)
+
+
+def preload_pytest() -> None:
     gc.disable()
     for module in _STANDARD:
         importlib.import_module(module)
@@ -67,7 +76,7 @@ def _preload_pytest() -> None:
 def _preload_required(task: Task) -> str:
     """Return what makes a fork unsafe, or nothing."""
     if not task.is_root:
-        _preload_pytest()
+        preload_pytest()
     if not task.required:
         return ""
     hazard = warm_start.preload([Import(module) for module in task.required], is_required=True)
@@ -111,6 +120,7 @@ def _serve_as_keeper(task: Task, channel: Channel, hazard: str = "") -> None:
         warm_start.run_then_exit(
             functools.partial(_run_forked_task, *served), is_program=bool(served[0].script)
         )
-    if task.is_root:  # also when the supervisor was killed, and cannot do it
+    # Also when the supervisor was killed, and cannot do it. A forked root's folder is its parent's.
+    if task.is_root and not warm_start.is_forked():
         scratch.remove(os.environ[GANG_VARIABLE])
     os._exit(0)

@@ -12,6 +12,8 @@ CELL_VARIABLE = "CI_LIB_CELL"  # its id; with none named, the backend and the de
 INPUTS_VARIABLE = "CI_LIB_INPUTS"  # under `--affected`, the folder in which processes log their inputs
 ORIGINS_VARIABLE = "CI_LIB_ORIGINS"  # in a trial of `bisect`: the project's folder, a newline, and the log
 ORIGINS_LOG = "origins.log"  # in the job's results
+ACCESSES_VARIABLE = "CI_LIB_ACCESSES"  # under `--watch`, the log of the files that processes read and write
+ACCESSES_LOG = "accesses.log"  # in the job's results
 RECORD_VARIABLE = "CI_LIB_RECORD_BASELINES"
 
 # Real-time signals, which tests do not use.

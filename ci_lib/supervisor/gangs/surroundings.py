@@ -24,10 +24,9 @@ def base_task(
     """
     job, ports, layout = gang.job, gang.lease.ports, gang.layout
     ids = [device.id for device in gang.lease.devices]
-    caches = (*_CACHES, *job.family.cache_variables)
     env = {
         **job.family.gang_env(ids, ports.base, gang.device_logs.folder),
-        **{name: f"{gang.scratch}/cache/{name.lower()}" for name in caches if name not in job.suite.env},
+        **cache_env(job, gang.scratch),
         names.GANG_VARIABLE: gang.scratch,
         names.PORTS_VARIABLE: str(ports.base),
     }
@@ -65,6 +64,11 @@ def base_task(
         installed_devices=len(job.machine.devices),
         open_retry_delays=gang.lease.pauses,
     )
+
+
+def cache_env(job: Job, scratch: str) -> dict[str, str]:
+    caches = (*_CACHES, *job.family.cache_variables)
+    return {name: f"{scratch}/cache/{name.lower()}" for name in caches if name not in job.suite.env}
 
 
 def pytest_session(job: Job, files: Sequence[str] = ()) -> Session:

@@ -43,6 +43,7 @@ class Queued:
         False  # it starts when all before it have ended, and none after it starts until it ends
     )
     may_overlap: bool = False  # with another batch
+    is_urgent: bool = False  # it starts before those that it may run beside
 
     @property
     def is_alone(self) -> bool:
@@ -88,7 +89,7 @@ def in_order(queue: Sequence[Queued], capacity: Capacity) -> list[Queued]:
     for keeps_order, entries in itertools.groupby(queue, lambda entry: entry.keeps_order):
         stretch = list(entries)
         if not keeps_order and capacity.room > 1:
-            stretch.sort(key=lambda entry: priority(entry.demand, capacity.room))
+            stretch.sort(key=lambda entry: (not entry.is_urgent, priority(entry.demand, capacity.room)))
         widths = sorted(entry.demand.width for entry in stretch if not entry.is_alone)
         for entry in stretch:
             other = widths[1:2] if widths[:1] == [entry.demand.width] else widths[:1]

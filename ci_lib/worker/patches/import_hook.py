@@ -13,6 +13,7 @@ from types import ModuleType
 from ci_lib.imports import patch_table
 from ci_lib.linux import gang_env
 from ci_lib.model.ipc.gang_files import (
+    ACCESSES_VARIABLE,
     INPUTS_VARIABLE,
     LEASE_VARIABLE,
 )
@@ -28,6 +29,8 @@ _PATCHES = {row.module: row for row in patch_table.TABLE if row.patch}
 def install() -> None:
     startup.take_own_hash_seed()
     gang_env.note()
+    if ACCESSES_VARIABLE in os.environ:
+        importlib.import_module("ci_lib.worker.accesses").watch(os.environ[ACCESSES_VARIABLE])
     if INPUTS_VARIABLE in os.environ:
         gang_env.recorder = importlib.import_module("ci_lib.selection.tracing.tracer")
         gang_env.recorder.install(os.environ[INPUTS_VARIABLE])
