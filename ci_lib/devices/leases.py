@@ -51,9 +51,10 @@ class ChipLease:
 
 
 class Chips:
-    def __init__(self, family: Family, devices: Sequence[Device]) -> None:
+    def __init__(self, family: Family, devices: Sequence[Device], folder: Path | None = None) -> None:
+        """`folder` has their locks, if they are not the host's devices."""
         self._family = family
-        self._folder = locks.folder()
+        self._folder = folder or locks.folder()
         self._ticket: tuple[Path, int | None] | None = None
         self.installed = tuple(devices)
         self.usable = self._usable(self.in_use())
