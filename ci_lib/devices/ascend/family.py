@@ -14,6 +14,7 @@ from ci_lib.devices.ascend.npu_smi import Chip
 from ci_lib.devices.family import Access, Explanation, Family
 from ci_lib.devices.vendor_tool import find_tool, run_tool
 from ci_lib.model.errors import InfrastructureError, UsageError, closest
+from ci_lib.model.hardware import emulation
 from ci_lib.model.hardware.devices import Device
 
 _TOOL_PLACES = ("/usr/local/bin", "/usr/local/sbin", "/usr/local/Ascend/driver/tools")
@@ -81,7 +82,7 @@ class Ascend(Family):
 
     def versions(self) -> dict[str, str]:
         # Containers often lack the driver's own file, so npu-smi's banner serves too.
-        driver = cann.driver_version() or self._driver
+        driver = self._driver if _is_emulated() else cann.driver_version() or self._driver
         return {**({"driver": driver} if driver else {}), **cann.cann_versions()}
 
     def version_problems(self, versions: Mapping[str, str]) -> Iterable[str]:
@@ -134,6 +135,8 @@ class Ascend(Family):
         return words.pop() if len(words) == 1 else None
 
     def _nodes(self) -> list[int]:
+        if _is_emulated():
+            return []
         numbers = (path.name.removeprefix("davinci") for path in self._dev.glob("davinci*"))
         return sorted(int(number) for number in numbers if number.isdecimal())
 
@@ -160,6 +163,11 @@ class Ascend(Family):
 
 
 FAMILY = Ascend()
+
+
+def _is_emulated() -> bool:
+    """Then the host's own driver and device nodes say nothing about the chips."""
+    return emulation.VARIABLE in os.environ
 
 
 def _idle_megabytes(chip: Chip) -> int:

@@ -1,0 +1,31 @@
+"""Eight emulated Ascend chips, under the real torch_npu.
+
+torch_npu calls CANN through shared libraries. `cann/` is a small CANN of our own, in C, whose device memory is host
+memory. `prepare` builds it once and returns the variables that make a process load it.
+
+    installed.py     checks torch and torch_npu
+    cache.py         where a build is kept
+    build.py         compiles `cann/`, with a stub for each function of CANN that it lacks (`symbols.py`)
+    npu_smi.py       the emulated `npu-smi`
+    import_hook.py   runs `activation.py` in each process that imports torch_npu
+    library.py       the built library, for Python
+    operators/       the arithmetic
+    gaps/            what is not emulated, and how that becomes a skip
+
+Every emulated process imports this file, so it imports nothing until it is called.
+"""
+
+from __future__ import annotations
+
+TYPE_CHECKING = False  # `typing` is slow to import
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+
+def prepare(chip: str, say: Callable[[str], None]) -> dict[str, str]:
+    """Return the variables to add for emulated chips of that generation. `say` is called if that takes a build."""
+    import os
+
+    from ci_lib.emulator import build, installed
+
+    return build.variables(build.find_or_build(installed.find_torch_npu(), say), chip, os.environ)

@@ -1,0 +1,19 @@
+"""What a process needs besides the library, once it has imported torch_npu. It opens no chip, so a fork is safe."""
+
+from __future__ import annotations
+
+from multiprocessing import util
+from types import ModuleType
+
+from ci_lib.emulator import library, operators
+
+
+def activate(torch_npu: ModuleType) -> None:
+    library.load()
+    operators.install()
+    util.register_after_fork(library, _finish_at_exit)
+
+
+def _finish_at_exit(_: object) -> None:
+    """A forked process ends without torch_npu's exit hook. A chip would be through with its last call by then."""
+    util.Finalize(None, library.finish_queued_work, exitpriority=0)

@@ -1,0 +1,72 @@
+"""Keeps folders that are built once. Runs may ask at the same time, and a build may be killed at any point."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from ci_lib.model.errors import InfrastructureError
+
+_DRAFT = "draft-"
+
+
+def find_or_make(name: str, make: Callable[[Path], None], on_wait: Callable[[], None]) -> Path:
+    """Return the folder of that name. `make` fills a draft, which gets the name only when it is whole."""
+    places = list(_places())
+    for place in places:
+        if os.path.isdir(place / name):
+            return place / name
+    place = next(filter(_is_writable, places), None)
+    if place is None:
+        raise InfrastructureError(
+            f"The emulator cannot be built in {' or '.join(map(str, places)) or 'any cache folder'}. "
+            "Set XDG_CACHE_HOME to a folder that you can write to, and from which programs may run."
+        )
+    on_wait()
+    with open(place / "lock", "a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (place / name).is_dir():
+            _make(place / name, make)
+    return place / name
+
+
+def _make(folder: Path, make: Callable[[Path], None]) -> None:
+    for abandoned in folder.parent.glob(f"{_DRAFT}*"):
+        shutil.rmtree(abandoned, ignore_errors=True)
+    # Each draft has a new name, since the compiler of a killed build may still be writing to its own.
+    draft = folder.with_name(_DRAFT + os.urandom(6).hex())
+    draft.mkdir()
+    try:
+        make(draft)
+        draft.rename(folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _places() -> Iterator[Path]:
+    """A container's user may have no home. A folder with a colon or a semicolon cannot be on a search path."""
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    if os.path.isabs(cache) and not {":", ";"} & set(cache):
+        yield Path(cache, "ci-lib", "emulator")
+    spare = Path(tempfile.gettempdir(), f"ci-lib-emulator-{os.geteuid()}")
+    if not os.path.lexists(spare) or _is_private(spare):
+        yield spare
+
+
+def _is_private(folder: Path) -> bool:
+    """Another user could have put a library of their own into the temporary folder."""
+    status = folder.lstat()
+    return status.st_uid == os.geteuid() and not status.st_mode & 0o022
+
+
+def _is_writable(place: Path) -> bool:
+    with contextlib.suppress(OSError):
+        place.mkdir(0o755, parents=True, exist_ok=True)
+        may_run = not os.statvfs(place).f_flag & os.ST_NOEXEC
+        return may_run and _is_private(place.resolve()) and os.access(place, os.W_OK)
+    return False

@@ -1,0 +1,70 @@
+"""The emulated CANN, as Python sees it in a process that has imported torch_npu."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+import sys
+from collections.abc import Callable
+
+_FOR_EVER, _TIMED_OUT = -1, 507046
+_queued: dict[int, Callable[[], object]] = {}
+_tickets = itertools.count(1)
+
+
+@functools.cache
+def load() -> ctypes.CDLL:
+    library = ctypes.CDLL("libascendcl.so")  # torch_npu has loaded it under this name
+    library.emulator_wait.argtypes = (ctypes.c_void_p, ctypes.c_int)
+    library.aclrtLaunchHostFunc.argtypes = (ctypes.c_void_p,) * 3
+    library.aclGetRecentErrMsg.restype = ctypes.c_char_p
+    return library
+
+
+def current_stream() -> int:
+    """Return CANN's handle of the current device's current stream."""
+    native = sys.modules["torch_npu"]._C
+    return int(native._npu_getCurrentRawStream(native._npu_getDevice()))
+
+
+def begin_operator(patience: float | None = None) -> bool:
+    """Wait until the current stream is idle, for at most that many seconds, and say whether it is.
+
+    It raises if the device has failed.
+    """
+    if not _is_busy().value:
+        return True
+    code = load().emulator_wait(current_stream(), _FOR_EVER if patience is None else round(patience * 1000))
+    if code != _TIMED_OUT:
+        _check(code)
+    return not code
+
+
+def queue_operator(run: Callable[[], object]) -> None:
+    """Have the current stream's thread call `run` in its turn. An exception fails the device."""
+    _queued[ticket := next(_tickets)] = run
+    _check(load().aclrtLaunchHostFunc(current_stream(), _run_queued, ticket))
+
+
+def finish_queued_work() -> None:
+    if _is_busy().value:
+        load().aclrtSynchronizeDevice()
+
+
+@ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+def _run_queued(ticket: int) -> None:
+    try:
+        _queued.pop(ticket)()
+    except BaseException as error:
+        load().emulator_fail_device(f"a queued operator has failed: {error}".encode(errors="replace"))
+
+
+@functools.cache
+def _is_busy() -> ctypes.c_int:
+    return ctypes.c_int.in_dll(load(), "emulator_is_busy")
+
+
+def _check(code: int) -> None:
+    if code:
+        raise RuntimeError(f"{load().aclGetRecentErrMsg().decode(errors='replace')} (error code is {code})")
