@@ -12,7 +12,7 @@ from ci_lib.host import files
 from ci_lib.model.errors import UsageError
 from ci_lib.model.pipeline import Pipeline, Platform
 from ci_lib.model.plan import Plan, PlannedJob
-from ci_lib.pipeline import on_runners, plan, runners
+from ci_lib.pipeline import emulation, on_runners, plan, runners
 from ci_lib.platforms import graph
 from ci_lib.platforms.graph import Graph, Setting
 
@@ -28,7 +28,7 @@ def graphs_of(pipeline: Pipeline, platform: Platform, key: str) -> tuple[Setting
             tags[job.cell_id, arch] = recipe_for(pipeline.root, job.image, job.axes, arch).tag
         return tags[job.cell_id, arch]
 
-    setting = Setting(pipeline, platform, _file_flag(pipeline), tag_of)
+    setting = Setting(pipeline, platform, _file_flag(pipeline), tag_of, emulation.packages)
     names = [name for name, workflow in pipeline.workflows.items() if workflow.when]
     if pipeline.workflows and not names:
         raise UsageError("No workflow has a trigger, so CI would run nothing. Give one a `when`.")
@@ -97,7 +97,7 @@ def _check_runners(setting: Setting, planned: Plan) -> None:
                     "Add one under `clusters`, like `lab: {srun: --partition=npu}`."
                     if job.hosted.suite.nodes > 1
                     else "Add one under `runners`, like `A2: {count: 8, tags: [ascend-a2]}`. "
-                    "Or, with no matrix, give the suite `fallback: gloo`."
+                    "Or, with no matrix, give the suite `fallback: gloo` or `fallback: emulated`."
                 )
                 raise UsageError(f"No runner can take the suite {job.suite!r}: {job.reason}. {remedy}")
             setting.warn(f"CI gets no job for {job.suite!r} in some cells: {job.reason}.")

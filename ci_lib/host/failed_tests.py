@@ -9,6 +9,7 @@ from pathlib import Path
 from ci_lib.host.job import FALLBACK_CELL
 from ci_lib.model import workflows
 from ci_lib.model.errors import UsageError
+from ci_lib.model.hardware.emulation import CHIPS, EMULATED, cell_id
 from ci_lib.model.job_record import JobRecord
 from ci_lib.model.plan import Plan, PlannedJob
 from ci_lib.model.results.records import Verdict
@@ -78,11 +79,15 @@ def last_journals(paths: Iterable[Path]) -> _Journals:
 
 
 def _journals_of(key: tuple[str, str], job: PlannedJob, plan: Plan, last: _Journals) -> dict[Path, Reruns]:
-    if job.cell:
+    if job.cell_id:
         return last.get(key, {})
     # With no cell named it ran on its fallback, in its default image, or as the machine was.
     named = {other.cell_id for other in plan.jobs if other.cell and other.suite == job.suite}
     for (suite, cell), paths in last.items():
-        if suite == job.suite and (cell in ("", FALLBACK_CELL) or (job.hosted.default and cell not in named)):
+        if any(related.header.emulated for related in paths.values()):
+            is_its = job.hosted.suite.fallback == EMULATED and cell in map(cell_id, CHIPS)
+        else:
+            is_its = cell in ("", FALLBACK_CELL) or bool(job.hosted.default and cell not in named)
+        if suite == job.suite and is_its:
             return paths
     return {}
