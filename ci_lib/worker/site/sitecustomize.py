@@ -32,6 +32,8 @@ def _load_hidden_sitecustomize():
 
 if sys.version_info[:2] > (3, 8):  # noqa: UP036
     _load_package()
+    if "CI_LIB_EMULATE" in os.environ:
+        __import__("ci_lib.emulator.import_hook", fromlist=["install"]).install()
     if "CI_LIB_ORIGINS" in os.environ:
         __import__("ci_lib.worker.origins", fromlist=["watch"]).watch()
     if "CI_LIB_GANG" in os.environ:
