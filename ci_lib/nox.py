@@ -6,21 +6,31 @@ add_sessions()
 
 from __future__ import annotations
 
+import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from itertools import takewhile, zip_longest
 from pathlib import Path
 
 import nox
+from nox.command import CommandFailed
 
 from ci_lib import cli
+from ci_lib.host.emulation import INDEX_ADVICE
 from ci_lib.host.executor_choice import CPU_MARK
 from ci_lib.host.placement import needs_fallback
 from ci_lib.model.errors import CiLibError
+from ci_lib.model.hardware.emulation import EMULATED
 from ci_lib.model.pipeline import HostedSuite
+from ci_lib.model.plan import PlannedJob
 from ci_lib.model.slugs import digest
-from ci_lib.pipeline import load
+from ci_lib.pipeline import emulation, load
 
 __all__ = ["add_sessions"]
+
+# What a session's environment needs on this machine, given the values of the flags that follow `--`.
+_Packages = Callable[[Mapping[str, str]], Sequence[str]]
 
 
 def add_sessions(file: str = "pipelines") -> None:
@@ -31,20 +41,25 @@ def add_sessions(file: str = "pipelines") -> None:
         print(f"error: {error}", file=sys.stderr)
         raise SystemExit(error.exit_code) from None
     for name, suite in pipeline.suites.items():
-        _add(name, f"Run the suite {name}.", ["run", name, "-f", file], [suite], is_default=True)
+        _add(
+            name,
+            f"Run the suite {name}.",
+            ["run", name, "-f", file],
+            functools.partial(_for_suite, suite),
+            True,
+        )
     for name, workflow in pipeline.workflows.items():
-        suites = [pipeline.suites[step.suite] for step in workflow.steps if step.suite and not step.matrix]
-        _add(name, f"Run the workflow {name}.", ["run", name, "-f", file], suites, is_default=False)
+        steps = [step for step in workflow.steps if step.suite and not step.matrix and not step.emulate]
+        packages = functools.partial(_for_gloo, [pipeline.suites[step.suite] for step in steps])
+        _add(name, f"Run the workflow {name}.", ["run", name, "-f", file], packages, False)
     if "build" not in (*pipeline.suites, *pipeline.workflows):
-        _add("build", "Build or pull the images.", ["build", "-f", file], [], is_default=False)
+        _add("build", "Build or pull the images.", ["build", "-f", file], lambda _: (), False)
 
 
-def _add(
-    name: str, summary: str, command: list[str], suites: Sequence[HostedSuite], is_default: bool
-) -> None:
+def _add(name: str, summary: str, command: list[str], packages: _Packages, is_default: bool) -> None:
     def session(session: nox.Session) -> None:
         try:
-            python = _python_for(session, suites)
+            python = _python_for(session, packages)
         except CiLibError as error:
             session.error(str(error))
         code = cli.main([*command, *python, *session.posargs])
@@ -58,14 +73,31 @@ def _add(
     register(session)
 
 
-def _python_for(session: nox.Session, suites: Sequence[HostedSuite]) -> list[str]:
-    """Return the flag that names the CPU environment, if these suites will need one."""
-    if any(word.partition("=")[0] in ("--python", "--matrix", "--cell") for word in session.posargs):
+def _python_for(session: nox.Session, packages_for: _Packages) -> list[str]:
+    """Return the flag that names the CPU environment, if the session needs one."""
+    words = [part for word in takewhile("--".__ne__, session.posargs) for part in word.split("=", 1)]
+    flags = dict(zip_longest(words, words[1:], fillvalue=""))
+    if not flags.keys().isdisjoint(("--python", "--matrix", "--cell")):
         return []
-    packages = sorted(
-        {name for hosted in suites if needs_fallback(hosted.suite) for name in hosted.fallback_packages}
-    )
+    packages = sorted(set(packages_for(flags)))
     return ["--python", str(_cpu_environment(session, packages))] if packages else []
+
+
+def _for_suite(hosted: HostedSuite, flags: Mapping[str, str]) -> Sequence[str]:
+    suite = replace(hosted.suite, backend=flags.get("--backend", hosted.suite.backend))
+    if emulation.why_not_ascend(suite):
+        return hosted.fallback_packages if needs_fallback(hosted.suite) else ()
+    if "--emulate" in flags or (suite.fallback == EMULATED and needs_fallback(suite)):
+        return emulation.packages(PlannedJob(hosted))
+    return _for_gloo([hosted], flags)
+
+
+def _for_gloo(suites: Sequence[HostedSuite], _flags: Mapping[str, str]) -> Sequence[str]:
+    """A workflow's emulated jobs get their environments from `ci-lib run`, since torch_npu would spoil this one."""
+    on_gloo = (
+        hosted for hosted in suites if hosted.suite.fallback != EMULATED and needs_fallback(hosted.suite)
+    )
+    return [name for hosted in on_gloo for name in hosted.fallback_packages]
 
 
 def _cpu_environment(session: nox.Session, packages: Sequence[str]) -> Path:
@@ -77,6 +109,11 @@ def _cpu_environment(session: nox.Session, packages: Sequence[str]) -> Path:
     python, complete = folder / "bin" / "python", folder / CPU_MARK
     if not complete.exists():
         session.run(sys.executable, "-m", "virtualenv", "--quiet", "--clear", str(folder))
-        session.run(str(python), "-m", "pip", "install", *packages, silent=True)
+        try:
+            session.run(str(python), "-m", "pip", "install", *packages, silent=True)
+        except CommandFailed:
+            if any("+cpu" in package for package in packages):
+                session.error(INDEX_ADVICE)
+            raise
         complete.touch()
     return python

@@ -42,6 +42,8 @@ def _plain(job: PlannedJob) -> dict[str, object]:
         "runs": job.runs,
         "reason": job.reason,
     }
+    if job.emulated:
+        return {**plain, "emulated": job.emulated}
     if job.cluster:
         return {**plain, "nodes": job.hosted.suite.nodes, "cluster": job.cluster.name}
     return {**plain, "runner": job.runner.tags} if job.runner and job.runs else plain
@@ -54,12 +56,15 @@ def _lines(pipeline: Pipeline, planned: Plan, with_gaps: bool) -> Iterator[str]:
             yield "  $ " + command.replace("\n", "\n    ")
         if planned_step.step.matrix:
             yield from _cells(
-                planned_step.all_jobs, pipeline.matrices[planned_step.step.matrix].gaps if with_gaps else ()
+                planned_step.all_jobs,
+                pipeline.matrices[planned_step.step.matrix].gaps
+                if with_gaps and not planned_step.step.emulate
+                else (),
             )
         for job in () if planned_step.step.matrix else planned_step.jobs:
             if job.reason:
                 yield f"  no: {job.reason}"
-            elif job.runner or job.cluster:
+            elif job.runner or job.cluster or job.emulated:
                 yield f"  {_runner(job)}"
         yield ""
     yield f"Jobs that would run: {sum(job.runs for job in planned.jobs)} of {len(planned.jobs)}."
@@ -109,6 +114,8 @@ def _cells(jobs: tuple[PlannedJob, ...], gaps: tuple[Gap, ...]) -> Iterator[str]
 
 
 def _runner(job: PlannedJob) -> str:
+    if job.emulated:
+        return f"on emulated {job.emulated} chips"
     if job.cluster:
         return f"on {job.hosted.suite.nodes} nodes of {job.cluster.name}"
     return f"on {', '.join(job.runner.tags) or job.runner.device}" if job.runner else ""

@@ -19,6 +19,10 @@ from ci_lib.model.suite import Suite
 CPU_MARK = "made-by-ci-lib"
 
 
+def is_ours(python: str | None) -> bool:
+    return python is not None and (Path(python).parent.parent / CPU_MARK).exists()
+
+
 def for_job(
     pipeline: Pipeline,
     job: PlannedJob,
@@ -31,8 +35,7 @@ def for_job(
 
     `backend` is the one that it will really use, and `file` the flag that names the pipeline.
     """
-    is_ours = python is not None and (Path(python).parent.parent / CPU_MARK).exists()
-    named = None if is_ours else python
+    named = None if is_ours(python) else python
     note = ""
     if not here and not named and not job.cell and (default := with_default_cell(pipeline, job, backend)):
         answers, why_not = engine.status()
@@ -46,7 +49,7 @@ def for_job(
             job.image, job.hosted, images.registry_of(pipeline), named or "python3"
         )
         return job, functools.partial(executor.run_contained, contained, shell)
-    hosted = job.hosted if here or is_ours else replace(job.hosted, setup=())
+    hosted = job.hosted if here or is_ours(python) else replace(job.hosted, setup=())
     return job, functools.partial(local.set_up_and_run, local.choose_python(python), python, hosted, note)
 
 
@@ -59,7 +62,10 @@ def for_tests(suite: Suite, image: str | None, python: str | None) -> Executor:
     from ci_lib.containers import container_setup, executor
 
     contained = container_setup.ContainerJob(
-        Image("", ready=image), HostedSuite(suite), python=python or "python3"
+        Image("", ready=image),
+        HostedSuite(suite),
+        python=python or "python3",
+        takes_devices=not suite.emulate,
     )
     return functools.partial(executor.run_contained, contained, "")
 

@@ -50,9 +50,9 @@ suites:
     {packages}  # for the CPU job in CI
     # To run files side by side, if no test depends on the files or ports of another:
     # jobs: auto
-    # To ask for NPUs, and to run on CPU where there are none:
+    # To ask for NPUs, and to run on emulated ones where there are none:
     # backend: hccl
-    # fallback: gloo
+    # fallback: emulated
 
 # For a nightly on your own runners, take the comment signs off these and off the last workflow.
 # runners:

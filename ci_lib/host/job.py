@@ -21,6 +21,7 @@ from ci_lib.host import files, provenance, results
 from ci_lib.host.results import new_run_name
 from ci_lib.model.errors import CiLibError, Exit, UsageError, explain
 from ci_lib.model.events import FORMAT, Described, Event, Fault, JobFinished, JobStarted, fault_of
+from ci_lib.model.hardware import emulation
 from ci_lib.model.import_log import Learned
 from ci_lib.model.job_record import JobRecord
 from ci_lib.model.nodes import Nodes
@@ -76,7 +77,7 @@ def execute(request: Request, run: Run) -> JobRecord:
         raise UsageError(
             "running tests needs Linux, for its process supervision. `plan` and `report` work here."
         )
-    cell = request.cell.id if request.cell else FALLBACK_CELL if request.is_fallback else ""
+    cell = _cell_of(request)
     shard = f"{request.shard.index}of{request.shard.count}" if request.shard else ""
     name = "-".join(filter(None, (slug(request.suite.name, 60), cell, shard)))
     if run.junit:
@@ -91,7 +92,9 @@ def execute(request: Request, run: Run) -> JobRecord:
     )
     paths = tuple(_from_root(path, run.root) for path in request.paths)
     header = provenance.added_to(header, run.root)
-    job = _JobOutput(replace(header, only=only, is_step=request.is_step, paths=paths), folder, run)
+    emulated = request.suite.emulate or ""
+    header = replace(header, only=only, is_step=request.is_step, paths=paths, emulated=emulated)
+    job = _JobOutput(header, folder, run)
     executor = functools.partial(redaction.run_redacted, secrets, request.executor)
     try:
         spec = _spec(request, run, folder, durations)
@@ -104,6 +107,15 @@ def execute(request: Request, run: Run) -> JobRecord:
         job.close()
     _remember_durations(job.record, run)
     return job.record
+
+
+def _cell_of(request: Request) -> str:
+    """Results, reruns, passes and the history all go by this id, so it keeps a stand-in apart from real devices."""
+    if request.cell:
+        return request.cell.id
+    if request.suite.emulate:
+        return emulation.cell_id(request.suite.emulate)
+    return FALLBACK_CELL if request.is_fallback else ""
 
 
 def _from_root(name: str, root: Path) -> str:
@@ -236,7 +248,7 @@ def _spec(request: Request, run: Run, folder: Path, durations: dict[str, float])
     suite, stands_in_for, debug = request.suite, "", None
     if request.is_fallback:
         stands_in_for = suite.backend or "a device"
-        suite = replace(suite, backend=suite.fallback, requires=gates.without_hardware(suite.requires))
+        suite = replace(suite, backend=CPU.backend, requires=gates.without_hardware(suite.requires))
     if run.debug_rank is not None:
         debug = Debug(run.debug_rank, f"/proc/{os.getpid()}/fd/0", f"/proc/{os.getpid()}/fd/1")
     place = (str(run.root), str(folder.absolute()))
@@ -272,7 +284,7 @@ def _durations(request: Request, run: Run) -> dict[str, float]:
 def _remember_durations(job: JobRecord, run: Run) -> None:
     ran = {verdict.test: verdict.seconds for verdict in job.verdicts() if verdict.outcome is Outcome.PASSED}
     path = run.results / results.DURATIONS
-    if ran and not job.header.shard and run.debug_rank is None:
+    if ran and not job.header.shard and not job.header.emulated and run.debug_rank is None:
         with contextlib.suppress(OSError, UsageError):  # they only improve the order of the next run
             durations = results.read_durations(path)
             durations.setdefault(job.header.suite, {}).update(ran)

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 
 from ci_lib.containers import engine
 from ci_lib.devices import families, gates, probe
+from ci_lib.devices.ascend.family import FAMILY as ASCEND
 from ci_lib.execution import Executor, local
 from ci_lib.execution.cancellation import Cancellation
 from ci_lib.host import diagnosis, executor_choice
@@ -18,6 +19,7 @@ from ci_lib.host.job import Request
 from ci_lib.model.errors import Exit, InfrastructureError, UsageError
 from ci_lib.model.events import Event, Fault, Note
 from ci_lib.model.hardware.devices import Machine
+from ci_lib.model.hardware.emulation import EMULATED
 from ci_lib.model.pipeline import Pipeline, Step
 from ci_lib.model.plan import PlannedJob
 from ci_lib.model.suite import CLAIMED_AXES, JobSpec, Shard, Suite
@@ -42,6 +44,7 @@ class Invocation:
     repeated_flags: tuple[str, ...] = ()  # for the command that reproduces a test
     inputs: tuple[str, ...] = ()  # besides the suite's own
     nodes: int = 0  # that run this command, if it says so or is one of several
+    is_workflow: bool = False
     lead: Callable[[Executor, JobSpec, Cancellation], Iterator[Event]] | None = None  # on node 0 of several
     cluster_executor: Callable[[Pipeline, PlannedJob, str | None], Executor] = field(kw_only=True)
 
@@ -56,7 +59,19 @@ class Invocation:
 
 def needs_fallback(suite: Suite) -> bool:
     """Say whether a suite that names no cell finds no device here. A broken probe raises."""
+    if suite.fallback == EMULATED:  # other devices will not do
+        return not ASCEND.devices()
     return suite.fallback not in (None, suite.backend) and not families.choose(suite.backend).devices()
+
+
+def check_emulation(chip: str | None, backend: str | None, nodes: int) -> None:
+    """Raise if the flags ask for emulated chips, and for what those cannot be."""
+    if chip and nodes > 1:
+        raise UsageError(
+            f"emulated chips are on one node, and this run has {nodes}. Drop --emulate or the nodes."
+        )
+    if chip and ASCEND not in families.serving(backend):
+        raise UsageError(f"emulated chips run hccl, and --backend names {backend}. Drop one of the two.")
 
 
 def request_for_tests(paths: tuple[str, ...], image: str | None, invocation: Invocation) -> Request:
@@ -64,25 +79,27 @@ def request_for_tests(paths: tuple[str, ...], image: str | None, invocation: Inv
     suite = invocation.applied_to(Suite("test", paths, nodes=invocation.nodes or 1))
     if image and suite.nodes > 1:
         raise UsageError(f"{_NO_CONTAINERS}, without --image.")
-    rerun = ("ci-lib", "test", "{path}", *(("--image", image) if image else ()), *invocation.repeated_flags)
+    check_emulation(suite.emulate, suite.backend, suite.nodes)
+    place = (*(("--image", image) if image else ()), *(("--emulate", suite.emulate) if suite.emulate else ()))
+    rerun = ("ci-lib", "test", "{path}", *place, *invocation.repeated_flags)
     executor = executor_choice.for_tests(suite, image, invocation.python)
     return _across_nodes(Request(suite, executor, rerun, shard=invocation.shard, paths=paths), invocation)
 
 
 def request_for(pipeline: Pipeline, job: PlannedJob, invocation: Invocation) -> Request:
+    if emulated := _on_emulated_chips(job, invocation):
+        return _emulated_request(pipeline, emulated, invocation)
     written, suite = job.hosted.suite, invocation.applied_to(job.hosted.suite)
     suite = replace(suite, secret_names=pipeline.secret_names)
     is_submitted = bool(job.cluster) and not invocation.nodes
     if job.cell or (is_submitted and "backend" not in invocation.options):
         is_fallback = False
     elif "backend" in invocation.options:  # it is the fallback only if that is the backend that is named
-        is_fallback = suite.backend == written.fallback and suite.backend != written.backend
+        is_fallback = bool(written.fallback) and suite.backend == families.CPU.backend != written.backend
     else:
-        is_fallback = needs_fallback(written)
-    backend = written.fallback if is_fallback else suite.backend
-    cell = ("--matrix", job.matrix, "--cell", job.cell_id) if job.cell else ()
-    rerun = ("ci-lib", "run", job.suite, *invocation.file_flag, *cell, "--only", "{test}")
-    added = "" if "PYTEST_ADDOPTS" in suite.env else os.environ.get("PYTEST_ADDOPTS", "")
+        is_fallback = written.fallback != EMULATED and needs_fallback(written)
+    backend = families.CPU.backend if is_fallback else suite.backend
+    rerun = (*_command(job, invocation), "--only", "{test}")
     if is_submitted:
         from ci_lib.pipeline import in_default_cell
 
@@ -109,9 +126,69 @@ def request_for(pipeline: Pipeline, job: PlannedJob, invocation: Invocation) -> 
         invocation.shard,
         invocation.only,
         is_fallback=is_fallback,
-        is_filtered=any(map(_FILTER.match, (*invocation.pytest_args, *added.split()))),
+        is_filtered=_is_filtered(suite, invocation),
     )
     return _across_nodes(request, invocation)
+
+
+def _command(job: PlannedJob, invocation: Invocation) -> tuple[str, ...]:
+    cell = ("--matrix", job.matrix, "--cell", job.cell_id) if job.cell else ()
+    return ("ci-lib", "run", job.suite, *invocation.file_flag, *cell)
+
+
+def _is_filtered(suite: Suite, invocation: Invocation) -> bool:
+    added = "" if "PYTEST_ADDOPTS" in suite.env else os.environ.get("PYTEST_ADDOPTS", "")
+    return any(map(_FILTER.match, (*invocation.pytest_args, *added.split())))
+
+
+def _on_emulated_chips(job: PlannedJob, invocation: Invocation) -> PlannedJob | None:
+    """Return the job on emulated chips, if the plan, a flag or the suite's fallback puts it there."""
+    from ci_lib.pipeline import emulation
+
+    suite, chip = job.hosted.suite, str(invocation.options.get("emulate", ""))
+    backend = invocation.applied_to(suite).backend
+    falls_back = suite.fallback == EMULATED and not job.cell and ASCEND in families.serving(backend)
+    if not (job.emulated or chip or (falls_back and needs_fallback(suite))):
+        return None
+    found = emulation.emulated(job, chip)
+    check_emulation(found.emulated, backend, suite.nodes)
+    if chip:
+        emulation.check([found])
+    return found
+
+
+def _emulated_request(pipeline: Pipeline, job: PlannedJob, invocation: Invocation) -> Request:
+    from ci_lib.host import artifacts, emulation
+
+    suite = replace(invocation.applied_to(job.hosted.suite), secret_names=pipeline.secret_names)
+    flags = invocation.repeated_flags
+    if _gets_own_environment(job, invocation):
+        python, executor = emulation.in_own_environment(job, pipeline.root)
+        if invocation.python:
+            at = flags.index("--python")
+            flags = (*flags[:at], *flags[at + 2 :])
+        flags = flags if job.cell else ("--python", python, *flags)
+    else:
+        _, executor = executor_choice.for_job(
+            pipeline, job, suite.backend, invocation.python, invocation.here, invocation.file_flag
+        )
+    if job.hosted.artifacts:
+        executor = functools.partial(artifacts.run_and_keep, job.hosted.artifacts, False, executor)
+    rerun = (*_command(job, invocation), "--only", "{test}", "--emulate", job.emulated, *flags)
+    is_filtered = _is_filtered(suite, invocation)
+    return Request(
+        suite, executor, rerun, job.cell, invocation.shard, invocation.only, is_filtered=is_filtered
+    )
+
+
+def _gets_own_environment(job: PlannedJob, invocation: Invocation) -> bool:
+    """As with an image, ci-lib installs what a cell or a workflow asks for, unless the caller has said where to run."""
+    from ci_lib.host import emulation
+
+    is_named = invocation.here or (invocation.python and not executor_choice.is_ours(invocation.python))
+    if is_named or not (job.cell or invocation.is_workflow):
+        return False
+    return emulation.needs_own_environment(job, local.choose_python(invocation.python))
 
 
 def _across_nodes(request: Request, invocation: Invocation) -> Request:
@@ -178,14 +255,20 @@ def _run_with_advice(
 
 
 def _advice_without_devices(job: PlannedJob, invocation: Invocation) -> str:
+    from ci_lib.pipeline import emulation
+
     suite, lines = job.hosted.suite, ["", "With no such device, you can still:"]
     own = [f"{axis}={shlex.quote(value)}" for axis, value in job.axes.items() if axis not in CLAIMED_AXES]
     words = ["ci-lib", "run", job.suite, *invocation.file_flag, "--backend", families.CPU.backend]
     if job.hosted.ranks_axis:
         words += ["--ranks", str(suite.ranks)]
-    words += [word for test in invocation.only for word in ("--only", test)]
-    words += (word for word in invocation.repeated_flags if word != "--here")
+    flags = [word for test in invocation.only for word in ("--only", test)]
+    flags += (word for word in invocation.repeated_flags if word != "--here")
+    words += flags
     gates = "" if suite.fallback or not suite.requires.device else " (first give the suite `fallback: gloo`)"
+    if job.matrix and (twin := emulation.emulated(job)).emulated and twin.runs:
+        command = [*_command(job, invocation), "--emulate", twin.emulated, *flags]
+        lines.append(f"  - try it on emulated chips, with the cell's torch: {shlex.join(command)}")
     lines.append(f"  - try it on the CPU, with your own torch{gates}: {' '.join([*own, shlex.join(words)])}")
     if job.image and job.matrix:
         cell = ["--matrix", job.matrix, "--cell", job.cell_id]
@@ -202,6 +285,12 @@ def refusal(job: PlannedJob, invocation: Invocation) -> str:
     suite, in_image = invocation.applied_to(job.hosted.suite), bool(job.image) and not invocation.here
     if not suite.tests and not suite.commands:  # a step's commands, which take no device
         return _why_no_docker() if in_image else ""
+    if job.emulated:
+        from ci_lib.host import emulation
+
+        return (
+            emulation.why_no_environment(job) if job.cell and _gets_own_environment(job, invocation) else ""
+        )
     if (job.cell is None and suite.fallback) or (job.cluster and not invocation.nodes):
         return ""
     try:

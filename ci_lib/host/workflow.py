@@ -92,14 +92,19 @@ class PlanRun:
                 return execute(self._request(step, job, only), run)
         # What does not run has a journal too, so that every report can say why.
         refusing = Request(
-            Suite(job.suite), functools.partial(_refuse, reason), cell=job.cell, is_step=bool(step.run)
+            Suite(job.suite, emulate=job.emulated or None),
+            functools.partial(_refuse, reason),
+            cell=job.cell,
+            is_step=bool(step.run),
         )
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
             return execute(refusing, run)
 
     def _request(self, step: Step, job: PlannedJob, only: Tests) -> Request:
         options = {**dict.fromkeys(step.options, True), **self.invocation.options}
-        request = placement.request_for(self.pipeline, job, replace(self.invocation, options=options))
+        options.pop("emulate", None)  # the plan has said which jobs are
+        invocation = replace(self.invocation, options=options, is_workflow=bool(step.stage))
+        request = placement.request_for(self.pipeline, job, invocation)
         failed = only.get((job.suite, job.cell_id), Failed())
         return replace(request, only=request.only or failed.only, failures=failed.verdicts)
 
@@ -121,4 +126,4 @@ def _refuse(reason: str, spec: JobSpec, _: Cancellation) -> Iterator[Event]:
 def _summary_of(record: JobRecord) -> str:
     faults = record.all_faults()
     summary = workflows.why_not_run(record) or (record.verdicts()[-1].message if faults else record.tally())
-    return f"{summary} ({record.platform})" if record.machine and record.machine.stands_in_for else summary
+    return f"{summary} ({record.platform})" if record.machine and record.stands_in else summary

@@ -200,7 +200,7 @@ class HostedSuite:
         "The image and versions when no cell is named.", None, written=Optional[DefaultVersions]
     )
     fallback_packages: tuple[Source, ...] = key(
-        "What pip installs to run on CPU.", ("torch", "numpy", "pytest")
+        "What pip installs to run on the CPU, or on emulated chips.", ("torch", "numpy", "pytest")
     )
     setup: tuple[str, ...] = key("Commands to run first, in a container or the CPU environment.", ())
     mounts: tuple[Mount, ...] = key("SOURCE[:TARGET][:ro], for a container.", ())
@@ -245,6 +245,7 @@ class Step:
     when: Condition = key("Run after the success of the needed steps, after a failure, or always.", "success")
     affected: bool = key(OPTIONS["affected"].help, False, only_with="suite")
     audit_affected: bool = key(OPTIONS["audit_affected"].help, False, only_with="suite")
+    emulate: bool = key("Run its Ascend cells on emulated chips, on CPU runners.", False, only_with="suite")
     image: str = key("In CI, the ready image to run the commands in.", "", only_with="run")
     tags: tuple[str, ...] = key("In CI, the runner tags for the commands.", (), only_with="run")
     label: Label = key("In a merge request, run only if it has this label.", "")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from ci_lib.model.hardware import emulation
 from ci_lib.model.pipeline import Cluster, HostedSuite, Image, Runner, Step
 from ci_lib.model.suite import Cell
 
@@ -31,7 +32,14 @@ class PlannedJob:
 
     @property
     def cell_id(self) -> str:
-        return self.cell.id if self.cell else ""
+        if self.cell:
+            return self.cell.id
+        return emulation.cell_id(self.emulated) if self.emulated else ""
+
+    @property
+    def emulated(self) -> str:
+        """Return the kind of its chips, if they are emulated."""
+        return self.hosted.suite.emulate or ""
 
     @property
     def axes(self) -> dict[str, str]:

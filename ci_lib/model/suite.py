@@ -13,10 +13,10 @@ from ci_lib.model.keys import (
     AnyText,
     Arguments,
     Count,
-    CpuBackend,
     Day,
     Duration,
     ExistingPath,
+    Fallback,
     Reason,
     Variable,
     key,
@@ -91,15 +91,14 @@ class Suite:
     backend: Optional[str] = option(
         None, OptionKind.BACKEND, "By default, that of the machine's devices.", affects_tests=True
     )
-    fallback: Optional[CpuBackend] = key(
-        "The backend when no cell is named and the machine has no device.", None
+    fallback: Optional[Fallback] = key(
+        "Where no cell is named and the machine has no device: gloo on the CPU, or emulated chips.", None
     )
     emulate: Optional[str] = option(
         None,
         OptionKind.CHIP,
         "Run on eight emulated chips of this kind, A2 or A3.",
         has_key=False,  # a step's `emulate` and a suite's `fallback` set it
-        affects_tests=True,
     )
     launch: Optional[str] = option(
         None,

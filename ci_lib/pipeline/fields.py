@@ -26,6 +26,7 @@ from ci_lib.model import keys
 from ci_lib.model.durations import parse_duration
 from ci_lib.model.errors import UsageError, suggest
 from ci_lib.model.gates import Gate
+from ci_lib.model.hardware.emulation import EMULATED
 from ci_lib.model.hardware.versions import COMPONENTS
 from ci_lib.model.options import AUTO
 from ci_lib.model.pipeline import Mount
@@ -355,11 +356,11 @@ _READERS: dict[object, GetPydanticSchema] = {
     keys.Arguments: _reader(_arguments, _one_or_more(_SCALAR)),
     keys.Axes: _reader(_axes, _AXES_SCHEMA),
     keys.Backend: _choice(keys.Choice("backend", BACKENDS)),
-    keys.CpuBackend: _choice(keys.Choice("fallback", (CPU.backend,))),
     keys.Cron: _scalar(_cron),
     keys.Day: _scalar(_day, {"type": "string"}),
     keys.Duration: _scalar(parse_duration, {"type": ["string", "number"]}),
     keys.ExistingPath: _reader(_path, _SCALAR),
+    keys.Fallback: _choice(keys.Choice("fallback", (CPU.backend, EMULATED))),
     keys.Format: _scalar(_format, {"enum": [1, "1"]}),
     keys.InnerPath: _scalar(_inner_path),
     keys.Label: _scalar(_label),

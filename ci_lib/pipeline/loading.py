@@ -14,6 +14,7 @@ from pydantic_core import ErrorDetails
 
 from ci_lib.devices import names
 from ci_lib.model.errors import suggest
+from ci_lib.model.hardware.emulation import EMULATED
 from ci_lib.model.hardware.versions import COMPONENTS
 from ci_lib.model.pipeline import (
     SHIPPED_IMAGES,
@@ -28,7 +29,7 @@ from ci_lib.model.pipeline import (
     Workflow,
 )
 from ci_lib.model.suite import Override, Suite
-from ci_lib.pipeline import axes, matrices, schema, suite_paths, workflows
+from ci_lib.pipeline import axes, emulation, matrices, schema, suite_paths, workflows
 from ci_lib.pipeline.documents import find_root, read_all
 from ci_lib.pipeline.fields import Context, why_missing
 from ci_lib.pipeline.problems import Items, Key, Place, Problems, Section, locate
@@ -132,6 +133,13 @@ class _Loader:
             if bool(override.quarantine) != bool(override.until):
                 remedy = "Give both, like {quarantine: hangs on A3, until: 2027-01-31}."
                 self._error(override_path, f"A quarantine has a reason and a last day. {remedy}")
+        if suite.fallback == EMULATED:
+            if why := emulation.why_not_ascend(suite):
+                self._error((*path, "fallback"), f"Only Ascend chips are emulated, and {why}. Write gloo.")
+            elif suite.nodes != 1:
+                self._error(
+                    (*path, "fallback"), "Emulated chips are on one node. Write gloo, or remove `nodes`."
+                )
         if suite.nodes != 1 and suite.private_network:
             self._error(
                 (*path, "private_network"), "Ranks on several `nodes` need the real network. Remove this."

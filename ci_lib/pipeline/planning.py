@@ -9,22 +9,28 @@ from functools import cache
 
 from ci_lib.devices import names
 from ci_lib.model.errors import UsageError, suggest
+from ci_lib.model.hardware.emulation import EMULATED
 from ci_lib.model.pipeline import Cluster, HostedSuite, Image, Pipeline, Runner, Step, Workflow
 from ci_lib.model.plan import Plan, PlannedJob, PlannedStep
 from ci_lib.model.suite import MAX_RANKS, Cell, Suite
 from ci_lib.model.workflows import suite_of, with_needed_commands
-from ci_lib.pipeline import axes, runners
+from ci_lib.pipeline import axes, emulation, runners
 
 MAX_JOBS = 20_000
 
 
 def plan(
-    pipeline: Pipeline, name: str | None = None, matrix: str | None = None, cells: Sequence[str] = ()
+    pipeline: Pipeline,
+    name: str | None = None,
+    matrix: str | None = None,
+    cells: Sequence[str] = (),
+    chip: str | None = None,
 ) -> Plan:
     """Return the jobs of a suite or a workflow, or of every suite if there is no name.
 
     `matrix` gives a suite its cells, and narrows a workflow. Each of `cells` is an id or a choice such as
-    `cann=9.0.0,device=A2`, and a job stays if any of them takes its cell.
+    `cann=9.0.0,device=A2`, and a job stays if any of them takes its cell. With `chip`, every job for Ascend
+    chips runs on emulated ones of that kind.
     """
     if matrix is not None and matrix not in pipeline.matrices:
         raise UsageError(f"Unknown matrix {matrix!r}. {suggest(matrix, pipeline.matrices)}")
@@ -34,10 +40,12 @@ def plan(
         raise UsageError(
             f"This plan has {total:,} jobs, and the limit is {MAX_JOBS:,}. Use smaller matrices."
         )
-    chosen = _chosen(pipeline, steps, cells) if cells else None
-    planned = list(_planned(pipeline, steps, chosen))
+    chosen = _chosen(pipeline, steps, cells, chip or "") if cells else None
+    planned = list(_planned(pipeline, steps, chosen, chip or ""))
     if name in pipeline.workflows and (matrix or cells):
         planned = _narrowed(planned, matrix, chosen)
+    if chip:
+        emulation.check([job for entry in planned for job in entry.jobs])
     workflow = pipeline.workflows.get(name or "", Workflow("", (), ()))
     return Plan(
         tuple(planned), workflow.name, workflow.allow_empty, (*pipeline.warnings, *_warnings(planned))
@@ -101,38 +109,47 @@ def _steps(pipeline: Pipeline, name: str | None, matrix: str | None, any_matrix:
     if name is not None and name not in pipeline.suites:
         known = [*pipeline.suites, *pipeline.workflows]
         raise UsageError(f"Unknown suite or workflow {name!r}. {suggest(name, known)}")
-    used: dict[str, list[str]] = {}
+    used: dict[str, list[Step]] = {}
     for workflow in pipeline.workflows.values():
         for step in workflow.steps:
-            used.setdefault(step.suite, []).append(step.matrix)
+            plain = Step(step.suite, suite=step.suite, matrix=step.matrix, emulate=step.emulate)
+            used.setdefault(step.suite, []).append(plain)
 
-    def matrices(suite: str) -> list[str]:
-        if matrix:
-            return [matrix]
-        if any_matrix:
-            return list(pipeline.matrices)
-        return [""] if name else list(dict.fromkeys(used.get(suite, [""])))
+    def steps_of(suite: str) -> list[Step]:
+        if not (name or matrix or any_matrix) and suite in used:
+            return list({(step.matrix, step.emulate): step for step in used[suite]}.values())
+        matrices = [matrix] if matrix else list(pipeline.matrices) if any_matrix else [""]
+        return [Step(suite, suite=suite, matrix=matrix_name) for matrix_name in matrices]
 
-    suites = [name] if name else pipeline.suites
-    return [
-        Step(suite, suite=suite, matrix=matrix_name) for suite in suites for matrix_name in matrices(suite)
-    ]
+    return [step for suite in ([name] if name else pipeline.suites) for step in steps_of(suite)]
 
 
-def _chosen(pipeline: Pipeline, steps: Sequence[Step], requests: Sequence[str]) -> set[str]:
+def _chosen(pipeline: Pipeline, steps: Sequence[Step], requests: Sequence[str], chip: str) -> set[str]:
     names = dict.fromkeys(step.matrix for step in steps if step.matrix)
     cells = {cell.id: cell.axes for name in names for cell in pipeline.matrices[name].cells}
     if not cells:
         raise UsageError("There are no cells to choose from, since no matrix applies. Drop --cell.")
-    chosen = set()
+    chosen, twins = set(), cache(lambda: _emulated_ids(pipeline, steps, chip))
     for request in requests:
         if "=" in request:
             chosen |= _chosen_by_axis(request, cells)
-        elif request in cells:
+        elif request in cells or request in twins():
             chosen.add(request)
         else:
-            raise UsageError(f"Unknown cell {request!r}. {suggest(request, list(cells)[:500])}")
+            known = [*cells, *twins()] if EMULATED in request else list(cells)
+            raise UsageError(f"Unknown cell {request!r}. {suggest(request, known[:500])}")
     return chosen
+
+
+def _emulated_ids(pipeline: Pipeline, steps: Sequence[Step], chip: str) -> set[str]:
+    """Outside a workflow, such an id is enough to have a cell emulated."""
+    may_be = [
+        replace(step, emulate=True)
+        for step in steps
+        if step.suite and (step.emulate or chip or not step.stage)
+    ]
+    planned = _planned(pipeline, may_be, None, chip)
+    return {job.cell_id for entry in planned for job in entry.jobs if job.emulated and job.cell}
 
 
 def _chosen_by_axis(request: str, cells: dict[str, dict[str, str]]) -> set[str]:
@@ -155,26 +172,42 @@ def _chosen_by_axis(request: str, cells: dict[str, dict[str, str]]) -> set[str]:
     return chosen
 
 
-def _planned(pipeline: Pipeline, steps: Sequence[Step], chosen: set[str] | None) -> Iterator[PlannedStep]:
+def _planned(
+    pipeline: Pipeline, steps: Sequence[Step], chosen: set[str] | None, chip: str
+) -> Iterator[PlannedStep]:
     sizes = cache(lambda device: runners.for_device(device or names.CPU, pipeline.runners))
     seen: set[tuple[str, str]] = set()  # A cell may be in several matrices.
     for step in steps:
         hosted = pipeline.suites[step.suite] if step.suite else HostedSuite(Suite(suite_of(step)))
         hosted = replace(hosted, artifacts=(*hosted.artifacts, *step.artifacts))
-        jobs: tuple[PlannedJob, ...] = (PlannedJob(hosted),)
+        written = [PlannedJob(hosted)]
         if matrix := pipeline.matrices.get(step.matrix):
-            cells = [cell for cell in matrix.cells if chosen is None or cell.id in chosen or step.run]
-            cells = [cell for cell in cells if (hosted.name, cell.id) not in seen]
-            seen.update((hosted.name, cell.id) for cell in cells)
-            jobs = tuple(
+            written = [
                 _job(hosted, cell, matrix.name, matrix.image, sizes(cell.axes.get("device")))
-                for cell in cells
-            )
-        jobs = tuple(_on_cluster(job, pipeline.clusters) for job in jobs)
+                for cell in matrix.cells
+            ]
+        jobs = []
+        for job in filter(None, (_as_chosen(job, step, chosen, chip) for job in written)):
+            if not job.cell_id or (job.suite, job.cell_id) not in seen:
+                seen.add((job.suite, job.cell_id))
+                jobs.append(_on_cluster(job, pipeline.clusters))
         if step.run:
-            yield PlannedStep(step, commands=jobs)
+            yield PlannedStep(step, commands=tuple(jobs))
         elif jobs or step.stage:
-            yield PlannedStep(step, jobs)
+            yield PlannedStep(step, tuple(jobs))
+
+
+def _as_chosen(job: PlannedJob, step: Step, chosen: set[str] | None, chip: str) -> PlannedJob | None:
+    """Return the job, on emulated chips if that is asked for, or nothing if its cell is not chosen."""
+    if step.run:
+        return job
+    is_emulated = step.emulate or bool(chip)
+    if chosen is None or not job.cell or job.cell_id in chosen:
+        return emulation.emulated(job, chip) if is_emulated else job
+    if (is_emulated or not step.stage) and any(name.endswith(EMULATED) for name in chosen):
+        twin = emulation.emulated(job, chip)
+        return twin if twin.cell_id in chosen else None
+    return None
 
 
 def _narrowed(
@@ -182,7 +215,10 @@ def _narrowed(
 ) -> list[PlannedStep]:
     """Keep the chosen jobs of a workflow, and the commands that they wait for, which may make their inputs."""
     jobs = {
-        entry.step.name: [job for job in entry.all_jobs if chosen is None or job.cell_id in chosen]
+        entry.step.name: [
+            *entry.jobs,
+            *(job for job in entry.commands if chosen is None or job.cell_id in chosen),
+        ]
         for entry in planned
         if entry.step.matrix and matrix in (None, entry.step.matrix)
     }

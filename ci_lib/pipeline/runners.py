@@ -47,6 +47,8 @@ def refusal(suite: Suite, axes: Mapping[str, str], runner: Runner | None) -> str
 
 def needs_devices(job: PlannedJob) -> bool:
     suite, device = job.hosted.suite, job.axes.get("device")
+    if job.emulated:
+        return False
     if device:
         return device != names.CPU
     if suite.fallback and not job.cell:
@@ -60,6 +62,7 @@ def is_lacking(job: PlannedJob) -> bool:
     """Say whether only the lack of a runner, or of a larger one, keeps the job from running."""
     return (
         not job.runs
+        and not job.emulated
         and (needs_devices(job) or job.hosted.suite.nodes > 1)
         and not refusal(job.hosted.suite, job.axes, None)
     )

@@ -9,8 +9,11 @@ from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
 
 from ci_lib.model.errors import suggest
+from ci_lib.model.hardware.emulation import EMULATED
 from ci_lib.model.pipeline import HostedSuite, Matrix, Step, Workflow
+from ci_lib.model.plan import PlannedJob
 from ci_lib.model.suite import MAX_RANKS
+from ci_lib.pipeline import emulation
 from ci_lib.pipeline.problems import Key, Place, Problems
 from ci_lib.pipeline.schema import Values
 
@@ -57,7 +60,7 @@ def workflow(
                 )
         for key, complaint in _conflicts(step, matrices.get(step.matrix), suites.get(step.suite)):
             problems.error(at((*paths[step.name], key)), complaint)
-    for step, complaint in _repeats(steps, matrices):
+    for step, complaint in _repeats(steps, matrices, suites):
         problems.error(at(paths[step.name]), complaint)
 
     try:
@@ -73,17 +76,17 @@ def workflow(
 
 def _steps(stages: Mapping[str, tuple[Values, ...]]) -> Iterator[tuple[Step, tuple[Key, ...]]]:
     """Yield each step with its name and its needs filled in, and its path in the workflow."""
-    uses = Counter(
-        values.get("suite") for stage in stages.values() for values in stage if "name" not in values
-    )
+    unnamed = (values for stage in stages.values() for values in stage if "name" not in values)
+    uses = Counter((values.get("suite"), bool(values.get("emulate"))) for values in unnamed)
     earlier: list[str] = []
     for stage, entries in stages.items():
         default_needs = tuple(earlier)
         for index, values in enumerate(entries):
             step = Step(stage=stage, **values)
-            default_name = (
-                f"{step.suite}-{step.matrix}" if step.matrix and uses[step.suite] > 1 else step.suite
-            )
+            is_shared = step.matrix and uses[step.suite, step.emulate] > 1
+            default_name = f"{step.suite}-{step.matrix}" if is_shared else step.suite
+            if step.suite and step.emulate:
+                default_name += f"-{EMULATED}"
             needs = tuple(dict.fromkeys(step.needs)) if "needs" in values else default_needs
             step = replace(step, name=step.name or default_name, needs=needs)
             if step.name and step.when != "failure":
@@ -97,11 +100,25 @@ def _conflicts(step: Step, matrix: Matrix | None, hosted: HostedSuite | None) ->
         yield "when", "This step needs no other, so it would never run. Move it to a later stage."
     if step.image and matrix and matrix.image:
         yield "image", f"The commands run in the image of the matrix {matrix.name!r}. Remove `image`."
+    if step.emulate and hosted and (matrix or not step.matrix):
+        jobs = _emulated_jobs(hosted, matrix)
+        if hosted.suite.nodes > 1:
+            yield (
+                "emulate",
+                f"{hosted.name!r} has several `nodes`, and emulated chips are on one. Remove this.",
+            )
+        elif jobs and not any(job.emulated for job in jobs):
+            why = emulation.why_not_ascend(hosted.suite, jobs[0].axes.get("device", ""))
+            yield "emulate", f"This step has no Ascend cell to emulate: {why}. Remove this."
     if hosted and hosted.ranks_axis and (matrix or not step.matrix):
         values = [cell.axes.get(hosted.ranks_axis, "") for cell in matrix.cells] if matrix else [""]
         if not all(re.fullmatch("[0-9]{1,3}", value) and 1 <= int(value) <= MAX_RANKS for value in values):
             remedy = f"Give the step a matrix in whose every cell that is a number from 1 to {MAX_RANKS}."
             yield "matrix", f"The ranks of {hosted.name!r} follow the axis {hosted.ranks_axis}. {remedy}"
+
+
+def _emulated_jobs(hosted: HostedSuite, matrix: Matrix | None) -> list[PlannedJob]:
+    return [emulation.emulated(PlannedJob(hosted, cell)) for cell in (matrix.cells if matrix else [None])]
 
 
 def _depths(steps: Mapping[str, Step]) -> dict[str, int]:
@@ -116,13 +133,21 @@ def _depths(steps: Mapping[str, Step]) -> dict[str, int]:
     return depths
 
 
-def _repeats(steps: Mapping[str, Step], matrices: Mapping[str, Matrix]) -> Iterator[tuple[Step, str]]:
+def _repeats(
+    steps: Mapping[str, Step], matrices: Mapping[str, Matrix], suites: Mapping[str, HostedSuite]
+) -> Iterator[tuple[Step, str]]:
     """A job that ran twice in one run would have two results under one name."""
     owners: dict[tuple[str, str], str] = {}
     for step in steps.values():
         if not step.suite or (step.matrix and step.matrix not in matrices):
             continue
-        for cell in [cell.id for cell in matrices[step.matrix].cells] if step.matrix else [""]:
+        hosted, matrix = suites.get(step.suite), matrices.get(step.matrix)
+        cells = [cell.id for cell in matrix.cells] if matrix else [""]
+        if hosted and step.emulate:
+            cells = [job.cell_id for job in _emulated_jobs(hosted, matrix)]
+        elif hosted and not matrix and hosted.suite.fallback == EMULATED:
+            cells += (job.cell_id for job in _emulated_jobs(hosted, None))
+        for cell in cells:
             owner = owners.setdefault((step.suite, cell), step.name)
             if owner != step.name:
                 where = f"in cell {cell}" if cell else "with no cell"

@@ -12,6 +12,7 @@ from enum import Enum
 from ci_lib.devices import families, names
 from ci_lib.devices.family import Family
 from ci_lib.linux.shell import exports
+from ci_lib.model.hardware import emulation
 from ci_lib.model.hardware.versions import COMPONENTS
 from ci_lib.model.options import flag_of
 from ci_lib.model.passes import PASSES
@@ -111,6 +112,7 @@ class Setting:
     platform: Platform
     file_flag: tuple[str, ...]  # how commands name the pipeline
     tag_of: Callable[[PlannedJob, str], str]  # the name:tag of a job's image, for an architecture
+    packages_of: Callable[[PlannedJob], tuple[str, ...]]  # what pip installs for it on emulated chips
     warnings: dict[str, None] = field(default_factory=dict)
 
     def warn(self, text: str) -> None:
@@ -130,9 +132,7 @@ def build(setting: Setting, plan: Plan) -> Graph:
     images = dict(_images(setting, plan, [node for node in drafts if node.awaited_image]))
     nodes: dict[tuple[str, str], Node] = {}
     for node in drafts:
-        keys = [
-            (name, other.cell_id) for name in node.step.needs for other in _awaited(steps[name], node.job)
-        ]
+        keys = [(name, cell) for name in node.step.needs for cell in _awaited(steps[name], node.job)]
         needs = (
             *([images[node.awaited_image]] if node.awaited_image else []),
             *(nodes[key] for key in keys if key in nodes),
@@ -165,9 +165,9 @@ def _records_passes(step: Step, job: PlannedJob) -> bool:
     return bool(step.options) or job.hosted.suite.records_passes
 
 
-def _awaited(need: PlannedStep, job: PlannedJob) -> list[PlannedJob]:
-    """Return the jobs of `need` that `job` waits for. A suite's default cell is no cell of a matrix."""
-    return [other if need.step.matrix else replace(other, cell=None) for other in need.awaited_by(job)]
+def _awaited(need: PlannedStep, job: PlannedJob) -> list[str]:
+    """Return the cells of `need` that `job` waits for. A suite's default cell is no cell of a matrix."""
+    return [other.cell_id if need.step.matrix else "" for other in need.awaited_by(job)]
 
 
 def _node(setting: Setting, step: Step, job: PlannedJob) -> Node:
@@ -238,7 +238,11 @@ def _with_python(setting: Setting, node: Node) -> Node | None:
     job, image = node.job, setting.platform.image
     if job.image or job.runner or job.cluster or not job.axes.keys().isdisjoint({*COMPONENTS} - {"python"}):
         return None
-    if not (python := job.axes.get("python")):
+    return _in_python(node, image, job.axes.get("python", ""))
+
+
+def _in_python(node: Node, image: str, python: str) -> Node | None:
+    if not python:
         return replace(node, image=image)
     if not re.fullmatch(r"3\.\d\d(\.\d+)?", python):  # ci-lib itself needs 3.10
         return None
@@ -247,8 +251,18 @@ def _with_python(setting: Setting, node: Node) -> Node | None:
     return None if image else replace(node, python=python)
 
 
-def _in_cpu_environment(node: Node) -> Node:
-    packages = node.job.hosted.fallback_packages
+def _emulated(setting: Setting, node: Node) -> Node:
+    """It runs where jobs without devices do, and pip installs what its image would have brought."""
+    image, python = setting.platform.image, node.job.axes.get("python")
+    placed = _in_python(node, image, python or emulation.PYTHON)
+    if python and not placed:
+        setting.warn(
+            f"The emulated jobs of {node.job.suite!r} need Python {python} as their runner's `python3`."
+        )
+    return _in_cpu_environment(placed or replace(node, image=image), setting.packages_of(node.job))
+
+
+def _in_cpu_environment(node: Node, packages: tuple[str, ...]) -> Node:
     if not packages:
         return node
     lines = (
@@ -263,8 +277,11 @@ def _in_cpu_environment(node: Node) -> Node:
 
 def _suite(setting: Setting, node: Node) -> Node:
     step, job, hosted = node.step, node.job, node.job.hosted
-    if on_cpu := _with_python(setting, node):
-        node = _in_cpu_environment(on_cpu)
+    falls_back = hosted.suite.fallback == emulation.EMULATED and not job.cell and not job.runner
+    if job.emulated or falls_back:
+        node = _emulated(setting, node)
+    elif on_cpu := _with_python(setting, node):
+        node = _in_cpu_environment(on_cpu, hosted.fallback_packages)
     elif not job.cluster:
         node = replace(node, lines=(USE_CANN,) if _may_have_cann(setting, job) else ())
         if not job.image and not (job.runner and job.matrix):
@@ -282,6 +299,8 @@ def _suite(setting: Setting, node: Node) -> Node:
     command, seconds = setting.command("run", step.suite), math.ceil(hosted.job_timeout or JOB_SECONDS)
     if step.matrix:
         command += f' --matrix {shlex.quote(step.matrix)} --cell "$CI_LIB_CELL"'
+    if job.emulated:
+        command += f" --emulate {job.emulated}"
     if hosted.shards > 1:
         command += f' --shard "$CI_NODE_INDEX/$CI_NODE_TOTAL" {if_carried("--durations", "durations.json")}'
     if _records_passes(step, job):

@@ -125,7 +125,7 @@ class Selector:
         was_holding = self._holding.pop(batch[0].id, None)
         if failed := [verdict.test for verdict in given if verdict.outcome.is_bad]:
             self._missed += dict.fromkeys(failed) if was_holding else ()
-        elif given and not is_stopped and not self._why_always(batch):
+        elif given and not is_stopped and not self._why_always(batch) and not _has_gaps(given):
             trace = self._traces.of_gangs(gangs)
             entries = trace.entries.union(named_inputs(pattern for case in batch for pattern in case.inputs))
             found = dependencies.extend(self._inherited(trace.ancestors), entries, self._current, self._blobs)
@@ -140,7 +140,7 @@ class Selector:
         """`settled` has the verdicts on the tests that were in no batch."""
         passes = [self._holding[batch[0].id] for batch in batches if batch[0].id in self._holding]
         is_green = len(passes) == len(batches) and not any(verdict.outcome.is_bad for verdict in settled)
-        if is_green and self._may_stand_for_job():
+        if is_green and not _has_gaps(settled) and self._may_stand_for_job():
             self._record_job(passes, settled)
         if self._missed:
             names = ", ".join(self._missed[:_MOST_NAMED])
@@ -220,6 +220,11 @@ class Selector:
             "whether its process imports all test files": str(is_forked),
         }
         return self._blobs.put({**self._settings, **own})
+
+
+def _has_gaps(given: Sequence[Verdict]) -> bool:
+    """Such a test was cut short, so what it depends on is not known."""
+    return any(verdict.gaps for verdict in given)
 
 
 def _key(batch: Batch) -> str:

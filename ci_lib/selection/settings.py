@@ -59,7 +59,7 @@ def of_job(spec: JobSpec, machine: Machine, current: CurrentInputs) -> dict[str,
             [device.name for device in machine.devices],
             os.uname().machine,
         ),
-        "ci-lib": [content_of(str(file)) for file in sorted(boot.PACKAGE.rglob("*.py"))],
+        "ci-lib": [content_of(str(file)) for file in sorted(_own_sources())],
     }
     return {name: digest(current.without_root(repr(value))) for name, value in values.items()}
 
@@ -84,6 +84,10 @@ def of_batch(batch: Batch) -> str:
         for case in batch
     }
     return repr(sorted(map(repr, kinds)))
+
+
+def _own_sources() -> Iterator[Path]:
+    return (file for file in boot.PACKAGE.rglob("*") if file.suffix in (".py", ".c", ".h"))
 
 
 def _packages() -> Iterator[tuple[str, object]]:

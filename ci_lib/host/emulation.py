@@ -1,0 +1,102 @@
+"""Finds or makes the interpreter for a job on emulated chips. Such a job has no image."""
+
+from __future__ import annotations
+
+import fcntl
+import functools
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from ci_lib.execution import Executor, local, setup_commands
+from ci_lib.execution.cancellation import Cancellation
+from ci_lib.host import diagnosis
+from ci_lib.host.executor_choice import CPU_MARK
+from ci_lib.model.errors import InfrastructureError
+from ci_lib.model.events import Event, Note
+from ci_lib.model.hardware.versions import agrees
+from ci_lib.model.pipeline import HostedSuite
+from ci_lib.model.plan import PlannedJob
+from ci_lib.model.slugs import digest
+from ci_lib.model.suite import JobSpec
+from ci_lib.pipeline.emulation import packages
+
+INDEX_ADVICE = "If pip has found no torch with +cpu, set PIP_EXTRA_INDEX_URL to PyTorch's CPU index."
+_ENVIRONMENTS = ".nox/.cache"  # beside those of nox sessions
+_NEEDED = ("torch", "torch_npu", "pytest")
+
+python_versions = functools.cache(diagnosis.python_versions)
+
+
+def needs_own_environment(job: PlannedJob, python: str) -> bool:
+    """Say whether the interpreter lacks the job's packages, or has other versions than its cell."""
+    found = python_versions(python)
+    has_versions = all(
+        agrees(axis, job.axes[axis], found.get(axis, "")) for axis in ("python", *_NEEDED) if axis in job.axes
+    )
+    return bool(packages(job)) and not (has_versions and all(name in found for name in _NEEDED))
+
+
+def base_python(job: PlannedJob) -> str:
+    """Return a Python of the cell's version, or nothing."""
+    if not (wanted := job.axes.get("python")):
+        return sys.executable
+    for python in filter(None, (sys.executable, shutil.which("python" + ".".join(wanted.split(".")[:2])))):
+        try:
+            if agrees("python", wanted, python_versions(python)["python"]):
+                return python
+        except InfrastructureError:  # a version manager's stub for a version that is not active
+            continue
+    return ""
+
+
+def why_no_environment(job: PlannedJob) -> str:
+    return "" if base_python(job) else f"needs Python {job.axes['python']}, and there is none on PATH"
+
+
+def in_own_environment(job: PlannedJob, root: Path) -> tuple[str, Executor]:
+    """Return the interpreter of an environment with the job's packages, and an executor that makes it if need be."""
+    base, wanted = base_python(job), packages(job)
+    folder = root / _ENVIRONMENTS / f"emulated-{digest(repr((base and os.path.realpath(base), wanted)))}"
+    python = str(folder / "bin" / "python")
+
+    def run(spec: JobSpec, stop: Cancellation) -> Iterator[Event]:
+        if not base:
+            raise InfrastructureError(f"cell {job.cell_id} {why_no_environment(job)}.")
+        if not (folder / CPU_MARK).exists():
+            yield from _make(folder, base, wanted, spec, stop)
+        yield from local.set_up_and_run(python, python, job.hosted, "", spec, stop)
+
+    return python, run
+
+
+def _make(
+    folder: Path, base: str, wanted: Sequence[str], spec: JobSpec, stop: Cancellation
+) -> Generator[Note, None, None]:
+    commands = (
+        shlex.join([base, "-m", "venv", "--clear", str(folder)]),
+        shlex.join([str(folder / "bin" / "python"), "-m", "pip", "install", "--quiet", *wanted]),
+    )
+    start = functools.partial(setup_commands.start_here, spec.root, os.environ)
+    plain = replace(spec, suite=replace(spec.suite, env={}), cell=None)  # other suites share the environment
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with open(f"{folder}.lock", "w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            yield Note(f"waiting for another run to make {folder}")
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        if (folder / CPU_MARK).exists():
+            return
+        (folder.parent / ".gitignore").write_text("*\n")
+        try:
+            yield from setup_commands.set_up(
+                HostedSuite(plain.suite, setup=commands), base, start, plain, stop
+            )
+        except setup_commands.SetupError as error:
+            raise InfrastructureError(f"{error}\n{INDEX_ADVICE}") from None
+        (folder / CPU_MARK).touch()
