@@ -8,6 +8,7 @@ from typing import Annotated, Optional
 from ci_lib.model.codec import Codec
 from ci_lib.model.garbage import collector_paused
 from ci_lib.model.gates import Gate
+from ci_lib.model.handover import Handover
 from ci_lib.model.import_log import Learned
 from ci_lib.model.keys import (
     AnyText,
@@ -27,6 +28,7 @@ from ci_lib.model.passes import Passes
 
 DEFAULT_RANKS, MAX_RANKS = 2, 256
 MAX_RETRIES = 10
+ANY_RANK = -1  # to debug: in each gang, the first that stops
 
 DeviceCount = Annotated[int, Count(1, MAX_RANKS)]
 Retries = Annotated[int, Count(0, MAX_RETRIES)]
@@ -218,11 +220,16 @@ class Shard:
 
 @dataclass(frozen=True)
 class Debug:
-    """Lends the caller's terminal to one rank, and suspends every deadline."""
+    """Lends the caller's terminal to one rank."""
 
     rank: int
     stdin: str  # paths that open the caller's streams
     stdout: str
+    is_post_mortem: bool = False  # the rank also stops where an exception ends it
+
+    @property
+    def is_for_any_rank(self) -> bool:
+        return self.rank == ANY_RANK
 
 
 @dataclass(frozen=True)
@@ -238,7 +245,7 @@ class JobSpec:
     durations: dict[str, float] = field(default_factory=dict)  # by test id
     only: tuple[str, ...] = ()  # test ids; empty means all
     stands_in_for: str = ""  # the backend that the suite asked for, if `suite` is its fallback
-    debug: Optional[Debug] = None
+    debug: Optional[Debug] = None  # then one gang runs at a time, with no deadline
     learned: Learned = field(default_factory=Learned)  # by earlier runs
     files: tuple[str, ...] = ()  # import only these: the caller's own session has chosen the tests
     run: str = ""  # its name
@@ -248,6 +255,10 @@ class JobSpec:
     explain: bool = False  # only say why each test would run, or would not
     nodes: Optional[Nodes] = None
     logs_origins: bool = False  # of the code that its processes run from outside `root`
+    # Under plain pytest.
+    terminal: Optional[Debug] = None  # in case a rank reaches a breakpoint
+    handover: Optional[Handover] = None
+    says_when_settled: bool = False
 
 
 class _SpecCodec(Codec[JobSpec]):
@@ -263,3 +274,4 @@ class _SpecCodec(Codec[JobSpec]):
 
 
 SPECS = _SpecCodec(JobSpec)
+DEBUGS: Codec[Debug] = Codec(Debug)
