@@ -11,7 +11,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from ci_lib.execution import redaction
 from ci_lib.execution.cancellation import Cancellation
@@ -23,6 +23,8 @@ from ci_lib.model.pipeline import HostedSuite
 from ci_lib.model.secrets import Secrets
 from ci_lib.model.suite import SPECS, JobSpec
 from ci_lib.model.text import clip, ending, headline
+
+RunHere = Callable[[str, JobSpec, Cancellation, Mapping[str, str]], Iterator[Event]]
 
 
 def choose_python(named: str | None, environ: Mapping[str, str] | None = None) -> str:
@@ -50,6 +52,7 @@ def set_up_and_run(
     spec: JobSpec,
     stop: Cancellation,
     after_setup: Callable[[], None] = lambda: None,
+    run: RunHere | None = None,
 ) -> Iterator[Event]:
     if note:
         yield Note(note, warning=True)
@@ -72,60 +75,86 @@ def set_up_and_run(
     # The job knows the caller's secrets, but not those that `setup` has exported.
     exported = Secrets(spec.suite.secret_names, dict(environ.items() - os.environ.items()))
     yield from redaction.run_redacted(
-        exported, functools.partial(run_here, python, environ=environ), spec, stop
+        exported, lambda spec, stop: (run or run_here)(python, spec, stop, environ), spec, stop
     )
 
 
 def run_here(
     python: str, spec: JobSpec, stop: Cancellation, environ: Mapping[str, str] = os.environ
 ) -> Iterator[Event]:
-    env = boot.environment(environ)
-    if python != sys.executable:  # so that `python` and `torchrun` in a test or a command are its own
-        env["PATH"] = os.pathsep.join(dict.fromkeys([os.path.dirname(python), *os.get_exec_path(environ)]))
-    with tempfile.TemporaryFile() as complaints:
-        supervisor = subprocess.Popen(
-            boot.command(python, "ci_lib.nodes.supervisor.main" if spec.nodes else "ci_lib.supervisor.main"),
+    module = "ci_lib.nodes.supervisor.main" if spec.nodes else "ci_lib.supervisor.main"
+    supervisor = Supervisor(python, module, environ, spec.nodes.fds if spec.nodes else ())
+    try:
+        yield from supervisor.run(spec, stop)
+    finally:
+        supervisor.end()
+    if not stop.fault:
+        supervisor.check()
+
+
+class Supervisor:
+    """A supervisor's process. Under `--watch` it runs one job after another."""
+
+    def __init__(self, python: str, module: str, environ: Mapping[str, str], fds: Sequence[int] = ()) -> None:
+        env = boot.environment(environ)
+        if python != sys.executable:  # so that `python` and `torchrun` in a test or a command are its own
+            env["PATH"] = os.pathsep.join(
+                dict.fromkeys([os.path.dirname(python), *os.get_exec_path(environ)])
+            )
+        self._python, self._has_started, self._code, self._complaint = python, False, 0, ""
+        self._complaints = tempfile.TemporaryFile()  # noqa: SIM115
+        self._process = subprocess.Popen(
+            boot.command(python, module),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=complaints,
+            stderr=self._complaints,
             env=env,
-            pass_fds=spec.nodes.fds if spec.nodes else (),
+            pass_fds=fds,
             start_new_session=True,  # Ctrl-C is for us; the supervisor stops when its input ends
         )
-        assert supervisor.stdin
-        assert supervisor.stdout
-        lifeline, has_started = supervisor.stdin, False
+        assert self._process.stdin
+        assert self._process.stdout
+        self._lifeline, self._output = self._process.stdin, self._process.stdout
+        self._lines = liveness.lines_of(self._output.fileno())
 
-        def hang_up(insist: bool = False) -> None:
-            with contextlib.suppress(OSError, RuntimeError):
-                lifeline.close()
-            if insist:
-                supervisor.kill()
-
+    def run(self, spec: JobSpec, stop: Cancellation) -> Iterator[Event]:
+        """Give it the job, and yield its events."""
         try:
             with contextlib.suppress(BrokenPipeError):
-                lifeline.write(SPECS.encode(spec))
-                lifeline.flush()
-            with stop.handled_by(hang_up):
-                for line in liveness.lines_of(supervisor.stdout.fileno()):
-                    has_started = has_started or line.startswith(b'{"type"')
+                self._lifeline.write(SPECS.encode(spec))
+                self._lifeline.flush()
+            with stop.handled_by(self._hang_up):
+                for line in self._lines:
+                    self._has_started = self._has_started or line.startswith(b'{"type"')
                     yield decode(line)
         except TimeoutError:
-            supervisor.kill()  # its keepers then end the tests
+            self._process.kill()  # its keepers then end the tests
             raise timeout_error() from None
-        finally:
-            hang_up()
-            supervisor.stdout.close()
-            code = _wait_for(supervisor)
-        if code and not stop.fault:
-            complaints.seek(0)
-            complaint = clip(complaints.read(100_000).decode(errors="replace"), 4000)
-            if code > 0 and not has_started:
-                raise UsageError(
-                    f"{python} could not start ci-lib, which needs Python 3.9 or later:\n{complaint}"
-                )
+
+    def end(self) -> None:
+        self._hang_up()
+        self._output.close()
+        with self._complaints:
+            self._code = _wait_for(self._process)
+            self._complaints.seek(0)
+            self._complaint = clip(self._complaints.read(100_000).decode(errors="replace"), 4000)
+
+    def check(self) -> None:
+        """Raise if it has ended badly."""
+        code, complaint = self._code, self._complaint
+        if code > 0 and not self._has_started:
+            raise UsageError(
+                f"{self._python} could not start ci-lib, which needs Python 3.9 or later:\n{complaint}"
+            )
+        if code:
             how = f"was {ending(code)}" if code < 0 else ending(code)
             raise InfrastructureError(f"ci-lib's supervisor {how}\n{complaint}".strip())
+
+    def _hang_up(self, insist: bool = False) -> None:
+        with contextlib.suppress(OSError, RuntimeError):
+            self._lifeline.close()
+        if insist:
+            self._process.kill()
 
 
 def _wait_for(supervisor: subprocess.Popen[bytes]) -> int:

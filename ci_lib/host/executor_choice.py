@@ -53,11 +53,13 @@ def for_job(
     return job, functools.partial(local.set_up_and_run, local.choose_python(python), python, hosted, note)
 
 
-def for_tests(suite: Suite, image: str | None, python: str | None) -> Executor:
+def for_tests(
+    suite: Suite, image: str | None, python: str | None, run: local.RunHere | None = None
+) -> Executor:
     """Return the executor for tests that have no pipeline."""
     if not image:
         return functools.partial(
-            local.set_up_and_run, local.choose_python(python), python, HostedSuite(suite), ""
+            local.set_up_and_run, local.choose_python(python), python, HostedSuite(suite), "", run=run
         )
     from ci_lib.containers import container_setup, executor
 

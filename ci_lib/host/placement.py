@@ -46,6 +46,7 @@ class Invocation:
     nodes: int = 0  # that run this command, if it says so or is one of several
     is_workflow: bool = False
     lead: Callable[[Executor, JobSpec, Cancellation], Iterator[Event]] | None = None  # on node 0 of several
+    run_here: local.RunHere | None = None  # under `--watch`, in place of a new supervisor
     cluster_executor: Callable[[Pipeline, PlannedJob, str | None], Executor] = field(kw_only=True)
 
     def applied_to(self, suite: Suite) -> Suite:
@@ -82,7 +83,7 @@ def request_for_tests(paths: tuple[str, ...], image: str | None, invocation: Inv
     check_emulation(suite.emulate, suite.backend, suite.nodes)
     place = (*(("--image", image) if image else ()), *(("--emulate", suite.emulate) if suite.emulate else ()))
     rerun = ("ci-lib", "test", "{path}", *place, *invocation.repeated_flags)
-    executor = executor_choice.for_tests(suite, image, invocation.python)
+    executor = executor_choice.for_tests(suite, image, invocation.python, invocation.run_here)
     return _across_nodes(Request(suite, executor, rerun, shard=invocation.shard, paths=paths), invocation)
 
 

@@ -233,6 +233,14 @@ class Debug:
 
 
 @dataclass(frozen=True)
+class Watch:
+    """What a round of `--watch` knows of the earlier ones."""
+
+    failed: dict[str, float] = field(default_factory=dict)  # with the seconds that each test took
+    shares_files: bool = False  # a test has read a file that a test wrote
+
+
+@dataclass(frozen=True)
 class JobSpec:
     """All that the supervisor needs. Paths are absolute, as the supervisor sees them."""
 
@@ -255,6 +263,7 @@ class JobSpec:
     explain: bool = False  # only say why each test would run, or would not
     nodes: Optional[Nodes] = None
     logs_origins: bool = False  # of the code that its processes run from outside `root`
+    watch: Optional[Watch] = None
     # Under plain pytest.
     terminal: Optional[Debug] = None  # in case a rank reaches a breakpoint
     handover: Optional[Handover] = None

@@ -55,6 +55,11 @@ def install(folder: str) -> None:
     sys.addaudithook(_audit)
 
 
+def join_job() -> None:
+    """This process was forked from one that outlives its jobs, which use one folder of logs in turn."""
+    writer.read_start()
+
+
 def join_gang() -> None:
     """This process has become a worker of the gang that its environment names."""
     gang = os.environ[GANG_VARIABLE]

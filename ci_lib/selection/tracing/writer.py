@@ -19,11 +19,16 @@ _noted: set[tuple[str, str, str]] = set()  # here, or by a process of this gang 
 
 
 def begin(folder: str, gang: str) -> None:
-    global _folder, _gang, job_began, untraced
+    global _folder, _gang
     _folder, _gang = folder, gang
-    with contextlib.suppress(OSError), open(log.start_file(folder), "rb") as file:
-        job_began, untraced = posix.fstat(file.fileno()).st_ctime_ns, tuple(fsdecode(file.read()).split("\0"))
+    read_start()
     begin_own()
+
+
+def read_start() -> None:
+    global job_began, untraced
+    with contextlib.suppress(OSError), open(log.start_file(_folder), "rb") as file:
+        job_began, untraced = posix.fstat(file.fileno()).st_ctime_ns, tuple(fsdecode(file.read()).split("\0"))
 
 
 def begin_own() -> None:
