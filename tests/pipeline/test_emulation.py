@@ -44,7 +44,10 @@ def test_an_emulated_step_needs_no_chip_no_image_and_claims_no_cann(loaded):
     pipeline = loaded(LAB)
     emulated, without_matrix, _, real = on_runners(pipeline, plan(pipeline, "request")).steps
     assert [step.step.name for step in (emulated, real)] == ["unit-emulated", "unit"]
-    assert [(job.cell_id, job.emulated, job.runs) for job in emulated.jobs] == [(A2, "A2", True), (A3, "A3", True)]
+    assert [(job.cell_id, job.emulated, job.runs) for job in emulated.jobs] == [
+        (A2, "A2", True),
+        (A3, "A3", True),
+    ]
     assert {(job.image, job.runner, "cann" in job.axes) for job in emulated.jobs} == {(None, None, False)}
     assert [job.cell_id for job in without_matrix.jobs] == ["A3-emulated"]
     assert [(job.emulated, bool(job.image)) for job in real.jobs] == [("", True)] * 4
@@ -123,7 +126,9 @@ def test_errors(errors, suite, steps, why):
 )
 def test_packages_fit_each_other(loaded, own, axes, torch, torch_npu):
     suites = f"suites: {{s: {{tests: tests, fallback_packages: {own}}}}}"
-    [job] = plan(loaded(f"version: 1\nmatrices: {{m: {{axes: {{{axes}}}}}}}\n{suites}"), "s", "m", (), "A2").jobs
+    [job] = plan(
+        loaded(f"version: 1\nmatrices: {{m: {{axes: {{{axes}}}}}}}\n{suites}"), "s", "m", (), "A2"
+    ).jobs
     named = [package.partition(";")[0] for package in emulation.packages(job)]
     assert {f"torch=={torch}+cpu", f"torch-npu=={torch_npu}", "ziglang", "einops"} <= set(named)
     assert all(torch in package for package in named if package.startswith("torch"))
