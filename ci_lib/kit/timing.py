@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 from ci_lib.kit.rank_exchange import RankExchange
 from ci_lib.linux import baselines, clock
+from ci_lib.model.hardware import emulation
 from ci_lib.model.ipc.gang_files import CELL_VARIABLE, RECORD_VARIABLE
 from ci_lib.model.results.timings import as_property
 
@@ -35,6 +36,7 @@ class Stopwatch:
             item.config.invocation_params.dir / named if named else item.path.with_name("baselines.json")
         )
         self._expects_baselines = bool(named) or self._file.exists()
+        self._is_emulated = emulation.VARIABLE in os.environ
         self._names: set[str] = set()
 
     def __call__(
@@ -65,6 +67,8 @@ class Stopwatch:
         with recording.paused() if recording else contextlib.nullcontext():
             times = [self._time(block) for _ in range(warmup + rounds)][warmup:]
         seconds = figure_of(self._notes.exchange(call, times).values())
+        if self._is_emulated:  # the time says nothing about real chips, so it is neither compared nor kept
+            return seconds
         self._item.user_properties.append(as_property(name, seconds, baseline))
 
         if is_recording:
