@@ -23,6 +23,7 @@ class Expected:
     cell: Cell | None
     excuse: str = ""  # why it may have no result
     may_fail: bool = False
+    may_be_emulated: bool = False  # with no cell named, as its suite's fallback
 
 
 def newest(results: Iterable[Result]) -> list[list[Result]]:
@@ -68,6 +69,7 @@ def joined(shards: Sequence[Result]) -> Result:
         marks=marks,
         failures={test: failure for shard in shards for test, failure in shard.failures.items()},
         skips={test: reason for shard in shards for test, reason in shard.skips.items()},
+        gaps={test: names for shard in shards for test, names in shard.gaps.items()},
         durations={test: seconds for shard in shards for test, seconds in shard.durations.items()},
         timings=tuple(timing for shard in shards for timing in shard.timings),
         quarantined={test: reason for shard in shards for test, reason in shard.quarantined.items()},
@@ -81,7 +83,12 @@ def against_plan(results: Sequence[Result], plan: Sequence[Expected]) -> list[Re
     complete = []
     for job, result in zip(plan, found):
         if job.cell is None:  # it ran in whichever cell its machine offered
-            result = next((left.pop(key) for key in list(left) if key[0] == job.suite), None)
+            own = (key for key, other in left.items() if other.suite == job.suite and _may_serve(other, job))
+            result = (
+                left.pop(key)
+                if (key := min(own, key=lambda key: left[key].is_emulated, default=None))
+                else None
+            )
         if result is None:
             result = Result(job.suite, job.cell or Cell(""), not_run=job.excuse)
             if not job.excuse:
@@ -91,6 +98,10 @@ def against_plan(results: Sequence[Result], plan: Sequence[Expected]) -> list[Re
             result = replace(result, exit_code=code, problems=(*result.problems, "sent no whole result"))
         complete.append(replace(result, may_fail=job.may_fail))
     return [*complete, *left.values()]
+
+
+def _may_serve(result: Result, job: Expected) -> bool:
+    return not result.is_emulated or (job.may_be_emulated and not result.cell.axes)
 
 
 def _shard_count(result: Result) -> int:

@@ -80,6 +80,7 @@ class Result:
     hosts: tuple[str, ...] = ()
     commits: tuple[str, ...] = ()
     stands_in: bool = False
+    is_emulated: bool = False
     is_partial: bool = False
     left_out: int = 0  # tests that exist and have no result
     shard: Shard | None = None
@@ -90,6 +91,7 @@ class Result:
     durations: dict[str, float] = field(default_factory=dict)
     timings: tuple[Timing, ...] = ()
     quarantined: dict[str, str] = field(default_factory=dict)  # until when, and why
+    gaps: dict[str, tuple[str, ...]] = field(default_factory=dict)  # what a skipped test found not emulated
 
     @property
     def name(self) -> str:
@@ -133,12 +135,19 @@ def tally(counts: Mapping[str, int]) -> str:
     )
 
 
+def as_shown(cell: Cell, is_emulated: bool) -> Cell:
+    """Emulated chips are a device of their own, in the grid and as evidence for or against an axis."""
+    if not is_emulated or "device" not in cell.axes:
+        return cell
+    return replace(cell, axes={**cell.axes, "device": f"emulated {cell.axes['device']}"})
+
+
 def summarise(job: JobRecord, folder: str, budget: int) -> Result:
     """Keep at most about `budget` characters of tracebacks and output."""
     header, code = job.header, job.exit_code()
     result = Result(
         header.suite,
-        Cell(header.cell, header.axes),
+        as_shown(Cell(header.cell, header.axes), bool(header.emulated)),
         Exit.FAILED if code > 128 else code,  # the signal was for the job, not for us
         is_step=is_step(header),
         run=header.run,
@@ -148,7 +157,8 @@ def summarise(job: JobRecord, folder: str, budget: int) -> Result:
         platform=job.platform,
         hosts=tuple(filter(None, [header.host])),
         commits=tuple(filter(None, [header.commit])),
-        stands_in=bool(job.machine and job.machine.stands_in_for),
+        stands_in=bool(job.machine and job.stands_in),
+        is_emulated=bool(header.emulated),
         is_partial=job.is_partial,
         left_out=sum("::" in name and name not in job.attempts for name in job.left_out or ()),
         shard=header.shard,
@@ -159,6 +169,7 @@ def summarise(job: JobRecord, folder: str, budget: int) -> Result:
     marks = {test: _mark(verdict, job) for test, verdict in verdicts.items()}
     failed = [verdicts[test] for test, mark in marks.items() if mark in (*BAD, QUARANTINED)]
     failed += [job.attempts[test][-2] for test, mark in marks.items() if mark == FLAKY]
+    timed = {} if header.emulated else verdicts  # the times of emulated chips are never kept or compared
     return replace(
         result,
         elsewhere=tuple(map(sys.intern, job.elsewhere)),
@@ -171,10 +182,11 @@ def summarise(job: JobRecord, folder: str, budget: int) -> Result:
         },
         durations={
             test: verdict.seconds
-            for test, verdict in verdicts.items()
+            for test, verdict in timed.items()
             if verdict.seconds and marks[test] != LOST
         },
-        timings=tuple(timing for verdict in verdicts.values() for timing in timings_of(verdict)),
+        timings=tuple(timing for verdict in timed.values() for timing in timings_of(verdict)),
+        gaps={test: verdict.gaps for test, verdict in verdicts.items() if verdict.gaps},
         quarantined={test: verdict.quarantine for test, verdict in verdicts.items() if verdict.quarantine},
     )
 
