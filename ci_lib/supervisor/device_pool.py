@@ -6,6 +6,7 @@ import asyncio
 import math
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from ci_lib.devices import holders
 from ci_lib.devices.family import Family
@@ -26,11 +27,16 @@ _LINGER_SECONDS = 60.0  # for which a killed process may keep a device, unseen b
 
 class DevicePool:
     def __init__(
-        self, family: Family, devices: Sequence[Device], suite: Suite, tell: Callable[[Note], None]
+        self,
+        family: Family,
+        devices: Sequence[Device],
+        suite: Suite,
+        tell: Callable[[Note], None],
+        locks: Path | None = None,
     ) -> None:
         self._family, self._suite, self.tell = family, suite, tell
         self.secrets = environment.secrets(suite)
-        self.chips, self._devices = Chips(family, devices), devices
+        self.chips, self._devices = Chips(family, devices, locks), devices
         self._wait: DeviceWait | None = None
         self._probed = time.monotonic()  # when the last probe began
         self._probing: asyncio.Lock | None = None

@@ -49,6 +49,7 @@ async def run_described(job: Job, launcher: LocalLauncher, emit: Emit) -> None:
         may_need_no_device = selector is not None and job.suite.launch != "torchrun"
         found = await launcher.collect(job if may_need_no_device else await launcher.try_fork(job))
         job = found.job
+        machine.check_imports(job)
         patch_check.of_workers(job)
         if found.output or found.is_listing:
             emit(Note(found.output.strip()))
@@ -79,7 +80,8 @@ def set_up(job: Job) -> DevicePool:
     Path(job.spec.results, "logs").mkdir(parents=True, exist_ok=True)
     job.coverage_parts.mkdir()
     patch_check.of_python(job)
-    return DevicePool(job.family, job.machine.devices, job.suite, job.emit)
+    own_locks = job.scratch if job.suite.emulate else None  # emulated chips belong to this job alone
+    return DevicePool(job.family, job.machine.devices, job.suite, job.emit, own_locks)
 
 
 def wrap_up(job: Job, emit: Emit) -> None:
