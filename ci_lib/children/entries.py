@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Union
 
 from ci_lib.model.codec import Codec
+from ci_lib.model.results.memory import PeakMemory
 
 
 @dataclass(frozen=True)
@@ -130,6 +131,14 @@ class BeyondLease:
     needed: int
 
 
+@dataclass(frozen=True)
+class Measured:
+    """A rank tells its peak memory in the present test, so far."""
+
+    pid: int
+    peak: PeakMemory
+
+
 Entry = Union[
     Born,
     Ranked,
@@ -144,5 +153,6 @@ Entry = Union[
     BeyondLease,
     Survived,
     ShellEnded,
+    Measured,
 ]
 ENTRIES: Codec[Entry] = Codec(Entry)

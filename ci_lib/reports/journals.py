@@ -13,7 +13,9 @@ from ci_lib.judging.joint_verdict import joint_verdict
 from ci_lib.model.errors import Exit, UsageError
 from ci_lib.model.events import EVENTS, FORMAT, JOURNAL, Collected, Fault, JobStarted
 from ci_lib.model.job_record import JobRecord
-from ci_lib.model.results.records import Fate, RankResult
+from ci_lib.model.results import memory
+from ci_lib.model.results.records import Fate, RankResult, Verdict
+from ci_lib.model.results.verdicts import with_properties
 
 TRIALS_FOLDER = "bisect"  # its jobs ran on other commits, so they say nothing about this one
 _MAX_LINE_BYTES, _MOST_TORN = 128 << 20, 100
@@ -116,12 +118,19 @@ def _merge(journals: Sequence[JobRecord]) -> JobRecord:
             seconds = max((verdict.seconds for verdict in verdicts), default=0.0)
             reruns = [attempt for journal in journals for attempt in journal.attempts.get(test, [])[:-1]]
             last = replace(joint_verdict(test, results, left=range(len(results))), seconds=seconds)
+            last = _with_ranks_records(last, verdicts)
             for number, attempt in enumerate((*reruns, last), 1):
                 merged.record(replace(attempt, attempt=number, reason=_BY_A_PLUGIN if number > 1 else ""))
     merged.faults = [fault for journal in journals for fault in journal.faults]
     ends = [journal.seconds for journal in journals if journal.seconds is not None]
     merged.seconds = max(ends) if len(ends) == first.header.world_size else None
     return merged
+
+
+def _with_ranks_records(joint: Verdict, of_ranks: Sequence[Verdict]) -> Verdict:
+    peaks = memory.by_rank(peak for verdict in of_ranks for peak in verdict.memory)
+    properties = {verdict.ranks[0].rank or 0: verdict.properties for verdict in of_ranks}
+    return with_properties(replace(joint, memory=peaks), properties)
 
 
 def _part(test: str, rank: int, journal: JobRecord | None) -> RankResult:

@@ -15,6 +15,7 @@ from datetime import datetime, timezone
 import junit_xml
 
 from ci_lib.model.job_record import JobRecord
+from ci_lib.model.results import memory
 from ci_lib.model.results.records import Outcome, Verdict
 from ci_lib.model.text import clip
 from ci_lib.reports.failure_text import account, outputs, printable
@@ -60,10 +61,11 @@ def render(job: JobRecord, strict: bool = False, folder: str = "") -> bytes:
         _add_earlier_attempts(element, verdict, job, limit)
         if strict:
             element.attrib.pop("file", None)
-        elif verdict.properties or verdict.chips:
+        elif verdict.properties or verdict.chips or verdict.memory:
             properties = ET.SubElement(element, "properties")
             chips = {"chips": ",".join(map(str, verdict.chips))} if verdict.chips else {}
-            for name, value in {**chips, **verdict.properties}.items():
+            peaks = dict(memory.as_properties(verdict.memory))
+            for name, value in {**chips, **peaks, **verdict.properties}.items():
                 _add_property(properties, name, value)
     return _document([suite])
 

@@ -10,7 +10,7 @@ from os import access, getpid, stat  # by name: tests patch the module
 from ci_lib.linux import gang_env
 from ci_lib.linux.channel import Channel
 from ci_lib.linux.clock import monotonic
-from ci_lib.model.ipc.gang_files import intact_file, ledger_file, worlds_file
+from ci_lib.model.ipc.gang_files import intact_file, ledger_file, turns_file, worlds_file
 from ci_lib.model.ipc.protocol import Finished, Message, RunAhead, RunTest, Task
 from ci_lib.model.results.records import Fate
 
@@ -43,6 +43,8 @@ class OrderReader:
                 continue
             if isinstance(message, RunTest):
                 self._running, self._started = message, monotonic()
+                if access(ledger_file(gang_env.gang()), os.F_OK):
+                    gang_env.append_evidence(turns_file(gang_env.gang()), b".")
             yield message
 
     def send(self, message: Message) -> None:

@@ -15,7 +15,7 @@ from typing import Any
 
 from ci_lib.children import ledger
 from ci_lib.children.entries import Born, Ended, OutputRead, Ranked, ShellEnded, TaskFailed
-from ci_lib.children.patches import child_processes
+from ci_lib.children.patches import child_processes, peak_memory
 from ci_lib.linux import gang_env, processes
 from ci_lib.linux.clock import monotonic
 from ci_lib.model.ipc.gang_files import KEEPER_VARIABLE, ledger_file, programs_file
@@ -46,6 +46,7 @@ def report_joining(rank: int) -> None:
     if _joined != (os.getpid(), rank):
         _joined = os.getpid(), rank
         ledger.write(Ranked(os.getpid(), rank, tuple(_ancestors()), has_joined=True))
+        peak_memory.begin(rank)
 
 
 def _reporting_exception(exit: Any) -> Any:

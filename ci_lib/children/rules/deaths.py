@@ -16,6 +16,7 @@ from ci_lib.children.entries import (
     Conflict,
     Ended,
     Entry,
+    Measured,
     Noticed,
     OutputRead,
     PassedOn,
@@ -28,6 +29,7 @@ from ci_lib.children.entries import (
 )
 from ci_lib.judging.joint_verdict import lost_its_peer
 from ci_lib.model.nodes import pid_text
+from ci_lib.model.results.memory import PeakMemory, by_rank
 from ci_lib.model.results.records import Fate, RankResult
 from ci_lib.model.text import ending
 
@@ -164,6 +166,7 @@ class Children:
         self.waits: dict[int, Waiting] = {}
         self.conflicts: list[Conflict] = []
         self.survived: list[Survived] = []  # since the last test was judged
+        self.memory: tuple[PeakMemory, ...] = ()  # likewise
         self.has_killed = False  # a signal has ended a child, which may have held a device
         self._mask: BeyondLease | None = None
         self._place = 0
@@ -180,6 +183,9 @@ class Children:
             return
         if isinstance(entry, Survived):
             self.survived.append(entry)
+            return
+        if isinstance(entry, Measured):
+            self.memory = by_rank((*self.memory, entry.peak))
             return
         if isinstance(entry, ShellEnded):
             self._record_shell(entry, test)
@@ -308,7 +314,7 @@ class Children:
 
     def forget(self, test: str) -> None:
         """Drop the ended children of a test that has been judged. A launcher's ranks may outlive it."""
-        self.survived = []
+        self.survived, self.memory = [], ()
         needed = {pid for child in self.living() if child.ranked for pid in child.ranked.ancestors}
         self.by_pid = {
             pid: child

@@ -35,6 +35,11 @@ def programs_file(gang: str) -> str:
     return f"{gang}/programs"
 
 
+def turns_file(gang: str) -> str:
+    """This file grows when a test begins, so that ranks which outlive a test can tell."""
+    return f"{gang}/turns"
+
+
 def intact_file(gang: str) -> str:
     """A process that cannot write its evidence removes this, which needs no room and no descriptor."""
     return f"{gang}/intact"

@@ -15,6 +15,7 @@ from ci_lib.model.codec import Codec
 from ci_lib.model.gates import Gate
 from ci_lib.model.import_log import Import
 from ci_lib.model.nodes import LOOPBACK
+from ci_lib.model.results.memory import PeakMemory
 from ci_lib.model.results.records import RankResult, Verdict
 from ci_lib.model.suite import Debug
 
@@ -322,6 +323,7 @@ class Finished:
     seconds: float = 0.0
     log_size: int = 0
     reruns: int = 0  # a plugin wants to run the test again, up to this often
+    memory: Optional[PeakMemory] = None  # of a rank
     suite_properties: tuple[tuple[str, ...], ...] = ()
 
 

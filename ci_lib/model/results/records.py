@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Optional
 
+from ci_lib.model.results.memory import PeakMemory
+
 
 class Fate(Enum):
     PASSED = "passed"
@@ -141,6 +143,7 @@ class Verdict:
     )
     reason: str = ""  # why this attempt took place, if it is not the first
     suite_properties: tuple[tuple[str, ...], ...] = ()  # name and value, from record_testsuite_property
+    memory: tuple[PeakMemory, ...] = ()  # in rank order
     gaps: tuple[str, ...] = ()  # of a skip on emulated chips: what the test uses and the emulator lacks
 
     @property

@@ -204,7 +204,7 @@ def after(earlier: Verdict | None, later: Verdict) -> Verdict:
 
 def brief(verdict: Verdict) -> Verdict:
     """Drop the texts that take up memory."""
-    return replace(verdict, ranks=(), hints=(), warnings=(), calls="", earlier_tests=())
+    return replace(verdict, ranks=(), hints=(), warnings=(), calls="", earlier_tests=(), memory=())
 
 
 def beyond_lease(verdict: Verdict, setting: str, needed: int, leased: int) -> Verdict:

@@ -15,7 +15,7 @@ from ci_lib.judging.joint_verdict import joint_verdict
 from ci_lib.linux import limits
 from ci_lib.model.batches import Case
 from ci_lib.model.hardware import emulation
-from ci_lib.model.results import verdicts
+from ci_lib.model.results import memory, verdicts
 from ci_lib.model.results.records import FailureKind, Fate, Outcome, Phase, RankResult, Verdict
 from ci_lib.supervisor.gangs.gang import Gang
 from ci_lib.supervisor.gangs.supervision import Supervision
@@ -37,6 +37,8 @@ def judge(case: Case, step: Supervision, ledger: Ledger | None, gang: Gang) -> V
     """With no ledger, the test is known to have had no children."""
     verdict = _with_children(case, step, ledger, gang) if ledger else joint_verdict(case.id, step.results())
     verdict = replace(verdict, suite_properties=step.suite_properties, warnings=step.warnings)
+    peaks = () if verdict.outcome is Outcome.SKIPPED else (*step.memory, *verdict.memory)
+    verdict = replace(verdict, memory=memory.by_rank(peaks))
     return gap_rules.revised(gang.with_place(verdicts.with_properties(verdict, step.properties)), step.gaps)
 
 
@@ -70,6 +72,7 @@ def _with_children(case: Case, step: Supervision, ledger: Ledger, gang: Gang) ->
         verdict = replace(verdict, ranks=())
     if mask := ledger.children.take_mask():
         verdict = verdicts.beyond_lease(verdict, mask.setting, mask.needed, len(gang.lease.devices))
+    verdict = replace(verdict, memory=ledger.children.memory)
     ledger.children.forget(case.id)
     return verdict
 
@@ -95,6 +98,7 @@ def judge_late(verdict: Verdict, children: Sequence[Child], ledger: Ledger, gang
         suite_properties=verdict.suite_properties,
         warnings=verdict.warnings,
         chips=verdict.chips,
+        memory=verdict.memory,
     )
     return explained(verdicts.in_phase(Phase.AFTER_TEST, late), gang, blames_child=True)
 

@@ -33,6 +33,7 @@ from ci_lib.model.ipc.protocol import (
     RestartClock,
 )
 from ci_lib.model.nodes import NodeError, pid_text
+from ci_lib.model.results.memory import PeakMemory
 from ci_lib.model.results.records import Fate, RankResult, Verdict
 from ci_lib.model.timers import TICK_SECONDS
 from ci_lib.supervisor.gangs.gang import Gang
@@ -95,6 +96,7 @@ class Supervision:
         self.properties: dict[int, dict[str, str]] = {}  # by rank
         self.suite_properties: tuple[tuple[str, ...], ...] = ()
         self.warnings: tuple[str, ...] = ()
+        self.memory: list[PeakMemory] = []
         self.stop = ""  # why pytest would run no further test
         self.ahead: Finished | None = None  # if the worker has gone on to the next test
 
@@ -207,6 +209,7 @@ class Supervision:
             self._observe(Reported(message.result))
             self.properties[rank or 0] = message.properties
             self.suite_properties += message.suite_properties
+            self.memory += filter(None, [message.memory])
             self._operations.add(message.operations)
             self.warnings = tuple(dict.fromkeys((*self.warnings, *message.warnings)))
             self.stop = self.stop or message.stop

@@ -37,6 +37,7 @@ from ci_lib.model.ipc.protocol import (
     SessionEnded,
     Task,
 )
+from ci_lib.peak_memory import meter
 from ci_lib.warm import warm_start
 from ci_lib.warm.import_watch import ImportWatch
 from ci_lib.worker import in_flight, keeper, process_setup
@@ -256,6 +257,7 @@ class _Session:
         if self._membership:
             item.stash[markers.WORLD] = self._membership.join()
             self._seeder.seed_device(self._task.device_type, self._task.rank or 0)
+            meter.begin()  # again, since only the first test on these ranks has opened the device and the group
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_fixture_setup(self, fixturedef: Any) -> Iterator[None]:
@@ -315,11 +317,15 @@ class _Session:
         device_masks.apply_again()
         if self._membership:
             self._seeder.seed_rank(self._task.rank or 0)
+        if self._task.rank is not None:
+            meter.begin()
         result = self._recorder.run(item, items.get(order.following), self._task.rank)
         child_processes.poll_children()
         recorded = properties.by_name(item.user_properties)
         operations = _operations() if order.following and self._task.rank is not None else 0
         finished = Finished(result, recorded, operations, self._warnings(item.config), self._recorder.stop)
+        if self._task.rank is not None:
+            finished = replace(finished, memory=meter.read(self._task.rank))
         of_suite = properties.take_those_of_suite()
         self._orders.finish(replace(finished, reruns=self._recorder.reruns, suite_properties=of_suite))
 
