@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,15 +13,17 @@ from pathlib import Path
 from ci_lib.host import files, history, results
 from ci_lib.model import workflows
 from ci_lib.model.errors import UsageError
+from ci_lib.model.hardware.emulation import EMULATED
 from ci_lib.model.passes import PASSES
 from ci_lib.model.plan import Plan
+from ci_lib.model.suite import Cell
 from ci_lib.model.text import counted
 from ci_lib.platforms import conditions
 from ci_lib.platforms.variables import ci_job, is_from_fork
 from ci_lib.reports import journals, junit, reruns
 from ci_lib.reports.nightly import analysis, jobs, markdown, page, stored
 from ci_lib.reports.nightly.analysis import Report
-from ci_lib.reports.nightly.results import ABSENT, SKIPPED, Result, summarise
+from ci_lib.reports.nightly.results import ABSENT, SKIPPED, Result, as_shown, summarise
 from ci_lib.selection import store
 
 PAGE, _SUMMARY, _DATA = "report.html", "report.md", "report.json"
@@ -90,6 +93,7 @@ def gather(
             f"{counted(len(unwritten), 'JUnit file')} could not be rebuilt, such as {unwritten[0]}."
         )
     notices += [f"Only some of the tests of {job.name} were run." for job in merged if job.is_partial]
+    notices += _gaps(merged)
     if plan:
         merged = _against_plan(merged, plan, notices)
         notices += _too_large_tests(merged)
@@ -171,9 +175,10 @@ def _against_plan(found: Sequence[Result], plan: Plan, notices: list[str]) -> li
     expected = [
         jobs.Expected(
             job.suite,
-            job.cell if job.matrix else None,
+            as_shown(Cell(job.cell_id, job.axes), bool(job.emulated)) if job.matrix or job.emulated else None,
             job.reason or (conditions.excuse(step, job, os.environ) if is_in_ci else ""),
             step.allow_failure,
+            job.hosted.suite.fallback == EMULATED,
         )
         for step, job in planned
     ]
@@ -182,6 +187,15 @@ def _against_plan(found: Sequence[Result], plan: Plan, notices: list[str]) -> li
     if missing and is_from_fork(os.environ):
         notices.append(conditions.advice_for_fork(missing, os.environ))
     return complete
+
+
+def _gaps(found: Sequence[Result]) -> list[str]:
+    """Count each test once, in however many cells it was skipped."""
+    skipped = {(job.suite, test, name) for job in found for test, names in job.gaps.items() for name in names}
+    counts = Counter(name for _, _, name in sorted(skipped)).most_common()
+    named = ", ".join(f"{name} ({counted(count, 'test')})" for name, count in counts[:_MOST_NAMED])
+    more = f", and {len(counts) - _MOST_NAMED} more" if len(counts) > _MOST_NAMED else ""
+    return [f"Skipped as not emulated: {named}{more}."] if counts else []
 
 
 def _too_large_tests(found: Sequence[Result]) -> list[str]:

@@ -10,7 +10,9 @@ from ci_lib.devices import families, names
 from ci_lib.devices.ascend import pairings
 from ci_lib.devices.ascend.family import FAMILY as ASCEND
 from ci_lib.devices.gates import cell_refusal
+from ci_lib.emulator.installed import OLDEST
 from ci_lib.model.errors import UsageError
+from ci_lib.model.gates import Gate
 from ci_lib.model.hardware import emulation
 from ci_lib.model.hardware.emulation import CHIPS, TORCH
 from ci_lib.model.pipeline import Runner
@@ -50,6 +52,8 @@ def emulated(job: PlannedJob, chip: str = "") -> PlannedJob:
         reason = f"needs {device}, and only {' and '.join(CHIPS)} are emulated"
     elif chip and own != chip:
         reason = f"needs {own}, and --emulate names {chip}"
+    elif cell_refusal(Gate(versions=dict.fromkeys(("torch", "torch_npu"), f">={OLDEST}")), job.axes):
+        reason = f"needs an older torch than {OLDEST}, which is the oldest that runs on emulated chips"
     elif suite.nodes > 1:
         reason = f"needs {suite.nodes} nodes, and emulated chips are on one"
     elif job.hosted.ranks_axis and job.matrix and not suite.ranks:  # its axis has no such number
