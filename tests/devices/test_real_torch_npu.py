@@ -1,4 +1,4 @@
-"""Our rules against the real torch_npu, and the stand-in that it runs on."""
+"""Our rules against the real torch_npu, and the stand-in host that it runs on."""
 
 import json
 import os
@@ -12,6 +12,7 @@ import pytest
 from ci_lib.devices.ascend.error_codes import explain
 from ci_lib.devices.ascend.family import Ascend
 from ci_lib.devices.names import KNOWN, matches
+from tests.support import REPOSITORY
 
 # torch_npu keeps the first name that it sees, so each chip gets a process.
 pytestmark = pytest.mark.slow
@@ -48,7 +49,7 @@ def python(variables, *arguments):
 
 
 def exercise(standin, tmp_path, ranks, **options):
-    program = Path(standin.__file__).with_name("exercise.py")
+    program = REPOSITORY / "tests/emulator/samples/every_collective.py"
     return python(standin.environment(**options), program, str(ranks), tmp_path / "store")
 
 

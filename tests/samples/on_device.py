@@ -12,7 +12,6 @@ from ci_lib.model.timers import SETTLE_SECONDS
 
 pytestmark = pytest.mark.ranks(2)
 LONG = 2 * SETTLE_SECONDS  # more than an alarm takes
-UNBUFFERED = 1 << 20  # elements. The stand-in completes a smaller send before its receive has come.
 
 
 def ones(world, count=4):
@@ -75,7 +74,7 @@ def test_a_gloo_call_goes_past_the_device(world):
 def test_a_batch_may_send_first(world):
     """passed"""
     peer = 1 - world.rank
-    calls = [dist.P2POp(call, ones(world, UNBUFFERED), peer) for call in (dist.isend, dist.irecv)]
+    calls = [dist.P2POp(call, ones(world), peer) for call in (dist.isend, dist.irecv)]
     for work in dist.batch_isend_irecv(calls):
         work.wait()
 
@@ -88,7 +87,7 @@ def test_a_group_that_one_rank_makes_and_nobody_uses(world):
 
 def test_both_send_first(world):
     """failure | deadlock: rank 0 waits in send (on_device.py: | rank 1 waits in send | stopped by ci-lib"""
-    given, taken = ones(world, UNBUFFERED), ones(world, UNBUFFERED)
+    given, taken = ones(world), ones(world)
     for work in [dist.isend(given, 1 - world.rank), dist.irecv(taken, 1 - world.rank)]:
         work.wait()
     taken.cpu()
@@ -96,7 +95,7 @@ def test_both_send_first(world):
 
 def test_a_batch_meets_a_plain_call(world):
     """failure | deadlock: rank 0 waits in a batched send | rank 1 waits in recv | stopped by ci-lib"""
-    value = ones(world, UNBUFFERED)
+    value = ones(world)
     dist.barrier()
     if world.rank == 0:
         dist.batch_isend_irecv([dist.P2POp(dist.isend, value, 1)])[0].wait()

@@ -1,4 +1,4 @@
-"""What an Ascend host has besides its libraries: npu-smi, a CANN folder and their variables.
+"""What a real Ascend host has besides its libraries: npu-smi, a CANN folder and their variables.
 
 The built folder is laid out like /usr/local/Ascend, so that an image can put it there.
 """
@@ -6,12 +6,13 @@ The built folder is laid out like /usr/local/Ascend, so that an image can put it
 from __future__ import annotations
 
 import os
-import platform
 import shutil
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
+from ci_lib.emulator import npu_smi
+from ci_lib.emulator.build import write_version_files
 from tests.standin.build import folder
 
 DEFAULT_CANN = "9.0.0"
@@ -41,7 +42,6 @@ def environment(
     wrong_sum_on: int | None = None,
     open_error: int = 0,
     no_fork: bool = False,
-    wait_for_dead: bool = False,
     root: Path | None = None,
 ) -> dict[str, str]:
     """Return the variables to add to os.environ for a child that is to see a stand-in host.
@@ -54,10 +54,9 @@ def environment(
     log            a file for `openings`; with it, npu-smi also shows the chips that are really open as busy
     refusals       with `log`: how many openings a chip refuses after a process has ended without finalising it
     late_frees     with `log`: how many times npu-smi still shows that process's memory
-    wrong_sum_on   the rank that gets one element of each sum wrong
+    wrong_sum_on   the rank that gets one element of each float32 all_reduce wrong
     open_error     the Ascend error code with which opening a chip fails
     no_fork        opening a chip fails in a process forked after torch_npu was imported
-    wait_for_dead  a rank whose peer has died waits for ever, as with real HCCL, instead of failing
     """
     root = root or folder()
     home = install_cann(root, cann)
@@ -81,17 +80,23 @@ def environment(
         "STANDIN_WRONG_SUM": "" if wrong_sum_on is None else str(wrong_sum_on),
         "STANDIN_OPEN_ERROR": str(open_error),
         "STANDIN_NO_FORK": str(int(no_fork)),
-        "STANDIN_WAIT_FOR_DEAD": str(int(wait_for_dead)),
     }
+
+
+def torch_npu_only() -> dict[str, str]:
+    """Return the variables of a user who has installed torch_npu and has no CANN, for `--emulate`."""
+    return {"PYTHONPATH": _prepend("PYTHONPATH", folder() / "site")}
 
 
 def install_npu_smi(bin_folder: Path) -> None:
     """It needs no build, so a test of the probes alone can put it in a folder of its own."""
     bin_folder.mkdir(parents=True, exist_ok=True)
-    draft = bin_folder / f".npu-smi.{os.getpid()}"
-    shutil.copyfile(Path(__file__).with_name("npu_smi.py"), draft)
-    draft.chmod(0o755)
-    draft.replace(bin_folder / "npu-smi")
+    sources = {"emulated_npu_smi.py": npu_smi.__file__, "npu-smi": Path(__file__).with_name("npu_smi.py")}
+    for name, source in sources.items():
+        draft = bin_folder / f".{name}.{os.getpid()}"
+        shutil.copyfile(source, draft)
+        draft.chmod(0o755)
+        draft.replace(bin_folder / name)
 
 
 def install_cann(root: Path, version: str) -> Path:
@@ -100,27 +105,18 @@ def install_cann(root: Path, version: str) -> Path:
     home = root / (f"ascend-toolkit/{version}" if is_old else f"cann-{version}")
     if home.is_dir():
         return home
-    files = {
-        "set_env.sh": _SET_ENV.format(version=version, root=os.path.relpath(root, home)),
-        f"{platform.machine()}-linux/ascend_toolkit_install.info": (
-            f"package_name=Ascend-cann-toolkit\nversion={version}\ninnerversion=V100R001C00\n"
-        ),
-    }
-    if is_old:
-        modules = ("runtime", "compiler", "hccl", "opp", "toolkit")
-        files["version.cfg"] = "".join(f"{name}_running_version=[1.0.0.0.1:{version}]\n" for name in modules)
-    else:
-        packages = ("runtime", "bisheng-compiler", "hccl", "ops-legacy", "oam-tools")
-        files.update({f"share/info/{name}/version.info": f"Version={version}\n" for name in packages})
     home.parent.mkdir(parents=True, exist_ok=True)
     # Tests that run at once may ask for the same release, so it appears whole or not at all.
     with tempfile.TemporaryDirectory(dir=home.parent) as scratch:
         draft = Path(scratch, "home")
-        for name in ("runtime", "compiler", "opp"):  # torch_npu looks for these
-            (draft / name).mkdir(parents=True)
-        for name, text in files.items():
-            (draft / name).parent.mkdir(parents=True, exist_ok=True)
-            (draft / name).write_text(text)
+        draft.mkdir()
+        write_version_files(draft, version)
+        (draft / "set_env.sh").write_text(_SET_ENV.format(version=version, root=os.path.relpath(root, home)))
+        if is_old:
+            shutil.rmtree(draft / "share")
+            modules = ("runtime", "compiler", "hccl", "opp", "toolkit")
+            lines = (f"{name}_running_version=[1.0.0.0.1:{version}]\n" for name in modules)
+            (draft / "version.cfg").write_text("".join(lines))
         try:
             draft.rename(home)
         except OSError:

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""A stand-in for npu-smi, driven by the variables that tests.standin.environment sets.
+"""The emulator's npu-smi, with the other chips and the faults that tests.standin.environment asks for.
 
-It is copied into the built folder and runs alone, so it imports nothing of the project.
+It is copied into the built folder beside the emulator's, and imports nothing else of the project.
 """
 
 from __future__ import annotations
@@ -15,12 +15,13 @@ import struct
 import sys
 from pathlib import Path
 
+sys.dont_write_bytecode = True
+import emulated_npu_smi as emulated  # noqa: E402
+
 NAME = os.environ.get("STANDIN_NAME") or "Ascend910B3"
 CHIPS = range(int(os.environ.get("STANDIN_CHIPS") or 8))
 FIRST = int(os.environ.get("STANDIN_FIRST_CHIP") or 0)
-IS_A3, IS_950, IS_310 = NAME.startswith("Ascend910_93"), NAME.startswith("Ascend950"), "310" in NAME[:9]
-SHORT_NAME = NAME.partition("_")[0] if IS_A3 or IS_950 else NAME.removeprefix("Ascend")
-RULE = "+" + "=" * 96 + "+"
+IS_950, IS_310 = NAME.startswith("Ascend950"), NAME.startswith("Ascend310")
 MAX_PIDS = 1 << 22  # as in chips.c
 LOG, LATE_FREES = os.environ.get("STANDIN_LOG", ""), int(os.environ.get("STANDIN_LATE_FREES") or 0)
 
@@ -59,53 +60,32 @@ def holder(chip: int, pid: int = 0) -> int:
     return 0 if kind == fcntl.F_UNLCK else pid
 
 
-def place(chip: int) -> tuple[int, int]:
-    """Return the chip's card, and its number there."""
-    return divmod(FIRST + chip, 2) if IS_A3 else (chip if IS_950 else FIRST + chip, 0)
+def describe(chip: int) -> emulated.Chip:
+    health = "Critical" if chip in ids("STANDIN_UNHEALTHY") else "OK"
+    return emulated.Chip(NAME, chip, chip if IS_950 else FIRST + chip, health, memory_of(chip), user_of(chip))
 
 
-def row(left: str, right: str, middle: str, rest: str) -> None:
-    print(f"| {left:<6}{' | ' if IS_950 else '   '}{right:<16} | {middle:<13} | {rest:<50} |")
+def other_layout(chips: list[emulated.Chip]) -> list[str]:
+    """Return `npu-smi info` for a 950, which has no chip numbers, or for a 310, which shows logical ids."""
+    between = " | " if IS_950 else "   "
+    rows = ["npu-smi 25.2.0    Version: 25.2.0"]
+    rows += [f"{'NPU ID' if IS_950 else 'NPU'}{between}Name | Health | Power(W)"]
+    rows += [f"{between if IS_950 else 'Chip   Device'} | Bus-Id | HBM-Usage(MB)"]
+    for chip in chips:
+        rows += [f"{chip.card}{between}{chip.short_name.partition('_')[0]} | {chip.health} | 90.0"]
+        rows += [f"{between if IS_950 else f'0   {chip.logical_id}'} | NA | {chip.megabytes} / 65536"]
+    rows += [f"{'NPU ID' if IS_950 else 'NPU   Chip'} | Process id | Process name"]
+    rows += [f"{chip.card}   {'' if IS_950 else 0} | {chip.pid} | python" for chip in chips if chip.pid]
+    return [f"| {row} |" for row in rows]
 
 
-def info() -> None:
-    print(RULE, f"| {'npu-smi 25.2.0':<33}{'Version: 25.2.0':<61} |", RULE, sep="\n")
-    row("NPU ID" if IS_950 else "NPU", "Name", "Health", "Power(W)    Temp(C)")
-    row(
-        "" if IS_950 else "Chip", "Phy-ID" if IS_A3 else "Device" if IS_310 else "", "Bus-Id", "HBM-Usage(MB)"
-    )
-    for chip in CHIPS:
-        card, number = place(chip)
-        second_id = FIRST + chip if IS_A3 else chip if IS_310 else ""
-        print(RULE)
-        row(str(card), SHORT_NAME, "Critical" if chip in ids("STANDIN_UNHEALTHY") else "OK", "90.0        40")
-        row(
-            "" if IS_950 else str(number),
-            str(second_id),
-            f"0000:{chip + 1:02X}:00.0",
-            f"{memory_of(chip)} / 65536",
-        )
-    print(
-        RULE,
-        f"| {'NPU ID' if IS_950 else 'NPU     Chip':<25} | Process id    | {'Process name':<50} |",
-        sep="\n",
-    )
-    for card in sorted({place(chip)[0] for chip in CHIPS}):
-        users = [(place(chip)[1], user_of(chip)) for chip in CHIPS if place(chip)[0] == card]
-        lines = [f"{card:<8}{'' if IS_950 else n:<17} | {pid:<13} | python" for n, pid in users if pid]
-        print(RULE)
-        for line in lines or [f"No running processes found in NPU {card}"]:
-            print(f"| {line:<94} |")
-    print(RULE)
-
-
-def board() -> None:
-    chip, _, model = NAME.partition("_")
-    fields = (
-        {"Chip Name": chip, "NPU Name": model} if model else {"Chip Type": "Ascend", "Chip Name": SHORT_NAME}
-    )
-    for key, value in fields.items():
-        print(f"\t{key:<31}: {value}")
+def answer(arguments: list[str]) -> list[str] | None:
+    chips = [describe(chip) for chip in CHIPS]
+    if arguments == ["info"] and (IS_950 or IS_310):
+        return other_layout(chips)
+    if "board" in arguments and IS_950:
+        return None if "-c" in arguments else emulated.answer(chips, [*arguments, "-c", "0"])
+    return emulated.answer(chips, arguments)
 
 
 def main(arguments: list[str]) -> int:
@@ -120,10 +100,8 @@ def main(arguments: list[str]) -> int:
     elif not CHIPS:
         print("There is no NPU card on this server.")
         return 1
-    elif arguments == ["info"]:
-        info()
-    elif arguments[:3] == ["info", "-t", "board"] and fault != "no-board" and ("-c" in arguments) != IS_950:
-        board()
+    elif not (fault == "no-board" and "board" in arguments) and (lines := answer(arguments)):
+        print("\n".join(lines))
     else:
         print(f"The stand-in npu-smi does not answer {' '.join(arguments)!r}.")
         return 1

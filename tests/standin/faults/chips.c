@@ -1,5 +1,5 @@
-/* Which chips a process sees, and how it takes them and gives them back. */
-#include "standin.h"
+/* Other chips and other versions of CANN, and the habits and faults of a real host that opens a chip. */
+#include "faults.h"
 
 #include <fcntl.h>
 #include <glob.h>
@@ -13,12 +13,11 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { BAD_DEVICE = 107001, NO_CONTEXT = 107002, NO_DEVICE = 207004, NO_START = 507033, DRIVER_FAULT = 507899 };
-enum { MAX_CHIPS = 64, MAX_PIDS = 1 << 22 };
+enum { NO_START = 507033, DRIVER_FAULT = 507899, MAX_PIDS = 1 << 22 };
 
-static __thread int current_device = -1;
+int aclrtGetLogicDevIdByUserDevId(int32_t device, int32_t *chip);
+
 static pid_t loader, opener[MAX_CHIPS];
-static int visible_ids[MAX_CHIPS], visible_count = -1;
 
 static void *watch_for_crashes(void *unused) {
     for (;;) pause();
@@ -45,38 +44,16 @@ int drvGetDevNum(uint32_t *count) {
     return 0;
 }
 
-/* Reading stops at a bad entry, and ids out of order hide all. */
-static int read_mask(int ids[MAX_CHIPS]) {
-    const char *mask = getenv("ASCEND_RT_VISIBLE_DEVICES");
-    uint32_t chips, count = 0;
-    drvGetDevNum(&chips);
-    for (; !mask && count < chips; count++) ids[count] = count;
-    while (mask && *mask >= '0' && *mask <= '9') {
-        char *end;
-        long id = strtol(mask, &end, 10);
-        if (id >= chips) break;
-        if (count && id <= ids[count - 1]) return 0;
-        ids[count++] = id;
-        mask = *end == ',' ? end + 1 : NULL;
-    }
-    return count;
+const char *aclrtGetSocName(void) { return text_setting("STANDIN_NAME", EMULATED(aclrtGetSocName)()); }
+
+int aclsysGetCANNVersion(int package, char *version) {
+    enum { DRIVER = 7 };
+    int error = EMULATED(aclsysGetCANNVersion)(package, version);
+    if (package != DRIVER) strcpy(version, text_setting("STANDIN_CANN", "9.0.0"));
+    return error;
 }
 
-/* The runtime reads the mask at its first call, and forked processes inherit the answer. */
-static uint32_t visible(void) {
-    if (visible_count < 0) visible_count = read_mask(visible_ids);
-    return visible_count;
-}
-
-const char *aclrtGetSocName(void) {
-    visible();
-    return text_setting("STANDIN_NAME", "Ascend910B3");
-}
-
-int aclrtGetDeviceCount(uint32_t *count) {
-    *count = visible();
-    return *count ? 0 : fail(NO_DEVICE, "EL0001: the stand-in has no chip within the mask");
-}
+int aclsysGetVersionStr(const char *package, char *version) { return aclsysGetCANNVersion(0, version); }
 
 /* A process holds a chip until it ends, and may end with no chance to say so. So it locks one byte of the log
  * of openings, in the chip's range, and the kernel tells the next one whether anybody is still there. It also
@@ -141,9 +118,9 @@ static int open_chip(int chip) {
     return refused;
 }
 
-int aclInit(void) {
-    if (getpwuid(getuid())) return 0;
-    return fail(DRIVER_FAULT, "the stand-in finds no passwd entry for uid %d", getuid());
+int aclInit(const char *configuration) {
+    if (getpwuid(getuid())) return EMULATED(aclInit)(configuration);
+    return emulator_fail(DRIVER_FAULT, "the stand-in finds no passwd entry for uid %d", getuid());
 }
 
 int aclFinalize(void) {
@@ -151,38 +128,19 @@ int aclFinalize(void) {
     for (int id = 0; path && id < MAX_CHIPS; id++)
         if (opener[id] == getpid()) unlink(own_mark(path, setting("STANDIN_FIRST_CHIP", 0) + id));
     flush_device_log();
-    return 0;
+    return EMULATED(aclFinalize)();
 }
 
 int aclrtSetDevice(int32_t device) {
-    int seeded = setting("STANDIN_OPEN_ERROR", 0);
-    if ((uint32_t)device >= visible()) return fail(BAD_DEVICE, "EL0002: there is no device %d", device);
-    if (seeded) return fail(seeded, "the stand-in was told to fail here");
+    int id, error = aclrtGetLogicDevIdByUserDevId(device, &id), seeded = setting("STANDIN_OPEN_ERROR", 0);
+    if (error) return error;
+    if (seeded) return emulator_fail(seeded, "the stand-in was told to fail here");
     if (setting("STANDIN_NO_FORK", 0) && getpid() != loader)
-        return fail(DRIVER_FAULT, "the stand-in was told to refuse forked processes");
-    int id = visible_ids[device];
+        return emulator_fail(DRIVER_FAULT, "the stand-in was told to refuse forked processes");
     if (__atomic_exchange_n(&opener[id], getpid(), __ATOMIC_SEQ_CST) != getpid() &&
         open_chip(setting("STANDIN_FIRST_CHIP", 0) + id)) {
         opener[id] = 0;
-        return fail(NO_START, "EJ0001: the last process on chip %d did not finalise it", id);
+        return emulator_fail(NO_START, "EJ0001: the last process on chip %d did not finalise it", id);
     }
-    current_device = device;
-    return 0;
-}
-
-int aclrtGetDevice(int32_t *device) {
-    if (current_device < 0) return NO_CONTEXT;
-    *device = current_device;
-    return 0;
-}
-
-/* A context is its device's number, plus one so that it is not null. */
-int aclrtGetCurrentContext(intptr_t *context) {
-    *context = current_device + 1;
-    return *context ? 0 : NO_CONTEXT;
-}
-
-int aclrtSetCurrentContext(intptr_t context) {
-    current_device = context - 1;
-    return 0;
+    return EMULATED(aclrtSetDevice)(device);
 }

@@ -1,5 +1,6 @@
-"""Runs every collective that the stand-in has through torch_npu: `python exercise.py RANKS STORE_FILE`."""
+"""Runs every collective through torch_npu, on forked ranks: `python every_collective.py RANKS STORE_FILE`."""
 
+import functools
 import itertools
 import math
 import multiprocessing
@@ -11,10 +12,10 @@ import torch.distributed as dist
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64, torch.int8)
 SHAPES = ((1,), (3, 5))
 REDUCTIONS = {
-    dist.ReduceOp.SUM: torch.sum,
-    dist.ReduceOp.PRODUCT: torch.prod,
-    dist.ReduceOp.MAX: torch.amax,
-    dist.ReduceOp.MIN: torch.amin,
+    dist.ReduceOp.SUM: torch.add,
+    dist.ReduceOp.PRODUCT: torch.mul,
+    dist.ReduceOp.MAX: torch.maximum,
+    dist.ReduceOp.MIN: torch.minimum,
 }
 
 
@@ -31,7 +32,9 @@ def check_collectives(rank, size, dtype, shape):
         return torch.zeros_like(like).npu()
 
     for reduction, fold in REDUCTIONS.items():
-        folded = fold(table.double(), 0).to(dtype if dtype.is_floating_point else torch.int64).to(dtype)
+        if (reduction, dtype) == (dist.ReduceOp.PRODUCT, torch.bfloat16):
+            continue  # the chips have none
+        folded = functools.reduce(fold, table)  # in the order of the ranks, and rounded at each step
         dist.all_reduce(out := mine.npu(), reduction)
         same(out, folded)
         dist.reduce(out := mine.npu(), size - 1, reduction)
@@ -72,9 +75,16 @@ def check_the_rest(rank, size):
     dist.all_to_all_single(out, sent.npu(), [rank + 1] * size, list(range(1, size + 1)))
     same(out, torch.arange(size).repeat_interleave(rank + 1))
 
-    larger_than_a_socket_buffer = torch.full((300_000,), rank + 1.0)
-    dist.all_reduce(out := larger_than_a_socket_buffer.npu())
-    same(out, torch.full((300_000,), size * (size + 1) / 2))
+    several_chunks = torch.arange(size * 300_000 + 1, dtype=torch.int32)
+    dist.all_reduce(out := (several_chunks + rank).npu())
+    same(out, several_chunks * size + sum(range(size)))
+
+    uneven = [torch.arange(peer + 2.0) + peer for peer in range(size)]
+    dist.all_gather(outs := [torch.zeros_like(part).npu() for part in uneven], uneven[rank].npu())
+    for out, part in zip(outs, uneven):
+        same(out, part)
+    dist.reduce_scatter(out := torch.zeros(rank + 2).npu(), [part.npu() for part in uneven])
+    same(out, uneven[rank] * size)
 
     dist.all_reduce(out := torch.tensor([rank + 1.0]).npu(), dist.ReduceOp.AVG)
     same(out, torch.tensor([(size + 1) / 2]))
@@ -84,7 +94,7 @@ def check_the_rest(rank, size):
         dist.all_reduce(out := torch.tensor([rank + 1]).npu(), group=ends)
         same(out, torch.tensor([size + 1]))
 
-    # The stand-in codes the 16-bit floats itself, so compare its rounding with torch's.
+    # The emulator codes the 16-bit floats itself, so compare its rounding with torch's.
     edges = torch.tensor([0.0, -0.0, 1e-40, 3e-8, 6.1e-5, 1.00049, 2049, 65519, 65520, 3.4e38, -math.inf])
     for dtype in (torch.float16, torch.bfloat16):
         same(edges.npu().to(dtype).to(torch.float32), edges.to(dtype).float())

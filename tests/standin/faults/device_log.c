@@ -1,5 +1,5 @@
-/* Errors, and the device log. As in CANN, its folder and its file's name are fixed when the library loads. */
-#include "standin.h"
+/* The device log. As in CANN, its folder and its file's name are fixed when the library loads. */
+#include "faults.h"
 
 #include <fcntl.h>
 #include <limits.h>
@@ -10,7 +10,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-static char recent_error[256], path[PATH_MAX], unwritten[1 << 14];
+static char path[PATH_MAX], unwritten[1 << 14];
 static int is_buffered;
 
 __attribute__((constructor)) static void choose_file(void) {
@@ -38,13 +38,12 @@ void log_error(const char *text) {
     if (!is_buffered) flush_device_log();
 }
 
-int fail(int code, const char *format, ...) {
+int emulator_fail(int code, const char *format, ...) {
+    char text[512];
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(recent_error, sizeof recent_error, format, arguments);
+    vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
-    log_error(recent_error);
-    return code;
+    log_error(text);
+    return EMULATED(emulator_fail)(code, "%s", text);
 }
-
-const char *aclGetRecentErrMsg(void) { return recent_error; }
