@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from ci_lib.cli import flags
 from ci_lib.execution.cancellation import Cancellation
-from ci_lib.host import job, provenance
+from ci_lib.host import job, placement, provenance
 from ci_lib.host.job import Request, Run
 from ci_lib.host.placement import Invocation
 from ci_lib.model.errors import CiLibError, Exit, UsageError
@@ -39,6 +39,7 @@ Prepare = Callable[[argparse.Namespace, int], Command]  # takes the number of no
 
 
 def run(args: argparse.Namespace, prepare: Prepare) -> int:
+    placement.check_emulation(args.emulate, args.backend, args.nnodes or 1)
     given = NodeHints(args.nnodes, args.node_rank, args.master_addr, args.master_port)
     if given == NodeHints() and not os.environ.get(TOKEN_VARIABLE, "").strip():
         if ((known := identity.hints_from(os.environ)).count or 1) > 1:  # they may be shards
@@ -51,6 +52,7 @@ def run(args: argparse.Namespace, prepare: Prepare) -> int:
     this_node, token = identity.identify(given, os.environ), identity.take_token()
     if this_node is None:
         return _execute(args, prepare(args, args.nnodes or 0), nodes=args.nnodes or 0)
+    placement.check_emulation(args.emulate, args.backend, this_node.count)
     if not token:
         raise UsageError(
             f"set {TOKEN_VARIABLE} to the same secret on every node. `openssl rand -hex 32` makes one."

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from ci_lib.emulator.gaps import rules as gap_rules
 from ci_lib.judging.joint_verdict import joint_verdict
 from ci_lib.model.errors import UsageError
+from ci_lib.model.hardware import emulation
 from ci_lib.model.import_log import Import
 from ci_lib.model.ipc.protocol import Collection, Task, Test
 from ci_lib.model.results import verdicts
@@ -48,6 +49,8 @@ async def collect(
     collector = _Collector(keepers, await warm_parent(job, keepers, lease), lease, new_gang)
     found, session = await collector.run(job, job.spec.files, is_first=True)
     uncollected = found.job.uncollected
+    if any(emulation.WITHOUT_CANN in verdict.hints for verdict in uncollected.values()):
+        raise UsageError(emulation.WITHOUT_CANN)  # in place of the same error for every file
     if len({*(test.file for test in found.tests), *uncollected}) > 1 and not job.suite.span_files:
         # Each file will have a process to itself, so it is no fault to clash with another on import.
         for file in [file for file, verdict in uncollected.items() if _may_be_a_clash(file, verdict)]:

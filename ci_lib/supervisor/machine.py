@@ -63,12 +63,6 @@ def check(job: Job) -> None:
         )
 
 
-def check_imports(job: Job) -> None:
-    """Raise once, in place of the same error for every file."""
-    if any(emulation.WITHOUT_CANN in verdict.hints for verdict in job.uncollected.values()):
-        raise UsageError(emulation.WITHOUT_CANN)
-
-
 def refusal(job: Job) -> str | None:
     """Say why the suite's gates keep it from being even collected here, if they do."""
     suite = job.suite

@@ -49,7 +49,6 @@ async def run_described(job: Job, launcher: LocalLauncher, emit: Emit) -> None:
         may_need_no_device = selector is not None and job.suite.launch != "torchrun"
         found = await launcher.collect(job if may_need_no_device else await launcher.try_fork(job))
         job = found.job
-        machine.check_imports(job)
         patch_check.of_workers(job)
         if found.output or found.is_listing:
             emit(Note(found.output.strip()))
