@@ -20,7 +20,7 @@ from ci_lib.databases import Damaged, Format, Unusable, decoding
 from ci_lib.host import files
 from ci_lib.host.results import Durations
 from ci_lib.model.suite import Cell
-from ci_lib.reports.nightly import history
+from ci_lib.reports.nightly import history, memory
 from ci_lib.reports.nightly.history import JobHistory, Night
 from ci_lib.reports.nightly.results import (
     BEST_TO_WORST,
@@ -212,7 +212,7 @@ def _with_other_attempt(database: sqlite3.Connection, row: _Row) -> _Row:
         return row
     marks: dict[str, str] = {}
     seconds: dict[str, float] = {}
-    about: dict[str, Any] = {"hosts": [], "failed_on": {}, "timings": {}}
+    about: dict[str, Any] = {"hosts": [], "failed_on": {}, "timings": {}, "memory": {}}
     with decoding():
         for _, _, _, names_id, packed, packed_seconds in sorted((stored, row), key=lambda row: row[2]):
             tests, attempt = _names(database, names_id), _unpacked(packed)
@@ -225,6 +225,7 @@ def _with_other_attempt(database: sqlite3.Connection, row: _Row) -> _Row:
                 "hosts": list(dict.fromkeys([*about["hosts"], *attempt["hosts"]])),
                 "failed_on": about["failed_on"] | attempt["failed_on"],
                 "timings": about["timings"] | attempt["timings"],
+                "memory": about["memory"] | _memory_in(attempt),
             }
     about["failed_on"] = {test: place for test, place in about["failed_on"].items() if marks[test] != PASSED}
     return (*row[:2], min(stored[2], row[2]), *_encoded(database, marks, seconds, about))
@@ -258,6 +259,7 @@ def add(database: sqlite3.Connection, job: Result, keeps_other_attempt: bool = F
         "hosts": job.hosts,
         "failed_on": {test: (failure.host, failure.chips) for test, failure in job.failures.items()},
         "timings": {history.timing_key(timing.test, timing.name): timing.seconds for timing in job.timings},
+        "memory": {test: memory.encode(peaks) for test, peaks in job.memory.items()},
     }
     row: _Row = (
         _key(job),
@@ -312,9 +314,15 @@ def _nights(
         with decoding():
             name, about = json.loads(run), _unpacked(packed)
             seconds = struct.unpack(f"<{len(tests)}e", stored_seconds)
+            peaks = _memory_in(about)
         head = (name, started, about["commit"], tuple(about["hosts"]), tests, about["marks"])
-        nights.append(Night(*head, seconds, about["failed_on"], about["timings"]))
+        nights.append(Night(*head, seconds, about["failed_on"], about["timings"], peaks))
     return nights
+
+
+def _memory_in(about: dict[str, Any]) -> dict[str, str]:
+    """Earlier releases kept none. They pass over the key, so both can share one file."""
+    return {test: str(text) for test, text in about.get("memory", {}).items()}
 
 
 def _names(database: sqlite3.Connection, names_id: str) -> dict[str, int]:

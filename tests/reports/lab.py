@@ -4,9 +4,12 @@ import hashlib
 import itertools
 import random
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from ci_lib.cli import main
+from ci_lib.model.results.comparisons import Comparison, Gap, as_property
+from ci_lib.model.results.memory import PeakMemory
 from tests.reports.nights import chromium, failed, passed, skipped, timed, write_job
 from tests.support import REPOSITORY
 
@@ -68,6 +71,36 @@ def latency(night, axes):
     ]
 
 
+def trained(test, step=None, tensor="", pace=1.0):
+    """From `step` on, the difference grows by `pace` with each step."""
+    noise = random.Random(test)
+    gaps = tuple(
+        Gap(
+            number,
+            3e-3 * pace ** (number - step) if step and number >= step else noise.uniform(2e-7, 6e-7),
+            4e-6 * 1.1**number,
+        )
+        for number in range(1, 21)
+    )
+    properties = as_property(Comparison("1 rank", gaps, step, tensor))
+    message = f"step {step}: the gradient of {tensor} differs from 1 rank"
+    return failed(test, message, properties=properties) if step else passed(test, properties=properties)
+
+
+def training(night, axes):
+    """One layout goes wrong with the newest CANN. Another has needed more memory on rank 1 for two nights."""
+    noise = random.Random(f"{night} {axes}")
+    devices = (900, 1400 if night >= TONIGHT - 1 else 900)
+    memory = (
+        PeakMemory(rank, noise.randint(200, 230) << 20, size << 20) for rank, size in enumerate(devices)
+    )
+    parts = (7, "layers.3.norm.weight", 1.3) if axes["cann"] == "9.1.0" else ()
+    return [
+        trained("test_train.py::test_tensor_parallel", *parts),
+        replace(trained("test_train.py::test_fsdp"), memory=tuple(memory)),
+    ]
+
+
 def write_nights(base):
     """Report each night as a pipeline does, and return the report's folder."""
     out = base / "ci-report"
@@ -91,6 +124,8 @@ def write_nights(base):
             (folder / "logs").mkdir(exist_ok=True)
             (folder / "logs/rank1.log").write_text(f"all that rank 1 of {folder.name} wrote")
             write_job(results, latency(night, axes), axes, suite="latency", **header)
+        for axes in CELLS[:9:3]:
+            write_job(results, training(night, axes), axes, suite="training", **header)
         write_job(results, [skipped("wide")], suite="wide", **header)
         main(["report", str(results), "--out", str(out), "--previous", str(out / "report.json")])
     return out

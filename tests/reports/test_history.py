@@ -12,11 +12,13 @@ import pytest
 from ci_lib.cli import main
 from ci_lib.host import history
 from ci_lib.model.results import verdicts
+from ci_lib.model.results.memory import PeakMemory
 from ci_lib.model.suite import Cell
 from ci_lib.reports.nightly.results import Result
 from tests.reports.nights import failed, passed, write_job
 
 TEST = "t.py::test_a"
+RELEASED = Path(__file__).parent.parent / "formats/1/history.sqlite"
 
 
 @pytest.fixture
@@ -75,6 +77,63 @@ def test_a_test_that_has_slowed(night):
     for seconds in (2, 3, 2):
         night(passed(TEST, seconds))
     assert past(night(passed(TEST, 5)))["slower"] == "took 5 s, against a median of 2 s"
+
+
+def peaks(*on_devices):
+    return tuple(PeakMemory(rank, 100 << 20, size << 20) for rank, size in enumerate(on_devices))
+
+
+def test_memory_that_has_grown_on_one_rank(night, tmp_path, capsys):
+    """A failed run has not shown its peak, and the largest rank does not hide the others."""
+    for size in (200, 204, 200):
+        assert night(passed(TEST, memory=peaks(900, size)))["more_memory"] == []
+    assert night(failed(TEST, memory=peaks(900, 5000)))["more_memory"] == []
+    for _ in range(2):
+        report = night(passed(TEST, memory=peaks(900, 400)))
+    [finding] = report["more_memory"]
+    assert finding["note"] == "the peak of rank 1 on the device is 400 MiB, against 200 MiB before"
+    assert finding["since"].endswith("commit c4 (2 runs)")
+    assert report["suites"][0]["jobs"][0]["memory"][TEST][1] == {
+        "rank": 1,
+        "host": 100 << 20,
+        "device": 400 << 20,
+    }
+    for text in (
+        capsys.readouterr().out,
+        *(path.read_text() for path in (tmp_path / "out").glob("report.*")),
+    ):
+        assert finding["note"] in text
+
+
+def test_the_memory_of_emulated_chips_is_not_kept(night):
+    for size in (200, 200, 200, 900):
+        report = night(passed(TEST, memory=peaks(size)), emulated="A2")
+    assert (report["more_memory"], report["suites"][0]["jobs"][0]["memory"]) == ([], {})
+
+
+def test_a_released_history_takes_memory_and_still_merges(tmp_path):
+    """One of the new runs is another attempt at a released run, which has no key for memory."""
+
+    def runs_of(path):
+        with contextlib.closing(sqlite3.connect(path)) as database:
+            return database.execute("SELECT job, run, started FROM runs").fetchall()
+
+    released, other = shutil.copy(RELEASED, tmp_path / "released.sqlite"), tmp_path / "other.sqlite"
+    old = runs_of(released)
+    (suite, cell), last = json.loads(old[-1][0]), max(started for *_, started in old)
+
+    def add(path, run, day, size):
+        marks, memory = {TEST: "."}, {TEST: peaks(size)}
+        job = Result(suite, Cell(cell), run=run, started=last + 86400 * day, marks=marks, memory=memory)
+        return history.update(None, path, [job], notices)[suite, cell]
+
+    notices = []
+    for day, run in enumerate((json.loads(old[-1][1]), "second", "third")):
+        add(other, run, day, 200)
+    history.merge(other, released)
+    [growth] = add(released, "fourth", 3, 400).growth[TEST]
+    assert (growth.before, growth.now, notices) == (200, 400, [])
+    assert set(old) < set(runs_of(released))
 
 
 def test_a_damaged_file_is_reported_and_kept(night, tmp_path):

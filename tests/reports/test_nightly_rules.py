@@ -8,7 +8,8 @@ from ci_lib.model.results.timings import Timing
 from ci_lib.model.suite import Cell
 from ci_lib.reports.grids import lay_out
 from ci_lib.reports.nightly.blame import blame, matches
-from ci_lib.reports.nightly.history import Onset, Sample, describe_onsets
+from ci_lib.reports.nightly.history import Sample
+from ci_lib.reports.nightly.onsets import Onset, describe_onsets
 from ci_lib.reports.nightly.signatures import signature
 from ci_lib.reports.nightly.timings import trend_of
 

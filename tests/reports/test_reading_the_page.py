@@ -99,7 +99,7 @@ def test_the_worst_timing_of_any_suite_leads_and_says_since_when(page):
 
 
 def test_each_cause_says_since_when_and_has_one_bisect_command_or_a_reason(page):
-    new, spreading, old, killed = (card.text_content() for card in page.locator("#causes .cause").all())
+    new, spreading, old, killed, _ = (card.text_content() for card in page.locator("#causes .cause").all())
     assert f"--good {COMMITS[10]} --bad {COMMITS[11]}" in new
     assert "1 of 7 new" in spreading
     assert SPREADING_SINCE in spreading
@@ -231,3 +231,23 @@ def test_on_a_small_phone_nothing_is_cut_off_and_links_land_on_screen(visit, out
     page.click("#chosen")
     page.click(".test > summary:has-text('test_all_to_all')")
     assert is_on_screen(visit(page.url, PHONE), ".outcome[open] > summary")
+
+
+def test_where_and_how_fast_a_training_run_parted(visit, out):
+    page = visit((out / "report.html").as_uri(), PHONE)
+    [chart] = page.locator("#training .chart:visible").all()
+    assert chart.get_attribute("aria-label") == (
+        "Parts from 1 rank at step 7, in layers.3.norm.weight. "
+        "At step 7 the difference is 3.0e-3, and the noise 7.8e-6. At step 20 it is 9.1e-2."
+    )
+    assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
+    follow(page, "#training h3 a:visible")
+    assert page.locator(".outcome[open] .chart .mark").text_content() == "step 7"
+
+
+def test_more_memory_leads_to_the_test_and_its_rank(page):
+    follow(page, "nav a:has-text('more memory')")
+    assert listed(page) == ["test_train.py::test_fsdp"]
+    since = f"higher since 2026-10-01, commit {COMMITS[10][:12]}"
+    note = f"rank 1 on the device is 1,400 MiB, against 900 MiB before; {since}"
+    assert note in page.inner_text(".test[open]")

@@ -12,15 +12,17 @@ from ci_lib.model import workflows
 from ci_lib.model.job_record import JOB_CASE
 from ci_lib.model.text import counted
 from ci_lib.model.workflows import JobStatus
+from ci_lib.reports.nightly import training
 from ci_lib.reports.nightly.causes import Cause, FailedCase, Finding, Suites, by_cause, by_test
 from ci_lib.reports.nightly.history import (
-    WINDOW,
     JobHistory,
     Past,
     may_be_released,
     should_be_quarantined,
     timing_key,
 )
+from ci_lib.reports.nightly.memory import Growth
+from ci_lib.reports.nightly.onsets import WINDOW, describe_onsets
 from ci_lib.reports.nightly.results import (
     ABSENT,
     BAD,
@@ -34,6 +36,7 @@ from ci_lib.reports.nightly.results import (
     Result,
 )
 from ci_lib.reports.nightly.timings import Measurement, Trend, trend_of
+from ci_lib.reports.nightly.training import ComparedTest
 
 _MOST_REASONS = 3
 
@@ -58,6 +61,8 @@ class Report:
     measurements: tuple[Measurement, ...] = ()  # of all suites, the worst first
     slower: tuple[Finding, ...] = ()  # timings, and then whole tests
     faster: tuple[Finding, ...] = ()
+    more_memory: tuple[Finding, ...] = ()  # the largest growth first
+    compared: tuple[ComparedTest, ...] = ()
 
     def history_of(self, job: Result) -> JobHistory:
         return self.histories.get((job.suite, job.cell.id), JobHistory())
@@ -156,6 +161,8 @@ def analyse(
         measurements=measurements,
         slower=(*_changed(measurements, "slower"), *slower_tests),
         faster=tuple(_changed(measurements, "faster")),
+        more_memory=_more_memory(report),
+        compared=training.by_test(report.jobs),
     )
 
 
@@ -204,6 +211,21 @@ def _changed(measurements: Sequence[Measurement], state: str) -> Iterator[Findin
             note = f"{largest} (in {largest.cell})" if others else str(largest)
             cells = tuple(trend.cell for trend in (largest, *others))
             yield Finding(measurement.suite, measurement.test, cells, note, measurement.since)
+
+
+def _more_memory(report: Report) -> tuple[Finding, ...]:
+    grown: dict[tuple[str, str, str], dict[str, Growth]] = {}  # by suite, test and place, and then by cell
+    for job in report.jobs:
+        for test, of_test in report.history_of(job).growth.items():
+            for growth in of_test:
+                grown.setdefault((job.suite, test, growth.place), {})[job.cell.id] = growth
+    findings = []
+    for (suite, test, _), by_cell in grown.items():
+        largest, *others = cells = sorted(by_cell, key=lambda cell: -by_cell[cell].increase)
+        note = f"{by_cell[largest]} (in {largest})" if others else str(by_cell[largest])
+        since = describe_onsets("higher", [growth.onset for growth in by_cell.values()])
+        findings.append((by_cell[largest].increase, Finding(suite, test, tuple(cells), note, since)))
+    return tuple(finding for _, finding in sorted(findings, key=lambda pair: -pair[0]))
 
 
 def _to_quarantine(job: Result, pasts: Mapping[str, Past]) -> dict[str, str]:

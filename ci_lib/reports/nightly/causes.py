@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from ci_lib.model.suite import Cell
 from ci_lib.reports.nightly.blame import Blame, blame
-from ci_lib.reports.nightly.history import Onset, Past, describe_onsets
+from ci_lib.reports.nightly.history import Past
+from ci_lib.reports.nightly.onsets import Onset, describe_onsets
 from ci_lib.reports.nightly.results import GOOD, LOST, Result
 
 Suites = Mapping[str, Sequence[Result]]

@@ -31,6 +31,9 @@ def _lines(report: Report) -> Iterator[str]:
     if report.slower:
         worst = report.slower[0]
         yield f"note: slower than before: {len(report.slower)}, such as {worst.test} ({worst.note})."
+    if report.more_memory:
+        worst = report.more_memory[0]
+        yield f"note: more memory than before: {len(report.more_memory)}, such as {worst.test} ({worst.note})."
     if report.nowhere:
         yield f"note: tests or whole suites that ran in no cell: {len(report.nowhere)}."
     yield f"{report.verdict}. {report.summary}."

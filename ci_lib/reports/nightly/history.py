@@ -6,15 +6,14 @@ import re
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime, timezone
 
-from ci_lib.model.text import counted
+from ci_lib.reports.nightly import memory
+from ci_lib.reports.nightly.memory import Growth
+from ci_lib.reports.nightly.onsets import WINDOW, Onset, describe_onsets
 from ci_lib.reports.nightly.results import ERROR, FAILED, FLAKY, PASSED, QUARANTINED, Result
 
-WINDOW = 20  # runs. So many without a failure put its rate below 15%, with 95% confidence.
 _FAILURES = FAILED + ERROR + QUARANTINED
 _LEAST_COUNT, _SLOWER, _LEAST_SECONDS = 3, 1.5, 1.0
-_MOST_ONSETS = 3
 _FLAKY_RUN = re.compile(f"{FLAKY}|(?<=[{PASSED}])[{_FAILURES}](?=[{PASSED}])")
 
 Place = tuple[str, Sequence[int]]  # a host, and its chips
@@ -33,17 +32,7 @@ class Night:
     seconds: Sequence[float]
     failed_on: Mapping[str, Place]
     timings: Mapping[str, float]  # by `timing_key`
-
-
-@dataclass(frozen=True)
-class Onset:
-    """A test has failed, or a timing has been slower, in every run from this one on."""
-
-    run: str
-    started: float
-    commit: str
-    runs: int
-    is_exact: bool  # False if no run from before it is known
+    memory: Mapping[str, str] = field(default_factory=dict)  # by test, as `memory.encode` gives it
 
 
 @dataclass(frozen=True)
@@ -90,33 +79,7 @@ class Sample:
 class JobHistory:
     tests: dict[str, Past] = field(default_factory=dict)  # only those about which there is something to say
     timings: dict[str, list[Sample]] = field(default_factory=dict)  # by `timing_key`, oldest first
-
-
-def describe_onsets(state: str, onsets: Sequence[Onset | None]) -> str:
-    """Say since when something has been in this state, given its onset in each cell. The oldest comes first."""
-    by_run: dict[tuple[str, bool], list[Onset]] = {}
-    for onset in sorted(filter(None, onsets), key=lambda onset: onset.started):
-        by_run.setdefault((onset.run, onset.is_exact), []).append(onset)
-    groups = list(by_run.values())
-    if not groups:
-        return ""
-    if len(groups[0]) == len(onsets):
-        return f"{state} {_since(groups[0])}"
-    parts = [f"in {counted(len(group), 'cell')} {_since(group)}" for group in groups]
-    if len(groups) > _MOST_ONSETS:
-        parts[1:-1] = [f"in {sum(map(len, groups[1:-1]))} cells since later runs"]
-    return f"{state} {'; '.join(parts)}"
-
-
-def _since(onsets: Sequence[Onset]) -> str:
-    """These began in one run, but a cell may have missed some of the runs that followed."""
-    first, lengths = onsets[0], {onset.runs for onset in onsets}
-    text = f"since {datetime.fromtimestamp(first.started, timezone.utc):%Y-%m-%d}"
-    if first.commit:
-        text += f", commit {first.commit[:12]}"
-    if not first.is_exact:
-        text += " or earlier"
-    return f"{text} ({'up to ' if len(lengths) > 1 else ''}{counted(max(lengths), 'run')})"
+    growth: dict[str, list[Growth]] = field(default_factory=dict)  # by test
 
 
 def timing_key(test: str, name: str) -> str:
@@ -132,6 +95,7 @@ def summarise(job: Result, nights: Sequence[Night]) -> JobHistory:
     return JobHistory(
         {test: _past(test, nights, slower.get(test, "")) for test in tests},
         {key: _samples(key, nights) for key in keys},
+        {test: growth for test in job.memory if (growth := _growth(test, nights))},
     )
 
 
@@ -149,6 +113,14 @@ def _samples(key: str, nights: Sequence[Night]) -> list[Sample]:
         for night in nights
         if key in night.timings
     ]
+
+
+def _growth(test: str, nights: Sequence[Night]) -> list[Growth]:
+    if not memory.may_have_grown(memory.decode(nights[-1].memory.get(test, ""))):
+        return []
+    measured = [night for night in nights if test in night.memory][-2 * WINDOW :]
+    runs = [memory.Run(n.run, n.started, n.commit, memory.decode(n.memory[test])) for n in measured]
+    return list(memory.growth_of(runs))
 
 
 def _past(test: str, nights: Sequence[Night], slower: str) -> Past:

@@ -70,6 +70,8 @@ def joined(shards: Sequence[Result]) -> Result:
         failures={test: failure for shard in shards for test, failure in shard.failures.items()},
         skips={test: reason for shard in shards for test, reason in shard.skips.items()},
         gaps={test: names for shard in shards for test, names in shard.gaps.items()},
+        memory={test: peaks for shard in shards for test, peaks in shard.memory.items()},
+        comparisons={test: found for shard in shards for test, found in shard.comparisons.items()},
         durations={test: seconds for shard in shards for test, seconds in shard.durations.items()},
         timings=tuple(timing for shard in shards for timing in shard.timings),
         quarantined={test: reason for shard in shards for test, reason in shard.quarantined.items()},

@@ -30,6 +30,7 @@ def render(report: Report) -> bytes:
         ],
         "New": _findings(report.new),
         "Slower than before": _findings(report.slower),
+        "More memory than before": _findings(report.more_memory),
         "Fixed": _findings(report.fixed),
         "Flaky": _findings(report.flaky),
         "Failed in quarantine": _findings(report.quarantined),

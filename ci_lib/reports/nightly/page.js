@@ -156,14 +156,23 @@ function cellToOpen(entry) {
   return (entry.matching.find((outcome) => outcome.has("new")) ?? failed[0])?.cell;
 }
 
-function failedOutcomeView(outcome, isOpen) {
+// The chart of a training run that has parted from its reference is repeated beside its failure.
+function chartView(entry, cell) {
+  const figure = [...document.querySelectorAll("#training figure")].find(
+    ({ dataset }) => dataset.suite === entry.suite && dataset.test === entry.name && JSON.parse(dataset.cells).includes(cell),
+  );
+  return figure?.querySelector(".parted") && figure.cloneNode(true);
+}
+
+function failedOutcomeView(entry, outcome, isOpen) {
   const summary = [
     outcome.mark === "?" ? pill("error", "no result") : pill(WORDS[outcome.mark]), " ", newPill([outcome]), " ",
     make("b", "", outcome.cell), " ",
     outcome.mark === "~" && "passed on a retry; the attempt before it failed: ",
     make("span", "code", outcome.message), make("span", "quiet", outcome.note),
   ];
-  const element = fold("outcome", summary, () => failureView(outcome.failure), isOpen, pointAddressAt);
+  const content = () => [chartView(entry, outcome.cell), ...failureView(outcome.failure)];
+  const element = fold("outcome", summary, content, isOpen, pointAddressAt);
   element.dataset.cell = outcome.cell;
   return element;
 }
@@ -199,7 +208,7 @@ function rowView(entry, isOpen) {
     // The open failure stands next to the test's name, so that a small screen shows both.
     failed.sort((first, second) => (second.cell === openCell) - (first.cell === openCell));
     return [
-      ...failed.map((outcome) => failedOutcomeView(outcome, outcome.cell === openCell)),
+      ...failed.map((outcome) => failedOutcomeView(entry, outcome, outcome.cell === openCell)),
       ...otherOutcomesView(outcomes.filter((outcome) => !outcome.failure)),
     ];
   };

@@ -16,10 +16,10 @@ from markupsafe import Markup
 from ci_lib.model.text import counted
 from ci_lib.reports import grids
 from ci_lib.reports.failure_text import fate, printable, where
-from ci_lib.reports.nightly import stored
+from ci_lib.reports.nightly import stored, training
 from ci_lib.reports.nightly.analysis import Report
 from ci_lib.reports.nightly.causes import Finding
-from ci_lib.reports.nightly.history import describe_onsets
+from ci_lib.reports.nightly.onsets import describe_onsets
 from ci_lib.reports.nightly.results import BAD, Result, tally
 from ci_lib.reports.nightly.timings import Measurement, Trend
 
@@ -27,7 +27,7 @@ BEGINNING = (
     rb'\s*<!doctype html>\n<html lang="en">\n<head>\n(<meta .*\n){2}<meta http-equiv="Content-Security-Policy" .*\n'
     rb"<title>.*: (Passed|Failed|Nothing ran)</title>"
 )
-_FINDINGS = ("new", "fixed", "nowhere", "to_quarantine", "to_release", "slower", "faster")
+_FINDINGS = ("new", "fixed", "nowhere", "to_quarantine", "to_release", "slower", "faster", "more_memory")
 
 
 def render(report: Report, folder: Path) -> bytes:
@@ -38,6 +38,7 @@ def render(report: Report, folder: Path) -> bytes:
         lay_out=lambda jobs: grids.lay_out([job.cell for job in jobs]),
         trends_by_job=functools.partial(_trends_by_job, report),
         points=_points,
+        training=training,
         link=lambda **choice: "#" + urlencode(choice, errors="replace"),
         date=lambda seconds: f"{datetime.fromtimestamp(seconds, timezone.utc):%Y-%m-%d %H:%M} UTC",
         counted=counted,
@@ -111,6 +112,9 @@ class _ScriptData:
             notes.setdefault(trend.timing.test, []).extend(
                 (str(trend), describe_onsets(trend.state, [trend.onset]))
             )
+        for test, grown in self._report.history_of(job).growth.items():
+            for growth in grown:
+                notes.setdefault(test, []).extend((str(growth), describe_onsets("higher", [growth.onset])))
         return {
             "cell": job.cell.id,
             "about": list(filter(None, _about(job))),

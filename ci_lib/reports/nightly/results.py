@@ -10,6 +10,8 @@ from functools import cached_property
 
 from ci_lib.model.errors import Exit
 from ci_lib.model.job_record import JobRecord
+from ci_lib.model.results.comparisons import Comparison, comparison_of
+from ci_lib.model.results.memory import PeakMemory
 from ci_lib.model.results.records import Outcome, RankResult, Verdict
 from ci_lib.model.results.timings import Timing, timings_of
 from ci_lib.model.suite import Cell, Shard
@@ -92,6 +94,8 @@ class Result:
     timings: tuple[Timing, ...] = ()
     quarantined: dict[str, str] = field(default_factory=dict)  # until when, and why
     gaps: dict[str, tuple[str, ...]] = field(default_factory=dict)  # what a skipped test found not emulated
+    memory: dict[str, tuple[PeakMemory, ...]] = field(default_factory=dict)  # of the tests that have passed
+    comparisons: dict[str, Comparison] = field(default_factory=dict)  # of their training with its reference
 
     @property
     def name(self) -> str:
@@ -169,7 +173,7 @@ def summarise(job: JobRecord, folder: str, budget: int) -> Result:
     marks = {test: _mark(verdict, job) for test, verdict in verdicts.items()}
     failed = [verdicts[test] for test, mark in marks.items() if mark in (*BAD, QUARANTINED)]
     failed += [job.attempts[test][-2] for test, mark in marks.items() if mark == FLAKY]
-    timed = {} if header.emulated else verdicts  # the times of emulated chips are never kept or compared
+    timed = {} if header.emulated else verdicts  # figures of emulated chips are never kept or compared
     return replace(
         result,
         elsewhere=tuple(map(sys.intern, job.elsewhere)),
@@ -186,6 +190,15 @@ def summarise(job: JobRecord, folder: str, budget: int) -> Result:
             if verdict.seconds and marks[test] != LOST
         },
         timings=tuple(timing for verdict in timed.values() for timing in timings_of(verdict)),
+        memory={
+            test: verdict.memory for test, verdict in timed.items() if verdict.memory and marks[test] in GOOD
+        },
+        comparisons={
+            test: comparison
+            for test, verdict in verdicts.items()
+            # A test that has failed has not shown that the runs agree.
+            if (comparison := comparison_of(verdict)) and (comparison.step is not None or marks[test] in GOOD)
+        },
         gaps={test: verdict.gaps for test, verdict in verdicts.items() if verdict.gaps},
         quarantined={test: verdict.quarantine for test, verdict in verdicts.items() if verdict.quarantine},
     )

@@ -35,6 +35,7 @@ def render(report: Report) -> bytes:
         "to_release": list(map(vars, report.to_release)),
         "slower": list(map(vars, report.slower)),
         "faster": list(map(vars, report.faster)),
+        "more_memory": list(map(vars, report.more_memory)),
         "bisect": [vars(cause.bisection) for cause in report.causes if cause.bisection],
         "suites": suites,
     }
@@ -87,6 +88,8 @@ def _job(job: Result, report: Report) -> dict[str, object]:
         "seconds": job.seconds,
         "counts": job.counts,
         "timings": list(map(asdict, job.timings)),
+        "memory": {test: list(map(vars, peaks)) for test, peaks in job.memory.items()},
+        "comparisons": {test: asdict(comparison) for test, comparison in job.comparisons.items()},
     }
 
 

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ci_lib.model.results.timings import Timing
-from ci_lib.reports.nightly.history import WINDOW, Onset, Sample, describe_onsets
+from ci_lib.reports.nightly.history import Sample
+from ci_lib.reports.nightly.onsets import WINDOW, Onset, describe_onsets
 
 _STEP = 1.25  # the stopwatch's own tolerance, since earlier runs are a noisier reference than a baseline
 _FASTER = 0.9  # than the baseline
