@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ci_lib.children import ledger
-from ci_lib.launching import files, modules
+from ci_lib.children.patches import peak_memory
+from ci_lib.launching import files, modules, transfer
 from ci_lib.linux import gang_env, processes
 from ci_lib.linux.channel import Channel
 from ci_lib.model.ipc.gang_files import GANG_VARIABLE, SEED_VARIABLE, STACK_SIGNAL, stack_file
@@ -24,6 +25,7 @@ from ci_lib.worker.seeding import Seeder
 
 if TYPE_CHECKING:
     from ci_lib.worker.process_group import Membership
+    from ci_lib.worker.world import World
 
 _MOST_WARNINGS = 20
 
@@ -69,23 +71,18 @@ def main() -> None:
     task = channel.receive()
     if not isinstance(task, Task):  # the test process has gone
         return
-    folder, joined = os.environ[files.FOLDER_VARIABLE], list["Membership"]()
-    try:
-        if _import_error:
-            raise _import_error
-        _run(task, folder, joined.append)
-        result = RankResult(task.rank, Fate.PASSED)
-    except BaseException as error:
-        result = _result_of(error, task.rank)
+    rank = _Rank(task, os.environ[files.FOLDER_VARIABLE])
+    result = rank.run()
     if _pid not in (0, os.getpid()):  # the function's own fork, which has strayed back here
         os._exit(1)
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
             stream.flush()
     channel.send(Finished(result))
+    rank.end_world()
     # Its connections stay open until it is told to leave. Or else its peers' failures could hide its own.
-    if channel.receive() and joined:
-        joined[0].close()
+    if channel.receive():
+        rank.leave()
 
 
 def _begin() -> None:
@@ -101,37 +98,61 @@ def _begin() -> None:
     _seeder = Seeder(int(os.environ.get(SEED_VARIABLE) or 0))
 
 
-def _run(task: Task, folder: str, on_joining: Callable[[Membership], None]) -> None:
-    import torch.distributed as dist
+class _Rank:
+    def __init__(self, task: Task, folder: str) -> None:
+        self._task, self._number, self._folder = task, task.rank or 0, folder
+        self._membership: Membership | None = None
+        self._world: World | None = None
 
-    from ci_lib.launching import transfer
-    from ci_lib.worker.process_group import Membership
+    def run(self) -> RankResult:
+        try:
+            if _import_error:
+                raise _import_error
+            self._call(transfer.read(files.call_file(self._folder)))
+        except BaseException as error:
+            return _result_of(error, self._number)
+        return RankResult(self._number, Fate.PASSED)
 
-    rank, test = task.rank or 0, os.environ.get("PYTEST_CURRENT_TEST", "")
-    call: Call = transfer.read(files.call_file(folder))
-    _seeder.spare_what_the_tests_seeded()
-    membership = Membership(task, dist.FileStore(files.store_file(folder), -1))
-    on_joining(membership)
-    world = membership.join()
-    os.environ["PYTEST_CURRENT_TEST"] = test
-    _seeder.seed_rank(rank)
-    _seeder.seed_device(task.device_type, rank)
-    world._open("launch")
-    with _passing_on_warnings(call, files.warnings_file(folder, rank)):
-        value = call.function(world, *call.args)
-        membership.synchronize()
-    try:
-        transfer.write(value, files.result_file(folder, rank))
-    except transfer.CannotSend as error:
-        raise TypeError(f"its result cannot be sent to the test: {error}") from None
-    world._close()
+    def end_world(self) -> None:
+        """Peers that wait for one of its calls on `world` now learn that it will not come."""
+        if self._world:
+            self._world._close()
+
+    def leave(self) -> None:
+        if self._membership:
+            self._membership.close()
+
+    def _call(self, call: Call) -> None:
+        world = self._join()
+        with _passing_on_warnings(call, files.warnings_file(self._folder, self._number)):
+            value = call.function(world, *call.args)
+            assert self._membership
+            self._membership.synchronize()
+        peak_memory.finish()  # before the result is copied
+        try:
+            transfer.write(value, files.result_file(self._folder, self._number))
+        except transfer.CannotSend as error:
+            raise TypeError(f"its result cannot be sent to the test: {error}") from None
+
+    def _join(self) -> World:
+        import torch.distributed as dist
+
+        from ci_lib.worker.process_group import Membership
+
+        test = os.environ.get("PYTEST_CURRENT_TEST", "")
+        _seeder.spare_what_the_tests_seeded()
+        self._membership = Membership(self._task, dist.FileStore(files.store_file(self._folder), -1))
+        self._world = self._membership.join()
+        self._world._open("launch")
+        os.environ["PYTEST_CURRENT_TEST"] = test
+        _seeder.seed_rank(self._number)
+        _seeder.seed_device(self._task.device_type, self._number)
+        return self._world
 
 
 @contextlib.contextmanager
 def _passing_on_warnings(call: Call, path: str) -> Iterator[None]:
     """The test's filters apply here, and the test gets the warnings that they let through."""
-    from ci_lib.launching import transfer
-
     shown: dict[tuple[Any, ...], None] = {}
 
     def show(message: object, category: type, file: str, line: int, *_: object, **__: object) -> None:

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import pickle
+import sys
 from collections.abc import Iterable
 from types import FunctionType
 from typing import IO, Any
-
-import torch
 
 from ci_lib.launching.modules import MAIN_IN_RANK
 
@@ -64,7 +63,7 @@ class _Pickler(pickle.Pickler):
             if "<" in value.__qualname__:
                 raise CannotSend(f"{value.__qualname__} is not defined at the top level of a module")
             self.modules[str(value.__module__)] = None
-        elif isinstance(value, torch.Tensor) and (copy := _for_travel(value)) is not value:
+        elif isinstance(value, sys.modules["torch"].Tensor) and (copy := _for_travel(value)) is not value:
             return copy.__reduce_ex__(_PROTOCOL)
         return NotImplemented
 
@@ -74,8 +73,10 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class("__main__" if module == MAIN_IN_RANK else module, name)
 
 
-def _for_travel(tensor: torch.Tensor) -> torch.Tensor:
+def _for_travel(tensor: Any) -> Any:
     """The receiver must not have to open a device. And a view must not bring all the memory that it looks at."""
+    import torch  # not at the top: a rank imports it only once it has the test's `sys.path`
+
     if hasattr(tensor, "placements"):
         raise CannotSend("a DTensor has no meaning outside its ranks, so use its full_tensor() or to_local()")
     if type(tensor).__name__ == "AsyncCollectiveTensor":
