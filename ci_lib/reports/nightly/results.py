@@ -232,7 +232,7 @@ def _failures(verdicts: Sequence[Verdict], job: JobRecord, folder: str, budget: 
             folder=folder,
             is_cut=True,
             host=verdict.host or job.header.host,
-            chips=verdict.chips,
+            chips=() if job.header.emulated else verdict.chips,
             bisect=bisect_arguments(verdict, job),
         )
         if budget > 0:
