@@ -26,7 +26,16 @@ enum {
 int emulator_fail(int code, const char *format, ...) __attribute__((format(printf, 2, 3)));
 const char *aclGetRecentErrMsg(void);
 
+/* streams.c */
+
+typedef struct Stream Stream;
+
+/* Waits for all that the stream has been given. The race check does not hear of it. */
+int emulator_wait(Stream *stream);
+
 #pragma GCC visibility push(hidden)
+
+/* errors.c */
 
 /* Records a gap of the emulator for the supervisor, and returns NOT_EMULATED. */
 int not_emulated(const char *name);
@@ -58,8 +67,6 @@ int current_chip(void);
 
 /* streams.c */
 
-typedef struct Stream Stream;
-
 /* A stream has reached a position once it has done that many tasks. */
 typedef struct {
     Stream *stream;
@@ -74,9 +81,6 @@ int run_in_order(Stream *stream, Work *work, void *arguments);
 
 /* Queues work that waits for other processes. It also comes after `*last`, which then moves to its end. */
 int queue_after(Position *last, Stream *stream, Work *work, void *arguments);
-
-/* Waits for all that the stream has been given. The race check does not hear of it. */
-int drain(Stream *stream);
 
 int is_anything_queued(void);
 

@@ -200,7 +200,7 @@ int aclrtMemcpy(void *to, size_t room, const void *from, size_t bytes, int direc
 int aclrtMemcpyAsync(void *to, size_t room, const void *from, size_t bytes, int direction, Stream *stream) {
     /* CANN can queue a copy only if the host's side of it is pinned. Otherwise it waits. */
     if (bytes && direction <= DEVICE_TO_HOST && !find(direction == HOST_TO_DEVICE ? from : to, 0).bytes) {
-        int error = drain(stream);
+        int error = emulator_wait(stream);
         if (error) return error;
         races_host_waited_stream(stream);
         stream = NULL;

@@ -26,6 +26,8 @@ typedef struct Task {
     void *arguments;
     Position awaited;
     Event *event;
+    pthread_t issuer; /* These three are kept only for work that waits for other processes. */
+    int64_t issued_at, started_at;
 } Task;
 
 struct Stream {
@@ -36,13 +38,22 @@ struct Stream {
     pthread_cond_t has_work;
 };
 
+/* A thread of the program, in a wait that only the stream can end */
+typedef struct Waiter {
+    struct Waiter *next;
+    pthread_t thread;
+    Position position;
+} Waiter;
+
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t has_advanced = PTHREAD_COND_INITIALIZER;
 static Stream *streams;
+static Waiter *waiters;
 static int queued_tasks, queued_callbacks;
 
 /* After a task has failed, as on a chip, no other runs and every wait fails. */
 static char failure[512];
+static int is_failure_a_gap;
 
 /* Zero if an operator can run at once. library.py reads it without a call. */
 int emulator_is_busy;
@@ -65,6 +76,7 @@ static void forget_queues(void) {
         *stream = (Stream){stream->next, stream->chip, stream->id, .issued = stream->issued, .done = stream->issued};
     has_advanced = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
     queued_tasks = queued_callbacks = 0;
+    waiters = NULL;
     unlock();
 }
 
@@ -76,7 +88,11 @@ static int64_t now(clockid_t clock) {
     return time.tv_sec * 1000000000LL + time.tv_nsec;
 }
 
-static int report_failure(void) { return *failure ? emulator_fail(TASK_FAILED, "%s", failure) : 0; }
+/* If a gap has failed the device, each later test that meets the failure has met that gap. */
+static int report_failure(void) {
+    if (!*failure) return 0;
+    return is_failure_a_gap ? not_emulated(failure) : emulator_fail(TASK_FAILED, "%s", failure);
+}
 
 /* Queues. The callers of these hold the mutex. */
 
@@ -123,6 +139,7 @@ static void *serve(void *argument) {
         }
         Task *task = stream->first;
         int is_dropped = *failure;
+        task->started_at = now(CLOCK_MONOTONIC);
         unlock();
         int error = is_dropped ? 0 : task->work(task->arguments);
         lock();
@@ -177,10 +194,14 @@ static int wait_for(Position position, int milliseconds) {
     /* A queued callback needs the interpreter's lock, and torch_npu waits with it in some places. */
     int must_yield = queued_callbacks && !is_reached(position) && PyGILState_Check && PyGILState_Check();
     void *interpreter = must_yield ? PyEval_SaveThread() : NULL;
+    Waiter waiter = {waiters, pthread_self(), milliseconds < 0 ? position : (Position){0}}, **place = &waiters;
+    waiters = &waiter;
     int is_late = 0;
     while (!is_reached(position) && !*failure && !is_late)
         is_late = milliseconds < 0 ? pthread_cond_wait(&has_advanced, &mutex)
                                    : pthread_cond_timedwait(&has_advanced, &mutex, &deadline) == ETIMEDOUT;
+    while (*place != &waiter) place = &(*place)->next;
+    *place = waiter.next;
     int error = report_failure();
     if (!error && !is_reached(position))
         error = emulator_fail(WAIT_TIMED_OUT, "EE1002: the stream was still at work after %d ms", milliseconds);
@@ -206,6 +227,10 @@ int queue_after(Position *last, Stream *stream, Work *work, void *arguments) {
     lock();
     append_wait(stream, *last);
     int error = append_work(stream, work, arguments);
+    if (!error) {
+        stream->last->issuer = pthread_self();
+        stream->last->issued_at = now(CLOCK_MONOTONIC);
+    }
     *last = end_of(stream);
     unlock();
     return error;
@@ -238,11 +263,57 @@ int aclrtLaunchHostFunc(Stream *stream, void (*function)(void *), void *argument
 }
 
 /* Fails every later wait, as a kernel that has raised an exception does. */
-void emulator_fail_device(const char *why) {
+void emulator_fail_device(const char *why, int is_gap) {
     lock();
-    if (!*failure) snprintf(failure, sizeof failure, "%s", why);
+    if (!*failure) {
+        snprintf(failure, sizeof failure, "%s", why);
+        is_failure_a_gap = is_gap;
+    }
     pthread_cond_broadcast(&has_advanced);
     unlock();
+}
+
+/* Stalls */
+
+/* Returns the running HCCL call that holds the stream up, if there is one. */
+static const Task *blocker_of(const Stream *stream) {
+    const Task *task = stream ? stream->first : NULL;
+    while (task && !task->work) task = task->awaited.stream->first;
+    return task && task->issued_at && task->started_at ? task : NULL;
+}
+
+/* Waits for the stream, but gives up once a single HCCL call has held it up for that long. */
+int emulator_wait_unless_stalled(Stream *stream, int milliseconds) {
+    for (;;) {
+        lock();
+        const Task *blocker = blocker_of(stream);
+        int64_t left = milliseconds - (blocker ? (now(CLOCK_MONOTONIC) - blocker->started_at) / 1000000 : 0);
+        int error = wait_for(end_of(stream), left > 0 ? left : 0);
+        if (error != WAIT_TIMED_OUT || left <= 0) return error;
+    }
+}
+
+/* A call is known by its thread and by when it was issued. A time of 0 stands for the thread itself. */
+typedef struct {
+    uint64_t thread, issued_at, blocker_thread, blocker_issued_at;
+} Stall;
+
+/* Lists the threads and the HCCL calls that cannot go on before a running call has ended. Returns their number. */
+int emulator_list_stalls(Stall *stalls, int most) {
+    int count = 0;
+    lock();
+    for (const Waiter *waiter = waiters; waiter && count < most && !*failure; waiter = waiter->next) {
+        const Task *blocker = is_reached(waiter->position) ? NULL : blocker_of(waiter->position.stream);
+        if (blocker) stalls[count++] = (Stall){waiter->thread, 0, blocker->issuer, blocker->issued_at};
+    }
+    for (const Stream *stream = streams; stream && !*failure; stream = stream->next) {
+        const Task *blocker = blocker_of(stream);
+        for (const Task *task = stream->first; blocker && task && count < most; task = task->next)
+            if (task->issued_at && task != blocker)
+                stalls[count++] = (Stall){task->issuer, task->issued_at, blocker->issuer, blocker->issued_at};
+    }
+    unlock();
+    return count;
 }
 
 /* Streams. torch_npu keeps a fixed number of them, so they are never freed. */
@@ -268,16 +339,15 @@ int aclrtStreamGetId(Stream *stream, int32_t *id) {
     return 0;
 }
 
-/* The race check does not hear of this wait, since a chip would not make the host wait here. */
-int emulator_wait(Stream *stream, int milliseconds) {
+static int wait_for_stream(Stream *stream, int milliseconds) {
     lock();
     return wait_for(stream ? end_of(stream) : (Position){0}, milliseconds);
 }
 
-int drain(Stream *stream) { return emulator_wait(stream, FOR_EVER); }
+int emulator_wait(Stream *stream) { return wait_for_stream(stream, FOR_EVER); }
 
 int aclrtSynchronizeStreamWithTimeout(Stream *stream, int32_t milliseconds) {
-    int error = emulator_wait(stream, milliseconds > 0 ? milliseconds : FOR_EVER);
+    int error = wait_for_stream(stream, milliseconds > 0 ? milliseconds : FOR_EVER);
     if (!error) races_host_waited_stream(stream);
     return error;
 }
@@ -285,9 +355,9 @@ int aclrtSynchronizeStreamWithTimeout(Stream *stream, int32_t milliseconds) {
 int aclrtSynchronizeStream(Stream *stream) { return aclrtSynchronizeStreamWithTimeout(stream, FOR_EVER); }
 
 int aclrtSynchronizeDeviceWithTimeout(int32_t milliseconds) {
-    int chip = current_chip(), error = drain(NULL);
+    int chip = current_chip(), error = emulator_wait(NULL);
     for (Stream *stream = __atomic_load_n(&streams, __ATOMIC_SEQ_CST); stream && !error; stream = stream->next)
-        if (stream->chip == chip) error = emulator_wait(stream, milliseconds > 0 ? milliseconds : FOR_EVER);
+        if (stream->chip == chip) error = wait_for_stream(stream, milliseconds > 0 ? milliseconds : FOR_EVER);
     if (!error) races_host_waited_device();
     return error;
 }
