@@ -194,6 +194,17 @@ static int concatenate(void *arguments) {
     return 0;
 }
 
+static int join_parts(void *arguments) {
+    const Call *call = arguments;
+    Tensor part = call->out;
+    part.type = call->in->type;
+    for (int64_t dim = 0; dim < part.dims; dim++) part.strides[dim] *= 2;
+    copy_into(part, call->in[0]);
+    part.start += size_of(part.type);
+    copy_into(part, call->in[1]);
+    return 0;
+}
+
 static int divide(void *arguments) {
     const Call *call = arguments;
     Tensor out = call->out, twin = out;
@@ -252,6 +263,12 @@ OPERATOR(aclnnInplaceOne, Tensor *out) { return prepare(fill, "fill", out, NULL,
 
 OPERATOR(aclnnInplaceFillScalar, Tensor *out, Scalar *value) {
     return prepare(fill, "fill", out, NULL, 0, value, workspace, call);
+}
+
+/* A copy of a conjugated tensor ends with this. */
+OPERATOR(aclnnComplex, Tensor *real, Tensor *imaginary, Tensor *out) {
+    if (!real || !out || size_of(out->type) != 2 * size_of(real->type)) return not_emulated("aclnnComplex");
+    return prepare(join_parts, "copy", out, (Tensor *[]){real, imaginary}, 2, &ZERO, workspace, call);
 }
 
 /* HCCL has no average, so torch_npu sums and then divides. */

@@ -2,6 +2,9 @@
  * dropped, so that an operator that is not emulated is recorded by its own name. */
 #include "cann.h"
 
+#include <stdlib.h>
+#include <string.h>
+
 static char description;
 
 #define DESCRIBES(name) \
@@ -10,14 +13,12 @@ static char description;
     int name(void) { return 0; }
 
 DESCRIBES(aclCreateBoolArray)
-DESCRIBES(aclCreateDataBuffer)
 DESCRIBES(aclCreateFloatArray)
 DESCRIBES(aclCreateScalarList)
 DESCRIBES(aclCreateTensorDesc)
 DESCRIBES(aclopCreateAttr)
 
 ACCEPTS(aclDestroyBoolArray)
-ACCEPTS(aclDestroyDataBuffer)
 ACCEPTS(aclDestroyFloatArray)
 ACCEPTS(aclDestroyScalarList)
 ACCEPTS(aclDestroyTensorDesc)
@@ -36,5 +37,41 @@ ACCEPTS(aclopSetAttrListInt)
 ACCEPTS(aclopSetAttrListListInt)
 ACCEPTS(aclopSetAttrString)
 
-int aclopCompileAndExecute(const char *operator) { return not_emulated(operator); }
+/* A cast between formats. No program sees the order of an internal format, so ours is always the plain one. */
+
+typedef struct {
+    char *start;
+    size_t bytes;
+} Buffer;
+
+Buffer *aclCreateDataBuffer(char *start, size_t bytes) {
+    Buffer *buffer = new_record(sizeof *buffer);
+    *buffer = (Buffer){start, bytes};
+    return buffer;
+}
+
+int aclDestroyDataBuffer(Buffer *buffer) { return free(buffer), 0; }
+
+static int copy_buffer(void *arguments) {
+    const Buffer *from = arguments, *to = from + 1;
+    if (to->bytes) memmove(to->start, from->start, to->bytes);
+    return 0;
+}
+
+int aclopCompileAndExecute(const char *operator, int input_count, void *input_descriptions, Buffer **inputs,
+                           int output_count, void *output_descriptions, Buffer **outputs, void *attributes,
+                           int engine, int flag, const char *path, Stream *stream) {
+    if (strcmp(operator, "Identity") || input_count != 1 || output_count != 1) return not_emulated(operator);
+    size_t bytes = inputs[0]->bytes < outputs[0]->bytes ? inputs[0]->bytes : outputs[0]->bytes;
+    Buffer *pair = new_record(2 * sizeof *pair);
+    for (int is_write = 0; is_write < 2; is_write++) {
+        pair[is_write] = (Buffer){(is_write ? outputs : inputs)[0]->start, bytes};
+        races_access(stream, pair[is_write].start, bytes, is_write, "npu_format_cast");
+    }
+    return run_in_order(stream, copy_buffer, pair);
+}
+
 int aclopCompileAndExecuteV2(const char *operator) { return not_emulated(operator); }
+
+/* After this refusal, torch_npu casts with Identity. */
+int aclnnNpuFormatCastCalculateSizeAndFormat(void) { return BAD_ARGUMENT; }
