@@ -1,0 +1,3 @@
+from lacking import caught
+
+caught("in_conftest")

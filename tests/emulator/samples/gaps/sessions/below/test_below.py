@@ -1,0 +1,2 @@
+def test_below():
+    """skipped: not emulated: in_conftest"""

@@ -1,0 +1,3 @@
+"""error: ZeroDivisionError"""
+
+raise ZeroDivisionError
