@@ -5,12 +5,14 @@ from __future__ import annotations
 from multiprocessing import util
 from types import ModuleType
 
+from ci_lib.collectives import threads
 from ci_lib.emulator import library, operators
 
 
 def activate(torch_npu: ModuleType) -> None:
     library.load()
     operators.install()
+    threads.list_stalls = library.list_stalls
     util.register_after_fork(library, _finish_at_exit)
 
 

@@ -376,8 +376,8 @@ int aclrtStreamQuery(Stream *stream, int *is_at_work) {
 /* Events */
 
 int aclrtCreateEventWithFlag(Event **created, uint32_t flags) {
-    enum { EXTERNAL = 0x20, BETWEEN_PROCESSES = 0x40 };
-    if (flags & (EXTERNAL | BETWEEN_PROCESSES)) return not_emulated("events for graphs or for other processes");
+    enum { EXTERNAL = 0x20 };
+    if (flags & EXTERNAL) return not_emulated("external events");
     *created = new_record(sizeof **created);
     (*created)->holders = 1;
     races_event_created(*created, flags);
