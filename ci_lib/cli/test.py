@@ -13,6 +13,8 @@ from ci_lib.model.errors import UsageError, closest
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.watch and args.image:
+        raise UsageError("--watch starts no container. Leave --image out, and run the command in one.")
     return nodes.run(args, _prepare)
 
 
@@ -28,6 +30,10 @@ def _prepare(args: argparse.Namespace, _nodes: int) -> nodes.Command:
 
     def run_tests(invocation: Invocation, this_run: Run) -> int:
         with this_run.stop.on_signals(args.deadline):
+            if args.watch:
+                from ci_lib.watch_mode import loop  # other runs should not pay for the import
+
+                return loop.run(request, invocation, this_run)
             return execute(request(invocation), this_run).exit_code_of_command()
 
     return nodes.Command(Path.cwd(), run_tests, request)
