@@ -49,7 +49,8 @@ class Changes:
                     written.add(resolve(path))
                 ran_programs |= kind == accesses.RAN
         # Code may lie anywhere, as that of a package which is installed from its checkout does.
-        self._tree.add({os.path.dirname(path) for path in read.keys() - written if path.endswith(".py")})
+        folders = {os.path.dirname(path) for path in read.keys() - written if path.endswith(".py")}
+        self._tree.add([folder for folder in folders if not self._is_cache(folder)])
         read = {
             path: states
             for path, states in read.items()
@@ -79,6 +80,10 @@ class Changes:
 
     def close(self) -> None:
         self._tree.close()
+
+    def _is_cache(self, folder: str) -> bool:
+        """Compilers keep the code that they generate in hidden folders, such as ~/.cache."""
+        return "/." in folder.removeprefix(os.path.commonpath([folder, self._root]).rstrip("/"))
 
     def _ignored(self, files: Collection[str]) -> set[str]:
         ignored = {file for file in files if tree.is_editors(file)}

@@ -10,16 +10,14 @@ from collections.abc import Collection
 
 from ci_lib.imports import kinds
 from ci_lib.warm import hidden, variables
-from ci_lib.watch_mode.rules import time_of
+from ci_lib.watch_mode.rules import TICK_NANOSECONDS, time_of
 from ci_lib.worker.accesses import state_of
-
-_TICK_NANOSECONDS = 20_000_000  # a file's time may be this much behind the clock
 
 
 class LoadedFiles:
     def __init__(self, since: int) -> None:
         """`since` is a time before this interpreter started."""
-        self._since = since - _TICK_NANOSECONDS
+        self._since = since - TICK_NANOSECONDS
         self._states: dict[str, str] = {}
         self._entries: dict[str, set[str]] = {}  # of the folders in which modules are sought
         self._names: set[str] = set()  # of the modules that were sought there, found or not

@@ -39,19 +39,17 @@ def main() -> None:
 
 
 def _serve(spec: JobSpec, started: Root) -> None:
-    from ci_lib.model.events import (
-        EVENTS,
-        JobFinished,
-        Note,
-    )  # late, so that the library parent imports meanwhile
+    # These come late, so that the library parent imports meanwhile.
+    from ci_lib.model.events import EVENTS, JobFinished, Note
+    from ci_lib.watch_mode import rounds
 
-    run_round = importlib.import_module("ci_lib.watch_mode.round").run_round
+    rounds.prepare()
     if spec.suite.records_passes:
         importlib.import_module("ci_lib.selection.selector")
     connection = socket.socket(fileno=started.channel)
     while True:
         with liveness.writing:  # a sign of life from here would cut into the round's events
-            _in_fork(functools.partial(run_round, spec, started, connection))
+            _in_fork(functools.partial(rounds.run_round, spec, started, connection))
             os.write(1, EVENTS.encode(JobFinished(0.0)))
             line = sys.stdin.buffer.readline()
         if not line:

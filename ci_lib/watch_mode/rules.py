@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
+TICK_NANOSECONDS = 20_000_000  # a file's time may be this much behind the clock
 _MOST_DOUBTFUL_ROUNDS = 2  # in a row, that an unseen writer may have started
 _LAG_NANOSECONDS = 1_000_000_000  # after a round, for a program such as `tee` to write its last lines
 
@@ -21,7 +22,7 @@ class Round:
     began: int = 0
     ended: int = 0
     read: Mapping[str, Collection[str]] = field(default_factory=dict)  # each file's states at those moments
-    written: Collection[str] = ()
+    written: Collection[str] = ()  # files, and new folders
     ran_programs: bool = False  # that are not Python
 
 
@@ -52,19 +53,23 @@ class Saves:
         self._outputs: set[str] = set()  # of the last round
         self._given_up: set[str] = set()
         self._doubtful_rounds = 0
+        self._is_first_look = False  # since the last round
         self.shares_files = False  # a round has changed a file and read it, so the order of tests may matter
 
     def end_round(self, ended: Round) -> None:
-        self._round, self._outputs = ended, set()
+        self._round, self._outputs, self._is_first_look = ended, set(), True
         self._rounds += 1
-        self._read.update(
-            path for path, states in ended.read.items() if any(0 < time_of(s) < ended.began for s in states)
-        )
+        for path, states in ended.read.items():
+            times, is_written = list(map(time_of, states)), self._is_written(path)
+            if any(0 < time < ended.began for time in times) or (_is_source(path) and not is_written):
+                self._read.add(path)
+            self.shares_files |= is_written or (not _is_source(path) and max(times) > ended.began)
 
     def is_read(self, path: str) -> bool:
         return path in self._read or path in self._round.read
 
     def decide(self, changes: Iterable[Change]) -> Decision:
+        """Call it just after each round, and then whenever files have changed."""
         saved, doubtful = [], []
         for change in filter(self._may_matter, changes):
             path = change.path
@@ -72,13 +77,14 @@ class Saves:
                 self._note_save(path)
                 saved.append(path)
                 continue
-            is_certain = _is_source(change) and (not self._round.ran_programs or path in self._saved)
-            if path in self._round.written or not self._has_missed(change):
+            if self._is_written(path) or not self._has_missed(change):
                 self._outputs.add(path)
-                self.shares_files |= path in self._round.read
+            elif _is_source(path) and (not self._round.ran_programs or path in self._saved):
+                saved.append(path)
             else:
-                (saved if is_certain else doubtful).append(path)
+                doubtful.append(path)
             self._left_alone.discard(path)
+        self._is_first_look = False
         if saved:
             self._doubtful_rounds = 0
         elif doubtful and self._doubtful_rounds == _MOST_DOUBTFUL_ROUNDS:
@@ -93,15 +99,23 @@ class Saves:
         return self.is_read(change.path) or (bool(change.state) and not change.is_ignored)
 
     def _is_during_round(self, change: Change) -> bool:
+        path, time = change.path, time_of(change.state)
         if not change.state:  # its time has gone with it
-            return change.path in self._round.written or change.path not in self._read
-        lag = _LAG_NANOSECONDS if change.path in self._outputs and not self.is_read(change.path) else 0
-        return time_of(change.state) < self._round.ended + lag
+            return self._is_first_look and (self._is_written(path) or path not in self._read)
+        if time < self._round.began:  # a file keeps its time when its folder is moved
+            return self._is_first_look
+        lag = _LAG_NANOSECONDS if path in self._outputs and not self.is_read(path) else 0
+        return time < self._round.ended + lag
+
+    def _is_written(self, path: str) -> bool:
+        while path and path not in self._round.written:
+            path = path.rpartition("/")[0]
+        return bool(path)
 
     def _has_missed(self, change: Change) -> bool:
         """Say whether the file is an input that the round has not seen as it is now."""
         path = change.path
-        is_input = _is_source(change) or path in self._read or (path in self._left_alone and self._rounds > 1)
+        is_input = _is_source(path) or path in self._read or (path in self._left_alone and self._rounds > 1)
         is_seen = set(self._round.read.get(path, ())) == {change.state}
         return is_input and bool(change.state) and not is_seen and path not in self._given_up
 
@@ -111,5 +125,5 @@ class Saves:
         self._given_up.discard(path)
 
 
-def _is_source(change: Change) -> bool:
-    return change.path.endswith(".py")
+def _is_source(path: str) -> bool:
+    return path.endswith(".py")

@@ -10,7 +10,7 @@ import errno
 import os
 import sys
 from os import fsdecode, fsencode  # by name: tests patch the modules
-from posix import getcwd, readlink, stat
+from posix import access, getcwd, readlink, stat
 
 from ci_lib.imports import kinds
 from ci_lib.linux import gang_env
@@ -27,7 +27,6 @@ _CHANGES = {
     "os.link": ((1, 3),),
     "os.symlink": ((1, 2),),
     "os.remove": ((0, 1),),
-    "os.rmdir": ((0, 1),),
     "os.mkdir": ((0, 2),),
     "os.chmod": ((0, 2),),
     "os.utime": ((0, 3),),
@@ -70,7 +69,9 @@ def watch(log_path: str) -> None:
                     note(RAN, "")
             elif event in _CHANGES:
                 for path, folder in _CHANGES[event]:
-                    note(WROTE, _absolute(arguments[path], arguments[folder] if folder else -1))
+                    file = _absolute(arguments[path], arguments[folder] if folder else -1)
+                    if not access(f"{file}/", os.F_OK):  # a folder counts only if it is new
+                        note(WROTE, file)
             elif arguments[2] & (os.O_ACCMODE | os.O_CREAT):
                 note(WROTE, _absolute(arguments[0]))
             elif source := _source_of(file := _absolute(arguments[0])):
@@ -93,7 +94,7 @@ def _absolute(path: Any, folder: int = -1) -> str:
 
 
 def _may_be_saved(path: str) -> bool:
-    is_ours = path.startswith(("/proc/", "/sys/", "/dev/null", f"{gang_env.gang()}/"))
+    is_ours = f"{path}/".startswith(("/proc/", "/sys/", "/dev/null", f"{gang_env.gang()}/"))
     return kinds.is_users(path) and not is_ours and "/__pycache__" not in path
 
 

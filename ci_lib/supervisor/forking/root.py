@@ -25,6 +25,7 @@ class Root:
     scratch: str  # the job's temporary folder
     channel: int
     env: dict[str, str]
+    modules: tuple[str, ...] = ()  # that it has preloaded without being asked
 
 
 @contextlib.contextmanager

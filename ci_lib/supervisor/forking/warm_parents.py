@@ -53,7 +53,7 @@ class WarmParents:
             replace(task, keeper=True, is_root=True), Channel(root.channel), self._inbox
         )
         worker.send(worker.task)
-        self.root = WarmParent(worker, frozenset(job.required))
+        self.root = WarmParent(worker, frozenset((*job.required, *root.modules)))
 
     async def wait_for_root(self) -> str:
         """Return why the job must start cold, if it must."""

@@ -1,7 +1,7 @@
 """Under `--watch`, the tests that failed in the last round come first. That must not change a verdict.
 
 So a batch moves to the front only as a whole, and only if no test uses a file that another has written. A failed
-test that cannot move gets a *preview*: it runs once more, before all others, and that result is only shown.
+test that cannot move gets a *preview*: it runs once more, before all others, and that attempt is set aside.
 """
 
 from __future__ import annotations
@@ -10,12 +10,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ci_lib.model.batches import Batch
+from ci_lib.model.events import Note, SetAside
 from ci_lib.model.results.records import Verdict
 from ci_lib.model.suite import JobSpec, Watch
 from ci_lib.supervisor.rules import scheduling
 from ci_lib.supervisor.rules.scheduling import Capacity, Queued
 
 _CHEAP_SECONDS = 1.0  # a preview may always take this long
+_WHY = "it was a preview, without the tests that come before it"
 
 
 def in_order(queue: Sequence[Queued], capacity: Capacity, watch: Watch | None) -> list[Queued]:
@@ -47,6 +49,14 @@ def previews(batches: Sequence[Batch], spec: JobSpec) -> list[Batch]:
         if cases:
             found.append(tuple(cases))
     return found
+
+
+def as_preview(verdict: Verdict) -> tuple[SetAside, Note]:
+    """Return the events that record and show the attempt."""
+    message = f": {verdict.message}" if verdict.message else ""
+    return SetAside(verdict, _WHY), Note(
+        f"preview: {verdict.test} by itself: {verdict.outcome.value}{message}"
+    )
 
 
 def preview_text(verdict: Verdict) -> str:

@@ -7,7 +7,10 @@ import os
 import socket
 from dataclasses import replace
 
-from ci_lib.model.import_log import Import
+from ci_lib.imports import patch_table
+from ci_lib.model.events import EVENTS
+from ci_lib.model.import_log import ENTRIES, LEARNED, Import
+from ci_lib.model.ipc.protocol import MESSAGES
 from ci_lib.model.suite import JobSpec
 from ci_lib.supervisor import event_loop, machine
 from ci_lib.supervisor.forking.root import Root
@@ -19,17 +22,26 @@ from ci_lib.watch_mode import messages
 from ci_lib.watch_mode.messages import BeginRound, EndRound
 
 
+def prepare() -> None:
+    """Do once, in the resident, what each round's supervisor would otherwise do first."""
+    patch_table.check([dependency for dependency in patch_table.TABLE if dependency.is_standard])
+    for codec in (EVENTS, MESSAGES, ENTRIES, LEARNED):
+        codec.prepare()
+
+
 def run_round(spec: JobSpec, started: Root, library_parent: socket.socket) -> None:
     event_loop.run(functools.partial(_run_job, spec, started, library_parent))
 
 
 async def _run_job(spec: JobSpec, started: Root, library_parent: socket.socket, emit: Emit) -> None:
     job = machine.describe(spec, started.scratch, emit)
+    imports = _expected_imports(job)
     ours, theirs = socket.socketpair()
     with theirs:
-        messages.ask(library_parent, BeginRound(_expected_imports(job)), [theirs.fileno()])
+        messages.ask(library_parent, BeginRound(imports), [theirs.fileno()])
+    root = replace(started, channel=os.dup(ours.fileno()), modules=tuple(item.module for item in imports))
     try:
-        await run_described(job, LocalLauncher(replace(started, channel=os.dup(ours.fileno()))), emit)
+        await run_described(job, LocalLauncher(root), emit)
     finally:
         ours.shutdown(socket.SHUT_RDWR)  # the library parent may still be waiting for the root's task
         messages.ask(library_parent, EndRound(_expected_imports(job)))
