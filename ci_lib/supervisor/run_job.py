@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ci_lib.model.batches import Batch, Style
-from ci_lib.model.events import Collected, Event, Listed, Note
+from ci_lib.model.events import Collected, Event, Listed, Note, SetAside
 from ci_lib.model.results import verdicts
 from ci_lib.model.results.records import Verdict
 from ci_lib.model.suite import JobSpec
@@ -67,7 +67,7 @@ async def run_described(job: Job, launcher: LocalLauncher, emit: Emit) -> None:
             batches = _without_unchanged(plan.batches, selector)
             if batches and may_need_no_device:
                 job = await launcher.try_fork(job)
-            await _run_tests(job, batches, board, launcher, pool, selector)
+            await _run_tests(job, batches, board, launcher, pool, selector, emit)
             if selector:
                 selector.finish(plan.batches, settled)
         finally:
@@ -104,6 +104,7 @@ async def _run_tests(
     launcher: LocalLauncher,
     pool: DevicePool,
     selector: Selector | None,
+    emit: Emit,
 ) -> None:
     def record(failures: Iterable[Verdict]) -> None:
         for failure in failures:
@@ -113,7 +114,7 @@ async def _run_tests(
     previews = failures_first.previews(batches, job.spec)
     record(await launcher.prepare_for(job, [*previews, *batches]))
     if previews:
-        await _preview(job, previews, launcher, pool)
+        await _preview(job, previews, launcher, pool, emit)
     dispatcher = Dispatcher(job, board, launcher, pool, environment.usable_cores(), time.monotonic, selector)
     await dispatcher.run(batches)
     record(await launcher.finish_sessions(list(board.verdicts.values())))
@@ -122,12 +123,17 @@ async def _run_tests(
     notices.after_tests(job, batches, launcher.sessions, dispatcher.seconds_lost_to_order)
 
 
-async def _preview(job: Job, batches: list[Batch], launcher: LocalLauncher, pool: DevicePool) -> None:
+async def _preview(
+    job: Job, batches: list[Batch], launcher: LocalLauncher, pool: DevicePool, emit: Emit
+) -> None:
     """Under `--watch`, show early how these tests fare. Their verdicts come from their usual places."""
 
     def show(event: Event) -> None:
         if isinstance(event, Verdict):
-            job.emit(Note(failures_first.preview_text(event)))
+            for told in failures_first.as_preview(event):
+                emit(told)
+        elif isinstance(event, SetAside):
+            emit(event)
 
     board = Scoreboard(job.spec, 0, show, _today)
     await Dispatcher(job, board, launcher, pool, environment.usable_cores(), time.monotonic).run(batches)
