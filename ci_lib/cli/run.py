@@ -21,7 +21,6 @@ def run(args: argparse.Namespace) -> int:
 
 def _prepare(args: argparse.Namespace, node_count: int) -> nodes.Command:
     pipeline = load(Path(args.file))
-    placement.check_emulation(args.emulate, args.backend, node_count)
     pipeline = with_nodes(pipeline, node_count) if node_count else pipeline
     planned = plan(pipeline, args.name, args.matrix, args.cell or (), args.emulate)
     for warning in planned.warnings:
