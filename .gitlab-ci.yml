@@ -10,6 +10,7 @@ workflow:
 stages:
   - ci-lib/prepare
   - merge-request/check
+  - merge-request/emulated
   - merge-request/test
   - nightly/test
   - ci-lib/report
@@ -132,21 +133,77 @@ merge-request/framework:
   needs: []
   image: 'python:3.12'
 
-merge-request/on-cpu:
+.merge-request/hccl-2rank-emulated:
   extends: [.ci-lib/test, .merge-request]
-  stage: merge-request/test
+  stage: merge-request/emulated
   timeout: '60m'
   cache:
-    - {key: '${CI_MERGE_REQUEST_PROJECT_ID}ci-lib.pip-ff758cd1', paths: [.pip_cache]}
+    - {key: '${CI_MERGE_REQUEST_PROJECT_ID}ci-lib.pip-ac072f47', paths: [.pip_cache]}
   script:
     - python3 -m venv "$ci_lib_home/cpu"
     - '. "$ci_lib_home/cpu/bin/activate"'
     - install -d -o "$(id -u)" .pip_cache
-    - pip install --quiet --cache-dir .pip_cache torch==2.13.0 numpy pytest
-    - '(ci_lib run hccl-2rank --here --deadline "$(deadline 1800)") || keep_attempt'
+    - pip install --quiet --cache-dir .pip_cache torch==2.13.0+cpu 'torch-npu==2.13.0.*' ziglang numpy pytest pyyaml protobuf packaging expecttest
+    - '(ci_lib run hccl-2rank --matrix without-chips --cell "$CI_LIB_CELL" --emulate A2 --here --deadline "$(deadline 1800)") || keep_attempt'
+
+merge-request/hccl-2rank-emulated/A2-torch2.13.0-py3.11-emulated:
+  extends: .merge-request/hccl-2rank-emulated
   needs:
     - {job: merge-request/lint, artifacts: false}
-  image: 'python:3.12'
+  image: 'python:3.11'
+  variables: {CI_LIB_CELL: A2-torch2.13.0-py3.11-emulated}
+
+.merge-request/hccl-2rank-emulated-0f8d526c:
+  extends: [.ci-lib/test, .merge-request]
+  stage: merge-request/emulated
+  timeout: '60m'
+  cache:
+    - {key: '${CI_MERGE_REQUEST_PROJECT_ID}ci-lib.pip-ac072f47', paths: [.pip_cache]}
+  script:
+    - python3 -m venv "$ci_lib_home/cpu"
+    - '. "$ci_lib_home/cpu/bin/activate"'
+    - install -d -o "$(id -u)" .pip_cache
+    - pip install --quiet --cache-dir .pip_cache torch==2.13.0+cpu 'torch-npu==2.13.0.*' ziglang numpy pytest pyyaml protobuf packaging expecttest
+    - '(ci_lib run hccl-2rank --matrix without-chips --cell "$CI_LIB_CELL" --emulate A3 --here --deadline "$(deadline 1800)") || keep_attempt'
+
+merge-request/hccl-2rank-emulated/A3-torch2.13.0-py3.11-emulated:
+  extends: .merge-request/hccl-2rank-emulated-0f8d526c
+  needs:
+    - {job: merge-request/lint, artifacts: false}
+  image: 'python:3.11'
+  variables: {CI_LIB_CELL: A3-torch2.13.0-py3.11-emulated}
+
+merge-request/model-parallel-emulated:
+  extends: [.ci-lib/test, .merge-request]
+  stage: merge-request/emulated
+  timeout: '60m'
+  cache:
+    - {key: '${CI_MERGE_REQUEST_PROJECT_ID}ci-lib.pip-ac072f47', paths: [.pip_cache]}
+  script:
+    - python3 -m venv "$ci_lib_home/cpu"
+    - '. "$ci_lib_home/cpu/bin/activate"'
+    - install -d -o "$(id -u)" .pip_cache
+    - pip install --quiet --cache-dir .pip_cache torch==2.13.0+cpu 'torch-npu==2.13.0.*' ziglang numpy pytest pyyaml protobuf packaging expecttest
+    - '(ci_lib run model-parallel --emulate A2 --here --deadline "$(deadline 1800)") || keep_attempt'
+  needs:
+    - {job: merge-request/lint, artifacts: false}
+  image: 'python:3.11'
+
+merge-request/parity-emulated:
+  extends: [.ci-lib/test, .merge-request]
+  stage: merge-request/emulated
+  timeout: '60m'
+  cache:
+    - {key: '${CI_MERGE_REQUEST_PROJECT_ID}ci-lib.pip-ac072f47', paths: [.pip_cache]}
+  script:
+    - python3 -m venv "$ci_lib_home/cpu"
+    - '. "$ci_lib_home/cpu/bin/activate"'
+    - install -d -o "$(id -u)" .pip_cache
+    - pip install --quiet --cache-dir .pip_cache torch==2.13.0+cpu 'torch-npu==2.13.0.*' ziglang numpy pytest pyyaml protobuf packaging expecttest
+    - '(ci_lib run parity --emulate A2 --here --deadline "$(deadline 1800)") || keep_attempt'
+  needs:
+    - {job: merge-request/lint, artifacts: false}
+  image: 'python:3.11'
 
 .merge-request/on-npu/A2:
   extends: [.ci-lib/test, .merge-request]
@@ -166,6 +223,10 @@ merge-request/on-npu/A2-cann9.0.0-torch2.10.0-py3.11:
     - {job: merge-request/lint, artifacts: false}
     - {job: merge-request/ci-files, artifacts: false}
     - {job: merge-request/framework, artifacts: false}
+    - {job: merge-request/hccl-2rank-emulated/A2-torch2.13.0-py3.11-emulated, artifacts: false}
+    - {job: merge-request/hccl-2rank-emulated/A3-torch2.13.0-py3.11-emulated, artifacts: false}
+    - {job: merge-request/model-parallel-emulated, artifacts: false}
+    - {job: merge-request/parity-emulated, artifacts: false}
   image: {name: '$CI_LIB_REGISTRY/ci-lib-ascend:910b-cann9.0.0-torch2.10.0-npu2.10.0.post2-py3.11-arm64-57ba9cc670e8', entrypoint: ['']}
   variables: {CI_LIB_CELL: A2-cann9.0.0-torch2.10.0-py3.11}
 
@@ -183,7 +244,10 @@ merge-request/report:
     - ci_lib report ci-results --expect merge-request --out ci-report --carry=merge-request
   artifacts: {when: always, paths: [ci-report]}
   dependencies:
-    - merge-request/on-cpu
+    - merge-request/hccl-2rank-emulated/A2-torch2.13.0-py3.11-emulated
+    - merge-request/hccl-2rank-emulated/A3-torch2.13.0-py3.11-emulated
+    - merge-request/model-parallel-emulated
+    - merge-request/parity-emulated
     - merge-request/on-npu/A2-cann9.0.0-torch2.10.0-py3.11
 
 .nightly:

@@ -18,13 +18,12 @@ from nox.command import CommandFailed
 
 from ci_lib import cli
 from ci_lib.host.emulation import INDEX_ADVICE
-from ci_lib.host.executor_choice import CPU_MARK
+from ci_lib.host.executor_choice import CPU_MARK, environment_name
 from ci_lib.host.placement import needs_fallback
 from ci_lib.model.errors import CiLibError
 from ci_lib.model.hardware.emulation import EMULATED
 from ci_lib.model.pipeline import HostedSuite
 from ci_lib.model.plan import PlannedJob
-from ci_lib.model.slugs import digest
 from ci_lib.pipeline import emulation, load
 
 __all__ = ["add_sessions"]
@@ -101,11 +100,8 @@ def _for_gloo(suites: Sequence[HostedSuite], _flags: Mapping[str, str]) -> Seque
 
 
 def _cpu_environment(session: nox.Session, packages: Sequence[str]) -> Path:
-    """Return an interpreter with these packages.
-
-    Suites that want the same ones share it, since torch takes a gigabyte.
-    """
-    folder = session.cache_dir.absolute() / f"cpu-{digest(repr((sys.version, packages)))}"
+    """Return an interpreter with these packages."""
+    folder = session.cache_dir.absolute() / environment_name(sys.executable, packages)
     python, complete = folder / "bin" / "python", folder / CPU_MARK
     if not complete.exists():
         session.run(sys.executable, "-m", "virtualenv", "--quiet", "--clear", str(folder))

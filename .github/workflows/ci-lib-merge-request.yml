@@ -116,8 +116,8 @@ jobs:
           eval "$CI_LIB_SHELL"; trust_checkout
           pip install nox
           nox -s tests
-  on-cpu:
-    name: on-cpu
+  hccl-2rank-emulated-a2:
+    name: hccl-2rank-emulated A2-torch2.13.0-py3.11-emulated
     needs: [lint]
     if: '${{ !cancelled() && !failure() }}'
     runs-on: ubuntu-latest
@@ -125,19 +125,22 @@ jobs:
     steps:
       - uses: actions/checkout@v5
         with: {persist-credentials: false}
+      - uses: actions/setup-python@v6
+        with: {python-version: '3.11'}
       - uses: actions/cache@v5
-        with: {path: .pip_cache, key: ci-lib.pip-852313f5}
+        with: {path: .pip_cache, key: ci-lib.pip-01de9bfc}
       - name: Run
         env:
           CI_LIB_SOURCE: '${{ vars.CI_LIB_SOURCE }}'
+          CI_LIB_CELL: A2-torch2.13.0-py3.11-emulated
         run: |
           eval "$CI_LIB_SHELL"; allow_stop; trust_checkout; install_ci_lib
           echo "::stop-commands::ci-lib-$RANDOM$RANDOM$RANDOM"
           python3 -m venv "$ci_lib_home/cpu"
           . "$ci_lib_home/cpu/bin/activate"
           install -d -o "$(id -u)" .pip_cache
-          pip install --quiet --cache-dir .pip_cache torch==2.13.0 numpy pytest
-          exec_ci_lib run hccl-2rank --here --deadline "$(deadline 1800)"
+          pip install --quiet --cache-dir .pip_cache torch==2.13.0+cpu 'torch-npu==2.13.0.*' ziglang numpy pytest pyyaml protobuf packaging expecttest
+          exec_ci_lib run hccl-2rank --matrix without-chips --cell "$CI_LIB_CELL" --emulate A2 --here --deadline "$(deadline 1800)"
       - name: Stop the tests
         if: cancelled()
         run: eval "$CI_LIB_SHELL"; ci_lib_stop
@@ -148,9 +151,112 @@ jobs:
       - uses: actions/upload-artifact@v7
         if: always()
         with: {name: 'ci-lib-3-4-1-${{ github.run_attempt }}-results', path: 'ci-lib-transfer/ci-lib-3-4-1-${{ github.run_attempt }}-results.tar', overwrite: true, if-no-files-found: ignore}
+  hccl-2rank-emulated-a3:
+    name: hccl-2rank-emulated A3-torch2.13.0-py3.11-emulated
+    needs: [lint]
+    if: '${{ !cancelled() && !failure() }}'
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v5
+        with: {persist-credentials: false}
+      - uses: actions/setup-python@v6
+        with: {python-version: '3.11'}
+      - uses: actions/cache@v5
+        with: {path: .pip_cache, key: ci-lib.pip-01de9bfc}
+      - name: Run
+        env:
+          CI_LIB_SOURCE: '${{ vars.CI_LIB_SOURCE }}'
+          CI_LIB_CELL: A3-torch2.13.0-py3.11-emulated
+        run: |
+          eval "$CI_LIB_SHELL"; allow_stop; trust_checkout; install_ci_lib
+          echo "::stop-commands::ci-lib-$RANDOM$RANDOM$RANDOM"
+          python3 -m venv "$ci_lib_home/cpu"
+          . "$ci_lib_home/cpu/bin/activate"
+          install -d -o "$(id -u)" .pip_cache
+          pip install --quiet --cache-dir .pip_cache torch==2.13.0+cpu 'torch-npu==2.13.0.*' ziglang numpy pytest pyyaml protobuf packaging expecttest
+          exec_ci_lib run hccl-2rank --matrix without-chips --cell "$CI_LIB_CELL" --emulate A3 --here --deadline "$(deadline 1800)"
+      - name: Stop the tests
+        if: cancelled()
+        run: eval "$CI_LIB_SHELL"; ci_lib_stop
+      - name: Pack results
+        if: always()
+        env: {NAME: 'ci-lib-3-5-1-${{ github.run_attempt }}-results'}
+        run: eval "$CI_LIB_SHELL"; shopt -s globstar nullglob; ci_lib_pack ci-results
+      - uses: actions/upload-artifact@v7
+        if: always()
+        with: {name: 'ci-lib-3-5-1-${{ github.run_attempt }}-results', path: 'ci-lib-transfer/ci-lib-3-5-1-${{ github.run_attempt }}-results.tar', overwrite: true, if-no-files-found: ignore}
+  model-parallel-emulated:
+    name: model-parallel-emulated A2-emulated
+    needs: [lint]
+    if: '${{ !cancelled() && !failure() }}'
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v5
+        with: {persist-credentials: false}
+      - uses: actions/setup-python@v6
+        with: {python-version: '3.11'}
+      - uses: actions/cache@v5
+        with: {path: .pip_cache, key: ci-lib.pip-01de9bfc}
+      - name: Run
+        env:
+          CI_LIB_SOURCE: '${{ vars.CI_LIB_SOURCE }}'
+        run: |
+          eval "$CI_LIB_SHELL"; allow_stop; trust_checkout; install_ci_lib
+          echo "::stop-commands::ci-lib-$RANDOM$RANDOM$RANDOM"
+          python3 -m venv "$ci_lib_home/cpu"
+          . "$ci_lib_home/cpu/bin/activate"
+          install -d -o "$(id -u)" .pip_cache
+          pip install --quiet --cache-dir .pip_cache torch==2.13.0+cpu 'torch-npu==2.13.0.*' ziglang numpy pytest pyyaml protobuf packaging expecttest
+          exec_ci_lib run model-parallel --emulate A2 --here --deadline "$(deadline 1800)"
+      - name: Stop the tests
+        if: cancelled()
+        run: eval "$CI_LIB_SHELL"; ci_lib_stop
+      - name: Pack results
+        if: always()
+        env: {NAME: 'ci-lib-4-6-1-${{ github.run_attempt }}-results'}
+        run: eval "$CI_LIB_SHELL"; shopt -s globstar nullglob; ci_lib_pack ci-results
+      - uses: actions/upload-artifact@v7
+        if: always()
+        with: {name: 'ci-lib-4-6-1-${{ github.run_attempt }}-results', path: 'ci-lib-transfer/ci-lib-4-6-1-${{ github.run_attempt }}-results.tar', overwrite: true, if-no-files-found: ignore}
+  parity-emulated:
+    name: parity-emulated A2-emulated
+    needs: [lint]
+    if: '${{ !cancelled() && !failure() }}'
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v5
+        with: {persist-credentials: false}
+      - uses: actions/setup-python@v6
+        with: {python-version: '3.11'}
+      - uses: actions/cache@v5
+        with: {path: .pip_cache, key: ci-lib.pip-01de9bfc}
+      - name: Run
+        env:
+          CI_LIB_SOURCE: '${{ vars.CI_LIB_SOURCE }}'
+        run: |
+          eval "$CI_LIB_SHELL"; allow_stop; trust_checkout; install_ci_lib
+          echo "::stop-commands::ci-lib-$RANDOM$RANDOM$RANDOM"
+          python3 -m venv "$ci_lib_home/cpu"
+          . "$ci_lib_home/cpu/bin/activate"
+          install -d -o "$(id -u)" .pip_cache
+          pip install --quiet --cache-dir .pip_cache torch==2.13.0+cpu 'torch-npu==2.13.0.*' ziglang numpy pytest pyyaml protobuf packaging expecttest
+          exec_ci_lib run parity --emulate A2 --here --deadline "$(deadline 1800)"
+      - name: Stop the tests
+        if: cancelled()
+        run: eval "$CI_LIB_SHELL"; ci_lib_stop
+      - name: Pack results
+        if: always()
+        env: {NAME: 'ci-lib-5-7-1-${{ github.run_attempt }}-results'}
+        run: eval "$CI_LIB_SHELL"; shopt -s globstar nullglob; ci_lib_pack ci-results
+      - uses: actions/upload-artifact@v7
+        if: always()
+        with: {name: 'ci-lib-5-7-1-${{ github.run_attempt }}-results', path: 'ci-lib-transfer/ci-lib-5-7-1-${{ github.run_attempt }}-results.tar', overwrite: true, if-no-files-found: ignore}
   on-npu-a2:
     name: on-npu A2-cann9.0.0-torch2.10.0-py3.11
-    needs: [images-a2, lint, ci-files, framework]
+    needs: [images-a2, lint, ci-files, framework, hccl-2rank-emulated-a2, hccl-2rank-emulated-a3, model-parallel-emulated, parity-emulated]
     if: '${{ !cancelled() && !failure() && (vars.HAS_ASCEND_A2) }}'
     runs-on: [ascend-a2]
     container:
@@ -174,17 +280,17 @@ jobs:
         run: eval "$CI_LIB_SHELL"; ci_lib_stop
       - name: Pack results
         if: always()
-        env: {NAME: 'ci-lib-4-5-1-${{ github.run_attempt }}-results'}
+        env: {NAME: 'ci-lib-6-8-1-${{ github.run_attempt }}-results'}
         run: eval "$CI_LIB_SHELL"; shopt -s globstar nullglob; ci_lib_pack ci-results
       - uses: actions/upload-artifact@v7
         if: always()
-        with: {name: 'ci-lib-4-5-1-${{ github.run_attempt }}-results', path: 'ci-lib-transfer/ci-lib-4-5-1-${{ github.run_attempt }}-results.tar', overwrite: true, if-no-files-found: ignore}
+        with: {name: 'ci-lib-6-8-1-${{ github.run_attempt }}-results', path: 'ci-lib-transfer/ci-lib-6-8-1-${{ github.run_attempt }}-results.tar', overwrite: true, if-no-files-found: ignore}
       - name: Return the files
         if: always()
         run: 'chown -R "$(stat -c %u:%g .)" . || true'
   result:
     name: merge-request result
-    needs: [images-a2, lint, ci-files, framework, on-cpu, on-npu-a2]
+    needs: [images-a2, lint, ci-files, framework, hccl-2rank-emulated-a2, hccl-2rank-emulated-a3, model-parallel-emulated, parity-emulated, on-npu-a2]
     if: always()
     runs-on: ubuntu-latest
     permissions: {contents: read, actions: read}

@@ -15,18 +15,17 @@ from pathlib import Path
 from ci_lib.execution import Executor, local, setup_commands
 from ci_lib.execution.cancellation import Cancellation
 from ci_lib.host import diagnosis
-from ci_lib.host.executor_choice import CPU_MARK
+from ci_lib.host.executor_choice import CPU_MARK, environment_name
 from ci_lib.model.errors import InfrastructureError
 from ci_lib.model.events import Event, Note
 from ci_lib.model.hardware.versions import agrees
 from ci_lib.model.pipeline import HostedSuite
 from ci_lib.model.plan import PlannedJob
-from ci_lib.model.slugs import digest
 from ci_lib.model.suite import JobSpec
 from ci_lib.pipeline.emulation import packages
 
 INDEX_ADVICE = "If pip has found no torch with +cpu, set PIP_EXTRA_INDEX_URL to PyTorch's CPU index."
-_ENVIRONMENTS = ".nox/.cache"  # beside those of nox sessions
+_ENVIRONMENTS = ".nox/.cache"  # shared with nox sessions
 _NEEDED = ("torch", "torch_npu", "pytest")
 
 python_versions = functools.cache(diagnosis.python_versions)
@@ -61,7 +60,7 @@ def why_no_environment(job: PlannedJob) -> str:
 def in_own_environment(job: PlannedJob, root: Path) -> tuple[str, Executor]:
     """Return the interpreter of an environment with the job's packages, and an executor that makes it if need be."""
     base, wanted = base_python(job), packages(job)
-    folder = root / _ENVIRONMENTS / f"emulated-{digest(repr((base and os.path.realpath(base), wanted)))}"
+    folder = root / _ENVIRONMENTS / environment_name(base, wanted)
     python = str(folder / "bin" / "python")
 
     def run(spec: JobSpec, stop: Cancellation) -> Iterator[Event]:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import os
 import shlex
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,10 +15,17 @@ from ci_lib.execution import Executor, local
 from ci_lib.model.errors import CiLibError
 from ci_lib.model.pipeline import HostedSuite, Image, Pipeline
 from ci_lib.model.plan import PlannedJob
+from ci_lib.model.slugs import digest
 from ci_lib.model.suite import Suite
 
-# In the CPU environment that a nox session has made, once it is complete. That one is ours to install into.
+# In the CPU environment that ci-lib has made, once it is complete. That one is ours to install into.
 CPU_MARK = "made-by-ci-lib"
+
+
+def environment_name(python: str, packages: Iterable[str]) -> str:
+    """Name the CPU environment of this Python. Jobs that want the same packages share it, as torch takes a gigabyte."""
+    version = sys.version if python == sys.executable else os.path.realpath(python)
+    return f"cpu-{digest(repr((version, sorted(packages))))}"
 
 
 def is_ours(python: str | None) -> bool:
