@@ -18,7 +18,7 @@ from nox.command import CommandFailed
 
 from ci_lib import cli
 from ci_lib.host.emulation import INDEX_ADVICE
-from ci_lib.host.executor_choice import CPU_MARK, environment_name
+from ci_lib.host.executor_choice import CPU_MARK, environment_name, from_files
 from ci_lib.host.placement import needs_fallback
 from ci_lib.model.errors import CiLibError
 from ci_lib.model.hardware.emulation import EMULATED
@@ -112,4 +112,6 @@ def _cpu_environment(session: nox.Session, packages: Sequence[str]) -> Path:
                 session.error(INDEX_ADVICE)
             raise
         complete.touch()
+    elif changing := from_files(packages):
+        session.run(str(python), "-m", "pip", "install", *changing, silent=True)
     return python

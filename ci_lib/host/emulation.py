@@ -2,30 +2,36 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import functools
+import itertools
 import os
 import shlex
 import shutil
 import sys
+import time
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import IO
 
 from ci_lib.execution import Executor, local, setup_commands
-from ci_lib.execution.cancellation import Cancellation
+from ci_lib.execution.cancellation import Cancellation, Cancelled
 from ci_lib.host import diagnosis
-from ci_lib.host.executor_choice import CPU_MARK, environment_name
+from ci_lib.host.executor_choice import CPU_MARK, environment_name, from_files
 from ci_lib.model.errors import InfrastructureError
 from ci_lib.model.events import Event, Note
 from ci_lib.model.hardware.versions import agrees
-from ci_lib.model.pipeline import HostedSuite
+from ci_lib.model.pipeline import HostedSuite, Pipeline
 from ci_lib.model.plan import PlannedJob
 from ci_lib.model.suite import JobSpec
+from ci_lib.pipeline import find_root
 from ci_lib.pipeline.emulation import packages
 
 INDEX_ADVICE = "If pip has found no torch with +cpu, set PIP_EXTRA_INDEX_URL to PyTorch's CPU index."
 _ENVIRONMENTS = ".nox/.cache"  # shared with nox sessions
+_POLL_SECONDS = 0.5
 _NEEDED = ("torch", "torch_npu", "pytest")
 
 python_versions = functools.cache(diagnosis.python_versions)
@@ -57,45 +63,56 @@ def why_no_environment(job: PlannedJob) -> str:
     return "" if base_python(job) else f"needs Python {job.axes['python']}, and there is none on PATH"
 
 
-def in_own_environment(job: PlannedJob, root: Path) -> tuple[str, Executor]:
+def in_own_environment(pipeline: Pipeline, job: PlannedJob) -> tuple[str, Executor]:
     """Return the interpreter of an environment with the job's packages, and an executor that makes it if need be."""
     base, wanted = base_python(job), packages(job)
+    root = find_root(pipeline.source)  # and not a checkout of `bisect`, which is thrown away
     folder = root / _ENVIRONMENTS / environment_name(base, wanted)
     python = str(folder / "bin" / "python")
 
     def run(spec: JobSpec, stop: Cancellation) -> Iterator[Event]:
         if not base:
             raise InfrastructureError(f"cell {job.cell_id} {why_no_environment(job)}.")
-        if not (folder / CPU_MARK).exists():
-            yield from _make(folder, base, wanted, spec, stop)
+        yield from _install(folder, base, wanted, spec, stop)
         yield from local.set_up_and_run(python, python, job.hosted, "", spec, stop)
 
     return python, run
 
 
-def _make(
+def _install(
     folder: Path, base: str, wanted: Sequence[str], spec: JobSpec, stop: Cancellation
 ) -> Generator[Note, None, None]:
-    commands = (
-        shlex.join([base, "-m", "venv", "--clear", str(folder)]),
-        shlex.join([str(folder / "bin" / "python"), "-m", "pip", "install", "--quiet", *wanted]),
-    )
+    """Make the environment, or bring it up to date. Other suites share it, so it gets none of this one's `env`."""
     start = functools.partial(setup_commands.start_here, spec.root, os.environ)
-    plain = replace(spec, suite=replace(spec.suite, env={}), cell=None)  # other suites share the environment
+    plain = replace(spec, suite=replace(spec.suite, env={}), cell=None)
     folder.parent.mkdir(parents=True, exist_ok=True)
+    (folder.parent / ".gitignore").write_text("*\n")
     with open(f"{folder}.lock", "w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            yield Note(f"waiting for another run to make {folder}")
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield from _wait_for(lock, stop)
+        commands = []
         if (folder / CPU_MARK).exists():
-            return
-        (folder.parent / ".gitignore").write_text("*\n")
+            wanted = from_files(wanted)
+        else:
+            commands.append([base, "-m", "venv", "--clear", str(folder)])
+        if wanted:
+            commands.append([str(folder / "bin" / "python"), "-m", "pip", "install", "--quiet", *wanted])
+        hosted = HostedSuite(plain.suite, setup=tuple(map(shlex.join, commands)))
         try:
-            yield from setup_commands.set_up(
-                HostedSuite(plain.suite, setup=commands), base, start, plain, stop
-            )
+            yield from setup_commands.set_up(hosted, base, start, plain, stop)
         except setup_commands.SetupError as error:
-            raise InfrastructureError(f"{error}\n{INDEX_ADVICE}") from None
+            if any("+cpu" in package for package in wanted):
+                raise InfrastructureError(f"{error}\n{INDEX_ADVICE}") from None
+            raise
         (folder / CPU_MARK).touch()
+
+
+def _wait_for(lock: IO[str], stop: Cancellation) -> Iterator[Note]:
+    for turn in itertools.count():
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return
+        if stop.fault:
+            raise Cancelled
+        if not turn:
+            yield Note("waiting for another run, which is installing the same packages")
+        time.sleep(_POLL_SECONDS)

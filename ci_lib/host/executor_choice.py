@@ -28,6 +28,11 @@ def environment_name(python: str, packages: Iterable[str]) -> str:
     return f"cpu-{digest(repr((version, sorted(packages))))}"
 
 
+def from_files(packages: Iterable[str]) -> list[str]:
+    """Return the packages that are paths or lists. They may have changed, so each run installs them again."""
+    return [package for package in packages if package.startswith((".", "/", "-", "file:"))]
+
+
 def is_ours(python: str | None) -> bool:
     return python is not None and (Path(python).parent.parent / CPU_MARK).exists()
 

@@ -95,8 +95,12 @@ def request_for(pipeline: Pipeline, job: PlannedJob, invocation: Invocation) -> 
     is_submitted = bool(job.cluster) and not invocation.nodes
     if job.cell or (is_submitted and "backend" not in invocation.options):
         is_fallback = False
-    elif "backend" in invocation.options:  # it is the fallback only if that is the backend that is named
-        is_fallback = bool(written.fallback) and suite.backend == families.CPU.backend != written.backend
+    elif "backend" in invocation.options:  # gloo stands in for a suite that has any fallback
+        is_fallback = (
+            bool(written.fallback)
+            and suite.backend == families.CPU.backend
+            and suite.backend != written.backend
+        )
     else:
         is_fallback = written.fallback != EMULATED and needs_fallback(written)
     backend = families.CPU.backend if is_fallback else suite.backend
@@ -164,7 +168,7 @@ def _emulated_request(pipeline: Pipeline, job: PlannedJob, invocation: Invocatio
     suite = replace(invocation.applied_to(job.hosted.suite), secret_names=pipeline.secret_names)
     flags = invocation.repeated_flags
     if _gets_own_environment(job, invocation):
-        python, executor = emulation.in_own_environment(job, pipeline.root)
+        python, executor = emulation.in_own_environment(pipeline, job)
         if invocation.python:
             at = flags.index("--python")
             flags = (*flags[:at], *flags[at + 2 :])
