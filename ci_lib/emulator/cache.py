@@ -17,21 +17,22 @@ _DRAFT = "draft-"
 
 def find_or_make(name: str, make: Callable[[Path], None], on_wait: Callable[[], None]) -> Path:
     """Return the folder of that name. `make` fills a draft, which gets the name only when it is whole."""
-    places = list(_places())
-    for place in places:
-        if os.path.isdir(place / name):
-            return place / name
-    place = next(filter(_is_writable, places), None)
+    place = next((place for place in _places() if os.path.isdir(place / name) or _is_writable(place)), None)
     if place is None:
         raise InfrastructureError(
-            f"The emulator cannot be built in {' or '.join(map(str, places)) or 'any cache folder'}. "
-            "Set XDG_CACHE_HOME to a folder that you can write to, and from which programs may run."
+            "There is no folder to build the emulator in. "
+            "Set XDG_CACHE_HOME to one that you can write to, and from which programs may run."
         )
+    if (place / name).is_dir():
+        return place / name
     on_wait()
-    with open(place / "lock", "a") as lock:
+    lock = os.open(place, os.O_RDONLY)  # every user of a shared cache can lock the folder itself
+    try:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (place / name).is_dir():
             _make(place / name, make)
+    finally:
+        os.close(lock)
     return place / name
 
 
@@ -54,19 +55,21 @@ def _places() -> Iterator[Path]:
     if os.path.isabs(cache) and not {":", ";"} & set(cache):
         yield Path(cache, "ci-lib", "emulator")
     spare = Path(tempfile.gettempdir(), f"ci-lib-emulator-{os.geteuid()}")
-    if not os.path.lexists(spare) or _is_private(spare):
+    if _is_private(spare):
         yield spare
 
 
 def _is_private(folder: Path) -> bool:
-    """Another user could have put a library of their own into the temporary folder."""
-    status = folder.lstat()
-    return status.st_uid == os.geteuid() and not status.st_mode & 0o022
+    """Another user could have made the temporary folder, and put a library of their own there."""
+    with contextlib.suppress(OSError):
+        folder.mkdir(0o700, exist_ok=True)
+        status = folder.lstat()
+        return status.st_uid == os.geteuid() and not status.st_mode & 0o022
+    return False
 
 
 def _is_writable(place: Path) -> bool:
     with contextlib.suppress(OSError):
-        place.mkdir(0o755, parents=True, exist_ok=True)
-        may_run = not os.statvfs(place).f_flag & os.ST_NOEXEC
-        return may_run and _is_private(place.resolve()) and os.access(place, os.W_OK)
+        place.mkdir(parents=True, exist_ok=True)
+        return os.access(place, os.W_OK) and not os.statvfs(place).f_flag & os.ST_NOEXEC
     return False

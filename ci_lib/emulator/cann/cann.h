@@ -16,8 +16,8 @@ enum {
     NO_MEMORY = 207001,
     NO_DEVICE = 207004,
     NOT_EMULATED = 500000,
+    TASK_FAILED = 507000,
     WAIT_TIMED_OUT = 507046,
-    TASK_FAILED = 507048,
 };
 
 /* errors.c */

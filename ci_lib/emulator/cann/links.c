@@ -164,14 +164,17 @@ static int join(Links *links, const char *address, int listener, Greeting *greet
     return 0;
 }
 
+/* Two processes on a chip need the same port of it. With a range of ports, what HCCL does is not documented. */
+static int refuse_shared_chip(const Greeting *one, const Greeting *other) {
+    if (getenv("HCCL_NPU_SOCKET_PORT_RANGE")) return not_emulated("two ranks of a communicator on one chip");
+    return emulator_fail(E_PARA, "EI0020: ranks %d and %d of one communicator both use chip %d. Call "
+                         "torch.npu.set_device in each.", one->rank, other->rank, one->chip);
+}
+
 static int check_chips(const Greeting *greetings, int size) {
     for (const Greeting *one = greetings; one < greetings + size; one++)
         for (const Greeting *other = one + 1; other < greetings + size; other++)
-            if (one->chip == other->chip && one->host == other->host)
-                return emulator_fail(E_PARA,
-                                     "EI0014: ranks %d and %d of one communicator both use chip %d. Give each rank "
-                                     "its own, with torch.npu.set_device.",
-                                     one->rank, other->rank, one->chip);
+            if (one->chip == other->chip && one->host == other->host) return refuse_shared_chip(one, other);
     return 0;
 }
 
