@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from ci_lib.collectives import records
 from ci_lib.collectives.records import MAIN_THREAD, NOBODY, Call, Event, Wait
 from ci_lib.collectives.rules.comparison import POINT_TO_POINT, Difference, compare, peer_of
+from ci_lib.model.timers import SETTLE_SECONDS
 
 HISTORY = 4
 RECENT_CALLS = 2048  # about what a device can queue, so an older call has run if it has been answered
@@ -89,7 +90,7 @@ class Rank:
     sample: records.Sample | None = None  # of its threads, if no other event has come since
     still_since: float = 0.0  # when it last wrote an event, or its threads last changed their states
     error: str = ""  # the first that a call or a wait raised
-    failed: tuple[Issued, ...] = ()  # the calls that this error came from
+    failed: tuple[Issued, ...] = ()  # the calls that it was waiting for then
     left: records.Left | None = None
 
     def find(self, numbers: Iterable[int]) -> tuple[Issued, ...]:
@@ -232,7 +233,10 @@ class World:
                 self._disagreements.append(disagreement)
             self._pair_again(channel, inside.calls)
         if not rank.error:
-            rank.error, rank.failed = raised.error, inside.calls
+            # A call that is refused at once has waited for nobody.
+            call = inside.calls[0].call
+            has_waited = inside.wait or raised.at - call.at >= min(call.timeout, SETTLE_SECONDS)
+            rank.error, rank.failed = raised.error, inside.calls if has_waited else ()
 
 
 class _Queue:
