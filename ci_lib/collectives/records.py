@@ -100,6 +100,9 @@ class Sample(NamedTuple):
     active: tuple[int, ...]  # they run, sleep or poll, so they may yet make a call
     native: tuple[int, ...]  # they stay in one native function, which may be a wait for the device
     in_own_call: tuple[int, ...] = ()  # they idle in the native function that made their last call
+    # What a device says cannot go on, each with the running call that holds it up. Both are a thread and the time
+    # at which it handed the call over. A time of 0 stands for the thread itself, in a wait for the device.
+    stalls: tuple[tuple[int, float, int, float], ...] = ()
 
 
 class Left(NamedTuple):

@@ -30,6 +30,10 @@ _LOCK_WAITS = (
 )
 
 
+# An emulated device knows which of its calls each blocked thread waits for, and sets this. See `Sample.stalls`.
+list_stalls: Callable[[], list[tuple[int, float, int, float]]] = list
+
+
 class Sampler:
     """Its thread writes a `Sample` whenever the log has been quiet for a moment."""
 
@@ -74,7 +78,7 @@ class Sampler:
         frames = sys._current_frames()
         del frames[get_ident()]  # or this frame would keep itself and all the others alive
         for ident, frame in frames.items():
-            thread = MAIN_THREAD if ident == self._main else ident
+            thread = self._thread(ident)
             if thread != MAIN_THREAD and _function(_outermost(frame))[0] in _OWN_THREADS:
                 continue
             position = self._positions[thread] = position_of(frame)
@@ -88,7 +92,14 @@ class Sampler:
                 active.append(thread)
             else:
                 native.append(thread)
-        self._log.write((SAMPLE, at, tuple(active), tuple(native), tuple(in_own_call)))
+        stalls = tuple(
+            (self._thread(own), own_at, self._thread(other), other_at)
+            for own, own_at, other, other_at in list_stalls()
+        )
+        self._log.write((SAMPLE, at, tuple(active), tuple(native), tuple(in_own_call), stalls))
+
+    def _thread(self, ident: int) -> int:
+        return MAIN_THREAD if ident == self._main else ident
 
     def _may_wait_for_device(self, thread: int) -> bool:
         """`time.sleep` has no frame of its own, so only the kernel can tell it from such a wait."""

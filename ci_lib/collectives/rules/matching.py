@@ -88,6 +88,7 @@ class Rank:
     streams: dict[int, tuple[Issued, ...]] = field(default_factory=dict)  # the calls that each waits for
     links: dict[Hashable, list[Issued]] = field(default_factory=dict)  # the last batch on each communicator
     sample: records.Sample | None = None  # of its threads, if no other event has come since
+    blocked: dict[int, tuple[Issued, ...]] = field(default_factory=dict)  # by thread, as that sample says
     still_since: float = 0.0  # when it last wrote an event, or its threads last changed their states
     error: str = ""  # the first that a call or a wait raised
     failed: tuple[Issued, ...] = ()  # the calls that it was waiting for then
@@ -95,6 +96,33 @@ class Rank:
 
     def find(self, numbers: Iterable[int]) -> tuple[Issued, ...]:
         return tuple(filter(None, (self.calls.get(number) or self.open.get(number) for number in numbers)))
+
+    def handed_over(self, thread: int, at: float) -> tuple[Issued, ...]:
+        """Return the call that the thread was making at that time, with the rest of its batch."""
+        known = [issued for issued in {**self.open, **self.calls}.values() if issued.call.thread == thread]
+        last = max(
+            (issued for issued in known if issued.call.at <= at),
+            key=lambda issued: issued.call.at,
+            default=None,
+        )
+        if last is None or not last.channel.is_queued:
+            return ()
+        return (
+            tuple(issued for issued in known if issued.call.batch == last.call.batch)
+            if last.call.batch
+            else (last,)
+        )
+
+    def take_stalls(self, sample: records.Sample) -> None:
+        """The device's own word adds the order that events make, and the waits that leave no record."""
+        self.blocked = {}
+        for thread, at, running_thread, running_at in sample.stalls:
+            blockers = self.handed_over(running_thread, running_at)
+            if blockers and not at:
+                self.blocked[thread] = blockers
+            for issued in self.handed_over(thread, at) if at else ():
+                if issued not in blockers:  # one call may be several on the device
+                    issued.after = tuple(dict.fromkeys((*issued.after, *blockers)))
 
     def forget_order(self) -> None:
         """Note that the device has got through its calls, whatever their order seemed to say."""
@@ -120,6 +148,8 @@ class World:
         if isinstance(event, records.Sample):
             if rank.sample and _states(rank, event) != _states(rank, rank.sample):
                 rank.still_since = event.at
+            if rank.sample is None or event.stalls != rank.sample.stalls:
+                rank.take_stalls(event)
             rank.sample = event
             return
         rank.sample, rank.still_since = None, event.at
@@ -284,8 +314,9 @@ def _queue_on_device(rank: Rank, issued: Issued) -> None:
         rank.hold(call.stream, (issued,))
 
 
-def _states(rank: Rank, sample: records.Sample) -> list[set[int]]:
-    return [set(threads) - rank.inside.keys() for threads in sample[1:]]
+def _states(rank: Rank, sample: records.Sample) -> list[object]:
+    kinds = (sample.active, sample.native, sample.in_own_call)
+    return [*(set(threads) - rank.inside.keys() for threads in kinds), sample.stalls]
 
 
 def _queue_for(issued: Issued) -> tuple[Hashable, Hashable, int]:

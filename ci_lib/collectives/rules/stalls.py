@@ -86,6 +86,8 @@ def waits_of(view: View, number: int) -> dict[int, tuple[Issued, ...]]:
         if (last := rank.last.get(thread)) and last.call.is_native and not last.channel.is_queued:
             waits.setdefault(thread, (last,))
         waits.setdefault(thread, ())
+    for thread, calls in rank.blocked.items() if rank.sample else ():
+        waits[thread] = (*waits.get(thread, ()), *calls)
     return waits
 
 

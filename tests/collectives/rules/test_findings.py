@@ -121,7 +121,33 @@ def send_first(peer, **changes):
     return [*issues(send(peer), **changes), *makes(recv(peer), **changes)]
 
 
+def stalled(*stalls):
+    """An emulated device says what waits for the call that it was handed at 1.5."""
+    return IN_NATIVE_CODE._replace(stalls=tuple((0, at, 0, 1.5) for at in stalls))
+
+
+def on_two_streams(peer):
+    return [*makes(SUM, group=HCCL + peer), *makes(SUM, group=HCCL_2 - peer, stream=1, at=2.0)]
+
+
 WHILE_RUNNING = {
+    "two streams that the device says an event has ordered": (
+        both(lambda peer: [*on_two_streams(peer), stalled(0, 2.5)]),
+        DEADLOCK,
+    ),
+    "two streams of which the device names no order": (
+        both(lambda peer: [*on_two_streams(peer), stalled(0)]),
+        None,
+    ),
+    "a wait for the device, of which the device has said so": (
+        [[*issues(send(1), group=HCCL), stalled(0)], waits_in(BARRIER)],
+        DEADLOCK,
+    ),
+    "one whose peer is at work": ([[*issues(send(1), group=HCCL), stalled(0)], []], None),
+    "one call that is several on the device": (
+        both(lambda _: [*makes(SUM, group=HCCL), stalled(0, 1.6)]),
+        None,
+    ),
     "a silent mismatch": ([makes(SUM), makes(MAX)], MISMATCH),
     "one that hangs": ([waits_in(SUM), waits_in(BARRIER)], MISMATCH),
     "one that is too fresh": ([waits_in(SUM, at=9.0), waits_in(MAX)], None),
