@@ -26,6 +26,10 @@ int races_query(const void *event, int is_complete);
  * This takes the interpreter's lock, to find the user's line. */
 void races_access(const void *stream, const void *address, size_t bytes, int is_write, const char *what);
 
+/* The same for a kernel's tensor on the device. The strides count elements. */
+void races_access_tensor(const void *stream, const void *address, size_t element_bytes, int dims,
+                         const int64_t *sizes, const int64_t *strides, int is_write, const char *what);
+
 /* Takes the place of memmove in every copy, on whichever thread, since pinned pages may be protected. */
 void races_move(void *to, const void *from, size_t bytes);
 
