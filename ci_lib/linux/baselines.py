@@ -1,4 +1,4 @@
-"""The file of timing baselines: seconds by cell, test and figure."""
+"""The files of baselines. One has seconds by cell, test and figure. The other has steps of training by cell and test."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ import json
 import math
 import os
 import shutil
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,9 @@ FORMAT_VERSION = 1
 FILE_VARIABLE = "CI_LIB_BASELINES"
 # In a copy of the project, these name that copy and a log of the recordings, which the caller replays.
 COPY_VARIABLE, LOG_VARIABLE, LOG = "CI_LIB_PROJECT_COPY", "CI_LIB_BASELINE_LOG", "baselines.jsonl"
+_SECONDS, _TRAINING = "seconds", "training"  # the section that a file has
+
+Steps = dict[str, dict[str, str]]
 
 
 class BaselineError(Exception):
@@ -38,6 +42,7 @@ class Recording:
     file: str  # from the project's root, or absolute if it is outside the project
     key: Key
     seconds: float
+    steps: dict[str, dict[str, str]] = field(default_factory=dict)  # of a training, in place of `seconds`
 
 
 _RECORDINGS: Codec[Recording] = Codec(Recording)
@@ -54,10 +59,8 @@ def this_processor() -> str:
 
 
 def look_up(path: Path, key: Key) -> float | None:
-    document = _load(path)
-    seconds: float | None = (
-        document["seconds"].get(_cell(document, key), {}).get(key.test, {}).get(key.figure)
-    )
+    document = _load(path, _SECONDS)
+    seconds: float | None = document[_SECONDS].get(_cell(document, key), {}).get(key.test, {}).get(key.figure)
     return seconds
 
 
@@ -67,12 +70,33 @@ def _cell(document: Any, key: Key) -> str:
     return key.cell if first == key.processor else f"{key.cell} on {key.processor}"
 
 
-def log_for_caller(path: Path, key: Key, seconds: float) -> None:
+def training_file(timings: Path) -> Path:
+    return timings.with_name(f"{timings.stem}.training.json")
+
+
+def look_up_training(path: Path, key: Key) -> Steps | None:
+    steps: Steps | None = _load(path, _TRAINING)[_TRAINING].get(key.cell, {}).get(key.test)
+    return steps
+
+
+def record_training(path: Path, key: Key, steps: Steps) -> None:
+    _record_training(path, key, steps)
+    log_for_caller(path, key, 0.0, steps)
+
+
+def _record_training(path: Path, key: Key, steps: Steps) -> None:
+    with _rewriting(path, _TRAINING) as document:
+        cells = document[_TRAINING]
+        cells[key.cell] = dict(sorted({**cells.get(key.cell, {}), key.test: steps}.items()))
+        document[_TRAINING] = dict(sorted(cells.items()))
+
+
+def log_for_caller(path: Path, key: Key, seconds: float, steps: Steps | None = None) -> None:
     if log := os.environ.get(LOG_VARIABLE):
         path, root = path.resolve(), Path(os.environ[COPY_VARIABLE]).resolve()
         file = path.relative_to(root) if path.is_relative_to(root) else path
         with open(log, "ab", buffering=0) as lines:
-            lines.write(_RECORDINGS.encode(Recording(str(file), key, seconds)))
+            lines.write(_RECORDINGS.encode(Recording(str(file), key, seconds, steps or {})))
 
 
 def replay(log: Path, root: Path) -> set[Path]:
@@ -88,12 +112,23 @@ def replay(log: Path, root: Path) -> set[Path]:
         file = Path(recording.file)
         if file.is_absolute() or ".." in file.parts:
             outside.add(file)
+        elif recording.steps:
+            _record_training(root / file, recording.key, recording.steps)
         else:
             record(root / file, recording.key, recording.seconds)
     return outside
 
 
 def record(path: Path, key: Key, seconds: float) -> None:
+    with _rewriting(path, _SECONDS) as document:
+        if key.processor:
+            document.setdefault("processors", {}).setdefault(key.cell, key.processor)
+        tests = document[_SECONDS].setdefault(_cell(document, key), {})
+        tests.setdefault(key.test, {})[key.figure] = float(f"{seconds:.4g}")
+
+
+@contextlib.contextmanager
+def _rewriting(path: Path, section: str) -> Iterator[Any]:
     path = path.resolve()  # a link stays a link
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -101,12 +136,9 @@ def record(path: Path, key: Key, seconds: float) -> None:
         folder = os.open(path.parent, os.O_RDONLY)
         try:
             fcntl.flock(folder, fcntl.LOCK_EX)
-            document = _load(path)
-            if key.processor:
-                document.setdefault("processors", {}).setdefault(key.cell, key.processor)
-            tests = document["seconds"].setdefault(_cell(document, key), {})
-            tests.setdefault(key.test, {})[key.figure] = float(f"{seconds:.4g}")
-            _replace(path, json.dumps(document, indent=2, sort_keys=True) + "\n")
+            document = _load(path, section)
+            yield document
+            _replace(path, json.dumps(document, indent=2, sort_keys=section == _SECONDS) + "\n")
         finally:
             os.close(folder)
     except OSError as error:
@@ -115,11 +147,11 @@ def record(path: Path, key: Key, seconds: float) -> None:
         ) from None
 
 
-def _load(path: Path) -> Any:
+def _load(path: Path, section: str) -> Any:
     try:
-        return _parse(path.read_text(encoding="utf-8-sig"))
+        return _parse(path.read_text(encoding="utf-8-sig"), section)
     except FileNotFoundError:
-        return {"format": FORMAT_VERSION, "seconds": {}}
+        return {"format": FORMAT_VERSION, section: {}}
     except OSError as error:
         raise BaselineError(
             f"Cannot read {path}: {error.strerror}. Correct it, or name another file."
@@ -131,16 +163,16 @@ def _load(path: Path) -> Any:
         ) from None
 
 
-def _parse(text: str) -> Any:
+def _parse(text: str, section: str) -> Any:
     document = json.loads(text, object_pairs_hook=_without_repeats)
     version = document.get("format") if isinstance(document, dict) else None
     if version != FORMAT_VERSION:
         raise ValueError(f"its format is {version!r}, and this ci-lib reads format {FORMAT_VERSION}")
-    if document.keys() - {"processors"} != {"format", "seconds"}:
-        raise ValueError('it must have the keys "format" and "seconds", and no other but "processors"')
+    if document.keys() - {"processors"} != {"format", section}:
+        raise ValueError(f'it must have the keys "format" and "{section}", and no other but "processors"')
     if not isinstance(document.get("processors", {}), dict):
         raise ValueError("processors is not a mapping")
-    _check(document["seconds"], ["seconds"])
+    _check(document[section], [section])
     return document
 
 
@@ -155,7 +187,10 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _check(value: Any, place: list[str]) -> None:
-    if len(place) == 4:  # under a cell, a test and a figure
+    if place[0] == _TRAINING and len(place) == 5:  # under a cell, a test, a step and a label
+        if not isinstance(value, str):
+            raise ValueError(f"{' > '.join(place)} is not a text")
+    elif place[0] == _SECONDS and len(place) == 4:  # under a cell, a test and a figure
         if type(value) not in (int, float) or not 0 < value < math.inf:
             raise ValueError(f"{' > '.join(place)} is not a time above zero")
     elif not isinstance(value, dict):

@@ -1,0 +1,1 @@
+"""What runs inside a process that trains. Only this folder imports torch."""

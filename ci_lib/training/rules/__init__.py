@@ -1,0 +1,1 @@
+"""From recorded steps to the first difference. Nothing here touches a file."""
