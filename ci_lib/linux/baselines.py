@@ -1,4 +1,4 @@
-"""The files of baselines. One has seconds by cell, test and figure. The other has steps of training by cell and test."""
+"""The files of baselines, by cell and test. One has the seconds of timings, and the other the steps of training."""
 
 from __future__ import annotations
 

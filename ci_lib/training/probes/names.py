@@ -152,7 +152,8 @@ def name_tensors(tensors: Sequence[Any], models: Sequence[Model]) -> Naming:
 
 def _suffixes(models: Sequence[Model]) -> dict[int, str]:
     """One optimizer may serve several models that use the same names."""
-    suffixes, taken = {}, set()
+    suffixes = {}
+    taken: set[str] = set()
     for number, model in enumerate(models, 1):
         names = {name for part in model.parts for name in part.names}
         suffixes[id(model)] = f" (model {number})" if names & taken else ""

@@ -148,10 +148,12 @@ def compare(number: int, step: Step, tensors: Tensors, expected: Expectation) ->
             measures.append(replace(measure, ranks=()))
     found, theirs = noise.settings_of(step), expected.settings[""]
     settings = [
-        Setting(
-            key, *(value[0] if len(value) == 1 else value for value in (ours, theirs[key])), tuple(found), ()
-        )
+        Setting(key, _alone(ours), _alone(theirs[key]), tuple(found), ())
         for key, ours in _settings(found).items()
         if differences.is_beyond(key, ours, theirs.get(key), expected)
     ]
     return Findings(measures, settings, lambda name: name)
+
+
+def _alone(values: Sequence[object]) -> object:
+    return values[0] if len(values) == 1 else values

@@ -80,8 +80,8 @@ def expectations(reference: Reference) -> Iterator[Expectation]:
 
 
 def _precision(expected: Expectation) -> float:
-    used = (*expected.profile.values(), *expected.tensors[GRADIENT].values())
-    return max((one.precision for one in used), default=FLOAT32)
+    of_gradients = (whole.precision for whole in expected.tensors[GRADIENT].values())
+    return max([FLOAT32, *of_gradients, *(one.precision for one in expected.profile.values())])
 
 
 def against_reference(run: Run, reference: Reference, name: str) -> Result:
