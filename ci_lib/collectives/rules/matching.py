@@ -91,7 +91,8 @@ class Rank:
     blocked: dict[int, tuple[Issued, ...]] = field(default_factory=dict)  # by thread, as that sample says
     still_since: float = 0.0  # when it last wrote an event, or its threads last changed their states
     error: str = ""  # the first that a call or a wait raised
-    failed: tuple[Issued, ...] = ()  # the calls that it was waiting for then
+    failed: tuple[Issued, ...] = ()  # the calls that this error came from
+    was_refused: bool = False  # they raised at once
     left: records.Left | None = None
 
     def find(self, numbers: Iterable[int]) -> tuple[Issued, ...]:
@@ -263,10 +264,9 @@ class World:
                 self._disagreements.append(disagreement)
             self._pair_again(channel, inside.calls)
         if not rank.error:
-            # A call that is refused at once has waited for nobody.
             call = inside.calls[0].call
-            has_waited = inside.wait or raised.at - call.at >= min(call.timeout, SETTLE_SECONDS)
-            rank.error, rank.failed = raised.error, inside.calls if has_waited else ()
+            rank.error, rank.failed = raised.error, inside.calls
+            rank.was_refused = not inside.wait and raised.at - call.at < min(call.timeout, SETTLE_SECONDS)
 
 
 class _Queue:

@@ -112,6 +112,8 @@ def _likely_needs(view: View, number: int) -> tuple[Issued, ...]:
     if process is None or view.world.gap:
         return ()
     failed = tuple(issued for issued in rank.failed if issued.missing and view.is_over)
+    if rank.was_refused:  # so it has waited for nobody, though a peer that has gone may be the reason
+        failed = tuple(issued for issued in failed if view.gone.intersection(issued.missing))
     if process.finished_at is not None:
         return failed
     waits, sample = waits_of(view, number), rank.sample

@@ -360,6 +360,13 @@ def test_what_leads_a_failure(events, result, start):
     assert verdict_of(events, FINISHED, PASSED, result).message.startswith(start)
 
 
+@pytest.mark.parametrize(("raised_at", "start"), [(1.1, "rank 0: Error: no way"), (9.0, "deadlock")])
+def test_calls_that_are_refused_at_once_are_no_deadlock(raised_at, start):
+    events = both(lambda peer: [recv(peer, group=HCCL), ERROR._replace(at=raised_at)])
+    gone_wrong = replace(FINISHED, has_failed=True)
+    assert verdict_of(events, gone_wrong, *[failed("Error: no way", 9.5)] * 2).message.startswith(start)
+
+
 def test_a_suspicion_is_the_verdict_at_the_limit_and_names_the_awaited_call():
     events = [
         [*issues(recv(2), line=1), *waits_in(recv(1)), WITH_A_THREAD],
