@@ -47,6 +47,7 @@ class Override:
     expect_deaths: bool = key("A child process that dies is no failure.", False)
     retries: Optional[Retries] = key("In place of the suite's.", None)
     ignore_collectives: bool = key("Do not record or check these tests' collectives.", False)
+    ignore_races: bool = key("Do not check these tests for races.", False)
     env: dict[Variable, AnyText] = key(
         "Further variables. These tests get processes of their own.", factory=dict
     )
@@ -165,6 +166,9 @@ class Suite:
         OptionKind.SWITCH,
         "Fail a test that uses memory while a call on it is pending. Emulated chips always check.",
         affects_tests=True,
+    )
+    ignore_races: bool = option(
+        False, OptionKind.SWITCH, "Do not check for races, even on emulated chips.", affects_tests=True
     )
     affected: bool = option(
         False, OptionKind.SWITCH, "Leave out the tests that have passed, and that no change since can affect."

@@ -79,7 +79,7 @@ def of_batch(batch: Batch) -> str:
     kinds = {
         (
             (case.style.value, case.processes, case.devices, case.timeout, case.env),
-            (case.xfail, case.inputs, case.expect_deaths, case.ignore_collectives),
+            (case.xfail, case.inputs, case.expect_deaths, case.ignore_collectives, case.ignore_races),
         )
         for case in batch
     }
