@@ -7,7 +7,7 @@ file, the `multiprocessing` children of those tests, or one script.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Union
 
@@ -18,6 +18,7 @@ COLLECTION = "(collection)"
 PLUGINS = "(plugins)"
 _CHILDREN = " (children)"
 _BY_ANOTHER_PROGRAM = "started by a shell or another program that is not Python"
+_BY_EXEC = "a program has replaced itself with it"
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,15 @@ class Guessed:
     modules: tuple[str, ...]
 
 
-Entry = Union[ProgramBegan, Imported, Guessed]
+@dataclass(frozen=True)
+class HelperBegan:
+    """A new interpreter that runs no program of the tests, such as a warm parent."""
+
+    pid: int
+    why: str
+
+
+Entry = Union[ProgramBegan, Imported, Guessed, HelperBegan]
 ENTRIES: Codec[Entry] = Codec(Entry)
 
 
@@ -86,14 +95,21 @@ class ImportLog:
         self.repeats: Counter[str] = Counter()  # by module: the processes that had to import it themselves
         self.guesses: dict[str, tuple[str, ...]] = {}  # by test file
         self._begun: dict[int, ProgramBegan] = {}
-        self._cold_seconds: dict[int, float] = {}
+        self._cold_seconds: dict[int, float] = {}  # of each new interpreter
+        self._helpers: dict[int, str] = {}
 
     def record(self, entry: Entry) -> None:
         if isinstance(entry, Guessed):
             self.guesses[entry.file] = entry.modules
             return
+        if isinstance(entry, HelperBegan):
+            self._helpers[entry.pid] = entry.why
+            self._cold_seconds.setdefault(entry.pid, 0.0)
+            return
         if isinstance(entry, ProgramBegan):
             self._begun[entry.pid] = entry
+            if entry.parent and entry.why_cold:  # it may be one that we cannot watch
+                self._cold_seconds.setdefault(entry.pid, 0.0)
             self.programs.setdefault(entry.program, {})
             if parent := self._begun.get(entry.parent):
                 self.programs.setdefault(children_of(parent.program), {})
@@ -119,31 +135,43 @@ class ImportLog:
         return self._begun[pid].program if pid in self._begun else ""
 
     def cold_starts(self) -> list[ColdStart]:
-        """Return the cold starts that imported something. A program that imports nothing is quickest cold."""
+        """Return every new interpreter."""
         return [
-            ColdStart(self._begun[pid].why_cold if pid in self._begun else _BY_ANOTHER_PROGRAM, seconds)
+            ColdStart(self._why_cold(pid), seconds, pid in self._helpers)
             for pid, seconds in self._cold_seconds.items()
-            if pid not in self._begun or self._begun[pid].why_cold
         ]
+
+    def _why_cold(self, pid: int) -> str:
+        if pid in self._helpers:
+            return self._helpers[pid]
+        return (self._begun[pid].why_cold or _BY_EXEC) if pid in self._begun else _BY_ANOTHER_PROGRAM
 
 
 @dataclass(frozen=True)
 class ColdStart:
     why: str
-    seconds: float
+    seconds: float  # on slow imports
+    is_helper: bool = False
 
 
-def cold_summary(starts: Iterable[ColdStart], most_reasons: int = 8) -> str:
-    """Return a summary for the console, or nothing if there was no cold start."""
+def cold_summary(starts: Sequence[ColdStart]) -> str:
+    """Return a summary for the console, or nothing. First come the programs that a warm start would speed up."""
+    slow = [start for start in starts if start.seconds and not start.is_helper]
+    others = [start for start in starts if not start.seconds or start.is_helper]
+    lines = _by_reason(f"{counted(len(slow), 'process')} started cold, and", slow)
+    lines += _by_reason(counted(len(others), "other new interpreter" if slow else "new interpreter"), others)
+    return "\n".join(lines)
+
+
+def _by_reason(subject: str, starts: Sequence[ColdStart], most_reasons: int = 8) -> list[str]:
     by_reason: dict[str, list[float]] = {}
     for start in starts:
         by_reason.setdefault(start.why, []).append(start.seconds)
     if not by_reason:
-        return ""
-    count, seconds = sum(map(len, by_reason.values())), sum(map(sum, by_reason.values()))
-    lines = [f"{counted(count, 'process')} started cold, and spent {seconds:.1f} s of CPU time on imports:"]
+        return []
+    lines = [f"{subject} spent {sum(start.seconds for start in starts):.1f} s of CPU time on imports:"]
     dearest = sorted(by_reason.items(), key=lambda pair: -sum(pair[1]))
     lines += [f"  {len(times)} ({sum(times):.1f} s): {why}" for why, times in dearest[:most_reasons]]
     if len(dearest) > most_reasons:
         lines.append(f"  and others, for {counted(len(dearest) - most_reasons, 'more reason')}")
-    return "\n".join(lines)
+    return lines
