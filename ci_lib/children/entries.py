@@ -124,6 +124,16 @@ class Conflict:
 
 
 @dataclass(frozen=True)
+class Raced:
+    """The process has used memory too early, and goes on."""
+
+    pid: int
+    at: float
+    message: str
+    detail: str
+
+
+@dataclass(frozen=True)
 class BeyondLease:
     """The test has set a mask that names devices which its gang does not have."""
 
@@ -150,6 +160,7 @@ Entry = Union[
     Signalled,
     Waiting,
     Conflict,
+    Raced,
     BeyondLease,
     Survived,
     ShellEnded,

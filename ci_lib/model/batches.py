@@ -46,6 +46,7 @@ class Case:
     disabled: str | None = None
     expect_deaths: bool = False
     ignore_collectives: bool = False
+    ignore_races: bool = False
     env: tuple[tuple[str, str], ...] = ()  # besides the suite's
     xfail: str | None = None
     inputs: tuple[str, ...] = ()  # besides the suite's
@@ -116,6 +117,7 @@ def _overridden(case: Case, override: Override) -> Case:
         disabled=case.disabled if override.disabled is None else override.disabled,
         expect_deaths=case.expect_deaths or override.expect_deaths,
         ignore_collectives=case.ignore_collectives or override.ignore_collectives,
+        ignore_races=case.ignore_races or override.ignore_races,
         env=tuple({**dict(case.env), **override.env}.items()),
         xfail=case.xfail if override.xfail is None else override.xfail,
         inputs=(*case.inputs, *override.inputs),
@@ -165,6 +167,7 @@ def group(cases: Iterable[Case], span_files: bool) -> list[Batch]:
             case.devices,
             case.alone,
             case.ignore_collectives,
+            case.ignore_races,
             case.env,
         )
         batches.setdefault((own, file, surroundings), []).append(case)

@@ -20,6 +20,7 @@ from ci_lib.children.entries import (
     Noticed,
     OutputRead,
     PassedOn,
+    Raced,
     Ranked,
     ShellEnded,
     Signalled,
@@ -167,6 +168,7 @@ class Children:
         self.conflicts: list[Conflict] = []
         self.survived: list[Survived] = []  # since the last test was judged
         self.memory: tuple[PeakMemory, ...] = ()  # likewise
+        self.races: dict[tuple[int, str], Raced] = {}  # by pid and message, since the last test was judged
         self.has_killed = False  # a signal has ended a child, which may have held a device
         self._mask: BeyondLease | None = None
         self._place = 0
@@ -186,6 +188,9 @@ class Children:
             return
         if isinstance(entry, Measured):
             self.memory = by_rank((*self.memory, entry.peak))
+            return
+        if isinstance(entry, Raced):
+            self.races.setdefault((entry.pid, entry.message), entry)
             return
         if isinstance(entry, ShellEnded):
             self._record_shell(entry, test)
@@ -315,6 +320,7 @@ class Children:
     def forget(self, test: str) -> None:
         """Drop the ended children of a test that has been judged. A launcher's ranks may outlive it."""
         self.survived, self.memory = [], ()
+        self.races = {}
         needed = {pid for child in self.living() if child.ranked for pid in child.ranked.ancestors}
         self.by_pid = {
             pid: child

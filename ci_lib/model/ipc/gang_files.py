@@ -65,6 +65,11 @@ def ignore_collectives_file(gang: str) -> str:
     return f"{gang}/ignore-collectives"
 
 
+def check_races_file(gang: str) -> str:
+    """If this file exists, the gang's processes look for races."""
+    return f"{gang}/check-races"
+
+
 def in_flight_files(gang: str, pid: int) -> tuple[str, str]:
     """Opening the first, a FIFO, asks a rank what exception it is handling. The second is the answer."""
     return f"{gang}/question.{pid}", f"{gang}/answer.{pid}"

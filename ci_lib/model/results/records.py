@@ -41,6 +41,7 @@ class FailureKind(Enum):
     MISMATCH = "mismatch"  # ranks disagree about a collective
     DEADLOCK = "deadlock"
     NEVER_ANSWERED = "never answered"  # a rank finished without making a call that others made
+    RACE = "race"  # memory was used while other work on it was pending
     STRICT_XFAIL = "strict xfail"
     INTERRUPTED = "interrupted"
     NO_RESULT = "no result"

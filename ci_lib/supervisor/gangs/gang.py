@@ -77,6 +77,8 @@ class Gang:
             Path(names.waits_for_ports_file(self.scratch)).touch()
         if job.suite.ignore_collectives:
             self.ignore_collectives()
+        if (job.suite.check_races or job.suite.emulate) and not job.suite.ignore_races:
+            Path(names.check_races_file(self.scratch)).touch()
 
     def with_place(self, verdict: Verdict) -> Verdict:
         return replace(verdict, chips=self.lease.chips)
@@ -90,6 +92,9 @@ class Gang:
 
     def ignore_collectives(self) -> None:
         Path(names.ignore_collectives_file(self.scratch)).touch()
+
+    def ignore_races(self) -> None:
+        Path(names.check_races_file(self.scratch)).unlink(missing_ok=True)
 
     def new_workdir(self, label: str) -> None:
         """Make `world.workdir` anew. What is left in it will be kept under this label."""

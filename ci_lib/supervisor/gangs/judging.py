@@ -17,6 +17,7 @@ from ci_lib.model.batches import Case
 from ci_lib.model.hardware import emulation
 from ci_lib.model.results import memory, verdicts
 from ci_lib.model.results.records import FailureKind, Fate, Outcome, Phase, RankResult, Verdict
+from ci_lib.races.rules import verdict as races
 from ci_lib.supervisor.gangs.gang import Gang
 from ci_lib.supervisor.gangs.supervision import Supervision
 from ci_lib.supervisor.job import Job
@@ -70,6 +71,8 @@ def _with_children(case: Case, step: Supervision, ledger: Ledger, gang: Gang) ->
             verdict = verdicts.due_to(cause, verdict) if cause else verdict
     elif verdict.outcome is Outcome.XFAILED:
         verdict = replace(verdict, ranks=())
+    if ledger.children.races:
+        verdict = races.revised(verdict, ledger.children, dict(zip(step.by_pid(), step.with_output())))
     if mask := ledger.children.take_mask():
         verdict = verdicts.beyond_lease(verdict, mask.setting, mask.needed, len(gang.lease.devices))
     verdict = replace(verdict, memory=ledger.children.memory)

@@ -18,6 +18,8 @@ def prepare(gang: Gang, unit: Unit) -> None:
         gang.new_workdir(unit.cases[0].id if first.style.is_marked else first.file or first.id)
     if first.ignore_collectives:
         gang.ignore_collectives()
+    if first.ignore_races:
+        gang.ignore_races()
     if not gang.job.why_children_start_cold and not first.why_cold and first.style is not Style.COMMAND:
         gang.allow_warm_children({first.file, *(case.file for case in unit.cases)})
 

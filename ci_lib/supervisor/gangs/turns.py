@@ -17,6 +17,7 @@ from ci_lib.model.errors import InfrastructureError
 from ci_lib.model.ipc.protocol import Collection, RunAhead, RunTest
 from ci_lib.model.results import verdicts
 from ci_lib.model.results.records import Fate, Outcome, Phase, RankResult, Verdict
+from ci_lib.races.rules import verdict as races
 from ci_lib.supervisor.device_pool import HeldDevices
 from ci_lib.supervisor.gangs import session_ends
 from ci_lib.supervisor.gangs.gang import Gang
@@ -125,7 +126,7 @@ class Turns:
         return WarmStartFailed(verdict, conflicts[0].why, self.earlier)
 
     def judge_late_deaths(self) -> None:
-        """Fail the tests that have passed, and whose children have died since."""
+        """Fail the tests that have passed, and whose children have died since. A late race fails the last test."""
         ledger = self.ledger
         ledger.update()
         if ledger.has_lost_evidence():
@@ -137,6 +138,11 @@ class Turns:
                 if (late := judge_late(verdict, dead, ledger, self.gang)) is not verdict:
                     gaps = self.gang.gaps.since(self._began_at.get(test, 0.0))
                     self.report(reports.FailedLater(gap_rules.revised(late, gaps)))
+        if ledger.children.races and self._fine:  # as in a session fixture's teardown
+            _, verdict = next(reversed(self._fine.values()))
+            workers = {worker.pid: RankResult(worker.task.rank, Fate.PASSED) for worker in self.gang.workers}
+            if (late := races.revised(verdict, ledger.children, workers)) is not verdict:
+                self.report(reports.FailedLater(verdicts.in_phase(Phase.AFTER_TEST, late)))
 
     def _why_device_was_taken(self, verdict: Verdict) -> str:
         held = self._held
