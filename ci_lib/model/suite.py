@@ -25,6 +25,7 @@ from ci_lib.model.keys import (
 from ci_lib.model.nodes import MAX_NODES, Nodes
 from ci_lib.model.options import OptionKind, option, options_of
 from ci_lib.model.passes import Passes
+from ci_lib.model.training import Side
 
 DEFAULT_RANKS, MAX_RANKS = 2, 256
 MAX_RETRIES = 10
@@ -268,6 +269,7 @@ class JobSpec:
     nodes: Optional[Nodes] = None
     logs_origins: bool = False  # of the code that its processes run from outside `root`
     watch: Optional[Watch] = None
+    side: Optional[Side] = None
     # Under plain pytest.
     terminal: Optional[Debug] = None  # in case a rank reaches a breakpoint
     handover: Optional[Handover] = None
