@@ -22,14 +22,15 @@ from ci_lib.launching import files, modules, processes, rank, resources, transfe
 from ci_lib.launching.processes import RankProcess
 from ci_lib.launching.resources import Resources
 from ci_lib.linux import atomic, clock, gang_env
-from ci_lib.model.errors import UsageError
-from ci_lib.model.ipc.gang_files import GANG_VARIABLE
+from ci_lib.model.errors import CiLibError, UsageError
+from ci_lib.model.ipc.gang_files import GANG_VARIABLE, SEED_VARIABLE
 from ci_lib.model.ipc.protocol import Leave
 from ci_lib.model.nodes import Layout
 from ci_lib.model.results.records import Fate, Outcome, RankResult, Verdict
 from ci_lib.model.timers import TICK_SECONDS
 from ci_lib.supervisor import environment
 from ci_lib.supervisor.rules import supervision as rules
+from ci_lib.training import recording
 from ci_lib.warm import hash_seeds
 
 _LOOK_SECONDS = 0.05  # a death closes no channel that the rank's own children still hold
@@ -45,9 +46,11 @@ def run(function: Callable[..., object], args: tuple[object, ...], size: int) ->
             "kit.launch was called on a rank, so every rank would start ranks of its own. Call it from a test "
             "that has no `ranks` marker and takes no `world`, in a suite without `launch: torchrun`."
         )
+    order = recording.for_launch()  # if the test's training is being compared
+    size = (order and order.ranks) or size
     try:
-        with resources.take(size) as place:
-            env = _prepare(function, args, place)
+        with resources.take(size, on_cpu=bool(order and order.on_cpu)) as place:
+            env = _prepare(rank.Call(function, args, transfer.pack_each(warnings.filters), order), place)
             verdict = _run_ranks(place, env)
             _repeat_warnings(place.folder, size)
             if verdict.outcome is not Outcome.PASSED:
@@ -55,12 +58,13 @@ def run(function: Callable[..., object], args: tuple[object, ...], size: int) ->
             return [_result_of(number, place.folder) for number in range(size)]
     except resources.TooFewDevices as error:
         reason = str(error)
+    except CiLibError as error:  # its message says all, and our own frames would only hide it
+        raise error.with_traceback(None) from None
     return _skip(reason)
 
 
-def _prepare(function: Callable[..., object], args: tuple[object, ...], place: Resources) -> dict[str, str]:
+def _prepare(call: rank.Call, place: Resources) -> dict[str, str]:
     """Write the files that the ranks read, and return the environment that they have in common."""
-    call = rank.Call(function, args, transfer.pack_each(warnings.filters))
     try:
         names = transfer.write(call, files.call_file(place.folder))
     except transfer.CannotSend as error:
@@ -75,6 +79,8 @@ def _prepare(function: Callable[..., object], args: tuple[object, ...], place: R
         with atomic.replacing(path) as draft:
             draft.write(described)
     ours = {files.FOLDER_VARIABLE: place.folder, files.MODULES_VARIABLE: str(path)}
+    if call.recording and call.recording.seed is not None:
+        ours[SEED_VARIABLE] = str(call.recording.seed)
     # Like marked ranks, they share one hash seed. So one warm parent serves them all.
     chosen = {hash_seeds.CHOSEN: "1"} if GANG_VARIABLE in gang_env.variables else {}
     return {**os.environ, **place.task.env, **ours, **chosen}

@@ -20,6 +20,8 @@ from ci_lib.linux.channel import Channel
 from ci_lib.model.ipc.gang_files import GANG_VARIABLE, SEED_VARIABLE, STACK_SIGNAL, stack_file
 from ci_lib.model.ipc.protocol import Finished, Task
 from ci_lib.model.results.records import Fate, RankResult
+from ci_lib.model.training import Recording
+from ci_lib.training import recording
 from ci_lib.warm import warm_start
 from ci_lib.worker.seeding import Seeder
 
@@ -40,6 +42,7 @@ class Call:
     function: Callable[..., object]
     args: tuple[object, ...]
     warning_filters: list[bytes]
+    recording: Recording | None  # of its training
 
 
 def stack_folder(folder: str) -> str:
@@ -124,7 +127,10 @@ class _Rank:
 
     def _call(self, call: Call) -> None:
         world = self._join()
-        with _passing_on_warnings(call, files.warnings_file(self._folder, self._number)):
+        with (
+            _passing_on_warnings(call, files.warnings_file(self._folder, self._number)),
+            recording.recorded(call.recording, world.rank, world.size),
+        ):
             value = call.function(world, *call.args)
             assert self._membership
             self._membership.synchronize()

@@ -51,13 +51,14 @@ class Resources:
 
 
 @contextlib.contextmanager
-def take(size: int) -> Iterator[Resources]:
+def take(size: int, on_cpu: bool) -> Iterator[Resources]:
     with contextlib.ExitStack() as stack:
         gang = gang_env.variables.get(GANG_VARIABLE)
         folder = tempfile.mkdtemp(prefix="ci-lib-launch-", dir=gang)
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
         if gang:
-            task, ports = _of_gang(size), int(gang_env.variables[PORTS_VARIABLE])
+            task = _task_on(families.CPU) if on_cpu else _of_gang(size)
+            ports = int(gang_env.variables[PORTS_VARIABLE])
         else:
             task, ports = _leased(size, folder, stack)
         workdir = _new_workdir()
