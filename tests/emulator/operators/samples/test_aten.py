@@ -154,6 +154,20 @@ def test_habits_of_torch_npu():
     assert torch.hypot(ones(1) * 3, ones(1) * 4).item() == 5  # a chip lacks it, so torch_npu's fallback runs
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("npu_format", [0, 2, 3, 29])
+def test_a_format_changes_no_value(npu_format):
+    x = torch.randn(2, 3, 4, 5)
+    cast = torch_npu.npu_format_cast(x.npu(), npu_format)
+    assert cast.cpu().equal(x)
+    assert (cast * 2).cpu().equal(x * 2)
+
+
+def test_conjugated_tensors():
+    x = torch.randn(3, 3, dtype=torch.complex64)
+    assert_close((x.npu().mH @ x.npu() + x.npu().conj()).cpu(), x.mH @ x + x.conj())
+
+
 def test_a_factory_meets_the_allocators_limit():
     with pytest.raises(torch.OutOfMemoryError):
         torch.zeros(1 << 38, device="npu")
