@@ -6,6 +6,7 @@ copies, autocast, its choice of an attention kernel, and its fallback for the op
 
     registration.py   which kernels are replaced, and by what
     kernel.py         one call: it checks the devices, waits for the stream, computes and tells the observers
+    deferral.py       queues a call instead, once its stream has stalled
     host_views.py     CPU views of device tensors, and the way back
     binding.py        passes a call's arguments to a formula; what the formula does not take is a gap
     randomness.py     numbers that follow the device's generator

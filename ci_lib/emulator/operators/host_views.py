@@ -22,7 +22,7 @@ class HostViews:
     """The views of one call. Tensors that share a storage share it here too, so the CPU checks for overlap."""
 
     def __init__(self, device: Any) -> None:
-        self._device = device
+        self.device = device
         self._storages: dict[int, Any] = {}
         self._written: dict[int, tuple[Any, Any]] = {}  # by the id of a device tensor: it, and the CPU's
 
@@ -61,7 +61,7 @@ class HostViews:
         if id(result) in originals:
             return originals[id(result)]
         # As on a chip, a new result is contiguous, whatever the strides of the inputs.
-        tensor = torch.empty(result.shape, dtype=result.dtype, device=self._device)
+        tensor = torch.empty(result.shape, dtype=result.dtype, device=self.device)
         self._view(tensor).copy_(result)
         return tensor
 

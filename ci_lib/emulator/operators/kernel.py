@@ -10,7 +10,7 @@ import torch
 
 from ci_lib.emulator import library
 from ci_lib.emulator.gaps import not_emulated
-from ci_lib.emulator.operators import randomness
+from ci_lib.emulator.operators import deferral, randomness
 from ci_lib.emulator.operators.binding import Binding, Uncovered
 from ci_lib.emulator.operators.host_views import HostViews, tensors_in
 
@@ -63,15 +63,24 @@ class Kernel:
         return _Signature(self._name)
 
     def _run(self, call: dict[str, Any], device: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        library.begin_operator()
-        with randomness.drawing_from(device, call.get("generator")):
-            try:
-                result = self._compute(call, HostViews(device))
-            except Uncovered as form:
-                not_emulated(f"{self._gap_name} {form}".rstrip())
+        result = deferral.NOT_QUEUED
+        if not library.begin_operator(deferral.PATIENCE):
+            signature = self._signature
+            result = deferral.queue(
+                signature.operator, call, signature.written, device, self._draw_and_compute
+            )
+        if result is deferral.NOT_QUEUED:
+            result = self._draw_and_compute(call, HostViews(device), call.get("generator"))
         for observer in observers:
             observer(self._signature.operator, args, kwargs, result)
         return result
+
+    def _draw_and_compute(self, call: dict[str, Any], views: HostViews, generator: Any) -> Any:
+        with randomness.drawing_from(views.device, generator):
+            try:
+                return self._compute(call, views)
+            except Uncovered as form:
+                not_emulated(f"{self._gap_name} {form}".rstrip())
 
     @property
     def _gap_name(self) -> str:
