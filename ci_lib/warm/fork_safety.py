@@ -8,6 +8,7 @@ import os
 import posix
 import signal
 from collections.abc import Iterator, Set
+from typing import Any
 
 from ci_lib.imports import kinds
 from ci_lib.linux import processes
@@ -23,8 +24,7 @@ def fork() -> int:
     """Fork without calling the handlers that the program's imports registered while they were recorded."""
     global is_own_fork
     # From Python 3.14, a fork closes this descriptor, whose number may be in use for another file here.
-    tracker = getattr(hidden.loaded("multiprocessing.resource_tracker"), "_resource_tracker", None)
-    state = vars(tracker) if tracker else {}
+    state = resource_tracker()
     tracker_fd, state["_fd"] = state.get("_fd"), None
     is_own_fork = True
     try:
@@ -32,6 +32,12 @@ def fork() -> int:
     finally:
         is_own_fork = False
         state["_fd"] = tracker_fd
+
+
+def resource_tracker() -> dict[str, Any]:
+    """Return the attributes of `multiprocessing`'s tracker, or none if this process has not imported it."""
+    tracker = getattr(hidden.loaded("multiprocessing.resource_tracker"), "_resource_tracker", None)
+    return vars(tracker) if tracker else {}
 
 
 def device_hazard() -> str:

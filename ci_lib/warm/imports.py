@@ -118,6 +118,22 @@ def as_importlibs_own(function: Callable[..., object]) -> Callable[..., object]:
     return function
 
 
+def log_start() -> None:
+    """Log that this is a new interpreter. The line is written by hand, since the codec is slow to import."""
+    _append(b'{"type":"Imported","pid":%d,"parent":%d,"module":"","is_cold":true}\n' % (getpid(), getppid()))
+
+
+def log_preloading(seconds: float) -> None:
+    if getpid() == _started_as:
+        _log_import("", round(seconds, 3))
+
+
+def log_helper(pid: int, why: str) -> None:
+    from ci_lib.model.import_log import ENTRIES, HelperBegan
+
+    _append(ENTRIES.encode(HelperBegan(pid, why)))
+
+
 def log_program(program: str, pid: int, parent: int = 0, why_cold: str = "") -> None:
     from ci_lib.model.import_log import ENTRIES, ProgramBegan
 

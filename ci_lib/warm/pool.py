@@ -61,6 +61,7 @@ class Parent:
 _parents: list[Parent] = []  # the one that was used last comes first
 cold_keys: dict[str, str] = {}  # why the base does not suit the first imports that have this key
 lock = threading.RLock()
+why_dismissed = ""
 
 
 def present_traits(env: Mapping[str, str]) -> Traits:
@@ -126,16 +127,18 @@ def drop(parent: Parent) -> None:
             posix.waitpid(parent.pid, 0)
 
 
-def dismiss_parents() -> None:
-    """End them all. Later children start from a new interpreter."""
+def dismiss_parents(why: str = "") -> None:
+    """End them all. Later children start from a new interpreter, for this reason."""
+    global why_dismissed
     with lock:
+        why_dismissed = why if _parents else why_dismissed
         for parent in list(_parents):
             drop(parent)
 
 
 def _forget_all() -> None:
-    global lock
-    lock = threading.RLock()
+    global lock, why_dismissed
+    lock, why_dismissed = threading.RLock(), ""
     cold_keys.clear()
     for parent in list(_parents):
         forget(parent)
@@ -166,7 +169,7 @@ def _hide_from_tests() -> None:
     def dismissing(wait: Any, is_for_any_child: Callable[..., bool]) -> Any:
         def dismiss_and_wait(*args: Any, **kwargs: Any) -> Any:
             if is_for_any_child(*args) and _parents:
-                dismiss_parents()
+                dismiss_parents("a test waited for any child")
             return wait(*args, **kwargs)
 
         dismiss_and_wait.dismisses_parents = True  # type: ignore[attr-defined]
@@ -187,10 +190,10 @@ def _dismiss_before_a_listing(event: str, args: tuple[Any, ...]) -> None:
         is_of_process = path.startswith("/proc/") and path.endswith(("/children", "/fd"))
         is_ours = watching.module_of(sys._getframe(1)).startswith("ci_lib.")
         if (is_of_process or path.rstrip("/") == "/proc") and not is_ours:
-            dismiss_parents()
+            dismiss_parents("a test listed processes or descriptors")
 
 
 def dismiss_before_another_program() -> None:
     """We cannot watch a program that is not this Python, so any such program may be listing processes."""
     if _parents and watching.may_act_for_a_test():
-        dismiss_parents()
+        dismiss_parents("a test started a program that is not this Python")

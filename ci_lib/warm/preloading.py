@@ -21,6 +21,7 @@ from typing import Any
 
 from ci_lib.imports import kinds
 from ci_lib.linux import gang_env
+from ci_lib.linux.clock import thread_time
 from ci_lib.model.import_log import Import
 from ci_lib.warm import fast_exit, fork_safety, generators, hidden, hints, imports, variables, watching
 from ci_lib.warm.hidden import Effect, ImportTrace, NativeCode, Read, Walk
@@ -44,7 +45,7 @@ def preload(wanted: Sequence[Import], is_required: bool = False) -> str:
     """
     was_collecting, finalizers = gc.isenabled(), fast_exit.finalizers()
     gc.disable()
-    tracer = _Tracer(is_required)
+    tracer, started = _Tracer(is_required), thread_time()
     try:
         with tracer.tracing():
             for item in wanted:
@@ -54,6 +55,7 @@ def preload(wanted: Sequence[Import], is_required: bool = False) -> str:
         fast_exit.cancel_finalizers(but=finalizers)
         generators.forget_draws()
     finally:
+        imports.log_preloading(thread_time() - started)
         gc.freeze()
         if was_collecting:
             gc.enable()

@@ -18,14 +18,13 @@ import posix
 import select
 import signal
 import socket
-import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from ci_lib.linux import processes
 from ci_lib.linux.clock import monotonic, sleep
 from ci_lib.model.ipc.gang_files import HANDOVER_SIGNAL
-from ci_lib.warm import imports, messages, pool
+from ci_lib.warm import fork_safety, imports, messages, pool
 from ci_lib.warm.messages import Inheritance, Successor
 from ci_lib.warm.pool import Kind, Parent, Traits
 
@@ -155,9 +154,9 @@ def hand_over() -> None:
 
 def _end_resource_tracker() -> None:
     """The tracker of `multiprocessing` would end just after this process. Let it end just before."""
-    tracker = getattr(sys.modules.get("multiprocessing.resource_tracker"), "_resource_tracker", None)
-    if tracker and (pid := getattr(tracker, "_pid", None)) and tracker._fd is not None:
-        posix.close(tracker._fd)
+    tracker = fork_safety.resource_tracker()
+    if (pid := tracker.get("_pid")) and tracker["_fd"] is not None:
+        posix.close(tracker["_fd"])
         deadline = monotonic() + _ANSWER_SECONDS
         while not posix.waitpid(pid, os.WNOHANG)[0] and monotonic() < deadline:
             sleep(0.002)

@@ -67,7 +67,9 @@ def fork_exec(cold: Callable[..., int], args: Sequence[Any], pickled: bytes | No
             return answer.pid
         why = answer.why
     pid = cold(*_with_variables(args, env, chosen))
-    if why:
+    if is_tracker:
+        imports.log_helper(pid, "the resource tracker of `multiprocessing`")
+    elif why:
         imports.log_program(name, pid, os.getpid(), why)
     return pid
 
@@ -91,12 +93,17 @@ def _decoded(entries: Sequence[bytes]) -> dict[str, str]:
     return dict(os.fsdecode(entry).partition("=")[::2] for entry in entries)
 
 
+def _streams(args: Sequence[Any]) -> list[int]:
+    """Return the descriptors that become the child's standard streams."""
+    return [fd if fd >= 0 else own for own, fd in enumerate((args[6], args[9], args[11]))]
+
+
 def _obstacle(command: PythonCommand, env: Mapping[str, str], folder: str, args: Sequence[Any]) -> str:
     implied = {"-u": "PYTHONUNBUFFERED", "-B": "PYTHONDONTWRITEBYTECODE"}
     options = [option for option in command.options if not env.get(implied.get(option, ""))]
     is_own = command.is_multiprocessing and not _has_own_options()
     settings = args[_PREEXEC_FN - 4 : _PREEXEC_FN + 1]  # group, groups, user and umask come before it
-    streams = [fd if fd >= 0 else own for own, fd in enumerate((args[6], args[9], args[11]))]
+    streams = _streams(args)
     if options and not is_own:
         return f"the interpreter is given the option {options[0]}"
     if not command.kind:
@@ -139,7 +146,7 @@ def _request(
     args: Sequence[Any],
     pickled: bytes | None,
 ) -> tuple[ProgramRequest, list[int]]:
-    given = {own: fd if fd >= 0 else own for own, fd in enumerate((args[6], args[9], args[11]))}
+    given = dict(enumerate(_streams(args)))
     given.update({fd: fd for fd in args[3] if fd != args[13] and fd not in given})
     group = args[16] if sys.version_info >= (3, 11) and args[16] >= 0 else os.getpgrp()
     spawn = entry.read_spawn(pickled) if pickled and command.tracker_fd is not None else None
@@ -188,20 +195,36 @@ def _start_from_any(request: ProgramRequest, fds: list[int], traits: Traits) -> 
             answer := _fork(snapshot, request, fds), ProgramStarted
         ):
             return answer
+    why = _why_no_base(traits)
     for base in pool.of_kind(Kind.BASE, traits):
         answer = _start_from(base, request, fds)
         if isinstance(answer, ProgramStarted) or answer.is_final:
             return answer
-    return _start_from(_new_base(request.env, traits), request, fds)
+        why = f"one more warm parent, since {answer.why}"
+    return _start_from(_new_base(request.env, traits, why), request, fds)
 
 
-def _new_base(env: dict[str, str], traits: Traits) -> Parent:
+def _why_no_base(traits: Traits) -> str:
+    others = [base.traits for base in pool.of_kind(Kind.BASE)]
+    if pool.why_dismissed:
+        return f"a new warm parent, since {pool.why_dismissed}, and must not find the old ones"
+    if not others:
+        return "a warm parent for the children of a process that was not expected to start any"
+    if any(other.inherited == traits.inherited for other in others):
+        return "a warm parent for another hash seed; with PYTHONHASHSEED set, all children have one"
+    return "a warm parent for children with other limits, priority, umask, session or signal mask"
+
+
+def _new_base(env: dict[str, str], traits: Traits, why: str) -> Parent:
     """A launcher has it started below its standbys, so that they can use it too."""
     for base in pool.of_kind(Kind.BASE):
         if not base.pid and base.traits.inherited == traits.inherited:
-            if received := pool.ask(base, StartInterpreter(env))[1]:
+            answer, received = pool.ask(base, StartInterpreter(env))
+            if isinstance(answer, ProgramStarted):
+                imports.log_helper(answer.pid, why)
                 return pool.add(Kind.BASE, socket.socket(fileno=received[0]), traits)
     connection, pid = parent.start_interpreter(env)
+    imports.log_helper(pid, why)
     return pool.add(Kind.BASE, connection, traits, pid)
 
 

@@ -44,6 +44,7 @@ def install(
     imports.on_environment = on_environment
     imports.on_program = on_program
     imports.on_late_conflict = on_late_conflict
+    imports.log_start()
     with contextlib.suppress(AttributeError):  # the supervisor has checked it, and says so
         imports.install()
 

@@ -9,7 +9,18 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from ci_lib.model.import_log import Import
 from ci_lib.model.ipc.protocol import Task
-from ci_lib.warm import entry, fast_exit, generators, hash_seeds, hidden, pool, preloading, program, variables
+from ci_lib.warm import (
+    entry,
+    fast_exit,
+    generators,
+    hash_seeds,
+    hidden,
+    imports,
+    pool,
+    preloading,
+    program,
+    variables,
+)
 from ci_lib.warm.fast_exit import forget_inherited_handlers, is_forked, run_then_exit
 from ci_lib.warm.fork_safety import fixed_mask, visible_devices
 from ci_lib.warm.hidden import loaded, register_exit_handlers_again, when_loaded
@@ -48,6 +59,8 @@ def preload_modules(names: Iterable[str]) -> None:
 def begin_task(task: Task) -> None:
     if not task.is_root:
         hidden.accepted_variables.update(task.env)
+    if task.keeper and task.why_cold and not task.session and not is_forked():
+        imports.log_helper(os.getpid(), f"a warm parent, since {task.why_cold}")
     generators.reseed_own()
 
 

@@ -79,6 +79,7 @@ class WarmParents:
         gang = Gang(self._job, collection_lease, "warm-parent")
         gang.start(self.root.worker, [replace(base_task(gang, keeper=True), required=(), why_cold=why)])
         await Supervision.collection(gang).run()
+        self._job.import_history.merge_log(gang.scratch)
         if gang.workers[0].ready:
             self.root = WarmParent(gang.workers[0])
 
