@@ -126,7 +126,10 @@ def add_expectations(request: ProgramRequest, fds: Sequence[int]) -> ProgramRequ
     else:
         path = program.start_path(command, request.env, request.folder)
         base, first, has_children = _of_program(request)
-    had_children = not command.is_multiprocessing and children_of(request.program) in programs
+    # `multiprocessing`'s children and launched ranks have the very name that their own children would have.
+    had_children = (
+        request.program != children_of(request.program) and children_of(request.program) in programs
+    )
     has_children |= had_children
     request = replace(
         request,
