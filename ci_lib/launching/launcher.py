@@ -28,9 +28,9 @@ from ci_lib.model.ipc.protocol import Leave
 from ci_lib.model.nodes import Layout
 from ci_lib.model.results.records import Fate, Outcome, RankResult, Verdict
 from ci_lib.model.timers import TICK_SECONDS
+from ci_lib.model.training import Recording
 from ci_lib.supervisor import environment
 from ci_lib.supervisor.rules import supervision as rules
-from ci_lib.training import recording
 from ci_lib.warm import hash_seeds
 
 _LOOK_SECONDS = 0.05  # a death closes no channel that the rank's own children still hold
@@ -46,7 +46,8 @@ def run(function: Callable[..., object], args: tuple[object, ...], size: int) ->
             "kit.launch was called on a rank, so every rank would start ranks of its own. Call it from a test "
             "that has no `ranks` marker and takes no `world`, in a suite without `launch: torchrun`."
         )
-    order = recording.for_launch()  # if the test's training is being compared
+    recording = sys.modules.get("ci_lib.training.recording")  # or else nobody compares the test's training
+    order: Recording | None = recording.for_launch() if recording else None
     size = (order and order.ranks) or size
     try:
         with resources.take(size, on_cpu=bool(order and order.on_cpu)) as place:

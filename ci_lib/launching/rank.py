@@ -21,7 +21,6 @@ from ci_lib.model.ipc.gang_files import GANG_VARIABLE, SEED_VARIABLE, STACK_SIGN
 from ci_lib.model.ipc.protocol import Finished, Task
 from ci_lib.model.results.records import Fate, RankResult
 from ci_lib.model.training import Recording
-from ci_lib.training import recording
 from ci_lib.warm import warm_start
 from ci_lib.worker.seeding import Seeder
 
@@ -129,7 +128,7 @@ class _Rank:
         world = self._join()
         with (
             _passing_on_warnings(call, files.warnings_file(self._folder, self._number)),
-            recording.recorded(call.recording, world.rank, world.size),
+            _recording(call.recording, world),
         ):
             value = call.function(world, *call.args)
             assert self._membership
@@ -154,6 +153,14 @@ class _Rank:
         _seeder.seed_rank(self._number)
         _seeder.seed_device(self._task.device_type, self._number)
         return self._world
+
+
+def _recording(order: Recording | None, world: World) -> contextlib.AbstractContextManager[None]:
+    if order is None:
+        return contextlib.nullcontext()
+    from ci_lib.training import recording
+
+    return recording.recorded(order, world.rank, world.size)
 
 
 @contextlib.contextmanager
