@@ -15,6 +15,7 @@ from ci_lib.model.gates import Gate
 from ci_lib.model.ipc.protocol import Collection, Test
 from ci_lib.model.nodes import per_node
 from ci_lib.model.suite import Override, Shard, Suite
+from ci_lib.model.training import Likeness
 
 
 class Style(Enum):
@@ -52,6 +53,7 @@ class Case:
     inputs: tuple[str, ...] = ()  # besides the suite's
     why_cold: str = ""
     nodes: int = 1
+    likeness: Likeness | None = None  # if its training is compared
 
 
 Batch = tuple[Case, ...]
@@ -90,7 +92,17 @@ def resolve_case(test: Test, suite: Suite, xdist_workers: int = 0) -> Case:
     if devices and style in (Style.FILE, Style.SCRIPT):  # one process, on the first node
         devices = per_node(devices, suite.nodes)
     timeout = suite.timeout if test.timeout is None else test.timeout or math.inf
-    case = Case(test.id, test.file, style, processes, devices, test.gates, timeout, suite.retries)
+    case = Case(
+        test.id,
+        test.file,
+        style,
+        processes,
+        devices,
+        test.gates,
+        timeout,
+        suite.retries,
+        likeness=test.likeness,
+    )
     for override in suite.overrides:
         if matches(override, test.id):
             case = _overridden(case, override)
@@ -159,7 +171,7 @@ def group(cases: Iterable[Case], span_files: bool) -> list[Batch]:
     """Group the cases that can share their processes, in the order of collection."""
     batches: dict[object, list[Case]] = {}
     for case in cases:
-        own = case.id if case.style in (Style.FRESH, Style.SCRIPT, Style.COMMAND) else ""
+        own = case.id if case.likeness or case.style in (Style.FRESH, Style.SCRIPT, Style.COMMAND) else ""
         file = "" if span_files else case.file
         surroundings = (
             case.style,

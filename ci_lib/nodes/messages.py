@@ -27,6 +27,7 @@ from ci_lib.model.ipc.protocol import (
     RunTest,
     SessionEnded,
     Test,
+    TraceChunk,
 )
 from ci_lib.model.nodes import Node
 
@@ -225,7 +226,16 @@ class Lost:
 
 ToRank = Union[RunTest, Finish, Leave]
 FromRank = Union[
-    Collecting, Collection, RestartClock, Raising, Discarded, Failing, Finished, SessionEnded, Exited
+    Collecting,
+    Collection,
+    RestartClock,
+    Raising,
+    Discarded,
+    Failing,
+    TraceChunk,
+    Finished,
+    SessionEnded,
+    Exited,
 ]
 Order = Union[
     ReadClock, DescribeTests, Prepare, Start, HangUp, Inspect, AskAboutWaits, EndGang, EndJob, ToRank

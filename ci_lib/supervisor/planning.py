@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from ci_lib.devices import gates
 from ci_lib.model import batches
 from ci_lib.model.batches import Batch, Case, Estimates, is_within
+from ci_lib.model.errors import UsageError
 from ci_lib.model.events import Collected
 from ci_lib.model.ipc.protocol import Test
 from ci_lib.model.results import verdicts
@@ -42,6 +43,8 @@ def plan(job: Job, tests: Sequence[Test], selector: Selector | None) -> JobPlan:
         mine = _share_of(spec.shard, job, cases, uncollected, selector)
     else:
         mine = set(everything)
+    if spec.side and len(named := [case.id for case in cases if case.id in mine]) > 1:
+        raise UsageError(f"That is {len(named)} tests. Name one to compare, such as {named[0]}.")
     _warn_of_mistakes(job, cases, everything)
     skipped, runnable = [], []
     for case in (case for case in cases if case.id in mine):
@@ -58,7 +61,14 @@ def plan(job: Job, tests: Sequence[Test], selector: Selector | None) -> JobPlan:
 
 
 def _case_of(test: Test, job: Job) -> Case:
+    side = job.spec.side
+    if side and side.ranks and test.ranks is not None:
+        test = replace(test, ranks=side.ranks)
     case = batches.resolve_case(test, job.suite, len(job.collection.xdist_workers))
+    if case.likeness or side:
+        from ci_lib.supervisor import references  # other jobs should not pay for the import
+
+        case = references.prepared(case, job)
     return replace(case, why_cold=why) if (why := job.import_history.why_cold(case.file)) else case
 
 

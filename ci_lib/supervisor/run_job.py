@@ -15,7 +15,7 @@ from ci_lib.model.results.records import Verdict
 from ci_lib.model.suite import JobSpec
 from ci_lib.supervisor import environment, last_failed, machine, notices, patch_check, planning
 from ci_lib.supervisor.device_pool import DevicePool
-from ci_lib.supervisor.dispatcher import Dispatcher
+from ci_lib.supervisor.dispatcher import Dispatcher, Launcher
 from ci_lib.supervisor.forking.root import Root
 from ci_lib.supervisor.job import Job
 from ci_lib.supervisor.launcher import LocalLauncher
@@ -115,7 +115,8 @@ async def _run_tests(
     record(await launcher.prepare_for(job, [*previews, *batches]))
     if previews:
         await _preview(job, previews, launcher, pool, emit)
-    dispatcher = Dispatcher(job, board, launcher, pool, environment.usable_cores(), time.monotonic, selector)
+    comparing = _comparing(launcher, batches, emit)
+    dispatcher = Dispatcher(job, board, comparing, pool, environment.usable_cores(), time.monotonic, selector)
     await dispatcher.run(batches)
     record(await launcher.finish_sessions(list(board.verdicts.values())))
     if job.collection.coverage and batches:
@@ -136,7 +137,16 @@ async def _preview(
             emit(event)
 
     board = Scoreboard(job.spec, 0, show, _today)
-    await Dispatcher(job, board, launcher, pool, environment.usable_cores(), time.monotonic).run(batches)
+    comparing = _comparing(launcher, batches, show)
+    await Dispatcher(job, board, comparing, pool, environment.usable_cores(), time.monotonic).run(batches)
+
+
+def _comparing(launcher: Launcher, batches: list[Batch], emit: Emit) -> Launcher:
+    if not any(batch[0].likeness for batch in batches):
+        return launcher
+    from ci_lib.supervisor.references import ComparingLauncher  # other jobs should not pay for the import
+
+    return ComparingLauncher(launcher, emit)
 
 
 def _today() -> str:

@@ -47,6 +47,11 @@ class Seeder:
                 del self._marks[name]
                 self.is_seeded_by_tests = True
 
+    def use(self, seed: int, rank: int) -> None:
+        """Take another seed than the run's."""
+        self._seed = seed
+        self.seed_rank(rank)
+
     def seed_rank(self, rank: int) -> None:
         for name in self._marks:
             _GENERATORS[name][0](self._modules[name], (self._seed + rank) % 2**32)

@@ -18,6 +18,7 @@ from ci_lib.model.nodes import LOOPBACK
 from ci_lib.model.results.memory import PeakMemory
 from ci_lib.model.results.records import RankResult, Verdict
 from ci_lib.model.suite import Debug
+from ci_lib.model.training import Likeness, Recording
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,7 @@ class Test:
     reuse: Optional[bool] = None
     timeout: Optional[float] = None  # 0: no limit
     marks: str = ""  # their names, to show that another session has the same
+    likeness: Optional[Likeness] = None
 
 
 @dataclass(frozen=True)
@@ -198,6 +200,7 @@ class Compact:
 class RunTest:
     test: str
     following: str = ""  # pytest keeps the fixtures that this test needs
+    recording: Optional[Recording] = None  # of its training
 
 
 @dataclass(frozen=True)
@@ -313,6 +316,14 @@ class Failing:
 
 
 @dataclass(frozen=True)
+class TraceChunk:
+    """A rank on another node sends what it has recorded of its training, before `Finished`."""
+
+    name: str
+    text: str
+
+
+@dataclass(frozen=True)
 class Finished:
     result: RankResult
     properties: dict[str, str] = field(default_factory=dict)
@@ -349,6 +360,7 @@ Message = Union[
     Raising,
     Discarded,
     Failing,
+    TraceChunk,
     Finished,
 ]
 MESSAGES: Codec[Message] = Codec(Message)

@@ -127,6 +127,12 @@ def in_phase(phase: Phase, verdict: Verdict, test: str | None = None) -> Verdict
     return replace(verdict, test=test or verdict.test, phase=phase, message=phase.prefix + verdict.message)
 
 
+def of_reference(failure: Verdict, verdict: Verdict, name: str) -> Verdict:
+    """Fail a test that has passed, since the run that it was to be compared with has failed."""
+    message = f"cannot compare with {name}, which has failed: {failure.message}"
+    return replace(failure, test=verdict.test, message=message, seconds=verdict.seconds, attempt=1, reason="")
+
+
 def due_to(child: RankResult, verdict: Verdict) -> Verdict:
     """Put a child's failure first. The test's own words follow, unless they only repeat the child's."""
     own = verdict.ranks[0]

@@ -35,7 +35,9 @@ class FirstSession:
             job.import_history.learned.cold[job.import_history.collection] = effects.why_cold
         first = batches[0][0] if len(batches) == 1 else None
         is_plain_file = (
-            first and first.style is Style.FILE and not (first.why_cold or first.env or job.clashing)
+            first
+            and first.style is Style.FILE
+            and not (first.why_cold or first.env or first.likeness or job.clashing)
         )
         # The trial fork may have failed since this session was forked.
         is_trusted = not job.why_cold or bool(gang.workers[0].task.why_cold)

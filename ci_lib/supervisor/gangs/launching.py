@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from ci_lib.devices.families import CPU
 from ci_lib.model.batches import Style
 from ci_lib.model.ipc.protocol import Script, Task
 from ci_lib.supervisor.gangs.gang import Gang
@@ -37,6 +38,8 @@ def tasks(gang: Gang, unit: Unit, has_collected: bool, owns_cache: bool) -> list
         task = replace(
             base_task(gang, rank, first.processes, is_launched=not xdist_workers), debug=job.spec.debug
         )
+        if unit.observer and unit.observer.recording.on_cpu:
+            task = replace(task, backend=CPU.backend, device_type=CPU.device_type)
         if first.style is Style.COMMAND:
             found.append(replace(task, command=first.id))
             continue

@@ -31,6 +31,7 @@ from ci_lib.model.ipc.protocol import (
     Raising,
     Ready,
     RestartClock,
+    TraceChunk,
 )
 from ci_lib.model.nodes import NodeError, pid_text
 from ci_lib.model.results.memory import PeakMemory
@@ -51,6 +52,7 @@ from ci_lib.supervisor.rules.supervision import (
     Silence,
     Stop,
 )
+from ci_lib.training.files import add_chunk
 from ci_lib.watching import Snapshot, Watcher
 
 START_SECONDS = 300.0  # to import torch, perhaps from a cold network disk
@@ -205,6 +207,8 @@ class Supervision:
             self.discarded_at = message.at
         elif isinstance(message, Failing):
             self._observe(Reported(message.result, is_done=False))
+        elif isinstance(message, TraceChunk):
+            add_chunk(self._gang.scratch, message)
         elif isinstance(message, Finished):
             self._observe(Reported(message.result))
             self.properties[rank or 0] = message.properties

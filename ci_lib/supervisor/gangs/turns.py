@@ -29,6 +29,7 @@ from ci_lib.supervisor.rules.reports import Attempt, Report, Standings, Unfit, W
 from ci_lib.supervisor.rules.units import Unit
 
 _MANY_TESTS, _REST_SECONDS = 100, 0.03
+_NOT_PLANNED = "`trains_like` needs a test that is collected beforehand, which one under --launch script is not"
 
 
 class Turns:
@@ -166,6 +167,7 @@ class Turns:
         if (
             self.unit.first.style not in (Style.FILE, Style.SCRIPT)
             or job.spec.debug
+            or any(case.likeness for case in self.pending)
             or job.suite.file_timeout
             or job.suite.emulate  # a gap must be known to be this test's
         ):
@@ -190,7 +192,9 @@ class Turns:
         """Tell every rank to run the test. Return a verdict instead if one of them has not collected it."""
         gang, whole = self.gang, self.gang.job.collection
         following = self.pending[1].id if len(self.pending) > 1 and case.style is not Style.FRESH else ""
-        orders = []
+        observer, orders = self.unit.observer_of(case), []
+        if case.likeness and not observer:
+            return verdicts.without_result(case.id, _NOT_PLANNED)
         for worker in gang.workers:
             own = self.collection_of(worker)
             name = local_name(case.id, whole, own)
@@ -198,7 +202,8 @@ class Turns:
                 problems = [gang.with_output(worker, problem.result) for problem in own.uncollected]
                 message = "was collected at first, but not by the process that was to run it"
                 return joint_verdict(case.id, problems or [RankResult(worker.task.rank, Fate.ERROR, message)])
-            orders.append(RunTest(name, (following and local_name(following, whole, own)) or ""))
+            next_name = (following and local_name(following, whole, own)) or ""
+            orders.append(RunTest(name, next_name, observer.recording if observer else None))
         for worker, order in zip(gang.workers, orders):
             worker.send(order)
         return None
@@ -227,6 +232,8 @@ class Turns:
         if timeout < case.timeout and any(result.fate is Fate.TIMED_OUT for result in verdict.ranks):
             hint = f"That was what was left of its file's limit, {gang.job.suite.file_timeout:g} s."
             verdict = replace(verdict, hints=(*verdict.hints, hint))
+        if observer := self.unit.observer_of(case):
+            verdict = await observer.review(verdict, step.results(), gang.scratch)
         return step, verdict
 
     def _attempt(self, case: Case, verdict: Verdict, step: Supervision) -> Attempt:

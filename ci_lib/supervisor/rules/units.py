@@ -2,10 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 
 from ci_lib.model.batches import Batch, Case, Style
+from ci_lib.model.results.records import RankResult, Verdict
+from ci_lib.model.training import Recording
 from ci_lib.supervisor.rules.reports import CollectedDifferently, GangEnd, Standings, WarmStartFailed
+
+
+@dataclass(frozen=True)
+class Observer:
+    """It has one test's training recorded, and may then change the verdict."""
+
+    test: str
+    recording: Recording
+    review: Callable[
+        [Verdict, Sequence[RankResult], str], Awaitable[Verdict]
+    ]  # it gets the gang's folder too
 
 
 @dataclass(frozen=True)
@@ -15,6 +29,10 @@ class Unit:
     cases: Batch  # the tests to run, in order
     may_overlap: bool = False  # with another gang
     collects_all_files: bool = False
+    observer: Observer | None = None
+
+    def observer_of(self, case: Case) -> Observer | None:
+        return self.observer if self.observer and self.observer.test == case.id else None
 
     @property
     def is_script(self) -> bool:

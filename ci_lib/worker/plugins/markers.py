@@ -1,4 +1,4 @@
-"""The `ranks` and `requires` markers, and our fixtures: a pytest plugin. It imports no torch."""
+"""The `ranks`, `requires` and `trains_like` markers, and our fixtures: a pytest plugin. It imports no torch."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from ci_lib.devices.gates import KEYS, parse_gate
 from ci_lib.model.errors import UsageError, suggest
 from ci_lib.model.ipc.protocol import Test
 from ci_lib.model.suite import MAX_RANKS
+from ci_lib.training.marks import parse_marker
 from ci_lib.worker.plugins import timeouts
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ _METHOD: pytest.StashKey[str] = pytest.StashKey()
 _OUR_LINES = (
     "ranks(*sizes, reuse=None): run on fresh ranks, once per world size",
     "requires(**gates): skip unless the devices and versions match",
+    "trains_like(ranks=, device=, baseline=): the training must agree with that reference, step by step",
 )
 
 
@@ -70,6 +72,8 @@ def describe(item: pytest.Item) -> Test:
             mark for mark in marks if mark.name == "requires" and _is_gate(mark, item.config, bool(sizes))
         )
         gates = tuple(parse_gate(mark.kwargs) for mark in ours)
+        like = item.get_closest_marker("trains_like")
+        likeness = like and parse_marker(item.stash.get(_ORIGINAL, item).nodeid, like.args, like.kwargs)
     except UsageError as error:
         raise UsageError(f"{item.location[0]}:{(item.location[1] or 0) + 1}: {error}") from None
     return Test(
@@ -80,6 +84,7 @@ def describe(item: pytest.Item) -> Test:
         next((mark.kwargs["reuse"] for mark in _ranks_marks(item) if "reuse" in mark.kwargs), None),
         timeouts.of_whole_test(item, marks, is_marked=bool(sizes)),
         " ".join(sorted({mark.name for mark in marks})),
+        likeness,
     )
 
 

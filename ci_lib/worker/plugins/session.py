@@ -38,6 +38,7 @@ from ci_lib.model.ipc.protocol import (
     Task,
 )
 from ci_lib.peak_memory import meter
+from ci_lib.training import recording
 from ci_lib.warm import warm_start
 from ci_lib.warm.import_watch import ImportWatch
 from ci_lib.worker import in_flight, keeper, process_setup
@@ -319,7 +320,10 @@ class _Session:
             self._seeder.seed_rank(self._task.rank or 0)
         if self._task.rank is not None:
             meter.begin()
-        result = self._recorder.run(item, items.get(order.following), self._task.rank)
+        if order.recording and order.recording.seed is not None:
+            self._seeder.use(order.recording.seed, self._task.rank or 0)
+        with recording.of_test(order.recording, self._task, self._orders.send):
+            result = self._recorder.run(item, items.get(order.following), self._task.rank)
         child_processes.poll_children()
         recorded = properties.by_name(item.user_properties)
         operations = _operations() if order.following and self._task.rank is not None else 0
