@@ -29,7 +29,9 @@ from ci_lib.supervisor.rules.reports import Attempt, Report, Standings, Unfit, W
 from ci_lib.supervisor.rules.units import Unit
 
 _MANY_TESTS, _REST_SECONDS = 100, 0.03
-_NOT_PLANNED = "`trains_like` needs a test that is collected beforehand, which one under --launch script is not"
+_NOT_PLANNED = (
+    "`trains_like` needs a test that is collected beforehand, which one under --launch script is not"
+)
 
 
 class Turns:
