@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 import pytest
@@ -49,21 +50,13 @@ class Failures:
     def __init__(self) -> None:
         self._stop = contextlib.ExitStack()
 
-    @pytest.hookimpl(specname="pytest_runtest_makereport")
-    def pytest_fold_traceback(self, item: pytest.Item, call: Any) -> None:
-        """It comes after the hook that fetches unittest's exceptions, and before the one that makes the report."""
-        option = vars(item.config.option)
-        if (
-            call.excinfo
-            and not call.excinfo.errisinstance(pytest.skip.Exception)
-            and not option.get("fulltrace")
-        ):
-            with contextlib.suppress(Exception):  # then pytest shows it in its own way
-                _fold(call.excinfo, str(item.path), shortens=option.get("tbstyle") == "auto")
-
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: Any) -> Generator[None, Any, None]:
         self._stop.close()
+        # From pytest 7.4, this chooses the frames of each exception in a chain, unless --full-trace is given.
+        if call.excinfo or hasattr(item, "addFailure"):
+            if hasattr(item, "_traceback_filter") and "_traceback_filter" not in vars(item):
+                vars(item)["_traceback_filter"] = functools.partial(_folded, item._traceback_filter, item)
         outcome = yield
         if outcome.excinfo or not call.excinfo:
             return
@@ -72,9 +65,8 @@ class Failures:
             setattr(report, _PLACE, places.of_exception(call.excinfo.value))
         if option.get("showcapture", "all") not in ("all", "log"):
             report.sections = [section for section in report.sections if " log " not in section[0]]
-        if report.failed and option.get(
-            "usepdb"
-        ):  # from now, or the peers might be stopped before pdb starts
+        if report.failed and option.get("usepdb") and terminal.is_lent():
+            # From now on, or the peers might be stopped before pdb has started.
             self._stop.enter_context(stops.stopped())
 
     @pytest.hookimpl(hookwrapper=True)
@@ -115,7 +107,7 @@ class _LiveLog:
 
 def _live_log_handler(config: pytest.Config) -> Any:
     handler = getattr(config.pluginmanager.get_plugin("logging-plugin"), "log_cli_handler", None)
-    return handler if hasattr(handler, "stream") else None
+    return handler if vars(config.option).get("log_cli_level") and hasattr(handler, "stream") else None
 
 
 def _is_silenced(config: pytest.Config) -> bool:
@@ -124,15 +116,16 @@ def _is_silenced(config: pytest.Config) -> bool:
     return getattr(getattr(getattr(reporter, "_tw", None), "_file", None), "name", "") == "/dev/null"
 
 
-def _fold(raised: Any, test_file: str, shortens: bool) -> None:
+def _folded(choose: Callable[[Any], Any], item: pytest.Item, raised: Any) -> Any:
     """Only the user's functions are shown whole. A library's would push the cause off the screen."""
-    entries = [entry for entry in raised.traceback if not tracebacks.is_folded(str(entry.path))]
-    if not any(str(entry.path) == test_file or kinds.is_users(str(entry.path)) for entry in entries):
-        entries = [*entries, *raised.traceback[-1:]] if raised.traceback[-1] not in entries else entries
-    for index, entry in enumerate(entries if shortens else ()):
-        if str(entry.path) != test_file and not kinds.is_users(str(entry.path)):
-            if hasattr(entry, "with_repr_style"):  # from pytest 7.4
-                entries[index] = entry.with_repr_style("short")
-            else:
-                entry.set_repr_style("short")
-    raised.traceback = type(raised.traceback)(entries)
+    chosen, shortens = choose(raised), vars(item.config.option).get("tbstyle") == "auto"
+    if isinstance(raised.value, pytest.fail.Exception) and not raised.value.pytrace:
+        return chosen  # only its message is shown
+    entries = []
+    for entry in chosen:
+        file = str(entry.path)
+        if file == str(item.path) or kinds.is_users(file):
+            entries.append(entry)
+        elif not tracebacks.is_folded(file) or (not entries and entry is chosen[-1]):
+            entries.append(entry.with_repr_style("short") if shortens else entry)
+    return type(chosen)(entries)

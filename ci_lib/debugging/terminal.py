@@ -37,6 +37,10 @@ def publish(job_folder: str, lent: Debug) -> None:
         file.write(DEBUGS.encode(lent))
 
 
+def is_lent() -> bool:
+    return _lent() is not None
+
+
 def begin_child(rank: int | None) -> None:
     """`rank` is what the child's arguments say. That counts until it has joined a group."""
     global _given_rank
@@ -52,7 +56,7 @@ def follow_pdb(module: ModuleType) -> None:
             if _lent() is None:
                 rank = _rank() or 0
                 raise module.bdb.BdbQuit(
-                    f"a breakpoint has no terminal. Run `ci-lib test` with --debug-rank {rank}."
+                    f"to stop at this breakpoint, run `ci-lib test` with --debug-rank {rank}"
                 )
             if not may_stop():
                 return
@@ -211,7 +215,7 @@ def _lent() -> Debug | None:
     try:
         with open(terminal_file(gang_env.gang()), "rb") as file:
             line = file.read()
-    except OSError:
+    except (KeyError, OSError):  # it is in no gang, or its job has no terminal
         return None
     from ci_lib.model.suite import DEBUGS
 

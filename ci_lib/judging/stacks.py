@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from itertools import takewhile
 
+from ci_lib.debugging import places
 from ci_lib.imports.kinds import is_users
 
 _FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+) in (?P<function>.*)')
@@ -13,10 +14,21 @@ _RENDEZVOUS = re.compile(r"/torch/distributed/(distributed_c10d|rendezvous)\.py$
 _POOL = re.compile(r"/python[\d.]+t?/(multiprocessing/|concurrent/|asyncio/|threading\.py|selectors\.py)")
 _HARNESS = re.compile(
     r'\s*File "(.*/(pluggy|unittest)/[^/]*|.*/_pytest/.*|<string>'
-    r'|.*/ci_lib/(worker|warm|collectives|children|ports)/.*)"'
+    r'|.*/ci_lib/(worker|warm|collectives|children|ports|debugging)/.*)"'
 )
 _EMPTY_THREAD = re.compile(r"^Thread .*first\):\n\n", re.MULTILINE)
+_ROOT = "./"
 _C_STACK = "Current thread's C stack trace"  # from Python 3.14, after the Python stacks
+
+
+def from_root(dump: str, root: str) -> str:
+    """Name the project's files from its root, as in "./tests/test_a.py"."""
+
+    def renamed(frame: re.Match[str]) -> str:
+        file = places.from_root(frame["file"], root) if is_users(frame["file"]) else "/"
+        return frame[0] if file.startswith("/") else frame[0].replace(frame["file"], _ROOT + file, 1)
+
+    return _FRAME.sub(renamed, dump)
 
 
 def tidy(dump: str, source: Callable[[str, int], str]) -> str:
@@ -32,13 +44,14 @@ def tidy(dump: str, source: Callable[[str, int], str]) -> str:
 
 
 def place(stack: str) -> str:
-    """Return the user's own line, as " in test_sum (test_a.py:12), calling all_reduce", or nothing."""
+    """Return the user's own line, as " in test_sum (tests/test_a.py:12), calling all_reduce", or nothing."""
     frames = _frames(stack)
     if not frames:
         return ""
     frame = (_own(frames) or frames)[0]
     call = "" if frame is frames[0] else f", calling {frames[0]['function']}"
-    return f" in {frame['function']} ({frame['file'].rpartition('/')[2]}:{frame['line']}){call}"
+    file = frame["file"].removeprefix(_ROOT) if _own([frame]) else frame["file"].rpartition("/")[2]
+    return f" in {frame['function']} ({file}:{frame['line']}){call}"
 
 
 def is_in_rendezvous(stack: str) -> bool:
@@ -68,4 +81,4 @@ def _frames(stack: str) -> list[re.Match[str]]:
 
 
 def _own(frames: list[re.Match[str]]) -> list[re.Match[str]]:
-    return [frame for frame in frames if is_users(frame["file"])]
+    return [frame for frame in frames if frame["file"].startswith(_ROOT) or is_users(frame["file"])]

@@ -24,7 +24,7 @@ class OfferedTest:
 
 @dataclass(frozen=True)
 class Offered:
-    tests: tuple[OfferedTest, ...]
+    tests: tuple[OfferedTest, ...] = ()
     deselected: tuple[OfferedTest, ...] = ()
     has_problems: bool = False  # something has failed or skipped itself on import
     project_hooks: tuple[str, ...] = ()  # the names of the hooks that the project implements

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 import shlex
@@ -15,7 +16,9 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff
 _PLACE = re.compile(
     r'File "[^"\n]*", line \d+|^\S+\.py:\d+:', re.MULTILINE
 )  # as Python writes it, and as pytest does
-_TRACEBACK = re.compile(r"^Traceback \(most recent call last\):\n(?: .*\n)+\S.*", re.MULTILINE)
+# pytest marks each line of one that is part of an exception's message.
+_TRACEBACK = re.compile(r"^((?:E +)?)Traceback \(most recent call last\):\n(?:\1 .*\n)+\1\S.*", re.MULTILINE)
+_THEN = "; then "  # in a message, between the cause and what followed from it
 _OUR_SUFFIX = re.compile(r" \((exit|session|copy \d+)\)$")
 
 
@@ -25,31 +28,47 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def headline(verdict: Verdict) -> str:
+    """Return the verdict's message, with the user's line after the exception that it begins with."""
+    cause = _named_first(verdict)
+    return _with_place(verdict.message, cause.place if cause else "")
+
+
+def _named_first(verdict: Verdict) -> RankResult | None:
+    """Return the result whose own words the message begins with. A fault between ranks has none."""
+    said = verdict.message.partition(_THEN)[0]
+    own = [(result, result.message.partition(_THEN)[0]) for result in verdict.ranks if result.message]
+    named = (result for result, words in own if said.endswith(f"{result.who}: {words}"))
+    alone = (
+        result for result, words in own if result.rank is None and not result.child and said.endswith(words)
+    )
+    return next(itertools.chain(named, alone), None)
+
+
+def _with_place(message: str, place: str) -> str:
+    cause, then, rest = message.partition(_THEN)
+    return f"{cause.rstrip(': ')} ({place}){then}{rest}" if place else message
+
+
 def account(verdict: Verdict, job: JobRecord) -> str:
     """Give the cause and its traceback, then every process's fate, then the others' tracebacks and stacks."""
-    parts = [
-        verdict.message,
-        verdict.calls,
-        verdict.ranks[0].detail if verdict.ranks else "",
-        "\n".join(verdict.hints),
-    ]
+    cause = _named_first(verdict)
+    ranks = sorted(verdict.ranks, key=lambda result: result is not cause)
+    parts = [headline(verdict), verdict.calls, ranks[0].detail if ranks else "", "\n".join(verdict.hints)]
     if len(verdict.ranks) > 1:
         in_order = sorted(verdict.ranks, key=lambda result: (bool(result.child), result.rank or 0))
         parts.append("\n".join(f"{result.who}: {fate(result)}{_on(result)}" for result in in_order))
-    shown = {_identity(result): result.who for result in verdict.ranks[:1]}
-    for result in verdict.ranks[1:]:
+    shown = {_identity(result): result.who for result in ranks[:1]}
+    for result in ranks[1:]:
         # The place in its fate says all that the traceback of a mere victim would.
-        if (
-            result.detail
-            and result.fate is not Fate.LOST_PEER
-            and not _is_quoted(result, verdict.ranks[0].detail)
-        ):
+        if result.detail and result.fate is not Fate.LOST_PEER and not _is_quoted(result, ranks[0].detail):
             twin = shown.setdefault(_identity(result), result.who)
-            text = result.detail if twin == result.who else f"(the same as {twin})"
+            own = result.detail if result.child else _without_shown_tracebacks(result.detail, ranks[:1])
+            text = own if twin == result.who else f"(the same as {twin})"
             parts.append(f"--- {result.who} ---\n{text}")
     if verdict.host:
         parts.append(f"It failed on {where(verdict.chips, verdict.host, job.header.commit)}.")
-    elif verdict.chips:
+    elif verdict.chips and not job.header.emulated:  # or their numbers would be taken for the host's
         parts.append(f"It ran on {where(verdict.chips, job.header.host, job.header.commit)}.")
     if command := rerun_command(verdict, job):
         parts.append(f"To reproduce: {command}")
@@ -77,27 +96,28 @@ def _is_quoted(result: RankResult, text: str) -> bool:
     return bool(result.child and places) and places[-1] in text and result.message in text
 
 
-def _without_shown_tracebacks(output: str, verdict: Verdict) -> str:
-    shown = [result for result in verdict.ranks if result.fate is not Fate.LOST_PEER]
-    return _TRACEBACK.sub(
-        lambda found: (
-            "(the traceback above)" if any(_is_quoted(text, found[0]) for text in shown) else found[0]
-        ),
-        output,
-    )
+def _without_shown_tracebacks(text: str, results: Sequence[RankResult]) -> str:
+    shown = [result for result in results if result.fate is not Fate.LOST_PEER]
+
+    def shortened(found: re.Match[str]) -> str:
+        is_shown = any(_is_quoted(result, found[0]) for result in shown)
+        return f"{found[1]}(the traceback above)" if is_shown else found[0]
+
+    return _TRACEBACK.sub(shortened, text)
 
 
 def fate(result: RankResult) -> str:
+    message = _with_place(result.message, result.place)
     if result.fate in (Fate.DIED, Fate.TIMED_OUT, Fate.STOPPED):
-        return result.message
-    return f"{result.fate.value}: {result.message}" if result.message else result.fate.value
+        return message
+    return f"{result.fate.value}: {message}" if message else result.fate.value
 
 
 def outputs(verdict: Verdict, folder: str = "") -> str:
     """Give what each process printed. `folder` is the job's, which the names of the logs start from."""
     return "\n".join(
         f"--- output of {result.who} ({os.path.join(folder, result.log)}) ---\n"
-        + _without_shown_tracebacks(result.output, verdict).rstrip()
+        + _without_shown_tracebacks(result.output, verdict.ranks).rstrip()
         for result in verdict.ranks
         if result.output
     )

@@ -20,11 +20,17 @@ NATIVE = (
         (OTHER + MAIN + C10D + OWN, " in test_sum (test_a.py:6), calling all_reduce"),
         (MAIN + C10D, " in all_reduce (distributed_c10d.py:3252)"),
         (MAIN + OWN + NATIVE, " in test_sum (test_a.py:6)"),
+        (MAIN + OWN.replace("test_a", "a/b/utils"), " in test_sum (a/b/utils.py:6)"),
+        (MAIN + OWN.replace("/project", "/project2"), " in test_sum (/project2/test_a.py:6)"),
+        (
+            MAIN + C10D.replace("/env", "/project/.venv") + OWN,
+            " in test_sum (test_a.py:6), calling all_reduce",
+        ),
         ("", ""),
     ],
 )
 def test_place(dump, place):
-    stack = stacks.tidy(dump, lambda file, line: "code()")
+    stack = stacks.tidy(stacks.from_root(dump, "/project"), lambda file, line: "code()")
     assert stacks.place(stack) == place
     assert "_pytest" not in stack
 

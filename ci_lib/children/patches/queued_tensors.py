@@ -1,17 +1,26 @@
 """Keeps a child alive until the tensors that it queued have been fetched.
 
-A queued tensor is only a promise: the receiver asks the sender for its memory, and fails if the
-sender has exited by then.
+A queued tensor is only a promise: the receiver asks the sender for its memory, and fails if the sender has exited by
+then. A parent that waits for the child to exit has shown that it will not ask first, so that ends the hold.
 """
 
 from __future__ import annotations
 
+import contextlib
+import os
+import posix  # its functions are those of `os`, which tests patch
 import sys
 import threading
+from collections.abc import Iterator, Sequence
 
+from ci_lib.linux import gang_env
 from ci_lib.linux.clock import monotonic, sleep
+from ci_lib.model.ipc.gang_files import awaited_file
 
 _LIMIT_SECONDS = 10.0
+_NOTICED_SECONDS = 1.0  # a longer hold that was in vain is reported
+_POLL_SECONDS = 0.005
+_MOST_POLLS_AWAITED = 20  # with nothing fetched; another thread of the parent may be about to
 
 
 def until_tensors_are_fetched() -> None:
@@ -21,14 +30,51 @@ def until_tensors_are_fetched() -> None:
     Finalize(None, _wait, exitpriority=1)
 
 
+@contextlib.contextmanager
+def awaiting(pids: Sequence[int]) -> Iterator[None]:
+    """Tell these children that their parent is waiting for them to exit."""
+    marks = []
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            posix.symlink(".", mark := awaited_file(gang_env.gang(), pid))
+            marks.append(mark)
+    try:
+        yield
+    finally:
+        for mark in marks:
+            with contextlib.suppress(OSError):
+                posix.unlink(mark)
+
+
 def _wait() -> None:
-    deadline = monotonic() + _LIMIT_SECONDS
-    for thread in threading.enumerate():
-        if thread.name == "QueueFeederThread":  # it makes the promises, as it pickles
-            thread.join(1.0)
+    started, mark = monotonic(), awaited_file(gang_env.gang(), posix.getpid())
+    promises, polls_awaited = _promises(), 0
+    while (_is_feeding(started) or _promises()) and polls_awaited < _MOST_POLLS_AWAITED:
+        if monotonic() - started > _LIMIT_SECONDS:
+            break
+        sleep(_POLL_SECONDS)
+        earlier, promises = promises, _promises()
+        polls_awaited = polls_awaited + posix.access(mark, os.F_OK) if promises == earlier else 0
+    if _promises() and monotonic() - started > _NOTICED_SECONDS:
+        test = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0] or "a test"
+        text = (
+            f"a child of {test} was kept alive for seconds, since nobody fetched the tensors that it had queued. "
+            "To let it go at once, fetch them, or call its `join`."
+        )
+        gang_env.complain(text, is_vital=False)
     module = sys.modules.get("multiprocessing.resource_sharer")
-    if module is None or module._resource_sharer._address is None:
-        return
-    while module._resource_sharer._cache and monotonic() < deadline:
-        sleep(0.005)
-    module.stop(timeout=1.0)  # lets the last transfer end
+    if module and module._resource_sharer._address is not None:
+        module.stop(timeout=1.0)  # lets the last transfer end
+
+
+def _is_feeding(started: float) -> bool:
+    """A queue's thread makes the promises, as it pickles. One that takes long is stuck on a full pipe."""
+    feeders = [thread for thread in threading.enumerate() if thread.name == "QueueFeederThread"]
+    for feeder in feeders:
+        feeder.join(_POLL_SECONDS)
+    return any(feeder.is_alive() for feeder in feeders) and monotonic() - started < _NOTICED_SECONDS
+
+
+def _promises() -> int:
+    module = sys.modules.get("multiprocessing.resource_sharer")
+    return len(module._resource_sharer._cache) if module else 0
