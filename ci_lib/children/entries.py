@@ -41,6 +41,8 @@ class Ended:
     skipped: bool = False
     first_error: str = ""
     is_failed_wait: bool = False  # a wait for its peers raised the exception
+    place: str = ""
+    first_place: str = ""
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class Survived:
     thread: str = ""  # its name; empty for an example
     is_rank: bool = False
     is_failed_wait: bool = False
+    place: str = ""
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,7 @@ class TaskFailed:
     at: float
     message: str
     detail: str
+    place: str = ""
 
 
 @dataclass(frozen=True)

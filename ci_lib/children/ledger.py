@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from os import getpid  # by name: tests patch the module
 
 from ci_lib.children.entries import ENTRIES, BeyondLease, Conflict, Ended, Entry, Noticed, Survived
+from ci_lib.debugging import places, tracebacks
 from ci_lib.linux import gang_env
 from ci_lib.linux.clock import monotonic
 from ci_lib.model.ipc.gang_files import ledger_file
@@ -55,7 +56,8 @@ def report_survived(error: BaseException, thread: str) -> None:
     is_rank = getattr(sys.modules.get("torch.distributed"), "is_initialized", bool)()
     if thread or (is_rank and not is_skip(error)):
         end = ended_by(error)
-        write(Survived(end.pid, end.at, end.message, end.detail, thread, bool(is_rank), end.is_failed_wait))
+        said = (end.message, end.detail, thread)
+        write(Survived(end.pid, end.at, *said, bool(is_rank), end.is_failed_wait, end.place))
 
 
 def mark_failed_wait(error: BaseException) -> None:
@@ -73,19 +75,21 @@ def ends_in_failed_wait(error: BaseException) -> bool:
     return ends_in_failed_wait(members[-1]) if (members := _members(error)) else is_failed_wait(error)
 
 
-def first_error(error: BaseException) -> str:
-    """Describe the exception that a group or a chain began with, if that can be the cause of the rest."""
+def first_error(error: BaseException) -> tuple[str, str]:
+    """Describe and place the exception that a group or a chain began with, if that can be the cause of the rest."""
     line = [error]
     while (earlier := _before(line[-1])) is not None and all(earlier is not seen for seen in line):
         line.append(earlier)
     first = line[-1]
-    return "" if first is error or is_skip(first) or is_failed_wait(first) else describe(first)
+    if first is error or is_skip(first) or is_failed_wait(first):
+        return "", ""
+    return describe(first), places.of_exception(first)
 
 
 def describe(error: BaseException) -> str:
     """Return the exception's message, followed by its frames."""
     said = "".join(traceback.format_exception_only(type(error), error))
-    return clip(said + "".join(traceback.format_tb(error.__traceback__)), 8000)
+    return clip(said + tracebacks.format_frames(error), 8000)
 
 
 def _members(error: BaseException) -> tuple[BaseException, ...]:
@@ -105,12 +109,8 @@ def is_skip(error: BaseException | None) -> bool:
 
 def ended_by(error: BaseException, code: int = 1) -> Ended:
     message = headline(str(error) if is_skip(error) else f"{type(error).__name__}: {error}")
-    frames = error.__traceback__
-    while frames and str(frames.tb_frame.f_globals.get("__name__")).startswith(
-        ("ci_lib.worker", "ci_lib.warm", "ci_lib.children")
-    ):
-        frames = frames.tb_next
-    detail = clip("".join(traceback.format_exception(type(error), error, frames)), 16_000)
+    detail = clip(tracebacks.format_exception(error), 16_000)
+    first, first_place = first_error(error)
     return Ended(
         getpid(),
         code,
@@ -118,6 +118,8 @@ def ended_by(error: BaseException, code: int = 1) -> Ended:
         message,
         detail,
         is_skip(error),
-        first_error(error),
+        first,
         is_failed_wait(error),
+        places.of_exception(error),
+        first_place,
     )

@@ -15,20 +15,22 @@ from ci_lib.host.placement import Invocation
 from ci_lib.model.options import flag_of
 from ci_lib.model.pipeline import Pipeline
 from ci_lib.model.plan import PlannedJob
-from ci_lib.model.suite import OPTIONS, Shard
+from ci_lib.model.suite import ANY_RANK, OPTIONS, Shard
 from ci_lib.platforms.variables import ci_job
 
 
 def run_of(args: argparse.Namespace, root: Path) -> Run:
     if args.junit:
         files.refuse_foreign(Path(args.junit), files.JUNIT, "--junit")
+    wants_debugger = "--pdb" in args.pytest_args or "--trace" in args.pytest_args
     run = Run(
         root,
         Path(args.results) if args.results else root / results.DEFAULT_BASE,
         durations=Path(args.durations) if args.durations else None,
         junit=Path(args.junit) if args.junit else None,
         junit_strict=args.junit_strict,
-        debug_rank=0 if args.debug_rank is None and "--pdb" in args.pytest_args else args.debug_rank,
+        debug_rank=ANY_RANK if args.debug_rank is None and wants_debugger else args.debug_rank,
+        is_post_mortem="--pdb" in args.pytest_args,
         passes=Path(args.passes) if args.passes else None,
         explain=args.explain,
         repeat=args.repeat or (MOST_ROUNDS if args.until_failure else 1),

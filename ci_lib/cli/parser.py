@@ -44,7 +44,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
             allow_abbrev=False,  # an abbreviation would break when a flag is added
         )
 
-    _test(command("test", "run tests with no pipeline file", "tests/ --ranks 2 -- -k all_reduce"))
+    _test(command("test", "run tests with no pipeline file", "tests/ --ranks 2 -k all_reduce"))
     _run(command("run", "run a suite or a workflow", "unit --matrix nightly --cell cann=9.0.0"))
     _bisect(
         command("bisect", "find the first bad commit or version", "tests/test_a.py::test_sum --good v1.2")
@@ -64,20 +64,27 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         parser.error(f"unknown command {ours[0]!r}. {suggest(ours[0], commands.choices)}")
     args, unknown = parser.parse_known_args(ours)
     chosen = commands.choices[args.command]
-    args.pytest_args = tuple(argv[len(ours) + 1 :])
+    args.pytest_args = (*(vars(args).pop("for_pytest", None) or ()), *argv[len(ours) + 1 :])
     if unknown and unknown[0].startswith("-"):
         flags = suggest(unknown[0].partition("=")[0], chosen._option_string_actions)
         for_pytest = " Options for pytest go after `--`." if args.command in ("test", "run", "bisect") else ""
         chosen.error(f"unknown option {unknown[0]}.{for_pytest} {flags}")
     if args.command == "test":  # paths may stand between the options
-        args.paths += unknown
+        args.paths = [*args.paths, *unknown]
+        if args.launch == "script" and not args.paths:
+            chosen.error("--launch script needs a PATH, since pytest does not choose its files")
     elif unknown:
         chosen.error(f"unexpected argument {unknown[0]!r}")
     return args
 
 
 def _test(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("paths", nargs="+", metavar="PATH", help="a file, a folder or a pytest node id")
+    parser.add_argument(
+        "paths",
+        nargs="*",
+        metavar="PATH",
+        help="a file, a folder or a pytest node id (default: pytest's testpaths)",
+    )
     parser.add_argument("--image", metavar="IMAGE", help="run in a container of this image")
     parser.add_argument("--watch", action="store_true", help="stay, and run again whenever a file is saved")
     parser.set_defaults(file=DEFAULT_PIPELINE, here=False, only=None)
@@ -256,6 +263,32 @@ def _running(parser: argparse.ArgumentParser) -> None:
     add("--results", metavar="DIR", help="where results go (default: ci-results)")
     _python(parser)
     _junit(parser)
+    _for_pytest(parser)
+
+
+def _for_pytest(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("for pytest", "Its other options go after `--`.").add_argument
+    for short, long, metavar, meaning in (
+        ("-k", "--keywords", "EXPRESSION", "run the tests whose names match"),
+        ("-m", "--marks", "EXPRESSION", "run the tests whose markers match"),
+    ):
+        add(short, long, dest="for_pytest", action=_PassOn, metavar=metavar, help=meaning)
+    for short, long, meaning in (
+        ("-x", "--exitfirst", "stop at the first failure"),
+        ("-s", "--show-output", "show what the ranks print, as they print it"),
+    ):
+        add(short, long, dest="for_pytest", action=_PassOn, nargs=0, help=meaning)
+
+
+class _PassOn(argparse.Action):
+    """It keeps the option for pytest, in its short form."""
+
+    def __call__(self, _parser: Any, args: argparse.Namespace, value: Any, _flag: str | None = None) -> None:
+        args.for_pytest = [
+            *(args.for_pytest or ()),
+            self.option_strings[0],
+            *([] if self.nargs == 0 else [value]),
+        ]
 
 
 def _nodes(parser: argparse.ArgumentParser) -> None:

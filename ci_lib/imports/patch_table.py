@@ -18,7 +18,7 @@ class Dependency:
 
     @property
     def is_standard(self) -> bool:
-        return not self.module.startswith(("torch", "_pytest", "pytest", "hypothesis"))
+        return not self.module.startswith(("torch", "_pytest", "pytest", "hypothesis", "pydevd"))
 
     def missing_from(self, module: object) -> list[str]:
         return [
@@ -48,7 +48,7 @@ TABLE = (
     ),
     Dependency(
         "multiprocessing.popen_fork",
-        "Popen.poll",
+        "Popen.poll Popen.wait",
         _DEATHS,
         True,
         "children.patches.child_processes.watch_exits",
@@ -87,6 +87,18 @@ TABLE = (
         patch="children.patches.child_processes.watch_pools",
     ),
     Dependency("unittest.case", "SkipTest", _SKIPS, patch="children.patches.caught_skips.watch_skips"),
+    Dependency(
+        "pdb",
+        "Pdb.set_trace Pdb.interaction",
+        "breakpoints in ranks that a test starts",
+        patch="debugging.terminal.follow_pdb",
+    ),
+    Dependency(
+        "pydevd",
+        "PyDB.do_wait_suspend",
+        "patience with a rank that is stopped in an editor",
+        patch="debugging.editors.watch_pydevd",
+    ),
     Dependency("_posixsubprocess", "fork_exec", _WARM, True),
     Dependency(
         "multiprocessing.reduction",
@@ -161,6 +173,12 @@ TABLE = (
         "the reading of torch's test harnesses",
         True,
         "children.patches.child_processes.watch_torch_harness",
+    ),
+    Dependency(
+        "torch._inductor.cpp_builder",
+        "CppBuilder",
+        "the reuse of compiled kernels",
+        patch="worker.patches.kernel_cache.share_kernels",
     ),
     Dependency(
         "torch.utils.file_baton",

@@ -7,12 +7,13 @@ import sys
 import textwrap
 import time
 
-from ci_lib.model.events import Collected, Described, Event, Fault, JobFinished, JobStarted, Note
+from ci_lib.model.events import Collected, Described, Event, Fault, JobFinished, JobStarted, Note, Printed
 from ci_lib.model.job_record import JobRecord
 from ci_lib.model.results.records import Outcome, Verdict
 from ci_lib.model.results.timings import timings_of
+from ci_lib.model.showing import Showing
 from ci_lib.model.text import counted
-from ci_lib.reports.failure_text import account, outputs, printable
+from ci_lib.reports.failure_text import account, headline, outputs, printable
 
 _LABELS = {
     Outcome.PASSED: ("PASS", "green"),
@@ -22,7 +23,9 @@ _LABELS = {
     Outcome.ERROR: ("ERROR", "bold red"),
 }
 _SHOWN_VERSIONS = ("cann", "torch", "torch_npu", "python")
-_MOST_RECAPPED = 30
+_MOST_RECAPPED, _MOST_NAMED = 30, 2
+# The letters of pytest's -r. Skips are counted by their reason.
+_LETTERS = {Outcome.PASSED: "p", Outcome.XFAILED: "x", Outcome.FAILED: "f", Outcome.ERROR: "E"}
 
 
 class Console:
@@ -31,10 +34,14 @@ class Console:
     def __init__(self, job: JobRecord, folder: str, can_fold: bool = False) -> None:
         """`can_fold` says that the log is GitLab's, which has sections that open on a click."""
         self._job, self._folder, self._can_fold = job, folder, can_fold
+        self._showing = Showing()
+        self._printing = ""  # the test whose output was shown last
 
     def show(self, event: Event) -> None:
         """`event` has been recorded in the job already."""
         job = self._job
+        if isinstance(event, Collected) and event.showing:
+            self._showing = event.showing
         if isinstance(event, JobStarted):
             self.write(f"{job.name}  (seed {event.seed})", "bold")
         elif isinstance(event, Described):
@@ -46,6 +53,8 @@ class Console:
             self.write(f"{counted(len(event.tests), 'test')} collected")
         elif isinstance(event, Verdict):
             self.show_verdict(event)
+        elif isinstance(event, Printed):
+            self._show_printed(event)
         elif isinstance(event, Note):
             self.write(
                 f"warning: {event.text}" if event.warning else event.text, "yellow" if event.warning else ""
@@ -56,9 +65,17 @@ class Console:
             self.close()
             self.sum_up()
 
+    def is_listed(self, verdict: Verdict) -> bool:
+        """Say whether the verdict gets a line as it comes. The closing lines count the rest, which may be many."""
+        if verdict.outcome.is_bad or verdict.ranks or verdict.attempt > 1:
+            return True
+        least = 1 if verdict.outcome is Outcome.SKIPPED else 0
+        return self._showing.verbosity >= least and not verdict.passed_in
+
     def show_verdict(self, verdict: Verdict) -> None:
-        if verdict.passed_in:  # the closing line counts them, and there may be very many
+        if not self.is_listed(verdict):
             return
+        showing = self._showing
         label, style = _LABELS[verdict.outcome]
         if verdict.outcome is Outcome.PASSED and verdict.attempt > 1:
             label, style = "FLAKY", "yellow"
@@ -67,21 +84,29 @@ class Console:
         self.write(f"{label:5} {verdict.seconds:6.2f}s  {verdict.test}{attempt}{reason}", style)
         for timing in timings_of(verdict):
             self.write(f"{'':15}{timing.name}: {timing.figure} ({timing.change})")
-        if verdict.outcome.is_bad:
+        is_brief = showing.tracebacks in ("no", "line")
+        if verdict.outcome.is_bad and not is_brief:
             self.write(textwrap.indent(account(verdict, self._job), "    ") + "\n")
+        elif verdict.outcome.is_bad and showing.tracebacks == "line":
+            self.write(f"    {headline(verdict)}")
+        wants_output = verdict.outcome is Outcome.PASSED or (verdict.outcome.is_bad and not is_brief)
+        if wants_output and showing.capture not in ("no", "log") and not showing.is_live:
             if output := outputs(verdict, self._folder):
                 self.write_folded("output", textwrap.indent(printable(output), "    ") + "\n")
+
+    def _show_printed(self, printed: Printed) -> None:
+        if printed.test not in ("", self._printing):
+            self._printing = printed.test
+            self.write(f"--- output of {printed.test} ---", "dim")
+        prefix = "" if printed.rank is None else f"[rank {printed.rank}] "
+        self.write("\n".join(prefix + line for line in printed.text.splitlines()))
 
     def sum_up(self) -> None:
         job = self._job
         self._show_warnings()
         for name, count in job.gaps().most_common():
             self.write(f"not emulated: {name} ({counted(count, 'test')})", "yellow")
-        bad = [
-            verdict for verdict in job.verdicts() if verdict.outcome.is_bad and job.attempts.get(verdict.test)
-        ]
-        for verdict in bad[:_MOST_RECAPPED]:
-            self.write(f"{_LABELS[verdict.outcome][0]:5} {verdict.test}: {verdict.message}", "red")
+        self._recap([verdict for verdict in job.verdicts() if job.attempts.get(verdict.test)])
         took = f" in {job.seconds:.1f} s" if job.seconds is not None else ""
         where = f" ({job.platform})" if job.platform else ""
         code = job.exit_code_of_command()
@@ -92,6 +117,23 @@ class Console:
             f"{job.name}: {job.tally()}{took}{where}{nothing}{saved}", "bold red" if code else "bold green"
         )
         self.write(f"results: {self._folder}")
+
+    def _recap(self, verdicts: list[Verdict]) -> None:
+        letters = self._showing.recap
+        skipped: dict[str, list[str]] = {}
+        for verdict in verdicts:
+            if verdict.outcome is Outcome.SKIPPED and "s" in letters and not verdict.passed_in:
+                skipped.setdefault(verdict.message, []).append(verdict.test)
+        for reason, tests in skipped.items():
+            more = f" and {len(tests) - _MOST_NAMED} more" if len(tests) > _MOST_NAMED else ""
+            several = f"{len(tests)} tests ({', '.join(tests[:_MOST_NAMED])}{more})"
+            self.write(f"SKIP  {several if len(tests) > 1 else tests[0]}: {reason}".rstrip(": "), "yellow")
+        asked = [verdict for verdict in verdicts if _LETTERS.get(verdict.outcome, "?") in letters]
+        bad = [verdict for verdict in asked if verdict.outcome.is_bad]
+        for verdict in (*(verdict for verdict in asked if not verdict.outcome.is_bad), *bad[:_MOST_RECAPPED]):
+            label, style = _LABELS[verdict.outcome]
+            said = f": {headline(verdict)}" if verdict.message else ""
+            self.write(f"{label:5} {verdict.test}{said}", style.removeprefix("bold "))
 
     def _show_warnings(self) -> None:
         """Show each once, with the tests that gave it. Lost exceptions come first."""

@@ -18,7 +18,7 @@ from ci_lib.model.job_record import JobRecord
 from ci_lib.model.results import memory
 from ci_lib.model.results.records import Outcome, Verdict
 from ci_lib.model.text import clip
-from ci_lib.reports.failure_text import account, outputs, printable
+from ci_lib.reports.failure_text import account, headline, outputs, printable
 
 # GitLab refuses a file of 30 MB, and an escaped character takes up to six bytes.
 _TEXT_PER_FILE, _MOST_PER_TEXT, _LEAST_PER_TEXT = 4_000_000, 100_000, 200
@@ -104,7 +104,7 @@ def _case(
     if names[classname, name] > 1:  # GitLab would show only one of them
         name = f"{name} ({names[classname, name]})"
     case = junit_xml.TestCase(name, classname or name, file=file)
-    message = printable(clip(verdict.message, limit)) or verdict.outcome.value
+    message = printable(clip(headline(verdict), limit)) or verdict.outcome.value
     if verdict.outcome.is_bad:
         # GitLab shows the body and drops the message, so the body starts with it.
         body = printable(clip(account(verdict, job), limit)) or message
@@ -148,7 +148,7 @@ def _add_earlier_attempts(element: ET.Element, last: Verdict, job: JobRecord, li
     )
     for tag, attempt in earlier:
         tag += "Failure" if attempt.outcome is Outcome.FAILED else "Error"
-        child = ET.SubElement(element, tag, type=attempt.outcome.value, message=printable(attempt.message))
+        child = ET.SubElement(element, tag, type=attempt.outcome.value, message=printable(headline(attempt)))
         ET.SubElement(child, "stackTrace").text = printable(clip(account(attempt, job), limit))
         ET.SubElement(child, "system-out").text = printable(clip(outputs(attempt), limit))
     if last.outcome is Outcome.XFAILED:

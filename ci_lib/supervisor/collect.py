@@ -60,7 +60,8 @@ async def collect(
 
 
 async def warm_parent(job: Job, keepers: Keepers, lease: Lease) -> WarmParent:
-    wanted = [] if job.why_cold else job.import_history.for_first_session(job.spec.files or job.suite.tests)
+    paths = job.spec.files or job.suite.tests or (job.spec.handover.paths if job.spec.handover else ["."])
+    wanted = [] if job.why_cold else job.import_history.for_first_session(paths)
     changed, parents = keepers.changed_variables(job, lease, bool(_ranks_of(job))), keepers.parents
     return await parents.parent_with_modules(
         parents.root, list(map(Import, wanted)), changed, keepers.collection_lease
@@ -79,6 +80,7 @@ def tasks(gang: Gang, files: Sequence[str], is_first: bool) -> list[Task]:
     session = replace(
         pytest_session(job, files), is_first=is_first, owns_cache=owns_cache, may_be_forked=is_first
     )
+    session = replace(session, makes_offer=bool(job.spec.handover))
     why_cold = job.why_cold or job.import_history.learned.cold.get(job.import_history.collection, "")
     if not job.why_cold:
         gang.allow_warm_children(test for test in job.suite.tests if os.path.isfile(test))

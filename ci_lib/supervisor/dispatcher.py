@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Protocol
 
 from ci_lib.model.batches import Batch, Estimates
+from ci_lib.model.handover import Settled
 from ci_lib.model.options import AUTO
 from ci_lib.model.results import verdicts
 from ci_lib.model.results.records import Verdict
@@ -214,6 +215,8 @@ class Dispatcher:
             )
         self._batches_left[first.file] -= 1
         if first.file and not self._batches_left[first.file]:
+            if self._job.spec.says_when_settled:
+                self._job.emit(Settled(first.file))
             await self._launcher.release(first.file)
 
     def _capacity(self) -> Capacity:

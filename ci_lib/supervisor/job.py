@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ci_lib.devices.family import Family
-from ci_lib.model.events import Note
+from ci_lib.model.events import Note, Printed
+from ci_lib.model.handover import Settled
 from ci_lib.model.hardware.devices import Machine
 from ci_lib.model.ipc.protocol import Collection
 from ci_lib.model.results.records import Verdict
@@ -22,7 +23,7 @@ class Job:
     family: Family
     machine: Machine
     scratch: Path
-    emit: Callable[[Note], None]  # only the dispatcher gives verdicts
+    emit: Callable[[Note | Printed | Settled], None]  # only the dispatcher gives verdicts
     import_history: ImportHistory
     why_cold: str = ""  # if set, every process is a new interpreter
     # The rest is known once the tests have been collected.

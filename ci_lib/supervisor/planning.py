@@ -15,6 +15,7 @@ from ci_lib.model.events import Collected
 from ci_lib.model.ipc.protocol import Test
 from ci_lib.model.results import verdicts
 from ci_lib.model.results.records import Verdict
+from ci_lib.model.showing import Showing
 from ci_lib.model.suite import JobSpec, Shard
 from ci_lib.supervisor.collect import COLLECTION_CASE
 from ci_lib.supervisor.job import Job
@@ -100,7 +101,8 @@ def _announcement(job: Job, everything: Sequence[str], mine: set[str], skipped: 
         return Collected(tuple(skipped), left_out=tuple(everything) if job.suite.pytest_args else left_out)
     base = os.path.relpath(job.collection.rootdir or spec.root, spec.root)
     own = tuple(test for test in everything if test in mine)
-    return Collected(own, others if spec.shard else (), "" if base == "." else base, left_out)
+    showing = None if job.collection.showing == Showing() else job.collection.showing
+    return Collected(own, others if spec.shard else (), "" if base == "." else base, left_out, showing)
 
 
 def _warn_of_mistakes(job: Job, cases: Sequence[Case], everything: Sequence[str]) -> None:

@@ -8,12 +8,22 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ci_lib.debugging import places, terminal
 from ci_lib.model.batches import Batch, Style
 from ci_lib.model.events import Collected, Event, Listed, Note, SetAside
 from ci_lib.model.results import verdicts
 from ci_lib.model.results.records import Verdict
 from ci_lib.model.suite import JobSpec
-from ci_lib.supervisor import environment, last_failed, machine, notices, patch_check, planning
+from ci_lib.supervisor import (
+    environment,
+    handover,
+    kernel_store,
+    last_failed,
+    machine,
+    notices,
+    patch_check,
+    planning,
+)
 from ci_lib.supervisor.device_pool import DevicePool
 from ci_lib.supervisor.dispatcher import Dispatcher, Launcher
 from ci_lib.supervisor.forking.root import Root
@@ -55,6 +65,8 @@ async def run_described(job: Job, launcher: LocalLauncher, emit: Emit) -> None:
             if found.is_listing:
                 emit(Listed())
             return
+        if job.spec.handover:
+            job = await handover.with_choice(job, emit)
         if selector and found.gangs:
             selector.take_collection(found.gangs, job.collection, functools.partial(_is_forked, job))
         plan = planning.plan(job, found.tests, selector)
@@ -78,6 +90,10 @@ async def run_described(job: Job, launcher: LocalLauncher, emit: Emit) -> None:
 def set_up(job: Job) -> DevicePool:
     Path(job.spec.results, "logs").mkdir(parents=True, exist_ok=True)
     job.coverage_parts.mkdir()
+    places.publish(str(job.scratch), job.spec.root)
+    if lent := job.spec.debug or job.spec.terminal:
+        terminal.publish(str(job.scratch), lent)
+    kernel_store.publish(job)
     patch_check.of_python(job)
     own_locks = job.scratch if job.suite.emulate else None  # emulated chips belong to this job alone
     return DevicePool(job.family, job.machine.devices, job.suite, job.emit, own_locks)

@@ -3,8 +3,8 @@
 A rank that raises inside `try: ... finally: dist.barrier()` hangs before pytest hears of it. Its
 main thread is then in native code, where no signal handler runs, so another thread must answer.
 
-The answer is a headline and a traceback. For an exception that the rank only keeps in a variable, as it does
-while it tries again, the headline is empty and the rest is as in a result's `first_error`.
+The answer is a headline, a place and a traceback. For an exception that the rank only keeps in a variable, as it
+does while it tries again, the headline is empty and the rest is as in a result's `first_error`.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ import traceback
 from pathlib import Path
 
 from ci_lib.children import ledger
+from ci_lib.debugging import places, tracebacks
 from ci_lib.imports import kinds
 from ci_lib.linux import atomic
 from ci_lib.model.ipc.gang_files import GANG_VARIABLE, in_flight_files
@@ -38,10 +39,10 @@ def _answer(question: str, answer: str, main_thread: int) -> None:
         error = found[1] if isinstance(found, tuple) else found  # a tuple before Python 3.12
         text = ""
         if error is not None:
-            lines = traceback.format_exception(type(error), error, error.__traceback__)
-            text = f"{headline(f'{type(error).__name__}: {error}')}\n{clip(''.join(lines), 8000)}"
+            message, detail = headline(f"{type(error).__name__}: {error}"), tracebacks.format_exception(error)
+            text = f"{message}\n{places.of_exception(error)}\n{clip(detail, 8000)}"
         elif (kept := _kept(main_thread)) is not None:
-            text = f"\n{ledger.describe(kept)}"
+            text = f"\n{places.of_exception(kept)}\n{ledger.describe(kept)}"
         with atomic.replacing(Path(answer), is_only_writer=True) as draft:
             draft.write(text.encode(errors="backslashreplace"))
 

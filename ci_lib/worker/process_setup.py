@@ -43,8 +43,8 @@ def apply_task(task: Task, kept: Collection[str] = ()) -> None:
     if task.debug and task.has_terminal:
         os.dup2(os.open(task.debug.stdin, os.O_RDONLY | os.O_NOCTTY), 0)
         os.dup2(os.open(task.debug.stdout, os.O_WRONLY | os.O_APPEND | os.O_NOCTTY), 1)
-    elif task.debug:
-        os.environ["PYTHONBREAKPOINT"] = "0"
+    elif task.debug and not task.debug.is_for_any_rank and "PYTHONBREAKPOINT" in os.environ:
+        os.environ["PYTHONBREAKPOINT"] = "0"  # only pdb asks whose turn it is
 
 
 def prepare_keeper(task: Task) -> Ready:

@@ -6,13 +6,14 @@ import functools
 import os
 import sys
 import threading
-import traceback
 import unittest
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from ci_lib.children import ledger
 from ci_lib.children.patches import child_processes
+from ci_lib.debugging import places, tracebacks
 from ci_lib.linux.channel import Channel
 from ci_lib.linux.clock import monotonic
 from ci_lib.model.ipc.protocol import (
@@ -178,7 +179,7 @@ class _DirectedSuite(unittest.TestSuite):
 
     @staticmethod
     def _blocked_by(result: RankResult) -> RankResult:
-        return RankResult(None, Fate.ERROR, result.message, result.detail) if result.fate in _BAD else result
+        return replace(result, fate=Fate.ERROR, xfail=None) if result.fate in _BAD else result
 
 
 def _cases(suite: Any) -> Iterator[unittest.TestCase]:
@@ -200,9 +201,6 @@ def _name_of(case: Any, task: Task) -> str:
 
 
 def _failure(error: Any, title: str = "", xfail: str | None = None) -> RankResult:
-    frames = error[2]
-    while frames and "__unittest" in frames.tb_frame.f_globals:
-        frames = frames.tb_next
-    detail = clip(title + "".join(traceback.format_exception(error[0], error[1], frames)), 16_000)
+    detail, place = clip(title + tracebacks.format_exception(error[1]), 16_000), places.of_exception(error[1])
     message = headline(f"{error[0].__name__}: {error[1]}")
-    return RankResult(None, Fate.FAILED, message, detail, at=monotonic(), xfail=xfail)
+    return RankResult(None, Fate.FAILED, message, detail, at=monotonic(), xfail=xfail, place=place)

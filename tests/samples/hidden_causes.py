@@ -33,7 +33,7 @@ def test_a_thread_strands_its_peer(world):
 
 @two_ranks
 def test_a_thread_puts_its_rank_out_of_step(world, monkeypatch):
-    """failure | rank 1's thread 'uploader': OSError: the disk is full; then"""
+    """failure | rank 1's thread 'uploader': OSError: the disk is full | ; then"""
     monkeypatch.setattr(threading, "excepthook", lambda _: None)
     in_a_thread(upload, world.rank)
     dist.barrier()
@@ -41,7 +41,7 @@ def test_a_thread_puts_its_rank_out_of_step(world, monkeypatch):
 
 @pytest.mark.timeout(2)
 def test_a_thread_leaves_the_test_hanging():
-    """error | the test process's thread 'uploader': OSError: the disk is full; then timed out"""
+    """error | the test process's thread 'uploader': OSError: the disk is full | ; then timed out"""
     in_a_thread(upload, 1)
     forever()
 
@@ -53,7 +53,7 @@ def uploads_and_meets(rank):
 
 
 def test_a_childs_thread():
-    """failure | rank 1 (pid | 's thread 'uploader': OSError: the disk is full; then"""
+    """failure | rank 1 (pid | 's thread 'uploader': OSError: the disk is full | ; then"""
     mp.spawn(uploads_and_meets, nprocs=2)
 
 
@@ -102,14 +102,14 @@ def fills(rank, size):
 
 @two_ranks
 def test_a_rank_replays_by_hand(world):
-    """failure | rank 1: OverflowError: too many buckets; then"""
+    """failure | rank 1: OverflowError: too many buckets | ; then"""
     if first := error_of(fills, world.rank, 8):
         raise ExceptionGroup("it failed in two ways", [first, error_of(fills, world.rank, 8)])  # noqa: F821
 
 
 @pytest.mark.ranks(2, reuse=True)
 def test_a_reused_rank_replays(world):
-    """failure | rank 1: OverflowError: too many buckets; then"""
+    """failure | rank 1: OverflowError: too many buckets | ; then"""
     if first := error_of(fills, world.rank, 8):
         fills(world.rank, 8)
         raise first

@@ -27,12 +27,12 @@ def ranks(fault, **options):
 
 
 def test_torchrun_is_checked():
-    """failure | rank 1 (pid | ValueError: weights differ; then subprocess.CalledProcessError"""
+    """failure | rank 1 (pid | ValueError: weights differ | ; then subprocess.CalledProcessError"""
     subprocess.run([*TORCHRUN, "train.py", "raises"], check=True)
 
 
 def test_a_rank_fails_before_it_joins():
-    """failure | rank 1 (pid | KeyError: 'no such shard'; then"""
+    """failure | rank 1 (pid | KeyError: 'no such shard' | ; then"""
     assert subprocess.call([*TORCHRUN, "train.py", "early"]) == 0
 
 
@@ -77,7 +77,7 @@ def test_a_result_is_read():
 
 @pytest.mark.timeout(8)
 def test_a_rank_waits_for_one_that_failed_early():
-    """error | rank 1 (pid | no such shard'; then timed out"""
+    """error | rank 1 (pid | no such shard' | ; then timed out"""
     ranks("early")[0].wait()
 
 

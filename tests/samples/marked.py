@@ -215,7 +215,7 @@ def test_teardown_does_not_hide_the_failure(world, barrier_afterwards):
 @pytest.mark.timeout(3)
 @pytest.mark.skipif(sys.version_info < (3, 10), reason="another thread's exception cannot be read")
 def test_finally_does_not_hide_the_failure(world):
-    """error | rank 1: ValueError: hidden; then timed out"""
+    """error | rank 1: ValueError: hidden | ; then timed out"""
     try:
         if world.rank == 1:
             raise ValueError("hidden")

@@ -122,7 +122,7 @@ def run_samples(run, tmp_path_factory):
         if run in ONE_HASH_SEED:
             project.env["PYTHONHASHSEED"] = "1"
         result = project.finish(
-            project.start("test", "--python", PYTHON, *args, "--timeout", "120"), patience=900
+            project.start("test", "--python", PYTHON, *args, "--timeout", "120", "--", "-v"), patience=900
         )
         assert not project.processes()
     cases = result.cases

@@ -42,7 +42,7 @@ def test_unittest_gives_a_case_for_each_test(project):
     expected = ["passed", "error", "error", "skipped", "skipped", "failure", "failure", "error", "error"]
     assert (ran.code, list(ran.outcomes.values())) == (1, expected)
     assert "SIGABRT" in ran.cases["test_3_child_dies"].message
-    assert ran.cases["test_9_blocked"].message == "OSError: no data"
+    assert ran.cases["test_9_blocked"].message.startswith("OSError: no data (")
     assert run(project, "test_a.py::Tests::test_1_main_block_has_run").code == 0
 
 

@@ -174,7 +174,6 @@ def test_flags_that_we_overrule_are_reported(project):
     assert ran.code == 0
     for phrase in (
         "xdist's workers are not",
-        "-xs shows nothing",
         "--junit out.xml",
         "--basetemp is not",
         "slowest 1",

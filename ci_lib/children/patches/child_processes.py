@@ -25,6 +25,7 @@ from ci_lib.children.entries import (
     Waiting,
 )
 from ci_lib.children.patches import caught_skips, queued_tensors
+from ci_lib.debugging import terminal
 from ci_lib.linux import gang_env, processes
 from ci_lib.linux.clock import monotonic, sleep
 from ci_lib.model.ipc.gang_files import WAIT_SIGNAL, finished_tests_file
@@ -72,7 +73,9 @@ def watch_processes(module: ModuleType) -> None:
 
     @functools.wraps(start)
     def watched_start(self: Any) -> None:
-        name = _describe(self)
+        self._ci_lib_rank = rank = _rank_of(self)
+        target = getattr(self, "_target", None)
+        name = f"child {getattr(target, '__name__', self.name)}" if rank is None else f"rank {rank}"
         self._ci_lib_managed = managed = _module_of(sys._getframe(1)).startswith(_MANAGERS)
         answer_about_waits()
         if preloading := sys.modules.get("ci_lib.warm.preloading"):
@@ -87,6 +90,7 @@ def watch_processes(module: ModuleType) -> None:
     @functools.wraps(bootstrap)
     def watched_bootstrap(self: Any, *args: Any, **kwargs: Any) -> Any:
         gang_env.record_stacks()
+        terminal.begin_child(getattr(self, "_ci_lib_rank", None))
         self.run = functools.partial(_watched_run, self.run, getattr(self, "_ci_lib_managed", True))
         return bootstrap(self, *args, **kwargs)
 
@@ -118,14 +122,14 @@ def watch_pools(module: ModuleType) -> None:
         if "torch.distributed" in sys.modules and next(count) < _MOST_TASK_FAILURES:
             with contextlib.suppress(Exception):
                 end = ledger.ended_by(error)
-                ledger.write(TaskFailed(end.pid, end.at, end.message, end.detail))
+                ledger.write(TaskFailed(end.pid, end.at, end.message, end.detail, end.place))
         init(self, error, *args)
 
     wrapper.__init__ = watched_init
 
 
 def watch_exits(module: ModuleType) -> None:
-    poll = module.Popen.poll
+    poll, wait = module.Popen.poll, module.Popen.wait
 
     @functools.wraps(poll)
     def watched_poll(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -135,7 +139,12 @@ def watch_exits(module: ModuleType) -> None:
             ledger.write(Ended(self.pid, code, monotonic()))
         return code
 
-    module.Popen.poll = watched_poll
+    @functools.wraps(wait)
+    def watched_wait(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with queued_tensors.awaiting([self.pid]):
+            return wait(self, *args, **kwargs)
+
+    module.Popen.poll, module.Popen.wait = watched_poll, watched_wait
 
 
 def watch_torch_spawn(module: ModuleType) -> None:
@@ -144,7 +153,8 @@ def watch_torch_spawn(module: ModuleType) -> None:
     @functools.wraps(join)
     def watched_join(self: Any, *args: Any, **kwargs: Any) -> Any:
         try:
-            return join(self, *args, **kwargs)
+            with queued_tensors.awaiting([process.pid for process in self.processes]):
+                return join(self, *args, **kwargs)
         except module.ProcessException:
             _notice(self.processes)
             raise
@@ -230,8 +240,8 @@ def _module_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__", ""))
 
 
-def _describe(process: Any) -> str:
-    """Return a name for the child, which is "rank 1" where the target's arguments say so."""
+def _rank_of(process: Any) -> int | None:
+    """Return the child's rank, where the target's arguments name one."""
     target, args = getattr(process, "_target", None), getattr(process, "_args", ())
     code = getattr(target, "__code__", None)
     if code is not None:
@@ -239,13 +249,13 @@ def _describe(process: Any) -> str:
         arguments = {**dict(zip(names, args)), **getattr(process, "_kwargs", {})}
         rank_name = "i" if code.co_name == "_wrap" else "rank"  # the former is torch's `spawn`
         if isinstance(arguments.get(rank_name), int):
-            return f"rank {arguments[rank_name]}"
-    return f"child {getattr(target, '__name__', process.name)}"
+            return int(arguments[rank_name])
+    return None
 
 
 def _watched_run(run: Any, managed: bool) -> None:
+    queued_tensors.until_tensors_are_fetched()
     if not managed:
-        queued_tensors.until_tensors_are_fetched()
         caught_skips.listen()
     os._exit = _watched_exit(os._exit)
     try:
@@ -282,7 +292,10 @@ def _write_end(code: int, error: BaseException | None) -> None:
         if skip := error if ledger.is_skip(error) else caught_skips.standing_skip():
             ledger.write(ledger.ended_by(skip, 0))
     elif error is not None:
-        ledger.write(ledger.ended_by(error, code))
+        end = ledger.ended_by(error, code)
+        if isinstance(error, Exception) and not end.skipped:
+            terminal.post_mortem(error)
+        ledger.write(end)
     else:  # the harness itself heeds only rank 0's skip code
         ledger.write(Ended(os.getpid(), code, monotonic(), reasons.get(code, ""), skipped=code in reasons))
 

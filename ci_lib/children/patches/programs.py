@@ -16,6 +16,7 @@ from typing import Any
 from ci_lib.children import ledger
 from ci_lib.children.entries import Born, Ended, OutputRead, Ranked, ShellEnded, TaskFailed
 from ci_lib.children.patches import child_processes, peak_memory
+from ci_lib.debugging import terminal
 from ci_lib.linux import gang_env, processes
 from ci_lib.linux.clock import monotonic
 from ci_lib.model.ipc.gang_files import KEEPER_VARIABLE, ledger_file, programs_file
@@ -56,7 +57,7 @@ def _reporting_exception(exit: Any) -> Any:
     def exit_after_report(*status: Any) -> None:
         if (error := sys.exc_info()[1]) and status not in ((), (0,), (None,)):
             end = ledger.ended_by(error)
-            ledger.write(TaskFailed(end.pid, end.at, end.message, end.detail))
+            ledger.write(TaskFailed(end.pid, end.at, end.message, end.detail, end.place))
         exit(*status)
 
     return exit_after_report
@@ -67,6 +68,7 @@ def report_exception(error: BaseException, rank: int) -> None:
     if os.getpid() == gang_env.worker_pid or error.__traceback__ is None:
         return
     if error.__traceback__.tb_frame not in (frame for frame, _ in traceback.walk_stack(sys._getframe())):
+        terminal.post_mortem(error)
         ledger.write(Ranked(os.getpid(), rank, tuple(_ancestors()), has_joined=False))
         ledger.write(ledger.ended_by(error))
 

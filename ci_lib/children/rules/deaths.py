@@ -135,14 +135,16 @@ class Child:
     def as_ended_by_task(self) -> Child:
         assert self.failed_task
         task = self.failed_task
-        return replace(self, ended=Ended(self.pid, 1, task.at, task.message, task.detail))
+        return replace(self, ended=Ended(self.pid, 1, task.at, task.message, task.detail, place=task.place))
 
     def result(self) -> RankResult:
         assert self.born
         assert self.ended
         ended, caught = self.ended, self.failed_task
         if caught and self.is_program and ended.code > 0 and not ended.message:
-            ended = replace(ended, at=caught.at, message=caught.message, detail=caught.detail)
+            ended = replace(
+                ended, at=caught.at, message=caught.message, detail=caught.detail, place=caught.place
+            )
         fate = Fate.SKIPPED if ended.skipped else Fate.FAILED if ended.message else Fate.DIED
         name = f"{self.name} ({pid_text(self.pid)})"
         if not ended.code and not ended.skipped:
@@ -158,6 +160,8 @@ class Child:
             signal=max(0, -ended.code),
             is_waiting=ended.is_failed_wait,
             first_error=ended.first_error,
+            place=ended.place,
+            first_place=ended.first_place,
         )
 
 

@@ -29,7 +29,7 @@ class Hidden:
         entry, process = self.entry, self.process
         name = f"{process.who}'s thread {entry.thread!r}" if entry.thread else process.child
         result = RankResult(process.rank, Fate.FAILED, entry.message, entry.detail, child=name, at=entry.at)
-        return replace(result, is_waiting=entry.is_failed_wait)
+        return replace(result, is_waiting=entry.is_failed_wait, place=entry.place)
 
 
 def revised(verdict: Verdict, hidden: Sequence[Hidden]) -> Verdict:
@@ -72,7 +72,7 @@ def _first_errors(verdict: Verdict) -> Iterator[RankResult]:
     for result in verdict.ranks:
         text = result.first_error
         first = replace(result, fate=Fate.FAILED, message=headline(text), detail=text)
-        first = replace(first, output="", log="", is_waiting=False)
+        first = replace(first, output="", log="", is_waiting=False, place=result.first_place)
         is_cut_off = result.fate is Fate.LOST_PEER or not _is_own(result)
         if text and _is_own(first) and (is_cut_off or (result.is_waiting and is_uneven)):
             yield first

@@ -108,6 +108,11 @@ def awaited_file(gang: str, pid: int) -> str:
     return f"{gang}/awaited.{pid}"
 
 
+def cache_folder(gang: str, variable: str) -> str:
+    """It is the gang's own place for the compile cache that this variable moves."""
+    return f"{gang}/cache/{variable.lower()}"
+
+
 def stops_folder(gang: str) -> str:
     """It has an entry for each thread that is stopped in a debugger."""
     return f"{gang}/stops"
@@ -131,6 +136,11 @@ def project_file(gang: str) -> str:
 def terminal_file(gang: str) -> str:
     """If this file exists, it says how to open the caller's terminal, and who may."""
     return f"{_job_folder(gang)}/terminal"
+
+
+def kernels_link(gang: str) -> str:
+    """If this link exists, it names the folder in which compiled kernels outlast the job."""
+    return f"{_job_folder(gang)}/kernels"
 
 
 def _job_folder(gang: str) -> str:

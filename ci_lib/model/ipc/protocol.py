@@ -13,10 +13,12 @@ from typing import Optional, Union
 
 from ci_lib.model.codec import Codec
 from ci_lib.model.gates import Gate
+from ci_lib.model.handover import Offered
 from ci_lib.model.import_log import Import
 from ci_lib.model.nodes import LOOPBACK
 from ci_lib.model.results.memory import PeakMemory
 from ci_lib.model.results.records import RankResult, Verdict
+from ci_lib.model.showing import Showing
 from ci_lib.model.suite import Debug
 from ci_lib.model.training import Likeness, Recording
 
@@ -33,6 +35,7 @@ class Session:
     is_first: bool = False  # its collection decides which tests there are
     owns_cache: bool = True  # or else another session tells pytest's cache what has failed
     may_be_forked: bool = False
+    makes_offer: bool = False  # for the plain pytest that has started the job
     worker_input: str = ""  # as JSON, if the session stands for one of xdist's workers
     coverage_parts: str = ""  # a folder of coverage data to report on, instead of collecting tests
 
@@ -82,7 +85,10 @@ class Task:
 
     @property
     def has_terminal(self) -> bool:
-        return self.debug is not None and self.debug.rank == (self.rank or 0)
+        """Say whether it has it for all its life. Any other process borrows it while it is stopped in pdb."""
+        return (
+            self.debug is not None and not self.debug.is_for_any_rank and self.rank in (None, self.debug.rank)
+        )
 
     @property
     def reports_by_exit_code(self) -> bool:
@@ -156,6 +162,8 @@ class Collection:
     timeout: float = 0.0  # pytest-timeout's, for tests without its marker
     coverage: bool = False
     measures_libraries: bool = False  # coverage is asked for more than the project's folders
+    showing: Showing = field(default_factory=Showing)
+    offered: Offered = field(default_factory=Offered)
 
     @property
     def pinned_args(self) -> tuple[str, ...]:

@@ -12,6 +12,7 @@ from ci_lib.children.entries import Born, Entry
 from ci_lib.children.reader import LedgerFiles
 from ci_lib.collectives import records
 from ci_lib.collectives.reader import LogReader
+from ci_lib.judging import stacks
 from ci_lib.linux import processes
 from ci_lib.linux.processes import Process
 from ci_lib.model.ipc import gang_files
@@ -120,7 +121,8 @@ class Forwarder(Inbox):
                 if (found.st_size or size) and (found.st_size, found.st_mtime_ns) != (size, changed):
                     self._stacks[entry.path] = found.st_size, found.st_mtime_ns
                     pid = int(entry.path.removeprefix(stem))
-                    self._connection.send(Stack(pid, Log(entry.path).excerpt(_MOST_STACK)))
+                    dump = Log(entry.path).excerpt(_MOST_STACK)
+                    self._connection.send(Stack(pid, stacks.from_root(dump, self._gang.job.spec.root)))
 
     def _send_output(self, worker: Worker) -> None:
         start, end = self._sent.get(worker, 0), self._gang.logs[worker].size()

@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ci_lib.collectives.reader import CallLogs
+from ci_lib.debugging.stops import Stops
 from ci_lib.emulator.gaps.reader import GapLog
 from ci_lib.judging import stacks
 from ci_lib.linux import processes, scratch
@@ -25,6 +26,7 @@ from ci_lib.model.nodes import Layout, ranks_of
 from ci_lib.model.results.records import RankResult, Verdict
 from ci_lib.model.slugs import slug
 from ci_lib.model.text import headline
+from ci_lib.model.timers import TICK_SECONDS
 from ci_lib.ports.blocks import PortBlock
 from ci_lib.supervisor import environment
 from ci_lib.supervisor.gangs.device_logs import DeviceLogs
@@ -67,6 +69,7 @@ class Gang:
         self.workdir = scratch.workdir_of(self.scratch)
         self.call_logs = CallLogs(self.scratch)
         self.gaps = GapLog(self.scratch)
+        self.stops = Stops(self.scratch)
         self.device_logs = DeviceLogs(
             self.scratch, job.family.log_line, job.spec.results, f"{self._stem}.device"
         )
@@ -172,7 +175,10 @@ class Gang:
 
     def stack_of(self, pid: int) -> str:
         """Return what the process last wrote, on a crash or when it was asked."""
-        return stacks.tidy(Log(names.stack_file(self.scratch, pid)).excerpt(_STACK_LIMIT), linecache.getline)
+        root, dump = self.job.spec.root, Log(names.stack_file(self.scratch, pid)).excerpt(_STACK_LIMIT)
+        return stacks.tidy(
+            stacks.from_root(dump, root), lambda file, line: linecache.getline(os.path.join(root, file), line)
+        )
 
     async def ask_for_stacks(self, pids: Sequence[int], patience: float) -> bool:
         """Say whether all that could be asked have answered."""
@@ -191,7 +197,7 @@ class Gang:
         return not logs
 
     async def in_flight(self, worker: Worker) -> str:
-        """Return the exception that a stuck rank is handling, if any: a headline, and then the traceback."""
+        """Return the exception that a stuck rank is handling, if any: a headline, a place and the traceback."""
         question, answer = names.in_flight_files(self.scratch, worker.pid)
         with contextlib.suppress(OSError):
             os.close(os.open(question, os.O_WRONLY | os.O_NONBLOCK))
@@ -203,8 +209,11 @@ class Gang:
     async def wait_for(self, condition: Callable[[Worker], bool], patience: float) -> list[Worker]:
         """Wait for a condition on each worker. Return those of which it has not come true in time."""
         deadline = time.monotonic() + patience
-        while (late := [w for w in self.workers if not condition(w)]) and await self.inbox.get(deadline):
-            pass
+        while late := [worker for worker in self.workers if not condition(worker)]:
+            if not await self.inbox.get(deadline):
+                if not self.stops.has_stood_still():
+                    break
+                deadline = time.monotonic() + max(patience, TICK_SECONDS)
         return late
 
     async def dismiss(self, patience: float) -> list[Worker]:

@@ -18,7 +18,7 @@ from ci_lib.emulator.gaps.watch import GapWatch
 from ci_lib.judging import stacks
 from ci_lib.judging.joint_verdict import STOPPED, lost_its_peer
 from ci_lib.model.errors import InfrastructureError
-from ci_lib.model.events import Note
+from ci_lib.model.events import Printed
 from ci_lib.model.ipc.protocol import (
     Collecting,
     Collection,
@@ -42,6 +42,7 @@ from ci_lib.supervisor.gangs.workers import Worker
 from ci_lib.supervisor.rules import supervision as rules
 from ci_lib.supervisor.rules.reuse import Aftermath
 from ci_lib.supervisor.rules.supervision import (
+    Debugged,
     NewLimit,
     Observation,
     ProcessEnded,
@@ -85,7 +86,8 @@ class Supervision:
             self._watchers.append(GapWatch(gang, gang.job.suite.grace))
         self._has_collective_fault = False
         self._debug = gang.job.spec.debug
-        debugged_rank = self._debug.rank if self._debug else None
+        debugged_rank = self._debug.rank if self._debug and not self._debug.is_for_any_rank else None
+        self._ledger = ledger
         limits = rules.Limits(len(gang.workers), timeout, gang.job.suite.grace, is_last, debugged_rank)
         self._state = rules.begin(limits, time.monotonic())
         self._stopped: dict[int, RankResult] = {}
@@ -161,7 +163,7 @@ class Supervision:
             await self._stop(Stop(Fate.STOPPED, "interrupted"))
             raise
         finally:
-            self._show_output()
+            self._show_output(is_last=True)
 
     async def _wait(self) -> Stop | None:
         tick, ticks = time.monotonic() + TICK_SECONDS, 0
@@ -178,7 +180,9 @@ class Supervision:
             tick = time.monotonic() + TICK_SECONDS
             self._show_output()
             self._update_watchers()
-            if stop := self._observe(Silence()) or await self._ask_watchers() or await self._sample():
+            if self._gang.stops.has_stood_still():
+                self._observe(Debugged())
+            elif stop := self._observe(Silence()) or await self._ask_watchers() or await self._sample():
                 return stop
         return None
 
@@ -257,7 +261,7 @@ class Supervision:
             watcher.update(snapshot)
 
     async def _ask_watchers(self) -> Stop | None:
-        for watcher in () if self._debug else self._watchers:
+        for watcher in self._watchers if self._state.limits.debugged_rank is None else ():
             if reason := await watcher.reason_to_stop(self._snapshot()):
                 return Stop(Fate.STOPPED, reason)
         return None
@@ -275,16 +279,18 @@ class Supervision:
         self._update_watchers()
         for rank, worker in unfinished.items():
             stack, earlier = gang.stack_of(worker.pid), self._state.latest_result(rank)
-            kept = ""
+            kept = place = ""
             if (is_timeout or watch.stopped_for) and not earlier and (raised := await gang.in_flight(worker)):
-                message, _, detail = raised.partition("\n")
+                message, place, detail = raised.split("\n", 2)
                 if message:
-                    earlier = RankResult(worker.task.rank, Fate.FAILED, message, detail, at=now - 1e-3)
+                    earlier = RankResult(
+                        worker.task.rank, Fate.FAILED, message, detail, at=now - 1e-3, place=place
+                    )
                 else:
                     kept = detail
             is_waiting = watch.is_waiting(worker.pid)
             stopped = rules.stopped_result(worker.task.rank, earlier, stop, stack, now, is_waiting)
-            self._stopped[rank] = replace(stopped, first_error=kept) if kept else stopped
+            self._stopped[rank] = replace(stopped, first_error=kept, first_place=place) if kept else stopped
         for process in below:
             child = self._known_children.by_pid.get(process.pid)
             name = f"{child.name if child and child.is_watched else process.name} ({pid_text(process.pid)})"
@@ -295,8 +301,9 @@ class Supervision:
                 None, Fate.STOPPED, message, stack, child=name, at=now, is_waiting=is_waiting
             )
 
-    def _show_output(self) -> None:
-        if self._debug:
+    def _show_output(self, is_last: bool = False) -> None:
+        job, test = self._gang.job, self._ledger.test if self._ledger else ""
+        if self._debug or job.collection.showing.is_live:
             for worker, log in self._gang.logs.items():
-                for line in log.new_lines():
-                    self._gang.job.emit(Note(f"[rank {worker.task.rank or 0}] {line}"))
+                if text := log.new_lines(is_last):
+                    job.emit(Printed(test, worker.task.rank, text))

@@ -68,7 +68,7 @@ def base_task(
 
 def cache_env(job: Job, scratch: str) -> dict[str, str]:
     caches = (*_CACHES, *job.family.cache_variables)
-    return {name: f"{scratch}/cache/{name.lower()}" for name in caches if name not in job.suite.env}
+    return {name: names.cache_folder(scratch, name) for name in caches if name not in job.suite.env}
 
 
 def pytest_session(job: Job, files: Sequence[str] = ()) -> Session:

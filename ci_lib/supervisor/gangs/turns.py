@@ -172,6 +172,7 @@ class Turns:
             or any(case.likeness for case in self.pending)
             or job.suite.file_timeout
             or job.suite.emulate  # a gap must be known to be this test's
+            or job.collection.showing.needs_each_tests_output
         ):
             return
         # A skip of a test that has failed needs judging, so only the tests after the last such one may.
@@ -231,6 +232,8 @@ class Turns:
         if step.ahead:  # so it had no children, and whatever the ledger shows by now is a later test's
             self.ledger = Ledger(gang)
         verdict = replace(judge(case, step, None if step.ahead else ledger, gang), seconds=seconds)
+        if verdict.outcome is Outcome.PASSED and gang.job.collection.showing.has_output_of_passes:
+            verdict = replace(verdict, ranks=tuple(result for result in step.with_output() if result.output))
         if timeout < case.timeout and any(result.fate is Fate.TIMED_OUT for result in verdict.ranks):
             hint = f"That was what was left of its file's limit, {gang.job.suite.file_timeout:g} s."
             verdict = replace(verdict, hints=(*verdict.hints, hint))

@@ -39,6 +39,7 @@ class Progress:
     done: frozenset[int] = frozenset()
     left: frozenset[int] = frozenset()  # they closed their connections while others were still at work
     failed_at: float = math.inf
+    stood_still_at: float = -math.inf  # when a process was last stopped in a debugger
     cpu_ticks: int | None = None  # of the unfinished ranks, at the last sample
     busy_at: float = math.inf  # when a sample last found them at work
     outside_at: float = math.inf  # when a sample last found one outside a collective
@@ -87,6 +88,11 @@ class Silence:
 
 
 @dataclass(frozen=True)
+class Debugged:
+    """A process of the gang is stopped in a debugger. Every clock starts again."""
+
+
+@dataclass(frozen=True)
 class Sample:
     """This is what the unfinished ranks are doing."""
 
@@ -110,7 +116,7 @@ class Stop:
     why: str
 
 
-Observation = Union[Reported, Raised, ProcessEnded, NewLimit, Silence, Sample]
+Observation = Union[Reported, Raised, ProcessEnded, NewLimit, Silence, Debugged, Sample]
 Action = Union[Release, Stop]
 
 
@@ -130,6 +136,9 @@ def decide(state: Progress, seen: Observation, now: float) -> tuple[Progress, li
     if isinstance(seen, NewLimit):
         limit = seen.seconds or state.limits.timeout
         return replace(state, limit=limit, deadline=now + limit), []
+    if isinstance(seen, Debugged):
+        deadline = max(state.deadline, now + state.limit)
+        return replace(state, deadline=deadline, stood_still_at=now, cpu_ticks=None), []
     if isinstance(seen, Sample):
         return _after_sample(state, seen, now)
     if now < stop_at(state):
@@ -151,7 +160,10 @@ def stop_at(state: Progress) -> float:
     unreported = (
         raised.result.at for raised in state.raised.values() if raised.result and not raised.may_be_expected
     )
-    return min(_deadline(state), state.failed_at + patience, min(unreported, default=math.inf) + limits.grace)
+    failed_at, raised_at = (
+        max(at, state.stood_still_at) for at in (state.failed_at, min(unreported, default=math.inf))
+    )
+    return min(_deadline(state), failed_at + patience, raised_at + limits.grace)
 
 
 def wants_sample(state: Progress) -> bool:
@@ -219,7 +231,7 @@ def _with_result(state: Progress, result: RankResult, is_done: bool, now: float)
 def _followed_by(earlier: RankResult, later: RankResult) -> RankResult:
     """The rank's own account comes first."""
     message, detail = f"{earlier.message}; then {later.message}", f"{earlier.detail}\n\n{later.detail}"
-    return replace(later, message=message, detail=detail, at=earlier.at)
+    return replace(later, message=message, detail=detail, at=earlier.at, place=earlier.place)
 
 
 def _after_sample(state: Progress, sample: Sample, now: float) -> tuple[Progress, list[Action]]:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pytest
 
+from ci_lib.debugging import plugin as debugging
+from ci_lib.debugging import terminal
 from ci_lib.model.ipc.protocol import Task
+from ci_lib.model.showing import Showing
 from ci_lib.worker.plugins import properties, xdist_each
 
 # Output goes straight to the log, where it outlives a crash.
@@ -28,7 +30,6 @@ _CHOICES_BY_HISTORY = (
     "stepwise_reset",
     "cacheclear",
 )
-_IN_THE_LOGS = "What tests print is in the results' logs/ folder, and is shown for failures."
 
 
 class Options:
@@ -46,11 +47,12 @@ class Options:
             if pluginmanager.is_blocked(plugin):
                 parser.addoption(flag)
 
-    def pytest_load_initial_conftests(self, args: list[str]) -> None:
+    def pytest_load_initial_conftests(self, parser: pytest.Parser, args: list[str]) -> None:
         """`args` also holds `addopts`."""
-        for word in args[: -len(OUR_ARGS)]:
-            if re.fullmatch(r"-[hlqvx]*s[hlqsvx]*|--capture=(no|tee-sys)", word):
-                self.notices.append(f"pytest's {word} shows nothing on the console. {_IN_THE_LOGS}")
+        self._parser, self._users_args = parser, args[: -len(OUR_ARGS)]
+
+    def showing(self, config: pytest.Config) -> Showing:
+        return debugging.showing(config, self._parser, self._users_args)
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Iterator[None]:
@@ -82,8 +84,10 @@ class Options:
             xdist_each.become_worker(config, json.loads(session.worker_input))
         if self._task.has_terminal:
             option.no_header = option.no_summary = True  # the supervisor sums up
-        else:
+        elif not (self._task.debug and self._task.debug.is_for_any_rank):
             option.usepdb = option.trace = False
+        if self._task.debug:
+            config.pluginmanager.register(debugging.NoTimers())
         yield
 
     def _overruled(self, config: pytest.Config) -> Iterator[str]:
@@ -95,7 +99,5 @@ class Options:
             yield f"pytest's --junitxml is not written. ci-lib's own --junit {option.xmlpath} writes that file."
         if getattr(option, "basetemp", None):
             yield "pytest's --basetemp is not used: each file's processes have a TMPDIR of their own."
-        if getattr(option, "usepdb", False) or getattr(option, "trace", False):
-            yield "pytest's debugger stops only in the process that --debug-rank names."
-        if getattr(option, "log_cli_level", None):
-            yield "pytest's --log-cli-level shows nothing on the console. Log records are shown for failures."
+        if (getattr(option, "usepdb", False) or getattr(option, "trace", False)) and not terminal.is_lent():
+            yield "pytest's debugger has no terminal. Give ci-lib --debug-rank."

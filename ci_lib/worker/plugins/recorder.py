@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import traceback
 import unittest
 import warnings
 from collections.abc import Callable, Generator
@@ -13,6 +12,8 @@ from typing import Any
 import pytest
 
 from ci_lib.children import ledger
+from ci_lib.debugging import places, tracebacks
+from ci_lib.debugging.plugin import place_of
 from ci_lib.linux.clock import monotonic
 from ci_lib.model.ipc.protocol import Discarded, Failing, Message, Raising
 from ci_lib.model.results.records import Fate, Phase, RankResult
@@ -20,7 +21,6 @@ from ci_lib.model.text import clip, headline
 from ci_lib.worker.plugins import markers, session_end
 
 _DETAIL_LIMIT, _WARNING_LIMIT, _MOST_WARNINGS = 16_000, 4000, 20
-_FRAMEWORK = ("_pytest", "pluggy", "unittest", "ci_lib.worker", "ci_lib.children")
 _NO_FAILURES = (pytest.skip.Exception, pytest.xfail.Exception, unittest.SkipTest)
 _BAD = (Fate.FAILED, Fate.ERROR)
 _PHASES = {"collect": Phase.IMPORT, "setup": Phase.SETUP, "teardown": Phase.TEARDOWN}
@@ -48,9 +48,8 @@ def from_report(report: Any, rank: int | None, at: float = 0.0) -> RankResult:
     logged = "".join(f"\n--- {title} ---\n{text}" for title, text in report.sections if " log " in title)
     fate = Fate.FAILED if report.when == "call" else Fate.ERROR
     detail = clip(detail, _DETAIL_LIMIT) + clip(logged, 4000)
-    return RankResult(
-        rank, fate, message, detail, at=at, xfail=xfail, phase=_PHASES.get(report.when, Phase.TEST)
-    )
+    phase = _PHASES.get(report.when, Phase.TEST)
+    return RankResult(rank, fate, message, detail, at=at, xfail=xfail, phase=phase, place=place_of(report))
 
 
 def combine(earlier: RankResult | None, later: RankResult) -> RankResult:
@@ -68,20 +67,15 @@ def combine(earlier: RankResult | None, later: RankResult) -> RankResult:
 
 def _from_exception(error: BaseException, rank: int | None, when: str) -> RankResult:
     """Return a result quickly, by showing no values in the traceback."""
-    frames = error.__traceback__
-    while frames and frames.tb_next and str(frames.tb_frame.f_globals.get("__name__")).startswith(_FRAMEWORK):
-        frames = frames.tb_next
-    at, message, lines, first = monotonic(), type(error).__name__, [], ""
+    at, message, detail, first, first_place = monotonic(), type(error).__name__, "", "", ""
     with contextlib.suppress(Exception):  # its `__str__` may raise, and the test may have mocked anything
         message = headline(f"{message}: {error}")
-        lines = traceback.format_exception(type(error), error, frames)
-        first = ledger.first_error(error)
+        detail = clip(tracebacks.format_exception(error), _DETAIL_LIMIT)
+        first, first_place = ledger.first_error(error)
     fate, phase = Fate.FAILED if when == "call" else Fate.ERROR, _PHASES.get(when, Phase.TEST)
-    detail = clip("".join(lines), _DETAIL_LIMIT)
+    result = RankResult(rank, fate, message, detail, at=at, phase=phase, place=places.of_exception(error))
     is_waiting = ledger.ends_in_failed_wait(error)
-    return RankResult(
-        rank, fate, message, detail, at=at, phase=phase, is_waiting=is_waiting, first_error=first
-    )
+    return replace(result, is_waiting=is_waiting, first_error=first, first_place=first_place)
 
 
 def _reruns_of(item: pytest.Item) -> int:
@@ -205,8 +199,13 @@ class Recorder:
             return
         self._ran = self._ran or report.when == "call"
         result = from_report(report, self._rank, self._at or monotonic())
-        if result.fate in _BAD and self._raised:
-            result = replace(result, is_waiting=self._raised.is_waiting, first_error=self._raised.first_error)
+        if result.fate in _BAD and (raised := self._raised):
+            result = replace(
+                result,
+                is_waiting=raised.is_waiting,
+                first_error=raised.first_error,
+                first_place=raised.first_place,
+            )
         self._result = combine(self._result, result)
         if self._unlogged and self._unlogged.phase is _PHASES.get(report.when, Phase.TEST):
             self._unlogged = None

@@ -18,6 +18,7 @@ import pytest
 
 from ci_lib.children import ledger
 from ci_lib.children.patches import child_processes
+from ci_lib.debugging.plugin import Failures
 from ci_lib.imports import patch_table
 from ci_lib.linux import gang_env
 from ci_lib.linux.channel import Channel
@@ -55,6 +56,7 @@ from ci_lib.worker.plugins import (
 )
 from ci_lib.worker.plugins.collector import Collector
 from ci_lib.worker.plugins.left_out import LeftOut
+from ci_lib.worker.plugins.offer import offer
 from ci_lib.worker.plugins.options import OUR_ARGS, Options
 from ci_lib.worker.plugins.recorder import Recorder
 from ci_lib.worker.seeding import Seeder
@@ -91,7 +93,7 @@ class _Session:
         self._end = session_end.SessionEnd(task.has_terminal)
         call_only = timeouts.CallOnly(lambda clock: self._orders.send(clock))
         self._left_out = LeftOut()
-        plugins = [self._collector, self, self._recorder, self._end, call_only]
+        plugins = [self._collector, self, self._recorder, self._end, call_only, Failures()]
         self._options = Options(task, [*plugins, self._left_out] if settings.is_first else plugins)
         self._state: dict[str, object] = {}
         self._changed_state: tuple[str, ...] = ()
@@ -158,6 +160,8 @@ class _Session:
         warnings = self._warnings(config)
         if not self._settings.is_first:
             return collection
+        if self._settings.makes_offer:
+            collection = replace(collection, offered=offer(collection, self._collector.items, config))
         try:
             workers = xdist_each.workers(config, options.xdist_specs)
         except UsageError as misuse:
@@ -171,6 +175,7 @@ class _Session:
             shared_state=shared_state.between_files(config, session.items),
             xdist_workers=workers,
             maxfail=options.maxfail,
+            showing=options.showing(config),
         )
 
     def _warnings(self, config: pytest.Config) -> tuple[str, ...]:
