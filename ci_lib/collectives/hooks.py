@@ -1,7 +1,7 @@
 """Hooks torch's dispatcher and its waits, so that every collective reaches the recorder.
 
 The hook sits below autograd, dispatch modes and the compiler, at the key `BackendSelect`. So it sees the calls
-that C++ makes, as for DDP, and is in no traced graph.
+that C++ makes, as for DDP, and is in no traced graph. The check of races, if it is on, hears of the same calls.
 """
 
 from __future__ import annotations
@@ -9,39 +9,48 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from types import CodeType, FunctionType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ci_lib.collectives import operators, recorder, records, threads, writer
 from ci_lib.collectives.operators import BACKEND_METHODS, COALESCED, OPERATORS
 from ci_lib.collectives.recorder import CallRecorder, Operator
 from ci_lib.imports import kinds
 
+if TYPE_CHECKING:
+    from ci_lib.races.emulated import ChipCheck
+    from ci_lib.races.pending import PendingCalls
+
 __tracebackhide__ = True
 _ABSENT = 99  # the place of an argument that an operator does not have
 _GROUP_MAKER = "_new_process_group_helper"
 _WAITS = (CallRecorder.enter_work_wait, CallRecorder.enter_future_wait, CallRecorder.enter_tensor_wait)
 
+Around = Callable[[Any, Any], Any]  # from the check of races and an original, what to call in its place
+
 
 class Hooks:
     def __init__(self, torch: Any) -> None:
         self.recorder: CallRecorder | None = None
+        self.races: PendingCalls | ChipCheck | None = None
         self._native, self._c10d = torch._C, torch.distributed.distributed_c10d
         self._libraries: list[Any] = []
         self._kernels = {
             "c10d": {name: self._operator_kernel(name) for name in OPERATORS},
             "_c10d_functional": {
-                "wait_tensor": self._kernel("_c10d_functional::wait_tensor", CallRecorder.enter_tensor_wait)
+                "wait_tensor": self._kernel(
+                    "_c10d_functional::wait_tensor", CallRecorder.enter_tensor_wait, _around("tensor_wait")
+                )
             },
         }
         self._methods: dict[tuple[Any, str], tuple[Any, Any]] = {}  # the original, and its replacement
         work, future, group = self._c10d.Work, self._native.Future, self._c10d.ProcessGroup
-        self._add(work, "wait", CallRecorder.enter_work_wait)
-        self._add(work, "get_future", CallRecorder.enter_future_maker)
-        self._add(future, "then", CallRecorder.enter_future_maker)
-        self._add(future, "wait", CallRecorder.enter_future_wait)
-        self._add(future, "value", CallRecorder.enter_future_wait)
-        self._add(group, "_start_coalescing", CallRecorder.begin_batch)
-        self._add(group, "_end_coalescing", CallRecorder.enter_batch_end)
+        self._add(work, "wait", CallRecorder.enter_work_wait, _around("wait"))
+        self._add(work, "get_future", CallRecorder.enter_future_maker, _around("get_future"))
+        self._add(future, "then", CallRecorder.enter_future_maker, _around("handover"))
+        self._add(future, "wait", CallRecorder.enter_future_wait, _around("wait"))
+        self._add(future, "value", CallRecorder.enter_future_wait, _around("handover"))
+        self._add(group, "_start_coalescing", CallRecorder.begin_batch, _around("batch_start"))
+        self._add(group, "_end_coalescing", CallRecorder.enter_batch_end, _around("batch_end"))
         self.add_backends()
         if not hasattr(self._native._dynamo.eval_frame, "set_code_exec_strategy"):  # which covers callees
             classes = (CallRecorder, recorder.Backend, writer.LogWriter)
@@ -56,7 +65,17 @@ class Hooks:
         for owner in (base, *base.__subclasses__()):
             for name in BACKEND_METHODS.keys() & vars(owner).keys():
                 if not isinstance(vars(owner)[name], FunctionType):  # it is native, and not yet replaced
-                    self._add(owner, name, functools.partial(CallRecorder.enter_backend_method, name=name))
+                    enter = functools.partial(CallRecorder.enter_backend_method, name=name)
+                    self._add(owner, name, enter, _around("unknown_call"))
+
+    def add_pending_calls(self, pending: PendingCalls) -> None:
+        """These ways to learn that a call has ended matter to nobody else."""
+        self._add(self._c10d.Work, "is_completed", _record_nothing, _around("query"))
+        self._add(self._native.Future, "done", _record_nothing, _around("query"))
+        self._add(self._native.Future, "add_done_callback", _record_nothing, _around("handover"))
+        recorder.passing_code = pending.operators.mode_code
+        for code in (pending.operators.mode_code, pending.operators.read_code):
+            self._hide_from_dynamo(code)
 
     def watch_new_groups(self) -> None:
         """torch_npu replaces this function, and reads its source first. So this waits until a world exists."""
@@ -79,10 +98,10 @@ class Hooks:
                 for name, kernel in kernels.items():
                     self._libraries[-1].impl(name, "BackendSelect", kernel, True)
 
-    def _add(self, owner: Any, name: str, enter: Callable[..., Any]) -> None:
+    def _add(self, owner: Any, name: str, enter: Callable[..., Any], around: Around) -> None:
         if (owner, name) not in self._methods:
             original = vars(owner)[name]
-            self._methods[owner, name] = original, self._watched(name, original, enter)
+            self._methods[owner, name] = original, self._watched(name, original, enter, around)
 
     def _operator_kernel(self, name: str) -> Callable[..., Any]:
         schema = self._native._dispatch_find_schema_or_throw(f"c10d::{name}", "").schema()
@@ -91,11 +110,17 @@ class Hooks:
         places["coalesced"] = COALESCED.get(name, _ABSENT)
         wanted = ("coalesced", "process_group", "reduce_op", "peer", "tag", "async_op", "timeout")
         operator = Operator(*OPERATORS[name], *(places.get(argument, _ABSENT) for argument in wanted))
-        return self._kernel(
-            f"c10d::{name}", functools.partial(CallRecorder.enter_operator, operator=operator)
-        )
+        names = [argument.name for argument in schema.arguments]
 
-    def _kernel(self, name: str, enter: Callable[..., Any]) -> Callable[..., Any]:
+        def around(races: Any, original: Any) -> Any:
+            return functools.partial(
+                races.around_call, operator.kind, names, recorder.hooks_caller(), original
+            )
+
+        enter = functools.partial(CallRecorder.enter_operator, operator=operator)
+        return self._kernel(f"c10d::{name}", enter, around)
+
+    def _kernel(self, name: str, enter: Callable[..., Any], around: Around) -> Callable[..., Any]:
         redispatch = self._native._dispatch_find_schema_or_throw(name, "").redispatch_boxed
         below = self._native._dispatch_keyset_full_after(self._native.DispatchKey.BackendSelect)
 
@@ -103,9 +128,11 @@ class Hooks:
             return redispatch(keys & below, *args)
 
         self._hide_from_dynamo(pass_on.__code__)
-        return self._watched("kernel", pass_on, enter)
+        return self._watched("kernel", pass_on, enter, around)
 
-    def _watched(self, name: str, original: Any, enter: Callable[..., Any]) -> Callable[..., Any]:
+    def _watched(
+        self, name: str, original: Any, enter: Callable[..., Any], around: Around | None = None
+    ) -> Callable[..., Any]:
         unseen = self._native.DisableTorchFunction
 
         def watched(first: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -116,10 +143,11 @@ class Hooks:
                         calls = enter(active, first, args, kwargs)
                 except Exception as error:  # whatever goes wrong here, the user's call must go on
                     active.give_up(f"recording a call raised {error!r}")
+            run = around(self.races, original) if self.races and around else original
             if not (active and calls):
-                return original(first, *args, **kwargs)
+                return run(first, *args, **kwargs)
             try:
-                result = original(first, *args, **kwargs)
+                result = run(first, *args, **kwargs)
             except BaseException as error:
                 active.raised(error, is_wait=enter in _WAITS)
                 raise
@@ -144,3 +172,15 @@ class Hooks:
         for inner in code.co_consts:
             if isinstance(inner, CodeType):
                 self._hide_from_dynamo(inner)
+
+
+def _around(role: str) -> Around:
+    def around(races: Any, original: Any) -> Any:
+        method = getattr(races, f"around_{role}", None)
+        return functools.partial(method, original) if method else original
+
+    return around
+
+
+def _record_nothing(*_: Any) -> None:
+    return None

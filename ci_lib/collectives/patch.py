@@ -1,21 +1,27 @@
-"""Starts a recorder of collectives for each world that this process joins."""
+"""Starts a recorder of collectives for each world that this process joins, and the check of races if it is wanted."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
+import sys
 from collections.abc import Iterator
 from os import getpid, getppid  # by name: tests patch the module
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ci_lib.collectives import records
 from ci_lib.collectives.hooks import Hooks
-from ci_lib.collectives.recorder import CallRecorder
+from ci_lib.collectives.recorder import CallRecorder, address_of
 from ci_lib.collectives.writer import LogWriter
 from ci_lib.linux import gang_env
 from ci_lib.linux.clock import monotonic
-from ci_lib.model.ipc.gang_files import ignore_collectives_file, worlds_file
+from ci_lib.model.ipc.gang_files import check_races_file, ignore_collectives_file, worlds_file
+
+if TYPE_CHECKING:
+    from ci_lib.races.emulated import ChipCheck
+    from ci_lib.races.pending import PendingCalls
 
 _LEAST_TORCH = (2, 4)
 _hooks: Hooks | None = None
@@ -42,7 +48,7 @@ def record_collectives(torch: ModuleType) -> None:
     if _version(torch) >= _LEAST_TORCH:
         _hooks = Hooks(torch)
         _hooks.switch(not _is_ignored())
-        os.register_at_fork(after_in_child=lambda: setattr(_hooks, "recorder", None))
+        os.register_at_fork(after_in_child=_forget_parents_world)
 
 
 @contextlib.contextmanager
@@ -50,11 +56,35 @@ def paused() -> Iterator[None]:
     """Take the hooks out for timing. Every rank must make the same calls meanwhile."""
     if _hooks:
         _hooks.switch(False)
+        if _hooks.races:
+            _hooks.races.stop()
     try:
         yield
     finally:
         if _hooks:
-            _hooks.switch(_hooks.recorder is not None)
+            _hooks.switch(bool(_hooks.recorder or _hooks.races))
+            if _hooks.races:
+                _hooks.races.start()
+
+
+def _forget_parents_world() -> None:
+    assert _hooks
+    _hooks.recorder = None
+    _stop_race_check()
+
+
+def _stop_race_check() -> None:
+    if _hooks and (races := _hooks.races):
+        _hooks.races = None
+        races.stop()
+
+
+@functools.cache
+def _pending_calls(torch: Any, hooks: Hooks) -> PendingCalls:
+    from ci_lib.races.pending import PendingCalls
+
+    hooks.add_pending_calls(pending := PendingCalls(torch, address_of))
+    return pending
 
 
 def _change_world(torch: Any, world: Any) -> None:
@@ -62,6 +92,7 @@ def _change_world(torch: Any, world: Any) -> None:
     if _hooks and (recorder := _hooks.recorder):
         _hooks.recorder = None
         recorder.leave()
+    _stop_race_check()
     if not isinstance(world, c10d.ProcessGroup):
         return
     if getpid() != gang_env.worker_pid:
@@ -77,11 +108,26 @@ def _change_world(torch: Any, world: Any) -> None:
         gang_env.append(worlds_file(gang_env.gang()), records.encode(joined))
         _hooks.add_backends()
         _hooks.watch_new_groups()
+    checks_races = os.access(check_races_file(gang_env.gang()), os.F_OK)
+    if _hooks and checks_races:
+        _hooks.races = _emulated_check(world) or _pending_calls(torch, _hooks)
+        _hooks.races.start()
+        _hooks.add_backends()
+    least = ".".join(map(str, _LEAST_TORCH))
     if _hooks:
-        _hooks.switch(is_wanted)
+        _hooks.switch(is_wanted or checks_races)
+    elif checks_races and not _emulated_check(world):
+        gang_env.complain(f"races are not checked, since that needs torch {least} or later", True)
     elif is_wanted and _version(torch) < _LEAST_TORCH:
-        least = ".".join(map(str, _LEAST_TORCH))
         gang_env.complain(f"collectives are not checked, since that needs torch {least} or later", False)
+
+
+def _emulated_check(world: Any) -> ChipCheck | None:
+    """Emulated chips have a check of their own, which sees more."""
+    emulated = sys.modules.get("ci_lib.races.emulated")
+    return (
+        emulated.check if emulated and any(device.type == "npu" for device in world._device_types) else None
+    )
 
 
 def _address(store: Any) -> str:

@@ -15,7 +15,7 @@ import threading
 import weakref
 from _thread import get_ident, get_native_id
 from collections.abc import Callable, Mapping, Sequence
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from ci_lib.collectives import operators, records
@@ -31,6 +31,7 @@ _NO_COMMUNICATION = "fake"  # torch's backend for tests without peers
 _HOST_BACKENDS = ("gloo", "mpi", "ucc")
 _GROUP_ARGUMENTS = ("group_size", "group_rank", "global_ranks_in_group", "backend", "store", "group_name")
 _MOST_ADDRESSES = 1 << 16
+passing_code: CodeType | None = None  # the race check's dispatch mode, which only passes calls on
 _read_pointer = ctypes.c_void_p.from_address
 _is_users_file = functools.cache(kinds.is_users)
 
@@ -77,7 +78,7 @@ class CallRecorder:
         self, _keys: Any, args: Sequence[Any], _kwargs: Any, operator: Operator
     ) -> Calls | None:
         kind, measure, list_at, group_at, op_at, peer_at, tag_at, async_at, timeout_at = operator
-        group, count, caller = self._unbox_group(args[group_at]), len(args), _caller()
+        group, count, caller = self._unbox_group(args[group_at]), len(args), hooks_caller()
         try:
             sizes = measure(args, group)
             backend = self._backends.get((id(group), not sizes[0].is_cpu))
@@ -137,7 +138,7 @@ class CallRecorder:
 
     def enter_work_wait(self, work: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Calls | None:
         timeout = _seconds(args[0] if args else kwargs.get("timeout"))
-        return self._wait(self._by_address.pop(_address(work), None), timeout)
+        return self._wait(self._by_address.pop(address_of(work), None), timeout)
 
     def enter_future_wait(self, future: Any, _args: Any, _kwargs: Any) -> Calls | None:
         return self._wait(self._by_future.get(future), 0.0)
@@ -148,7 +149,7 @@ class CallRecorder:
     def enter_future_maker(self, source: Any, _args: Any, _kwargs: Any) -> Calls | None:
         """A future stands for the calls of the work, or of the other future, that it is made from."""
         is_work = isinstance(source, self._c10d["Work"])
-        if calls := self._by_address.get(_address(source)) if is_work else self._by_future.get(source):
+        if calls := self._by_address.get(address_of(source)) if is_work else self._by_future.get(source):
             self._log.write((records.FUTURE_TAKEN, monotonic(), calls[0]))
         return calls
 
@@ -160,7 +161,7 @@ class CallRecorder:
         if type(result) is self._torch.ScriptObject:
             result = self._unbox_work(result)
         if isinstance(result, self._c10d["Work"]):
-            self._remember(_address(result), calls)
+            self._remember(address_of(result), calls)
         elif isinstance(result, self._torch._C.Future):
             self._by_future[result] = calls
 
@@ -268,13 +269,14 @@ class CallRecorder:
             return _REDUCE_OPS.get(int(options.reduceOp.op), "") if options else ""
 
 
-def _caller() -> FrameType:
+def hooks_caller() -> FrameType:
     """Return the frame that called the hook. Autograd's own thread has none, so the hook's stands for it."""
     hook = sys._getframe(2)
-    return hook.f_back or hook
+    frame = hook.f_back
+    return (frame.f_back if frame and frame.f_code is passing_code else frame) or hook
 
 
-def _address(work: Any) -> int:
+def address_of(work: Any) -> int:
     """Return where the native work is, which pybind11 keeps just after an object's header.
 
     The Python object cannot serve as the key: it is made anew each time, and holding it would keep tensors alive.
