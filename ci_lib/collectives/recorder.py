@@ -23,6 +23,7 @@ from ci_lib.collectives.operators import Sizes
 from ci_lib.collectives.records import BATCH_TAG, CALL, MAIN_THREAD, NOBODY, RETURNED, WAIT
 from ci_lib.collectives.threads import Sampler, position_of
 from ci_lib.collectives.writer import LogWriter
+from ci_lib.debugging import places
 from ci_lib.imports import kinds
 from ci_lib.linux.clock import monotonic
 
@@ -202,15 +203,15 @@ class CallRecorder:
             batch = numbers[0]
         if timeout <= 0:
             timeout = backend.options._timeout.total_seconds() if backend.options else math.inf
-        file, line = _users_line(sys._getframe(2))
+        file, line, callers = places.of_call(sys._getframe(2))
         if not file and thread != MAIN_THREAD:  # autograd's thread, or a library's, works for the main one
-            file, line = _users_line(sys._current_frames().get(self._main))
+            file, line, callers = places.of_call(sys._current_frames().get(self._main))
         for number, (kind, (tensor, gives, takes), peer, tag) in zip(numbers, parts):
             dtype = _dtype(tensor.dtype) if gives or takes else ""
             if backend.current_stream:  # devices have no tags
                 tag = backend.batch_tag if batch else 0
             arguments = (backend.serial, kind, dtype, gives, takes, op, int(peer), int(tag), stream, batch)
-            place = (file, line, _in_flight())
+            place = (file, line, _in_flight(), callers)
             self._log.write(
                 (CALL, monotonic(), thread, number, *arguments, is_sync, is_native, timeout, *place)
             )
@@ -287,12 +288,6 @@ def address_of(work: Any) -> int:
 def _seconds(timeout: Any) -> float:
     seconds = timeout.total_seconds() if hasattr(timeout, "total_seconds") else timeout
     return seconds if type(seconds) is float else 0.0
-
-
-def _users_line(frame: FrameType | None) -> tuple[str, int]:
-    while frame is not None and not _is_users_file(frame.f_code.co_filename):
-        frame = frame.f_back
-    return (frame.f_code.co_filename, frame.f_lineno or 0) if frame else ("", 0)
 
 
 @functools.cache

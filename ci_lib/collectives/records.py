@@ -58,9 +58,10 @@ class Call(NamedTuple):
     is_sync: bool  # its stream waits for it, with no `Wait`
     is_native: bool  # native code made it, as DDP does, and gets its error unseen
     timeout: float
-    file: str  # the user's line
+    file: str  # the user's line, from the project's root
     line: int
     handling: str  # the exception that was in flight
+    callers: tuple[str, ...] = ()  # the places of the user's calls that led there, the innermost first
 
 
 class Wait(NamedTuple):

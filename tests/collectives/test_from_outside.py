@@ -76,8 +76,9 @@ def test_commands_and_files_for_every_rank_are_checked_and_the_page_shows_it(pro
     project.write("pipelines/ci.yml", f"version: 1\nsuites: {{{suites}}}")
     for suite in "ab":
         (case,) = project.run("run", suite, "--here").cases.values()
-        assert case.message.startswith("the ranks differ in the reduce op of all_reduce (test_a.py:4)")
-        assert "all_reduce float32[1] sum  test_a.py:4 | all_reduce float32[1] max  test_a.py:4" in case.text
+        assert case.message.startswith("the ranks differ in the reduce op of all_reduce (test_a.py:4, from ")
+        caller = "test_a.py:9" if suite == "a" else "program.py:1"
+        assert f"sum  test_a.py:4, from {caller} | all_reduce float32[1] max  test_a.py:4" in case.text
     project.run("report")
     assert "float32[1] max  test_a.py:4" in next(project.folder.rglob("*.html")).read_text()
 

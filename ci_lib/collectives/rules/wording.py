@@ -91,13 +91,13 @@ def _clauses(texts: Mapping[int, str], singular: str, plural: str) -> str:
 
 
 def _where(issued: Issued) -> str:
-    place = _place(issued.call)
+    place = _place(issued.call, len(issued.call.callers))
     kind = f"a batched {issued.call.kind}" if issued.call.tag == BATCH_TAG else issued.call.kind
     return f"{kind}{_group(issued.channel)}" + (f" ({place})" if place else "")
 
 
-def _place(call: Call) -> str:
-    return f"{call.file.rpartition('/')[2]}:{call.line}" if call.file else ""
+def _place(call: Call, callers: int) -> str:
+    return ", from ".join((f"{call.file}:{call.line}", *call.callers[:callers])) if call.file else ""
 
 
 def _group(channel: Channel) -> str:
@@ -107,12 +107,13 @@ def _group(channel: Channel) -> str:
 
 def _column(finding: Finding, rank: int) -> tuple[str, ...]:
     if issued := finding.calls.get(rank):
-        return tuple(itertools.starmap(_cell, (*issued.earlier[-4:], (issued.call, issued.channel))))
+        last = _cell(issued.call, issued.channel, len(issued.call.callers))
+        return (*itertools.starmap(_cell, issued.earlier[-4:]), last)
     earlier = list(finding.view.world.ranks[rank].recent)[-4:]
     return (*itertools.starmap(_cell, earlier), "(no further call)")
 
 
-def _cell(call: Call, channel: Channel) -> str:
+def _cell(call: Call, channel: Channel, callers: int = 1) -> str:
     peer = peer_of(call, channel.members)
     words = [call.kind]
     if call.kind == "new_group":
@@ -126,7 +127,7 @@ def _cell(call: Call, channel: Channel) -> str:
         words.append("in a batch" if call.tag == BATCH_TAG else f"tag {call.tag}" if call.tag else "")
     elif peer != NOBODY:
         words.append(f"root {peer}")
-    return f"{' '.join(filter(None, words))}{_group(channel)}  {_place(call)}".rstrip()
+    return f"{' '.join(filter(None, words))}{_group(channel)}  {_place(call, callers)}".rstrip()
 
 
 def _counts(counts: Sequence[int]) -> str:

@@ -44,7 +44,7 @@ SUM = Call(
     False,
     False,
     1800.0,
-    "/p/a.py",
+    "a.py",
     7,
     "",
 )
