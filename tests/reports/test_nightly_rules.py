@@ -93,6 +93,8 @@ def test_the_grid_orders_versions_and_drops_an_axis_that_follows():
         ("RuntimeError: EI0002", "RuntimeError: EI0006", False),
         ("timed out after 5 s in step (a.py:7)", "timed out after 9 s in step (a.py:7)", True),
         ("timed out after 5 s in step (a.py:7)", "timed out after 5 s in step (a.py:8)", False),
+        ("timed out after 5 s in step (a.py:7)", "timed out after 5 s in step (tests/2d/a.py:7)", True),
+        ("deadlock in recv (a.py:7)", "deadlock in recv (lib/a.py:7, from lib/b.py:3, from c.py:9)", True),
         ("assert 1 == 2", "assert 1 == 2", False),
     ],
 )
