@@ -17,7 +17,7 @@ from ci_lib.model.results.timings import Timing, timings_of
 from ci_lib.model.suite import Cell, Shard
 from ci_lib.model.text import clip, counted
 from ci_lib.model.workflows import is_step, why_not_run
-from ci_lib.reports.failure_text import bisect_arguments, rerun_command
+from ci_lib.reports.failure_text import bisect_arguments, headline, rerun_command
 from ci_lib.reports.nightly.signatures import signature
 
 # What became of a test in a job. These marks are stored in report.json.
@@ -226,7 +226,7 @@ def _failures(verdicts: Sequence[Verdict], job: JobRecord, folder: str, budget: 
     failures = {}
     for _, cause, verdict in sorted(turns, key=lambda turn: turn[0]):
         failure = Failure(
-            verdict.message,
+            headline(verdict),
             verdict.cause,
             cause,
             folder=folder,
