@@ -96,6 +96,7 @@ def test_the_grid_orders_versions_and_drops_an_axis_that_follows():
         ("timed out after 5 s in step (a.py:7)", "timed out after 5 s in step (tests/2d/a.py:7)", True),
         ("deadlock in recv (a.py:7)", "deadlock in recv (lib/a.py:7, from lib/b.py:3, from c.py:9)", True),
         ("assert 1 == 2", "assert 1 == 2", False),
+        (*["ci_lib.kit.RankFailed: rank 1: AssertionError: assert 1 == 2"] * 2, False),
     ],
 )
 def test_one_cause_in_two_tests(first, second, is_same):

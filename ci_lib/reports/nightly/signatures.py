@@ -11,7 +11,7 @@ _NUMBER = re.compile(
 )
 # Stored signatures have a place as its file's bare name, with no callers.
 _PLACE = re.compile(r"\((?:[^(),:]*/)?([^(),:/]+\.py(?::\d+)?)(?:, from [^()]+)?\)")
-_ASSERTION = re.compile(r"assert\b|AssertionError\b|Failed\b")
+_ASSERTION = re.compile(r"(ci_lib\.kit\.RankFailed: rank #: )?(assert|AssertionError|Failed)\b")
 
 
 def signature(test: str, cause: str) -> str:
