@@ -9,6 +9,7 @@ from ci_lib.emulator.operators.formulas import (  # noqa: F401  (each adds its f
     activations,
     attention,
     experts,
+    integers,
     losses,
     matrices,
     normalization,

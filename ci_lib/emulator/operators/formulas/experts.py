@@ -145,10 +145,3 @@ def _split(tensor: Tensor, sizes: Any, dim: int) -> list[Tensor]:
     spare = tensor.shape[dim] - sum(sizes)
     require(min(*sizes, spare) >= 0, f"Groups of {sizes} do not fit into a size of {tensor.shape[dim]}")
     return list(tensor.split([*sizes, spare], dim)[:-1])
-
-
-@formula("aten::histc")
-def histogram(x: Tensor, bins: int, min: float, max: float) -> Tensor:
-    """Unlike the CPU, a chip counts integers too. Routers count each expert's tokens in that way."""
-    counted = widen(x) if x.is_floating_point() else x.double()
-    return torch.histc(counted, bins, min, max).to(x.dtype)

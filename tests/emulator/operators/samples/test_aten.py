@@ -150,6 +150,7 @@ def test_the_programs_own_errors_stay_errors():
 def test_habits_of_torch_npu():
     assert ones(2).double().dtype == torch.float32
     assert (ones(2, 3).t() * 2).is_contiguous()
+    assert torch.tensor([6, 7]).npu().div_(2).tolist() == [3, 3]
     assert torch.histc(torch.tensor([0, 2, 2]).npu(), 3, 0, 3).tolist() == [1, 0, 2]
     assert torch.hypot(ones(1) * 3, ones(1) * 4).item() == 5  # a chip lacks it, so torch_npu's fallback runs
 
