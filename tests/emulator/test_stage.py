@@ -132,3 +132,14 @@ def test_a_torch_npu_without_cann_gets_one_message(lab, emulated):
     assert ran.code == 2
     assert ran.output.count("Add --emulate A2") == 1
     assert "backend extension" not in ran.output
+
+
+@pytest.mark.slow
+def test_the_chips_of_the_host_are_left_alone(lab, npus, standin):
+    """Its own chips are all busy, and of another kind."""
+    log = lab.scratch / "chips.log"
+    npus(chips=2, name="Ascend310P3", cann="8.1.RC1", busy=[0, 1], log=log)
+    ran = lab.run("test", "test_it.py", "--emulate", "A2", env={"ASCEND_RT_VISIBLE_DEVICES": "1"})
+    assert (ran.code, ran.outcomes) == (0, {"test_sum": "passed"})
+    assert "8 x emulated Ascend910B3; cann 9." in ran.output
+    assert not standin.openings(log)
