@@ -20,7 +20,7 @@ from ci_lib.execution.cancellation import Cancellation, Cancelled
 from ci_lib.host import files, provenance, results
 from ci_lib.host.results import new_run_name
 from ci_lib.model.errors import CiLibError, Exit, UsageError, explain
-from ci_lib.model.events import FORMAT, Described, Event, Fault, JobFinished, JobStarted, fault_of
+from ci_lib.model.events import FORMAT, Described, Event, Fault, JobFinished, JobStarted, Printed, fault_of
 from ci_lib.model.hardware import emulation
 from ci_lib.model.import_log import Learned
 from ci_lib.model.job_record import JobRecord
@@ -51,6 +51,7 @@ class Run:
     junit: Path | None = None
     junit_strict: bool = False
     debug_rank: int | None = None
+    is_post_mortem: bool = False
     passes: Path | None = None  # a record to read, in place of the folder's own
     explain: bool = False
     repeat: int = 1
@@ -215,6 +216,9 @@ class _JobOutput:
         if isinstance(event, Learned):
             _remember_imports(self.record.header.suite, event, self._run)
             return
+        if isinstance(event, Printed):
+            self._console.show(event)
+            return
         self.record.record(event)
         try:
             if self._can_write:
@@ -250,7 +254,8 @@ def _spec(request: Request, run: Run, folder: Path, durations: dict[str, float])
         stands_in_for = suite.backend or "a device"
         suite = replace(suite, backend=CPU.backend, requires=gates.without_hardware(suite.requires))
     if run.debug_rank is not None:
-        debug = Debug(run.debug_rank, f"/proc/{os.getpid()}/fd/0", f"/proc/{os.getpid()}/fd/1")
+        streams = f"/proc/{os.getpid()}/fd"
+        debug = Debug(run.debug_rank, f"{streams}/0", f"{streams}/1", run.is_post_mortem)
     place = (str(run.root), str(folder.absolute()))
     learned = results.read_imports(run.results).get(suite.name, Learned())
     return JobSpec(

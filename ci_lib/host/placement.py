@@ -84,7 +84,8 @@ def request_for_tests(paths: tuple[str, ...], image: str | None, invocation: Inv
     place = (*(("--image", image) if image else ()), *(("--emulate", suite.emulate) if suite.emulate else ()))
     rerun = ("ci-lib", "test", "{path}", *place, *invocation.repeated_flags)
     executor = executor_choice.for_tests(suite, image, invocation.python, invocation.run_here)
-    return _across_nodes(Request(suite, executor, rerun, shard=invocation.shard, paths=paths), invocation)
+    searched = paths or ("(testpaths)",)  # with none, a report would take it to have searched everywhere
+    return _across_nodes(Request(suite, executor, rerun, shard=invocation.shard, paths=searched), invocation)
 
 
 def request_for(pipeline: Pipeline, job: PlannedJob, invocation: Invocation) -> Request:
