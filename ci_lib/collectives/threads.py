@@ -32,6 +32,12 @@ _LOCK_WAITS = (
 
 # An emulated device knows which of its calls each blocked thread waits for, and sets this. See `Sample.stalls`.
 list_stalls: Callable[[], list[tuple[int, float, int, float]]] = list
+_plugin_threads: list[threading.Thread] = []
+
+
+def note_plugin_threads() -> None:
+    """The threads that run before any test is collected are those of pytest's plugins, and make no calls."""
+    _plugin_threads[:] = set(threading.enumerate()) - {threading.main_thread()}
 
 
 class Sampler:
@@ -77,7 +83,10 @@ class Sampler:
         active, native, in_own_call = [NOBODY] if self._serves_calls() else [], [], []
         frames = sys._current_frames()
         del frames[get_ident()]  # or this frame would keep itself and all the others alive
+        plugins = {thread.ident for thread in _plugin_threads if thread.is_alive()}
         for ident, frame in frames.items():
+            if ident in plugins and not _runs_users_code(frame):
+                continue
             thread = self._thread(ident)
             if thread != MAIN_THREAD and _function(_outermost(frame))[0] in _OWN_THREADS:
                 continue
@@ -119,6 +128,12 @@ def position_of(frame: FrameType) -> Position:
 
 def _function(frame: FrameType) -> tuple[object, str]:
     return frame.f_globals.get("__name__"), frame.f_code.co_name
+
+
+def _runs_users_code(frame: FrameType | None) -> bool:
+    while frame and not kinds.is_users(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame is not None
 
 
 def _outermost(frame: FrameType) -> FrameType:
