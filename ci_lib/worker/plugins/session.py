@@ -18,6 +18,7 @@ import pytest
 
 from ci_lib.children import ledger
 from ci_lib.children.patches import child_processes
+from ci_lib.collectives import threads
 from ci_lib.debugging.plugin import Failures
 from ci_lib.imports import patch_table
 from ci_lib.linux import gang_env
@@ -128,6 +129,7 @@ class _Session:
             gang_env.complain(*complaint)
         coverage.only_measure(session.config)
         warm_start.note_plugin_threads()
+        threads.note_plugin_threads()
         self._config = session.config
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
