@@ -9,7 +9,6 @@ import platform
 import re
 import shlex
 import shutil
-import struct
 import subprocess
 import sys
 import tempfile
@@ -76,9 +75,10 @@ def find_or_build(torch_npu: TorchNpu, say: Callable[[str], None]) -> Path:
 
 
 def build_library(library: Path, torch_npu: TorchNpu, machine: str = "") -> None:
+    wanted = symbols.wanted_by(_libraries(torch_npu))
     with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
         stubs = Path(scratch, "stubs.c")
-        stubs.write_text('#include "cann.h"\n' + "".join(map(_stub, sorted(_wanted_by(torch_npu)))))
+        stubs.write_text('#include "cann.h"\n' + "".join(map(_stub, sorted(wanted))))
         compile_library(
             library,
             [*sorted(SOURCES.glob("*.c")), stubs],
@@ -160,16 +160,6 @@ def _python() -> str:
 def _libraries(torch_npu: TorchNpu) -> list[Path]:
     patterns = ("*.so", "lib/*.so", "dynamo/torchair/core/*.so")
     return sorted(path for pattern in patterns for path in torch_npu.folder.glob(pattern))
-
-
-def _wanted_by(torch_npu: TorchNpu) -> set[str]:
-    try:
-        return symbols.wanted_by(_libraries(torch_npu))
-    except (ValueError, IndexError, struct.error) as error:
-        raise UsageError(
-            f"A library in {torch_npu.folder} is damaged: {error}. "
-            f"Run: {installed.pip_install()} --force-reinstall --no-deps torch-npu=={torch_npu.version}"
-        ) from None
 
 
 def _stub(name: str) -> str:

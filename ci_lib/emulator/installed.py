@@ -12,6 +12,7 @@ from pathlib import Path
 
 from ci_lib.devices import probe
 from ci_lib.devices.ascend import pairings
+from ci_lib.emulator import symbols
 from ci_lib.model.errors import UsageError
 from ci_lib.model.hardware.versions import is_version, satisfies, sort_key
 
@@ -31,9 +32,13 @@ def find_torch_npu() -> TorchNpu:
     versions = probe.python_versions()
     if problem := problem_with(versions, probe.torch_accelerator(), pip_install()):
         raise UsageError(problem)
-    spec = importlib.util.find_spec("torch_npu")
-    assert spec is not None
-    return TorchNpu(Path(str(spec.origin)).parent, versions["torch_npu"])
+    torch, torch_npu = _folder("torch"), _folder("torch_npu")
+    if not _fit_together(torch / "lib/libtorch_python.so", torch_npu / "lib/libtorch_npu.so"):
+        raise UsageError(
+            f"This torch {versions['torch']} was compiled with another pybind11 than torch_npu was, so importing the "
+            f"two would crash. torch_npu needs PyTorch's own build. {_install_both(pip_install(), versions['torch'])}"
+        )
+    return TorchNpu(torch_npu, versions["torch_npu"])
 
 
 def pip_install() -> str:
@@ -67,11 +72,22 @@ def cann_for(torch_npu: str) -> str:
     return max((pairing.cann for pairing in listed or known), key=lambda cann: sort_key("cann", cann))
 
 
+def _folder(package: str) -> Path:
+    spec = importlib.util.find_spec(package)
+    assert spec is not None
+    return Path(str(spec.origin)).parent
+
+
+def _fit_together(*libraries: Path) -> bool:
+    found = [symbols.pybind11_interfaces(library) for library in libraries if library.exists()]
+    return not found or not all(found) or bool(set.intersection(*found))
+
+
 def _release(torch: str) -> str:
     return ".".join(map(str, sort_key("torch", torch)[:3]))
 
 
 def _install_both(pip: str, torch: str) -> str:
     release = _release(torch)
-    cpu_index = "https://download.pytorch.org/whl/cpu"
-    return f"Run: {pip} torch=={release}+cpu 'torch-npu=={release}.*' --extra-index-url {cpu_index}"
+    command = f"{pip} torch=={release}+cpu 'torch-npu=={release}.*'"
+    return f"With PIP_EXTRA_INDEX_URL set to PyTorch's CPU index, run: {command}"

@@ -30,7 +30,7 @@ FORK = multiprocessing.get_context("fork")
     ],
 )
 def test_what_is_missing_comes_with_its_command(versions, accelerator, says, installs):
-    cause, command = installed.problem_with(versions, accelerator, "pip install").split(" Run: pip install ")
+    cause, command = installed.problem_with(versions, accelerator, "pip install").split("un: pip install ")
     assert says in cause
     assert installs in command
 
@@ -113,13 +113,28 @@ def test_a_cache_folder_that_a_group_shares_is_used(places):
 # The build
 
 
-def test_a_missing_compiler_or_a_damaged_wheel_gets_its_command(places, tmp_path, monkeypatch):
+def test_a_missing_compiler_or_a_damaged_wheel_gets_one_message(places, tmp_path, monkeypatch):
     (tmp_path / "_C.so").write_text("cut short")
-    with pytest.raises(UsageError, match=r"is damaged.*--force-reinstall"):
+    with pytest.raises(UsageError, match="_C.so is damaged"):
         build.find_or_build(TorchNpu(tmp_path, TESTED), print)
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     with pytest.raises(UsageError, match=r"-m pip install ziglang$"):
         build.find_or_build(TorchNpu(tmp_path, TESTED), pytest.fail)
+
+
+@pytest.mark.slow
+def test_a_torch_that_would_crash_torch_npu_is_refused(standin, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(standin.folder() / "site")
+    assert installed.find_torch_npu().version == TESTED
+    (tmp_path / "torch/lib").mkdir(parents=True)
+    (tmp_path / "other.c").write_text('const char *name(void) { return "__pybind11_internals_v4_gcc__"; }')
+    build.compile_library(tmp_path / "torch/lib/libtorch_python.so", [tmp_path / "other.c"])
+    (tmp_path / "torch/__init__.py").touch()
+    (tmp_path / "torch/version.py").write_text(f"__version__ = '{TESTED}'")
+    monkeypatch.delitem(sys.modules, "torch", raising=False)
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(UsageError, match=r"another pybind11.*torch==2.13.0\+cpu"):
+        installed.find_torch_npu()
 
 
 @pytest.mark.slow
