@@ -97,7 +97,7 @@ def test_retries_rerun_the_gang_and_keep_every_attempt(project):
     assert (project.scratch / "flaky0").read_text() == "xx"
     broken = ran.cases["test_broken"]
     assert [child.get("message")[-1] for child in broken.element.iter("rerunFailure")] == ["1", "2"]
-    assert broken.message == "ValueError: attempt 3"
+    assert broken.message.startswith("ValueError: attempt 3 (")
     assert "1 flaky" in ran.output
 
 
