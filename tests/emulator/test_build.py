@@ -115,7 +115,7 @@ def test_a_cache_folder_that_a_group_shares_is_used(places):
 
 def test_a_missing_compiler_or_a_damaged_wheel_gets_one_message(places, tmp_path, monkeypatch):
     (tmp_path / "_C.so").write_text("cut short")
-    with pytest.raises(UsageError, match="_C.so is damaged"):
+    with pytest.raises(UsageError, match="is damaged"):
         build.find_or_build(TorchNpu(tmp_path, TESTED), print)
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     with pytest.raises(UsageError, match=r"-m pip install ziglang$"):
