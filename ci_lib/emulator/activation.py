@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import sys
 from multiprocessing import util
 from types import ModuleType
 
 from ci_lib.collectives import threads
 from ci_lib.emulator import library, operators
+from ci_lib.races import emulated
 
 
 def activate(torch_npu: ModuleType) -> None:
-    library.load()
     operators.install()
+    emulated.install(sys.modules["torch"], torch_npu, library.load(), operators.observers)
     threads.list_stalls = library.list_stalls
     util.register_after_fork(library, _finish_at_exit)
 

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_DIMS = 25, MOST_RUNS_SHOWN = 256 };
+enum { MAX_DIMS = 25 };
 
 typedef struct {
     Type type; /* NO_TYPE for one that these operators cannot read */
@@ -141,18 +141,9 @@ static void copy_into(Tensor out, Tensor in) {
                 out.sizes[last]);
 }
 
-/* The gaps of a view may belong to another, so the race check hears of each run by itself. */
 static void show_access(Stream *stream, Tensor tensor, int is_write, const char *name) {
-    for (int64_t dim = 0; tensor.count && dim < tensor.dims; dim++)
-        if (!tensor.strides[dim]) {
-            tensor.count /= tensor.sizes[dim];
-            tensor.sizes[dim] = 1;
-        }
-    Tensor twin = tensor;
-    simplify(&tensor, &twin);
-    int64_t last = tensor.dims - 1, run = tensor.strides[last] == 1 ? tensor.sizes[last] : 1;
-    for (int64_t first = 0; first < tensor.count && first < MOST_RUNS_SHOWN * run; first += run)
-        races_access(stream, address_of(&tensor, first), run * size_of(tensor.type), is_write, name);
+    races_access_tensor(stream, tensor.start, size_of(tensor.type), tensor.dims, tensor.sizes, tensor.strides,
+                        is_write, name);
 }
 
 /* Kernels */
