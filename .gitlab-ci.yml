@@ -143,7 +143,7 @@ merge-request/framework:
     - python3 -m venv "$ci_lib_home/cpu"
     - '. "$ci_lib_home/cpu/bin/activate"'
     - install -d -o "$(id -u)" .pip_cache
-    - pip install --quiet --cache-dir .pip_cache torch==2.13.0+cpu 'torch-npu==2.13.0.*' ziglang numpy pytest pyyaml protobuf packaging expecttest
+    - "pip install --quiet --cache-dir .pip_cache torch==2.13.0+cpu 'torch-npu==2.13.0.*' ziglang numpy pytest pyyaml protobuf packaging expecttest || { echo 'If pip has found no torch with +cpu, set PIP_EXTRA_INDEX_URL to the CPU index of PyTorch.'; exit 1; }"
     - '(ci_lib run hccl-2rank --matrix without-chips --cell "$CI_LIB_CELL" --emulate A2 --here --deadline "$(deadline 1800)") || keep_attempt'
 
 merge-request/hccl-2rank-emulated/A2-torch2.13.0-py3.11-emulated:
@@ -163,7 +163,7 @@ merge-request/hccl-2rank-emulated/A2-torch2.13.0-py3.11-emulated:
     - python3 -m venv "$ci_lib_home/cpu"
     - '. "$ci_lib_home/cpu/bin/activate"'
     - install -d -o "$(id -u)" .pip_cache
-    - pip install --quiet --cache-dir .pip_cache torch==2.13.0+cpu 'torch-npu==2.13.0.*' ziglang numpy pytest pyyaml protobuf packaging expecttest
+    - "pip install --quiet --cache-dir .pip_cache torch==2.13.0+cpu 'torch-npu==2.13.0.*' ziglang numpy pytest pyyaml protobuf packaging expecttest || { echo 'If pip has found no torch with +cpu, set PIP_EXTRA_INDEX_URL to the CPU index of PyTorch.'; exit 1; }"
     - '(ci_lib run hccl-2rank --matrix without-chips --cell "$CI_LIB_CELL" --emulate A3 --here --deadline "$(deadline 1800)") || keep_attempt'
 
 merge-request/hccl-2rank-emulated/A3-torch2.13.0-py3.11-emulated:
@@ -183,7 +183,7 @@ merge-request/model-parallel-emulated:
     - python3 -m venv "$ci_lib_home/cpu"
     - '. "$ci_lib_home/cpu/bin/activate"'
     - install -d -o "$(id -u)" .pip_cache
-    - pip install --quiet --cache-dir .pip_cache torch==2.13.0+cpu 'torch-npu==2.13.0.*' ziglang numpy pytest pyyaml protobuf packaging expecttest
+    - "pip install --quiet --cache-dir .pip_cache torch==2.13.0+cpu 'torch-npu==2.13.0.*' ziglang numpy pytest pyyaml protobuf packaging expecttest || { echo 'If pip has found no torch with +cpu, set PIP_EXTRA_INDEX_URL to the CPU index of PyTorch.'; exit 1; }"
     - '(ci_lib run model-parallel --emulate A2 --here --deadline "$(deadline 1800)") || keep_attempt'
   needs:
     - {job: merge-request/lint, artifacts: false}
@@ -199,7 +199,7 @@ merge-request/parity-emulated:
     - python3 -m venv "$ci_lib_home/cpu"
     - '. "$ci_lib_home/cpu/bin/activate"'
     - install -d -o "$(id -u)" .pip_cache
-    - pip install --quiet --cache-dir .pip_cache torch==2.13.0+cpu 'torch-npu==2.13.0.*' ziglang numpy pytest pyyaml protobuf packaging expecttest
+    - "pip install --quiet --cache-dir .pip_cache torch==2.13.0+cpu 'torch-npu==2.13.0.*' ziglang numpy pytest pyyaml protobuf packaging expecttest || { echo 'If pip has found no torch with +cpu, set PIP_EXTRA_INDEX_URL to the CPU index of PyTorch.'; exit 1; }"
     - '(ci_lib run parity --emulate A2 --here --deadline "$(deadline 1800)") || keep_attempt'
   needs:
     - {job: merge-request/lint, artifacts: false}

@@ -132,14 +132,16 @@ jobs:
       - name: Run
         env:
           CI_LIB_SOURCE: '${{ vars.CI_LIB_SOURCE }}'
+          CI_LIB_CALLER_PIP_EXTRA_INDEX_URL: '${{ secrets.PIP_EXTRA_INDEX_URL || vars.PIP_EXTRA_INDEX_URL }}'
           CI_LIB_CELL: A2-torch2.13.0-py3.11-emulated
         run: |
           eval "$CI_LIB_SHELL"; allow_stop; trust_checkout; install_ci_lib
+          [ -z "${CI_LIB_CALLER_PIP_EXTRA_INDEX_URL:-}" ] || export PIP_EXTRA_INDEX_URL="$CI_LIB_CALLER_PIP_EXTRA_INDEX_URL"
           echo "::stop-commands::ci-lib-$RANDOM$RANDOM$RANDOM"
           python3 -m venv "$ci_lib_home/cpu"
           . "$ci_lib_home/cpu/bin/activate"
           install -d -o "$(id -u)" .pip_cache
-          pip install --quiet --cache-dir .pip_cache torch==2.13.0+cpu 'torch-npu==2.13.0.*' ziglang numpy pytest pyyaml protobuf packaging expecttest
+          pip install --quiet --cache-dir .pip_cache torch==2.13.0+cpu 'torch-npu==2.13.0.*' ziglang numpy pytest pyyaml protobuf packaging expecttest || { echo 'If pip has found no torch with +cpu, set PIP_EXTRA_INDEX_URL to the CPU index of PyTorch.'; exit 1; }
           exec_ci_lib run hccl-2rank --matrix without-chips --cell "$CI_LIB_CELL" --emulate A2 --here --deadline "$(deadline 1800)"
       - name: Stop the tests
         if: cancelled()
@@ -167,14 +169,16 @@ jobs:
       - name: Run
         env:
           CI_LIB_SOURCE: '${{ vars.CI_LIB_SOURCE }}'
+          CI_LIB_CALLER_PIP_EXTRA_INDEX_URL: '${{ secrets.PIP_EXTRA_INDEX_URL || vars.PIP_EXTRA_INDEX_URL }}'
           CI_LIB_CELL: A3-torch2.13.0-py3.11-emulated
         run: |
           eval "$CI_LIB_SHELL"; allow_stop; trust_checkout; install_ci_lib
+          [ -z "${CI_LIB_CALLER_PIP_EXTRA_INDEX_URL:-}" ] || export PIP_EXTRA_INDEX_URL="$CI_LIB_CALLER_PIP_EXTRA_INDEX_URL"
           echo "::stop-commands::ci-lib-$RANDOM$RANDOM$RANDOM"
           python3 -m venv "$ci_lib_home/cpu"
           . "$ci_lib_home/cpu/bin/activate"
           install -d -o "$(id -u)" .pip_cache
-          pip install --quiet --cache-dir .pip_cache torch==2.13.0+cpu 'torch-npu==2.13.0.*' ziglang numpy pytest pyyaml protobuf packaging expecttest
+          pip install --quiet --cache-dir .pip_cache torch==2.13.0+cpu 'torch-npu==2.13.0.*' ziglang numpy pytest pyyaml protobuf packaging expecttest || { echo 'If pip has found no torch with +cpu, set PIP_EXTRA_INDEX_URL to the CPU index of PyTorch.'; exit 1; }
           exec_ci_lib run hccl-2rank --matrix without-chips --cell "$CI_LIB_CELL" --emulate A3 --here --deadline "$(deadline 1800)"
       - name: Stop the tests
         if: cancelled()
@@ -202,13 +206,15 @@ jobs:
       - name: Run
         env:
           CI_LIB_SOURCE: '${{ vars.CI_LIB_SOURCE }}'
+          CI_LIB_CALLER_PIP_EXTRA_INDEX_URL: '${{ secrets.PIP_EXTRA_INDEX_URL || vars.PIP_EXTRA_INDEX_URL }}'
         run: |
           eval "$CI_LIB_SHELL"; allow_stop; trust_checkout; install_ci_lib
+          [ -z "${CI_LIB_CALLER_PIP_EXTRA_INDEX_URL:-}" ] || export PIP_EXTRA_INDEX_URL="$CI_LIB_CALLER_PIP_EXTRA_INDEX_URL"
           echo "::stop-commands::ci-lib-$RANDOM$RANDOM$RANDOM"
           python3 -m venv "$ci_lib_home/cpu"
           . "$ci_lib_home/cpu/bin/activate"
           install -d -o "$(id -u)" .pip_cache
-          pip install --quiet --cache-dir .pip_cache torch==2.13.0+cpu 'torch-npu==2.13.0.*' ziglang numpy pytest pyyaml protobuf packaging expecttest
+          pip install --quiet --cache-dir .pip_cache torch==2.13.0+cpu 'torch-npu==2.13.0.*' ziglang numpy pytest pyyaml protobuf packaging expecttest || { echo 'If pip has found no torch with +cpu, set PIP_EXTRA_INDEX_URL to the CPU index of PyTorch.'; exit 1; }
           exec_ci_lib run model-parallel --emulate A2 --here --deadline "$(deadline 1800)"
       - name: Stop the tests
         if: cancelled()
@@ -236,13 +242,15 @@ jobs:
       - name: Run
         env:
           CI_LIB_SOURCE: '${{ vars.CI_LIB_SOURCE }}'
+          CI_LIB_CALLER_PIP_EXTRA_INDEX_URL: '${{ secrets.PIP_EXTRA_INDEX_URL || vars.PIP_EXTRA_INDEX_URL }}'
         run: |
           eval "$CI_LIB_SHELL"; allow_stop; trust_checkout; install_ci_lib
+          [ -z "${CI_LIB_CALLER_PIP_EXTRA_INDEX_URL:-}" ] || export PIP_EXTRA_INDEX_URL="$CI_LIB_CALLER_PIP_EXTRA_INDEX_URL"
           echo "::stop-commands::ci-lib-$RANDOM$RANDOM$RANDOM"
           python3 -m venv "$ci_lib_home/cpu"
           . "$ci_lib_home/cpu/bin/activate"
           install -d -o "$(id -u)" .pip_cache
-          pip install --quiet --cache-dir .pip_cache torch==2.13.0+cpu 'torch-npu==2.13.0.*' ziglang numpy pytest pyyaml protobuf packaging expecttest
+          pip install --quiet --cache-dir .pip_cache torch==2.13.0+cpu 'torch-npu==2.13.0.*' ziglang numpy pytest pyyaml protobuf packaging expecttest || { echo 'If pip has found no torch with +cpu, set PIP_EXTRA_INDEX_URL to the CPU index of PyTorch.'; exit 1; }
           exec_ci_lib run parity --emulate A2 --here --deadline "$(deadline 1800)"
       - name: Stop the tests
         if: cancelled()

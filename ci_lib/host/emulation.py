@@ -22,6 +22,7 @@ from ci_lib.host import diagnosis
 from ci_lib.host.executor_choice import CPU_MARK, environment_name, from_files
 from ci_lib.model.errors import InfrastructureError
 from ci_lib.model.events import Event, Note
+from ci_lib.model.hardware.emulation import INDEX_ADVICE
 from ci_lib.model.hardware.versions import agrees
 from ci_lib.model.pipeline import HostedSuite, Pipeline
 from ci_lib.model.plan import PlannedJob
@@ -29,7 +30,6 @@ from ci_lib.model.suite import JobSpec
 from ci_lib.pipeline import find_root
 from ci_lib.pipeline.emulation import packages
 
-INDEX_ADVICE = "If pip has found no torch with +cpu, set PIP_EXTRA_INDEX_URL to PyTorch's CPU index."
 _ENVIRONMENTS = ".nox/.cache"  # shared with nox sessions
 _POLL_SECONDS = 0.5
 _NEEDED = ("torch", "torch_npu", "pytest")

@@ -26,6 +26,11 @@ from ci_lib.model.suite import CLAIMED_AXES, JobSpec, Shard, Suite
 
 # pytest's options that leave tests out. A short one may end a cluster, as in `-xk`.
 _FILTER = re.compile(r"-[hlqsvx]*[km]|--(deselect|ignore|lf|last-failed|sw|stepwise|co$|collect-only)")
+_GLOO = families.CPU.backend
+_NO_EMULATOR = (
+    "running over gloo, since the tests' Python has no torch_npu. For emulated chips, pip must find a CPU build of "
+    "torch: set PIP_EXTRA_INDEX_URL to PyTorch's CPU index. docs/emulator.md says what to install."
+)
 _NO_CONTAINERS = "ci-lib starts no container on several nodes. Run the command in one on each host's network"
 
 
@@ -60,9 +65,9 @@ class Invocation:
 
 def needs_fallback(suite: Suite) -> bool:
     """Say whether a suite that names no cell finds no device here. A broken probe raises."""
-    if suite.fallback == EMULATED:  # other devices will not do
+    if EMULATED in suite.fallback:  # other devices will not do
         return not ASCEND.devices()
-    return suite.fallback not in (None, suite.backend) and not families.choose(suite.backend).devices()
+    return bool(suite.fallback) and suite.backend != _GLOO and not families.choose(suite.backend).devices()
 
 
 def check_emulation(chip: str | None, backend: str | None, nodes: int) -> None:
@@ -97,14 +102,10 @@ def request_for(pipeline: Pipeline, job: PlannedJob, invocation: Invocation) -> 
     if job.cell or (is_submitted and "backend" not in invocation.options):
         is_fallback = False
     elif "backend" in invocation.options:  # gloo stands in for a suite that has any fallback
-        is_fallback = (
-            bool(written.fallback)
-            and suite.backend == families.CPU.backend
-            and suite.backend != written.backend
-        )
+        is_fallback = bool(written.fallback) and suite.backend == _GLOO and written.backend != _GLOO
     else:
-        is_fallback = written.fallback != EMULATED and needs_fallback(written)
-    backend = families.CPU.backend if is_fallback else suite.backend
+        is_fallback = _GLOO in written.fallback and needs_fallback(written)
+    backend = _GLOO if is_fallback else suite.backend
     rerun = (*_command(job, invocation), "--only", "{test}")
     if is_submitted:
         from ci_lib.pipeline import in_default_cell
@@ -122,6 +123,8 @@ def request_for(pipeline: Pipeline, job: PlannedJob, invocation: Invocation) -> 
         from ci_lib.host import artifacts
 
         executor = functools.partial(artifacts.run_and_keep, job.hosted.artifacts, False, executor)
+    if is_fallback and EMULATED in written.fallback and "backend" not in invocation.options:
+        executor = functools.partial(_with_warning, _NO_EMULATOR, executor)
     if job.cell and not is_submitted:
         executor = functools.partial(_run_with_advice, job, invocation, executor)
     request = Request(
@@ -142,6 +145,11 @@ def _command(job: PlannedJob, invocation: Invocation) -> tuple[str, ...]:
     return ("ci-lib", "run", job.suite, *invocation.file_flag, *cell)
 
 
+def _with_warning(text: str, executor: Executor, spec: JobSpec, stop: Cancellation) -> Iterator[Event]:
+    yield Note(text, warning=True)
+    yield from executor(spec, stop)
+
+
 def _is_filtered(suite: Suite, invocation: Invocation) -> bool:
     added = "" if "PYTEST_ADDOPTS" in suite.env else os.environ.get("PYTEST_ADDOPTS", "")
     return any(map(_FILTER.match, (*invocation.pytest_args, *added.split())))
@@ -153,14 +161,19 @@ def _on_emulated_chips(job: PlannedJob, invocation: Invocation) -> PlannedJob | 
 
     suite, chip = job.hosted.suite, str(invocation.options.get("emulate", ""))
     backend = invocation.applied_to(suite).backend
-    falls_back = suite.fallback == EMULATED and not job.cell and ASCEND in families.serving(backend)
-    if not (job.emulated or chip or (falls_back and needs_fallback(suite))):
+    if not (job.emulated or chip or (not job.cell and _falls_to_emulator(suite, backend, invocation.python))):
         return None
     found = emulation.emulated(job, chip)
     check_emulation(found.emulated, backend, suite.nodes)
     if chip:
         emulation.check([found])
     return found
+
+
+def _falls_to_emulator(suite: Suite, backend: str | None, python: str | None) -> bool:
+    if EMULATED not in suite.fallback or ASCEND not in families.serving(backend) or not needs_fallback(suite):
+        return False
+    return _GLOO not in suite.fallback or "torch_npu" in _python_versions(local.choose_python(python))
 
 
 def _emulated_request(pipeline: Pipeline, job: PlannedJob, invocation: Invocation) -> Request:

@@ -178,7 +178,7 @@ def _against_plan(found: Sequence[Result], plan: Plan, notices: list[str]) -> li
             as_shown(Cell(job.cell_id, job.axes), bool(job.emulated)) if job.matrix or job.emulated else None,
             job.reason or (conditions.excuse(step, job, os.environ) if is_in_ci else ""),
             step.allow_failure,
-            job.hosted.suite.fallback == EMULATED,
+            EMULATED in job.hosted.suite.fallback,
         )
         for step, job in planned
     ]

@@ -95,8 +95,9 @@ class Suite:
     backend: Optional[str] = option(
         None, OptionKind.BACKEND, "By default, that of the machine's devices.", affects_tests=True
     )
-    fallback: Optional[Fallback] = key(
-        "Where no cell is named and the machine has no device: gloo on the CPU, or emulated chips.", None
+    fallback: tuple[Fallback, ...] = key(
+        "With no cell named and no device: gloo, emulated, or [emulated, gloo] for the first that is at hand.",
+        (),
     )
     emulate: Optional[str] = option(
         None,

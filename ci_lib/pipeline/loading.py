@@ -133,9 +133,13 @@ class _Loader:
             if bool(override.quarantine) != bool(override.until):
                 remedy = "Give both, like {quarantine: hangs on A3, until: 2027-01-31}."
                 self._error(override_path, f"A quarantine has a reason and a last day. {remedy}")
-        if suite.fallback == EMULATED:
+        if EMULATED in suite.fallback:
             if why := emulation.why_not_ascend(suite):
                 self._error((*path, "fallback"), f"Only Ascend chips are emulated, and {why}. Write gloo.")
+            elif suite.fallback[0] != EMULATED:
+                self._error(
+                    (*path, "fallback"), "gloo is always at hand, so write it last: [emulated, gloo]."
+                )
             elif suite.nodes != 1:
                 self._error(
                     (*path, "fallback"), "Emulated chips are on one node. Write gloo, or remove `nodes`."

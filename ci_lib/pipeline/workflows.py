@@ -145,7 +145,7 @@ def _repeats(
         cells = [cell.id for cell in matrix.cells] if matrix else [""]
         if hosted and step.emulate:
             cells = [job.cell_id for job in _emulated_jobs(hosted, matrix)]
-        elif hosted and not matrix and hosted.suite.fallback == EMULATED:
+        elif hosted and not matrix and EMULATED in hosted.suite.fallback:
             cells += (job.cell_id for job in _emulated_jobs(hosted, None))
         for cell in cells:
             owner = owners.setdefault((step.suite, cell), step.name)

@@ -56,6 +56,7 @@ class Node:
     family: Family | None = None  # of the devices that its runner gives it
     python: str = ""  # the version that the service must install, since there is no image
     pip_cache: str = ""  # the key of the cache for the packages that it installs
+    pip_variables: tuple[str, ...] = ()  # the project's CI variables that it needs for that
     seconds: float | None = None
     needs: tuple[Node, ...] = ()
 
@@ -259,17 +260,25 @@ def _emulated(setting: Setting, node: Node) -> Node:
         setting.warn(
             f"The emulated jobs of {node.job.suite!r} need Python {python} as their runner's `python3`."
         )
-    return _in_cpu_environment(placed or replace(node, image=image), setting.packages_of(node.job))
+    hosted, otherwise = node.job.hosted, f"{{ echo {shlex.quote(emulation.INDEX_ADVICE)}; exit 1; }}"
+    if not node.job.emulated and families.CPU.backend in hosted.suite.fallback:
+        otherwise = _pip_install(hosted.fallback_packages)
+    node = replace(placed or replace(node, image=image), pip_variables=(emulation.INDEX_VARIABLE,))
+    return _in_cpu_environment(node, setting.packages_of(node.job), f" || {otherwise}")
 
 
-def _in_cpu_environment(node: Node, packages: tuple[str, ...]) -> Node:
+def _pip_install(packages: tuple[str, ...]) -> str:
+    return shlex.join(["pip", "install", "--quiet", "--cache-dir", PIP_CACHE, *packages])
+
+
+def _in_cpu_environment(node: Node, packages: tuple[str, ...], otherwise: str = "") -> Node:
     if not packages:
         return node
     lines = (
         'python3 -m venv "$ci_lib_home/cpu"',
         '. "$ci_lib_home/cpu/bin/activate"',
         f'install -d -o "$(id -u)" {PIP_CACHE}',  # pip ignores a cache that belongs to another user
-        shlex.join(["pip", "install", "--quiet", "--cache-dir", PIP_CACHE, *packages]),
+        _pip_install(packages) + otherwise,
     )
     key = digest(repr((packages, node.image, node.python, node.tags)))
     return replace(node, lines=lines, pip_cache=f"ci-lib.pip-{key}")
@@ -277,7 +286,7 @@ def _in_cpu_environment(node: Node, packages: tuple[str, ...]) -> Node:
 
 def _suite(setting: Setting, node: Node) -> Node:
     step, job, hosted = node.step, node.job, node.job.hosted
-    falls_back = hosted.suite.fallback == emulation.EMULATED and not job.cell and not job.runner
+    falls_back = emulation.EMULATED in hosted.suite.fallback and not job.cell and not job.runner
     if job.emulated or falls_back:
         node = _emulated(setting, node)
     elif on_cpu := _with_python(setting, node):

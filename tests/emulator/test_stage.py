@@ -1,7 +1,10 @@
 """`--emulate` and emulated steps, from outside. No result of theirs passes for one of real chips."""
 
 import json
+import os
 import shlex
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -9,6 +12,7 @@ import pytest
 from ci_lib.devices import probe
 from ci_lib.model.results import verdicts
 from tests.reports.nights import failed, passed, timed, write_job
+from tests.support import PATIENCE
 
 TORCH = "2.13.0"
 PIPELINE = f"""
@@ -143,3 +147,24 @@ def test_the_chips_of_the_host_are_left_alone(lab, npus, standin):
     assert (ran.code, ran.outcomes) == (0, {"test_sum": "passed"})
     assert "8 x emulated Ascend910B3; cann 9." in ran.output
     assert not standin.openings(log)
+
+
+@pytest.mark.parametrize(("fallback", "is_run"), [("emulated", False), ("[emulated, gloo]", True)])
+@pytest.mark.slow
+def test_nox_takes_gloo_in_place_of_the_emulator_only_if_the_suite_allows_it(project, fallback, is_run):
+    """pip has no index here, and the suite wants only what a new environment has."""
+    suite = f"{{command: 'true', backend: hccl, fallback: {fallback}, fallback_packages: [pip]}}"
+    project.write("pipelines/ci.yml", f"version: 1\nsuites: {{unit: {suite}}}")
+    project.write("noxfile.py", "from ci_lib.nox import add_sessions\nadd_sessions()")
+    env = {**project.env, "PIP_NO_INDEX": "1", "PIP_FIND_LINKS": "", "PIP_CONFIG_FILE": os.devnull}
+    done = subprocess.run(
+        [sys.executable, "-m", "nox"],
+        cwd=project.folder,
+        env=env,
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE,
+    )
+    assert (done.returncode == 0) == is_run, done.stdout + done.stderr
+    assert "PIP_EXTRA_INDEX_URL" in done.stdout + done.stderr
+    assert ("unit [cpu-gloo-fallback]: 1 passed" in done.stdout) == is_run

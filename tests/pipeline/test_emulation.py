@@ -102,6 +102,7 @@ def test_the_flag_is_refused_where_nothing_would_be_emulated(loaded, request_, w
     [
         ("backend: nccl, fallback: emulated", "{suite: s}", "Only Ascend chips are emulated"),
         ("nodes: 2, fallback: emulated", "{suite: s}", "on one node"),
+        ("fallback: [gloo, emulated]", "{suite: s}", "write it last"),
         ("emulate: A2", "{suite: s}", "'emulate'"),
         ("backend: gloo", "{suite: s, emulate: true}", "no Ascend cell to emulate: its backend is gloo"),
         ("nodes: 2", "{suite: s, emulate: true}", "several `nodes`"),

@@ -53,6 +53,9 @@ def test_github(repository):
     [(name, job)] = [(name, job) for name, job in jobs.items() if CELL in job["name"]]
     assert (job["runs-on"], job.get("container"), job.get("if")) == ("ubuntu-latest", None, None)
     assert {"python-version": "3.10"} in [step.get("with") for step in job["steps"]]
-    assert all(word in str(job["steps"]) for word in ("torch-npu==2.10.0", "--emulate A2", CELL))
+    assert all(
+        word in str(job["steps"])
+        for word in ("torch-npu==2.10.0", "--emulate A2", CELL, "vars.PIP_EXTRA_INDEX_URL")
+    )
     [on_chips] = [job for job in jobs.values() if job["name"].startswith("chips")]
     assert name in on_chips["needs"]

@@ -208,7 +208,8 @@ class WorkflowJobs:
 
     def _test(self, node: Node, matrix: _Matrix) -> Step:
         hosted, env = node.job.hosted, steps.install_variables(self._github.install)
-        env |= steps.secrets([*hosted.pass_env, *references.names_in(hosted.suite.values_of_env)])
+        passed = tuple(dict.fromkeys((*hosted.pass_env, *node.pip_variables)))
+        env |= steps.secrets([*passed, *references.names_in(hosted.suite.values_of_env)])
         if node.job.cluster and node.awaited_image:
             env["CI_LIB_REGISTRY"] = self._registry()
         if node.step.matrix:
@@ -219,7 +220,7 @@ class WorkflowJobs:
         if self._graph.may_run_nothing(node):
             own[-1] += " --allow-empty"
         start = f"{shell.LOAD}; allow_stop; trust_checkout; install_ci_lib"
-        lines = [start, *_export_secrets(hosted.pass_env), steps.NO_COMMANDS, *map(text.command, own)]
+        lines = [start, *_export_secrets(passed), steps.NO_COMMANDS, *map(text.command, own)]
         return steps.run("Run", lines, env)
 
     def _get_buildctl(self) -> list[Step]:
