@@ -85,7 +85,7 @@ def _journals_of(key: tuple[str, str], job: PlannedJob, plan: Plan, last: _Journ
     named = {other.cell_id for other in plan.jobs if other.cell and other.suite == job.suite}
     for (suite, cell), paths in last.items():
         if any(related.header.emulated for related in paths.values()):
-            is_its = job.hosted.suite.fallback == EMULATED and cell in map(cell_id, CHIPS)
+            is_its = EMULATED in job.hosted.suite.fallback and cell in map(cell_id, CHIPS)
         else:
             is_its = cell in ("", FALLBACK_CELL) or bool(job.hosted.default and cell not in named)
         if suite == job.suite and is_its:
