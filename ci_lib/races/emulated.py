@@ -96,7 +96,7 @@ class ChipCheck:
             operand for operand in signature.operands(args, kwargs, result) if not operand[0].is_cpu
         ]:
             use = self._use(Kind.OPERATOR, signature.name, self._stream_for(on_chip[0][0]))
-            self._check(operands.accesses(on_chip, use), use.stream)
+            self._check(operands.accesses(on_chip, use, signature.indexed(args)), use.stream)
 
     def on_buffer(
         self,

@@ -14,7 +14,7 @@ Operands = list[tuple[Any, bool]]  # each tensor, and whether it is written
 
 class Signature:
     def __init__(self, torch: Any, operator: Any) -> None:
-        schema, tags = operator._schema, operator.tags
+        schema = operator._schema
         self._tensor = torch.Tensor
         self.name = schema.name.partition("::")[2].replace("_local_scalar_dense", "item")
         self._names = [argument.name for argument in schema.arguments]
@@ -23,22 +23,30 @@ class Signature:
             for argument in schema.arguments
             if argument.name == "out" or (argument.alias_info and argument.alias_info.is_write)
         }
-        is_aten = schema.name.startswith("aten::")
+        is_aten = operator.namespace == "aten"
         # These take only the shape and the device from their argument.
         self._reads = not (is_aten and (self.name.startswith("new_") or self.name.endswith("_like")))
-        gives_tensors = any("Tensor" in str(result.type) for result in schema.returns)
-        gives_values = torch.Tag.data_dependent_output in tags or self.name == "is_nonzero"
+        self._takes_indices = any(
+            argument.name in ("index", "indices")
+            and "Tensor" in str(argument.type)
+            and not argument.alias_info
+            for argument in schema.arguments
+        )
         # The operators of torch.distributed are checked as calls.
         self.uses_memory = (
-            "c10d" not in operator.namespace
-            if not is_aten
-            else (
-                bool(self._written or gives_tensors or gives_values)
-                and torch.Tag.inplace_view not in tags
-                and self.name != "record_stream"
-                and "empty" not in self.name.split("_")
-            )
+            self._aten_uses_memory(torch, operator) if is_aten else "c10d" not in operator.namespace
         )
+
+    def _aten_uses_memory(self, torch: Any, operator: Any) -> bool:
+        if (
+            torch.Tag.inplace_view in operator.tags
+            or self.name == "record_stream"
+            or "empty" in self.name.split("_")
+        ):
+            return False
+        gives_tensors = any("Tensor" in str(result.type) for result in operator._schema.returns)
+        gives_values = torch.Tag.data_dependent_output in operator.tags or self.name == "is_nonzero"
+        return bool(self._written) or gives_tensors or gives_values
 
     def operands(self, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Operands:
         found: Operands = []
@@ -46,17 +54,23 @@ class Signature:
             is_written = name in self._written
             if is_written or self._reads:
                 collect(self._tensor, value, is_written, found)
-        collect(self._tensor, result, True, found)
+        if not args or result is not args[0]:
+            collect(self._tensor, result, True, found)
         return found
+
+    def indexed(self, args: Sequence[Any]) -> Any:
+        """Return the tensor of which the operator uses only the elements that its indices name, if there is one."""
+        return args[0] if self._takes_indices and args else None
 
     def is_view(self, args: Sequence[Any], result: Any) -> bool:
         """The schema cannot tell, since `reshape` may copy, and `_unsafe_view` does not."""
-        first = result[0] if isinstance(result, (list, tuple)) and result else result
-        if self._written or not (
-            args and isinstance(args[0], self._tensor) and isinstance(first, self._tensor)
-        ):
-            return False
-        return storage_of(first) is storage_of(args[0])
+        given, made = _first(_first(args)), _first(result)
+        are_tensors = isinstance(given, self._tensor) and isinstance(made, self._tensor)
+        return are_tensors and not self._written and storage_of(made) is storage_of(given)
+
+
+def _first(value: Any) -> Any:
+    return value[0] if isinstance(value, (list, tuple)) and value else value
 
 
 def collect(tensor_class: type, value: Any, is_written: bool, found: Operands) -> None:
@@ -67,7 +81,7 @@ def collect(tensor_class: type, value: Any, is_written: bool, found: Operands) -
             collect(tensor_class, element, is_written, found)
 
 
-def accesses(operands: Operands, use: Use) -> list[Access]:
+def accesses(operands: Operands, use: Use, indexed: Any = None) -> list[Access]:
     """A tensor without plain memory of its own, such as a sparse one, is left out."""
     found = []
     for tensor, is_written in operands:
@@ -79,7 +93,8 @@ def accesses(operands: Operands, use: Use) -> list[Access]:
                 span = spans.dense(start, size)
             else:
                 span = spans.strided(start, tensor.element_size(), tensor.shape, tensor.stride())
-            found.append(Access(span, is_written, use, weakref.ref(tensor.untyped_storage())))
+            storage = weakref.ref(tensor.untyped_storage())
+            found.append(Access(span, is_written, use, storage, tensor is indexed))
         except RuntimeError:
             continue
     return found

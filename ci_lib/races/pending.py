@@ -166,7 +166,8 @@ class PendingCalls:
             # If it has made a call, as a functional collective does, then that call has been checked.
             if time == self._time and not signature.is_view(args, result):
                 use = Use(Kind.OPERATOR, signature.name, users_line())
-                self._check(operands.accesses(signature.operands(args, kwargs, result), use), HOST)
+                used = signature.operands(args, kwargs, result)
+                self._check(operands.accesses(used, use, signature.indexed(args)), HOST)
 
     def _on_read(self, name: str, tensor: Any) -> None:
         with self._looking():

@@ -35,6 +35,7 @@ class Access(NamedTuple):
     is_write: bool
     use: Use
     storage: Any = None  # a weak reference, if the tensor is known
+    is_partial: bool = False  # indices choose some of its elements
 
 
 class Clock(Protocol):
@@ -46,24 +47,27 @@ class History:
     """Its size is bounded: an access replaces the same one of its stream, and the oldest are dropped."""
 
     def __init__(self) -> None:
-        self._logs: dict[int, OrderedDict[tuple[Span, bool], Access]] = {}  # by stream, in order of time
+        self._logs: dict[
+            int, OrderedDict[tuple[Span, bool, bool], Access]
+        ] = {}  # by stream, in order of time
         self._latest: dict[int, int] = {}
 
     def add(self, access: Access) -> None:
-        span, is_write, use, _ = access
+        span, is_write, use, _, is_partial = access
         if use.stream == HOST:
             return
         log = self._logs.get(use.stream)
         if log is None:
             log = self._logs[use.stream] = OrderedDict()
-        log[span, is_write] = access
-        log.move_to_end((span, is_write))
+        key = span, is_write, is_partial
+        log[key] = access
+        log.move_to_end(key)
         self._latest[use.stream] = use.time
         if len(log) > MOST_KEPT:
             log.popitem(last=False)
 
     def remove(self, access: Access) -> None:
-        log, key = self._logs[access.use.stream], (access.span, access.is_write)
+        log, key = self._logs[access.use.stream], (access.span, access.is_write, access.is_partial)
         if log.get(key) is access:
             del log[key]
 
@@ -88,13 +92,23 @@ class History:
 
 def conflicts(later: Access, unordered: list[Access]) -> list[Access]:
     """Return those that it races with. Writes come first, since they explain the most."""
-    (start, end, _), is_write, _, _ = later
+    (start, end, _), is_write = later.span, later.is_write
     found = [
         earlier
         for earlier in unordered
         if earlier[0][0] < end
         and start < earlier[0][1]
         and (is_write or earlier.is_write)
-        and overlap(earlier.span, later.span)
+        and _share_a_byte(earlier, later)
     ]
     return sorted(found, key=lambda earlier: not earlier.is_write) if found else found
+
+
+def _share_a_byte(one: Access, other: Access) -> bool:
+    """Which elements the indices choose is not known. So only an access to all of them is sure to meet one."""
+    if not (one.is_partial or other.is_partial):
+        return overlap(one.span, other.span)
+    part, whole = (one, other) if one.is_partial else (other, one)
+    start, end, gaps = whole.span
+    covers = whole.span == part.span or (not gaps and start <= part.span[0] and part.span[1] <= end)
+    return covers and not whole.is_partial

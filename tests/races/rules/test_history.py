@@ -52,6 +52,9 @@ def access(stream, time, start=0, is_write=True, kind=Kind.OPERATOR, storage=Non
         (access(1, 5, is_write=False), access(2, 1), 0, True),
         (access(1, 5, is_write=False), access(2, 1, is_write=False), 0, False),
         (access(HOST, 5), access(2, 1), 0, False),
+        (access(1, 5), access(2, 1)._replace(is_partial=True), 0, True),
+        (access(1, 5), access(2, 1, start=1)._replace(is_partial=True), 0, False),
+        (access(1, 5)._replace(is_partial=True), access(2, 1)._replace(is_partial=True), 0, False),
     ],
 )
 def test_what_races(earlier, later, known, races):

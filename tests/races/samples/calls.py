@@ -100,6 +100,14 @@ def test_strided_views(world, fixed):
     work.wait()
 
 
+def test_indices(world, fixed):
+    """({then}) reads memory that all_reduce ({first})"""
+    table, rows = ones(world, 4, 2), torch.tensor([2, 3], device=world.device)
+    work = dist.all_reduce(table[:2] if fixed else table, async_op=True)  # first
+    torch.nn.functional.embedding(rows, table)  # then
+    work.wait()
+
+
 def test_reduces_in_a_hook(world, fixed):
     """race: mul ({then}) reads memory that all_reduce ({first})"""
     weight, works = ones(world, 4).requires_grad_(), []
