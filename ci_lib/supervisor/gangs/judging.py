@@ -71,7 +71,7 @@ def _with_children(case: Case, step: Supervision, ledger: Ledger, gang: Gang) ->
             verdict = verdicts.due_to(cause, verdict) if cause else verdict
     elif verdict.outcome is Outcome.XFAILED:
         verdict = replace(verdict, ranks=())
-    if ledger.children.races:
+    if ledger.children.races and not case.ignore_races:  # its process may have begun to check on import
         verdict = races.revised(verdict, ledger.children, dict(zip(step.by_pid(), step.with_output())))
     if mask := ledger.children.take_mask():
         verdict = verdicts.beyond_lease(verdict, mask.setting, mask.needed, len(gang.lease.devices))
