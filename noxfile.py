@@ -8,6 +8,7 @@
 #     "rich>=13.7",
 #     "ruamel.yaml>=0.18",
 #     "tomli>=2; python_version < '3.11'",
+#     "watchfiles>=1.0",
 # ]
 # ///
 """A session for each suite and workflow in pipelines/, and three for working on ci_lib itself."""
