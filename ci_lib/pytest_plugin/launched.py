@@ -17,6 +17,8 @@ from typing import Any
 
 import pytest
 
+from ci_lib.debugging import places
+from ci_lib.debugging.plugin import Failures
 from ci_lib.host import provenance, results
 from ci_lib.judging.joint_verdict import joint_verdict
 from ci_lib.model.errors import Exit
@@ -30,6 +32,10 @@ from ci_lib.pytest_plugin.gating import Gates
 from ci_lib.worker.plugins import markers, recorder
 
 _PATIENCE = timedelta(minutes=5)
+_NO_REFERENCE = (
+    "`trains_like` starts the reference itself, so it does not work under torchrun. "
+    "Use `ci-lib test`, or pytest with no launcher."
+)
 
 
 class Launched:
@@ -58,6 +64,8 @@ class Launched:
     def pytest_runtestloop(self, session: pytest.Session) -> Iterator[None]:
         launcher, machine, config = self._launcher, self._machine, session.config
         config.pluginmanager.register(self._recorder)
+        config.pluginmanager.register(Failures())
+        places.start_from(str(config.invocation_params.dir))
         base = config.invocation_params.dir / results.DEFAULT_BASE
         folder = results.new_job_folder(base, self._run, f"pytest/rank{launcher.rank}")
         self._journal, self._kept = results.Journal(folder), folder / "files"
@@ -94,6 +102,8 @@ class Launched:
             self._journal.append(replace(verdict, ranks=ranks, seconds=seconds, attempt=attempt))
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        if self._tests[item].likeness:
+            pytest.fail(_NO_REFERENCE, pytrace=False)
         if self._tests[item].ranks is None:
             return
         import torch.distributed as dist

@@ -33,12 +33,17 @@ class LiveConsole(Console):
         if isinstance(event, Started):
             self._since[event.test] = time.monotonic()
         super().show(event)
+        self._terminal.no_color |= not self._showing.has_colour
 
     def show_verdict(self, verdict: Verdict) -> None:
         self._since.pop(verdict.test, None)
         self._failed[verdict.test] = verdict.outcome.is_bad
-        if verdict.outcome is not Outcome.PASSED or verdict.attempt > 1 or any(timings_of(verdict)):
-            super().show_verdict(verdict)
+        super().show_verdict(verdict)
+
+    def is_listed(self, verdict: Verdict) -> bool:
+        is_news = verdict.attempt > 1 or bool(verdict.ranks) or any(timings_of(verdict))
+        is_plain_pass = verdict.outcome is Outcome.PASSED and not is_news
+        return self._showing.verbosity > 0 if is_plain_pass else super().is_listed(verdict)
 
     def write(self, text: str, style: str = "", is_error: bool = False) -> None:
         self._terminal.print(Text(printable(text), style), soft_wrap=True)

@@ -65,7 +65,7 @@ def assert_merged(project):
     [junit] = project.folder.glob("ci-results/*/pytest/junit.xml")
     cases = read_junit(junit)
     assert {name: case.outcome for name, case in cases.items()} == LAUNCHED
-    assert cases["test_second_fails"].message == "rank 1: AssertionError: wrong here"
+    assert cases["test_second_fails"].message == "rank 1: AssertionError: wrong here (test_a.py:18)"
     assert "rank 0: lost its peer" in cases["test_second_fails"].text
 
 

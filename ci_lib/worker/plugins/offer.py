@@ -11,10 +11,15 @@ from ci_lib.model.handover import Offered, OfferedTest
 from ci_lib.model.ipc.protocol import Collection, Test
 
 
+def is_for_the_job(test: Test) -> bool:
+    """Say whether plain pytest cannot run the test in its own process."""
+    return test.ranks is not None or test.likeness is not None
+
+
 def offer(collection: Collection, items: Mapping[str, pytest.Item], config: pytest.Config) -> Offered:
     def described(test: Test) -> OfferedTest:
         line = items[test.id].location[1] or 0
-        return OfferedTest(test.id, test.file, line, test.marks, test.ranks is not None)
+        return OfferedTest(test.id, test.file, line, test.marks, is_for_the_job(test))
 
     return Offered(
         tuple(map(described, collection.tests)),
