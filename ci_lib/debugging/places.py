@@ -14,6 +14,7 @@ from ci_lib.model.ipc.gang_files import project_file
 
 _MOST_CALLERS = 3
 _MOST_FRAMES_SEARCHED = 8  # above a call's own line, since every collective pays for the search
+_GIVEN = "_ci_lib_place"
 _root = ""
 
 
@@ -42,6 +43,11 @@ def from_root(file: str, root: str) -> str:
 def name_of(file: str) -> str:
     """Return the path from the root of this process's project, or nothing if the file is not the user's."""
     return from_root(file, _root or _published_root()) if kinds.is_users(file) else ""
+
+
+def give(error: BaseException, place: str) -> None:
+    """Name the place of an exception that only passes on a failure in another process."""
+    vars(error)[_GIVEN] = place
 
 
 def of_exception(error: BaseException) -> str:
@@ -75,6 +81,8 @@ def of_call(frame: FrameType | None) -> tuple[str, int, tuple[str, ...]]:
 
 
 def _own_place(error: BaseException) -> str:
+    if _GIVEN in vars(error):
+        return str(vars(error)[_GIVEN])
     if isinstance(error, SyntaxError) and error.lineno and (file := name_of(error.filename or "")):
         return f"{file}:{error.lineno}"
     place, entry = "", error.__traceback__
