@@ -14,7 +14,7 @@ _RENDEZVOUS = re.compile(r"/torch/distributed/(distributed_c10d|rendezvous)\.py$
 _POOL = re.compile(r"/python[\d.]+t?/(multiprocessing/|concurrent/|asyncio/|threading\.py|selectors\.py)")
 _HARNESS = re.compile(
     r'\s*File "(.*/(pluggy|unittest)/[^/]*|.*/_pytest/.*|<string>'
-    r'|.*/ci_lib/(worker|warm|collectives|children|ports|debugging)/.*)"'
+    r'|.*/ci_lib/(worker|warm|collectives|races|children|ports|debugging)/.*)"'
 )
 _EMPTY_THREAD = re.compile(r"^Thread .*first\):\n\n", re.MULTILINE)
 _ROOT = "./"
