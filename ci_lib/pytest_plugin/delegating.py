@@ -9,6 +9,7 @@ from typing import Any
 import pytest
 from _pytest.junitxml import xml_key
 
+from ci_lib.model.results import memory
 from ci_lib.model.results.records import Outcome, Verdict
 from ci_lib.pytest_plugin.ranks_job import RanksJob
 from ci_lib.reports.failure_text import account, outputs, printable
@@ -77,7 +78,7 @@ class Delegate:
     def _report(self, verdict: Verdict, job: RanksJob, report: Any, item: pytest.Item) -> None:
         report.__dict__.pop("wasxfail", None)
         report.outcome, report.longrepr, report.duration = "passed", None, verdict.seconds
-        item.user_properties.extend(verdict.properties.items())
+        item.user_properties.extend((*verdict.properties.items(), *memory.as_properties(verdict.memory)))
         self._record_for_suite(verdict, item.config)
         self._warnings.update(
             dict.fromkeys((*(job.offered.warnings if job.offered else ()), *verdict.warnings))

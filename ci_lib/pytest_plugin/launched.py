@@ -28,8 +28,9 @@ from ci_lib.model.ipc.protocol import Discarded, Message, Task, Test
 from ci_lib.model.results.records import RankResult
 from ci_lib.model.slugs import digest, slug
 from ci_lib.model.text import clip
+from ci_lib.peak_memory import meter
 from ci_lib.pytest_plugin.gating import Gates
-from ci_lib.worker.plugins import markers, recorder
+from ci_lib.worker.plugins import markers, properties, recorder
 
 _PATIENCE = timedelta(minutes=5)
 _NO_REFERENCE = (
@@ -88,7 +89,9 @@ class Launched:
         self._journal.append(Started(item.nodeid))
         self._reruns = []
         self._recorder.begin(item, self._launcher.rank)
+        meter.begin()
         yield
+        peaks, recorded = (meter.read(self._launcher.rank),), properties.by_name(item.user_properties)
         if self._membership:  # peers that still wait for this rank fail now, and all meet in a new group
             self._membership.close()
             self._membership = None
@@ -99,6 +102,7 @@ class Launched:
             at = time.time() - (time.monotonic() - result.at)
             ranks = (replace(result, at=at, output=output if verdict.outcome.is_bad else ""),)
             seconds = round(time.monotonic() - started, 3)
+            verdict = replace(verdict, memory=peaks, properties=recorded)
             self._journal.append(replace(verdict, ranks=ranks, seconds=seconds, attempt=attempt))
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
@@ -124,6 +128,7 @@ class Launched:
         membership = Membership(task, dist.PrefixStore(item.nodeid, self._store))
         self._membership = membership if is_ours else None
         item.stash[markers.WORLD] = membership.join()
+        meter.begin()
 
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_call(self) -> None:
