@@ -16,6 +16,8 @@ from typing import Any, NoReturn
 
 from ci_lib.children import ledger
 from ci_lib.children.entries import PassedOn
+from ci_lib.debugging import places
+from ci_lib.debugging.stops import Stops
 from ci_lib.judging.joint_verdict import STOPPED, joint_verdict
 from ci_lib.kit.launches import RankFailed
 from ci_lib.launching import files, modules, processes, rank, resources, transfer
@@ -144,9 +146,13 @@ class _Supervision:
 
     def _wait(self) -> rules.Stop:
         tick = clock.monotonic() + TICK_SECONDS
+        stops = Stops(gang_env.gang()) if GANG_VARIABLE in gang_env.variables else None
         while self._state.unfinished:
             processes.wait_for_news(self._living, _LOOK_SECONDS)
             self._look()
+            if stops and stops.has_stood_still():
+                self._observe(rules.Debugged())
+                continue
             stop = self._observe(rules.Silence())
             if not stop and clock.monotonic() >= tick and rules.wants_sample(self._state):
                 tick = clock.monotonic() + TICK_SECONDS
@@ -230,7 +236,10 @@ def _raise(verdict: Verdict) -> NoReturn:
         import pytest
 
         pytest.xfail(str(verdict.ranks[0].xfail))
-    raise RankFailed(_account(verdict), verdict.rank or 0)
+    error, cause = RankFailed(_account(verdict), verdict.rank or 0), verdict.ranks[0]
+    if cause.place or cause.detail:  # the message of a crash names its own place
+        places.give(error, cause.place)
+    raise error
 
 
 def _account(verdict: Verdict) -> str:

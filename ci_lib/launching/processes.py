@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from subprocess import Popen  # by name: tests patch the module
 
 from ci_lib.judging import stacks
-from ci_lib.linux import clock, processes
+from ci_lib.linux import clock, gang_env, processes
 from ci_lib.linux.channel import Channel
 from ci_lib.model.ipc.gang_files import STACK_SIGNAL, stack_file
 from ci_lib.model.ipc.protocol import Finished, Task
@@ -69,7 +69,9 @@ class RankProcess:
     def stack(self) -> str:
         """Return what it last wrote, on a crash or when it was asked."""
         with contextlib.suppress(OSError), open(self.stack_file, errors="replace") as file:
-            return stacks.tidy(clip(file.read(), _STACK_LIMIT), linecache.getline)
+            root = gang_env.task.root if gang_env.task else os.getcwd()
+            dump = stacks.from_root(clip(file.read(), _STACK_LIMIT), root)
+            return stacks.tidy(dump, lambda path, line: linecache.getline(os.path.join(root, path), line))
         return ""
 
     def reap(self) -> None:

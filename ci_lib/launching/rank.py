@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from ci_lib.children import ledger
 from ci_lib.children.patches import peak_memory
+from ci_lib.debugging import places, terminal
 from ci_lib.launching import files, modules, transfer
 from ci_lib.linux import gang_env, processes
 from ci_lib.linux.channel import Channel
@@ -91,6 +92,8 @@ def _begin() -> None:
     """Do what no snapshot may do for its children."""
     global _seeder, _pid
     _pid = os.getpid()
+    if GANG_VARIABLE not in gang_env.variables:
+        places.start_from(os.getcwd())
     processes.die_with_parent()
     os.setpgid(0, 0)  # so that what it leaves behind can be found
     path = stack_file(stack_folder(os.environ[files.FOLDER_VARIABLE]), _pid)
@@ -112,7 +115,10 @@ class _Rank:
                 raise _import_error
             self._call(transfer.read(files.call_file(self._folder)))
         except BaseException as error:
-            return _result_of(error, self._number)
+            result = _result_of(error, self._number)
+            if GANG_VARIABLE in gang_env.variables and result.fate is Fate.FAILED and not result.is_waiting:
+                terminal.post_mortem(error)
+            return result
         return RankResult(self._number, Fate.PASSED)
 
     def end_world(self) -> None:
@@ -184,10 +190,7 @@ def _passing_on_warnings(call: Call, path: str) -> Iterator[None]:
 
 
 def _result_of(error: BaseException, rank: int | None) -> RankResult:
-    frames = error.__traceback__
-    while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, modules.__name__):
-        frames = frames.tb_next
-    end = ledger.ended_by(error.with_traceback(frames))
+    end = ledger.ended_by(error)
     if end.skipped:
         return RankResult(rank, Fate.SKIPPED, end.message, at=end.at)
     xfail = str(error) if type(error).__name__ == "XFailed" else None  # pytest's
@@ -199,5 +202,5 @@ def _result_of(error: BaseException, rank: int | None) -> RankResult:
         at=end.at,
         xfail=xfail,
         is_waiting=end.is_failed_wait,
-        first_error=end.first_error,
+        place=end.place,
     )

@@ -78,6 +78,13 @@ def test_peak_on_the_host(cases, name, expected):
     assert megabytes(cases[name], "host") == pytest.approx(list(map(int, expected.split())), abs=15)
 
 
+def test_the_headline_has_the_ranks_own_line(cases):
+    line = (SAMPLES / "launching.py").read_text().splitlines().index("    assert left == right") + 1
+    assert cases["test_an_assertion_shows_its_values"].message.endswith(
+        f"assert 2 == 3 (launching.py:{line})"
+    )
+
+
 def test_each_ranks_property_is_kept(cases):
     assert {"loss": "0.5", "loss (rank 1)": "1.5"}.items() <= properties(cases["test_marked"]).items()
 
