@@ -23,7 +23,7 @@ _RUN_AS_THEY_ARE = frozenset(
     flatten_dense_tensors tril_indices triu_indices scaled_dot_product_attention
 
     copy_memory_ get_npu_format get_storage_size npu_change_data_ptr empty_with_format unsafe_empty_with_format
-    npu_format_cast npu_format_cast_ _npu_format_cast
+    npu_format_cast npu_format_cast_ _npu_format_cast npu_reshape
     npu_dtype_cast npu_dtype_cast_ npu_dtype_cast_backward _npu_dtype_cast _npu_dtype_cast_backward
     _npu_silent_check _npu_silent_check_v2 _npu_silent_check_v3
     """.split()  # noqa: SIM905
