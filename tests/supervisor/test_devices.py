@@ -238,11 +238,12 @@ def test_torch_npus_silent_check_test_passes_four_copies_at_once(project, npus):
 
 
 @pytest.mark.slow
-def test_torchairs_cache_test_is_blamed_on_the_crash_not_its_symptom(project, npus):
+def test_torchairs_cache_test_is_blamed_on_the_ranks_error_not_its_symptom(project, npus):
     npus(chips=2)
     seed(project, "000")
     case = project.run("test", "test_theirs.py", "--", "-k", "without_patch").cases[
         "test_cache_codegen_without_patch"
     ]
-    assert re.match(r"rank \d \(pid \d+\): killed by SIGSEGV", case.message)
+    assert re.match(r"rank \d \(pid \d+\): BackendCompilerFailed", case.message)
+    assert "not emulated: the graph engine" in case.text
     assert "torchair" in case.text.partition("To reproduce")[0].partition("the test process")[0]

@@ -17,7 +17,7 @@
 #include <unistd.h>
 
 typedef struct {
-    enum { READY, DATA } kind;
+    enum { READY, DATA, ERROR } kind; /* the payload of an error is its text */
     uint32_t padding;
     uint64_t bytes;
     Label label;
@@ -280,6 +280,11 @@ static int read_frames(const Batch *batch, Link *link) {
             if (error) return error;
             frame->payload = link->to_receive->buffer;
         }
+        if (frame->done == sizeof(Header) && frame->header.kind == ERROR) {
+            char text[512] = "";
+            recv(link->socket, text, sizeof text - 1, MSG_DONTWAIT);
+            return emulator_fail(E_PARA, "%s", text);
+        }
         if (frame->done < sizeof(Header) || !is_whole(frame)) continue;
         if (frame->header.kind == READY)
             link->ready_receives++;
@@ -313,6 +318,17 @@ static int move_all(Links *links, const Batch *batch) {
     }
 }
 
+/* The peers would wait for the rest of the call. If it was wrong, they learn why, where the socket has room. */
+static void give_up(Links *links, int error) {
+    const char *text = aclGetRecentErrMsg();
+    struct iovec parts[] = {{&(Header){ERROR}, sizeof(Header)}, {(char *)text, strlen(text)}};
+    for (Link *link = links->peers; link < links->peers + links->size; link++) {
+        if (error == E_PARA && !link->is_writing)
+            sendmsg(link->socket, &(struct msghdr){.msg_iov = parts, .msg_iovlen = 2}, MSG_DONTWAIT | MSG_NOSIGNAL);
+        shutdown(link->socket, SHUT_WR);
+    }
+}
+
 int exchange(Links *links, const Message *messages, int count) {
     if (!count) return 0;
     Batch batch = {messages, messages + count, links->rank};
@@ -323,7 +339,6 @@ int exchange(Links *links, const Message *messages, int count) {
         link->to_announce = link->to_receive = next_of(&batch, messages, peer, RECEIVE);
     }
     int error = loop_back(&batch) ?: move_all(links, &batch);
-    /* The peers would wait for the rest of this call. */
-    for (int peer = 0; error && peer < links->size; peer++) shutdown(links->peers[peer].socket, SHUT_WR);
+    if (error) give_up(links, error);
     return error;
 }
