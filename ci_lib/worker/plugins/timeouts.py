@@ -63,4 +63,7 @@ def _seconds(value: object) -> float | None:
 
 
 def _has_plugin(config: pytest.Config) -> bool:
-    return hasattr(config.hook, "pytest_timeout_set_timer")
+    """Its hook's name alone shows nothing, since other plugins implement that in case it is there."""
+    return (
+        hasattr(config.hook, "pytest_timeout_set_timer") and config.hook.pytest_timeout_set_timer.has_spec()
+    )
