@@ -48,6 +48,7 @@ class PendingCalls:
         self._streams: dict[tuple[Any, ...], int] = {}
         self._clock: dict[int, int] = defaultdict(int)  # the host's
         self._time = self._open_batches = 0
+        self._last_of_batch: _Call | None = None
         self._by_time: dict[int, _Call] = {}
         self._by_work: dict[int, _Call] = {}  # by its address
         self._by_holder: weakref.WeakKeyDictionary[Any, _Call] = (
@@ -75,7 +76,8 @@ class PendingCalls:
             return self.around_unknown_call(original, *args)
         named = dict(zip(names, args[1:]))
         group = self._c10d.ProcessGroup.unbox(named["process_group"])
-        peer = named.get("dst", named.get("src", _ANY_PEER)) if kind in ("send", "recv") else None
+        has_own_link = kind in ("send", "recv") and not self._open_batches
+        peer = named.get("dst", named.get("src", _ANY_PEER)) if has_own_link else None
         with self._looking():
             buffers = self._buffers(kind, named, group.rank())
             device = buffers[0][0].device.type if buffers else "cpu"
@@ -93,11 +95,13 @@ class PendingCalls:
         with self._looking():
             if work is not None:
                 self._by_work.pop(self._address_of(work), None)
-            if work is None or self._open_batches or not named.get("async_op", True):
+            if (work is None and not self._open_batches) or not named.get("async_op", True):
                 self._end(call)
                 return result
             self._keep(call, buffers)
-            if call.is_certain or name_of(caller.f_code.co_filename):  # or else Python never gets this work
+            self._last_of_batch = call if self._open_batches else None
+            # Python never gets the work of a call that C++ has made.
+            if work is not None and (call.is_certain or name_of(caller.f_code.co_filename)):
                 _put(self._by_work, self._address_of(work), call)
         return result
 
@@ -112,8 +116,15 @@ class PendingCalls:
         return result
 
     def around_batch_end(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A device runs a batch on its group's stream, and gives one work for it all."""
+        last, self._last_of_batch = self._last_of_batch, None
         self._open_batches = max(0, self._open_batches - 1)
-        return self.around_unknown_call(original, *args, **kwargs)
+        work = original(*args, **kwargs)
+        if last and work is not None:
+            _put(self._by_work, self._address_of(work), last)
+        else:
+            self._end_all()
+        return work
 
     # Waits
 

@@ -100,7 +100,7 @@ def test_pending_calls_on_chips_that_are_not_emulated(project, npus):
         import pytest, torch, torch.distributed as dist
 
         @pytest.mark.ranks(2)
-        @pytest.mark.parametrize("wait", ["nothing", "work", "device", "batch"])
+        @pytest.mark.parametrize("wait", ["nothing", "work", "device", "batch", "unwaited_batch"])
         def test_a(world, wait):
             total, got = torch.ones(4).npu(), torch.ones(4).npu()
             work = dist.all_reduce(total, async_op=True)
@@ -108,16 +108,20 @@ def test_pending_calls_on_chips_that_are_not_emulated(project, npus):
                 work.wait()
             elif wait == "device":
                 torch.npu.synchronize()
-            elif wait == "batch":
+            elif "batch" in wait:
                 ops = [dist.P2POp(dist.isend, total, 1 - world.rank), dist.P2POp(dist.irecv, got, 1 - world.rank)]
-                dist.batch_isend_irecv(ops)[0].wait()
+                work = dist.batch_isend_irecv(ops)[0]
+                got.cpu() if "unwaited" in wait else work.wait()
             total.cpu()
             work.wait()
         """,
     )
     ran = project.run("test", "test_a.py", "--backend", "hccl", "--check-races", "--reuse")
-    assert [name for name, outcome in ran.outcomes.items() if outcome != "passed"] == ["test_a[nothing]"]
-    assert "(test_a.py:15) reads memory that all_reduce (test_a.py:7)" in ran.cases["test_a[nothing]"].message
+    assert [name for name, outcome in ran.outcomes.items() if outcome != "passed"] == [
+        "test_a[nothing]",
+        "test_a[unwaited_batch]",
+    ]
+    assert "(test_a.py:16) reads memory that all_reduce (test_a.py:7)" in ran.cases["test_a[nothing]"].message
 
 
 @pytest.mark.slow

@@ -4,42 +4,40 @@ The generator knows the order from a model of its own: sets of elements, and set
 """
 
 import contextlib
+import functools
 import os
 import random
 
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
 
 pytestmark = pytest.mark.ranks(2)
 HOST, ROWS, COLUMNS, STEPS = "host", 6, 8, 60
+NUMBERS = numpy.arange(ROWS * COLUMNS).reshape(ROWS, COLUMNS)
 
 
-@pytest.fixture(scope="module")
-def groups():
-    return []
+@functools.cache
+def queues(device):
+    """They are made once, since torch_npu hands its few streams out in turn, to groups too."""
+    groups = [dist.new_group([0, 1]) for _ in range(2)]
+    if device.type == "cpu":
+        return [HOST], groups
+    return [torch.npu.current_stream(), torch.npu.Stream(), torch.npu.Stream()], groups
 
 
 class Program:
-    def __init__(self, seed, device, groups, may_spoil):
-        self.random, self.groups, self.may_spoil = random.Random(seed), groups, may_spoil
+    def __init__(self, seed, device, may_spoil):
+        self.random, self.may_spoil, self.is_spoiled = random.Random(seed), may_spoil, False
         self.on_chip = device.type == "npu"
-        self.streams = (
-            [torch.npu.current_stream(), torch.npu.Stream(), torch.npu.Stream()] if self.on_chip else [HOST]
-        )
-        self.table, self.numbers = (
-            torch.ones(ROWS, COLUMNS, device=device),
-            torch.arange(ROWS * COLUMNS).view(ROWS, -1),
-        )
+        self.streams, self.groups = queues(device)
+        self.table = torch.ones(ROWS, COLUMNS, device=device)
         self.pinned = torch.ones(ROWS, COLUMNS).pin_memory() if self.on_chip else None
-        self.known = {
-            queue: set() for queue in (HOST, *self.streams, *groups)
-        }  # the steps that come before its next
-        self.steps, self.marks = (
-            [],
-            {},
-        )  # each step's queue, reads and writes; and its work or event, with what it covers
-        self.is_spoiled = False
+        # The steps that come before each queue's next one.
+        self.known = {queue: set() for queue in (HOST, *self.streams, *self.groups)}
+        self.steps = []  # each one's queue, reads and writes
+        self.marks = {}  # by step: its work or event, and the steps that this covers
         self.finish()
 
     def run(self):
@@ -136,11 +134,10 @@ class Program:
         return self.random.randrange(ROWS), slice(start, self.random.randint(start + 1, COLUMNS))
 
     def elements(self, index, buffer="table"):
-        return {(buffer, number) for number in self.numbers[index].flatten().tolist()}
+        return {(buffer, number) for number in NUMBERS[index].flat}
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", "1"))))
-def test_generated(world, groups, seed, fixed):
+def test_generated(world, seed, fixed):
     """race: | may still be"""
-    groups[:] = groups or [dist.new_group([0, 1]) for _ in range(2)]
-    Program(seed, world.device, groups, may_spoil=not fixed).run()
+    Program(seed, world.device, may_spoil=not fixed).run()
