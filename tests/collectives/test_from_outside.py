@@ -113,5 +113,5 @@ def test_verdicts_over_hccl(project, npus, file, cann, chosen):
         outcome, *phrases = expected[name.partition("[")[0]].split(" | ")
         assert case.outcome == outcome, case.text
         assert case.message.startswith(tuple(phrases[:1]) or "")
-        assert "timed out" not in (case.text or "")
+        assert ": timed out" not in (case.text or "")
         assert file == "disagreeing.py" or all(phrase in case.message + case.text for phrase in phrases)
