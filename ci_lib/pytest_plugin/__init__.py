@@ -38,7 +38,9 @@ def pytest_load_initial_conftests(
     if any(map(vars(options).get, _NEEDS_OWN_IMPORTS)) or not _is_an_ordinary_start():
         return
     is_at_root = early_config.invocation_params.dir == early_config.rootpath
-    paths = options.file_or_dir or (is_at_root and early_config.getini("testpaths")) or ["."]
+    # The value of an option that a conftest declares still looks like a path.
+    named = [path for path in options.file_or_dir or () if os.path.exists(path.partition("::")[0])]
+    paths = named or (is_at_root and early_config.getini("testpaths")) or ["."]
     if not guess.has_marked_tests(paths, str(early_config.rootpath)):
         return
     from ci_lib.pytest_plugin import ranks_job, standing_in

@@ -12,6 +12,7 @@ import contextlib
 import functools
 import hashlib
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -22,6 +23,7 @@ from ci_lib.linux import gang_env
 from ci_lib.model.ipc.gang_files import cache_folder, kernels_link
 
 MOST_BYTES = 2 << 30
+_ENTRY = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]+\.part)?")  # the folder may hold files that are not ours
 _INDUCTOR = "TORCHINDUCTOR_CACHE_DIR"
 # The compiler reads these, besides its arguments.
 _VARIABLES = (
@@ -103,7 +105,7 @@ def _keep(built: str, entry: str) -> None:
 
 def _trim(store: str) -> None:
     """Remove the entries that have been unused for longest, while there is too much."""
-    ours = (file for file in os.scandir(store) if len(file.name.partition(".")[0]) == 64)
+    ours = (file for file in os.scandir(store) if _ENTRY.fullmatch(file.name))
     size = 0
     for file in sorted(ours, key=lambda file: -file.stat().st_mtime):
         size += file.stat().st_size
