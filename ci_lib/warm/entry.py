@@ -32,11 +32,13 @@ class Spawn:
     name: str
     authkey: bytes
     modules: tuple[str, ...]  # that the child imports while it reads its target, before it calls any of them
+    own_names: tuple[tuple[str, str], ...] = ()  # the program's functions and classes among what it reads
 
 
 def read_spawn(data: bytes) -> Spawn | None:
     """Read what a `spawn` child is about to get. The data holds two pickles, and may be cut short."""
     file, modules = io.BytesIO(data), dict[str, None]()
+    own_names: list[tuple[str, str]] = []
 
     class Inert:
         def __init__(self, *_: object) -> None:
@@ -50,6 +52,8 @@ def read_spawn(data: bytes) -> Spawn | None:
 
     class Reader(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
+            if module in sys.modules and not kinds.is_base(module) and not is_standard(module):
+                own_names.append((module, name))
             if module not in sys.modules or module in ("__main__", "__mp_main__"):
                 return Foreign
             modules[module] = None
@@ -62,7 +66,7 @@ def read_spawn(data: bytes) -> Spawn | None:
         return None
     with contextlib.suppress(Exception):
         Reader(file).load()
-    return Spawn(preparation, name, authkey, tuple(modules))
+    return Spawn(preparation, name, authkey, tuple(modules), tuple(own_names))
 
 
 def is_standard(module: str) -> bool:

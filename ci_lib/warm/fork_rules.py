@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection as Names
 from collections.abc import Iterable
 
-from ci_lib.model.batches import Batch, Style, has_same_tests
+from ci_lib.model.batches import Batch, Case, Style, has_same_tests
 from ci_lib.model.ipc.protocol import Collection, ImportEffects
 
 _FEW_MODULES = 200  # a count, since a time would give one run another answer than the next
@@ -34,6 +34,12 @@ def may_fork_from_first_session(
     # One file's seed would give the ranks of another the same "random" numbers.
     is_seeded_by_another = effects.is_seeded and len(whole.files) > 1
     return batch[0].style in (Style.FRESH, Style.REUSED) and not is_seeded_by_another
+
+
+def standbys(first: Case, whole: Collection) -> int:
+    """Return how many other files may use the warm parents that this test's process starts for its children."""
+    files = whole.effects.starts_processes
+    return len(files) - 1 if first.style is Style.FILE and first.file in files else 0
 
 
 def has_tests_of(file: str, whole: Collection, local: Collection) -> bool:

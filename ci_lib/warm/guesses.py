@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from types import CodeType
 
 _ON_IMPORT = {"torch": r"\btorch\b", "torch._dynamo": r"\btorch\.testing\._internal\b"}
 # What torch imports only when it is first used, and takes a second or more.
@@ -10,6 +11,7 @@ _ON_USE = {
     "torch._dynamo": r"\boptim(?:\.| import )(?:SGD|Ada\w+|RMSprop)\b|\btorch\.compile\(",
     "torch.distributed.tensor": r"(?<!kit\.)\bassert_close\(",
 }
+_STARTING_NAMES = {"spawn", "start_processes", "Process", "Pool", "ProcessPoolExecutor", "get_context"}
 
 
 def on_import(source: str) -> list[str]:
@@ -31,3 +33,12 @@ def prepares_for_torch(source: str) -> bool:
 
 def starts_processes(source: str) -> bool:
     return bool(re.search(r"(?i)multiprocess|subprocess|spawn|torchrun|launch|ProcessPool", source))
+
+
+def code_starts_processes(code: CodeType) -> bool:
+    return not _STARTING_NAMES.isdisjoint(code.co_names)
+
+
+def launchers_of(program: str) -> str:
+    """Return the name under which it is recorded that some of the program's `spawn` children start children."""
+    return f"{program} (launchers)"

@@ -34,8 +34,11 @@ def begin_test() -> None:
     _children = 0
 
 
-def for_child(env: Mapping[str, str]) -> dict[str, str]:
-    """Children take turns at two seeds, since each costs a warm parent. The first differs from this process."""
+def for_child(env: Mapping[str, str], is_torchrun: bool = False) -> dict[str, str]:
+    """Children take turns at two seeds, since each costs a warm parent. The first differs from this process.
+
+    torchrun runs none of the tests' code, so its turns begin with this process's seed, and its first rank differs.
+    """
     global _children
     inherited = env.get(VARIABLE, "")
     if not is_ours(inherited):
@@ -43,7 +46,8 @@ def for_child(env: Mapping[str, str]) -> dict[str, str]:
     if CHOSEN in env:  # by `kit.launch`, whose ranks share a seed as marked ranks do
         return {CHOSEN: "1"}
     _children += 1
-    return {VARIABLE: as_text(int(inherited) ^ 0x9E3779B9) if _children % 2 else inherited, CHOSEN: "1"}
+    is_other = (_children + is_torchrun) % 2
+    return {VARIABLE: as_text(int(inherited) ^ 0x9E3779B9) if is_other else inherited, CHOSEN: "1"}
 
 
 def restart_if_inherited(gang: str) -> None:

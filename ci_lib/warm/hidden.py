@@ -74,6 +74,8 @@ modules: dict[str, Any] = {}
 unbound_submodules: set[str] = set()  # hidden modules that are no attribute of their package meanwhile
 modules_with_effects: set[str] = set()  # those whose trace holds more than `needs`
 top_level: set[str] = set()
+# Modules that an import has written before it imported them. It would do so again, so their place does not matter.
+generated: set[str] = set()
 # The supervisor has checked these values against the imports, so they count as no change.
 accepted_variables: dict[str, str] = {}
 is_preloading = False
@@ -179,7 +181,7 @@ def changed_variable(names: Collection[str], env: Mapping[str, str]) -> str:
 
 def shadowed(path: Sequence[str]) -> str:
     """Return a module of this process that a program with this `sys.path` would find elsewhere, or nothing."""
-    for name in sorted(_local_names(path)):
+    for name in sorted(local_names(path) - generated):
         origin = traces[name].origin if name in traces else _origin(sys.modules.get(name))
         is_known = name in traces or (origin or "").startswith("/")
         if (
@@ -188,14 +190,14 @@ def shadowed(path: Sequence[str]) -> str:
             and _origin_of_spec(PathFinder.find_spec(name, list(path))) != origin
         ):
             return name
-    return "sitecustomize" if "sitecustomize" in _local_names(path) else ""
+    return "sitecustomize" if "sitecustomize" in local_names(path) else ""
 
 
 def _replaced_module(names: set[str], everything: frozenset[str]) -> str:
     """Return how the program has put something else in the place of a module, or nothing."""
     for name in names & sys.modules.keys():
         return f"the program replaced {name} in sys.modules"
-    packages = everything & top_level
+    packages = (everything & top_level) - generated
     for name in packages - names:
         if name in sys.modules and _origin(sys.modules[name]) != traces[name].origin:
             return f"the program replaced {name} in sys.modules"
@@ -203,37 +205,20 @@ def _replaced_module(names: set[str], everything: frozenset[str]) -> str:
         return ""
     # Asking the finders is slow, so they are asked only where the answer may have changed.
     is_usual = set(INSTALLED) <= set(sys.path) and all(map(_is_usual_finder, sys.meta_path))
-    local = _local_names(sys.path)
+    local = local_names(sys.path)
     added = {folder for name in names & modules_with_effects for folder in traces[name].folders}
     for name in packages - sys.modules.keys():
         origin = traces[name].origin
-        is_generated = bool(added) and _is_generated(name, names)
-        if name not in local and (is_generated or os.path.dirname(origin or "") in added):
+        if name not in local and os.path.dirname(origin or "") in added:
             continue
         if not is_usual or name in local or kinds.is_project(origin or ""):
             try:
                 found = _origin_of_spec(importlib.util.find_spec(name))
             except ImportError:
                 found = None
-            if found != origin and not (is_generated and _are_copies(found, origin)):
+            if found != origin:
                 return f"the program finds {name} in another place"
     return ""
-
-
-def _is_generated(name: str, names: set[str]) -> bool:
-    """torch imports a module from a temporary folder, which it adds to `sys.path` and removes at exit."""
-    is_installed = kinds.is_base(name) or not kinds.is_project(traces[name].origin or "")
-    importers = (other for other in names if other in traces and name in traces[other].needs)
-    return not is_installed and any(map(kinds.is_base, importers))
-
-
-def _are_copies(first: str | None, second: str | None) -> bool:
-    """A `spawn` child gets its parent's `sys.path`, and so finds the module that its parent has generated."""
-    try:
-        with open(first or "", "rb") as found, open(second or "", "rb") as preloaded:
-            return found.read() == preloaded.read()
-    except OSError:
-        return False
 
 
 def _patched_before(name: str) -> str:
@@ -295,7 +280,7 @@ def _is_usual_finder(finder: object) -> bool:
     return finder in STARTING_FINDERS or module in traces or kinds.is_base(module)
 
 
-def _local_names(path: Iterable[str]) -> set[str]:
+def local_names(path: Iterable[str]) -> set[str]:
     names: set[str] = set()
     for folder in set(path).difference(INSTALLED):
         with contextlib.suppress(OSError, TypeError):

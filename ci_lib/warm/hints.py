@@ -11,6 +11,7 @@ import stat
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from types import FunctionType
 
 from ci_lib.imports import kinds, sources
 from ci_lib.linux import gang_env
@@ -20,9 +21,7 @@ from ci_lib.model.ipc.protocol import Task
 from ci_lib.model.slugs import digest
 from ci_lib.warm import entry, guesses, hash_seeds, imports, program
 from ci_lib.warm.program import ProgramRequest
-from ci_lib.warm.python_command import PythonCommand
-
-_LAUNCHERS = ("torch.distributed.run", "torch.distributed.launch")
+from ci_lib.warm.python_command import TORCH_LAUNCHERS, PythonCommand
 
 
 class _KnownImports:
@@ -47,6 +46,7 @@ class _KnownImports:
 
 _program = ""
 test_file = ""  # of the test that this process is running
+_starters: dict[int, str] = {}  # of a `spawn` child, by its pid, since its forks are none
 _known_imports: _KnownImports | None = None
 _guessed: dict[str, list[str]] = {}  # by test file
 _expected: tuple[str, ...] = ()  # what this program was expected to import of the base
@@ -62,7 +62,15 @@ def begin_program(name: str, parent: int = 0, why_cold: str = "") -> None:
 def begin_child(request: ProgramRequest) -> None:
     global _expected
     _expected = request.base
+    if request.spawn:
+        _starters[os.getpid()] = request.starter
     begin_program(request.program, request.parent)
+
+
+def note_child() -> None:
+    """This process is about to start a child. If it is a `spawn` child itself, its siblings may do so too."""
+    if starter := _starters.pop(os.getpid(), ""):
+        imports.log_program(guesses.launchers_of(starter), pid=-1)  # no process runs that one
 
 
 def begin_test(file: object, task: Task) -> None:
@@ -131,12 +139,19 @@ def add_expectations(request: ProgramRequest, fds: Sequence[int]) -> ProgramRequ
         request.program != children_of(request.program) and children_of(request.program) in programs
     )
     has_children |= had_children
+    # A `spawn` child keeps its snapshot, of which its standbys are then copies.
+    is_driver = bool(request.spawn) and (
+        guesses.launchers_of(_program) in programs or _seems_to_launch(request)
+    )
     request = replace(
         request,
         path=tuple(folder or request.folder for folder in path),
         base=tuple(dict.fromkeys((*base, *programs.get(request.program, ())))),
         has_children=has_children,
-        is_launcher=had_children or (has_children and any(module.startswith(_LAUNCHERS) for module in base)),
+        starter=_program,
+        is_launcher=is_driver
+        or had_children
+        or (has_children and any(module.startswith(TORCH_LAUNCHERS) for module in base)),
         has_one_output=os.path.sameopenfile(fds[1], fds[2]),
     )
     # A launcher must be forked before any import, so that a warm parent for its own children can be.
@@ -146,6 +161,14 @@ def add_expectations(request: ProgramRequest, fds: Sequence[int]) -> ProgramRequ
     place = (request.folder, folder.st_ino, request.path, command.executable, command.options)
     streams = (kinds_of_streams, request.has_one_output, sorted(request.ignored_signals))
     return replace(request, key=repr((first, place, streams)))
+
+
+def _seems_to_launch(request: ProgramRequest) -> bool:
+    assert request.spawn
+    named = (vars(sys.modules[module]).get(name) for module, name in request.spawn.own_names)
+    return any(
+        type(thing) is FunctionType and guesses.code_starts_processes(thing.__code__) for thing in named
+    )
 
 
 def _of_multiprocessing(request: ProgramRequest) -> tuple[list[str], str]:
@@ -170,7 +193,7 @@ def _of_program(request: ProgramRequest) -> tuple[list[str], str, bool]:
         modules = _modules_in(statements)
         first = "\n".join([command.kind, *(ast.dump(item, include_attributes=True) for item in statements)])
         first += command.target if command.kind == "script" else ""
-    is_launcher = any(module.startswith(_LAUNCHERS) for module in modules)
+    is_launcher = any(module.startswith(TORCH_LAUNCHERS) for module in modules)
     paths = (os.path.join(request.folder, word) for word in command.arguments if word.endswith(".py"))
     scripts = [sources.read(path) for path in paths] if is_launcher else []
     texts = "\n".join([source, *scripts])
@@ -188,7 +211,7 @@ def _imported_by(modules: Iterable[str]) -> list[str]:
     if not libraries:
         return []
     own = [name for name, _ in imports.base_imports] if libraries & sys.modules.keys() else _expected
-    return [name for name in own if name.startswith("torch.") and not name.startswith(_LAUNCHERS)]
+    return [name for name in own if name.startswith("torch.") and not name.startswith(TORCH_LAUNCHERS)]
 
 
 def prepares_for_torch(command: PythonCommand, folder: str) -> bool:

@@ -55,7 +55,8 @@ class ImportHistory:
         """Give a gang what is known of its children."""
         known = self.learned
         scripts = [program for program in known.programs if program.startswith("python ")][-_MAX_SCRIPTS:]
-        programs = (*scripts, *(children_of(self.program_of(file)) for file in files))
+        tests = list(map(self.program_of, files))
+        programs = (*scripts, *map(children_of, tests), *map(guesses.launchers_of, tests))
         theirs = {program: known.programs[program] for program in programs if program in known.programs}
         with open(learned_file(gang), "wb") as file:
             file.write(LEARNED.encode(replace(known, programs=theirs)))

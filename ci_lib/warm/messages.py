@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Union
 
+from ci_lib.model.ipc.protocol import Task
 from ci_lib.warm.program import ProgramRequest
 
 MAX_FDS = 250  # what one message can carry
@@ -41,22 +42,32 @@ class Snapshot:
 
 
 @dataclass(frozen=True)
-class StartInterpreter:
-    """It asks for a new warm parent below this one. The answer comes with a connection to that."""
+class StartParent:
+    """It asks a line of standbys for a new warm parent at its end."""
 
     env: dict[str, str]
+    inherited: tuple[object, ...]  # the traits that it must have
+    blocked_signals: frozenset[int]
+
+
+@dataclass(frozen=True)
+class ParentStarted:
+    """It comes with a connection to the parent."""
+
+    pid: int
+    is_interpreter: bool
 
 
 @dataclass(frozen=True)
 class Inheritance:
-    """A launcher describes its warm parents to its successor. It comes with a connection to each."""
+    """A process describes its warm parents to its successor. It comes with a connection to each."""
 
     parents: tuple[tuple[Any, ...], ...]
 
 
 @dataclass(frozen=True)
 class Successor:
-    """A launcher offers its first standby, with a connection to it. The test accepts by sending this back."""
+    """A process offers its first standby, with a connection to it. A test accepts by sending this back."""
 
     pid: int
 
@@ -67,7 +78,9 @@ Message = Union[
     Refused,
     RecordingBegan,
     Snapshot,
-    StartInterpreter,
+    StartParent,
+    ParentStarted,
+    Task,
     Inheritance,
     Successor,
 ]

@@ -7,6 +7,7 @@ that process's child.
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import os
 import posix
@@ -14,7 +15,7 @@ import signal
 import socket
 import sys
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from subprocess import DEVNULL, Popen  # by name: tests patch the module
 from typing import NoReturn
 
@@ -37,11 +38,12 @@ from ci_lib.warm import (
     variables,
 )
 from ci_lib.warm.messages import (
+    ParentStarted,
     ProgramStarted,
     RecordingBegan,
     Refused,
     Snapshot,
-    StartInterpreter,
+    StartParent,
     receive,
     send,
 )
@@ -77,6 +79,33 @@ def start_interpreter(env: Mapping[str, str]) -> tuple[socket.socket, int]:
     return ours, process.pid
 
 
+def start_parent(connection: socket.socket, order: StartParent, may_fork: bool = False) -> None:
+    """Answer as the end of a line of standbys. It `may_fork` the parent if it has run none of the user's code."""
+    program.join_gang(order.env)
+    mask = signal.pthread_sigmask(signal.SIG_SETMASK, order.blocked_signals)
+    if pool.present_traits(order.env).inherited != order.inherited:
+        send(connection, Refused("its standbys have other traits"))
+    elif may_fork and not _variables_refusal(order.env):
+        ours, theirs = messages.pair()
+        if (pid := os.fork()) == 0:
+            ours.close()
+            connection.close()
+            serve_for_ever(theirs)
+        with ours, theirs:
+            send(connection, ParentStarted(pid, is_interpreter=False), [ours.fileno()])
+    else:
+        ours, pid = start_interpreter(order.env)
+        with ours:
+            send(connection, ParentStarted(pid, is_interpreter=True), [ours.fileno()])
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _variables_refusal(env: Mapping[str, str]) -> str:
+    if name := variables.changed_since_start(imports.START_ENV, env):
+        return f"{name} was changed, and an interpreter reads it when it starts"
+    return hidden.changed_variable(hidden.modules_with_effects, env)
+
+
 def main() -> None:
     """Run as a new interpreter, whose argument is the descriptor of its connection."""
     serve_for_ever(socket.socket(fileno=int(sys.argv[1])))
@@ -84,19 +113,11 @@ def main() -> None:
 
 def serve_for_ever(connection: socket.socket) -> NoReturn:
     """Answer requests until the connection ends. Each fork runs its program from here."""
-    _serve_then_run(lambda server: server.serve(connection))
-
-
-def _serve_as_standby(connection: socket.socket) -> NoReturn:
-    _serve_then_run(lambda server: server.become_launcher(connection))
-
-
-def _serve_then_run(serve: Callable[[_Server], None]) -> NoReturn:
     pool.step_aside()
     imports.on_parent()
     server = _Server(processes.ignored_signals())
     try:
-        serve(server)
+        server.serve(connection)
     except BaseException:  # it must not return into the process that it was forked from
         traceback.print_exc()
         os._exit(1)
@@ -111,6 +132,7 @@ class _Server:
         self._request: ProgramRequest
         self._reports: socket.socket | None = None  # of a recorder
         self._hazard = ""
+        self._set_by_tests: set[str] = set()  # the gang's variables that had other values during an import
 
     def serve(self, connection: socket.socket, recording: Recording | None = None) -> None:
         """Return only in a fork: one that is to record, or one that has become the child."""
@@ -122,11 +144,6 @@ class _Server:
                 if count == _MANY_REQUESTS:
                     memory.use_huge_pages()
                 request, fds = receive(connection)
-                if isinstance(request, StartInterpreter):
-                    other, pid = start_interpreter(request.env)
-                    with other:
-                        send(connection, ProgramStarted(pid), [other.fileno()])
-                    continue
                 assert isinstance(request, ProgramRequest)
                 if self._answer(connection, request, fds, recording):
                     break
@@ -139,19 +156,6 @@ class _Server:
         if not self._request.records:
             self._become_child(fds, recording)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-    def become_launcher(self, connection: socket.socket) -> None:
-        """A standby is the child of the process that asks already, so it runs the program itself."""
-        request, fds = receive(connection)
-        assert isinstance(request, ProgramRequest)
-        if refusal := self._refusal(request, set(), None):
-            send(connection, refusal)
-            os._exit(1)
-        self._request = request
-        os.setpgid(0, request.group or 0)
-        with connection:
-            send(connection, ProgramStarted(posix.getpid()))
-        self._become_child(fds, None)
 
     def _answer(
         self, connection: socket.socket, request: ProgramRequest, fds: list[int], recording: Recording | None
@@ -175,9 +179,10 @@ class _Server:
     def _refusal(
         self, request: ProgramRequest, own_fds: set[int], recording: Recording | None
     ) -> Refused | None:
-        if name := variables.changed_since_start(imports.START_ENV, request.env):
-            return Refused(f"{name} was changed, and an interpreter reads it when it starts")
-        if why := self._hazard or hidden.changed_variable(hidden.modules_with_effects, request.env):
+        if program.join_gang(request.env):
+            kept = request.gang_variables.items()
+            hidden.accepted_variables.update(pair for pair in kept if pair[0] not in self._set_by_tests)
+        if why := self._hazard or _variables_refusal(request.env):
             return Refused(why)
         lacking = preloading.lacking(map(Import, request.base))
         if recording:
@@ -192,6 +197,7 @@ class _Server:
         return None
 
     def _preload(self, lacking: Sequence[Import], request: ProgramRequest) -> str:
+        self._set_by_tests.update(name for name, _ in request.gang_variables.items() - request.env.items())
         os.chdir(request.folder)
         variables.replace_all(request.env)
         imports.on_environment(request.env)
@@ -230,18 +236,15 @@ class _Server:
         return False
 
     def _become_child(self, fds: list[int], recording: Recording | None) -> None:
+        if self._request.is_launcher:
+            fds = self._fork_standbys(fds, recording)
         request = self._request
-        starter = fds.pop() if request.is_launcher else None
         program.take_descriptors(request.fds, fds)
         if recording:
             recording.take_over(request)
         else:
             program.take_signals(request.ignored_signals, self._ignored_signals)
-            if starter is not None:
-                if not pool.of_kind(Kind.SUCCESSOR):
-                    standbys.fork_line([starter], _serve_as_standby, serve_for_ever)
-                pool.add(Kind.STARTER, socket.socket(fileno=starter), pool.present_traits(request.env))
-            elif request.has_children:
+            if request.has_children and not request.is_launcher:
                 fork_parent([fd for fd in request.fds if fd > 2])
             program.prepare(request)
         program.take_identity(request)
@@ -250,6 +253,23 @@ class _Server:
             call()
         if request.command.is_fork_server:
             os.register_at_fork(before=preloading.preload_for_fork, after_in_child=_reseed_unless_imported)
+
+    def _fork_standbys(self, fds: list[int], recording: Recording | None) -> list[int]:
+        """Return in this launcher, and later in each standby that becomes one, with its descriptors."""
+        start = functools.partial(start_parent, may_fork=not recording)
+        while True:
+            pool.add(Kind.STARTER, socket.socket(fileno=fds.pop()), pool.present_traits({}))
+            if not (order := standbys.fork_standby(standbys.MOST_STANDBYS, fds, start)):
+                return fds
+            assert isinstance(order.message, ProgramRequest)
+            self._request, fds = order.message, order.fds
+            # A standby is the child of the process that asks already, so it runs the program itself.
+            with order.connection:
+                if refusal := self._refusal(self._request, {order.connection.fileno(), *fds}, recording):
+                    send(order.connection, refusal)
+                    os._exit(1)
+                os.setpgid(0, self._request.group or 0)
+                send(order.connection, ProgramStarted(posix.getpid()))
 
     def run_program(self) -> None:
         request, recording = self._request, None

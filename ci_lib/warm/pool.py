@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import fcntl
 import os
 import posix
 import signal
@@ -20,6 +21,7 @@ from ci_lib.warm.messages import Message, Refused
 
 _INHERITED = ("Umask", "Uid", "Gid", "Groups", "SigBlk", "Cpus_allowed:", "NoNewPrivs", "Seccomp", "Cap")
 _MAX_SNAPSHOTS, _MAX_OF_OTHER_KINDS = 24, 6
+LOW_DESCRIPTORS = 100  # a child's own are likely to be among these
 
 
 class Kind(enum.Enum):
@@ -29,7 +31,8 @@ class Kind(enum.Enum):
     STANDBY = "will itself become the next launcher that this process starts"
     LAUNCHER = "is a running child, which may offer a standby when it exits"
     STARTER = "has started this launcher"
-    SUCCESSOR = "is this launcher's first standby"
+    KEEPER = "has started this test process"
+    SUCCESSOR = "is this process's first standby"
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ class Parent:
     inode: int  # of the socket, whose descriptor a test may close and use again
     traits: Traits
     pid: int = 0  # if it is this process's own child; it then leads a process group
-    key: str = ""  # of a snapshot
+    key: str = ""  # of a snapshot, or of the launchers that a standby can become
     failed_keys: set[str] = field(default_factory=set)  # their recording gave no snapshot
 
     @property
@@ -79,6 +82,10 @@ def of_kind(kind: Kind, traits: Traits | None = None) -> list[Parent]:
 
 def add(kind: Kind, connection: socket.socket, traits: Traits, pid: int = 0, key: str = "") -> Parent:
     _hide_from_tests()
+    with contextlib.suppress(OSError):  # a standby's numbers must be free for the program that it becomes
+        moved = fcntl.fcntl(connection.fileno(), fcntl.F_DUPFD_CLOEXEC, LOW_DESCRIPTORS)
+        connection.close()
+        connection = socket.socket(fileno=moved)
     connection.setblocking(True)
     connection.set_inheritable(False)
     added = Parent(kind, connection, os.fstat(connection.fileno()).st_ino, traits, pid, key)
@@ -131,7 +138,8 @@ def dismiss_parents(why: str = "") -> None:
     """End them all. Later children start from a new interpreter, for this reason."""
     global why_dismissed
     with lock:
-        why_dismissed = why if _parents else why_dismissed
+        if any(parent.kind in (Kind.BASE, Kind.STANDBY) for parent in _parents):
+            why_dismissed = why
         for parent in list(_parents):
             drop(parent)
 

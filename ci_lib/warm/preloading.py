@@ -23,10 +23,9 @@ from ci_lib.imports import kinds
 from ci_lib.linux import gang_env
 from ci_lib.linux.clock import thread_time
 from ci_lib.model.import_log import Import
-from ci_lib.warm import fast_exit, fork_safety, generators, hidden, hints, imports, variables, watching
+from ci_lib.warm import fast_exit, fork_safety, generators, hidden, hints, imports, pool, variables, watching
 from ci_lib.warm.hidden import Effect, ImportTrace, NativeCode, Read, Walk
 
-_LOW_DESCRIPTORS = 100
 _TORCH_NAMESPACES = ("torch", "torch.cuda", "torch.npu", "torch.distributed")
 
 plugin_threads: set[threading.Thread] = set()  # they run no code of the tests, and so import nothing
@@ -84,6 +83,9 @@ class _Tracer(imports.Observer):
         self._new: list[str] = []
         self._native: dict[str, NativeCode] = {}
         self._conflict = ""
+        self._added_folders: dict[
+            str, set[str]
+        ] = {}  # to `sys.path`, each with the modules that it held then
         # What a required import prints must reach the log, in case it crashes.
         self._output = {} if is_required else {fd: nameless_file() for fd in (1, 2)}
         self._resources: fork_safety.Resources
@@ -104,6 +106,8 @@ class _Tracer(imports.Observer):
 
     def hide(self) -> None:
         self._find_native_libraries()
+        for folder, earlier in self._added_folders.items():
+            hidden.generated.update(hidden.local_names([folder]) - earlier)
         for name in self._new:
             self._index(name)
         names = [name for name in sys.modules if name not in self._visible and name in hidden.traces]
@@ -261,6 +265,7 @@ class _Tracer(imports.Observer):
         if sys.path != self._path:
             for entry in (entry for entry in sys.path if entry not in self._path):
                 self._trace.folders.add(entry)
+                self._added_folders.setdefault(entry, hidden.local_names([entry]))
                 self._effect("state", _add_to_path, entry, entry == sys.path[0])
             for entry in (entry for entry in self._path if entry not in sys.path):
                 self._effect("state", _remove_from_path, entry)
@@ -358,7 +363,7 @@ def _low_descriptors_taken() -> Iterator[None]:
     """What a library keeps open then has a number that no child's own descriptors are likely to need."""
     taken = [os.open(os.devnull, os.O_RDONLY)]
     with contextlib.suppress(OSError):
-        while taken[-1] < min(_LOW_DESCRIPTORS, os.sysconf("SC_OPEN_MAX") // 2):
+        while taken[-1] < min(pool.LOW_DESCRIPTORS, os.sysconf("SC_OPEN_MAX") // 2):
             taken.append(os.dup(taken[0]))
     try:
         yield

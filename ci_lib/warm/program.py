@@ -10,10 +10,11 @@ import sys
 import tempfile
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from ci_lib.linux import boot, processes
+from ci_lib.linux import boot, gang_env, processes
+from ci_lib.model.ipc.gang_files import GANG_VARIABLE
 from ci_lib.warm import generators, hash_seeds, imports, variables
 from ci_lib.warm.entry import Spawn
 from ci_lib.warm.python_command import PythonCommand
@@ -28,6 +29,7 @@ class ProgramRequest:
     group: int | None  # the process group to join: 0 for its own, None for its own session
     parent: int
     program: str
+    starter: str = ""  # the program that asks
     path: tuple[str, ...] = ()  # where it will look for modules
     ignored_signals: frozenset[int] = frozenset()
     spawn: Spawn | None = None
@@ -37,6 +39,8 @@ class ProgramRequest:
     # Programs with one key begin with the same imports, in the same place. Empty: these are not worth sharing.
     key: str = ""
     has_one_output: bool = False  # its standard output and error are one file
+    # The variables that the supervisor has set for the gang, and no import of the base depends on.
+    gang_variables: dict[str, str] = field(default_factory=dict)
     records: bool = False  # it is to make snapshots, and not to run
 
 
@@ -48,6 +52,19 @@ def start_path(command: PythonCommand, env: dict[str, str], folder: str) -> list
     ]
     first = [] if getattr(sys.flags, "safe_path", False) else [command.first_path_entry(folder)]
     return [*first, *dict.fromkeys([*entries, *imports.INSTALLED])]
+
+
+def join_gang(env: dict[str, str]) -> bool:
+    """Follow the environment into its gang, and say whether that is a new one. Standbys serve one after another."""
+    if env.get(GANG_VARIABLE, gang_env.gang()) == gang_env.gang():
+        return False
+    variables.replace_all(env)
+    gang_env.note()
+    tempfile.tempdir = None
+    if gang_env.recorder:
+        gang_env.recorder.join_gang()
+    imports.on_parent()
+    return True
 
 
 def take_descriptors(numbers: Sequence[int], fds: Sequence[int]) -> None:

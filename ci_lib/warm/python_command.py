@@ -9,6 +9,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+TORCH_LAUNCHERS = ("torch.distributed.run", "torch.distributed.launch")
 _WITH_VALUE = ("-W", "-X", "--check-hash-based-pycs")
 
 
@@ -31,6 +32,12 @@ class PythonCommand:
     def is_launched_rank(self) -> bool:
         """Say whether it starts a rank of `kit.launch`."""
         return self.kind == "script" and self.target.endswith("/ci_lib/launching/program/launched_rank.py")
+
+    @property
+    def is_torchrun(self) -> bool:
+        if self.kind == "script":
+            return self.target == os.path.join(os.path.dirname(self.executable), "torchrun")
+        return self.kind == "-m" and self.target in TORCH_LAUNCHERS
 
     @property
     def is_fork_server(self) -> bool:

@@ -1,13 +1,16 @@
-"""Standbys let one launcher after another use the same warm parents for its ranks.
+"""Standbys let one process after another use the same warm parents for its children.
 
-A launcher is a program that is known to start Python programs, such as torchrun. A process can adopt only its own
-descendants, so a launcher's warm parents must be below it. The first launcher therefore forks a line of idle copies
-of itself, and keeps its warm parents below the last:
+A process can adopt only its own descendants, so its warm parents must be below it. To be below the next process as
+well, they need that one to exist before them. So a process that is expected to start children first forks an idle
+copy of itself, its *standby*. When it needs a warm parent, that copy forks a line of further ones, and the last
+of them starts the parent:
 
-    test ─ launcher ─ standby ─ standby ─ … ─ warm parents
+    starter ─ process ─ standby ─ standby ─ … ─ warm parents
 
-When the launcher exits, the test adopts the first standby, which then becomes the test's next launcher. If any step
-of that fails, the line ends with its connections, and the next launcher forks a new one.
+When the process exits, its starter adopts the first standby, which then becomes the next such process. If any step
+of that fails, the line ends with its connections, and the next process forks a new one.
+
+The starter is a test, whose process is a *launcher* such as torchrun, or a keeper, whose process runs a test file.
 """
 
 from __future__ import annotations
@@ -19,32 +22,43 @@ import select
 import signal
 import socket
 from collections.abc import Callable, Sequence
-from typing import NoReturn
+from dataclasses import dataclass
 
 from ci_lib.linux import processes
 from ci_lib.linux.clock import monotonic, sleep
 from ci_lib.model.ipc.gang_files import HANDOVER_SIGNAL
 from ci_lib.warm import fork_safety, imports, messages, pool
-from ci_lib.warm.messages import Inheritance, Successor
+from ci_lib.warm.messages import Inheritance, Message, StartParent, Successor
 from ci_lib.warm.pool import Kind, Parent, Traits
 
-_STANDBYS = 12  # each costs a fork, and spares one import of torch
+MOST_STANDBYS = 16  # in one line. Each costs a fork, and spares an import of torch.
+_MOST_LAUNCHERS = 4  # at once. More are the workers of a pool, of which few start children.
 _ANSWER_SECONDS, _EXIT_SECONDS = 0.5, 2.0
 
-Serve = Callable[[socket.socket], NoReturn]
+
+@dataclass(frozen=True)
+class Order:
+    """What a standby is to become. The starter waits for an answer on the connection."""
+
+    connection: socket.socket
+    message: Message
+    fds: list[int]
 
 
-# The test's side
+# A test's side
 
 
-def connect_launcher(traits: Traits) -> socket.socket | None:
+def connect_launcher(traits: Traits, key: str) -> socket.socket | None:
     """Return the connection on which a new launcher may offer its successor, if this process can hear of that."""
+    _adopt_successors()
+    if len(pool.of_kind(Kind.LAUNCHER)) >= _MOST_LAUNCHERS:
+        return None
     try:
         signal.signal(HANDOVER_SIGNAL, _adopt_successors)
     except ValueError:  # only the main thread may set a handler
         return None
     ours, theirs = messages.pair()
-    pool.add(Kind.LAUNCHER, ours, traits)
+    pool.add(Kind.LAUNCHER, ours, traits, key=key)
     return theirs
 
 
@@ -53,9 +67,10 @@ def _adopt_successors(*_: object) -> None:
         return
     try:
         for launcher in pool.of_kind(Kind.LAUNCHER):
-            if launcher.is_connected and _has_message(launcher.connection, 0):
+            if not launcher.is_connected or has_message(launcher.connection, 0):
                 with contextlib.suppress(OSError, EOFError):
-                    _adopt_successor_of(launcher)
+                    if launcher.is_connected:
+                        _adopt_successor_of(launcher)
                 pool.forget(launcher)
     finally:
         pool.lock.release()
@@ -69,13 +84,13 @@ def _adopt_successor_of(launcher: Parent) -> None:
         with processes.adopting_orphans():
             messages.send(launcher.connection, successor)
             deadline = monotonic() + _EXIT_SECONDS
-            while not _is_own_child(successor.pid) and monotonic() < deadline:
+            while not is_own_child(successor.pid) and monotonic() < deadline:
                 sleep(0.002)
-        if _is_own_child(successor.pid):
-            pool.add(Kind.STANDBY, connection.dup(), launcher.traits, successor.pid)
+        if is_own_child(successor.pid):
+            pool.add(Kind.STANDBY, connection.dup(), launcher.traits, successor.pid, launcher.key)
 
 
-def _is_own_child(pid: int) -> bool:
+def is_own_child(pid: int) -> bool:
     try:
         posix.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:
@@ -83,73 +98,96 @@ def _is_own_child(pid: int) -> bool:
     return True
 
 
-def _has_message(connection: socket.socket, seconds: float) -> bool:
+def has_message(connection: socket.socket, seconds: float) -> bool:
     poll = select.poll()
     poll.register(connection, select.POLLIN)
     return bool(poll.poll(seconds * 1000))
 
 
-# The launcher's side
+# The standbys' side
 
 
-def fork_line(closing: Sequence[int], serve_as_standby: Serve, serve_as_parent: Serve) -> None:
-    """Fork the standbys and a warm parent below them. They do not hold the descriptors in `closing`."""
-    traits = pool.present_traits(imports.START_ENV)
-    to_parent, of_parent = messages.pair()
-    below, above = messages.pair()
-    if pid := os.fork():
-        of_parent.close()
-        above.close()
-        pool.add(Kind.BASE, to_parent, traits)
-        pool.add(Kind.SUCCESSOR, below, traits, pid)
-        return
+def fork_standby(
+    count: int, closing: Sequence[int], start_parent: Callable[[socket.socket, StartParent], None]
+) -> Order | None:
+    """Return nothing in this process. In each of `count` standbys, return its order once it has one.
+
+    They do not hold the descriptors in `closing`. The end of their line calls `start_parent`, which answers.
+    """
+    above = None if pool.of_kind(Kind.SUCCESSOR) else _fork_below(closing)
+    if above is None:
+        return None
     try:
-        for fd in (to_parent.detach(), below.detach(), *closing):
-            os.close(fd)
-        for _ in range(_STANDBYS):
-            pool.step_aside()
-            below, of_next = messages.pair()
-            if pid := os.fork():
-                of_next.close()
-                of_parent.close()
-                pool.add(Kind.SUCCESSOR, below, traits, pid)
-                _inherit_parents(above)
-                serve_as_standby(above)
-            above.close()
-            below.close()
-            above = of_next
+        while True:
+            message, fds = messages.receive(above)
+            if isinstance(message, Inheritance):
+                for (kind, traits, key, failed_keys), fd in zip(message.parents, fds):
+                    pool.add(kind, socket.socket(fileno=fd), traits, key=key).failed_keys = failed_keys
+            elif not isinstance(message, StartParent):
+                if not count:  # it is the end of the line, and has no standby to keep the parents for
+                    break
+                return Order(above, message, fds)
+            elif not count:
+                start_parent(above, message)
+            elif not pool.of_kind(Kind.SUCCESSOR) and (own := _fork_below([])):
+                above.close()
+                above, count = own, count - 1
+            else:
+                answer, fds = pool.ask(pool.of_kind(Kind.SUCCESSOR)[0], message)
+                messages.send(above, answer, fds)
+                for fd in fds:
+                    os.close(fd)
+    except BaseException:  # its connection has ended, most likely
+        pass
+    posix._exit(1)  # it must not return into the process that it was forked from
+
+
+def _fork_below(closing: Sequence[int]) -> socket.socket | None:
+    """Return only in the fork its connection to this process."""
+    below, above = messages.pair()
+    if pid := fork_safety.fork():
         above.close()
-        serve_as_parent(of_parent)
-    finally:
-        os._exit(1)  # it must not return into the launcher
+        pool.add(Kind.SUCCESSOR, below, pool.present_traits({}), pid)
+        return None
+    for fd in (below.detach(), *closing):
+        posix.close(fd)
+    pool.step_aside()
+    imports.on_parent()
+    return above
 
 
-def _inherit_parents(launcher: socket.socket) -> None:
-    """Wait until the process above has run as a launcher, and take over its warm parents."""
-    inheritance, fds = messages.receive(launcher)
-    assert isinstance(inheritance, Inheritance)
-    for (kind, traits, key, failed_keys), fd in zip(inheritance.parents, fds):
-        pool.add(kind, socket.socket(fileno=fd), traits, key=key).failed_keys = failed_keys
+# The exiting process's side
 
 
 def hand_over() -> None:
-    """As a launcher's last act, offer its first standby to the test, and wait until that is ready to adopt it."""
-    test = next(iter(pool.of_kind(Kind.STARTER)), None)
+    """As this process's last act, offer its first standby to its starter."""
+    starter = next(iter((*pool.of_kind(Kind.STARTER), *pool.of_kind(Kind.KEEPER))), None)
     successor = next(iter(pool.of_kind(Kind.SUCCESSOR)), None)
-    parents = [*pool.of_kind(Kind.BASE), *pool.of_kind(Kind.SNAPSHOT)][::-1]
-    if not test or not successor or not all(known.is_connected for known in (test, successor, *parents)):
+    if not starter or not successor or not pool.lock.acquire(blocking=False):
+        return
+    parents = [base for base in pool.of_kind(Kind.BASE) if not base.pid]  # those below the standbys
+    if (
+        starter.kind is Kind.STARTER
+    ):  # a snapshot has run code of the tests, which must not outlive their gang
+        parents += pool.of_kind(Kind.SNAPSHOT)
+    if not parents or not all(known.is_connected for known in (starter, successor, *parents)):
         return
     with contextlib.suppress(OSError):
-        _end_resource_tracker()
-        if [child.pid for child in processes.children(posix.getpid())] != [successor.pid]:
-            return  # the test would adopt the others too
+        if starter.kind is Kind.STARTER:
+            _end_resource_tracker()
+            for own in (*pool.of_kind(Kind.STANDBY), *(base for base in pool.of_kind(Kind.BASE) if base.pid)):
+                pool.drop(own)
+            if [child.pid for child in processes.children(posix.getpid())] != [successor.pid]:
+                return  # the test would adopt the others too
+        parents.reverse()
         described = tuple((parent.kind, parent.traits, parent.key, parent.failed_keys) for parent in parents)
         messages.send(
             successor.connection, Inheritance(described), [parent.connection.fileno() for parent in parents]
         )
-        messages.send(test.connection, Successor(successor.pid), [successor.connection.fileno()])
-        if processes.ask(posix.getppid(), HANDOVER_SIGNAL):
-            _has_message(test.connection, _ANSWER_SECONDS)
+        messages.send(starter.connection, Successor(successor.pid), [successor.connection.fileno()])
+        # A keeper always adopts orphans. A test must be ready for it.
+        if starter.kind is Kind.STARTER and processes.ask(posix.getppid(), HANDOVER_SIGNAL):
+            has_message(starter.connection, _ANSWER_SECONDS)
 
 
 def _end_resource_tracker() -> None:

@@ -21,6 +21,7 @@ from ci_lib.linux.clock import monotonic
 from ci_lib.warm import (
     entry,
     hash_seeds,
+    hidden,
     hints,
     imports,
     messages,
@@ -30,7 +31,7 @@ from ci_lib.warm import (
     standbys,
     variables,
 )
-from ci_lib.warm.messages import ProgramStarted, RecordingBegan, Refused, Snapshot, StartInterpreter
+from ci_lib.warm.messages import ParentStarted, ProgramStarted, RecordingBegan, Refused, Snapshot, StartParent
 from ci_lib.warm.pool import Kind, Parent, Traits
 from ci_lib.warm.program import ProgramRequest
 from ci_lib.warm.python_command import PythonCommand
@@ -54,7 +55,7 @@ def fork_exec(cold: Callable[..., int], args: Sequence[Any], pickled: bytes | No
     if command is None or boot.is_ours(command.target):
         return cold(*args)
     is_tracker = "multiprocessing.resource_tracker" in command.target
-    chosen = {hash_seeds.CHOSEN: "1"} if is_tracker else hash_seeds.for_child(env)
+    chosen = {hash_seeds.CHOSEN: "1"} if is_tracker else hash_seeds.for_child(env, command.is_torchrun)
     own_env = {name: value for name, value in {**env, **chosen}.items() if name != hash_seeds.CHOSEN}
     name, why = hints.name_of(command), ""
     if may_be_warm and not is_tracker:
@@ -116,7 +117,7 @@ def _obstacle(command: PythonCommand, env: Mapping[str, str], folder: str, args:
         return "it has a terminal"
     if not env.get("PYTHONHASHSEED", "").isdecimal():
         return "PYTHONHASHSEED is not set, so each interpreter draws its own"
-    if len(args[3]) + 3 > messages.MAX_FDS:
+    if len(args[3]) + 4 > messages.MAX_FDS:
         return "it is given too many descriptors"
     if command.kind == "script" and not _is_source(os.path.join(folder, command.target)):
         return "the program is no Python source file"
@@ -160,6 +161,7 @@ def _request(
         program=name,
         ignored_signals=processes.ignored_signals(),
         spawn=spawn,
+        gang_variables=dict(hidden.accepted_variables),
     )
     fds = list(given.values())
     return hints.add_expectations(request, fds), fds
@@ -170,18 +172,18 @@ def _start(request: ProgramRequest, fds: list[int]) -> ProgramStarted | Refused:
         return Refused("it was not known to import anything slow; the next one may start warm")
     if why := pool.cold_keys.get(request.key):
         return Refused(why)
+    hints.note_child()
     traits = pool.present_traits(request.env)
     is_launcher = request.is_launcher or (request.has_children and pool.of_kind(Kind.STANDBY, traits))
-    # Standbys are in this process's session, and hold no descriptor for a launcher but its streams.
-    suits_standbys = is_launcher and request.group is not None and len(fds) == 3
-    if suits_standbys and (connection := standbys.connect_launcher(traits)):
+    suits_standbys = is_launcher and request.group is not None  # they are in this process's session
+    if suits_standbys and (connection := standbys.connect_launcher(traits, request.key)):
         with connection:
             return _start_launcher(replace(request, is_launcher=True), [*fds, connection.fileno()], traits)
     return _start_from_any(replace(request, is_launcher=False), fds, traits)
 
 
 def _start_launcher(request: ProgramRequest, fds: list[int], traits: Traits) -> ProgramStarted | Refused:
-    for standby in pool.of_kind(Kind.STANDBY, traits):
+    for standby in [known for known in pool.of_kind(Kind.STANDBY, traits) if known.key == request.key]:
         if isinstance(answer := _fork(standby, request, fds), ProgramStarted):
             pool.forget(standby)
             return answer
@@ -208,21 +210,22 @@ def _why_no_base(traits: Traits) -> str:
     others = [base.traits for base in pool.of_kind(Kind.BASE)]
     if pool.why_dismissed:
         return f"a new warm parent, since {pool.why_dismissed}, and must not find the old ones"
-    if not others:
-        return "a warm parent for the children of a process that was not expected to start any"
-    if any(other.inherited == traits.inherited for other in others):
+    if traits.hash_seed != imports.START_ENV.get(hash_seeds.VARIABLE):
         return "a warm parent for another hash seed; with PYTHONHASHSEED set, all children have one"
+    if all(other.hash_seed != traits.hash_seed for other in others):
+        return "a warm parent for the children of a process that had already run code of the project"
     return "a warm parent for children with other limits, priority, umask, session or signal mask"
 
 
 def _new_base(env: dict[str, str], traits: Traits, why: str) -> Parent:
-    """A launcher has it started below its standbys, so that they can use it too."""
-    for base in pool.of_kind(Kind.BASE):
-        if not base.pid and base.traits.inherited == traits.inherited:
-            answer, received = pool.ask(base, StartInterpreter(env))
-            if isinstance(answer, ProgramStarted):
+    """If this process has standbys, the parent is started below them, so that they can use it too."""
+    order = StartParent(env, traits.inherited, frozenset(signal.pthread_sigmask(signal.SIG_BLOCK, ())))
+    for successor in pool.of_kind(Kind.SUCCESSOR):
+        answer, received = pool.ask(successor, order)
+        if isinstance(answer, ParentStarted):
+            if answer.is_interpreter:
                 imports.log_helper(answer.pid, why)
-                return pool.add(Kind.BASE, socket.socket(fileno=received[0]), traits)
+            return pool.add(Kind.BASE, socket.socket(fileno=received[0]), traits)
     connection, pid = parent.start_interpreter(env)
     imports.log_helper(pid, why)
     return pool.add(Kind.BASE, connection, traits, pid)

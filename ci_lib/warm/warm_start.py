@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NoReturn
 
 from ci_lib.model.import_log import Import
 from ci_lib.model.ipc.protocol import Task
@@ -19,12 +20,14 @@ from ci_lib.warm import (
     pool,
     preloading,
     program,
+    standbys,
     variables,
 )
-from ci_lib.warm.fast_exit import forget_inherited_handlers, is_forked, run_then_exit
+from ci_lib.warm.fast_exit import forget_inherited_handlers, is_forked
 from ci_lib.warm.fork_safety import fixed_mask, visible_devices
 from ci_lib.warm.hidden import loaded, register_exit_handlers_again, when_loaded
 from ci_lib.warm.hints import begin_program, begin_test
+from ci_lib.warm.keepers_standby import KeepersStandby
 from ci_lib.warm.kept_modules import KeptModules
 from ci_lib.warm.parent import fork_parent
 from ci_lib.warm.preloading import has_patched_torch, lacking, preload
@@ -32,6 +35,7 @@ from ci_lib.warm.python_command import PythonCommand
 from ci_lib.warm.recording import in_each_program
 
 __all__ = [
+    "KeepersStandby",
     "KeptModules",
     "begin_program",
     "begin_test",
@@ -45,10 +49,13 @@ __all__ = [
     "loaded",
     "preload",
     "register_exit_handlers_again",
-    "run_then_exit",
     "visible_devices",
     "when_loaded",
 ]
+
+
+def run_then_exit(body: Callable[[], object], is_program: bool = False) -> NoReturn:
+    fast_exit.run_then_exit(body, is_program, at_last=standbys.hand_over)
 
 
 def preload_modules(names: Iterable[str]) -> None:

@@ -72,7 +72,7 @@ def test_a_library_is_imported_once_for_the_tests_and_once_for_each_hash_seed(pr
     write_tests(project, body)
     ran = project.run("test", ".")
     assert (ran.code, imports_of(project, "heavy"), imports_of(project, "unused")) == (0, 3, 0)
-    assert "cold" not in ran.output
+    assert "started cold" not in ran.output
 
 
 def test_files_that_start_no_process_are_imported_once(project):
@@ -292,12 +292,16 @@ def test_the_end_says_what_started_cold(project, library):
             for _ in range(2):
                 subprocess.run(f"true; {sys.executable} -c 'import heavy'; true", shell=True, check=True)
             subprocess.run([sys.executable, "-O", "-c", "import heavy"], check=True)
+            in_program("pass"), in_program("import heavy")
     """
     write_tests(project, body)
     output = project.run("test", ".").output
     assert "3 processes started cold, and spent 0." in output
     assert "s): started by a shell" in output
     assert "s): the interpreter is given the option -O" in output
+    assert "2 other new interpreters spent" in output
+    assert "1 (0.0 s): it was not known to import anything slow" in output
+    assert "s): a warm parent for another hash seed" in output
 
 
 @pytest.mark.parametrize("content", ["{", '{"suites": {"test": {"programs": 3}}}', "[" * 100_000])
@@ -435,3 +439,24 @@ def test_children_have_different_hash_seeds_and_the_runs_seed_repeats_them(proje
     assert warm == cold != other
     assert all(first != second for first, second in warm)
     assert all(first == second for first, second in fixed)
+
+
+def test_a_module_that_an_import_generates_may_be_found_in_a_copy(project, library):
+    """An older torch does this, and a `spawn` child has its parent's folder on its path."""
+    library(
+        "generating",
+        """
+        import importlib, sys, tempfile
+        sys.path.append(folder := tempfile.mkdtemp(dir=os.environ["SCRATCH"]))
+        import colorsys
+        with open(f"{folder}/generated.py", "w") as file: file.write("VALUE = 1")
+        importlib.invalidate_caches()
+        import generated
+        """,
+    )
+    project.write("copy/generated.py", "VALUE = 1")
+    project.write(
+        "test_a.py", "import sys\nsys.path.insert(0, 'copy')\nimport generating\ndef test_a(): pass"
+    )
+    assert project.run("test", "test_a.py", "--preload", "generating").code == 0
+    assert imports_of(project, "generating") == 1

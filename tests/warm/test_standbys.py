@@ -1,4 +1,6 @@
-"""One launcher after another uses the same warm parents, and neither the test nor the ranks can tell."""
+"""One launcher or test file after another uses the same warm parents, and neither the test nor the ranks can tell."""
+
+import re
 
 import pytest
 
@@ -144,3 +146,105 @@ def test_selection_sees_the_ranks_of_every_launcher_and_ends_no_snapshot(project
     assert (project.scratch / "counted").stat().st_size == 2
     project.write("lab.py", "def f(): return 2")
     assert list(project.run("test", "test_a.py", "--affected").outcomes.values()) == ["failure"] * 2
+
+
+DRIVERS = """
+    import counted, multiprocessing, os, sys
+    import pytest
+
+    def run_all(target, count):
+        context = multiprocessing.get_context("spawn")
+        results = context.SimpleQueue()
+        children = [context.Process(target=target, args=(results,)) for _ in range(count)]
+        for child in children:
+            child.start()
+        found = [results.get() for _ in children]
+        for child in children:
+            child.join()
+        assert [child.exitcode for child in children] == [0] * count
+        return found
+
+    def rank(results):
+        results.put((os.getppid(), hash("text"), os.environ["WHICH"]))
+
+    def driver(results):
+        assert not hasattr(counted, "mark")
+        counted.mark = True
+        results.put((os.getpid(), os.getppid(), os.environ["WHICH"], run_all(rank, 2)))
+
+    @pytest.mark.parametrize("turn", "0123")
+    def test_a(turn, monkeypatch):
+        monkeypatch.setenv("WHICH", turn)
+        [(pid, parent, its_turn, ranks)] = run_all(driver, 1)
+        assert (parent, its_turn) == (os.getpid(), turn)
+        assert [(rank[0], rank[2]) for rank in ranks] == [(pid, turn)] * 2
+        assert ranks[0][1] != ranks[1][1]
+"""
+
+
+def test_the_children_of_spawn_children_share_their_warm_parents(project):
+    """The first driver shows that there are any. With it, the library is imported for two seeds twice."""
+    project.write("counted.py", SLOW + COUNTED.format("counted"))
+    project.write("test_a.py", DRIVERS)
+    ran = project.run("test", "test_a.py")
+    assert (ran.code, list(ran.outcomes.values())) == (0, ["passed"] * 4), ran.output
+    assert (project.scratch / "counted").stat().st_size == 1 + 1 + 2 + 2
+    assert "6 new interpreters spent" in ran.output
+    assert "4 new interpreters spent" in project.run("test", "test_a.py").output
+
+
+FILE = """
+    import multiprocessing, os, subprocess, sys
+    import lab
+
+    def child(results):
+        results.put((os.getppid(), hash("text"), os.environ["CI_LIB_GANG"]))
+        assert lab.value() == 1
+
+    def test_{name}():
+        assert not hasattr(lab, "mark") and "ci-lib" not in open("/proc/self/comm").read()
+        lab.mark = True
+        context = multiprocessing.get_context("spawn")
+        results = context.SimpleQueue()
+        children = [context.Process(target=child, args=(results,)) for _ in range(2)]
+        for process in children:
+            process.start()
+        first, second = results.get(), results.get()
+        for process in children:
+            process.join()
+        assert first[0] == second[0] == os.getpid() and first[1] != second[1]
+        assert first[2] == second[2] == os.environ["CI_LIB_GANG"]
+        {end}
+"""
+SEED = "s): a warm parent for another hash seed"
+
+
+def test_files_share_the_warm_parent_of_the_second_hash_seed(project):
+    project.write("lab.py", "def value(): return 1")
+    leak = "open('leak', 'w').write(str(subprocess.Popen([sys.executable, 'sleeps.py']).pid))"
+    project.write("sleeps.py", "import time\ntime.sleep(600)")
+    is_gone = "assert not os.path.exists('/proc/' + open('leak').read())"
+    for name, end in {"a": leak, "b": is_gone, "c": ""}.items():
+        project.write(f"test_{name}.py", FILE.format(name=name, end=end))
+    ran = project.run("test", ".", "--affected")
+    assert (ran.code, list(ran.outcomes.values())) == (0, ["passed"] * 3), ran.output
+    assert re.search(rf"  1 \(\S+ {re.escape(SEED)}", ran.output)
+    assert ran.output.count("leak:") == 1
+    assert not project.processes()
+
+    # Only the children call the function.
+    project.write("lab.py", "def value(): return 2")
+    ran = project.run("test", ".", "--affected")
+    assert list(ran.outcomes.values()) == ["failure"] * 3
+
+
+def test_a_file_that_crashes_or_lists_its_children_passes_nothing_on(project):
+    project.write("lab.py", "def value(): return 1")
+    tracker = "str(multiprocessing.resource_tracker._resource_tracker._pid)"
+    listing = f"assert open(f'/proc/self/task/{{os.getpid()}}/children').read().split() == [{tracker}]"
+    for name, end in {"a": "os._exit(1)", "b": "", "c": listing, "d": ""}.items():
+        project.write(f"test_{name}.py", FILE.format(name=name, end=end))
+    ran = project.run("test", ".")
+    assert [outcome == "passed" for outcome in ran.outcomes.values()] == [False, True, True, True]
+    assert re.search(rf"  3 \(\S+ {re.escape(SEED)}", ran.output)
+    assert "leak:" not in ran.output
