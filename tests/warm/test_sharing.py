@@ -301,7 +301,7 @@ def test_the_end_says_what_started_cold(project, library):
     assert "s): the interpreter is given the option -O" in output
     assert "2 other new interpreters spent" in output
     assert "1 (0.0 s): it was not known to import anything slow" in output
-    assert "s): a warm parent for another hash seed" in output
+    assert "s): a new warm parent, since a test started a program that is not this Python" in output
 
 
 @pytest.mark.parametrize("content", ["{", '{"suites": {"test": {"programs": 3}}}', "[" * 100_000])

@@ -41,7 +41,7 @@ TEXTS = {
     "conftest.py": (None, "collect_ignore = ['test_ranks.py']\n", "raise ValueError\n"),
     "pytest.ini": (None, "[pytest]\npython_functions = test_f test_su\n"),
 }
-_MOST_WRONG = 2  # files that differ from their first text
+_PAIR = {"package/model.py", "test_ordered.py"}  # only these may differ from their first texts at once
 
 
 @dataclass
@@ -57,10 +57,8 @@ def states(rng, count):
     while count:
         name = rng.choice(list(TEXTS))
         new = {**state, name: rng.randrange(len(TEXTS[name]))}
-        wrong = [other for other, number in new.items() if number]
-        if new != state and (
-            len(wrong) < _MOST_WRONG or (len(wrong) == _MOST_WRONG and "test_ordered.py" in wrong)
-        ):
+        changed = {other for other, number in new.items() if number}
+        if new != state and (len(changed) <= 1 or (changed == _PAIR and new["test_ordered.py"] == 2)):
             state, count = new, count - 1
             yield name, state
 
