@@ -17,6 +17,7 @@ from ci_lib.linux.channel import Channel
 from ci_lib.model.errors import explain
 from ci_lib.model.ipc.protocol import Compact, Exited, Finish, Fork, Forked, Ping, Sweep, Swept, Task
 from ci_lib.model.text import headline
+from ci_lib.warm import warm_start
 
 # Cancelling a CI job signals every process in it. A keeper stays to sweep.
 _OUTLIVED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -24,12 +25,14 @@ _OUTLIVED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 def serve(channel: Channel) -> tuple[Task, Channel] | Finish | None:
     """Return in each forked child with its task, and in the keeper when it is told to finish or is hung up on."""
-    return _KeeperLoop(channel).serve()
+    standby = warm_start.KeepersStandby()
+    served = _KeeperLoop(channel, standby).serve()
+    return standby.begin(*served) if isinstance(served, tuple) else served
 
 
 class _KeeperLoop:
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
+    def __init__(self, channel: Channel, standby: warm_start.KeepersStandby) -> None:
+        self._channel, self._standby = channel, standby
         self._serials: dict[int, int] = {}  # of living children, by pid
         self._store_port = 0
 
@@ -48,7 +51,9 @@ class _KeeperLoop:
                     continue
                 message = self._channel.messages.popleft()
                 if isinstance(message, Sweep):
-                    self._channel.send(self._sweep(tuple(self._serials) if message.only_orphans else ()))
+                    self._channel.send(
+                        self._sweep(tuple(self._serials)) if message.only_orphans else self._sweep_gang()
+                    )
                 elif isinstance(message, Ping):
                     self._channel.send(Swept())
                 elif isinstance(message, Compact):
@@ -67,7 +72,7 @@ class _KeeperLoop:
             if not self._channel.fds:  # the kernel drops what it cannot hand over
                 raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
             fd, task = self._channel.fds.popleft(), self._with_store(order.task)
-            pid = os.fork()
+            pid = self._standby.take_task(task, fd) or os.fork()
         except OSError as error:  # the job ends with this
             self._channel.send(Exited(order.serial, 1, clock.monotonic(), explain(error)))
             return None
@@ -113,6 +118,15 @@ class _KeeperLoop:
             if pid in self._serials:
                 code = os.waitstatus_to_exitcode(status)
                 self._channel.send(Exited(self._serials.pop(pid), code, clock.monotonic()))
+
+    def _sweep_gang(self) -> Swept:
+        """Leave only the standby. A scan may miss a process that is being born, but then finds its parent's zombie."""
+        self._standby.adopt()
+        spare = (self._standby.pid,) if self._standby.pid else ()
+        swept = self._sweep(spare)
+        while spare and not swept.survivors and {p.pid for p in processes.children(os.getpid())} - {*spare}:
+            swept = replace(self._sweep(spare), leaks=swept.leaks)
+        return swept
 
     def _sweep(self, spare: tuple[int, ...]) -> Swept:
         if not self._reap():

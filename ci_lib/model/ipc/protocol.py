@@ -68,6 +68,7 @@ class Task:
     is_root: bool = False  # of the job's process tree
     private_network: bool = False
     warm_parent: bool = False  # fork one for the tests' children, before the tests are imported
+    standbys: int = 0  # how many later test files may use the warm parents of its children
     trial: bool = False  # only prove that the device works after a fork
     rank: Optional[int] = None
     local_rank: int = 0

@@ -10,6 +10,7 @@ from ci_lib.model.ipc.protocol import Script, Task
 from ci_lib.supervisor.gangs.gang import Gang
 from ci_lib.supervisor.gangs.surroundings import base_task, pytest_session
 from ci_lib.supervisor.rules.units import Unit
+from ci_lib.warm import fork_rules
 
 
 def prepare(gang: Gang, unit: Unit) -> None:
@@ -53,9 +54,15 @@ def tasks(gang: Gang, unit: Unit, has_collected: bool, owns_cache: bool) -> list
                 why_cold=task.why_cold or first.why_cold,
                 world_size=first.processes if first.style.is_marked else 0,
                 warm_parent=first.style is Style.FILE and gang.has_warm_children,
+                standbys=fork_rules.standbys(first, job.collection) if _may_pass_on(gang) else 0,
             )
         )
     return found
+
+
+def _may_pass_on(gang: Gang) -> bool:
+    """A warm parent that has imported a backend belongs to its gang's lease, and to its folder of device logs."""
+    return gang.has_warm_children and not gang.lease.devices and not gang.job.spec.nodes
 
 
 def _script_task(gang: Gang, unit: Unit) -> Task:
