@@ -23,6 +23,7 @@ class Trial:
     outcome: str
     cause: str = ""  # of a failure, or why it is set aside
     test: str = ""  # that failed
+    has_parted: bool = False  # its training differs from its reference's
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from ci_lib.host.bisect.rules import FAILED, PASSED, SET_ASIDE, Answer, Trial
 from ci_lib.model.codec import Codec
 from ci_lib.model.errors import UsageError
 from ci_lib.model.job_record import JobRecord
+from ci_lib.model.results.comparisons import comparison_of
 from ci_lib.model.results.records import FailureKind, Outcome, Verdict
 from ci_lib.reports.nightly.signatures import signature
 
@@ -32,8 +33,15 @@ def read_trials(path: Path) -> list[Trial]:
     return trials
 
 
+def _has_parted(verdict: Verdict) -> bool:
+    comparison = comparison_of(verdict)
+    return comparison is not None and comparison.step is not None
+
+
 def _is_same_failure(verdict: Verdict, wanted: Trial) -> bool:
-    """Any commit may move a line, so its number does not count."""
+    """Any commit may move a line, so its number does not count. Nor does the tensor in which training differs."""
+    if wanted.has_parted:
+        return _has_parted(verdict)
     found = signature(verdict.test, _LINE.sub(".py", verdict.cause))
     return found == signature(wanted.test or verdict.test, _LINE.sub(".py", wanted.cause))
 
@@ -50,7 +58,7 @@ def judge(index: int, job: JobRecord, wanted: Trial | None) -> Trial:
         if verdict.infrastructure or verdict.kind is FailureKind.NO_RESULT:
             continue
         if verdict.kind in _HANGS or not wanted or _is_same_failure(verdict, wanted):
-            return Trial(index, FAILED, verdict.cause, verdict.test)
+            return Trial(index, FAILED, verdict.cause, verdict.test, _has_parted(verdict))
     if bad:
         return Trial(index, SET_ASIDE, bad[0].message)
     if any(verdict.outcome is Outcome.PASSED for verdict in verdicts):

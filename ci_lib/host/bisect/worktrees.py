@@ -16,11 +16,17 @@ def _entries(folder: Path, command: str, *words: str) -> list[str]:
     return list(filter(None, git(folder, command, "-z", *words).split("\0")))
 
 
+def commit_of(root: Path, revision: str) -> str:
+    return git(root, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
+
+
+def summary(root: Path, commit: str) -> str:
+    return git(root, "log", "-1", "--no-show-signature", "--date=short", "--format=%h %s (%an, %ad)", commit)
+
+
 def commits(root: Path, good: str, bad: str) -> list[str]:
     """Return the commits from `good` to `bad`, by first parents: a merge counts as one change."""
-    first, last = (
-        git(root, "rev-parse", "--verify", "--end-of-options", f"{end}^{{commit}}") for end in (good, bad)
-    )
+    first, last = commit_of(root, good), commit_of(root, bad)
     if first == last or git(root, "rev-list", "-1", f"{last}..{first}"):
         raise UsageError(f"{good} is no ancestor of {bad}. --good names the older commit.")
     return [first, *git(root, "rev-list", "--first-parent", "--reverse", f"{first}..{last}").split()]

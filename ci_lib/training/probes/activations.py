@@ -33,7 +33,8 @@ class _Total:
     precision: float
     elements: int
     width: int
-    moments: Any
+    sums: Any  # of each column
+    norm: Any
 
 
 class Activations:
@@ -74,28 +75,26 @@ class Activations:
     def _accumulate(self, key: _Key, total: _Total) -> None:
         if known := self._totals.get(key):
             width = total.width if total.width == known.width else 0
-            moments = known.moments + total.moments.to(known.moments.device)
-            total = _Total(total.is_data, total.precision, known.elements + total.elements, width, moments)
+            sums = known.sums + total.sums if width else (known.sums.sum() + total.sums.sum())[None]
+            norm = (known.norm * known.norm + total.norm * total.norm).sqrt()
+            total = _Total(total.is_data, total.precision, known.elements + total.elements, width, sums, norm)
         self._totals[key] = total
+
+    def precision(self) -> float:
+        return max(
+            (total.precision for total in self._totals.values() if total and not total.is_data), default=0.0
+        )
 
     def take(self, names: Mapping[int, str], inside: set[int]) -> list[Activation]:
         """Return the totals, and begin anew. A module that is not `inside` a model is named after its class."""
         totals = [(key, total) for key, total in self._totals.items() if total and key[0] in self.modules]
-        found = []
-        for ((module, side, is_backward), total), moments in zip(
-            totals, sketches.to_host([total.moments for _, total in totals])
-        ):
-            kind, half = type(self.modules[module]).__name__, len(moments) // 2
+        moments, found = sketches.moments([(total.sums, total.norm) for _, total in totals]), []
+        for ((module, side, is_backward), total), (*sums, norm) in zip(totals, moments):
+            kind = type(self.modules[module]).__name__
             if module in names or module not in inside:
-                about = (
-                    names.get(module, f"({kind})"),
-                    kind,
-                    side,
-                    is_backward,
-                    total.is_data,
-                    total.precision,
-                )
-                found.append(Activation(*about, total.elements, total.width, moments[:half], moments[half:]))
+                place = names.get(module, f"({kind})"), kind, side, is_backward
+                about = total.is_data, total.precision, total.elements, total.width
+                found.append(Activation(*place, *about, norm * norm, sums))
         self.modules, self._totals, self._last = {}, {}, None
         return found
 
@@ -119,4 +118,6 @@ def _is_readable(tensor: Any) -> bool:
 def _total(tensor: Any, is_data: bool) -> _Total:
     values = layouts.local(tensor)
     width = values.shape[-1] if values.ndim else 1
-    return _Total(is_data, sketches.precision_of(values), values.numel(), width, sketches.moments(values))
+    return _Total(
+        is_data, sketches.precision_of(values.dtype), values.numel(), width, *sketches.column_sums(values)
+    )

@@ -22,10 +22,9 @@ from ci_lib.model.text import headline
 from ci_lib.training.probes import perturbation, sketches
 from ci_lib.training.probes.activations import Activations, unseen
 from ci_lib.training.probes.names import Model, Naming, Part, find_models, name_tensors
+from ci_lib.training.probes.perturbation import is_compiling
 from ci_lib.training.rules.records import AFTER, BEFORE, GRADIENT, Incomparable, Piece
 from ci_lib.training.traces import TraceWriter
-
-_is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", None) or torch._utils.is_compiling
 
 
 class Hooks:
@@ -35,6 +34,7 @@ class Hooks:
         self._models: list[Model] = []
         self._namings: weakref.WeakKeyDictionary[Any, Naming] = weakref.WeakKeyDictionary()
         self._step = 1
+        self._precision = 0.0  # of the shortest type that the gradients have passed through
         self._stepped: set[str] = set()  # the names, in this step so far
         self._read: set[str] = set()  # before the step
         self._has_run: set[int] = set()  # the modules, by id
@@ -61,15 +61,14 @@ class Hooks:
     # Modules. The compiler traces these hooks, and must find nothing but the perturbation in them.
 
     def _before_call(self, module: Any, inputs: Any) -> None:
-        if not _is_compiling():
+        if not is_compiling():
             with unseen(), contextlib.suppress(Exception):  # no verdict depends on it
                 self._activations.add(module, "input", inputs)
 
     def _after_call(self, module: Any, _inputs: Any, output: Any) -> Any:
-        # A module with parameters computes sums. Others may give exact values, such as a probability of 1.
-        if self._perturbation and any(parameter is not None for parameter in module._parameters.values()):
+        if self._perturbation and _has_parameters(module):
             output = perturbation.changed_output(output, self._perturbation)
-        if not _is_compiling():
+        if not is_compiling():
             with unseen(), contextlib.suppress(Exception):  # no verdict depends on it
                 self._activations.add(module, "output", output)
         return output
@@ -107,9 +106,10 @@ class Hooks:
                 self._stepped, self._read, self._has_run = set(), set(), set()
             self._has_run.update(self._activations.modules)
             stepped = self._in_use(naming)
+            self._precision = self._activations.precision() or self._precision
             for tensor in naming.tensors if self._perturbation else ():
                 if tensor.grad is not None:
-                    perturbation.change_gradient(tensor.grad, self._perturbation)
+                    perturbation.change_gradient(tensor.grad, self._perturbation, self._precision)
             self._pieces.setdefault(BEFORE, []).extend(self._parameters_in_use(naming, stepped))
             scale = getattr(optimizer, "grad_scale", None)  # a fused optimizer unscales by itself
             self._pieces[GRADIENT] = _sketch([(part, part.tensor.grad) for part in stepped], scale)
@@ -179,18 +179,26 @@ class Hooks:
         return _sketch([(part, part.tensor) for part in parts])
 
 
+def _has_parameters(module: Any) -> bool:
+    """Such a module computes sums. Others may give exact values, such as a probability of 1."""
+    if any(parameter is not None for parameter in module._parameters.values()):
+        return True
+    # The first FSDP lends a module its parameters as plain attributes.
+    return not module._modules and isinstance(getattr(module, "weight", None), torch.Tensor)
+
+
 def _never_compiled(method: Callable[..., Any]) -> Any:
     """A test may compile its optimizer's step. Torch keeps a note on the function, and a method takes none."""
     return torch._disable_dynamo(functools.wraps(method)(lambda *args: method(*args)))
 
 
 def _sketch(tensors: Sequence[tuple[Part, Any]], scale: Any = None) -> list[Piece]:
-    pieces = []
+    held = []
     for part, tensor in tensors:
         values, region = part.view(part.tensor if tensor is None else tensor)
         if region.elements:
-            pieces.append(sketches.start_piece(part.names, None if tensor is None else values, region, scale))
-    return sketches.finish(pieces)
+            held.append((part.names, None if tensor is None else values, region))
+    return sketches.pieces(held, float(scale) if isinstance(scale, torch.Tensor) else 1.0)
 
 
 def _is_skipped(optimizer: Any) -> bool:

@@ -8,34 +8,48 @@ so one of them crosses zero wherever rounding could.
 
 from __future__ import annotations
 
+import functools
+import operator
 from typing import Any
 
 import torch
 
 from ci_lib.training.probes.layouts import is_distributed, local
+from ci_lib.training.probes.sketches import chunk_on
 from ci_lib.training.rules.records import FLOAT32
 
 # Sums in float32 round at every term. Shorter types add up in float32, and round once.
 _OF_FLOAT32, _OF_SHORTER = 16 * FLOAT32, 0.5
 _SAMPLE, _LEAST_SAMPLE = 64, 8
+_UNUSED_BITS = {torch.bfloat16: 0xFFFF, torch.float16: 0x1FFF}  # of a float32 that has such a value
+
+is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", None) or torch._utils.is_compiling
 
 
 def _size(dtype: Any) -> float:
     return max(_OF_FLOAT32, _OF_SHORTER * float(torch.finfo(dtype).eps))
 
 
-def _signs(count: int, seed: int, like: Any) -> Any:
-    index = torch.arange(count, device=like.device, dtype=torch.float32) % 1021 + seed
-    return (index * index * 0.618).sin().sign()
+def _signs(height: int, width: int, seed: int, size: float, device: Any) -> tuple[Any, Any]:
+    """Return a sign for each row, with the size of a change if the row's norm is 1, and one for each column."""
+    index = torch.arange(height + width, device=device, dtype=torch.float32) % 1021 + 100 * seed
+    signs = (index * index * 0.618).sin().sign()
+    return signs[width:, None] * (size / width**0.5), signs[:width]
 
 
-def _change(values: Any, size: float, seed: int) -> Any:
-    matrix = values.reshape(-1, values.shape[-1] if values.ndim else 1)
-    height, width = matrix.shape
-    norms = torch.linalg.vector_norm(matrix, dim=1, dtype=torch.promote_types(matrix.dtype, torch.float32))
-    steps = norms.nan_to_num(0.0, 0.0) * _signs(height, seed, matrix) * (size / width**0.5)
-    change = matrix.sign().mul_(_signs(width, 7 * seed, matrix)).mul_(steps[:, None])
-    return change.reshape(values.shape)
+_known_signs = functools.lru_cache(maxsize=1024)(_signs)
+
+
+def _change(matrix: Any, size: float, seed: int) -> tuple[Any, Any]:
+    """Return two factors: a direction for each element, and a distance for each row."""
+    rows, columns = (_signs if is_compiling() else _known_signs)(*matrix.shape, seed, size, matrix.device)
+    wide = torch.promote_types(matrix.dtype, torch.float32)
+    norms = torch.linalg.vector_norm(matrix, dim=1, keepdim=True, dtype=wide)
+    return matrix.sign().mul_(columns), norms.nan_to_num_(0.0, 0.0).mul_(rows)
+
+
+def _as_matrix(values: Any) -> Any:
+    return values.reshape(-1, values.shape[-1] if values.ndim else 1)
 
 
 def _can_change(values: Any) -> bool:
@@ -52,7 +66,8 @@ def changed_output(output: Any, perturbation: int) -> Any:
     values = output.detach().to_local() if is_distributed(output) else output.detach()
     if not _can_change(values):
         return output
-    change = _change(values, _size(values.dtype), perturbation)
+    directions, distances = _change(_as_matrix(values), _size(values.dtype), perturbation)
+    change = directions.mul_(distances).reshape(values.shape)
     if is_distributed(output):
         place = output.device_mesh, output.placements
         change = type(output).from_local(
@@ -61,19 +76,26 @@ def changed_output(output: Any, perturbation: int) -> Any:
     return output + change
 
 
-def change_gradient(gradient: Any, perturbation: int) -> None:
-    values = local(gradient).detach()
-    if _can_change(values):
-        change = _change(values, _size(_last_rounded_to(values)), seed=3)
-        values.add_(change, alpha=1 if perturbation == 1 else -1)
+def change_gradient(gradient: Any, perturbation: int, precision: float) -> None:
+    """`precision` is that of the activations, whose rounding the gradient has."""
+    values = local(gradient)
+    if not _can_change(values):
+        return
+    matrix, size = _as_matrix(values), max(_size(_last_rounded_to(values)), _OF_SHORTER * precision)
+    height = max(1, chunk_on(values.device) // matrix.shape[1])
+    for top in range(0, len(matrix), height):
+        rows = matrix[top : top + height]
+        rows.addcmul_(*_change(rows, size, seed=3), value=1 if perturbation == 1 else -1)
+    if not values.is_contiguous():
+        values.copy_(matrix.reshape(values.shape).clone())
 
 
 def _last_rounded_to(values: Any) -> Any:
     """A gradient in float32 may have been computed or reduced in a shorter type, whose noise it then has."""
-    flat = values.reshape(-1)
-    sample = flat[:: max(1, len(flat) // _SAMPLE) | 1].cpu()
-    if int(sample.count_nonzero()) >= _LEAST_SAMPLE:
-        for dtype in (torch.bfloat16, torch.float16):
-            if torch.equal(sample.to(dtype).to(sample.dtype), sample):
+    if values.dtype is torch.float32:
+        sample = values.reshape(-1)[:: values.numel() // _SAMPLE | 1].cpu().view(torch.int32).tolist()
+        bits = functools.reduce(operator.or_, sample)
+        for dtype, unused in _UNUSED_BITS.items() if len(set(sample)) >= _LEAST_SAMPLE else ():
+            if not bits & unused:
                 return dtype
     return values.dtype

@@ -11,7 +11,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +21,7 @@ from ci_lib.training.rules.records import BANDS, FLOAT32, SUMS, Piece
 
 _PERIOD = 16381  # of the weights. It is a prime, so that no shard lines up with it.
 _CHUNK_ON_CPU, _CHUNK = 1 << 18, 1 << 25  # elements at a time. On the CPU, they should stay in its cache.
-_RANDOM_SUMS = 3
+_RANDOM_SUMS = 5  # of an activation
 
 
 class _Projection(NamedTuple):
@@ -90,79 +90,103 @@ def _digest(region: Region) -> str:
 
 
 def _real(tensor: Any) -> Any:
-    tensor = tensor.detach()
     tensor = tensor if tensor.layout is torch.strided else tensor.to_dense()
     return tensor.real + 0.5 * tensor.imag if tensor.is_complex() else tensor
 
 
-def _rows_at_a_time(matrix: Any) -> int:
-    return max(1, (_CHUNK_ON_CPU if matrix.is_cpu else _CHUNK) // max(int(matrix.shape[1]), BANDS * SUMS))
+@functools.cache
+def precision_of(dtype: Any) -> float:
+    return max(FLOAT32, float(torch.finfo(dtype).eps)) if dtype.is_floating_point else FLOAT32
 
 
-def _sketch(matrix: Any, projection: _Projection) -> Any:
-    parts, height, padding = [], _rows_at_a_time(matrix), projection.turn_padding
-    for rows, weights in zip(matrix.split(height), projection.rows.split(height, 1)):
-        weighted = rows.to(torch.float32) * projection.columns
+def chunk_on(device: Any) -> int:
+    return _CHUNK_ON_CPU if device.type == "cpu" else _CHUNK
+
+
+def _sketch(batch: Any, projection: _Projection) -> Any:
+    """Return a sketch for each row of `batch`, which has the elements of one tensor."""
+    count, width, padding = len(batch), projection.columns.shape[0], projection.turn_padding
+    if projection.scatter is not None:
+        batch = batch.new_zeros(count, projection.rows.shape[1] * width).index_copy_(
+            1, projection.scatter, batch
+        )
+    elif any(projection.row_padding):
+        batch = torch.constant_pad_nd(batch, projection.row_padding)
+    matrices, parts = batch.view(count, 1, -1, width), []
+    height = max(1, chunk_on(batch.device) // max(width, BANDS * SUMS))
+    for top in range(0, matrices.shape[2], height):
+        weighted = matrices[:, :, top : top + height].to(torch.float32) * projection.columns
         if projection.slots is not None:
-            zeros = weighted.new_zeros(len(rows), rows.shape[1] + sum(padding))
-            weighted = zeros.index_copy_(1, projection.slots, weighted)
+            zeros = weighted.new_zeros(*weighted.shape[:3], width + sum(padding))
+            weighted = zeros.index_copy_(3, projection.slots, weighted)
         elif any(padding):
             weighted = torch.constant_pad_nd(weighted, padding)
-        parts.append((weights * weighted.reshape(len(rows), -1, SUMS).sum(1)).sum(1))
-    return parts[0] if len(parts) == 1 else torch.stack(parts).sum(0)
+        by_row = weighted.view(*weighted.shape[:3], -1, SUMS).sum(3)
+        parts.append((projection.rows[:, top : top + height] * by_row).sum(2))
+    return (parts[0] if len(parts) == 1 else torch.stack(parts).sum(0)).view(count, -1)
 
 
-def precision_of(tensor: Any) -> float:
-    return max(FLOAT32, torch.finfo(tensor.dtype).eps) if tensor.is_floating_point() else FLOAT32
+def pieces(tensors: Sequence[tuple[Sequence[str], Any, Region]], scale: float = 1.0) -> list[Piece]:
+    """Sketch tensors with their names, each divided by `scale`. None stands for zeros."""
+    present = [
+        (at, _real(tensor), region) for at, (_, tensor, region) in enumerate(tensors) if tensor is not None
+    ]
+    results = []
+    # Small tensors cost only their calls, so those of one shape go together.
+    for (region, device, _), alike in _grouped(present, lambda one: (one[2], one[1].device, one[1].dtype)):
+        count = max(1, chunk_on(device) // region.elements)
+        for some in (alike[start : start + count] for start in range(0, len(alike), count)):
+            flat = [tensor.reshape(1, -1) for _, tensor, _ in some]
+            batch = torch.cat(flat) if len(flat) > 1 else flat[0].contiguous()
+            results.append(([at for at, _, _ in some], _sketch(batch, _projection(region, device))))
+    sketches, found = _to_host(results, scale), []
+    for at, (names, tensor, region) in enumerate(tensors):
+        projection = _projection(region, torch.device("cpu") if tensor is None else tensor.device)
+        share = region.elements / math.prod(region.shape) / region.terms
+        precision = FLOAT32 if tensor is None else precision_of(tensor.dtype)
+        sketch = sketches.get(at) or [0.0] * (BANDS * SUMS)
+        found.append(Piece(names, region.shape, projection.key, share, projection.bands, precision, sketch))
+    return found
 
 
-def start_piece(names: Sequence[str], tensor: Any, region: Region, scale: Any = None) -> Piece:
-    """Its sketch stays on the device until `finish`. With no tensor, it is that of zeros."""
-    projection = _projection(region, torch.device("cpu") if tensor is None else tensor.device)
-    if tensor is None:
-        sketch, precision = projection.columns.new_zeros(BANDS, SUMS), FLOAT32
-    else:
-        values, width, precision = _real(tensor), len(projection.columns), precision_of(tensor)
-        if projection.scatter is not None:
-            zeros = values.new_zeros(projection.rows.shape[1] * width)
-            values = zeros.index_copy_(0, projection.scatter, values.flatten())
-        elif any(projection.row_padding):
-            values = torch.constant_pad_nd(values.flatten(), projection.row_padding)
-        sketch = _sketch(values.reshape(-1, width), projection)
-        sketch = sketch if scale is None else sketch / scale.to(sketch.device)
-    share = region.elements / math.prod(region.shape) / region.terms
-    return Piece(names, region.shape, projection.key, share, projection.bands, precision, sketch)
+def _grouped(items: Sequence[Any], key: Callable[[Any], Hashable]) -> Iterator[tuple[Any, list[Any]]]:
+    groups: dict[Hashable, list[Any]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return iter(groups.items())
 
 
-def finish(pieces: Sequence[Piece]) -> list[Piece]:
-    sketches = to_host([piece.sketch for piece in pieces])
-    return [piece._replace(sketch=sketch) for piece, sketch in zip(pieces, sketches)]
-
-
-def to_host(tensors: Sequence[Any]) -> list[list[float]]:
-    """Fetch tensors of one shape, with one wait for each device."""
+def _to_host(results: Sequence[tuple[list[int], Any]], scale: float = 1.0) -> dict[int, list[float]]:
+    """Fetch rows by their numbers, with one wait for each device."""
     found: dict[int, list[float]] = {}
-    for device in {tensor.device for tensor in tensors}:
-        places = [place for place, tensor in enumerate(tensors) if tensor.device == device]
-        found.update(zip(places, torch.stack([tensors[place] for place in places]).cpu().flatten(1).tolist()))
-    return [found[place] for place in range(len(tensors))]
+    for _, some in _grouped(results, lambda result: result[1].device):
+        rows = (torch.cat([rows for _, rows in some]).cpu() / scale).tolist()
+        found.update(zip((at for numbers, _ in some for at in numbers), rows))
+    return found
+
+
+def column_sums(tensor: Any) -> tuple[Any, Any]:
+    """Return an activation's sum over its rows, and its norm."""
+    matrix = _real(tensor.detach()).reshape(-1, tensor.shape[-1] if tensor.ndim else 1).to(torch.float32)
+    # One long sum of squares would be less exact than a sum of the rows' sums.
+    return matrix.sum(0), torch.linalg.vector_norm(torch.linalg.vector_norm(matrix, dim=1))
 
 
 @functools.lru_cache(maxsize=256)
-def _row_weights(width: int, device: Any) -> Any:
-    weights = _table()[torch.arange(width, device="cpu") % _PERIOD]
-    weights[:, 0] = 1
+def _column_weights(width: int, device: Any) -> Any:
+    weights = _table()[torch.arange(width, device="cpu") % _PERIOD].t().contiguous()
+    weights[0] = 1
     return weights.to(device)
 
 
-def moments(tensor: Any) -> Any:
-    """Return the `sums` and the `squares` of an `Activation`, end to end."""
-    matrix = _real(tensor).reshape(-1, tensor.shape[-1] if tensor.ndim else 1)
-    weights = _row_weights(matrix.shape[1], matrix.device)
-    parts = []
-    for rows in (rows.to(torch.float32) for rows in matrix.split(_rows_at_a_time(matrix))):
-        # Autocast leaves a product alone if it names its result.
-        sums = torch.mm(rows, weights, out=weights.new_empty(len(rows), weights.shape[1]))
-        parts.append(torch.cat([sums, torch.linalg.vector_norm(rows, dim=1, keepdim=True)], 1))
-    by_row = parts[0] if len(parts) == 1 else torch.cat(parts)
-    return torch.cat([by_row, by_row * by_row], 1).sum(0)
+def moments(totals: Sequence[tuple[Any, Any]]) -> list[list[float]]:
+    """From results of `column_sums`, return the `sums` of an `Activation`, followed by the norm."""
+    results = []
+    for (width, device), some in _grouped(
+        list(enumerate(totals)), lambda one: (len(one[1][0]), one[1][0].device)
+    ):
+        sums, norms = (torch.stack([total[part] for _, total in some]) for part in (0, 1))
+        weighted = (sums[:, None] * _column_weights(width, device)).sum(2)
+        results.append(([at for at, _ in some], torch.cat([weighted, norms[:, None]], 1)))
+    found = _to_host(results)
+    return [found[at] for at in range(len(totals))]

@@ -22,7 +22,7 @@ from ci_lib.training.rules.tensors import Tensors, Whole
 
 Lines = Mapping[str, str]  # a label, and what is recorded under it
 
-_MOST_GROUPS, _SUMS = 12, 4
+_MOST_GROUPS, _SUMS, _MOMENTS = 12, 4, 7
 _LABELS = {BEFORE: "initial ", GRADIENT: "gradient ", AFTER: "parameter "}
 _DATA, _SETTING, _WITHIN = "data", "setting ", " +- "
 
@@ -66,7 +66,7 @@ def write(number: int, expected: Expectation) -> dict[str, str]:
     lines = {}
     for data in list(expected.profile.values())[:1]:
         lines[_DATA] = json.dumps(
-            [*data[:5], data.elements, data.width, *map(_short, (*data.sums, *data.squares))]
+            [*data[:5], data.elements, data.width, *map(_short, (data.square, *data.sums))]
         )
     for key, values in _settings(expected.settings).items():
         tolerance = expected.setting_tolerances.get(key)
@@ -125,9 +125,9 @@ def _activation(text: str) -> Activation:
     try:
         module, kind, side, _, is_data, elements, width, *numbers = json.loads(text)
         moments = [float(number) for number in numbers]
-        if len(moments) == 10 and int(elements) > 0 <= int(width):
+        if len(moments) == _MOMENTS and int(elements) > 0 <= int(width):
             about = (str(module), str(kind), str(side), False, bool(is_data), 0.0, int(elements), int(width))
-            return Activation(*about, moments[:5], moments[5:])
+            return Activation(*about, moments[0], moments[1:])
     except (TypeError, OverflowError):
         pass
     raise ValueError(f"{_DATA!r} is {text!r}")

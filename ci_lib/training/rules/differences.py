@@ -132,7 +132,10 @@ def _measures(
     for whole in wholes.values():
         for name in whole.names:
             ours.setdefault(rename(name), []).append(whole)
-    for name, theirs in expected.tensors[kind].items():
+    # An optimizer's groups may have another order than the model.
+    for name in dict.fromkeys((*expected.tensors.get(BEFORE, ()), *expected.tensors[kind])):
+        if not (theirs := expected.tensors[kind].get(name)):
+            continue
         tolerance = expected.tolerances[kind][name]
         paired = {id(whole): whole for alias in theirs.names for whole in ours.pop(alias, ())}
         for whole in paired.values():

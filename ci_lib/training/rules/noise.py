@@ -66,6 +66,7 @@ class NoiseModel:
 
     def __init__(self) -> None:
         self._of_parameters: dict[str, float] = {}
+        self._last: dict[str, tuple[float, float]] = {}  # each gradient's measured noise, and its norm
 
     def expect(self, reference: Step, perturbed: Sequence[Step]) -> Expectation:
         tensors, others = assemble(reference), [assemble(step) for step in perturbed]
@@ -78,9 +79,11 @@ class NoiseModel:
         }
         noise = {
             BEFORE: self._in_parameters(tensors[BEFORE], measured[BEFORE]),
-            GRADIENT: _in_gradients(tensors[GRADIENT], measured[GRADIENT]),
+            GRADIENT: _in_gradients(
+                tensors[GRADIENT], self._with_last(tensors[GRADIENT], measured[GRADIENT])
+            ),
         }
-        self._allow_for_signs(tensors, measured[GRADIENT], noise[GRADIENT])
+        self._allow_for_signs(tensors, measured, noise[GRADIENT])
         noise[AFTER] = self._in_parameters(tensors[AFTER], measured[AFTER])
         settings, profile = settings_of(reference), origins.profile(reference)
         return Expectation(
@@ -93,6 +96,17 @@ class NoiseModel:
             len(reference),
         )
 
+    def _with_last(self, wholes: Mapping[str, Whole], measured: Mapping[str, float]) -> dict[str, float]:
+        """Some noise comes in rare jumps, as when a ReLU's input crosses zero. The last step is one more sample."""
+        noise = dict(measured)
+        for name in wholes.keys() & self._last.keys():
+            last, norm = self._last[name]
+            noise[name] = max(
+                noise[name], _or_zero(last * min(1.0, wholes[name].norm / norm)) if norm else 0.0
+            )
+        self._last = {name: (measured[name], whole.norm) for name, whole in wholes.items()}
+        return noise
+
     def _in_parameters(self, wholes: Mapping[str, Whole], measured: Mapping[str, float]) -> dict[str, float]:
         noise = {}
         for name, whole in wholes.items():
@@ -103,7 +117,7 @@ class NoiseModel:
         return noise
 
     def _allow_for_signs(
-        self, tensors: Tensors, measured: Mapping[str, float], noise: Mapping[str, float]
+        self, tensors: Tensors, measured: Mapping[str, Mapping[str, float]], noise: Mapping[str, float]
     ) -> None:
         """Adam moves an element by a whole step in the direction of its gradient, however small that is."""
         updates = {
@@ -112,11 +126,17 @@ class NoiseModel:
             if name in tensors[BEFORE] and whole.precision == tensors[BEFORE][name].precision
         }
         usual = statistics.median(updates.values()) if updates else 0.0
+        moves = {
+            name: size * math.sqrt(tensors[AFTER][name].elements) for name, size in updates.items() if size
+        }
+        share = (
+            statistics.median(measured[AFTER][name] / move for name, move in moves.items()) if moves else 0.0
+        )
         for name, gradient in tensors[GRADIENT].items():
-            if measured[name] and gradient.norm <= MARGIN * noise[name]:  # it is only rounding
+            if measured[GRADIENT][name] and gradient.norm <= MARGIN * noise[name]:  # it is only rounding
                 self._keep(name, usual * math.sqrt(gradient.elements) / MARGIN * 2)
             elif noise[name] > _COARSE * gradient.norm:
-                self._keep(name, updates.get(name, usual))
+                self._keep(name, max(updates.get(name, usual), _or_zero(share * moves.get(name, 0.0))))
 
     def _keep(self, name: str, noise: float) -> None:
         self._of_parameters[name] = max(self._of_parameters.get(name, 0.0), noise)

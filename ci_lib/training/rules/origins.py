@@ -35,12 +35,12 @@ def _added(one: Activation, other: Activation) -> Activation:
         elements=one.elements + other.elements,
         width=one.width if one.width == other.width else 0,
         sums=list(map(operator.add, one.sums, other.sums)),
-        squares=list(map(operator.add, one.squares, other.squares)),
+        square=one.square + other.square,
     )
 
 
 def _mean_square(one: Activation) -> float:
-    return one.squares[-1] / one.elements
+    return one.square / one.elements
 
 
 def gap(ours: Activation, theirs: Activation, scale: float = 1.0) -> float:
@@ -48,19 +48,11 @@ def gap(ours: Activation, theirs: Activation, scale: float = 1.0) -> float:
     square = _mean_square(theirs) or _mean_square(ours)
     if not 0 < square < math.inf:
         return 0.0
+    gaps = [abs(_mean_square(ours) / scale**2 - _mean_square(theirs)) / square / 2]
     # The random sums are comparable only if rows were not split.
-    is_alike = ours.width == theirs.width != 0
-    sums = [(0, 1.0), *((at, math.sqrt(theirs.width)) for at in (1, 2, 3) if is_alike)]
-    gaps = [
-        abs(ours.sums[at] / scale / ours.elements - theirs.sums[at] / theirs.elements)
-        * weight
-        / math.sqrt(square)
-        for at, weight in sums
-    ]
-    gaps += (
-        abs(ours.squares[at] / scale**2 / ours.elements - theirs.squares[at] / theirs.elements) / square / 2
-        for at in ((1, 2, 3, 4) if is_alike else (4,))
-    )
+    for at in range(len(theirs.sums) if ours.width == theirs.width != 0 else 1):
+        mean = ours.sums[at] / scale / ours.elements - theirs.sums[at] / theirs.elements
+        gaps.append(abs(mean) * math.sqrt((theirs.width if at else 1) / square))
     return max(gaps) if math.isfinite(sum(gaps)) else math.inf
 
 
@@ -121,9 +113,9 @@ def _adds_up(ours: Activation, theirs: Activation, allowed: float, scale: float)
     if ours.width != theirs.width or ours.elements % theirs.elements:
         return False
     copies = ours.elements // theirs.elements
-    squares = [square * copies for square in theirs.squares]
+    square = theirs.square * copies
     return any(
-        gap(ours._replace(sums=[value * terms / scale for value in ours.sums], squares=squares), theirs)
+        gap(ours._replace(sums=[value * terms / scale for value in ours.sums], square=square), theirs)
         <= allowed
         for terms in range(2, copies + 1)
         if copies % terms == 0

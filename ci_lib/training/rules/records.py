@@ -37,8 +37,8 @@ class Activation(NamedTuple):
     precision: float
     elements: int
     width: int  # of a row
-    sums: Vector  # over the rows, of: a row's sum, three random sums, and its norm
-    squares: Vector  # of the same
+    square: float  # the sum of squares
+    sums: Vector  # of all elements, and then with random weights for the columns
 
     @property
     def key(self) -> tuple[str, str, bool]:

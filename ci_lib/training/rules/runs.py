@@ -48,6 +48,7 @@ class Result:
     first: Measure | None = None  # if a tensor is the first thing that differs
     ranks: tuple[int, ...] = ()
     origin: str = ""
+    kind: str = ""  # of what differs first: a gradient, a parameter or a setting
     warning: str = ""
     steps: int = 0  # that were compared
 
@@ -161,6 +162,7 @@ def _parted(
         measure,
         first.ranks,
         origin,
+        "setting" if not measure else "gradient" if measure.kind == GRADIENT else "parameter",
     )
 
 

@@ -1,0 +1,55 @@
+"""`trains_like`, with real ranks. The samples' docstrings say what each must give."""
+
+import ast
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+SAMPLES = Path(__file__).with_name("samples")
+
+
+def run_samples(project, *args, **options):
+    shutil.copytree(SAMPLES, project.folder, dirs_exist_ok=True)
+    return project.run("test", *args, **options)
+
+
+def check(ran, file):
+    functions = (
+        node for node in ast.parse((SAMPLES / file).read_text()).body if isinstance(node, ast.FunctionDef)
+    )
+    wanted = {node.name: ast.get_docstring(node) for node in functions if node.name.startswith("test_")}
+    cases = ran.cases
+    assert {name.partition("[")[0] for name in cases} == wanted.keys()
+    for name, case in cases.items():
+        headline, *others = wanted[name.partition("[")[0]].splitlines()
+        assert (case.message or case.outcome).startswith(headline), name
+        assert [line for line in others if line not in case.text] == [], name
+
+
+@pytest.mark.slow
+def test_nothing_passes_for_lack_of_evidence(project):
+    ran = run_samples(project, "test_evidence.py")
+    check(ran, "test_evidence.py")
+    assert sorted((project.scratch / "sizes").read_text()) == list("111123")
+    assert "1 // (world.size - 1)" in ran.cases["test_the_reference_fails"].text
+    assert "set aside, since it is the run on 1 rank: failed" in ran.cases["test_the_reference_fails"].text
+
+
+@pytest.mark.exhaustive
+def test_silent_bugs_are_named_at_their_first_step(project):
+    ran = run_samples(project, "test_bugs.py")
+    check(ran, "test_bugs.py")
+    assert set(ran.outcomes.values()) == {"failure"}
+    assert all("the optimizer makes step" in case.text for case in ran.cases.values())
+
+
+@pytest.mark.exhaustive
+def test_correct_layouts_raise_no_alarm_in_200_seeded_runs(project):
+    shutil.copytree(SAMPLES, project.folder, dirs_exist_ok=True)
+    process = project.start("test", "test_in_bulk.py", "--timeout", "1h", env={"SEEDS": "0 100"})
+    assert project.finish(process, patience=3600).code == 0
+    runs = [json.loads(line) for line in (project.scratch / "runs.jsonl").read_text().splitlines()]
+    assert len(runs) == 200
+    assert [run for run in runs if run[-1]] == []
