@@ -12,10 +12,17 @@ from ci_lib.model.durations import parse_duration
 from ci_lib.model.errors import UsageError, suggest
 from ci_lib.model.hardware import emulation
 from ci_lib.model.options import AUTO, LAUNCHERS, Option, OptionKind, flag_of
-from ci_lib.model.suite import OPTIONS, Suite
+from ci_lib.model.suite import MAX_RANKS, OPTIONS, Suite
 
 DEFAULT_PIPELINE = "pipelines"
 MOST_ROUNDS = 10_000
+# Flags of `test` that these commands accept, and do not offer.
+_FOR_SUITES = ("affected", "audit_affected", "explain", "input", "passes", "shard", "durations")
+_FOR_VERDICTS = ("junit", "junit_strict", "debug_rank")
+WITHOUT_EFFECT = {
+    "bisect": (*_FOR_SUITES, *_FOR_VERDICTS),
+    "compare": (*_FOR_SUITES, *_FOR_VERDICTS, "repeat", "until_failure"),
+}
 
 _EXIT_CODES = (
     "exit codes: 0 passed; 1 tests failed; 2 bad usage or pipeline; 3 infrastructure, worth a retry;\n"
@@ -49,6 +56,13 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     _bisect(
         command("bisect", "find the first bad commit or version", "tests/test_a.py::test_sum --good v1.2")
     )
+    _compare(
+        command(
+            "compare",
+            "find the first step in which two trainings differ",
+            "tests/test_a.py::test_fit --against main",
+        )
+    )
     _plan(command("plan", "show what would run, and why the rest would not", "nightly"))
     _build(command("build", "build or pull the images of a plan", "nightly --push"))
     _shell(command("shell", "open a shell in a cell's container", "unit --cell A2-cann9.0.0-torch2.10.0"))
@@ -67,12 +81,16 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     args.pytest_args = (*(vars(args).pop("for_pytest", None) or ()), *argv[len(ours) + 1 :])
     if unknown and unknown[0].startswith("-"):
         flags = suggest(unknown[0].partition("=")[0], chosen._option_string_actions)
-        for_pytest = " Options for pytest go after `--`." if args.command in ("test", "run", "bisect") else ""
+        for_pytest = (
+            " Options for pytest go after `--`." if args.command in ("test", "run", *WITHOUT_EFFECT) else ""
+        )
         chosen.error(f"unknown option {unknown[0]}.{for_pytest} {flags}")
     if args.command == "test":  # paths may stand between the options
         args.paths = [*args.paths, *unknown]
         if args.launch == "script" and not args.paths:
             chosen.error("--launch script needs a PATH, since pytest does not choose its files")
+    elif args.command == "compare" and len(unknown) == 1 and not args.other:  # and so may the second test
+        args.other = unknown[0]
     elif unknown:
         chosen.error(f"unexpected argument {unknown[0]!r}")
     return args
@@ -108,14 +126,32 @@ def _bisect(parser: argparse.ArgumentParser) -> None:
     add("test", metavar="TEST", help="a pytest node id, or a file")
     add("--good", required=True, metavar="REV", help="a commit or a version with which it passes")
     add("--bad", metavar="REV", help="one with which it fails (default: HEAD, or the last version)")
+    add("--axis", metavar="AXIS", help="search the cells along this axis, such as cann, instead of commits")
+    add("--compare", action="store_true", help="find where its training began to differ from the good end's")
+    _trials(parser, WITHOUT_EFFECT["bisect"])
+
+
+def _compare(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("test", metavar="TEST", help="a pytest node id")
+    add("other", nargs="?", metavar="OTHER_TEST", help="the reference (default: the same test)")
+    add("--against", metavar="REV", help="run the reference at this commit")
+    add("--against-ranks", type=_number(1, MAX_RANKS), metavar="N", help="run the reference on N ranks")
+    add("--against-cell", action="append", metavar="ID", help="run the reference in this cell of the suite")
+    _trials(parser, WITHOUT_EFFECT["compare"])
+
+
+def _trials(parser: argparse.ArgumentParser, hidden: Sequence[str]) -> None:
+    add = parser.add_argument
     add("--json", action="store_true", help="print JSON")
     add("--image", metavar="IMAGE", help="run in a container of this image")
     add("--suite", metavar="NAME", help="run it as a test of this suite, with its setup and its image")
-    add("--axis", metavar="AXIS", help="search the cells along this axis, such as cann, instead of commits")
     add("--here", action="store_true", help="start no container: this is the cell already")
     parser.set_defaults(only=None)
     _choosing(parser)
     _running(parser)
+    for action in (action for action in parser._actions if action.dest in hidden):
+        action.help = argparse.SUPPRESS
 
 
 def _plan(parser: argparse.ArgumentParser) -> None:
