@@ -148,9 +148,14 @@ def _new_workdir() -> str:
     if gang_env.task and gang_env.task.workdir:  # the supervisor moves that folder to the results
         os.makedirs(gang_env.task.workdir, exist_ok=True)
         return tempfile.mkdtemp(prefix=f"{name}-", dir=gang_env.task.workdir)
-    workdir, owner = tempfile.mkdtemp(prefix=f"{name}-"), os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(workdir, ignore_errors=True))
+    workdir = tempfile.mkdtemp(prefix=f"{name}-")
+    atexit.register(_remove_unless_forked, workdir, os.getpid())
     return workdir
+
+
+def _remove_unless_forked(folder: str, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _remove_if_empty(folder: str) -> None:
