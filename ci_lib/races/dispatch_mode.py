@@ -48,7 +48,11 @@ class OperatorWatch:
 
 
 def _mode_class(torch: Any, before: BeforeOperator) -> Any:
-    other_modes, plain = torch._C._len_torch_dispatch_stack, torch.Tensor
+    other_modes, unseen, plain = (
+        torch._C._len_torch_dispatch_stack,
+        torch._C.DisableTorchFunction,
+        torch.Tensor,
+    )
 
     class RaceCheck(torch.utils._python_dispatch.TorchDispatchMode):  # type: ignore[misc]
         supports_higher_order_operators = True
@@ -68,7 +72,8 @@ def _mode_class(torch: Any, before: BeforeOperator) -> Any:
             if types and any(subclass is not plain for subclass in types):
                 return NotImplemented  # so the subclass runs, and what it does with its parts comes here
             after = before(operator)
-            result = operator._op(*args, **kwargs)
+            with unseen():  # the user's modes and subclasses have had their turn
+                result = operator._op(*args, **kwargs)
             if after:
                 after(args, kwargs, result)
             return result

@@ -151,6 +151,8 @@ class ChipCheck:
     around_tensor_wait = around_wait
 
     def _issue(self, kind: str, original: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if not self._is_on:
+            return original(*args, **kwargs)
         found: operands.Operands = []
         operands.collect(self._torch.Tensor, (*args, *kwargs.values()), False, found)
         with self._torch._C.DisableTorchFunction():
