@@ -2,7 +2,7 @@
 
 Usage: python benchmarks/training.py [time] [size]
 `time` gives the CPU time of each compared run over that of the same test with no marker, in one job.
-`size` trains 100 million parameters for 20 steps, and for 5, to show what grows with the steps.
+`size` trains 100 million parameters for 20 steps, and for 4, to show what grows with the steps.
 """
 
 import json
@@ -116,13 +116,13 @@ def main():
                 f"{figures[0][4] / 1e6:.0f} million parameters, {shape[2]} words: {ratios(figures)}",
                 flush=True,
             )
-        for steps in (5, 20) if "size" in parts else ():
+        for steps in (4, 20) if "size" in parts else ():
             figures, memory, disk = run(
-                folder, [1024, 8, 16, steps], "compared" if steps > 5 else "plain or compared"
+                folder, [1024, 8, 16, steps], "compared" if steps > 4 else "plain or compared"
             )
             about = f"{figures[0][4] / 1e6:.0f} million parameters, {steps} steps"
             print(f"{about}: supervisor {memory / 1e6:.1f} MB, traces {disk / 1e6:.1f} MB", flush=True)
-            if steps == 5:
+            if steps == 4:
                 print(f"{about}, 16 words: {ratios(figures)}", flush=True)
         if "size" in parts:
             run(folder, [128, 8, 16, 20], "baseline", CI_LIB_RECORD_BASELINES="1")

@@ -53,3 +53,8 @@ def test_correct_layouts_raise_no_alarm_in_200_seeded_runs(project):
     runs = [json.loads(line) for line in (project.scratch / "runs.jsonl").read_text().splitlines()]
     assert len(runs) == 200
     assert [run for run in runs if run[-1]] == []
+
+
+@pytest.mark.exhaustive
+def test_other_ways_to_train(project):
+    check(run_samples(project, "test_features.py"), "test_features.py")

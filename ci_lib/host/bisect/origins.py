@@ -5,11 +5,10 @@ from __future__ import annotations
 import os
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from ci_lib.host.bisect.worktrees import Worktree
-from ci_lib.host.job import Request
 from ci_lib.linux import boot
 from ci_lib.model.errors import UsageError
 from ci_lib.model.ipc.gang_files import ORIGINS_LOG
@@ -24,12 +23,6 @@ class _Origin:
     changed: float
     module: str  # empty for a script
     path: Path
-
-
-def logged(request: Request) -> Request:
-    return replace(
-        request, executor=lambda spec, stop: request.executor(replace(spec, logs_origins=True), stop)
-    )
 
 
 class Check:

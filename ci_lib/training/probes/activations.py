@@ -111,7 +111,7 @@ def _is_readable(tensor: Any) -> bool:
         and values.layout is torch.strided
         and not (values.is_meta or values.is_nested or values.is_quantized)
         and not torch._C._functorch.is_functorch_wrapped_tensor(values)
-        and values.numel() > 0
+        and values.numel() > 1  # a single number, such as a loss, depends on how the batch is split
     )
 
 

@@ -74,13 +74,13 @@ def explain(
     forward, backward = ([pair for pair in pairs if pair[1].is_backward == way] for way in (False, True))
     if (at := _first(forward, allowed, 1.0)) is not None:
         one = forward[at][0]
-        if one.is_data and one.side.startswith("input") and (at == 0 or forward[at][1].is_data):
+        if one.is_data and one.side.startswith("input"):
             return (
                 f"The data differed: {_named(one)} is the first that differs, and no gradient flows into it."
             )
         return f"It began in the forward pass: {_named(one)} is the first that differs{_after(forward, at)}."
     if not backward:
-        return "The forward pass agrees." if forward else ""
+        return "The forward pass agrees." if forward[1:] else "The data agree." if forward else ""
     if (at := _first(backward, allowed, _scale(*backward[0]))) is None:
         return (
             "Every module's inputs and outputs agree, forwards and backwards. So look at what is done with the "
@@ -103,7 +103,8 @@ def _first(
     """Return the place of the first that differs, unless a later module shows that it was only a partial sum."""
     differs = [gap(ours, theirs, scale) > allowed[theirs.key] for ours, theirs in pairs]
     for at, (ours, theirs) in enumerate(pairs):
-        if differs[at] and (all(differs[at:]) or not _adds_up(ours, theirs, allowed[theirs.key], scale)):
+        has_spread = at + 1 < len(pairs) and all(differs[at:])
+        if differs[at] and (has_spread or not _adds_up(ours, theirs, allowed[theirs.key], scale)):
             return at
     return None
 
