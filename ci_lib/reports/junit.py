@@ -65,7 +65,7 @@ def render(job: JobRecord, strict: bool = False, folder: str = "") -> bytes:
             properties = ET.SubElement(element, "properties")
             chips = {"chips": ",".join(map(str, verdict.chips))} if verdict.chips else {}
             peaks = dict(memory.as_properties(verdict.memory))
-            for name, value in {**chips, **peaks, **verdict.properties}.items():
+            for name, value in {**chips, **verdict.properties, **peaks}.items():
                 _add_property(properties, name, value)
     return _document([suite])
 

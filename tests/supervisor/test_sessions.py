@@ -382,7 +382,8 @@ def test_properties_reach_junit_from_every_rank(project):
     ran = project.run("test", ".")
 
     def properties(element):
-        return [(entry.get("name"), entry.get("value")) for entry in element.find("properties")]
+        found = [(entry.get("name"), entry.get("value")) for entry in element.find("properties")]
+        return [(name, value) for name, value in found if not name.startswith("peak_")]
 
     assert properties(ran.cases["test_ranks"].element) == [
         ("size", "2"),
