@@ -10,6 +10,7 @@ memory. `prepare` builds it once and returns the variables that make a process l
     import_hook.py   runs `activation.py` in each process that imports torch_npu
     library.py       the built library, for Python
     operators/       the arithmetic
+    references.py    users' own arithmetic for their operators
     gaps/            what is not emulated, and how that becomes a skip
 
 Every emulated process imports this file, so it imports nothing until it is called.
@@ -21,6 +22,8 @@ TYPE_CHECKING = False  # `typing` is slow to import
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+    from ci_lib.emulator.references import Function
+
 
 def prepare(chip: str, say: Callable[[str], None]) -> dict[str, str]:
     """Return the variables to add for emulated chips of that generation. `say` is called if that takes a build."""
@@ -29,3 +32,13 @@ def prepare(chip: str, say: Callable[[str], None]) -> dict[str, str]:
     from ci_lib.emulator import build, installed
 
     return build.variables(build.find_or_build(installed.find_torch_npu(), say), chip, os.environ)
+
+
+def reference(operator: str) -> Callable[[Function], Function]:
+    """Make the decorated function compute `operator`, such as "my_ops::scale", on emulated chips.
+
+    The function takes the operator's arguments, with CPU tensors. On real chips it is never called.
+    """
+    from ci_lib.emulator import references
+
+    return references.decorator_for(operator)

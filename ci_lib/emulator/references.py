@@ -23,11 +23,7 @@ listeners: list[Callable[[str], None]] = []  # each is told the operator of ever
 _functions: dict[str, Callable[..., Any]] = {}
 
 
-def reference(operator: str) -> Callable[[Function], Function]:
-    """Make the decorated function compute `operator`, such as "my_ops::scale", on emulated chips.
-
-    The function takes the operator's arguments, with CPU tensors. On real chips it is never called.
-    """
+def decorator_for(operator: str) -> Callable[[Function], Function]:
     if not isinstance(operator, str) or not re.fullmatch(r"(\w+::)?\w+(\.\w+)?", operator, re.ASCII):
         raise ValueError(f'{operator!r} is not the name of an operator. Write @reference("my_ops::scale").')
     name = operator if "::" in operator else f"npu::{operator}"
