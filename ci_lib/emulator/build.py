@@ -39,7 +39,7 @@ ALIASES = tuple(
             "lcal",
             "msprofiler",
         ),
-        *("nnopbase", "opapi", "runtime", "shmem"),
+        *("ms_tools_ext", "mspti", "nnopbase", "opapi", "runtime", "shmem"),
     )
 )
 _OLDEST_GLIBC = "2.17"

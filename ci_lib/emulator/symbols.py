@@ -12,7 +12,9 @@ from pathlib import Path
 
 from ci_lib.model.errors import UsageError
 
-_C_NAME = rb"(?:acl[a-zA-Z]|rt[A-Z]|Hccl[A-Z]|Lccl[A-Z]|Lcal[A-Z]|Aml[A-Z]|Msprof[A-Z]|hal[A-Z]|dcmi)\w+"
+_C_NAME = (
+    rb"(?:acl[a-zA-Z]|rt[A-Z]|Hccl[A-Z]|Lccl[A-Z]|Lcal[A-Z]|Aml[A-Z]|Msprof[A-Z]|mspti[A-Z]|hal[A-Z]|dcmi)\w+"
+)
 # A library is also linked to the C++ of the graph engine and of ATB, and to CANN's bounded string functions.
 _LINKED = re.compile(_C_NAME + rb"|_Z(?:N|NK|TVN|TIN)(?:2ge|3atb)\w+|[a-z]+_s")
 # A name that is looked up while the program runs is a string, or the end of a longer one.

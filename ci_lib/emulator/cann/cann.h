@@ -32,6 +32,7 @@ typedef struct Stream Stream;
 
 /* Waits for all that the stream has been given. The race check does not hear of it. */
 int emulator_wait(Stream *stream);
+int aclrtSynchronizeStream(Stream *stream);
 
 #pragma GCC visibility push(hidden)
 

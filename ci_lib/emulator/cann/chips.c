@@ -93,6 +93,16 @@ int aclrtGetDeviceInfo(uint32_t device, int attribute, int64_t *value) {
     return check_device(device);
 }
 
+/* The functions that would lower a limit are not emulated. */
+int aclrtGetDeviceResLimit(int32_t device, int is_of_vector_cores, uint32_t *cores) {
+    *cores = is_of_vector_cores ? model->vector_cores : model->cube_cores;
+    return check_device(device);
+}
+
+int aclrtGetStreamResLimit(Stream *stream, int is_of_vector_cores, uint32_t *cores) {
+    return aclrtGetDeviceResLimit(0, is_of_vector_cores, cores);
+}
+
 int aclrtDeviceGetUuid(int32_t device, char uuid[16]) {
     int32_t chip, error = aclrtGetLogicDevIdByUserDevId(device, &chip);
     if (error) return error;

@@ -135,6 +135,37 @@ static int check_rank(const char *call, const Comm *comm, uint32_t rank) {
     return rank < comm->size ? 0 : emulator_fail(E_PARA, "EI0003: %s names rank %u of %d", call, rank, comm->size);
 }
 
+/* Groups. Between HcclGroupStart and HcclGroupEnd, sends and receives are kept, to go side by side. The end of a
+ * group waits for the streams of its collectives, but not for those of its sends and receives. */
+
+typedef struct {
+    Direction direction;
+    void *buffer;
+    uint64_t count;
+    int type;
+    uint32_t peer;
+} Item;
+
+typedef struct {
+    Item item;
+    Comm *comm; /* NULL once it is queued */
+    Stream *stream;
+} KeptItem;
+
+static __thread struct {
+    int depth, count, room, stream_count;
+    KeptItem *items;
+    Stream *streams[128];
+} group;
+
+static int note_for_group(Stream *stream) {
+    for (int at = 0; at < group.stream_count; at++)
+        if (group.streams[at] == stream) return 1;
+    if (group.stream_count == LENGTH(group.streams)) return 0;
+    group.streams[group.stream_count++] = stream;
+    return 1;
+}
+
 /* Calls */
 
 typedef struct {
@@ -171,6 +202,7 @@ static void show_access(Stream *stream, const Message *message, const char *name
 
 /* A communicator's calls take their turns, whichever streams they are on. */
 static int queue(Comm *comm, Stream *stream, Work *work, void *arguments) {
+    if (group.depth && !note_for_group(stream)) return free(arguments), not_emulated("a group on so many streams");
     __atomic_add_fetch(&comm->holders, 1, __ATOMIC_SEQ_CST);
     return queue_after(&comm->last_call, stream, work, arguments);
 }
@@ -397,26 +429,7 @@ int HcclReduceScatterV(void *in, const uint64_t *counts, const uint64_t *firsts,
     return queue_reduce((Reduce){comm, label, in, out, .is_scattered = 1}, shares, stream, "reduce_scatter");
 }
 
-/* Point to point. Between HcclGroupStart and HcclGroupEnd, sends and receives are kept, to go side by side. */
-
-typedef struct {
-    Direction direction;
-    void *buffer;
-    uint64_t count;
-    int type;
-    uint32_t peer;
-} Item;
-
-typedef struct {
-    Item item;
-    Comm *comm; /* NULL once it is queued */
-    Stream *stream;
-} KeptItem;
-
-static __thread struct {
-    int depth, count, room;
-    KeptItem *items;
-} group;
+/* Point to point */
 
 static int queue_kept_items(void) {
     int error = 0;
@@ -463,7 +476,13 @@ int HcclGroupStart(void) { return group.depth++, 0; }
 
 int HcclGroupEnd(void) {
     if (!group.depth) return emulator_fail(E_PARA, "EI0003: %s has no HcclGroupStart", __func__);
-    return --group.depth ? 0 : queue_kept_items();
+    if (--group.depth) return 0;
+    int error = queue_kept_items();
+    while (group.stream_count) {
+        Stream *stream = group.streams[--group.stream_count];
+        if (!error) error = aclrtSynchronizeStream(stream);
+    }
+    return error;
 }
 
 int HcclBatchSendRecv(const Item *items, uint32_t count, Comm *comm, Stream *stream) {

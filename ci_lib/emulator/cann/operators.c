@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_DIMS = 25 };
+enum { MAX_DIMS = 25, TILE = 64 };
 
 typedef struct {
     Type type; /* NO_TYPE for one that these operators cannot read */
@@ -135,10 +135,13 @@ static char *address_of(const Tensor *tensor, int64_t element) {
 
 static void copy_into(Tensor out, Tensor in) {
     simplify(&out, &in);
-    int64_t last = out.dims - 1;
-    for (int64_t row = 0; row < out.count; row += out.sizes[last])
-        convert(out.type, address_of(&out, row), out.strides[last], in.type, address_of(&in, row), in.strides[last],
-                out.sizes[last]);
+    int64_t last = out.dims - 1, columns = out.sizes[last], out_step = out.strides[last], in_step = in.strides[last];
+    /* A transposing copy takes a few columns at a time, so that the next row finds its elements in the cache. */
+    int64_t width = in_step >= TILE ? TILE : columns;
+    for (int64_t first = 0; out.count && first < columns; first += width)
+        for (int64_t at = first; at < out.count; at += columns)
+            convert(out.type, address_of(&out, at), out_step, in.type, address_of(&in, at), in_step,
+                    columns - first < width ? columns - first : width);
 }
 
 static void show_access(Stream *stream, Tensor tensor, int is_write, const char *name) {

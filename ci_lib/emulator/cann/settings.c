@@ -90,6 +90,9 @@ int aclmdlRICaptureGetInfo(void *stream, int *status, void **graph) {
     return 0;
 }
 
+/* torch_npu asks at each collective whether a profiler is listening. */
+int msptiActivityIsEnabled(int kind) { return 0; }
+
 /* Only a function that has no output, and no effect on any result, belongs here. */
 #define SUCCEEDS(name) \
     int name(void) { return 0; }
@@ -97,6 +100,7 @@ int aclmdlRICaptureGetInfo(void *stream, int *status, void **graph) {
 SUCCEEDS(aclAppLog)
 SUCCEEDS(aclFinalize)
 SUCCEEDS(aclmdlRICaptureThreadExchangeMode)
+SUCCEEDS(aclprofMarkEx)
 SUCCEEDS(aclrtCmoAsync)
 SUCCEEDS(aclrtGetLastError)
 SUCCEEDS(aclrtPeekAtLastError)

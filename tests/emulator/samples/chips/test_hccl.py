@@ -52,6 +52,15 @@ def test_a_send_waits_for_its_receive_and_the_host_does_not(world):
     assert message.tolist() == [7 * world.rank] * 4
 
 
+def test_the_end_of_a_group_waits_for_its_collectives(world):
+    backend, total = dist.group.WORLD._get_backend(world.device), full(1)
+    backend._group_start()
+    work = dist.all_reduce(total, async_op=True)
+    backend._group_end()
+    assert work.is_completed()
+    assert total.tolist() == [2] * 4
+
+
 def test_what_the_chip_refuses(world):
     with pytest.raises(RuntimeError, match="HcclAllReduce does not support a product of int16 or bfloat16"):
         dist.all_reduce(full(1, dtype=torch.bfloat16), dist.ReduceOp.PRODUCT)
@@ -81,6 +90,13 @@ def test_two_groups_in_opposite_order_beside_another_stream(world):
         dist.all_reduce(full(1))
     dist.all_reduce(value, group=groups[world.rank])
     (value * 2).sum().item()
+
+
+@pytest.mark.ranks(3)
+def test_a_ring_whose_ranks_all_connect_to_the_next(world):
+    """failure | deadlock: rank 0 waits in send (test_hccl.py: | rank 2 waits in send"""
+    dist.isend(full(1), (world.rank + 1) % 3)
+    dist.recv(full(1), (world.rank - 1) % 3)
 
 
 def test_a_cycle_through_an_event(world):

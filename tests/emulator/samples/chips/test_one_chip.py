@@ -72,6 +72,8 @@ def test_casts_and_strided_copies_agree_with_the_cpu():
         given = values.to(source)
         out = torch.empty(view(given).shape, dtype=target, device="npu").copy_(view(given.npu()))
         assert out.cpu().equal(view(given).to(target)), (source, target)
+    wide = torch.arange(70.0 * 130).view(70, 130)
+    assert wide.npu().t().contiguous().cpu().equal(wide.t())
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -97,6 +99,13 @@ def test_a_program_with_settings_of_its_own():
     subprocess.run(
         [sys.executable, "-c", program], env={**os.environ, **settings, "CPU_AFFINITY_CONF": "1"}, check=True
     )
+
+
+def test_markers_and_the_cpus_profiler_need_nothing():
+    torch.npu.mstx.mark("a step")
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        torch.ones(1, device="npu").neg()
+    assert "aten::neg" in {event.name for event in profile.events()}
 
 
 def test_a_function_that_cann_has():
