@@ -1,6 +1,6 @@
 """References as a user would give them."""
 
-from ci_lib.emulator.references import reference
+from ci_lib.emulator import reference
 
 
 @reference("my_ops::scale")
