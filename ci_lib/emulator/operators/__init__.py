@@ -10,6 +10,8 @@ copies, autocast, its choice of an attention kernel, and its fallback for the op
     host_views.py     CPU views of device tensors, and the way back
     binding.py        passes a call's arguments to a formula; what the formula does not take is a gap
     randomness.py     numbers that follow the device's generator
+    factories.py      `torch.empty` and its like, whatever the program has patched
+    inductor.py       makes a gap of what would need a chip's compiler
     formulas/         the operators that have no CPU kernel, among them the fused `torch_npu.npu_*`
 """
 

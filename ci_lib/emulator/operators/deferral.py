@@ -16,6 +16,7 @@ import torch
 
 from ci_lib.emulator import library
 from ci_lib.emulator.gaps import not_emulated
+from ci_lib.emulator.operators import factories
 from ci_lib.emulator.operators.host_views import HostViews, tensors_in
 from ci_lib.model.timers import SETTLE_SECONDS
 
@@ -110,7 +111,7 @@ class _Zeros(HostViews):
     """Nothing is read from the device or written to it, but results are allocated and outputs resized."""
 
     def _view(self, tensor: Any) -> Any:
-        return torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
+        return factories.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
 
 
 class _AsTheyAre(HostViews):

@@ -7,6 +7,9 @@ from typing import Any
 
 import torch
 
+from ci_lib.emulator.operators import factories
+
+__tracebackhide__ = True
 _CPU = torch.device("cpu")
 
 
@@ -61,14 +64,14 @@ class HostViews:
         if id(result) in originals:
             return originals[id(result)]
         # As on a chip, a new result is contiguous, whatever the strides of the inputs.
-        tensor = torch.empty(result.shape, dtype=result.dtype, device=self.device)
+        tensor = factories.empty(result.shape, dtype=result.dtype, device=self.device)
         self._view(tensor).copy_(result)
         return tensor
 
     def _view(self, tensor: Any) -> Any:
         if not tensor.numel():
-            return torch.empty(tensor.shape, dtype=tensor.dtype, device=_CPU)
-        view = torch.empty(0, dtype=tensor.dtype, device=_CPU)
+            return factories.empty(tensor.shape, dtype=tensor.dtype, device=_CPU)
+        view = factories.empty(0, dtype=tensor.dtype, device=_CPU)
         view.set_(self._storage(tensor), tensor.storage_offset(), tensor.shape, tensor.stride())
         if tensor.is_conj():
             view = view.conj()

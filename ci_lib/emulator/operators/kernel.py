@@ -14,6 +14,8 @@ from ci_lib.emulator.operators import deferral, randomness
 from ci_lib.emulator.operators.binding import Binding, Uncovered
 from ci_lib.emulator.operators.host_views import HostViews, tensors_in
 
+__tracebackhide__ = True
+
 # Each is called with (operator, args, kwargs, result) after the operator has run, with the device's tensors.
 observers: list[Callable[[Any, tuple[Any, ...], dict[str, Any], Any], None]] = []
 

@@ -9,9 +9,11 @@ from typing import Any, Callable
 import torch
 
 from ci_lib.emulator import references
-from ci_lib.emulator.operators import formulas
+from ci_lib.emulator.operators import formulas, inductor
+from ci_lib.emulator.operators.formulas.table import own_autograd
 from ci_lib.emulator.operators.kernel import Kernel, find_operator
 
+__tracebackhide__ = True
 _Key = torch._C.DispatchKey
 
 # These only allocate, copy or call other operators, so they run on the emulated runtime as they are.
@@ -50,6 +52,10 @@ def install() -> None:
             key = _Key.Autograd if _has_kernel(name, "Autograd") else _Key.CompositeImplicitAutograd
             if _has_kernel(name, key.name):
                 _register(name, _Key.AutogradPrivateUse1, functools.partial(_run_at, key, name))
+
+    _hide_from_dynamo(Kernel.__call__)
+    _hide_from_dynamo(_run_at)
+    inductor.install()
 
     references.listeners.append(_register_user_kernel)
     # Not before a chip is opened, since a fork has other variables than its warm parent.
@@ -119,7 +125,7 @@ def _register_user_kernel(name: str) -> None:
     if name in _with_user_kernel:
         return
     _with_user_kernel.add(name)
-    kernel = Kernel(name, references.find)
+    kernel = Kernel(name, lambda name: _with_autograd(references.find(name)))
     if name.startswith(("aten::", "npu::")):
         _register(name, _Key.PrivateUse1, kernel)
         return
@@ -131,7 +137,21 @@ def _register_user_kernel(name: str) -> None:
             return kernel(*args, **kwargs)
         return find_operator(name).redispatch(below, *args, **kwargs)
 
+    _hide_from_dynamo(select)
     _register(name, _Key.BackendSelect, select, with_keyset=True)
+
+
+@functools.cache
+def _with_autograd(reference: Callable[..., Any] | None) -> Callable[..., Any] | None:
+    """The reference of a backward operator may well differentiate that of its forward one."""
+    return reference and own_autograd()(reference)
+
+
+def _hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """After a graph break, dynamo would try to compile a kernel and all that it calls."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
 def _register(name: str, key: Any, kernel: Callable[..., Any], with_keyset: bool = False) -> None:

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from ci_lib.emulator.operators import randomness
+from ci_lib.emulator.operators import factories, randomness
 from ci_lib.emulator.operators.binding import Uncovered
 from ci_lib.emulator.operators.formulas.table import Tensor, formula, require
 
@@ -51,7 +51,7 @@ class _Layout:
 
     def new_statistics(self, query: Tensor) -> Tensor:
         rows = query.shape[:2] if self.name == "TND" else self.queries(query)[0].shape[:3]
-        return torch.zeros(*rows, _COPIES, dtype=torch.float32)
+        return factories.zeros(*rows, _COPIES, dtype=torch.float32)
 
     def statistics(self, tensor: Tensor) -> list[Tensor]:
         if self.name != "TND":
@@ -118,7 +118,7 @@ class _Scores:
 
     def _hidden(self, rows: int, columns: int, is_sequence: bool) -> Tensor:
         require(self.mask.dtype in (torch.bool, torch.uint8), "atten_mask must be of bool or uint8")
-        ahead = torch.arange(columns) - torch.arange(rows)[:, None]
+        ahead = factories.arange(columns) - factories.arange(rows)[:, None]
         if self.sparse_mode in (_GIVEN_MASK, _WHOLE_MASK):
             hidden = (self.mask[:rows, :columns] if is_sequence else self.mask).bool()
             outside = (ahead > self.after) | (ahead < -self.before)
@@ -148,7 +148,10 @@ def _inputs(
 
 
 def _dropout_factors(like: Tensor, keep_prob: float, generator: Any) -> Tensor:
-    return torch.empty(like.shape, dtype=torch.float32).bernoulli_(keep_prob, generator=generator) / keep_prob
+    return (
+        factories.empty(like.shape, dtype=torch.float32).bernoulli_(keep_prob, generator=generator)
+        / keep_prob
+    )
 
 
 def _divisor(total: Tensor) -> Tensor:
@@ -273,4 +276,4 @@ def attention_backward(
 def attention_v3(**arguments: Any) -> tuple[Tensor, ...]:
     """The same, with the seed and the offset as tensors."""
     *tensors, seed, offset, _ = attention(**arguments)
-    return *tensors, torch.tensor([seed]), torch.tensor([offset])
+    return *tensors, factories.tensor([seed]), factories.tensor([offset])

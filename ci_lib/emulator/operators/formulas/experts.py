@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ci_lib.emulator.operators import factories
 from ci_lib.emulator.operators.binding import Uncovered
 from ci_lib.emulator.operators.formulas.table import Tensor, formula, gradients, require, widen
 
@@ -75,7 +76,7 @@ def unpermute_backward_from_sizes(
     permuted_tokens: Tensor,
 ) -> tuple[Tensor, ...]:
     if probs is None:  # then the values do not matter
-        permuted_tokens = torch.zeros(permuted_tokens_size_0, grad.shape[1], dtype=permuted_tokens_dtype)
+        permuted_tokens = factories.zeros(permuted_tokens_size_0, grad.shape[1], dtype=permuted_tokens_dtype)
     require(permuted_tokens is not None, "The gradient of probs needs permuted_tokens")
     return unpermute_backward(permuted_tokens, grad, sorted_indices, probs)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ci_lib.emulator.operators import factories
 from ci_lib.emulator.operators.binding import Uncovered
 from ci_lib.emulator.operators.formulas.table import Tensor, formula, require, widen
 
@@ -76,7 +77,7 @@ def pack_signs(x: Tensor, size: int) -> Tensor:
     require(x.dtype in (torch.float16, torch.float32), "input must be of torch.float16 or torch.float32")
     bits = torch.nn.functional.pad(~(x < 0), (0, -len(x) % 8)).view(-1, 8)
     require(size > 0 and len(bits) % size == 0, f"{len(bits)} bytes cannot make {size} rows")
-    return (bits.long() << torch.arange(8)).sum(1).byte().view(size, -1)
+    return (bits.long() << factories.arange(8)).sum(1).byte().view(size, -1)
 
 
 @formula("npu::npu_sign_bits_unpack")
@@ -84,4 +85,4 @@ def unpack_signs(x: Tensor, size: int, dtype: Any) -> Tensor:
     require(x.dim() == 1 and x.dtype == torch.uint8, "input must be one-dimensional, and of torch.uint8")
     require(dtype in (torch.float16, torch.float32), "dtype must be torch.float16 or torch.float32")
     require(size > 0 and len(x) * 8 % size == 0, f"{len(x) * 8} signs cannot make {size} rows")
-    return ((x[:, None] >> torch.arange(8) & 1) * 2 - 1).to(dtype).view(size, -1)
+    return ((x[:, None] >> factories.arange(8) & 1) * 2 - 1).to(dtype).view(size, -1)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any, Callable, TypeVar
 
 import torch
@@ -43,14 +44,21 @@ def widen(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
+@contextlib.contextmanager
+def own_autograd() -> Iterator[None]:
+    """A kernel runs below autograd. This brings it back, but the program's hooks do not see what it saves."""
+    hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, torch.Tensor.detach)
+    if not torch._C._autograd._saved_tensors_hooks_is_enabled():  # under torch.func
+        hooks = contextlib.nullcontext()
+    with torch._C._ForceDispatchKeyGuard(*_KEYS_OF_A_NEW_THREAD), hooks:
+        yield
+
+
 def gradients(
     function: Callable[..., Any], inputs: Sequence[Tensor], *of_results: Tensor
 ) -> tuple[Tensor, ...]:
     """Differentiate a formula. A result whose gradient is None does not count."""
-    # A kernel runs below autograd, and the program's hooks must not see what is saved here.
-    keys = torch._C._ForceDispatchKeyGuard(*_KEYS_OF_A_NEW_THREAD)
-    hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, torch.Tensor.detach)
-    with torch.inference_mode(False), torch.enable_grad(), keys, hooks:
+    with torch.inference_mode(False), torch.enable_grad(), own_autograd():
         leaves = [widen(tensor).clone().requires_grad_() for tensor in inputs]
         results = function(*leaves)
         pairs = zip(results if isinstance(results, tuple) else [results], of_results)

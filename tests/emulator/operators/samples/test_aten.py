@@ -186,6 +186,33 @@ def test_modes_see_only_the_programs_operators():
     assert seen == ["aten.matmul.default", "aten.add.Tensor"]
 
 
+def test_the_programs_patches_do_not_reach_a_kernel(monkeypatch):
+    x = ones(1, 1, 2, 4)
+    for name in ("empty", "zeros", "arange", "tensor"):  # as deepspeed.zero.Init does
+        monkeypatch.setattr(torch, name, None)
+    assert functional.scaled_dot_product_attention(x, x, x, is_causal=True).sum().item() == 8
+
+
+def test_dynamo_compiles_only_the_programs_own_code():
+    def backend(graph, inputs):
+        compiled.append([node.name for node in graph.graph.nodes if node.op.startswith("call")])
+        return graph
+
+    @torch.compiler.disable(recursive=False)
+    def uncompiled(x):
+        return (x * 3 + torch.zeros(2, device="npu")).mean()
+
+    compiled = []
+    assert torch.compile(lambda x: uncompiled(x.neg()).abs(), backend=backend)(ones(2)).item() == 3
+    assert compiled == [["neg"], ["abs_1"]]
+
+
+def test_function_transforms():
+    x = torch.randn(3, 4)
+    gradient = torch.func.vmap(torch.func.grad(lambda row: row.softmax(0).square().sum()))
+    assert_close(gradient(x.npu()).cpu(), gradient(x))
+
+
 def test_inference_mode():
     with torch.inference_mode():
         assert functional.l1_loss(ones(2).mul_(3), ones(2)).item() == 2

@@ -35,3 +35,8 @@ def test_a_value_that_the_formula_does_not_cover():
 def test_dtypes_that_the_cpu_refuses():
     """aten::mm of bfloat16 and float32"""
     torch.mm(ones(2, 2), ones(2, 2, dtype=torch.bfloat16))
+
+
+def test_inductor():
+    """torch.compile with Inductor"""
+    torch.compile(lambda x: x.sin() + 1)(ones(2))

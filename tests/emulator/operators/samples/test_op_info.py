@@ -14,6 +14,7 @@ EVERY = int(os.environ.get("OP_INFO_EVERY", "1"))
 SAMPLES = 6
 NOT_COMPARED = {
     "double": "torch_npu gives float32",
+    "to": "torch_npu gives float32",
     "float_power": "torch_npu gives float32",
     "chalf": "a cast to complex32 is a gap",
     "as_strided.partial_views": "its samples read beyond their views, and a copy has no such memory",
@@ -57,7 +58,12 @@ def other_forms(info, device, sample):
     found = []
     with torch.no_grad():
         result = info.op(first, *args, **kwargs)
-        if info.supports_out and isinstance(result, torch.Tensor) and not info.is_factory_function:
+        if (
+            info.supports_out
+            and isinstance(result, torch.Tensor)
+            and result.numel()
+            and not info.is_factory_function
+        ):
             found.append(info.op(first, *args, **kwargs, out=result.new_empty(0)))
         if info.inplace_variant and not sample.broadcasts_input and result.dtype == first.dtype:
             info.inplace_variant(first, *args, **kwargs)

@@ -50,6 +50,12 @@ def test_a_reference_fills_a_gap():
     assert torch_npu.npu_iou(torch.ones(1).npu(), torch.ones(1).npu()).item() == 2
 
 
+def test_a_reference_may_use_autograd():
+    logits = torch.zeros(1, 2, device="npu", requires_grad=True)
+    torch_npu.npu_softmax_cross_entropy_with_logits(logits, torch.tensor([[1.0, 0.0]]).npu()).sum().backward()
+    assert logits.grad.tolist() == [[-0.5, 0.5]]
+
+
 @pytest.mark.ranks(2)
 def test_on_marked_ranks():
     scales()
