@@ -92,32 +92,34 @@ class Kernel:
         signature = self._signature
         on_host = {name: views.to_host(value, name in signature.written) for name, value in call.items()}
         formula = self._find_formula(self._name)
-        if formula:
-            return views.to_device(signature.binding(formula).call(on_host))
+        run = signature.binding(formula).call if formula else signature.run_on_cpu
         if not signature.has_cpu_kernel:
-            raise Uncovered("")
+            if not formula:
+                raise Uncovered("")
+            return views.to_device(run(on_host))
         try:
-            result = signature.run_on_cpu(on_host)
+            result = run(on_host)
         except RuntimeError as refusal:
             if signature.outputs:  # a view cannot grow
                 on_host.update({name: views.to_resizable(call[name]) for name in signature.outputs})
                 with contextlib.suppress(RuntimeError):
-                    return views.to_device(signature.run_on_cpu(on_host))
-            if isinstance(refusal, NotImplementedError) or self._runs_with_usual_dtypes(on_host):
+                    return views.to_device(run(on_host))
+            if isinstance(refusal, NotImplementedError) or _runs_with_usual_dtypes(run, on_host):
                 # Chips take other dtypes than the CPU does, and only a chip can tell which.
                 dtypes = {str(tensor.dtype).removeprefix("torch.") for tensor in tensors_in([*call.values()])}
                 raise Uncovered(f"of {' and '.join(sorted(dtypes))}") from None
             raise
         return views.to_device(result)
 
-    def _runs_with_usual_dtypes(self, on_host: dict[str, Any]) -> bool:
-        if all(tensor.dtype == _usual_dtype(tensor) for tensor in tensors_in([*on_host.values()])):
-            return False
-        try:
-            self._signature.run_on_cpu({name: _with_usual_dtypes(value) for name, value in on_host.items()})
-        except Exception:
-            return False
-        return True
+
+def _runs_with_usual_dtypes(run: Callable[[dict[str, Any]], Any], on_host: dict[str, Any]) -> bool:
+    if all(tensor.dtype == _usual_dtype(tensor) for tensor in tensors_in([*on_host.values()])):
+        return False
+    try:
+        run({name: _with_usual_dtypes(value) for name, value in on_host.items()})
+    except Exception:
+        return False
+    return True
 
 
 def _usual_dtype(tensor: Any) -> Any:

@@ -32,6 +32,8 @@ _RUN_AS_THEY_ARE = frozenset(
 )
 # On a chip, matmul is one operator with one derivative. DTensor and selective checkpointing can tell.
 _OWN_DERIVATIVE = frozenset({"matmul", "matmul_backward"})
+# These may take or give tensors of the host beside the device's, so they are made of other operators.
+_SPAN_DEVICES = frozenset({"aten::_foreach_copy_", "aten::_pack_padded_sequence"})
 
 _with_user_kernel: set[str] = set()
 
@@ -101,11 +103,9 @@ def _calls_its_private_form(name: str) -> bool:
 
 
 def _aten_kernel(name: str) -> Callable[..., Any]:
+    # torch's own factories allocate on the device and then fill, so the allocator's limit comes first.
     is_factory = any(argument.name == "device" for argument in _schema(name).arguments)
-    if is_factory and _has_kernel(name, "CompositeExplicitAutograd"):
-        # torch's own factories allocate on the device and then fill, so the allocator's limit comes first.
-        return functools.partial(_run_at, _Key.CompositeExplicitAutograd, name)
-    if name == "aten::_pack_padded_sequence":  # one of its results stays on the host
+    if (is_factory or name in _SPAN_DEVICES) and _has_kernel(name, "CompositeExplicitAutograd"):
         return functools.partial(_run_at, _Key.CompositeExplicitAutograd, name)
     return Kernel(name, formulas.find)
 

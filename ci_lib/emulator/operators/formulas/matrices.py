@@ -10,6 +10,12 @@ import torch
 from ci_lib.emulator.operators.formulas.table import Tensor, formula, gradients, widen
 
 
+@formula("aten::matmul")
+def matmul(left: Tensor, right: Tensor) -> Tensor:
+    """Below autograd, torch would multiply each batch of a strided input by itself, which is slow."""
+    return torch.matmul(left.contiguous() if left.dim() > right.dim() == 2 else left, right)
+
+
 @formula("aten::matmul_backward")
 def matmul_backward(grad: Tensor, left: Tensor, right: Tensor, mask: list[bool]) -> tuple[Tensor, Tensor]:
     if grad is None:

@@ -115,6 +115,13 @@ def test_scalars_indices_and_lengths_may_be_on_the_cpu():
     ]
 
 
+def test_lists_are_copied_between_devices():
+    there, back = [torch.empty(2, device="npu")], [torch.empty(2)]
+    torch._foreach_copy_(there, [torch.ones(2)])
+    torch._foreach_copy_(back, there)
+    assert back[0].tolist() == [1, 1]
+
+
 def test_an_operator_runs_on_its_tensors_chip():
     assert (torch.ones(2, device="npu:1") + 1).device == torch.device("npu:1")
     assert torch.npu.current_device() == 0
