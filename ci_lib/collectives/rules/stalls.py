@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from ci_lib.collectives.records import MAIN_THREAD
+from ci_lib.collectives.rules.comparison import POINT_TO_POINT
 from ci_lib.collectives.rules.matching import Issued, Rank, World, has_raised
 from ci_lib.model.timers import SETTLE_SECONDS
 
@@ -94,11 +95,20 @@ def waits_of(view: View, number: int) -> dict[int, tuple[Issued, ...]]:
 def _blocks(view: View, issued: Issued) -> bool:
     """Say whether a thread that is still inside the call waits for its answer.
 
-    A device connects on first use. So once a peer is in any call on the group, both may only be connecting.
+    A device connects on first use. So once a peer is in any call on the same communicator, both may only be connecting.
     """
     peers = (inside for peer in issued.missing for inside in view.world.ranks[peer].inside.values())
-    is_met = any(not inside.wait and inside.calls[0].channel is issued.channel for inside in peers)
+    is_met = any(
+        not inside.wait and _communicator(inside.calls[0]) == _communicator(issued) for inside in peers
+    )
     return bool(issued.missing) and not (issued.channel.is_queued and is_met)
+
+
+def _communicator(issued: Issued) -> object:
+    """HCCL gives each pair of ranks one of its own for their plain sends and receives."""
+    call, channel = issued.call, issued.channel
+    is_of_a_pair = channel.backend == "hccl" and call.kind in POINT_TO_POINT and not call.batch
+    return (channel, {issued.rank, issued.peer}) if is_of_a_pair else channel
 
 
 def _on_device(rank: Rank) -> tuple[Issued, ...]:

@@ -252,6 +252,14 @@ WHILE_RUNNING = {
         DEADLOCK,
     ),
     "devices that are still connecting": (both(lambda peer: [send(peer, group=HCCL)]), None),
+    "a ring in which each connects to the next": (
+        [[send((rank + 1) % 3, group=HCCL)] for rank in range(3)],
+        DEADLOCK,
+    ),
+    "one that waits while its peer connects to a third": (
+        [[send(1, group=HCCL)], [send(2, group=HCCL)], [send(1, group=HCCL)]],
+        None,
+    ),
 }
 
 
