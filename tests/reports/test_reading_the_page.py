@@ -238,7 +238,8 @@ def test_where_and_how_fast_a_training_run_parted(visit, out):
     [chart] = page.locator("#training .chart:visible").all()
     assert chart.get_attribute("aria-label") == (
         "Parts from 1 rank at step 7, in layers.3.norm.weight. "
-        "At step 7 the difference is 3.0e-3, and the noise 7.8e-6. At step 20 it is 9.1e-2."
+        "The line follows the tensor that is furthest beyond its noise in each step: "
+        "3.0e-3 against 7.8e-6 at step 7, and 9.1e-2 at step 20."
     )
     assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
     follow(page, "#training h3 a:visible")

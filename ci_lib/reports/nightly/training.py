@@ -37,9 +37,10 @@ class Course:
         if not later:
             return ""
         first, last = later[0], later[-1]
-        difference, noise = _figure(first.difference), _figure(first.noise)
-        text = f"At step {first.step} the difference is {difference}, and the noise {noise}."
-        return text if last is first else f"{text} At step {last.step} it is {_figure(last.difference)}."
+        text = f"{_figure(first.difference)} against {_figure(first.noise)} at step {first.step}"
+        if last is not first:
+            text += f", and {_figure(last.difference)} at step {last.step}"
+        return f"The line follows the tensor that is furthest beyond its noise in each step: {text}."
 
 
 @dataclass(frozen=True)
