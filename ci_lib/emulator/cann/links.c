@@ -41,6 +41,7 @@ typedef struct {
 struct Links {
     Links *next;
     int rank, size;
+    int patience; /* in seconds. A stream's thread must not read variables, which the program may be changing. */
     Link peers[];
 };
 
@@ -182,7 +183,7 @@ int open_links(const char *address, int rank, int size, Links **opened) {
     Links *links = new_record(sizeof *links + size * sizeof(Link));
     for (int peer = 0; peer < size; peer++) links->peers[peer].socket = -1;
     lock();
-    *links = (Links){all_links, rank, size};
+    *links = (Links){all_links, rank, size, seconds_from("HCCL_EXEC_TIMEOUT", 1836)};
     all_links = links;
     unlock();
     Greeting greetings[size];
@@ -296,7 +297,7 @@ static int read_frames(const Batch *batch, Link *link) {
 }
 
 static int move_all(Links *links, const Batch *batch) {
-    int seconds = seconds_from("HCCL_EXEC_TIMEOUT", 1836);
+    int seconds = links->patience;
     const char *call = batch->messages->label.call;
     struct pollfd polls[links->size];
     for (int peer = 0; peer < links->size; peer++) polls[peer].revents = POLLOUT;
