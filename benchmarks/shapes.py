@@ -72,6 +72,46 @@ TORCHRUN = {
             subprocess.run(["torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1", "rank.py"], check=True)
     """,
 }
+DRIVERS = {
+    "rank.py": RANK,
+    "test_drivers.py": """
+        import pytest
+        import torch.multiprocessing as mp
+        from rank import all_reduce
+
+        def driver(init_method):
+            mp.spawn(all_reduce, [init_method], nprocs=2)
+
+        @pytest.mark.parametrize("number", range(12))
+        def test_driver(number, tmp_path):
+            process = mp.get_context("spawn").Process(target=driver, args=[f"file://{tmp_path}/store"])
+            process.start()
+            process.join()
+            assert process.exitcode == 0
+    """,
+}
+ONE_SPAWN = """
+    import settings
+    import torch.multiprocessing as mp
+    from rank import all_reduce
+
+    def rank_main(rank, init_method):
+        assert settings.torch.backends.cuda.matmul.allow_tf32
+        all_reduce(rank, init_method)
+
+    def test_spawn(tmp_path):
+        mp.spawn(rank_main, [f"file://{tmp_path}/store"], nprocs=2)
+"""
+SETTINGS = {
+    "rank.py": RANK,
+    "settings.py": """
+        import os
+        import torch
+        torch.backends.cuda.matmul.allow_tf32 = True
+        os.environ["TORCH_LOGS_FORMAT"] = "%(message)s"  # which torch has read on import
+    """,
+    **{f"test_{number:02}.py": ONE_SPAWN for number in range(12)},
+}
 TRIVIAL = "import torch\n" + "".join(
     f"def test_{n}():\n    assert torch.ones({n}).sum() == {n}\n" for n in range(3)
 )
@@ -81,6 +121,8 @@ SHAPES = {
     "library": (LIBRARY, 5),
     "forkserver": (FORKSERVER, 4),
     "torchrun": (TORCHRUN, 4),
+    "drivers": (DRIVERS, 4),
+    "12-files": (SETTINGS, 4),
     "100-files": ({f"test_{number:03}.py": TRIVIAL for number in range(100)}, 1 / 1.5),
     "20000-tests": ({"test_long.py": LONG}, 1 / 1.5),
 }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import platform
 import posix
 import stat
 import sys
@@ -104,6 +105,8 @@ class Inputs:
             stack.enter_context(
                 watching.replaced(os, "register_at_fork", _sparing_own_forks(os.register_at_fork))
             )
+            if lookup := getattr(platform, "_Processor", None):
+                stack.enter_context(watching.replaced(lookup, "get", self._unwatched(lookup.get)))
             if hides_arguments:
                 stack.enter_context(self._watching_arguments())
             sys.meta_path.insert(0, self)
@@ -127,6 +130,15 @@ class Inputs:
                 yield
             except Exception:
                 self._stop()
+
+    def _unwatched(self, ask: Callable[[], object]) -> Callable[[], object]:
+        """`platform` runs `uname` to name the processor, as for torch's test harness. That describes the machine."""
+
+        def unwatched() -> object:
+            with self.switched(False):
+                return ask()
+
+        return unwatched
 
     @property
     def _is_listening(self) -> bool:

@@ -10,10 +10,16 @@ FUNCTIONS = {
     ("psutil._pslinux", "Process"),
     ("fsspec.spec", "__init__"),  # notes the id, so as to drop its cache after a fork
     ("fsspec.spec", "__call__"),
+    # It notes the time for its reports. torch's test harness imports it.
+    ("hypothesis.internal.observability", "<module>"),
 }
 # The import of this module draws examples for its docstrings.
 DRAWING_MODULE = "scipy.stats._new_distributions"
 # These modules walk over the environment only to find the names that have a prefix.
-VARIABLE_PREFIXES = {"fsspec.config": "FSSPEC_", "tqdm.utils": "TQDM_"}
+VARIABLE_PREFIXES = {
+    "fsspec.config": "FSSPEC_",
+    "tqdm.utils": "TQDM_",
+    "hypothesis.internal.observability": "HYPOTHESIS_",
+}
 # sympy draws from these the order in which it tries its rules, and the first number for its nameless symbols.
 GENERATORS = (("sympy.core.random", "_assumptions_rng"), ("sympy.core.symbol", "Dummy._prng"))

@@ -39,6 +39,8 @@ def main() -> None:
         processes.end_descendants()
         scratch.remove(gang_env.gang())
         os._exit(0)
+    for folder in filter(kinds.is_project, list(sys.path_importer_cache)):
+        del sys.path_importer_cache[folder]  # it may not even have existed then
     if gang_env.recorder:
         gang_env.recorder.join_job()
     required = tuple(item.module for item in warm_start.lacking(map(Import, task.required)))

@@ -34,6 +34,7 @@ def run(request_for: Callable[[Invocation], Request], invocation: Invocation, th
         raise UsageError("--watch works on one node. Add --nnodes 1.")
     resident, stop = Resident(), this_run.stop
     request = request_for(replace(invocation, run_here=resident.run))
+    kept: set[object] = set()
     own = [this_run.results, *filter(None, [this_run.junit])]
     with contextlib.suppress(Cancelled, KeyboardInterrupt), contextlib.ExitStack() as stack:
         stack.callback(resident.close)
@@ -46,7 +47,7 @@ def run(request_for: Callable[[Invocation], Request], invocation: Invocation, th
                 break
             _wait_for_a_save(changes, this_run.root)
             resident.watch = Watch(_failures(job, resident.watch), changes.shares_files)
-            _remove_results(Path(job.folder), began)
+            _remove_results(Path(job.folder), began, kept)
             # A new command would not remember these.
             linecache.clearcache()
             provenance.commit_of.cache_clear()
@@ -91,22 +92,26 @@ def _failures(job: JobRecord, earlier: Watch) -> dict[str, float]:
     return failed
 
 
-def _remove_results(folder: Path, began: int) -> None:
-    """A round's results take the place of the last one's. A file that a test has moved there may have no other copy."""
+def _remove_results(folder: Path, began: int, kept: set[object]) -> None:
+    """A round's results take the place of the last one's.
+
+    A file that a test has left there stays if it is older than the round, since it may have no other copy. `kept`
+    describes those, so that one which is copied there in each round stays only once.
+    """
     with contextlib.suppress(OSError):
         old = Path(tempfile.mkdtemp(prefix=f"{folder.name}-", dir=folder.parent))
         folder.rename(old)
-        moved = {
-            path
-            for path in (old / "files").rglob("*")
-            if path.is_file() and not path.is_symlink() and path.stat().st_mtime_ns < began
-        }
-        if not moved:
-            shutil.rmtree(old, ignore_errors=True)
-            return
-        for path in old.rglob("*"):
-            if path not in moved and (path.is_symlink() or not path.is_dir()):
+        has_kept = False
+        for path in [path for path in old.rglob("*") if path.is_symlink() or not path.is_dir()]:
+            found = path.lstat()
+            identity = (path.name, found.st_size, found.st_mtime_ns)
+            if path.is_relative_to(old / "files") and found.st_mtime_ns < began and identity not in kept:
+                kept.add(identity)
+                has_kept = True
+            else:
                 path.unlink()
+        if not has_kept:
+            shutil.rmtree(old)
 
 
 def _names(paths: Sequence[str], root: Path) -> str:

@@ -52,4 +52,4 @@ def _expected_imports(job: Job) -> tuple[Import, ...]:
     if job.machine.devices or job.why_cold:
         return ()
     env = cache_env(job, str(job.scratch))
-    return tuple(Import(module, env) for module in job.import_history.for_all(job.suite.tests))
+    return tuple(Import(module, env) for module in job.import_history.for_all(job.suite.tests or ["."]))

@@ -43,6 +43,7 @@ MAY_DIFFER = {
     "psutil": ("_last_cpu_times", "_last_per_cpu_times"),  # from /proc/stat, and not from the id
     "fsspec.implementations.local": ("._pid",),
     "tqdm": (),
+    "hypothesis": ("._imported_at",),
     "scipy.stats": (".__doc__",),
     "sympy": ("._base_dummy_index",),
 }

@@ -460,3 +460,15 @@ def test_a_module_that_an_import_generates_may_be_found_in_a_copy(project, libra
     )
     assert project.run("test", "test_a.py", "--preload", "generating").code == 0
     assert imports_of(project, "generating") == 1
+
+
+def test_an_import_that_asks_for_the_processors_name_is_shared(project, library):
+    """torch's test harness does, and `platform` then runs `uname`."""
+    library(
+        "asking", "import platform\nNAME = platform.platform()\ntime.sleep(0.06)\n" + COUNTED.format("after")
+    )
+    write_tests(
+        project, "def test_a(): assert not any(in_program('import asking').returncode for _ in 'abc')"
+    )
+    assert project.run("test", ".", env={"PYTHONHASHSEED": "1"}).code == 0
+    assert imports_of(project, "after") == 1

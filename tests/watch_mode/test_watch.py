@@ -2,11 +2,14 @@
 
 import os
 import signal
+import sys
 from pathlib import Path
 
+import pexpect
 import pytest
 
-from tests.support import wait_until
+from ci_lib.watch_mode import loop
+from tests.support import PATIENCE, wait_until
 from tests.watch_mode import watcher
 from tests.watch_mode.watcher import Watcher
 
@@ -200,3 +203,29 @@ def test_what_cannot_be_watched_is_refused(project):
     project.write("test_it.py", "")
     ran = project.call("test", ".", "--watch", "--image", "any")
     assert (ran.code, "--watch starts no container" in ran.output) == (2, True)
+
+
+def test_old_results_go_but_for_a_file_that_a_test_may_have_moved_there(tmp_path):
+    folder, kept = tmp_path / "test", set()
+    for _ in range(3):
+        (folder / "files/1").mkdir(parents=True)
+        for name, seconds in (("journal.jsonl", 1), ("files/1/moved", 1), ("files/1/made", 3)):
+            (folder / name).touch()
+            os.utime(folder / name, (seconds, seconds))
+        loop._remove_results(folder, 2_000_000_000, kept)
+    assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["moved"]
+    assert len(list(tmp_path.iterdir())) == 1
+
+
+def test_on_a_terminal_enter_starts_a_round_and_ctrl_c_ends_the_command(project, own_tmpdir):
+    project.write("test_it.py", "def test_it(): pass")
+    command = ["-m", "ci_lib", "test", "--watch"]
+    with pexpect.spawn(
+        sys.executable, command, cwd=project.folder, env=project.env, timeout=PATIENCE
+    ) as terminal:
+        for press in (terminal.sendline, terminal.sendintr):
+            terminal.expect("1 passed")
+            terminal.expect("Enter runs the tests again")
+            press()
+        terminal.expect(pexpect.EOF)
+        assert terminal.wait() == 128 + signal.SIGINT
