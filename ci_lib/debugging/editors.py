@@ -10,15 +10,13 @@ from ci_lib.debugging import stops
 
 
 def watch_pydevd(module: ModuleType) -> None:
-    """A thread waits in the first at a breakpoint, and in the others for the editor to connect."""
-    waits = (
-        (module.PyDB, "do_wait_suspend"),
-        (module.PyDB, "wait_for_ready_to_run"),
-        (module, "_wait_for_attach"),
-    )
-    for owner, name in waits:
-        if hasattr(owner, name):
-            setattr(owner, name, _as_stop(getattr(owner, name)))
+    """A thread waits in the first at a breakpoint, and in the second while an editor attaches to a new subprocess.
+
+    A wait for an editor that may never come is no stop, or a forgotten `wait_for_client` would hang a CI job.
+    """
+    for name in ("do_wait_suspend", "wait_for_ready_to_run"):
+        if hasattr(module.PyDB, name):
+            setattr(module.PyDB, name, _as_stop(getattr(module.PyDB, name)))
 
 
 def _as_stop(wait: Any) -> Any:

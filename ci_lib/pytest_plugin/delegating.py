@@ -65,7 +65,7 @@ class Delegate:
             and report.when == "teardown"
             and (item is self._last or _is_xdist_worker(item))
         ):
-            self._job = None
+            self._job = None if _is_xdist_worker(item) else job  # a plugin may report this test again
             # What went wrong outside any test still has to fail one.
             if strays := [replace(stray, message=f"{stray.test}: {stray.message}") for stray in job.finish()]:
                 _fail(report, strays, job)

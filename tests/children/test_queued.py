@@ -22,7 +22,7 @@ SUITE = """
 
     def test_fetched_late():
         queue, child = start()
-        time.sleep(1.2)
+        for _ in range(6): child.join(0.2)
         queue.get().close()
         child.join()
 

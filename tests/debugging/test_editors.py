@@ -18,7 +18,7 @@ SUITE = """
     import pytest, torch.distributed as dist
 
     @pytest.mark.ranks(2)
-    @pytest.mark.timeout(3)
+    @pytest.mark.timeout(3, func_only=True)
     def test_stops(world):
         if world.rank == 1:
             secret = f"rank {world.rank} of two"

@@ -45,7 +45,7 @@ MARKED = """
     import pytest, torch.distributed as dist
 
     @pytest.mark.ranks(2)
-    @pytest.mark.timeout(3)
+    @pytest.mark.timeout(3, func_only=True)
     def test_stops(world):
         secret = f"rank {world.rank} of two"
         if world.rank == 1:

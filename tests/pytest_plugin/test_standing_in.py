@@ -62,7 +62,7 @@ def test_only_the_job_imports_marked_tests_and_their_conftest(project):
         },
     )
     assert ran.cases["test_option"].element.get("classname") == "test_a.TestOne"
-    assert "1 deselected" in ran.output
+    assert "2 deselected" in ran.output
 
 
 @pytest.mark.parametrize(

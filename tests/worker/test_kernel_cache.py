@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from pathlib import Path
+import subprocess
 
 import pytest
 
@@ -10,53 +10,64 @@ from ci_lib.worker.patches import kernel_cache
 from tests.support import missing
 
 
-def command(folder, source="int a;", flag="-O3"):
-    folder.mkdir(exist_ok=True)
-    (folder / "a.cpp").write_text(source)
-    return ["g++", f"{folder}/a.cpp", flag, "-o", f"{folder}/a.so"]
+class Builds:
+    """Each build is a new gang's, with the real compiler."""
 
+    def __init__(self, folder):
+        self.folder, self.gangs, self.calls = folder, 0, 0
+        self.compiler = shutil.which("gcc") or missing("gcc is not installed")
+        self.header = folder / "a header.h"
+        self.header.write_text("#define N 1")
 
-def test_a_key_has_all_but_the_folder(tmp_path):
-    def key(gang, build="torch 1", **changes):
-        return kernel_cache.key_of(command(tmp_path / gang, **changes), [str(tmp_path / gang)], build)
+    def run(self, source="int a = N;", flag="-O1", machine="one", is_killed=False):
+        """Return the target, and whether the compiler was called."""
+        self.gangs, calls = self.gangs + 1, self.calls
+        (cache := self.folder / str(self.gangs)).mkdir()
+        (cache / "a.c").write_text(f'#include "{self.header}"\n{source}')
+        words = (self.compiler, f"{cache}/a.c", "-S", flag, "-o", f"{cache}/a.s")
 
-    assert key("1") == key("2")
-    assert len({key("1"), key("1", source="int b;"), key("1", flag="-O0"), key("1", "torch 2")}) == 4
-
-
-def test_only_a_whole_build_is_kept_and_a_gang_cannot_damage_it(tmp_path):
-    entry, calls = str(tmp_path / "store" / ("0" * 64)), []
-
-    def build(gang, is_killed=False):
         def compile(words):
-            calls.append(gang)
-            Path(words[-1]).write_text("half" if is_killed else "whole")
-            assert not (tmp_path / gang / "a.so").exists()  # so a kill at this moment leaves none
+            self.calls += 1
+            subprocess.run(words, check=True)
+            assert not (cache / "a.s").exists()  # so a kill at this moment leaves none
             if is_killed:
                 raise KeyboardInterrupt
 
-        words = command(tmp_path / gang)
-        kernel_cache.build(words, words[-1], entry, compile)
-        return Path(words[-1])
+        store = kernel_cache.Store(f"{self.folder}/store", machine)
+        kernel_cache.build(kernel_cache.Command(words, str(cache), (str(cache),)), store, compile)
+        assert sorted(os.listdir(cache)) == ["a.c", "a.s"]
+        return cache / "a.s", self.calls > calls
 
+
+def test_a_kernel_is_built_again_after_any_change_and_only_then(tmp_path):
+    builds = Builds(tmp_path)
+    changes = [{}, {}, {"source": "int b;"}, {"flag": "-O0"}, {"machine": "two"}, {}]
+    assert [builds.run(**change)[1] for change in changes] == [True, False, True, True, True, False]
+    builds.header.write_text("#define N 77")
+    target, was_built = builds.run()
+    assert (was_built, "77" in target.read_text()) == (True, True)
+
+
+def test_only_a_whole_build_is_kept_and_a_gang_cannot_damage_it(tmp_path):
+    builds = Builds(tmp_path)
     with pytest.raises(KeyboardInterrupt):
-        build("1", is_killed=True)
-    build("2").write_text("damaged")
-    build("3").write_text("damaged")
-    assert (build("4").read_text(), calls) == ("whole", ["1", "2"])
+        builds.run(is_killed=True)
+    target, was_built = builds.run()
+    whole = target.read_text()
+    target.write_text("damaged")
+    builds.run()[0].write_text("damaged")
+    assert (was_built, builds.run()[0].read_text(), builds.calls) == (True, whole, 2)
 
 
 def test_the_longest_unused_go_first_and_other_files_stay(tmp_path, monkeypatch):
-    monkeypatch.setattr(kernel_cache, "MOST_BYTES", 10)
+    monkeypatch.setattr(kernel_cache, "MOST_BYTES", 150_000)
     (store := tmp_path / "store").mkdir()
-    for age, name in enumerate(("notes.txt", "x" * 64, "a" * 64, "b" * 64)):
-        (store / name).write_text("12345")
+    names = ("notes.txt", "x" * 64, "a" * 64, "b" * 64)
+    for age, name in enumerate(names):
+        (store / name).write_bytes(bytes(100_000))
         os.utime(store / name, (age, age))
-    words = command(tmp_path / "1")
-    kernel_cache.build(
-        words, words[-1], str(store / ("c" * 64)), lambda words: Path(words[-1]).write_text("12345")
-    )
-    assert sorted(name[0] for name in os.listdir(store)) == ["b", "c", "n", "x"]
+    Builds(tmp_path).run()
+    assert [name for name in names if not (store / name).exists()] == ["a" * 64]
 
 
 COMPILES = """

@@ -12,6 +12,7 @@ import posix  # its functions are those of `os`, which tests patch
 import sys
 import threading
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from ci_lib.linux import gang_env
 from ci_lib.linux.clock import monotonic, sleep
@@ -20,7 +21,7 @@ from ci_lib.model.ipc.gang_files import awaited_file
 _LIMIT_SECONDS = 10.0
 _NOTICED_SECONDS = 1.0  # a longer hold that was in vain is reported
 _POLL_SECONDS = 0.005
-_MOST_POLLS_AWAITED = 20  # with nothing fetched; another thread of the parent may be about to
+_QUIET_SECONDS = 0.05  # since the last fetch; a parent may wait in one thread and fetch in another
 
 
 def until_tensors_are_fetched() -> None:
@@ -31,10 +32,10 @@ def until_tensors_are_fetched() -> None:
 
 
 @contextlib.contextmanager
-def awaiting(pids: Sequence[int]) -> Iterator[None]:
-    """Tell these children that their parent is waiting for them to exit."""
+def awaiting(pids: Sequence[int], timeout: float | None = None) -> Iterator[None]:
+    """Tell these children that their parent is waiting for them to exit. A short wait is a look between fetches."""
     marks = []
-    for pid in pids:
+    for pid in pids if timeout is None or timeout >= _NOTICED_SECONDS else ():
         with contextlib.suppress(OSError):
             posix.symlink(".", mark := awaited_file(gang_env.gang(), pid))
             marks.append(mark)
@@ -47,14 +48,14 @@ def awaiting(pids: Sequence[int]) -> Iterator[None]:
 
 
 def _wait() -> None:
-    started, mark = monotonic(), awaited_file(gang_env.gang(), posix.getpid())
-    promises, polls_awaited = _promises(), 0
-    while (_is_feeding(started) or _promises()) and polls_awaited < _MOST_POLLS_AWAITED:
-        if monotonic() - started > _LIMIT_SECONDS:
+    started = fetched_at = monotonic()
+    promises, mark = _promises(), awaited_file(gang_env.gang(), posix.getpid())
+    while (_is_feeding(started) or _promises()) and monotonic() - started < _LIMIT_SECONDS:
+        if promises != (promises := _promises()):
+            fetched_at = monotonic()
+        if monotonic() - fetched_at > _QUIET_SECONDS and posix.access(mark, os.F_OK):
             break
         sleep(_POLL_SECONDS)
-        earlier, promises = promises, _promises()
-        polls_awaited = polls_awaited + posix.access(mark, os.F_OK) if promises == earlier else 0
     if _promises() and monotonic() - started > _NOTICED_SECONDS:
         test = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0] or "a test"
         text = (
@@ -62,9 +63,8 @@ def _wait() -> None:
             "To let it go at once, fetch them, or call its `join`."
         )
         gang_env.complain(text, is_vital=False)
-    module = sys.modules.get("multiprocessing.resource_sharer")
-    if module and module._resource_sharer._address is not None:
-        module.stop(timeout=1.0)  # lets the last transfer end
+    if (sharer := _sharer()) and sharer._address is not None:
+        sharer.stop(timeout=1.0)  # lets the last transfer end
 
 
 def _is_feeding(started: float) -> bool:
@@ -76,5 +76,9 @@ def _is_feeding(started: float) -> bool:
 
 
 def _promises() -> int:
-    module = sys.modules.get("multiprocessing.resource_sharer")
-    return len(module._resource_sharer._cache) if module else 0
+    return len(getattr(_sharer(), "_cache", ()))
+
+
+def _sharer() -> Any:
+    """A queue's thread may be in the middle of importing its module."""
+    return getattr(sys.modules.get("multiprocessing.resource_sharer"), "_resource_sharer", None)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import pytest
 
@@ -24,10 +24,18 @@ def offer(collection: Collection, items: Mapping[str, pytest.Item], config: pyte
     return Offered(
         tuple(map(described, collection.tests)),
         tuple(map(described, collection.deselected)),
-        project_hooks=tuple(name for name, hook in vars(config.hook).items() if _is_projects(hook)),
+        project_hooks=tuple(dict.fromkeys(_project_hooks(config))),
     )
 
 
-def _is_projects(hook: object) -> bool:
-    implementations = hook.get_hookimpls() if hasattr(hook, "get_hookimpls") else ()
-    return any(kinds.is_users(kinds.file_of(implementation.function)) for implementation in implementations)
+def _project_hooks(config: pytest.Config) -> Iterator[str]:
+    """Yield the hooks of the project's own plugins, and of those that it names in `pytest_plugins`."""
+    named: set[str] = set()
+    for plugin in config.pluginmanager.get_plugins():
+        if kinds.is_users(kinds.path_of(plugin)):
+            names = getattr(plugin, "pytest_plugins", None) or ()
+            named.update(names.split(",") if isinstance(names, str) else names)
+    for name, hook in vars(config.hook).items():
+        for found in hook.get_hookimpls() if hasattr(hook, "get_hookimpls") else ():
+            if found.plugin_name in named or kinds.is_users(kinds.file_of(found.function)):
+                yield name
