@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 import xml.etree.ElementTree as ET
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 ALIKE = {
@@ -100,12 +100,12 @@ def under_ci_lib(suite, flags=()):
         return measure([sys.executable, "-m", "ci_lib", "test", *words], suite, junit)
 
 
-def compare(name, suite, rounds):
+def compare(name, suite, rounds, pytest_env=None):
     """The medians of pytest and of ci-lib. Exits if a verdict differs."""
     under_pytest(Suite(suite.folder, suite.paths, [*suite.options, "--collect-only"], suite.env))  # bytecode
     theirs, ours = [], []
     for _ in range(rounds):  # in turns, so that a change in the machine's load hits both alike
-        theirs.append(under_pytest(suite))
+        theirs.append(under_pytest(replace(suite, env={**suite.env, **(pytest_env or {})})))
         ours.append(under_ci_lib(suite))
         if not theirs[-1].verdicts or ours[-1].verdicts != theirs[-1].verdicts:
             differing = sorted(set(ours[-1].verdicts.items()) ^ set(theirs[-1].verdicts.items()))
