@@ -32,6 +32,8 @@ FAULTS = [
     ("collectives/rules/matching", "self._pair_again(channel, inside.calls)", "pass"),
     ("collectives/rules/findings", "began + seconds < deadline and ", ""),
     ("collectives/rules/comparison", "calls[taker].takes, giver_index", "calls[taker].takes, taker_index"),
+    ("races/rules/history", "(is_write or earlier.is_write)", "earlier.is_write"),
+    ("races/rules/spans", "one[0] >= other[1] or other[0] >= one[1]", "one[2] != other[2]"),
     ("supervisor/rules/reuse", "after.is_in_step and is_alike", "is_alike"),
     ("supervisor/rules/scoreboard", "verdicts.after(state.retrying.pop(test, None), verdict)", "verdict"),
     ("supervisor/rules/scoreboard", "not self._stop and ", ""),
@@ -40,7 +42,13 @@ FAULTS = [
     ("supervisor/rules/rounds", "(has_failed or is_first_round)", "is_first_round"),
     ("supervisor/rules/units", "cases=cold", "cases=unit.cases"),
 ]
-TESTS_OF_RULES = ("tests/judging", "tests/children", "tests/supervisor/rules", "tests/collectives/rules")
+TESTS_OF_RULES = (
+    "tests/judging",
+    "tests/children",
+    "tests/supervisor/rules",
+    "tests/collectives/rules",
+    "tests/races/rules",
+)
 
 
 def run_tests_of_rules(folder, fault=None):
