@@ -140,9 +140,9 @@ def watch_exits(module: ModuleType) -> None:
         return code
 
     @functools.wraps(wait)
-    def watched_wait(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with queued_tensors.awaiting([self.pid]):
-            return wait(self, *args, **kwargs)
+    def watched_wait(self: Any, timeout: float | None = None) -> Any:
+        with queued_tensors.awaiting([self.pid], timeout):
+            return wait(self, timeout)
 
     module.Popen.poll, module.Popen.wait = watched_poll, watched_wait
 
@@ -151,10 +151,10 @@ def watch_torch_spawn(module: ModuleType) -> None:
     join = module.ProcessContext.join
 
     @functools.wraps(join)
-    def watched_join(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def watched_join(self: Any, timeout: float | None = None, *args: Any, **kwargs: Any) -> Any:
         try:
-            with queued_tensors.awaiting([process.pid for process in self.processes]):
-                return join(self, *args, **kwargs)
+            with queued_tensors.awaiting([process.pid for process in self.processes], timeout):
+                return join(self, timeout, *args, **kwargs)
         except module.ProcessException:
             _notice(self.processes)
             raise
