@@ -51,7 +51,7 @@ def begin_operator(patience: float | None = None) -> bool:
 def queue_operator(run: Callable[[], object]) -> None:
     """Have the current stream's thread call `run` in its turn. An exception fails the device."""
     _queued[ticket := next(_tickets)] = run
-    _check(load().aclrtLaunchHostFunc(current_stream(), _run_queued, ticket))
+    _check(load().aclrtLaunchHostFunc(current_stream(), _RUN_QUEUED, ticket))
 
 
 def list_stalls() -> list[tuple[int, float, int, float]]:
@@ -71,7 +71,6 @@ def finish_queued_work() -> None:
         load().aclrtSynchronizeDevice()
 
 
-@ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 def _run_queued(ticket: int) -> None:
     try:
         _queued.pop(ticket)()
@@ -79,6 +78,9 @@ def _run_queued(ticket: int) -> None:
         load().emulator_fail_device(str(gap).removeprefix("not emulated: ").encode(errors="replace"), True)
     except BaseException as error:
         load().emulator_fail_device(f"a queued operator has failed: {error}".encode(errors="replace"), False)
+
+
+_RUN_QUEUED = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(_run_queued)
 
 
 @functools.cache

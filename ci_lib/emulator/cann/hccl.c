@@ -326,7 +326,8 @@ static int reduce_chunk(const Reduce *reduce, Call *call, char *parts, uint64_t 
         Share theirs = chunk_of(reduce->shares[peer], done, most);
         /* Each pair meets in the first round, with or without a share, so that ranks that disagree find out. */
         if (theirs.count || !done)
-            call->messages[call->count++] = message_of(SEND, peer, reduce->label, reduce->in, theirs.first, theirs.count);
+            call->messages[call->count++] =
+                message_of(SEND, peer, reduce->label, reduce->in, theirs.first, theirs.count);
         if (own.count || !done)
             call->messages[call->count++] = message_of(RECEIVE, peer, reduce->label, parts, peer * most, own.count);
     }
@@ -366,7 +367,8 @@ static int do_reduce(void *arguments) {
     }
     Call *call = new_call(comm, 2 * comm->size);
     int error = 0;
-    for (uint64_t done = 0; done < largest && !error; done += most) error = reduce_chunk(reduce, call, parts, done, most);
+    for (uint64_t done = 0; done < largest && !error; done += most)
+        error = reduce_chunk(reduce, call, parts, done, most);
     free(call);
     let_go(comm);
     return error;
@@ -404,7 +406,8 @@ int HcclAllReduce(void *in, void *out, uint64_t count, int type, int reduction, 
 int HcclReduce(void *in, void *out, uint64_t count, int type, int reduction, uint32_t root, Comm *comm,
                Stream *stream) {
     Label label = label_of(__func__, count, type, reduction);
-    return check_rank(__func__, comm, root) ?: reduce_whole((Reduce){comm, label, in, out, .root = root}, stream, "reduce");
+    return check_rank(__func__, comm, root) ?:
+           reduce_whole((Reduce){comm, label, in, out, .root = root}, stream, "reduce");
 }
 
 int HcclReduceScatter(void *in, void *out, uint64_t count, int type, int reduction, Comm *comm, Stream *stream) {
@@ -418,7 +421,8 @@ int HcclReduceScatterV(void *in, const uint64_t *counts, const uint64_t *firsts,
                        int reduction, Comm *comm, Stream *stream) {
     if (reduction == PRODUCT) return refuse(__func__, "a product");
     if (type_of(type) == I64 && !chip_model()->reduces_uneven_int64) return refuse(__func__, "int64");
-    if (count != counts[comm->rank]) return emulator_fail(E_PARA, "EI0003: the output of %s is not its share", __func__);
+    if (count != counts[comm->rank])
+        return emulator_fail(E_PARA, "EI0003: the output of %s is not its share", __func__);
     Share shares[comm->size];
     uint64_t end = 0;
     for (int peer = 0; peer < comm->size; peer++) {
@@ -453,7 +457,8 @@ static int issue_items(const char *call, const Item *items, uint32_t count, Comm
     for (const Item *item = items; item < items + count; item++) {
         int error = check_type(call, item->type) ?: check_rank(call, comm, item->peer);
         if (error) return error;
-        if ((uint32_t)item->direction > RECEIVE) return emulator_fail(E_PARA, "EI0003: %s only sends and receives", call);
+        if ((uint32_t)item->direction > RECEIVE)
+            return emulator_fail(E_PARA, "EI0003: %s only sends and receives", call);
     }
     if (group.count + count > group.room) {
         KeptItem *more = new_record((group.room = 2 * (group.count + count)) * sizeof *more);

@@ -185,7 +185,8 @@ static int do_copy(void *arguments) {
 }
 
 static int issue(Copy copy, size_t room, Stream *stream) {
-    if (copy.bytes > room) return emulator_fail(BAD_ARGUMENT, "EE1001: %zu bytes do not fit into %zu", copy.bytes, room);
+    if (copy.bytes > room)
+        return emulator_fail(BAD_ARGUMENT, "EE1001: %zu bytes do not fit into %zu", copy.bytes, room);
     if (!copy.bytes) return 0;
     if (copy.from) races_access(stream, copy.from, copy.bytes, 0, "copy");
     races_access(stream, copy.to, copy.bytes, 1, copy.from ? "copy" : "fill");
@@ -213,7 +214,9 @@ int aclrtMemcpyAsyncWithCondition(void *to, size_t room, const void *from, size_
     return aclrtMemcpyAsync(to, room, from, bytes, direction, stream);
 }
 
-int aclrtMemset(void *to, size_t room, int byte, size_t bytes) { return issue((Copy){to, NULL, bytes, byte}, room, NULL); }
+int aclrtMemset(void *to, size_t room, int byte, size_t bytes) {
+    return issue((Copy){to, NULL, bytes, byte}, room, NULL);
+}
 
 int aclrtMemsetAsync(void *to, size_t room, int byte, size_t bytes, Stream *stream) {
     return issue((Copy){to, NULL, bytes, byte}, room, stream);
