@@ -1,6 +1,7 @@
 """Buffers of pending calls. Each gives the same verdict on emulated chips, and over gloo with --check-races."""
 
 import contextlib
+import time
 
 import pytest
 import torch
@@ -178,6 +179,8 @@ def test_reads_what_it_gives(world):
 def test_swaps_a_tensor_afterwards(world):
     loaded, weights = ones(world, 4), ones(world, 4)
     dist.broadcast(loaded, 0, async_op=True).wait()
+    while loaded._use_count() > 1:  # gloo's thread lets go of it a moment later
+        time.sleep(0.01)
     torch.utils.swap_tensors(loaded, weights)
 
 
