@@ -2,52 +2,53 @@
 
 from __future__ import annotations
 
-import contextlib
-import glob
+import errno
 import os
+import re
 import time
-from collections.abc import Collection, Generator, Iterable
+from collections.abc import Collection, Iterable
 
-import watchfiles
+from inotify_simple import INotify, flags
 
 from ci_lib.model.errors import InfrastructureError
 from ci_lib.watch_mode.rules import TICK_NANOSECONDS, time_of
 from ci_lib.worker.accesses import state_of
 
-# Changes are reported once none has come for one step, so that the parts of one save come together.
-_STEP_MILLISECONDS, _MOST_MILLISECONDS, _IDLE_MILLISECONDS = 5, 300, 30
+# The second is for the parts of one save to come together.
+_IDLE_MILLISECONDS, _SETTLING_MILLISECONDS = 30, 5
+_ARRIVED = flags.CREATE | flags.MOVED_TO
+_CHANGED = _ARRIVED | flags.MODIFY | flags.ATTRIB | flags.MOVED_FROM | flags.DELETE
 # These files mark a cache, a virtual environment and a conda environment.
 _MARKS = {"CACHEDIR.TAG", "pyvenv.cfg", "conda-meta"}
-_FILTER = watchfiles.DefaultFilter()
-
-_Event = tuple[watchfiles.Change, str]
-_Events = Generator[set[_Event], None, None]
+_TOOLS_NAMES = re.compile(
+    r"[.#].*|.*~|.*\.(pyc|___jb_\w+___)|flycheck_.*|__pycache__|node_modules", re.DOTALL
+)
 
 
 def is_editors(path: str) -> bool:
     """Say whether the name is one of those that editors and other tools give to their own files."""
-    name = os.path.basename(path)
-    return name.startswith((".", "#")) or not _FILTER(watchfiles.Change.modified, name)
+    return bool(_TOOLS_NAMES.fullmatch(os.path.basename(path)))
 
 
 class Tree:
     """Each folder is watched by itself, since a data set or an environment below it may have millions of files."""
 
-    def __init__(self, roots: Iterable[str], skipped: Collection[str]) -> None:
-        self._skipped = skipped
+    def __init__(self, roots: Collection[str], skipped: Collection[str]) -> None:
+        self._roots, self._skipped = roots, skipped
+        try:
+            self._inotify = INotify()
+        except OSError as error:
+            raise _cannot_watch(error) from None
+        self._by_watch: dict[int, str] = {}
         self._folders: set[str] = set()
         self._walked: set[str] = set()  # of those, the project's
-        self._events: _Events | None = None
-        self._pending: set[_Event] = set()
         self._looked = time.time_ns()
         self.first_files = {file for root in roots for file in self._walk(root)}
-        self._renew()
 
-    def add(self, folders: Collection[str]) -> None:
+    def add(self, folders: Iterable[str]) -> None:
         """Watch these folders too, but not those below them."""
-        if new := set(filter(os.path.isdir, set(folders) - self._folders)):
-            self._folders |= new
-            self._renew()
+        for folder in folders:
+            self._watch(folder)
 
     def covers(self, file: str) -> bool:
         return os.path.dirname(file) in self._folders
@@ -57,77 +58,50 @@ class Tree:
 
     def changes(self) -> set[str]:
         """Return the paths that may have changed since the last call. If there are none, this takes a moment."""
-        events = self._next() | self._pending
-        paths, self._pending = {path for _, path in events}, set()
-        added = (path for kind, path in events if kind is watchfiles.Change.added)
-        folders = [path for path in added if os.path.isdir(path) and not os.path.islink(path)]
-        if new := [folder for folder in folders if self.is_projects(folder) and not self._is_skipped(folder)]:
-            for folder in new:
-                self._walk(folder)
-            self._renew()  # also for a known name, whose folder may be a new one
-            known = set(self._folders)
-            paths.update(file for folder in new for file in self._walk(folder))
-            self._pending.update((watchfiles.Change.added, folder) for folder in self._folders - known)
+        since, self._looked = self._looked - TICK_NANOSECONDS, time.time_ns()
+        paths: set[str] = set()
+        for event in self._inotify.read(_IDLE_MILLISECONDS, _SETTLING_MILLISECONDS):
+            if event.mask & flags.Q_OVERFLOW:  # the tests have written more than the kernel can list
+                files = (file for root in self._roots for file in self._walk(root))
+                paths.update(file for file in files if time_of(state_of(file)) > since)
+            elif event.mask & flags.IGNORED:
+                self._by_watch.pop(event.wd, None)
+            elif event.wd in self._by_watch:
+                paths.add(path := os.path.join(self._by_watch[event.wd], event.name))
+                if event.mask & flags.ISDIR and event.mask & _ARRIVED and self.is_projects(path):
+                    paths.update(self._walk(path))
         return paths
 
     def close(self) -> None:
-        if self._events:
-            self._events.close()
+        self._inotify.close()
 
-    def _walk(self, root: str) -> list[str]:
-        found = []
-        for folder, below, files in os.walk(root):
-            if folder != root or self._folders:
-                if self._is_skipped(folder) or not _MARKS.isdisjoint((*files, *below)):
-                    below.clear()
-                    continue
-            self._folders.add(folder)
-            self._walked.add(folder)
-            found += [os.path.join(folder, file) for file in files]
-        return found
+    def _walk(self, folder: str) -> list[str]:
+        """Watch the folder and those below it, and return their files. Each is listed only once it is watched."""
+        if folder not in self._roots:
+            is_marked = any(os.path.lexists(f"{folder}/{mark}") for mark in _MARKS)
+            if is_marked or folder in self._skipped or is_editors(folder):
+                return []
+        if not self._watch(folder):
+            return []
+        self._walked.add(folder)
+        _, below, files = next(os.walk(folder), (folder, [], []))
+        folders = (os.path.join(folder, name) for name in below)
+        deeper = (file for path in folders if not os.path.islink(path) for file in self._walk(path))
+        return [*(os.path.join(folder, name) for name in files), *deeper]
 
-    def _is_skipped(self, folder: str) -> bool:
-        return folder in self._skipped or is_editors(folder)
-
-    def _next(self) -> set[_Event]:
-        assert self._events
-        since, self._looked = self._looked - TICK_NANOSECONDS, time.time_ns()
+    def _watch(self, folder: str) -> bool:
         try:
-            return next(self._events)
-        except (RuntimeError, FileNotFoundError):  # as for a name that is not UTF-8
-            self._events = None
-            self._renew()
-            paths = (path for folder in self._folders for path in glob.glob(f"{glob.escape(folder)}/*"))
-            return {(watchfiles.Change.added, path) for path in paths if time_of(state_of(path)) > since}
-
-    def _renew(self) -> None:
-        """The new watch begins before the old one ends, so that no change falls between them."""
-        old, self._events = self._events, None
-        while self._events is None:
-            self._folders = set(filter(_can_be_watched, self._folders))
-            events = watchfiles.watch(
-                *self._folders,
-                watch_filter=None,
-                recursive=False,
-                step=_STEP_MILLISECONDS,
-                debounce=_MOST_MILLISECONDS,
-                rust_timeout=_IDLE_MILLISECONDS,
-                yield_on_timeout=True,
-            )
-            try:
-                self._pending |= next(events)
-                self._events = events
-            except (OSError, RuntimeError) as error:
-                if all(map(_can_be_watched, self._folders)):  # or else one has just gone
-                    raise InfrastructureError(
-                        f"cannot watch the project's {len(self._folders)} folders: {error}. Raise the limits in "
-                        "/proc/sys/fs/inotify, or set WATCHFILES_FORCE_POLLING=1."
-                    ) from None
-        if old:
-            with contextlib.closing(old), contextlib.suppress(RuntimeError, FileNotFoundError):
-                self._pending |= next(old)
+            self._by_watch[self._inotify.add_watch(folder, _CHANGED | flags.ONLYDIR)] = folder
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.ENOMEM):
+                raise _cannot_watch(error) from None
+            return False  # it has gone, or may not be read
+        self._folders.add(folder)
+        return True
 
 
-def _can_be_watched(folder: str) -> bool:
-    is_text = folder == folder.encode(errors="ignore").decode()
-    return is_text and os.path.isdir(folder) and os.access(folder, os.R_OK)
+def _cannot_watch(error: OSError) -> InfrastructureError:
+    return InfrastructureError(
+        f"the kernel will watch no more folders ({error.strerror}). Raise the limits in /proc/sys/fs/inotify, "
+        "or run the command in a smaller folder."
+    )
