@@ -50,8 +50,9 @@ def against_baseline(run: str, steps: Mapping[str, baselines.Lines]) -> Result:
 
 def baseline_of(reference: str) -> dict[str, dict[str, str]]:
     """Call this only for a reference that a run has agreed with."""
-    steps = enumerate(runs.expectations(_reference(reference)), 1)
-    return {f"step {number}": baselines.write(number, expected) for number, expected in steps}
+    recorded = _reference(reference)
+    count, steps = len(recorded.plain), enumerate(runs.expectations(recorded), 1)
+    return {f"step {number}": baselines.write(count, number, expected) for number, expected in steps}
 
 
 class Setting(NamedTuple):

@@ -1,11 +1,14 @@
 """`trains_like`, with real ranks. The samples' docstrings say what each must give."""
 
 import ast
+import contextlib
 import json
 import shutil
 from pathlib import Path
 
 import pytest
+
+from tests.nodes.hosts import Hosts
 
 SAMPLES = Path(__file__).with_name("samples")
 
@@ -58,3 +61,14 @@ def test_correct_layouts_raise_no_alarm_in_200_seeded_runs(project):
 @pytest.mark.exhaustive
 def test_other_ways_to_train(project):
     check(run_samples(project, "test_features.py"), "test_features.py")
+
+
+@pytest.mark.exhaustive
+def test_a_rank_on_another_node_is_compared(tmp_path):
+    with contextlib.ExitStack() as stack:
+        hosts = Hosts(tmp_path, 2, stack)
+        for name in ("model.py", "layouts.py", "test_bugs.py"):
+            hosts.write(name, (SAMPLES / name).read_text())
+        ran = hosts.run("test", "test_bugs.py::test_one_element_of_a_shard_is_stale")
+    [case] = ran.cases.values()
+    assert case.message.startswith("step 3: the gradient of blocks.1.up.weight on rank 1 differs")

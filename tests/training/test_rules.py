@@ -134,13 +134,13 @@ def test_a_rank_that_left_no_record_is_no_pass(tmp_path):
 
 
 def test_a_baseline_is_small_and_sees_one_tensor_on_one_rank(tmp_path):
-    options = {"names": [f"layers.{number}" for number in range(60)], "ranks": 2, "steps": (1, 2)}
+    options = {"names": [f"layers.{number}" for number in range(130)], "ranks": 2, "steps": (1, 2)}
     steps = judging.baseline_of(reference(tmp_path, **options))
-    assert len(steps["step 2"]) == 25
+    assert len(steps["step 2"]) == 2 * 65 + 1
     assert judging.against_baseline(record(tmp_path / "right", noise=1e-6, **options), steps).message == ""
     wrong = record(tmp_path / "wrong", change=only((1, 2, GRADIENT, "layers.11"), 1.001), **options)
     assert judging.against_baseline(wrong, steps).message.startswith(
-        "step 2: the gradient of layers.10 to layers.14"
+        "step 2: the gradient of layers.10 to layers.11"
     )
     other = record(tmp_path / "other", ranks=2)
     assert "not those of the baseline" in judging.against_baseline(other, steps).message

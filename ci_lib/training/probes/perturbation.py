@@ -42,7 +42,8 @@ _known_signs = functools.lru_cache(maxsize=1024)(_signs)
 
 def _change(matrix: Any, size: float, seed: int) -> tuple[Any, Any]:
     """Return two factors: a direction for each element, and a distance for each row."""
-    rows, columns = (_signs if is_compiling() else _known_signs)(*matrix.shape, seed, size, matrix.device)
+    signs = _signs if is_compiling() else _known_signs
+    rows, columns = signs(matrix.shape[0], matrix.shape[1], seed, size, matrix.device)
     wide = torch.promote_types(matrix.dtype, torch.float32)
     norms = torch.linalg.vector_norm(matrix, dim=1, keepdim=True, dtype=wide)
     return matrix.sign().mul_(columns), norms.nan_to_num_(0.0, 0.0).mul_(rows)

@@ -113,7 +113,7 @@ def _sketch(batch: Any, projection: _Projection) -> Any:
     elif any(projection.row_padding):
         batch = torch.constant_pad_nd(batch, projection.row_padding)
     matrices, parts = batch.view(count, 1, -1, width), []
-    height = max(1, chunk_on(batch.device) // max(width, BANDS * SUMS))
+    height = max(1, chunk_on(batch.device) // count // max(width, BANDS * SUMS))
     for top in range(0, matrices.shape[2], height):
         weighted = matrices[:, :, top : top + height].to(torch.float32) * projection.columns
         if projection.slots is not None:

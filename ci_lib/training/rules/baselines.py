@@ -1,6 +1,7 @@
 """A step in a few lines of text, whatever the model's size.
 
-Neighbouring tensors are folded into at most a dozen groups, and each group of all ranks into four random sums.
+Neighbouring tensors are folded into groups, and each group of all ranks into four random sums. The fewer
+steps a run has, the more groups it can afford.
 The layout is the same as when it was recorded, so each rank's copy counts by itself.
 """
 
@@ -22,14 +23,15 @@ from ci_lib.training.rules.tensors import Tensors, Whole
 
 Lines = Mapping[str, str]  # a label, and what is recorded under it
 
-_MOST_GROUPS, _SUMS, _MOMENTS = 12, 4, 7
+_GROUPS_IN_ALL, _FEWEST_GROUPS, _MOST_VALUES = 240, 12, 12
+_SUMS, _MOMENTS = 4, 7
 _LABELS = {BEFORE: "initial ", GRADIENT: "gradient ", AFTER: "parameter "}
 _DATA, _SETTING, _WITHIN = "data", "setting ", " +- "
 
 
-def _groups(names: Sequence[str]) -> dict[str, Sequence[str]]:
+def _groups(names: Sequence[str], steps: int) -> dict[str, Sequence[str]]:
     ordered = sorted(names, key=lambda name: re.sub(r"\d+", lambda number: number[0].zfill(9), name))
-    length = -(-len(ordered) // _MOST_GROUPS) or 1
+    length = -(-len(ordered) // max(_FEWEST_GROUPS, _GROUPS_IN_ALL // steps)) or 1
     chunks = (ordered[start : start + length] for start in range(0, len(ordered), length))
     return {chunk[0] if len(chunk) == 1 else f"{chunk[0]} to {chunk[-1]}": chunk for chunk in chunks}
 
@@ -59,10 +61,10 @@ def _settings(settings: Mapping[str, Mapping[str, object]]) -> dict[str, list[ob
         for key, value in own.items():
             if not isinstance(value, bool) and value not in values.setdefault(key, []):
                 values[key].append(value)
-    return {key: found[:_MOST_GROUPS] for key, found in values.items()}
+    return {key: found[:_MOST_VALUES] for key, found in values.items()}
 
 
-def write(number: int, expected: Expectation) -> dict[str, str]:
+def write(steps: int, number: int, expected: Expectation) -> dict[str, str]:
     lines = {}
     for data in list(expected.profile.values())[:1]:
         lines[_DATA] = json.dumps(
@@ -73,7 +75,7 @@ def write(number: int, expected: Expectation) -> dict[str, str]:
         lines[_SETTING + key] = json.dumps(values) + (f"{_WITHIN}{tolerance:.2g}" if tolerance else "")
     for kind in _kinds(number):
         wholes, allowed = expected.tensors[kind], expected.tolerances[kind]
-        for label, names in _groups(list(wholes)).items():
+        for label, names in _groups(list(wholes), steps).items():
             sums = _fold(label, [wholes[name] for name in names]).first
             tolerance = math.hypot(*(allowed[name] * math.sqrt(len(wholes[name].sketches)) for name in names))
             lines[_LABELS[kind] + label] = (
@@ -133,10 +135,10 @@ def _activation(text: str) -> Activation:
     raise ValueError(f"{_DATA!r} is {text!r}")
 
 
-def compare(number: int, step: Step, tensors: Tensors, expected: Expectation) -> Findings:
+def compare(steps: int, number: int, step: Step, tensors: Tensors, expected: Expectation) -> Findings:
     measures: list[Measure] = []
     for kind in _kinds(number):
-        groups = _groups(list(tensors[kind]))
+        groups = _groups(list(tensors[kind]), steps)
         if groups.keys() != expected.tensors[kind].keys():
             changed = sorted(groups.keys() ^ expected.tensors[kind].keys())
             raise Incomparable(f"its tensors are not those of the baseline, at {differences.some(changed)}")

@@ -66,6 +66,7 @@ class NoiseModel:
 
     def __init__(self) -> None:
         self._of_parameters: dict[str, float] = {}
+        self._stepped: Mapping[str, Whole] = {}  # the parameters after the last step
         self._last: dict[str, tuple[float, float]] = {}  # each gradient's measured noise, and its norm
 
     def expect(self, reference: Step, perturbed: Sequence[Step]) -> Expectation:
@@ -120,10 +121,12 @@ class NoiseModel:
         self, tensors: Tensors, measured: Mapping[str, Mapping[str, float]], noise: Mapping[str, float]
     ) -> None:
         """Adam moves an element by a whole step in the direction of its gradient, however small that is."""
+        start = {**tensors[BEFORE], **self._stepped}  # a master copy is finer than the model's parameter
+        self._stepped = tensors[AFTER]
         updates = {
-            name: _or_zero(distance(whole.first, tensors[BEFORE][name].first)) / math.sqrt(whole.elements)
+            name: _or_zero(distance(whole.first, start[name].first)) / math.sqrt(whole.elements)
             for name, whole in tensors[AFTER].items()
-            if name in tensors[BEFORE] and whole.precision == tensors[BEFORE][name].precision
+            if name in start
         }
         usual = statistics.median(updates.values()) if updates else 0.0
         moves = {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -95,7 +96,7 @@ def against_reference(run: Run, reference: Reference, name: str) -> Result:
 
 
 def against_baseline(run: Run, steps: Sequence[Expectation]) -> Result:
-    return _compare(run, steps, len(steps), baselines.compare, "its baseline")
+    return _compare(run, steps, len(steps), functools.partial(baselines.compare, len(steps)), "its baseline")
 
 
 def _compare(
