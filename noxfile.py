@@ -1,6 +1,7 @@
 # /// script
 # dependencies = [
 #     "docker>=7.1",
+#     "inotify-simple>=1.3.5",
 #     "jinja2>=3.1",
 #     "junit-xml>=1.9",
 #     "nox>=2025.2.9",
@@ -8,7 +9,6 @@
 #     "rich>=13.7",
 #     "ruamel.yaml>=0.18",
 #     "tomli>=2; python_version < '3.11'",
-#     "watchfiles>=1.0",
 # ]
 # ///
 """A session for each suite and workflow in pipelines/, and three for working on ci_lib itself."""
