@@ -118,7 +118,7 @@ def test_a_suite_with_two_nodes(login):
     pipeline(login, {"tests": "test_nodes.py", "ranks": 4, **setup})
     ran = login.run("run", "s")
     assert (ran.code, ran.outcomes) == (1, {"test_sum": "passed", "test_fails": "failure"})
-    assert "rank 3: failed: assert 3 != 3 [node 1 (npu2)]" in ran.cases["test_fails"].text
+    assert "rank 3: failed: assert 3 != 3 (test_nodes.py:13) [node 1 (npu2)]" in ran.cases["test_fails"].text
     [log] = login.folder.glob("ci-results/*/s/logs/*test_fails.rank3.log")
     assert log.read_text() == "on npu2 ready\n"
     assert (login.folder / "weights.txt").read_text() == "trained"
