@@ -33,7 +33,8 @@ _RUN_AS_THEY_ARE = frozenset(
 # On a chip, matmul is one operator with one derivative. DTensor and selective checkpointing can tell.
 _OWN_DERIVATIVE = frozenset({"matmul", "matmul_backward"})
 # These may take or give tensors of the host beside the device's, so they are made of other operators.
-_SPAN_DEVICES = frozenset({"aten::_foreach_copy_", "aten::_pack_padded_sequence"})
+_SPAN_DEVICES = frozenset({"aten::_foreach_copy_", "aten::_pack_padded_sequence", "aten::index_put_"})
+_INDEX_PUT = "aten::_index_put_impl_"
 
 _with_user_kernel: set[str] = set()
 
@@ -56,6 +57,7 @@ def install() -> None:
                 _register(name, _Key.AutogradPrivateUse1, functools.partial(_run_at, key, name))
 
     _hide_from_dynamo(Kernel.__call__)
+    _hide_from_dynamo(_put_by_index)
     _hide_from_dynamo(_run_at)
     inductor.install()
 
@@ -107,7 +109,15 @@ def _aten_kernel(name: str) -> Callable[..., Any]:
     is_factory = any(argument.name == "device" for argument in _schema(name).arguments)
     if (is_factory or name in _SPAN_DEVICES) and _has_kernel(name, "CompositeExplicitAutograd"):
         return functools.partial(_run_at, _Key.CompositeExplicitAutograd, name)
-    return Kernel(name, formulas.find)
+    kernel = Kernel(name, formulas.find)
+    return functools.partial(_put_by_index, kernel) if name == _INDEX_PUT else kernel
+
+
+def _put_by_index(kernel: Kernel, target: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """torch_npu leaves a target on the host to torch, which accepts a scalar of any device."""
+    if target.is_cpu:
+        return _run_at(_Key.CPU, _INDEX_PUT, target, *args, **kwargs)
+    return kernel(target, *args, **kwargs)
 
 
 def _run_at(key: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:

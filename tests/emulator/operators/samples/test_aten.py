@@ -115,6 +115,14 @@ def test_scalars_indices_and_lengths_may_be_on_the_cpu():
     ]
 
 
+def test_a_chips_scalar_can_be_put_into_a_tensor_of_the_host():
+    losses = torch.zeros(3)
+    losses[torch.tensor([0, 2])] = ones(2).sum()
+    assert losses.tolist() == [2, 0, 2]
+    with pytest.raises(RuntimeError, match="device"):
+        losses[torch.tensor([0, 2])] = ones(2)
+
+
 def test_lists_are_copied_between_devices():
     there, back = [torch.empty(2, device="npu")], [torch.empty(2)]
     torch._foreach_copy_(there, [torch.ones(2)])
