@@ -2,44 +2,16 @@
 
 from __future__ import annotations
 
-import sys
+from types import ModuleType
 
-TYPE_CHECKING = False  # `typing` is slow to import
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-    from importlib.machinery import ModuleSpec
-    from types import ModuleType
+from ci_lib.imports.after_import import call_after_import
 
 
 def install() -> None:
-    sys.meta_path.insert(0, _Finder())
+    call_after_import({"torch_npu"}, _activate)
 
 
-class _Finder:
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if name != "torch_npu":
-            return None
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        specs = (finder.find_spec(name, path, target) for finder in later if hasattr(finder, "find_spec"))
-        spec = next(filter(None, specs), None)
-        if spec is not None and spec.loader is not None:
-            spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
-        return spec
+def _activate(torch_npu: ModuleType) -> None:
+    from ci_lib.emulator.activation import activate
 
-
-class _Loader:
-    def __init__(self, loader: object) -> None:
-        self._loader = loader
-
-    def __getattr__(self, name: str) -> object:
-        return getattr(self._loader, name)
-
-    def exec_module(self, module: ModuleType) -> None:
-        assert module.__spec__
-        module.__spec__.loader = module.__loader__ = self._loader  # type: ignore[assignment]
-        self._loader.exec_module(module)  # type: ignore[attr-defined]
-        from ci_lib.emulator.activation import activate
-
-        activate(module)
+    activate(torch_npu)

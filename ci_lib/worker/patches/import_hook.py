@@ -7,10 +7,10 @@ import importlib
 import os
 import sys
 from collections.abc import Sequence
-from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from ci_lib.imports import patch_table
+from ci_lib.imports.after_import import call_after_import
 from ci_lib.linux import gang_env
 from ci_lib.model.ipc.gang_files import (
     ACCESSES_VARIABLE,
@@ -38,7 +38,7 @@ def install() -> None:
     watch_if_ranked()
     keep_to_lease(dict(os.environ))
     imported = [sys.modules[name] for name in _PATCHES if name in sys.modules]
-    sys.meta_path.insert(0, _PatchingFinder())
+    call_after_import(_PATCHES, _patch)
     startup.install(
         on_parent=_begin_parent,
         on_environment=keep_to_lease,
@@ -99,30 +99,3 @@ def _patch(module: ModuleType) -> None:
             getattr(importlib.import_module(f"ci_lib.{file}"), function)(module)
     except Exception as error:
         gang_env.complain(dependency.complaint(repr(error)), dependency.is_vital)
-
-
-class _PatchingFinder:
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if name not in _PATCHES:
-            return None
-        others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
-        if spec is not None and spec.loader is not None:
-            spec.loader = _PatchingLoader(spec.loader)  # type: ignore[assignment]
-        return spec
-
-
-class _PatchingLoader:
-    def __init__(self, loader: object) -> None:
-        self._loader = loader
-
-    def __getattr__(self, name: str) -> object:
-        return getattr(self._loader, name)
-
-    def exec_module(self, module: ModuleType) -> None:
-        assert module.__spec__
-        module.__spec__.loader = module.__loader__ = self._loader  # type: ignore[assignment]
-        self._loader.exec_module(module)  # type: ignore[attr-defined]
-        _patch(module)
