@@ -62,12 +62,12 @@ def test_only_a_whole_build_is_kept_and_a_gang_cannot_damage_it(tmp_path):
 def test_the_longest_unused_go_first_and_other_files_stay(tmp_path, monkeypatch):
     monkeypatch.setattr(kernel_cache, "MOST_BYTES", 150_000)
     (store := tmp_path / "store").mkdir()
-    names = ("notes.txt", "x" * 64, "a" * 64, "b" * 64)
+    names = ("notes.txt", "a" * 64, "ci-lib-kernel-old", "ci-lib-kernel-new")
     for age, name in enumerate(names):
         (store / name).write_bytes(bytes(100_000))
         os.utime(store / name, (age, age))
     Builds(tmp_path).run()
-    assert [name for name in names if not (store / name).exists()] == ["a" * 64]
+    assert [name for name in names if not (store / name).exists()] == ["ci-lib-kernel-old"]
 
 
 COMPILES = """

@@ -13,7 +13,6 @@ import functools
 import hashlib
 import json
 import os
-import re
 import shlex
 import shutil
 import sys
@@ -25,9 +24,7 @@ from ci_lib.linux import gang_env
 from ci_lib.model.ipc.gang_files import cache_folder, kernels_link
 
 MOST_BYTES = 2 << 30
-_ENTRY = re.compile(
-    r"[0-9a-f]{64}(\.[0-9a-f]+\.part)?"
-)  # the store's folder may hold files that are not ours
+_PREFIX = "ci-lib-kernel-"  # the store's folder may hold files that are not ours
 _INDUCTOR = "TORCHINDUCTOR_CACHE_DIR"
 _SOURCES = (".cpp", ".cc", ".c", ".h", ".S")
 # The compiler reads these, besides its arguments.
@@ -61,9 +58,8 @@ def share_kernels(module: ModuleType) -> None:
 class Command:
     words: tuple[str, ...]
     cwd: str
-    folders: tuple[
-        str, ...
-    ]  # whose files Inductor names by their content, and whose own place does not matter
+    # Inductor names their files by their content, and their own place does not matter.
+    folders: tuple[str, ...]
 
     @property
     def target(self) -> str:
@@ -121,11 +117,11 @@ class Store:
         return self._entry(os.path.basename(listing), *map(_state_of, headers))
 
     def _entry(self, *parts: str) -> str:
-        return f"{self.folder}/{hashlib.sha256(json.dumps(parts).encode()).hexdigest()}"
+        return f"{self.folder}/{_PREFIX}{hashlib.sha256(json.dumps(parts).encode()).hexdigest()}"
 
     def _trim(self) -> None:
         """Remove the entries that have been unused for longest, while there is too much."""
-        ours, size = [file for file in os.scandir(self.folder) if _ENTRY.fullmatch(file.name)], 0
+        ours, size = [file for file in os.scandir(self.folder) if file.name.startswith(_PREFIX)], 0
         for file in sorted(ours, key=lambda file: -file.stat().st_mtime_ns):
             size += file.stat().st_size
             if size > MOST_BYTES:
