@@ -17,7 +17,8 @@ FIRST_TIME = """
 
 
 def earlier_attempts(case):
-    return [child.get("message") for child in case.element if child.tag.startswith(("flaky", "rerun"))]
+    messages = (child.get("message") for child in case.element if child.tag.startswith(("flaky", "rerun")))
+    return [re.sub(r" \(test_a\.py:\d+\)$", "", message) for message in messages]
 
 
 def test_a_retry_that_skips_leaves_the_failure(project):

@@ -93,10 +93,16 @@ def test_retries_rerun_the_gang_and_keep_every_attempt(project):
     )
     ran = run_suite(project, "{tests: test_a.py, retries: 2}")
     assert (ran.code, ran.outcomes) == (1, {"test_flaky": "passed", "test_broken": "failure"})
-    assert [child.tag for child in ran.cases["test_flaky"].element] == ["system-out", "flakyFailure"]
+    assert [child.tag for child in ran.cases["test_flaky"].element] == [
+        "system-out",
+        "flakyFailure",
+        "properties",
+    ]
     assert (project.scratch / "flaky0").read_text() == "xx"
     broken = ran.cases["test_broken"]
-    assert [child.get("message")[-1] for child in broken.element.iter("rerunFailure")] == ["1", "2"]
+    assert [child.get("message") for child in broken.element.iter("rerunFailure")] == [
+        f"ValueError: attempt {number} (test_a.py:10)" for number in (1, 2)
+    ]
     assert broken.message.startswith("ValueError: attempt 3 (")
     assert "1 flaky" in ran.output
 
