@@ -32,7 +32,9 @@ def compare(calls: Mapping[int, Call], members: Sequence[int]) -> Difference | N
     """`calls` may lack some of the group's members. What is not known of a call agrees with anything."""
     first = next(iter(calls.values()))
     is_pair = first.kind in POINT_TO_POINT
-    if is_even(first) and all(_arguments(call) == _arguments(first) for call in calls.values()):
+    # Whether equal inputs fit the output is for the backend to say: torch_npu cuts them up anew.
+    is_symmetric = is_even(first) or (first.kind == "reduce_scatter" and len(set(first.gives)) == 1)
+    if is_symmetric and all(_arguments(call) == _arguments(first) for call in calls.values()):
         return None
     aspects: dict[str, Callable[[Call], object]] = {
         "kind": lambda call: is_pair or call.kind,
