@@ -64,7 +64,8 @@ def other_forms(info, device, sample):
             and result.numel()
             and not info.is_factory_function
         ):
-            found.append(info.op(first, *args, **kwargs, out=result.new_empty(0)))
+            size = result.shape if info.name == "normal" else 0  # the CPU's own kernel cannot grow that one
+            found.append(info.op(first, *args, **kwargs, out=result.new_empty(size)))
         if info.inplace_variant and not sample.broadcasts_input and result.dtype == first.dtype:
             info.inplace_variant(first, *args, **kwargs)
             found.append(first)
