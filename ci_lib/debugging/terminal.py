@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from types import FrameType, ModuleType
 
 from ci_lib.debugging import stops
-from ci_lib.linux import gang_env
+from ci_lib.linux import descriptors, gang_env
 from ci_lib.model.ipc.gang_files import debugged_rank_file, terminal_file
 
 TYPE_CHECKING = False  # every test process imports pdb, and so this file
@@ -117,7 +117,7 @@ def borrowed() -> Iterator[None]:
             stack.enter_context(_turn())
             streams = _streams(lent, os.getpid())
             for fd, stream in enumerate(streams):
-                stack.enter_context(_redirected(fd, stream.fileno()))
+                stack.enter_context(descriptors.redirected(fd, stream.fileno()))
             # `input` edits lines only on these very descriptors.
             stdin, stdout = _standard_streams() if streams[0].isatty() else streams
             stack.enter_context(_replaced(sys, stdin=stdin, stdout=stdout))
@@ -177,17 +177,6 @@ def _take(owner: str, gang: str) -> bool:
     if "PYTEST_CURRENT_TEST" in os.environ:
         os.symlink(gang, owner)
     return True
-
-
-@contextlib.contextmanager
-def _redirected(fd: int, to: int) -> Iterator[None]:
-    earlier = os.dup(fd)
-    os.dup2(to, fd)
-    try:
-        yield
-    finally:
-        os.dup2(earlier, fd)
-        os.close(earlier)
 
 
 @contextlib.contextmanager

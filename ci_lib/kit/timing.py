@@ -55,7 +55,7 @@ class Stopwatch:
         if not isinstance(name, str) or not name or name in self._names:
             raise ValueError(f"Give each figure of a test a name of its own, not {name!r}.")
         self._names.add(name)
-        is_recording = _is_recording()
+        is_recording = baselines.is_recording(os.environ.get(RECORD_VARIABLE, ""))
         key = baselines.Key(self._cell, self._test(), name, baselines.this_processor())
 
         # Rank 0's reading counts, so that the ranks agree while another job rewrites the file.
@@ -108,13 +108,6 @@ class Stopwatch:
     def _synchronize(self) -> None:
         if self._device.type != "cpu":
             getattr(torch, self._device.type).synchronize()
-
-
-def _is_recording() -> bool:
-    value = os.environ.get(RECORD_VARIABLE, "")
-    if value not in ("", "0", "1"):
-        raise ValueError(f"{RECORD_VARIABLE} is {value!r}. Set it to 1 to record, or to 0 to compare.")
-    return value == "1"
 
 
 def _name_of(device: torch.device) -> str:

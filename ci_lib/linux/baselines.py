@@ -15,6 +15,7 @@ from typing import Any
 
 from ci_lib.linux import atomic
 from ci_lib.model.codec import Codec
+from ci_lib.model.ipc.gang_files import RECORD_VARIABLE
 
 FORMAT_VERSION = 1
 FILE_VARIABLE = "CI_LIB_BASELINES"
@@ -46,6 +47,12 @@ class Recording:
 
 
 _RECORDINGS: Codec[Recording] = Codec(Recording)
+
+
+def is_recording(value: str) -> bool:
+    if value not in ("", "0", "1"):
+        raise ValueError(f"{RECORD_VARIABLE} is {value!r}. Set it to 1 to record, or to 0 to compare.")
+    return value == "1"
 
 
 def this_processor() -> str:

@@ -69,10 +69,10 @@ def _baseline_file(case: Case, job: Job) -> Path:
 
 
 def _is_recording(case: Case, job: Job) -> bool:
-    value = _variable(RECORD_VARIABLE, case, job)
-    if value not in ("", "0", "1"):
-        raise UsageError(f"{RECORD_VARIABLE} is {value!r}. Set it to 1 to record, or to 0 to compare.")
-    return value == "1"
+    try:
+        return baselines.is_recording(_variable(RECORD_VARIABLE, case, job))
+    except ValueError as error:
+        raise UsageError(str(error)) from None
 
 
 def _name_of(likeness: Likeness) -> str:

@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from ci_lib.imports import kinds
-from ci_lib.linux import gang_env
+from ci_lib.linux import descriptors, gang_env
 from ci_lib.linux.clock import thread_time
 from ci_lib.model.import_log import Import
 from ci_lib.warm import fast_exit, fork_safety, generators, hidden, hints, imports, pool, variables, watching
@@ -127,8 +127,10 @@ class _Tracer(imports.Observer):
         env, path = dict(os.environ), list(sys.path)
         environ = type(os.environ)
         with contextlib.ExitStack() as stack:
+            # If an import crashes, what it printed is lost. The process that imports it next will print it again.
             for fd, file in self._output.items():
-                stack.enter_context(_redirected(fd, file))
+                stack.callback(os.close, file)
+                stack.enter_context(descriptors.redirected(fd, file))
             stack.enter_context(_low_descriptors_taken())
             self._resources = fork_safety.Resources()
             stack.callback(variables.replace_all, env)
@@ -370,16 +372,3 @@ def _low_descriptors_taken() -> Iterator[None]:
     finally:
         for fd in taken:
             os.close(fd)
-
-
-@contextlib.contextmanager
-def _redirected(fd: int, file: int) -> Iterator[None]:
-    """If an import crashes, what it printed is lost. The process that imports it next will print it again."""
-    saved = os.dup(fd)
-    os.dup2(file, fd)
-    try:
-        yield
-    finally:
-        os.dup2(saved, fd)
-        os.close(saved)
-        os.close(file)

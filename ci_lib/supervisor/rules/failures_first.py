@@ -59,11 +59,6 @@ def as_preview(verdict: Verdict) -> tuple[SetAside, Note]:
     )
 
 
-def preview_text(verdict: Verdict) -> str:
-    message = f": {verdict.message}" if verdict.message else ""
-    return f"preview: {verdict.test} by itself: {verdict.outcome.value}{message}"
-
-
 def _has_failed(test: str, watch: Watch) -> bool:
     """A file that could not be imported has failed under its own name."""
     return test in watch.failed or test.partition("::")[0] in watch.failed
