@@ -94,6 +94,20 @@ def test_the_reference_has_every_variable():
     assert set(name.findall(REFERENCE)) == {*name.findall(source), *variables_of(cell)}
 
 
+def test_each_term_is_defined_once_and_the_reference_says_where():
+    defined = [
+        (term.replace("axes", "axis"), page.name)
+        for page in REPOSITORY.glob("docs/*.md")
+        for term in re.findall(r"(?<=\s)\*(\w[\w -]*)\*(?!\*)", page.read_text())
+    ]
+    rows = re.findall(r"\((\S+\.md)\) \| (.*) \|", REFERENCE.partition("## Where terms are explained")[2])
+    listed = {term: page for page, terms in rows for term in terms.split(", ")}
+    assert listed
+    assert sorted((term.removesuffix("s"), page) for term, page in defined) == sorted(
+        (term.removesuffix("s"), page) for term, page in listed.items()
+    )
+
+
 def test_readme_shows_a_real_failure(project):
     project.write(
         "test_sum.py",
