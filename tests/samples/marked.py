@@ -323,8 +323,3 @@ def test_open_gates():
 def test_shut_gates():
     """skipped | needs device A2, found cpu; needs cann >=8.5.0, found none"""
     raise AssertionError
-
-
-@pytest.mark.parametrize("stamp", [os.getpid()])
-def test_id_that_changes(stamp):
-    """passed"""
