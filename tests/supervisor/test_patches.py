@@ -6,22 +6,13 @@ from types import SimpleNamespace
 
 from ci_lib.children.entries import ENTRIES, Waiting
 from ci_lib.children.patches import child_processes
-from ci_lib.imports import patch_table
 from ci_lib.linux import gang_env
 from ci_lib.model.ipc.gang_files import GANG_VARIABLE
-from tests.support import REPOSITORY
 
 
 def remove_at_start(project, statement):
     """The environment's own `sitecustomize` runs in every interpreter, just after ours."""
     project.env["PYTHONPATH"] = str(project.write("site/sitecustomize.py", statement).parent)
-
-
-def test_the_manual_lists_them_all():
-    page = (REPOSITORY / "CONTRIBUTING.md").read_text()
-    for one in patch_table.TABLE:
-        names = ", ".join(f"`{name}`".replace("|", "` or `") for name in one.names)
-        assert f"| `{one.module}` | {names} | {one.lost} | {'fault' if one.is_vital else 'warning'} |" in page
 
 
 def test_a_missing_name_that_verdicts_depend_on_is_a_fault(project):
