@@ -39,6 +39,7 @@ FAULTS = [
     ("supervisor/rules/scoreboard", "not self._stop and ", ""),
     ("supervisor/rules/scoreboard", "self._today() <= override.until", "self._today() < override.until"),
     ("supervisor/rules/scoreboard", "state.retrying[case.id] = replace(end.verdict, test=case.id)", "pass"),
+    ("supervisor/rules/void_attempts", "if all(words", "if any(words"),
     ("supervisor/rules/rounds", "(has_failed or is_first_round)", "is_first_round"),
     ("supervisor/rules/units", "cases=cold", "cases=unit.cases"),
 ]

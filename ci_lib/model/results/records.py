@@ -14,7 +14,7 @@ class Fate(Enum):
     SKIPPED = "skipped"
     FAILED = "failed"  # the test raised
     ERROR = "error"  # its setup or teardown raised
-    DIED = "died"  # the process ended before it gave a result
+    DIED = "died"  # the process ended in the test or its teardown, perhaps after it `had_failed`
     TIMED_OUT = "timed out"
     LOST_PEER = "lost its peer"
     STOPPED = "stopped"  # by ci-lib
@@ -89,9 +89,9 @@ class RankResult:
     signal: int = 0  # that killed it
     is_waiting: bool = False  # for its peers, when it was stopped
     node: str = ""  # its number and host, in a job with several
-    first_error: str = (
-        ""  # an exception before this fate: the start of a group or a chain, or one that it kept
-    )
+    had_failed: bool = False  # by itself, before it died or hung
+    # An exception before this fate: the start of a group or a chain, or one that it kept.
+    first_error: str = ""
     # The user's lines that raised its exception and that first one. No message has them, so that a failure keeps
     # its signature when a line moves.
     place: str = ""
@@ -139,9 +139,8 @@ class Verdict:
     # Of a skip by `--affected`: the run in which the test passed, and the time that it took there.
     passed_in: str = ""
     saved: float = 0.0
-    quarantine: str = (
-        ""  # until when, and why. A failure is then recorded as an expected one, with its `kind`.
-    )
+    # Until when, and why. A failure is then recorded as an expected one, with its `kind`.
+    quarantine: str = ""
     reason: str = ""  # why this attempt took place, if it is not the first
     suite_properties: tuple[tuple[str, ...], ...] = ()  # name and value, from record_testsuite_property
     memory: tuple[PeakMemory, ...] = ()  # in rank order
@@ -155,6 +154,11 @@ class Verdict:
     def is_own_failure(self) -> bool:
         """Say whether the test ran and failed, and the machine is not to blame."""
         return self.outcome.is_bad and not self.infrastructure and self.kind is not FailureKind.NO_RESULT
+
+    @property
+    def is_fault_of_calls(self) -> bool:
+        """Say whether the ranks' collectives did not fit together, whatever a device has then said."""
+        return bool(self.calls) and self.outcome is Outcome.FAILED
 
     @property
     def cause(self) -> str:

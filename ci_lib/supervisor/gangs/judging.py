@@ -106,14 +106,6 @@ def judge_late(verdict: Verdict, children: Sequence[Child], ledger: Ledger, gang
     return explained(verdicts.in_phase(Phase.AFTER_TEST, late), gang, blames_child=True)
 
 
-def why_still_taken(verdict: Verdict, gang: Gang) -> str:
-    """Return the driver's error if it says that the device's last process had not left yet, or else nothing."""
-    if not verdict.outcome.is_bad or not verdict.infrastructure:
-        return ""
-    explanation = gang.job.family.explain(verdict.ranks[0].raised) if verdict.ranks else None
-    return explanation.line.partition(":")[0] if explanation and explanation.is_still_taken else ""
-
-
 def _explanation(first: RankResult, gang: Gang) -> tuple[Explanation | None, bool]:
     """Return what the device's error means, and whether it is the failure's cause."""
     family = gang.job.family
@@ -157,6 +149,6 @@ def explained(verdict: Verdict, gang: Gang, blames_child: bool = False) -> Verdi
         ):  # an exception or a crash is a bug to fix
             override = json.dumps({verdict.test: {"expect_deaths": True}}, ensure_ascii=False)
             hints.append(f"If the process is meant to end like this, add to the suite: overrides: {override}")
-    is_ranks_fault = bool(verdict.calls) and verdict.outcome is Outcome.FAILED  # whatever the device says
-    infrastructure = bool(explanation and explanation.infrastructure and is_cause) and not is_ranks_fault
+    is_devices_fault = bool(explanation and explanation.infrastructure and is_cause)
+    infrastructure = is_devices_fault and not verdict.is_fault_of_calls
     return replace(verdict, hints=tuple(hints), infrastructure=infrastructure or bool(shortage))

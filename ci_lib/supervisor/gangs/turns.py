@@ -21,10 +21,10 @@ from ci_lib.races.rules import verdict as races
 from ci_lib.supervisor.device_pool import HeldDevices
 from ci_lib.supervisor.gangs import session_ends
 from ci_lib.supervisor.gangs.gang import Gang
-from ci_lib.supervisor.gangs.judging import judge, judge_late, lost_evidence, why_still_taken
+from ci_lib.supervisor.gangs.judging import judge, judge_late, lost_evidence
 from ci_lib.supervisor.gangs.supervision import Supervision
 from ci_lib.supervisor.gangs.workers import Worker
-from ci_lib.supervisor.rules import reports, reuse
+from ci_lib.supervisor.rules import reports, reuse, void_attempts
 from ci_lib.supervisor.rules.reports import Attempt, Report, Standings, Unfit, WarmStartFailed
 from ci_lib.supervisor.rules.units import Unit
 
@@ -111,14 +111,18 @@ class Turns:
             self.report(reports.FailedOutside(failure))
 
     def set_aside_if_void(self, case: Case, verdict: Verdict) -> bool:
-        """Report the attempt as void if a recorded fact shows that it is, and say whether it is.
-
-        Every failure of a test, an import or a script comes here.
-        """
-        why = self.standings.may_be_set_aside(case.id) and self._why_device_was_taken(verdict)
-        if why:
-            self.report(reports.VoidAttempt(replace(verdict, test=case.id), why))
-        return bool(why)
+        """Report the attempt as void if one of `void_attempts.REASONS` explains it, and say whether one does."""
+        held = self._held
+        facts = void_attempts.Facts(self.gang.job.family, held.follows_a_kill(verdict.seconds))
+        reason, why = void_attempts.find(verdict, facts)
+        is_void = reason is not None and self.standings.may_be_set_aside(case.id, reason)
+        if reason is not void_attempts.DEVICE_TAKEN:
+            held.have_worked()
+        elif is_void:  # a marked test's ranks have already waited for the device, in their setup
+            is_void = held.may_start_again(waited=verdict.seconds if verdict.phase is Phase.SETUP else 0)
+        if reason and is_void:
+            self.report(reports.VoidAttempt(replace(verdict, test=case.id), reason, why))
+        return is_void
 
     def failed_warm_start(self, case: Case, verdict: Verdict) -> WarmStartFailed | None:
         """Return the ending if a warm start has not held. The program concerned starts cold from now on."""
@@ -146,17 +150,6 @@ class Turns:
             workers = {worker.pid: RankResult(worker.task.rank, Fate.PASSED) for worker in self.gang.workers}
             if (late := races.revised(verdict, ledger.children, workers)) is not verdict:
                 self.report(reports.FailedLater(verdicts.in_phase(Phase.AFTER_TEST, late)))
-
-    def _why_device_was_taken(self, verdict: Verdict) -> str:
-        held = self._held
-        error = why_still_taken(verdict, self.gang) if held.follows_a_kill(verdict.seconds) else ""
-        if not error:
-            held.have_worked()
-            return ""
-        waited = verdict.seconds if verdict.phase is Phase.SETUP else 0  # as a marked test's ranks do
-        return (
-            f"a killed process had not left its device yet ({error})" if held.may_start_again(waited) else ""
-        )
 
     def _has_next(self) -> bool:
         """Pass over the tests that may no longer start. The dispatcher gives them their verdicts."""

@@ -8,6 +8,7 @@ from typing import Protocol, Union
 
 from ci_lib.model.batches import Batch, Case
 from ci_lib.model.results.records import Verdict
+from ci_lib.supervisor.rules.void_attempts import Reason
 
 # While it lives
 
@@ -37,6 +38,7 @@ class VoidAttempt:
     """A recorded fact shows that a result says nothing about its test, so the test runs again."""
 
     verdict: Verdict
+    reason: Reason
     why: str
 
 
@@ -152,8 +154,8 @@ class Standings(Protocol):
     def is_due(self, test: str) -> bool:
         """Say whether the test is owed an attempt, be it the first or another."""
 
-    def may_be_set_aside(self, test: str) -> bool:
-        """Say whether the test may have another void attempt. The limit keeps any reason from looping."""
+    def may_be_set_aside(self, test: str, reason: Reason) -> bool:
+        """Say whether the test may have another void attempt for this reason."""
 
     def awaits_retry(self, test: str) -> bool:
         """Say whether the test has a failure that its next attempt may replace."""

@@ -20,8 +20,8 @@ from ci_lib.model.suite import JobSpec
 from ci_lib.supervisor.rules import reports
 from ci_lib.supervisor.rules.reports import Attempt, GangEnd, Progress
 from ci_lib.supervisor.rules.rounds import RoundTotals
+from ci_lib.supervisor.rules.void_attempts import Reason
 
-_MOST_VOID_ATTEMPTS = 8  # of one test
 _REPLAYED = "it ran again for what it leaves to the later tests of its file"
 _FAILED_AFTER_TESTS = "its process failed after its tests, and a retry runs them all"
 
@@ -34,7 +34,7 @@ class _Round:
     due: dict[str, str] = field(default_factory=dict)  # with the reason, unless it is the first attempt
     retrying: dict[str, Verdict] = field(default_factory=dict)  # failures that may yet be replaced
     retries_used: Counter[str] = field(default_factory=Counter)
-    void_attempts: Counter[str] = field(default_factory=Counter)
+    void_attempts: Counter[tuple[str, Reason]] = field(default_factory=Counter)
     replays: set[str] = field(default_factory=set)  # due only for what they leave to later tests
     scripts_with_tests: set[str] = field(default_factory=set)
     seconds_by_file: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
@@ -68,8 +68,8 @@ class Scoreboard:
     def is_due(self, test: str) -> bool:
         return test in self._round.due
 
-    def may_be_set_aside(self, test: str) -> bool:
-        return self._round.void_attempts[test] < _MOST_VOID_ATTEMPTS
+    def may_be_set_aside(self, test: str, reason: Reason) -> bool:
+        return self._round.void_attempts[test, reason] < reason.most_attempts
 
     def awaits_retry(self, test: str) -> bool:
         return test in self._round.retrying
@@ -133,7 +133,7 @@ class Scoreboard:
         elif isinstance(report, Attempt):
             self._record_attempt(report)
         elif isinstance(report, reports.VoidAttempt):
-            state.void_attempts[report.verdict.test] += 1
+            state.void_attempts[report.verdict.test, report.reason] += 1
             self._emit(Note(f"{report.verdict.test} starts again: {report.why}"))
             self._set_aside(report.verdict, report.why)
         elif isinstance(report, reports.Interrupted) and report.verdict.test not in state.replays:

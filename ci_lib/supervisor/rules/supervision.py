@@ -231,7 +231,10 @@ def _with_result(state: Progress, result: RankResult, is_done: bool, now: float)
 def _followed_by(earlier: RankResult, later: RankResult) -> RankResult:
     """The rank's own account comes first."""
     message, detail = f"{earlier.message}; then {later.message}", f"{earlier.detail}\n\n{later.detail}"
-    return replace(later, message=message, detail=detail, at=earlier.at, place=earlier.place)
+    had_failed = earlier.fate not in _FINE
+    return replace(
+        later, message=message, detail=detail, at=earlier.at, place=earlier.place, had_failed=had_failed
+    )
 
 
 def _after_sample(state: Progress, sample: Sample, now: float) -> tuple[Progress, list[Action]]:

@@ -20,6 +20,7 @@ from ci_lib.supervisor.dispatcher import Dispatcher
 from ci_lib.supervisor.job import Job
 from ci_lib.supervisor.rules import reports
 from ci_lib.supervisor.rules.scoreboard import Scoreboard
+from ci_lib.supervisor.rules.void_attempts import DEVICE_TAKEN
 from ci_lib.warm.history import ImportHistory
 
 TODAY = "2027-01-15"
@@ -119,8 +120,8 @@ class FakeLauncher:
         if word == "interrupt":
             report(reports.Interrupted(failure(test, Fate.STOPPED)))
             raise InfrastructureError("stopped by SIGINT")
-        if word == "busy" and standings.may_be_set_aside(test):
-            report(reports.VoidAttempt(failure(test), "its device was busy"))
+        if word == "busy" and standings.may_be_set_aside(test, DEVICE_TAKEN):
+            report(reports.VoidAttempt(failure(test), DEVICE_TAKEN, "its device was busy"))
             return None
         results = {
             "skip": verdicts.skipped(test, "not today"),

@@ -109,7 +109,7 @@ def test_a_crash_after_an_exception_keeps_the_exceptions_words_and_time():
     crash = ProcessEnded(rules.exit_result(0, -11, 5.0, "", by_exit_code=False))
     result = play([(1, says(0, Fate.FAILED, False, at=1.0)), (5, crash)])[0].results[0]
     assert (result.fate, result.message) == (Fate.DIED, "failed; then killed by SIGSEGV")
-    assert (result.at, result.signal) == (1.0, 11)
+    assert (result.at, result.signal, result.had_failed) == (1.0, 11, True)
 
 
 @pytest.mark.parametrize(("code", "fate"), [(0, Fate.PASSED), (3, Fate.FAILED), (-9, Fate.DIED)])
