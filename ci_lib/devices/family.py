@@ -37,13 +37,15 @@ class Access:
 
 
 class Family:
+    # A family needs these, `devices`, and `name_shape` or `known_names`. All the rest is optional.
     name: ClassVar[str]  # also names the lock files of its devices, so it never changes
     backend: ClassVar[str]  # of torch.distributed; several families may share one
     device_type: ClassVar[str]  # as in torch.device
-    uses_devices: ClassVar[bool] = True  # if not, there is nothing to lease, and any number of ranks can run
     plugins: ClassVar[tuple[str, ...]] = ()  # the modules that teach torch this device type
     mask_variable: ClassVar[str] = ""  # hides the devices that it does not list
+
     tool: ClassVar[str] = ""  # the command that shows who is using a device
+    uses_devices: ClassVar[bool] = True  # if not, there is nothing to lease, and any number of ranks can run
 
     # The names of its devices
     name_shape: ClassVar[str] = "(?!)"  # a regular expression for the start of a name or a glob
@@ -56,9 +58,9 @@ class Family:
     # Unless they are set, these name the loopback interface, or the one that leads to the other nodes.
     interface_variables: ClassVar[tuple[str, ...]] = ()
     world_variables: ClassVar[tuple[str, ...]] = ()  # about the caller's ranks, so no gang inherits them
-    native_variables: ClassVar[
-        tuple[str, ...]
-    ] = ()  # globs for those that they read unseen, but for the mask
+    # Globs for the variables that their native code reads. `--affected` cannot see such a read, so it runs every
+    # test when one of them changes. They must not match the mask, which differs from one lease to the next.
+    native_variables: ClassVar[tuple[str, ...]] = ()
     plugin_env: ClassVar[Mapping[str, str]] = {}  # defaults wherever its plugins are installed
     log_variable: ClassVar[str] = ""  # names the folder of the device's logs
     log_line: ClassVar[str] = "(?!)"  # a regular expression for a line's start, with `level` and `pid`
@@ -77,6 +79,7 @@ class Family:
     def devices(self) -> tuple[Device, ...]:
         """Return the installed devices within the caller's mask, as they are now, in ascending ids.
 
+        Read the mask as the vendor's runtime does, since each has its own rules for a wrong entry.
         Raises InfrastructureError if the probe is broken, and UsageError if the mask is.
         """
         return ()

@@ -9,13 +9,14 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from ci_lib.devices.families import FAMILIES
 from ci_lib.devices.family import Family
 from ci_lib.model.hardware.devices import Machine
 
 # These files are what the packages themselves report from, however they were installed.
 _VERSION_FILES = {
     "torch": ("torch", "version.py"),
-    "torch_npu": ("torch_npu", "version.py"),
+    **{plugin: (plugin, "version.py") for family in FAMILIES for plugin in family.plugins},
     "torchair": ("torchair", "version.py"),
     "pytest": ("_pytest", "_version.py"),
 }
@@ -35,7 +36,7 @@ def describe(family: Family, versions: Mapping[str, str] | None = None) -> Machi
 
 
 def python_versions() -> dict[str, str]:
-    """Return the versions of Python, torch, torch_npu, torchair and pytest. Missing ones are left out."""
+    """Return the versions of Python, torch and its plugins, torchair and pytest. Missing ones are left out."""
     versions = {"python": platform.python_version().rstrip("+")}
     for name, (package, file) in _VERSION_FILES.items():
         if folder := _folder(package):

@@ -15,7 +15,7 @@ from ci_lib.model.hardware.devices import Device
 class Abacus(Family):
     name, backend, device_type = "abacus", "gloo", "cpu"  # it shares the CPU's backend
     mask_variable, name_shape, known_names = "ABACUS_VISIBLE", "abacus", ("Abacus1", "Abacus2")
-    container_options = "--device /dev/abacus"
+    container_options, plugins = "--device /dev/abacus", ("torch_abacus",)
 
     def devices(self):
         return tuple(Device(number, "Abacus1") for number in range(int(os.environ["ABACI"])))
@@ -56,6 +56,9 @@ def lab(project, tmp_path):
     package = shutil.copytree(REPOSITORY / "ci_lib", tmp_path / "copy/ci_lib")
     (package / "devices/abacus").mkdir()
     (package / "devices/abacus/family.py").write_text(FAMILY)
+    (package.parent / "torch_abacus").mkdir()
+    (package.parent / "torch_abacus/__init__.py").touch()
+    (package.parent / "torch_abacus/version.py").write_text("__version__ = '1.2.3'")
     project.env.update(PYTHONPATH=str(package.parent), ABACI="4", CI_LIB_LOCKS=str(tmp_path / "locks"))
     return project
 
@@ -64,7 +67,7 @@ def lab(project, tmp_path):
 def test_it_is_probed(lab):
     found = json.loads(lab.run("doctor", "--json").output)
     assert (found["backend"], [device["name"] for device in found["devices"]]) == ("gloo", ["Abacus1"] * 4)
-    assert found["problems"] == []
+    assert (found["problems"], found["versions"]["torch_abacus"]) == ([], "1.2.3")
 
 
 def test_its_ci_jobs_get_its_devices(lab):
