@@ -15,7 +15,7 @@ from ci_lib.host.placement import Invocation
 from ci_lib.model.options import flag_of
 from ci_lib.model.pipeline import Pipeline
 from ci_lib.model.plan import PlannedJob
-from ci_lib.model.suite import ANY_RANK, OPTIONS, Shard
+from ci_lib.model.suite import ANY_RANK, OPTIONS, SCHEDULING_FIELDS, Shard
 from ci_lib.platforms.variables import ci_job
 
 
@@ -68,7 +68,11 @@ def _cluster_executor(pipeline: Pipeline, job: PlannedJob, python: str | None) -
 def _repeated_flags(args: argparse.Namespace, run: Run) -> tuple[str, ...]:
     """Return the flags that can change what a test does."""
     words = ["--seed", str(run.seed)]
-    names = [*(name for name, option in OPTIONS.items() if option.affects_tests), "python"]
+    left_out = (*SCHEDULING_FIELDS, "emulate")  # a job's placement says whether it is emulated
+    names = [
+        *(name for name, option in OPTIONS.items() if option.has_flag and name not in left_out),
+        "python",
+    ]
     if not ci_job(os.environ).platform:  # a CI job is in its cell already, but whoever repeats it is not
         names.append("here")
     for name in names:

@@ -35,7 +35,6 @@ class Option:
     limits: tuple[int, int] = (0, 0)  # of a count
     has_flag: bool = True
     has_key: bool = True
-    affects_tests: bool = False  # so its flag belongs in the command that reproduces a test
     may_be_axis: bool = False  # in a pipeline, a count may come from an axis of the matrix
     only_with: str = ""  # `tests` or `command`
 

@@ -83,7 +83,6 @@ class Suite:
         "The default world size, and the devices that an unmarked test gets.",
         limits=(1, MAX_RANKS),
         may_be_axis=True,
-        affects_tests=True,
     )
     nodes: int = option(
         1,
@@ -92,9 +91,7 @@ class Suite:
         limits=(1, MAX_NODES),
         has_flag=False,
     )
-    backend: Optional[str] = option(
-        None, OptionKind.BACKEND, "By default, that of the machine's devices.", affects_tests=True
-    )
+    backend: Optional[str] = option(None, OptionKind.BACKEND, "By default, that of the machine's devices.")
     fallback: tuple[Fallback, ...] = key(
         "With no cell named and no device: gloo, emulated, or [emulated, gloo] for the first that is at hand.",
         (),
@@ -110,14 +107,12 @@ class Suite:
         OptionKind.LAUNCHER,
         "torchrun: every rank runs each file. script: each file runs as `python FILE`.",
         only_with="tests",
-        affects_tests=True,
     )
     span_files: bool = option(
         False,
         OptionKind.SWITCH,
         "Give all files one pytest session, as plain pytest does.",
         only_with="tests",
-        affects_tests=True,
     )
     requires: Gate = key("Gates on devices and versions.", factory=Gate)
     overrides: tuple[Override, ...] = key(
@@ -128,7 +123,7 @@ class Suite:
     )
     secret_names: tuple[str, ...] = ()  # the variables whose values are written nowhere
     cwd: ExistingPath = key("The working folder of the tests. By default, the project's root.", "")
-    timeout: float = option(300.0, OptionKind.SECONDS, "The time limit for each test.", affects_tests=True)
+    timeout: float = option(300.0, OptionKind.SECONDS, "The time limit for each test.")
     file_timeout: Optional[float] = option(
         None, OptionKind.SECONDS, "The time limit for all the tests of one file."
     )
@@ -146,32 +141,25 @@ class Suite:
         limits=(1, 1024),
     )
     threads: Optional[int] = option(
-        None, OptionKind.COUNT, "The OpenMP threads of each process.", limits=(1, 4096), affects_tests=True
+        None, OptionKind.COUNT, "The OpenMP threads of each process.", limits=(1, 4096)
     )
     reuse: bool = option(
         False,
         OptionKind.SWITCH,
         "Keep ranks and their process group from one marked test to the next.",
-        affects_tests=True,
     )
-    cold: bool = option(
-        False, OptionKind.SWITCH, "Start new interpreters instead of forking.", affects_tests=True
-    )
+    cold: bool = option(False, OptionKind.SWITCH, "Start new interpreters instead of forking.")
     ignore_collectives: bool = option(
         False,
         OptionKind.SWITCH,
         "Do not record collectives, or check that the ranks agree.",
-        affects_tests=True,
     )
     check_races: bool = option(
         False,
         OptionKind.SWITCH,
         "Fail a test that uses memory while a call on it is pending. Emulated chips always check.",
-        affects_tests=True,
     )
-    ignore_races: bool = option(
-        False, OptionKind.SWITCH, "Do not check for races, even on emulated chips.", affects_tests=True
-    )
+    ignore_races: bool = option(False, OptionKind.SWITCH, "Do not check for races, even on emulated chips.")
     affected: bool = option(
         False, OptionKind.SWITCH, "Leave out the tests that have passed, and that no change since can affect."
     )
@@ -205,6 +193,18 @@ class Suite:
 
 
 OPTIONS = options_of(Suite)
+# These only choose, order or repeat tests. Every other field may change a result. So a change of it ends the passes
+# that `affected` has recorded, and its flag is part of the command that reproduces a failure.
+SCHEDULING_FIELDS = (
+    "name",
+    "tests",
+    "excluded",
+    "retries",
+    "jobs",
+    "device_wait",
+    "affected",
+    "audit_affected",
+)
 
 
 @dataclass(frozen=True)

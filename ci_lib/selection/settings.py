@@ -18,16 +18,12 @@ from ci_lib.model import references
 from ci_lib.model.batches import Batch
 from ci_lib.model.hardware.devices import Machine
 from ci_lib.model.ipc.protocol import Collection
-from ci_lib.model.suite import JobSpec
+from ci_lib.model.suite import SCHEDULING_FIELDS, JobSpec
 from ci_lib.selection import log, rules
 from ci_lib.selection.current import CurrentInputs, content_of, digest
 from ci_lib.selection.traces import Entry
 
-# These choose, order or repeat tests, or are in each batch's own settings.
-_WITHOUT_EFFECT = (
-    *("name", "tests", "excluded", "overrides", "retries", "jobs", "device_wait"),
-    *("affected", "audit_affected"),
-)
+_WITHOUT_EFFECT = (*SCHEDULING_FIELDS, "overrides")  # `of_batch` has what the overrides set
 # An interpreter, pytest or native code reads these, unseen.
 _VARIABLES = (
     *("PYTHON[!PU]*", "PYTHONUTF8", "PYTEST_ADDOPTS", "PYTEST_PLUGINS", "PYTEST_DISABLE_*"),

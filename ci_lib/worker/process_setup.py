@@ -21,7 +21,10 @@ from ci_lib.worker.patches import device_masks
 
 
 def apply_task(task: Task, kept: Collection[str] = ()) -> None:
-    """`kept` are the variables that the tests' own imports have set."""
+    """Give this process the task's surroundings. `kept` are the variables that the tests' own imports have set.
+
+    Each process on the way from the root to a rank calls this, so it must set things, and never add to them.
+    """
     log = os.open(task.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
     os.dup2(log, 1)
     os.dup2(log, 2)
