@@ -6,7 +6,6 @@ import os
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 
-from ci_lib.emulator.gaps import rules as gap_rules
 from ci_lib.judging.joint_verdict import joint_verdict
 from ci_lib.model.errors import UsageError
 from ci_lib.model.hardware import emulation
@@ -125,7 +124,7 @@ class _Collector:
                 return Found(job, output=output, is_listing=is_listing), None
             # A rank whose import failed has moved on, and its peers are still in that file.
             where = next((w.collecting for w in (culprit, *workers) if w.collecting.file), culprit.collecting)
-            verdict = gap_rules.revised(verdict, [gap for gap in gaps if gap.at >= where.at])
+            verdict = gaps.between(where.at).revised(verdict)
             if not where.file or where.file in job.uncollected:
                 return Found(_with_failure(job, COLLECTION_CASE, _session_failure(verdict, culprit))), None
             job = _with_failure(job, where.file, verdicts.in_phase(Phase.IMPORT, verdict, where.id))
@@ -172,8 +171,7 @@ def _found_by(gang: Gang) -> Found:
     for name in dict.fromkeys(problem.id for problem in problems):
         same = [problem for problem in problems if problem.id == name]
         verdict = explained(joint_verdict(name, [problem.result for problem in same]), gang)
-        gaps = (gap for p in same for gap in gang.gaps.since(p.began) if gap.at <= p.result.at)
-        verdict = gap_rules.revised(verdict, list(gaps))
+        verdict = gang.gaps.during((problem.began, problem.result.at) for problem in same).revised(verdict)
         # A class that cannot be collected leaves the rest of its file standing.
         uncollected[name if "::" in name else same[0].file] = verdict
     for rank, collection in enumerate(collections[1:], 1):

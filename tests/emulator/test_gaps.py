@@ -9,13 +9,13 @@ import pytest
 
 from ci_lib.emulator import gaps
 from ci_lib.emulator.gaps.reader import GapLog
-from ci_lib.emulator.gaps.rules import Gap, revised
+from ci_lib.emulator.gaps.rules import Gap, Gaps
 from ci_lib.judging.joint_verdict import joint_verdict
 from ci_lib.model.results import verdicts
 from ci_lib.model.results.records import Fate, Outcome, RankResult
 
 SAMPLES = Path(__file__).parent / "samples/gaps"
-GAPS = [Gap(6.0, "b"), Gap(5.0, "a"), Gap(7.0, "a")]
+GAPS = Gaps([Gap(6.0, "b"), Gap(5.0, "a"), Gap(7.0, "a")])
 
 
 def rank(number, fate, at, **more):
@@ -45,8 +45,8 @@ def passing_on(child_at, message="it raised"):
     ],
 )
 def test_a_gap_makes_a_skip(verdict):
-    assert revised(verdict, []) is verdict
-    skip = revised(verdict, GAPS)
+    assert Gaps().revised(verdict) is verdict
+    skip = GAPS.revised(verdict)
     assert (skip.outcome, skip.message, skip.gaps) == (Outcome.SKIPPED, "not emulated: a, b", ("a", "b"))
 
 
@@ -60,16 +60,16 @@ def test_a_gap_makes_a_skip(verdict):
     ],
 )
 def test_an_earlier_failure_stands(verdict):
-    assert revised(verdict, GAPS) is verdict
+    assert GAPS.revised(verdict) is verdict
 
 
 def test_half_a_line_waits_for_its_end(tmp_path):
     log, file = GapLog(str(tmp_path)), Path(gaps.file_of(str(tmp_path)))
-    assert log.take() == []
+    assert list(log.take()) == []
     file.write_text("1.5 aten::a b\n2.5 acl")
-    assert log.take() == [Gap(1.5, "aten::a b")]
+    assert list(log.take()) == [Gap(1.5, "aten::a b")]
     file.write_text("1.5 aten::a b\n2.5 aclnnB\n")
-    assert (log.take(), log.take(), log.since(2)) == ([Gap(2.5, "aclnnB")], [], [Gap(2.5, "aclnnB")])
+    assert (*log.take(), *log.take()) == log.since(2) == log.during([(0, 1), (2, 3)]) == (Gap(2.5, "aclnnB"),)
 
 
 def expected_in(folder):

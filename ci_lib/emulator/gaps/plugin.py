@@ -9,7 +9,7 @@ import pytest
 
 from ci_lib.emulator.gaps import NotEmulated, record
 from ci_lib.emulator.gaps.reader import GapLog
-from ci_lib.emulator.gaps.rules import Gap
+from ci_lib.emulator.gaps.rules import Gap, Gaps
 from ci_lib.linux import clock, gang_env
 
 
@@ -18,7 +18,7 @@ class SharedGaps:
         self._log = GapLog(gang_env.gang())
         self._collecting: list[pytest.Collector] = []
         self._of_collectors: dict[object, list[Gap]] = {}  # None stands for plugins and the first conftests
-        self._of_fixtures: dict[Any, list[Gap]] = {}  # while their values are cached
+        self._of_fixtures: dict[Any, Gaps] = {}  # while their values are cached
         self._has_begun: pytest.Item | None = None
 
     @pytest.hookimpl(hookwrapper=True)

@@ -1,11 +1,12 @@
-"""The reading end of a gang's file of gaps."""
+"""The reading end of a gang's file of gaps. It is the supervisor's seam, as `Gang.gaps`."""
 
 from __future__ import annotations
 
 import posix  # its functions are those of `os`, which tests patch
+from collections.abc import Iterable
 
 from ci_lib.emulator.gaps import file_of
-from ci_lib.emulator.gaps.rules import Gap
+from ci_lib.emulator.gaps.rules import Gap, Gaps
 
 
 class GapLog:
@@ -14,20 +15,25 @@ class GapLog:
         self._read_to = self._taken = 0
         self._gaps: list[Gap] = []
 
-    def since(self, moment: float = 0.0) -> list[Gap]:
+    def since(self, moment: float = 0.0) -> Gaps:
         """Return the gaps from that moment on, whether or not they have been taken."""
         self._read()
-        return [gap for gap in self._gaps if gap.at >= moment]
+        return Gaps(self._gaps).between(moment)
+
+    def during(self, spans: Iterable[tuple[float, float]]) -> Gaps:
+        """Return the gaps within any of these times, each from its start to its end."""
+        known = self.since()
+        return Gaps(gap for span in spans for gap in known.between(*span))
 
     def has_new(self) -> bool:
         self._read()
         return len(self._gaps) > self._taken
 
-    def take(self) -> list[Gap]:
+    def take(self) -> Gaps:
         """Return the gaps that have been written since the last call."""
         self._read()
         taken, self._taken = self._gaps[self._taken :], len(self._gaps)
-        return taken
+        return Gaps(taken)
 
     def _read(self) -> None:
         try:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
 from dataclasses import dataclass
 
 from ci_lib.model.results import verdicts
@@ -17,19 +17,24 @@ class Gap:
     name: str
 
 
-def revised(verdict: Verdict, gaps: Sequence[Gap]) -> Verdict:
-    """Whatever follows a gap says nothing about the test, so only a failure from before it stands."""
-    if not gaps or (verdict.infrastructure and verdict.kind is FailureKind.NO_RESULT):
-        return verdict
-    in_order = sorted(gaps, key=lambda gap: gap.at)
-    if any(precedes(result, gaps) for result in _blamed(verdict, in_order[0])):
-        return verdict
-    return verdicts.not_emulated(verdict, tuple(dict.fromkeys(gap.name for gap in in_order)))
+class Gaps(tuple[Gap, ...]):
+    """Those that a gang has met during one piece of work. On real devices there are none, and nothing changes."""
 
+    def between(self, start: float, end: float = math.inf) -> Gaps:
+        return Gaps(gap for gap in self if start <= gap.at <= end)
 
-def precedes(result: RankResult, gaps: Sequence[Gap]) -> bool:
-    """Say whether this is a failure that is known to have come before all the gaps."""
-    return result.fate in _FAILED and all(0 < result.at < gap.at for gap in gaps)
+    def revised(self, verdict: Verdict) -> Verdict:
+        """Whatever follows a gap says nothing about the test, so only a failure from before it stands."""
+        if not self or (verdict.infrastructure and verdict.kind is FailureKind.NO_RESULT):
+            return verdict
+        in_order = sorted(self, key=lambda gap: gap.at)
+        if any(map(self.follow, _blamed(verdict, in_order[0]))):
+            return verdict
+        return verdicts.not_emulated(verdict, tuple(dict.fromkeys(gap.name for gap in in_order)))
+
+    def follow(self, result: RankResult) -> bool:
+        """Say whether this is a failure that is known to have come before all of them."""
+        return result.fate in _FAILED and all(0 < result.at < gap.at for gap in self)
 
 
 def _blamed(verdict: Verdict, first: Gap) -> list[RankResult]:

@@ -10,7 +10,6 @@ from dataclasses import replace
 from ci_lib.children.reader import Ledger
 from ci_lib.children.rules.deaths import Child, underlying_failure
 from ci_lib.devices.family import Explanation
-from ci_lib.emulator.gaps import rules as gap_rules
 from ci_lib.judging.joint_verdict import joint_verdict
 from ci_lib.linux import limits
 from ci_lib.model.batches import Case
@@ -40,7 +39,7 @@ def judge(case: Case, step: Supervision, ledger: Ledger | None, gang: Gang) -> V
     verdict = replace(verdict, suite_properties=step.suite_properties, warnings=step.warnings)
     peaks = () if verdict.outcome is Outcome.SKIPPED else (*step.memory, *verdict.memory)
     verdict = replace(verdict, memory=memory.by_rank(peaks))
-    return gap_rules.revised(gang.with_place(verdicts.with_properties(verdict, step.properties)), step.gaps)
+    return step.gaps.revised(gang.with_place(verdicts.with_properties(verdict, step.properties)))
 
 
 def _with_children(case: Case, step: Supervision, ledger: Ledger, gang: Gang) -> Verdict:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 
-from ci_lib.emulator.gaps import rules as gap_rules
 from ci_lib.judging.joint_verdict import joint_verdict
 from ci_lib.model.batches import Style, extra_tests, has_same_tests, is_within, resolve_case
 from ci_lib.model.ipc.protocol import Collection, Ready
@@ -61,7 +60,7 @@ def _ending_of_collection(turns: Turns, step: Supervision) -> GangEnd | None:
     if step.is_complete:
         return None
     verdict = explained(step.with_collectives(joint_verdict("", step.with_output())), gang)
-    verdict = gap_rules.revised(verdict, gang.gaps.take())
+    verdict = gang.gaps.take().revised(verdict)
     if turns.set_aside_if_void(turns.pending[0], verdict):
         return reports.Unfit()
     return reports.ImportFailed(verdict, tuple(turns.pending))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from dataclasses import replace
 
-from ci_lib.emulator.gaps import rules as gap_rules
 from ci_lib.judging import stacks
 from ci_lib.judging.joint_verdict import joint_verdict
 from ci_lib.model.events import Note
@@ -51,7 +50,7 @@ async def finish(
     is_split = not is_whole and not job.suite.span_files and len(job.collection.files) > 1
     verdict = explained(in_phase(Phase.SESSION_END, verdict), gang)
     verdict = replace(verdict, hints=(*verdict.hints, _SPAN_HINT)) if is_split else verdict
-    return gap_rules.revised(verdict, gang.gaps.since(began))
+    return gang.gaps.since(began).revised(verdict)
 
 
 def _take_ending(gang: Gang, worker: Worker, ended: SessionEnded, is_whole: bool) -> list[RankResult]:

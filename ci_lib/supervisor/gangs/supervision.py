@@ -13,7 +13,7 @@ from ci_lib.children.reader import Ledger
 from ci_lib.children.rules.deaths import Children
 from ci_lib.children.watch import ChildWatch
 from ci_lib.collectives.watch import CollectiveWatch
-from ci_lib.emulator.gaps.rules import Gap
+from ci_lib.emulator.gaps.rules import Gaps
 from ci_lib.emulator.gaps.watch import GapWatch
 from ci_lib.judging import stacks
 from ci_lib.judging.joint_verdict import STOPPED, lost_its_peer
@@ -95,7 +95,7 @@ class Supervision:
         self._operations: set[int] = set()  # the ranks' counts
         self.discarded: list[RankResult] = []  # by a plugin that has run the test again
         self.discarded_at = 0.0
-        self.gaps: list[Gap] = []  # that a test or a script has met on emulated chips
+        self.gaps = Gaps()  # that a test or a script has met on emulated chips
         self._reruns: dict[int | None, int] = {}  # that a plugin wants, by rank
         self.properties: dict[int, dict[str, str]] = {}  # by rank
         self.suite_properties: tuple[tuple[str, ...], ...] = ()

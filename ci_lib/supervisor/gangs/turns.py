@@ -10,7 +10,6 @@ from itertools import takewhile
 
 from ci_lib.children.reader import Ledger
 from ci_lib.devices import gates
-from ci_lib.emulator.gaps import rules as gap_rules
 from ci_lib.judging.joint_verdict import joint_verdict
 from ci_lib.model.batches import Batch, Case, Style, local_name
 from ci_lib.model.errors import InfrastructureError
@@ -79,7 +78,7 @@ class Turns:
                 self.ledger.update()
                 if end := self.failed_warm_start(case, missing):
                     return end
-                self._record(Attempt(case, gap_rules.revised(missing, of_imports)))
+                self._record(Attempt(case, of_imports.revised(missing)))
                 continue
             step, verdict = await self._supervise(case)
             is_ahead = step.ahead is not None
@@ -144,7 +143,7 @@ class Turns:
             if dead and verdict.outcome is Outcome.PASSED and not case.expect_deaths:
                 if (late := judge_late(verdict, dead, ledger, self.gang)) is not verdict:
                     gaps = self.gang.gaps.since(self._began_at.get(test, 0.0))
-                    self.report(reports.FailedLater(gap_rules.revised(late, gaps)))
+                    self.report(reports.FailedLater(gaps.revised(late)))
         if ledger.children.races and self._fine:  # as in a session fixture's teardown
             _, verdict = next(reversed(self._fine.values()))
             workers = {worker.pid: RankResult(worker.task.rank, Fate.PASSED) for worker in self.gang.workers}
@@ -237,7 +236,7 @@ class Turns:
     def _attempt(self, case: Case, verdict: Verdict, step: Supervision) -> Attempt:
         if verdict.outcome.is_bad and case.style in (Style.REUSED, Style.TORCHRUN):
             verdict = verdicts.on_reused_ranks(verdict, tuple(self._fine))
-        discarded = (result for result in step.discarded if gap_rules.precedes(result, step.gaps))
+        discarded = filter(step.gaps.follow, step.discarded)
         return Attempt(
             case,
             verdict,
