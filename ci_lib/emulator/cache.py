@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from ci_lib.linux import user_cache
 from ci_lib.model.errors import InfrastructureError
 
 _DRAFT = "draft-"
@@ -50,10 +51,9 @@ def _make(folder: Path, make: Callable[[Path], None]) -> None:
 
 
 def _places() -> Iterator[Path]:
-    """A container's user may have no home. A folder with a colon or a semicolon cannot be on a search path."""
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    if os.path.isabs(cache) and not {":", ";"} & set(cache):
-        yield Path(cache, "ci-lib", "emulator")
+    """A folder with a colon or a semicolon cannot be on a search path."""
+    if (cache := user_cache.folder("emulator")) and not {":", ";"} & set(str(cache)):
+        yield cache
     spare = Path(tempfile.gettempdir(), f"ci-lib-emulator-{os.geteuid()}")
     if _is_private(spare):
         yield spare

@@ -124,9 +124,8 @@ def durations(path: Path) -> Durations:
 
 def _last_durations(database: sqlite3.Connection, key: str) -> dict[str, float]:
     found: dict[str, float] = {}
-    untimed: dict[
-        str, dict[str, int]
-    ] = {}  # for each list of names, the places of the tests that lack a time
+    # For each list of names, the places of the tests that lack a time.
+    untimed: dict[str, dict[str, int]] = {}
     query = "SELECT names, seconds FROM runs WHERE job = ? ORDER BY started DESC"
     for names_id, packed in database.execute(query, (key,)):
         places = untimed[names_id] if names_id in untimed else _names(database, names_id)

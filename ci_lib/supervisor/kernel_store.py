@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from ci_lib.linux import user_cache
 from ci_lib.model.ipc.gang_files import kernels_link
 from ci_lib.supervisor.job import Job
 
@@ -12,7 +13,5 @@ VARIABLE = "CI_LIB_KERNELS"
 
 def publish(job: Job) -> None:
     """Tests change their own HOME, so it is read here. The folder is made by the first build."""
-    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    folder = os.environ.get(VARIABLE, f"{caches}/ci-lib/kernels" if os.path.isabs(caches) else "")
-    if folder:
+    if folder := os.environ.get(VARIABLE, user_cache.folder("kernels")):
         os.symlink(os.path.abspath(folder), kernels_link(str(job.scratch)))

@@ -39,9 +39,8 @@ class Queued:
     batch: Batch
     devices: int
     demand: Demand
-    keeps_order: bool = (
-        False  # it starts when all before it have ended, and none after it starts until it ends
-    )
+    # It starts when all before it have ended, and none after it starts until it ends.
+    keeps_order: bool = False
     may_overlap: bool = False  # with another batch
     is_urgent: bool = False  # it starts before those that it may run beside
 

@@ -17,9 +17,8 @@ class Observer:
 
     test: str
     recording: Recording
-    review: Callable[
-        [Verdict, Sequence[RankResult], str], Awaitable[Verdict]
-    ]  # it gets the gang's folder too
+    # It gets the verdict, the ranks' results and the gang's folder.
+    review: Callable[[Verdict, Sequence[RankResult], str], Awaitable[Verdict]]
 
 
 @dataclass(frozen=True)

@@ -16,11 +16,13 @@ import os
 import shlex
 import shutil
 import sys
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from types import ModuleType
 
-from ci_lib.linux import gang_env
+from ci_lib.linux import atomic, gang_env
 from ci_lib.model.ipc.gang_files import cache_folder, kernels_link
 
 MOST_BYTES = 2 << 30
@@ -89,7 +91,7 @@ class Store:
     folder: str
     machine: str
 
-    def fetch(self, command: Command, to: str) -> bool:
+    def fetch(self, command: Command, to: Path) -> bool:
         try:
             listing = self._entry(self.machine, *command.described())
             with open(listing, "rb") as file:
@@ -102,7 +104,7 @@ class Store:
                 os.utime(entry)
         return True
 
-    def keep(self, command: Command, built: str, headers: Sequence[str]) -> None:
+    def keep(self, command: Command, built: Path, headers: Sequence[str]) -> None:
         os.makedirs(self.folder, 0o700, exist_ok=True)
         listing = self._entry(self.machine, *command.described())
         with _once_whole(self._result(listing, headers)) as draft:
@@ -131,10 +133,11 @@ class Store:
 def build(command: Command, store: Store | None, compile: Callable[[list[str]], None]) -> None:
     """Make the command's target. The compiler lists the headers of only one source, so more are never kept."""
     store = store if len(command.sources) <= 1 else None
-    with _once_whole(command.target) as draft, _draft_of(command.target) as rule:
+    with _once_whole(command.target) as draft, tempfile.TemporaryDirectory(dir=draft.parent) as folder:
+        rule = f"{folder}/rule"
         if store and store.fetch(command, draft):
             return
-        words = [draft if word == command.target else word for word in command.words]
+        words = [str(draft) if word == command.target else word for word in command.words]
         compile([*words, "-MD", "-MF", rule] if store and command.sources else words)
         if store:
             with contextlib.suppress(OSError, ValueError):  # it only makes a later run quicker
@@ -149,21 +152,9 @@ def _headers(command: Command, rule: str) -> list[str]:
     return [path for path in paths if not command.is_in_a_folder(os.path.normpath(path))]
 
 
-@contextlib.contextmanager
-def _once_whole(path: str) -> Iterator[str]:
-    with _draft_of(path) as draft:
-        yield draft
-        os.replace(draft, path)
-
-
-@contextlib.contextmanager
-def _draft_of(path: str) -> Iterator[str]:
-    draft = f"{path}.{os.urandom(6).hex()}.part"
-    try:
-        yield draft
-    finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(draft)
+def _once_whole(path: str) -> contextlib.AbstractContextManager[Path]:
+    """The draft's name starts as the path's does, so the store also trims those that killed builds have left."""
+    return atomic.replacing_by(Path(f"{path}.{os.urandom(6).hex()}.part"), Path(path))
 
 
 def _state_of(path: str) -> str:
