@@ -14,7 +14,7 @@ import pytest
 from tests.containers.lab import IS_PODMAN, Relay, write_pipeline
 from tests.support import REPOSITORY
 
-pytestmark = pytest.mark.xdist_group("containers")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("containers")]
 
 RUN = ("run", "s", "--matrix", "m")
 BUILD = ("build", "s", "--matrix", "m")

@@ -12,6 +12,7 @@ from tests.reports.nights import passed, write_job
 from tests.support import REPOSITORY, missing
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.xdist_group("containers"),
     pytest.mark.skipif(IS_PODMAN, reason="it is not about the engine"),
 ]

@@ -17,7 +17,7 @@ from ci_lib.model.hardware.devices import Device
 from tests.containers.lab import OLD_STACK, Relay, said, write_pipeline
 from tests.support import leaks, missing, wait_until
 
-pytestmark = pytest.mark.xdist_group("containers")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("containers")]
 
 RUN = ("run", "s", "--matrix", "m")
 FOR_EVER = "touch /tmp/started; sleep 600"

@@ -8,7 +8,7 @@ import pytest
 from tests.containers.lab import OLD_STACK, write_pipeline
 from tests.support import REPOSITORY, Project, read_junit
 
-pytestmark = pytest.mark.xdist_group("containers")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("containers")]
 
 PIPELINE = """
     version: 1

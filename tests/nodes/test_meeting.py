@@ -17,6 +17,8 @@ from ci_lib.nodes.link import DATA, Link, LinkError
 from tests.nodes.hosts import TOKEN
 from tests.support import PATIENCE, REPOSITORY, leaks, wait_until
 
+pytestmark = pytest.mark.slow
+
 HOLD = 'touch "$SCRATCH/began"; until [ -e "$SCRATCH/go" ]; do sleep 0.02; done'
 
 

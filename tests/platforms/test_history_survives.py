@@ -67,6 +67,7 @@ def forge(service, run, tmp_path):
         service.cache["ci-lib.passes-main"] = {f"ci-report/{PASSES}": content}
 
 
+@pytest.mark.slow
 def test_thirty_nights_lose_no_run(service, tmp_path):
     dice, nights, red, retried, unpublished = random.Random(1), [], [], [], []
 

@@ -116,6 +116,7 @@ def test_a_plugins_rerun_under_torchrun_keeps_the_failed_attempt(project):
     assert "(a plugin ran it again)" in case.text
 
 
+@pytest.mark.slow
 def test_under_torchrun(project):
     project.write("test_a.py", SUITE)
     launcher = [*TORCHRUN, "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]

@@ -10,6 +10,8 @@ from tests.reports.lab import COMMITS, write_nights
 from tests.reports.nights import chromium
 from tests.support import PATIENCE
 
+pytestmark = pytest.mark.slow
+
 PHONE = {"width": 320, "height": 568}
 OLD, SPREAD = "A2-cann8.5.0-torch2.10.0", "A3-cann9.0.0-torch2.9.0"
 SPREADING_SINCE = (

@@ -202,6 +202,7 @@ def test_a_new_file_that_acts_on_all_tests_runs_them_all(checkout, path, text):
     assert reasons(checkout, *checkout.flags).keys() == TESTS.keys()
 
 
+@pytest.mark.slow
 def test_what_another_test_file_does_on_import_counts(project):
     project.write("tests/test_a.py", "import sys\ndef test_a(): assert sys.getrecursionlimit() != 2000")
     project.write("tests/test_b.py", "def test_b(): pass")
@@ -210,6 +211,7 @@ def test_what_another_test_file_does_on_import_counts(project):
     assert run(project).outcomes["test_a"] == "failure"
 
 
+@pytest.mark.slow
 def test_pytests_files_of_options_and_a_plugin_that_is_named_like_a_test_count(project):
     project.write("pytest.ini", "[pytest]\npythonpath = .\naddopts = @options.txt")
     project.write("options.txt", "--strict-markers")
@@ -223,6 +225,7 @@ def test_pytests_files_of_options_and_a_plugin_that_is_named_like_a_test_count(p
     assert reasons(project) == {"a": "options.txt has changed"}
 
 
+@pytest.mark.slow
 def test_a_file_that_one_test_leaves_for_another(project):
     project.write("lab.py", "def weight(): return '1'")
     project.write("tests/test_1.py", "import lab\ndef test_train(): open('weights', 'w').write(lab.weight())")
@@ -234,6 +237,7 @@ def test_a_file_that_one_test_leaves_for_another(project):
     assert run(project).outcomes == {"test_train": "passed", "test_load": "passed"}
 
 
+@pytest.mark.slow
 def test_no_name_or_place_hides_an_input(project):
     """Each is like something that is not traced: an installed package, a module of Python's, a probe."""
     files = {
@@ -261,6 +265,7 @@ def test_no_name_or_place_hides_an_input(project):
         }
 
 
+@pytest.mark.slow
 def test_every_program_is_a_doubt_unless_the_suite_rules_it_out(project):
     project.write("tests/test_a.py", "import platform\ndef test_probe(): platform.processor()")
     project.write("tests/test_b.py", "import subprocess\ndef test_other(): subprocess.call('true')")
@@ -273,6 +278,7 @@ def test_every_program_is_a_doubt_unless_the_suite_rules_it_out(project):
     }
 
 
+@pytest.mark.slow
 def test_source_that_a_test_quotes_or_reads_through_a_library_counts_whole(project):
     tests = {
         "traceback": "import quoted, traceback; assert 'old' in quoted.call(traceback.format_stack)[-1]",
@@ -288,6 +294,7 @@ def test_source_that_a_test_quotes_or_reads_through_a_library_counts_whole(proje
     assert reasons(project) == dict.fromkeys(tests.keys() - {"import"}, "quoted.py has changed")
 
 
+@pytest.mark.slow
 def test_a_walk_over_the_environment_reads_all_but_what_the_suite_rules_out(project):
     project.write("tests/test_a.py", "import os\ndef test_walk(): dict(os.environ)")
     project.write("tests/test_b.py", "import os\ndef test_named(): os.getenv('JOB_NAME')")
@@ -304,6 +311,7 @@ def test_a_walk_over_the_environment_reads_all_but_what_the_suite_rules_out(proj
 
 
 @pytest.mark.parametrize("env", [{}, {"GITLAB_CI": "true", "CI": "true"}], ids=["here", "in CI"])
+@pytest.mark.slow
 def test_a_failure_without_the_flag_ends_a_pass(project, env):
     project.write(
         "tests/test_a.py", "import ctypes\ndef test_a(): assert ctypes.CDLL(None).access(b'stop', 0)"
@@ -338,6 +346,7 @@ def test_a_damaged_record_is_reported_and_kept_and_everything_runs(project):
     assert record.read_text().startswith("not a database")
 
 
+@pytest.mark.slow
 def test_in_doubt_a_test_runs(project):
     starts = "import os, subprocess, sys\ndef test_{}(): assert not {}"
     project.write("tests/test_shell.py", starts.format("shell", "subprocess.call('true', shell=True)"))
@@ -363,6 +372,7 @@ def test_in_doubt_a_test_runs(project):
     assert found["flaky"] == "it failed, or was flaky, when it last ran"
 
 
+@pytest.mark.slow
 def test_an_audit_names_what_native_code_hid_and_an_input_mends_it(project):
     project.write("data/a.txt", "")
     project.write(
@@ -378,6 +388,7 @@ def test_an_audit_names_what_native_code_hid_and_an_input_mends_it(project):
     assert run(project).code == 1
 
 
+@pytest.mark.slow
 def test_two_jobs_at_once_and_a_killed_one_lose_nothing(project):
     for name in "ab":
         project.write(f"{name}/test_{name}.py", f"def test_{name}(): pass")
@@ -404,6 +415,7 @@ def test_two_jobs_at_once_and_a_killed_one_lose_nothing(project):
     assert passed() == {"a/test_a.py::test_a", "b/test_b.py::test_b"}
 
 
+@pytest.mark.slow
 def test_a_variable_that_an_override_passes_on_under_another_name(project):
     project.write("tests/test_a.py", "import os\ndef test_a(): assert os.environ['INNER'] == 'good'")
     suite = "{tests: tests, affected: true, overrides: {'*': {env: {INNER: '{env:OUTER}'}}}}"

@@ -82,7 +82,7 @@ NEEDS = {
 }
 COLLECTIVES = ("disagreeing", "hanging", "agreeing")
 SLOW = {"marked-reused", "marked-old", "expected-failures-reused"}
-EVERYDAY = {"marked", "spawning", "fixed-ports", "disagreeing"}
+EVERYDAY = {"marked", "disagreeing"}
 
 
 def torch_version():

@@ -267,7 +267,7 @@ def test_a_deadlock():
 
 
 @supervised
-@pytest.mark.timeout(5)
+@pytest.mark.timeout(5 if os.environ.get("IS_WARM") else 60)  # cold ranks import torch within the limit
 def test_a_timeout_leads_with_the_awaited_rank():
     """error | rank 1 | timed out in sleep_for_ever (launching.py:"""
     kit.launch(on_rank_one, sleep_for_ever, ranks=2)

@@ -6,10 +6,14 @@ import shutil
 import sys
 from dataclasses import replace
 
+import pytest
+
 from ci_lib.cli import main
 from tests.installing import build_wheel, call, commit, offline
 from tests.reports.nights import failed, passed, write_job
 from tests.support import missing, read_junit
+
+pytestmark = pytest.mark.slow
 
 PIPELINE = """
     version: 1
