@@ -30,7 +30,7 @@ from ci_lib.containers.engine import (
 from ci_lib.containers.streams import Stream
 from ci_lib.devices.family import Access
 from ci_lib.model.errors import InfrastructureError, UsageError
-from ci_lib.model.pipeline import Mount
+from ci_lib.model.mounts import Mount
 
 OWNER_LABEL = "ci-lib.owner"
 TOP = "/ci-lib-job"

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from ci_lib.model.hardware.devices import Device
-from ci_lib.model.pipeline import Mount
+from ci_lib.model.mounts import Mount
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,7 @@ from ci_lib.model.keys import (
     Version,
     key,
 )
+from ci_lib.model.mounts import Mount
 from ci_lib.model.suite import OPTIONS, Cell, DeviceCount, Suite
 
 SHIPPED_IMAGES = ("ascend", "cpu", "cuda")
@@ -163,13 +164,6 @@ class Matrix:
     cells: tuple[Cell, ...]
     image: Image | None = None  # None: the cells run in the caller's environment
     gaps: tuple[Gap, ...] = ()
-
-
-@dataclass(frozen=True)
-class Mount:
-    source: str  # absolute, from the home folder (~), or relative to the root
-    target: str
-    read_only: bool = False
 
 
 @dataclass(frozen=True)

@@ -28,8 +28,8 @@ from ci_lib.model.errors import UsageError, suggest
 from ci_lib.model.gates import Gate
 from ci_lib.model.hardware.emulation import EMULATED
 from ci_lib.model.hardware.versions import COMPONENTS
+from ci_lib.model.mounts import Mount
 from ci_lib.model.options import AUTO
-from ci_lib.model.pipeline import Mount
 from ci_lib.model.suite import CLAIMED_AXES
 from ci_lib.pipeline import axes
 from ci_lib.pipeline.problems import Items, Problems, Section, Unquoted

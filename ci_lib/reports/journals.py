@@ -15,7 +15,7 @@ from ci_lib.model.events import EVENTS, FORMAT, JOURNAL, Collected, Fault, JobSt
 from ci_lib.model.job_record import JobRecord
 from ci_lib.model.results import memory
 from ci_lib.model.results.records import Fate, RankResult, Verdict
-from ci_lib.model.results.verdicts import with_properties
+from ci_lib.model.results.verdicts import joint_properties
 
 TRIALS_FOLDER = "bisect"  # its jobs ran on other commits, so they say nothing about this one
 _MAX_LINE_BYTES, _MOST_TORN = 128 << 20, 100
@@ -130,7 +130,7 @@ def _merge(journals: Sequence[JobRecord]) -> JobRecord:
 def _with_ranks_records(joint: Verdict, of_ranks: Sequence[Verdict]) -> Verdict:
     peaks = memory.by_rank(peak for verdict in of_ranks for peak in verdict.memory)
     properties = {verdict.ranks[0].rank or 0: verdict.properties for verdict in of_ranks}
-    return with_properties(replace(joint, memory=peaks), properties)
+    return replace(joint, memory=peaks, properties=joint_properties(properties))
 
 
 def _part(test: str, rank: int, journal: JobRecord | None) -> RankResult:

@@ -10,7 +10,7 @@ from ci_lib.host.results import read_durations
 from ci_lib.linux import baselines
 from ci_lib.model.events import EVENTS
 from ci_lib.model.gates import Gate
-from ci_lib.model.pipeline import Mount
+from ci_lib.model.mounts import Mount
 from ci_lib.model.suite import Override
 from ci_lib.pipeline import load, plan
 from ci_lib.reports import journals

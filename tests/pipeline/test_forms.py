@@ -9,7 +9,8 @@ from ci_lib.model.codec import Codec
 from ci_lib.model.durations import parse_duration
 from ci_lib.model.errors import UsageError
 from ci_lib.model.gates import Gate
-from ci_lib.model.pipeline import HostedSuite, Mount
+from ci_lib.model.mounts import Mount
+from ci_lib.model.pipeline import HostedSuite
 from ci_lib.model.suite import Override, Suite
 from ci_lib.pipeline import load
 

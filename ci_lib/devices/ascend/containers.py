@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ci_lib.devices.family import Access
-from ci_lib.model.pipeline import Mount
+from ci_lib.model.mounts import Mount
 
 RUNTIME = "ascend"
 _SHARED_NODES = ("davinci_manager", "devmm_svm", "hisi_hdc", "ummu", "uburma")

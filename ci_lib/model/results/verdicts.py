@@ -156,14 +156,14 @@ def led_by(cause: RankResult, verdict: Verdict) -> Verdict:
     )
 
 
-def with_properties(verdict: Verdict, by_rank: Mapping[int, Mapping[str, str]]) -> Verdict:
+def joint_properties(by_rank: Mapping[int, Mapping[str, str]]) -> dict[str, str]:
     """A name has the value of the lowest rank. Where the ranks differ, the others' values follow."""
     properties: dict[str, str] = {}
     for rank, recorded in sorted(by_rank.items()):
         for name, value in recorded.items():
             differs = any(other.get(name, value) != value for other in by_rank.values())
             properties[f"{name} (rank {rank})" if differs and name in properties else name] = value
-    return replace(verdict, properties=properties)
+    return properties
 
 
 def on_reused_ranks(verdict: Verdict, earlier: Sequence[str]) -> Verdict:

@@ -36,10 +36,15 @@ _SHM_SIGNS = (
 def judge(case: Case, step: Supervision, ledger: Ledger | None, gang: Gang) -> Verdict:
     """With no ledger, the test is known to have had no children."""
     verdict = _with_children(case, step, ledger, gang) if ledger else joint_verdict(case.id, step.results())
-    verdict = replace(verdict, suite_properties=step.suite_properties, warnings=step.warnings)
     peaks = () if verdict.outcome is Outcome.SKIPPED else (*step.memory, *verdict.memory)
-    verdict = replace(verdict, memory=memory.by_rank(peaks))
-    return step.gaps.revised(gang.with_place(verdicts.with_properties(verdict, step.properties)))
+    verdict = replace(
+        verdict,
+        properties=verdicts.joint_properties(step.properties),
+        suite_properties=step.suite_properties,
+        warnings=step.warnings,
+        memory=memory.by_rank(peaks),
+    )
+    return step.gaps.revised(gang.with_place(verdict))
 
 
 def _with_children(case: Case, step: Supervision, ledger: Ledger, gang: Gang) -> Verdict:

@@ -332,13 +332,18 @@ class _Session:
         with recording.of_test(order.recording, self._task, self._orders.send):
             result = self._recorder.run(item, items.get(order.following), self._task.rank)
         child_processes.poll_children()
-        recorded = properties.by_name(item.user_properties)
-        operations = _operations() if order.following and self._task.rank is not None else 0
-        finished = Finished(result, recorded, operations, self._warnings(item.config), self._recorder.stop)
-        if self._task.rank is not None:
-            finished = replace(finished, memory=meter.read(self._task.rank))
-        of_suite = properties.take_those_of_suite()
-        self._orders.finish(replace(finished, reruns=self._recorder.reruns, suite_properties=of_suite))
+        rank = self._task.rank
+        finished = Finished(
+            result,
+            properties.by_name(item.user_properties),
+            _operations() if order.following and rank is not None else 0,
+            self._warnings(item.config),
+            self._recorder.stop,
+            reruns=self._recorder.reruns,
+            memory=None if rank is None else meter.read(rank),
+            suite_properties=properties.take_those_of_suite(),
+        )
+        self._orders.finish(finished)
 
 
 class _Conftests:
