@@ -18,6 +18,7 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
 
 @formula("aten::matmul_backward")
 def matmul_backward(grad: Tensor, left: Tensor, right: Tensor, mask: list[bool]) -> tuple[Tensor, Tensor]:
+    """The shapes are a chip's, on which DTensor's rules rely. Autograd sums what is left of a broadcast."""
     if grad is None:
         return None, None
     a, b = left, right
@@ -25,12 +26,21 @@ def matmul_backward(grad: Tensor, left: Tensor, right: Tensor, mask: list[bool])
         b, grad = b[:, None], grad.unsqueeze(-1)
     if a.dim() == 1:
         a, grad = a[None], grad.unsqueeze(-2)
-    if b.dim() == 2:  # one product, in place of one for each batch and their sum
-        a, grad = a.flatten(0, -2), grad.flatten(0, -2)
-    return (
-        (grad @ b.mH).sum_to_size(a.shape).reshape(left.shape) if mask[0] else None,
-        (a.mH @ grad).sum_to_size(b.shape).reshape(right.shape) if mask[1] else None,
-    )
+    of_left = of_right = None
+    if mask[0]:
+        of_left = matmul(grad, b.mH)
+        if _is_one_matrix(a) and b.dim() > 2:
+            of_left = of_left.sum_to_size(a.shape).reshape(left.shape)
+    if mask[1]:
+        if _is_one_matrix(b) and a.dim() > 2:  # one product, in place of one for each batch and their sum
+            of_right = (a.flatten(0, -2).mH @ grad.flatten(0, -2)).reshape(right.shape)
+        else:
+            of_right = a.mH @ grad if right.dim() > 1 else (a.mH @ grad).squeeze(-1)
+    return of_left, of_right
+
+
+def _is_one_matrix(tensor: Tensor) -> bool:
+    return all(size == 1 for size in tensor.shape[:-2])
 
 
 @formula("npu::matmul_double_backward")

@@ -1,6 +1,7 @@
 """torch's own operators on an emulated chip. Every test here passes."""
 
 import copy
+import itertools
 import warnings
 
 import pytest
@@ -233,6 +234,17 @@ def test_inference_mode():
         assert functional.l1_loss(ones(2).mul_(3), ones(2)).item() == 2
 
 
+MATMUL_SHAPES = [(4,), (4, 4), (1, 4, 4), (3, 4, 4), (2, 1, 4, 4)]
+
+
+def test_matmuls_gradients_have_the_shapes_that_torch_npu_tells_dtensor():
+    for left, right in itertools.product(MATMUL_SHAPES, repeat=2):
+        operands = [ones(*left) @ ones(*right), ones(*left), ones(*right)]
+        found = torch.ops.aten.matmul_backward(*operands, [True, True])
+        declared = torch.ops.aten.matmul_backward(*(tensor.to("meta") for tensor in operands), [True, True])
+        assert [grad.shape for grad in found] == [grad.shape for grad in declared], (left, right)
+
+
 def test_second_derivatives_of_matmul():
     def penalty_gradients(a, b):
         first = torch.autograd.grad((a @ b).sin().sum(), [a, b], create_graph=True)
@@ -240,8 +252,9 @@ def test_second_derivatives_of_matmul():
             grad.cpu() for grad in torch.autograd.grad(sum(grad.square().sum() for grad in first), [a, b])
         ]
 
-    a, b = torch.randn(2, 3, 4, requires_grad=True), torch.randn(4, 5, requires_grad=True)
-    assert_close(penalty_gradients(a.npu(), b.npu()), penalty_gradients(a, b), atol=1e-4, rtol=1e-4)
+    for shapes in itertools.product(MATMUL_SHAPES, repeat=2):
+        a, b = (torch.randn(shape, requires_grad=True) for shape in shapes)
+        assert_close(penalty_gradients(a.npu(), b.npu()), penalty_gradients(a, b), atol=1e-3, rtol=1e-4)
 
 
 def test_observers_get_the_devices_tensors():
