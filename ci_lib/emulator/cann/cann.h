@@ -85,6 +85,11 @@ int queue_after(Position *last, Stream *stream, Work *work, void *arguments);
 
 int is_anything_queued(void);
 
+/* hccl.c */
+
+/* An event is being recorded on the stream, perhaps between HcclGroupStart and HcclGroupEnd. */
+void note_record_for_group(Stream *stream);
+
 /* elements.c */
 
 typedef enum { NO_TYPE, I8, I16, I32, I64, U8, U16, U32, U64, BOOL, F16, BF16, F32, F64, C64, C128 } Type;

@@ -136,7 +136,8 @@ static int check_rank(const char *call, const Comm *comm, uint32_t rank) {
 }
 
 /* Groups. Between HcclGroupStart and HcclGroupEnd, sends and receives are kept, to go side by side. The end of a
- * group waits for the streams of its collectives, but not for those of its sends and receives. */
+ * group waits for the streams of its collectives. Only some versions of HCCL also wait for its sends and receives.
+ * That is done here if the program relies on it, by an event that would otherwise come before them. */
 
 typedef struct {
     Direction direction;
@@ -164,6 +165,11 @@ static int note_for_group(Stream *stream) {
     if (group.stream_count == LENGTH(group.streams)) return 0;
     group.streams[group.stream_count++] = stream;
     return 1;
+}
+
+void note_record_for_group(Stream *stream) {
+    for (int at = 0; at < group.count; at++)
+        if (group.items[at].stream == stream) note_for_group(stream);
 }
 
 /* Calls */

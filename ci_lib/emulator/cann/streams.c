@@ -396,6 +396,7 @@ int aclrtDestroyEvent(Event *event) {
 
 int aclrtRecordEvent(Event *event, Stream *stream) {
     races_record(event, stream);
+    note_record_for_group(stream);
     lock();
     event->nanoseconds = now(CLOCK_MONOTONIC);
     if (stream->first) {

@@ -61,6 +61,15 @@ def test_the_end_of_a_group_waits_for_its_collectives(world):
     assert total.tolist() == [2] * 4
 
 
+def test_the_work_of_a_message_inside_a_group_covers_it(world):
+    backend, message = dist.group.WORLD._get_backend(world.device), full(world.rank + 1)
+    backend._group_start()
+    work = (dist.irecv if world.rank else dist.isend)(message, 1 - world.rank)
+    backend._group_end()
+    work.wait()
+    assert message.tolist() == [1] * 4
+
+
 def test_what_the_chip_refuses(world):
     with pytest.raises(RuntimeError, match="HcclAllReduce does not support a product of int16 or bfloat16"):
         dist.all_reduce(full(1, dtype=torch.bfloat16), dist.ReduceOp.PRODUCT)
