@@ -44,7 +44,9 @@ static char compile_options[64][128];
 static int64_t system_options[16];
 
 int aclSetCompileopt(uint32_t option, const char *value) {
+    enum { JIT_COMPILE = 10 };
     if (option >= LENGTH(compile_options)) return not_emulated(__func__);
+    if (option == JIT_COMPILE && !strcmp(value, "enable")) return not_emulated("jit_compile=True");
     snprintf(compile_options[option], sizeof *compile_options, "%s", value);
     return 0;
 }

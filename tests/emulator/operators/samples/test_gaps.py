@@ -40,3 +40,12 @@ def test_dtypes_that_the_cpu_refuses():
 def test_inductor():
     """torch.compile with Inductor"""
     torch.compile(lambda x: x.sin() + 1)(ones(2))
+
+
+def test_compiled_operators():
+    """jit_compile=True"""
+    ones(1)
+    try:
+        torch.npu.set_compile_mode(jit_compile=True)
+    finally:
+        torch.npu.set_compile_mode(jit_compile=False)
