@@ -55,6 +55,7 @@ class Backend:
         self.serial, self.options = serial, options  # they follow the timeout, which tests shorten
         self.current_stream: Callable[[], Any] | None = None  # if a device queues its calls
         self.batch_tag = 0
+        self.device_timeout = math.inf  # the device's own, if the program has set one
         self.batch: list[int] | None = None  # the calls so far, while it is coalescing
 
 
@@ -203,6 +204,7 @@ class CallRecorder:
             batch = numbers[0]
         if timeout <= 0:
             timeout = backend.options._timeout.total_seconds() if backend.options else math.inf
+        timeout = min(timeout, backend.device_timeout)
         file, line, callers = places.of_call(sys._getframe(2))
         if not file and thread != MAIN_THREAD:  # autograd's thread, or a library's, works for the main one
             file, line, callers = places.of_call(sys._current_frames().get(self._main))
@@ -252,6 +254,8 @@ class CallRecorder:
                 known.current_stream = functools.partial(streams.current_stream, device.index)
             if name == "hccl" and os.environ.get("P2P_HCCL_BUFFSIZE") != "0":
                 known.batch_tag = BATCH_TAG
+            if name == "hccl" and (limit := os.environ.get("HCCL_EXEC_TIMEOUT", "")).isdecimal():
+                known.device_timeout = int(limit) or math.inf
             members = tuple(sorted(map(int, ranks), key=ranks.get))
             self._log.write(
                 (records.GROUP, monotonic(), known.serial, str(group.group_name), name, members, is_queued)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import sys
 from multiprocessing import util
 from types import ModuleType
@@ -15,6 +16,8 @@ def activate(torch_npu: ModuleType) -> None:
     operators.install()
     emulated.install(sys.modules["torch"], torch_npu, library.load(), operators.observers)
     threads.list_stalls = library.list_stalls
+    # torch_npu's own hook waits with the interpreter's lock, and then no thread can tell what it waits for.
+    atexit.register(library.finish_queued_work)
     util.register_after_fork(library, _finish_at_exit)
 
 

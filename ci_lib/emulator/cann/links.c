@@ -33,7 +33,7 @@ typedef struct {
 typedef struct {
     int socket;
     int ready_receives; /* of the peer, which our sends have yet to use */
-    int is_writing;
+    int is_writing, has_gone;
     Frame in, out;
     const Message *to_send, *to_announce, *to_receive; /* the next ones of this exchange, or NULL */
 } Link;
@@ -307,10 +307,13 @@ static int move_all(Links *links, const Batch *batch) {
             Link *link = links->peers + peer;
             int error = polls[peer].revents & ~POLLOUT ? read_frames(batch, link) : 0;
             if (!error && polls[peer].revents) error = write_frames(batch, link);
+            if (error < 0) error = read_frames(batch, link) ?: -1; /* it may have said why it went */
             if (error > 0) return error;
-            if (error) return emulator_fail(E_TRANSFER, "EI0002: connection closed by peer rank %d in %s", peer, call);
+            /* A chip does not learn that its peer has gone. It waits, and torch_npu's watchdog may act first. */
+            if (error && !link->has_gone++)
+                dprintf(2, "[WARNING] %s waits for rank %d, which has gone, until it times out\n", call, peer);
             short events = (has_to_read(link) ? POLLIN : 0) | (has_to_write(link) ? POLLOUT : 0);
-            polls[peer] = (struct pollfd){events ? link->socket : -1, events};
+            polls[peer] = (struct pollfd){events && !link->has_gone ? link->socket : -1, events};
             if (events) awaited = peer;
         }
         if (awaited < 0) return 0;

@@ -3,7 +3,7 @@
 #include "cann.h"
 
 /* HCCL's error codes */
-enum { E_PARA = 1, E_PTR = 2, E_NOT_SUPPORT = 5, E_TIMEOUT = 9, E_CONNECT = 11, E_TRANSFER = 13 };
+enum { E_PARA = 1, E_PTR = 2, E_NOT_SUPPORT = 5, E_TIMEOUT = 9, E_CONNECT = 11 };
 enum { ADDRESS_BYTES = 64 };
 
 typedef struct Links Links;
