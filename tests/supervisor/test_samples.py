@@ -132,6 +132,9 @@ def run_samples(run, tmp_path_factory):
     assert result.code == int(any(case.outcome in ("failure", "error") for case in cases.values()))
     assert all(name.startswith("test_") for name in cases)
     assert "runs again" not in result.output or run.endswith("meaning")  # that would hide a slow start
+    assert ("each rank imports" in result.output) == (
+        run == "changing-ids"
+    )  # or the usual start goes untested
     return (
         result.output,
         cases,
