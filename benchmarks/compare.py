@@ -100,17 +100,27 @@ def under_ci_lib(suite, flags=()):
         return measure([sys.executable, "-m", "ci_lib", "test", *words], suite, junit)
 
 
-def compare(name, suite, rounds, pytest_env=None):
+def compare(name, suite, rounds):
     """The medians of pytest and of ci-lib. Exits if a verdict differs."""
-    under_pytest(Suite(suite.folder, suite.paths, [*suite.options, "--collect-only"], suite.env))  # bytecode
+    write_bytecode(suite)
     theirs, ours = [], []
     for _ in range(rounds):  # in turns, so that a change in the machine's load hits both alike
-        theirs.append(under_pytest(replace(suite, env={**suite.env, **(pytest_env or {})})))
+        theirs.append(under_pytest(suite))
         ours.append(under_ci_lib(suite))
-        if not theirs[-1].verdicts or ours[-1].verdicts != theirs[-1].verdicts:
-            differing = sorted(set(ours[-1].verdicts.items()) ^ set(theirs[-1].verdicts.items()))
-            sys.exit(f"{name}: the verdicts differ: {differing[:20]}\n{ours[-1].output[-5000:]}")
+        if why := difference(theirs[-1], ours[-1]):
+            sys.exit(f"{name}: {why}")
     return median(theirs), median(ours)
+
+
+def write_bytecode(suite):
+    under_pytest(replace(suite, options=[*suite.options, "--collect-only"]))
+
+
+def difference(theirs, ours):
+    if theirs.verdicts and ours.verdicts == theirs.verdicts:
+        return ""
+    differing = sorted(set(ours.verdicts.items()) ^ set(theirs.verdicts.items()))
+    return f"the verdicts differ: {differing[:20]}\n{ours.output[-5000:]}"
 
 
 def median(runs):

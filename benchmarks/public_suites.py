@@ -1,7 +1,8 @@
 """CPU time and verdicts of other projects' suites, against plain pytest, with no flags and no history.
 
-Usage: python benchmarks/public_suites.py FOLDER [--rounds N] [SUITE ...]
-FOLDER holds a checkout for each table of public_suites.toml, and this Python can run their tests.
+Usage: python benchmarks/public_suites.py FOLDER [--rounds N] [--keep FOLDER] [--only-pytest] [SUITE ...]
+FOLDER holds a checkout for each table of public_suites.toml, and this Python can run their tests. Without names, it
+runs the selections. The whole suites take ten minutes or more each, and run only if they are named.
 
 A suite's floor is the CPU time that no runner could save: each module imported once, and the tests' own work. Both
 are measured inside plain pytest's processes. What is not seen there, such as a killed process, only lowers the floor.
@@ -10,16 +11,19 @@ are measured inside plain pytest's processes. What is not seen there, such as a 
 import argparse
 import json
 import os
+import pickle
 import statistics
+import sys
 import tempfile
 from collections import Counter, defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 import tomllib
-from compare import Suite, compare
+from compare import Suite, difference, median, under_ci_lib, under_pytest, write_bytecode
 
 
-def floor_of(log, rounds):
+def floor_of(log):
     """Return the seconds of the imports, with each module counted once, and of the rest."""
     processes = [json.loads(line) for line in log.read_text().splitlines()]
     by_module = defaultdict(list)
@@ -27,41 +31,69 @@ def floor_of(log, rounds):
         for module, seconds in process["imports"].items():
             by_module[module].append(seconds)
     work = sum(process["total"] - sum(process["imports"].values()) for process in processes)
-    return sum(map(statistics.median, by_module.values())), work / rounds
+    return sum(map(statistics.median, by_module.values())), work
 
 
-def measure(name, suite, rounds):
-    with tempfile.TemporaryDirectory() as folder:
-        log = Path(folder, "times")
+def pytest_side(suite, stem):
+    """Return plain pytest's run and the floor. Both are kept in files, and a run that is there is not made again."""
+    kept, log = Path(f"{stem}.run"), Path(f"{stem}.times")
+    if not kept.exists():
+        log.unlink(missing_ok=True)
         path = [
-            str(Path(__file__).with_name("import_times")),
+            str(Path(__file__).resolve().with_name("import_times")),
             suite.env.get("PYTHONPATH", os.getenv("PYTHONPATH")),
         ]
-        env = {"PYTHONPATH": os.pathsep.join(filter(None, path)), "IMPORT_TIMES": str(log)}
-        return *compare(name, suite, rounds, env), *floor_of(log, rounds)
+        env = {**suite.env, "PYTHONPATH": os.pathsep.join(filter(None, path)), "IMPORT_TIMES": str(log)}
+        write_bytecode(suite)
+        kept.write_bytes(pickle.dumps(under_pytest(replace(suite, env=env))))
+    return pickle.loads(kept.read_bytes()), *floor_of(log)
+
+
+def measure(name, suite, rounds, keep):
+    """Print the suite's line. Return its ratio, or None if a verdict differs."""
+    runs = []
+    for number in range(rounds):  # in turns, so that a change in the machine's load hits both alike
+        runs.append((*pytest_side(suite, keep / f"{name}.{number}"), under_ci_lib(suite)))
+    theirs, imports, work, ours = zip(*runs)
+    why = next(filter(None, map(difference, theirs, ours)), "")
+    theirs, ours, imports, work = median(theirs), median(ours), *map(statistics.median, (imports, work))
+    print(
+        f"{name:14} CPU {theirs.cpu:6.1f} s, {ours.cpu:5.1f} s: {theirs.cpu / ours.cpu:4.1f}x   "
+        f"floor {imports:4.1f} s of imports + {work:5.1f} s of work: {theirs.cpu / (imports + work):4.1f}x   "
+        f"wall {theirs.wall:6.1f} s, {ours.wall:5.1f} s: {theirs.wall / ours.wall:4.1f}x   "
+        f"{dict(Counter(ours.verdicts.values()))} {why}",
+        flush=True,
+    )
+    return None if why else theirs.cpu / ours.cpu
 
 
 def main():
-    selections = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
+    tables = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
+    selections = [name for name, table in tables.items() if "whole" not in table]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("suites", nargs="*", metavar="SUITE", default=list(selections))
+    parser.add_argument("suites", nargs="*", metavar="SUITE", default=selections)
     parser.add_argument("--rounds", type=int, default=3)
-    args = parser.parse_args()
+    parser.add_argument(
+        "--keep", type=Path, help="keep pytest's runs in this folder, and use those that it has"
+    )
+    parser.add_argument("--only-pytest", action="store_true", help="only fill that folder")
+    args = parser.parse_intermixed_args()
     ratios = []
-    for name in args.suites:
-        theirs, ours, imports, work = measure(
-            name, Suite(args.folder / name, **selections[name]), args.rounds
-        )
-        ratios.append(theirs.cpu / ours.cpu)
-        print(
-            f"{name:14} CPU {theirs.cpu:6.1f} s, {ours.cpu:5.1f} s: {ratios[-1]:4.1f}x   "
-            f"floor {imports:4.1f} s of imports + {work:5.1f} s of work: {theirs.cpu / (imports + work):4.1f}x   "
-            f"wall {theirs.wall:6.1f} s, {ours.wall:5.1f} s: {theirs.wall / ours.wall:4.1f}x   "
-            f"{dict(Counter(ours.verdicts.values()))}",
-            flush=True,
-        )
-    print(f"median {statistics.median(ratios):.1f}x, worst {min(ratios):.1f}x")
+    with tempfile.TemporaryDirectory() as scratch:
+        keep = Path(args.keep or scratch).resolve()
+        keep.mkdir(exist_ok=True)
+        for name in args.suites:
+            suite = Suite(args.folder / tables[name].pop("whole", name), **tables[name])
+            if args.only_pytest:
+                for number in range(args.rounds):
+                    pytest_side(suite, keep / f"{name}.{number}")
+            else:
+                ratios.append(measure(name, suite, args.rounds, keep))
+    if None in ratios:
+        sys.exit("some verdicts differ")
+    if ratios:
+        print(f"median {statistics.median(ratios):.1f}x, worst {min(ratios):.1f}x")
 
 
 if __name__ == "__main__":
