@@ -21,7 +21,9 @@ _FOLLOWED_LATER = ("PYTHONPATH", "PYTHONBREAKPOINT")
 # By the native code that torch loads.
 _READ_BY_TORCH = (
     *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "ATEN_", "C10_", "GLOG_"),
-    *("ASCEND_GLOBAL_", "ASCEND_SLOG_", "ASCEND_HOME_"),
+    *("DNNL_", "ONEDNN_", "MKLDNN_", "KINETO_", "GOTO_"),
+    *("ASCEND_GLOBAL_", "ASCEND_SLOG_", "ASCEND_HOME_", "ASCEND_OPP_", "ASCEND_CUSTOM_OPP_"),
+    *("BMMV2_ENABLE", "HCCL_EXEC_TIMEOUT", "NSLB_CP"),
 )
 _PERHAPS_READ_BY_TORCH = ("TORCH_", "PYTORCH_")
 _READ_ON_USE = (
