@@ -105,7 +105,7 @@ class Recording(imports.Observer):
     def _reset_checks(self) -> None:
         self._resources = fork_safety.Resources()
         self._draws = generators.global_states()
-        self._since = monotonic()
+        self._since, self._waited = monotonic(), _seconds_waited_for_a_core()
         generators.forget_draws()
 
     def _stop_if_drawn(self) -> None:
@@ -117,6 +117,11 @@ class Recording(imports.Observer):
         if not self._is_on or monotonic() - self._since < seconds:
             return
         with self.inputs.paused():
+            # On a busy machine, more snapshots would only make it busier.
+            waited = _seconds_waited_for_a_core()
+            self._since, self._waited = self._since + waited - self._waited, waited
+            if monotonic() - self._since < seconds:
+                return
             self._stop_if_drawn()
             if _traits() != self._traits or os.lseek(0, 0, os.SEEK_CUR) or fork_safety.device_hazard():
                 self._stop("")
@@ -166,6 +171,14 @@ def in_each_program(call: Callable[[], None]) -> None:
         imports.observer.postponed.append(call)
     else:
         call()
+
+
+def _seconds_waited_for_a_core() -> float:
+    try:
+        with open("/proc/thread-self/schedstat", "rb") as file:
+            return int(file.read().split()[1]) / 1e9
+    except OSError:  # not every kernel counts that
+        return 0.0
 
 
 def _traits() -> tuple[object, ...]:
