@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import filecmp
 import linecache
 import os
 import select
@@ -34,7 +35,7 @@ def run(request_for: Callable[[Invocation], Request], invocation: Invocation, th
         raise UsageError("--watch works on one node. Add --nnodes 1.")
     resident, stop = Resident(), this_run.stop
     request = request_for(replace(invocation, run_here=resident.run))
-    kept: set[object] = set()
+    kept: dict[tuple[str, int], list[Path]] = {}
     own = [this_run.results, *filter(None, [this_run.junit])]
     with contextlib.suppress(Cancelled, KeyboardInterrupt), contextlib.ExitStack() as stack:
         stack.callback(resident.close)
@@ -47,7 +48,7 @@ def run(request_for: Callable[[Invocation], Request], invocation: Invocation, th
                 break
             _wait_for_a_save(changes, this_run.root)
             resident.watch = Watch(_failures(job, resident.watch), changes.shares_files)
-            _remove_results(Path(job.folder), began, kept)
+            _remove_results(Path(job.folder), kept)
             # A new command would not remember these.
             linecache.clearcache()
             provenance.commit_of.cache_clear()
@@ -92,26 +93,34 @@ def _failures(job: JobRecord, earlier: Watch) -> dict[str, float]:
     return failed
 
 
-def _remove_results(folder: Path, began: int, kept: set[object]) -> None:
+def _remove_results(folder: Path, kept: dict[tuple[str, int], list[Path]]) -> None:
     """A round's results take the place of the last one's.
 
-    A file that a test has left there stays if it is older than the round, since it may have no other copy. `kept`
-    describes those, so that one which is copied there in each round stays only once.
+    What a test has left in `files` may be the only copy of something, so it goes only if an earlier round has left
+    the same. `kept` has those files, by name and size.
     """
     with contextlib.suppress(OSError):
         old = Path(tempfile.mkdtemp(prefix=f"{folder.name}-", dir=folder.parent))
         folder.rename(old)
         has_kept = False
         for path in [path for path in old.rglob("*") if path.is_symlink() or not path.is_dir()]:
-            found = path.lstat()
-            identity = (path.name, found.st_size, found.st_mtime_ns)
-            if path.is_relative_to(old / "files") and found.st_mtime_ns < began and identity not in kept:
-                kept.add(identity)
+            alike = kept.get(key := (path.name, path.lstat().st_size), [])
+            if path.is_relative_to(old / "files") and not any(_is_copy(path, other) for other in alike):
+                kept[key] = [path, *alike]
                 has_kept = True
             else:
                 path.unlink()
         if not has_kept:
             shutil.rmtree(old)
+
+
+def _is_copy(path: Path, other: Path) -> bool:
+    try:
+        if path.is_symlink() or other.is_symlink():
+            return path.readlink() == other.readlink()
+        return filecmp.cmp(path, other, shallow=False)
+    except OSError:
+        return False
 
 
 def _names(paths: Sequence[str], root: Path) -> str:

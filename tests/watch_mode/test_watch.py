@@ -205,16 +205,24 @@ def test_what_cannot_be_watched_is_refused(project):
     assert (ran.code, "--watch starts no container" in ran.output) == (2, True)
 
 
-def test_old_results_go_but_for_a_file_that_a_test_may_have_moved_there(tmp_path):
-    folder, kept = tmp_path / "test", set()
-    for _ in range(3):
+def test_old_results_go_but_for_one_copy_of_each_file_that_a_test_has_left(tmp_path):
+    folder, kept = tmp_path / "test", {}
+
+    def end_round(text):
         (folder / "files/1").mkdir(parents=True)
-        for name, seconds in (("journal.jsonl", 1), ("files/1/moved", 1), ("files/1/made", 3)):
-            (folder / name).touch()
-            os.utime(folder / name, (seconds, seconds))
-        loop._remove_results(folder, 2_000_000_000, kept)
-    assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["moved"]
-    assert len(list(tmp_path.iterdir())) == 1
+        (folder / "journal.jsonl").write_text(text)
+        (folder / "files/1/data").write_text(text)
+        os.utime(folder / "files/1/data", (1, 1))
+        (folder / "files/1/link").symlink_to("nowhere")
+        loop._remove_results(folder, kept)
+        return sorted(path.read_text() for path in tmp_path.rglob("*") if path.is_file())
+
+    assert [end_round(text) for text in "aaba"] == [["a"], ["a"], ["a", "b"], ["a", "b"]]
+    assert len(list(tmp_path.iterdir())) == 2
+    assert len([path for path in tmp_path.rglob("*") if path.is_symlink()]) == 1
+    for path in list(tmp_path.rglob("data")):  # the user has tidied up
+        path.unlink()
+    assert end_round("a") == ["a"]
 
 
 def test_on_a_terminal_enter_starts_a_round_and_ctrl_c_ends_the_command(project, own_tmpdir):
