@@ -76,7 +76,11 @@ def _is_standard(name: str) -> bool:
 def _log_import(module: str, seconds: float) -> None:
     from ci_lib.model.import_log import ENTRIES, Imported
 
-    _append(ENTRIES.encode(Imported(getpid(), getppid(), module, seconds, getpid() == _started_as)))
+    _append(ENTRIES.encode(Imported(getpid(), getppid(), module, seconds, _is_new())))
+
+
+def _is_new() -> bool:
+    return (getpid(), gang_env.gang()) == _started_as
 
 
 observer: Observer = _Logger()
@@ -88,7 +92,7 @@ on_program: Callable[[Sequence[str]], None]
 on_late_conflict: Callable[[str], None]
 after_import: dict[str, list[Callable[[], None]]] = {}  # by module; each is called once
 base_imports: list[tuple[str, dict[bytes, bytes]]] = []  # each with the environment before it
-_started_as = getpid()
+_started_as = (0, "")  # this interpreter's pid and gang
 
 
 def install() -> None:
@@ -120,11 +124,14 @@ def as_importlibs_own(function: Callable[..., object]) -> Callable[..., object]:
 
 def log_start() -> None:
     """Log that this is a new interpreter. The line is written by hand, since the codec is slow to import."""
+    global _started_as
+    _started_as = getpid(), gang_env.gang()
     _append(b'{"type":"Imported","pid":%d,"parent":%d,"module":"","is_cold":true}\n' % (getpid(), getppid()))
 
 
 def log_preloading(seconds: float) -> None:
-    if getpid() == _started_as:
+    """A warm parent that has gone on to another gang is no new interpreter there."""
+    if _is_new():
         _log_import("", round(seconds, 3))
 
 
