@@ -150,6 +150,8 @@ def register_exit_handlers_again() -> None:
 def changed_variable(names: Collection[str], env: Mapping[str, str]) -> str:
     """Return why these modules might import differently in `env` than in the warm parent, or nothing."""
     noted = sorted(modules_with_effects.intersection(names))
+    if not noted:
+        return ""
     now = dict(env)
 
     def differs(variable: str, read: Read) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import posix
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -22,7 +23,7 @@ class ImportWatch:
     """Make it before pytest starts, since conftests are imported first."""
 
     def __init__(self) -> None:
-        self._env, self._path = dict(os.environ), list(sys.path)
+        self._env, self._path = posix.environ.copy(), list(sys.path)
         self._first_import = len(imports.base_imports)
         self._resources = fork_safety.Resources()
         self._folder = os.getcwd()
@@ -38,7 +39,7 @@ class ImportWatch:
     def pytest_load_initial_conftests(self) -> None:
         """Installed plugins have been imported by now. They serve the session, and not its tests."""
         generators.forget_draws()
-        self._earlier_modules = _library_modules()
+        self._earlier_modules = set(sys.modules)
         self._watching.enter_context(variables.on_read(self._note_read, self._note_walk))
         self._watching.enter_context(watching.on_identity(self._note_unique))
 
@@ -99,7 +100,7 @@ class ImportWatch:
             hazard,
             tuple(self._read),
             differs_by_rank=unique[0] if unique else "",
-            library_modules=len(_library_modules() - self._earlier_modules),
+            library_modules=sum(map(_is_of_library, sys.modules.keys() - self._earlier_modules)),
             needs_own_process=own_process,
             sets_variables=tuple(self._sets_variables),
             starts_processes=tuple(
@@ -111,14 +112,14 @@ class ImportWatch:
 
     def _imports(self) -> Iterator[Import]:
         for module, before in imports.base_imports[self._first_import :]:
-            env = {os.fsdecode(name): os.fsdecode(value) for name, value in before.items()}
-            set_by_then = (name for name in variables.changed(self._env, env) if name in env)
-            yield Import(module, {name: env[name] for name in set_by_then if "PYTEST" not in name})
+            set_by_then = sorted(
+                pair for pair in before.items() - self._env.items() if b"PYTEST" not in pair[0]
+            )
+            yield Import(module, {os.fsdecode(name): os.fsdecode(value) for name, value in set_by_then})
 
 
-def _library_modules() -> set[str]:
-    modules = (pair for pair in list(sys.modules.items()) if not kinds.is_base(pair[0]))
-    return {name for name, module in modules if kinds.is_library(kinds.path_of(module))}
+def _is_of_library(module: str) -> bool:
+    return not kinds.is_base(module) and kinds.is_library(kinds.path_of(sys.modules.get(module)))
 
 
 def _sources_by_file(items: Sequence[pytest.Item]) -> dict[str, set[str]]:

@@ -31,6 +31,7 @@ _TORCH_NAMESPACES = ("torch", "torch.cuda", "torch.npu", "torch.distributed")
 plugin_threads: set[threading.Thread] = set()  # they run no code of the tests, and so import nothing
 _order = itertools.count()
 _spans: dict[str, range] = {}  # when each module's import began and ended
+_outermost: set[str] = set()  # the modules that have been asked for
 
 
 def lacking(wanted: Iterable[Import]) -> list[Import]:
@@ -119,7 +120,8 @@ class _Tracer(imports.Observer):
                 hidden.unbound_submodules.add(name)
         hidden.modules.update({name: sys.modules.pop(name) for name in names})
         hidden.closure.cache_clear()
-        for name in self._stack[0][1].needs:
+        _outermost.update(self._stack[0][1].needs)
+        for name in _outermost:
             hidden.closure(name)  # so that no fork has to
 
     @contextlib.contextmanager

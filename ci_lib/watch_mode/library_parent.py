@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib.util
+import inspect
 import itertools
 import os
 import signal
@@ -22,7 +23,7 @@ from ci_lib.linux import gang_env, memory, processes, scratch
 from ci_lib.linux.channel import Channel
 from ci_lib.model.import_log import Import
 from ci_lib.model.ipc.protocol import Task
-from ci_lib.warm import warm_start
+from ci_lib.warm import hidden, warm_start
 from ci_lib.watch_mode import messages
 from ci_lib.watch_mode.loaded_files import LoadedFiles
 from ci_lib.watch_mode.messages import BeginRound, Check, EndRound
@@ -126,6 +127,7 @@ class _LibraryParent:
         except BaseException:  # the round's own import will show what is wrong
             os._exit(1)
         self._loaded.after_imports()
+        _index_modules()
         memory.use_huge_pages()
         processes.die_with_parent(False)
         os.write(report, b".")
@@ -143,6 +145,16 @@ class _LibraryParent:
             if path not in self._own_paths:
                 with contextlib.suppress(OSError):
                     os.rmdir(path) if os.path.isdir(path) and not os.path.islink(path) else os.unlink(path)
+
+
+def _index_modules() -> None:
+    """`inspect` resolves every module's path for the first traceback that pytest shows. Spare each rank that."""
+    unseen = {name: module for name, module in hidden.modules.items() if name not in sys.modules}
+    sys.modules.update(unseen)
+    with contextlib.suppress(Exception):
+        inspect.getmodule(_index_modules.__code__, os.devnull)
+    for name in unseen:
+        del sys.modules[name]
 
 
 def _paths_in(folder: str) -> Iterator[str]:
