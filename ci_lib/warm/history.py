@@ -26,6 +26,7 @@ from ci_lib.model.suite import JobSpec
 from ci_lib.warm import guesses
 
 _MAX_PROGRAMS, _MAX_SCRIPTS = 10_000, 300
+_OFTEN = 5
 _EARLIER = " (found by an earlier run; delete imports.json in the results to try again)"
 
 
@@ -120,6 +121,10 @@ class ImportHistory:
             guessed = self._guesses.get(file, ())
             own = tuple(module for module in guessed if is_repeated or self._guess_counts[module] > 1)
         return [*own, *(module for module, count in self._gangs_that_imported.items() if count > 1)]
+
+    def often_imported(self) -> set[str]:
+        """Return the modules that have by now cost about as much as new warm parents for children would."""
+        return {module for module, count in self._gangs_that_imported.items() if count >= _OFTEN}
 
     def for_all(self, paths: Iterable[str]) -> list[str]:
         """Return all that the job is expected to import, for a parent that outlives it."""

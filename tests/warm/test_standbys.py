@@ -238,6 +238,19 @@ def test_files_share_the_warm_parent_of_the_second_hash_seed(project):
     assert list(ran.outcomes.values()) == ["failure"] * 3
 
 
+def test_files_keep_their_warm_parents_though_they_import_more(project):
+    """Two files show that a module is worth preloading. The third makes the parents that it inherits import it."""
+    project.write("lab.py", "def value(): return 1")
+    for name in "ab":
+        project.write(f"test_{name}.py", FILE.format(name=name, end="import numpy.f2py"))
+    fixture = "\n    def setup_module(): import numpy.f2py\n"
+    project.write("test_c.py", FILE.format(name="c", end="") + fixture)
+    ran = project.run("test", ".")
+    assert ran.code == 0, ran.output
+    assert re.search(rf"  1 \(\S+ {re.escape(SEED)}", ran.output)
+    assert "started cold" not in ran.output
+
+
 def test_a_file_that_crashes_or_lists_its_children_passes_nothing_on(project):
     project.write("lab.py", "def value(): return 1")
     tracker = "str(multiprocessing.resource_tracker._resource_tracker._pid)"

@@ -6,7 +6,8 @@ import asyncio
 import os
 from dataclasses import dataclass, replace
 
-from ci_lib.model.batches import Batch, Style
+from ci_lib.linux import processes
+from ci_lib.model.batches import Batch, Case, Style
 from ci_lib.model.errors import InfrastructureError, UsageError
 from ci_lib.model.import_log import Import
 from ci_lib.model.ipc.protocol import BecomeKeeper
@@ -65,10 +66,14 @@ class Keepers:
         )
         if may_fork and fork_rules.may_fork_from_first_session(batch, job.collection, changed, job.clashing):
             assert self.first_session
+            if keeper := self._take_with_standby(job, first, self.first_session, changed):
+                return keeper
             parent = await self.parents.parent_with_modules(
                 self.first_session, later, changed, self.collection_lease
             )
             return await self.borrow(job, parent, lease)
+        if keeper := self._take_with_standby(job, first, self.parents.root, changed):
+            return keeper
         plugins = job.import_history.for_sessions() if self.parents.expected_gangs >= _MANY_SESSIONS else []
         wanted = [*job.collection.effects.imports, *map(Import, plugins), *later]
         parent = await self.parents.parent_with_modules(
@@ -149,6 +154,26 @@ class Keepers:
         for keeper in reversed(self._idle):
             is_alike = (keeper.parent, keeper.file, keeper.devices) == (parent, file, devices)
             if is_alike and keeper.worker.is_connected:
+                self._idle.remove(keeper)
+                return keeper
+        return None
+
+    def _take_with_standby(
+        self, job: Job, first: Case, origin: WarmParent, changed: set[str]
+    ) -> Keeper | None:
+        """Its standby has warm parents for the file's children. That saves more than a few preloaded modules would."""
+        if not fork_rules.standbys(first, job.collection):
+            return None
+        for keeper in reversed(self._idle):
+            parent = keeper.parent
+            if (
+                origin in (parent, parent.origin)
+                and parent.variables.isdisjoint(changed)
+                and parent.modules >= job.import_history.often_imported()
+                and keeper.worker.is_connected
+                and not keeper.file
+                and processes.children(keeper.worker.pid)  # a sweep leaves no other
+            ):
                 self._idle.remove(keeper)
                 return keeper
         return None
