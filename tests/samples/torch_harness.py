@@ -30,6 +30,11 @@ class Harness(MultiProcessTestCase):
         if self.rank == 1:
             pytest.fail("not an Exception")
 
+    def test_second_raises(self):
+        """failure | rank 1 | the harness reports this | without: did not check how"""
+        if self.rank == 1:
+            raise ValueError("the harness reports this")
+
     def test_all_skip(self):
         """skipped | the real reason"""
         raise unittest.SkipTest("the real reason")

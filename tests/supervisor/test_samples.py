@@ -173,6 +173,11 @@ def test_verdict(result_of, run, name, expected):
         assert case.outcome == outcome, case.text or case.message
         assert case.message.startswith(tuple(phrases[:1]) or "")
         for phrase in phrases:
+            if phrase.startswith("without: "):
+                assert phrase.removeprefix("without: ") not in (case.text + case.message).replace(
+                    expected, ""
+                )
+                continue
             assert phrase in case.message + case.text.replace(expected, "")
             assert phrase in output.replace(expected, "")
         assert f"::{full}" in output

@@ -65,7 +65,9 @@ def _with_children(case: Case, step: Supervision, ledger: Ledger, gang: Gang) ->
     if ledger.has_lost_evidence() and not verdict.outcome.is_bad:
         verdict = verdicts.without_result(case.id, lost_evidence(gang.job), infrastructure=True)
     if verdict.outcome.is_bad:
-        is_unseen = not verdict.calls and not any(
+        # A test that has failed by itself may well have checked, as torch's harnesses do for it.
+        has_raised = any(result.fate is Fate.FAILED for result in step.results())
+        is_unseen = not (verdict.calls or has_raised) and not any(
             ledger.children.is_noticed(child) or child.is_pooled for child in blamed
         )
         verdict = explained(verdict, gang, blames_child=bool(deaths) and is_unseen and not has_cause)
