@@ -3,7 +3,7 @@
     out = dropout(softmax(mask(scale * (pse + query @ key^T)))) @ value
 
 The backward pass uses the maxima and sums that it is given, because ring attention passes those of a whole
-sequence with one block of it.
+sequence with one block of it. Like a chip, neither pass holds the scores of all rows at once.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from ci_lib.emulator.operators.binding import Uncovered
 from ci_lib.emulator.operators.formulas.table import Tensor, formula, require
 
 _COPIES = 8  # a chip gives each maximum and each sum this many times
+MOST_SCORES = 1 << 23  # at a time
 _COMPRESSED = 2048  # the size of the triangle that stands for every causal or banded mask
 _GIVEN_MASK, _WHOLE_MASK, _CAUSAL_FROM_TOP, _CAUSAL_FROM_BOTTOM, _BAND = range(5)  # sparse_mode
 _ZEROS_FOR_MASKED_ROWS = 2  # inner_precise
@@ -105,22 +106,28 @@ class _Scores:
     before: int
     after: int
 
-    def of(self, query: Tensor, key: Tensor, is_sequence: bool) -> Tensor:
-        scores = query @ key.mT
-        if self.pse is not None:
-            if is_sequence or self.pse.dim() != 4 or self.pse.shape[2] not in (1, scores.shape[2]):
-                raise Uncovered("with a compressed pse")
-            scores += self.pse
-        scores *= self.scale
-        if self.mask is None:
-            return scores
-        return scores.masked_fill_(self._hidden(query.shape[2], key.shape[2], is_sequence), -math.inf)
+    def by_rows(self, query: Tensor, key: Tensor, is_sequence: bool) -> Iterator[tuple[slice, Tensor]]:
+        rows, columns = query.shape[2], key.shape[2]
+        pse = self.pse
+        if pse is not None and (is_sequence or pse.dim() != 4 or pse.shape[2] not in (1, rows)):
+            raise Uncovered("with a compressed pse")
+        step = max(1, MOST_SCORES // key.shape[:3].numel())
+        for start in range(0, rows, step):
+            part = slice(start, start + step)
+            scores = query[:, :, part] @ key.mT
+            if pse is not None:
+                scores += pse.expand(-1, -1, rows, -1)[:, :, part]
+            scores *= self.scale
+            if self.mask is not None:
+                scores.masked_fill_(self._hidden(rows, columns, part, is_sequence), -math.inf)
+            yield part, scores
 
-    def _hidden(self, rows: int, columns: int, is_sequence: bool) -> Tensor:
+    def _hidden(self, rows: int, columns: int, part: slice, is_sequence: bool) -> Tensor:
         require(self.mask.dtype in (torch.bool, torch.uint8), "atten_mask must be of bool or uint8")
-        ahead = factories.arange(columns) - factories.arange(rows)[:, None]
+        ahead = factories.arange(columns) - factories.arange(rows)[part, None]
         if self.sparse_mode in (_GIVEN_MASK, _WHOLE_MASK):
-            hidden = (self.mask[:rows, :columns] if is_sequence else self.mask).bool()
+            whole = self.mask[:rows, :columns] if is_sequence else self.mask
+            hidden = whole.expand(*whole.shape[:-2], rows, -1)[..., part, :].bool()
             outside = (ahead > self.after) | (ahead < -self.before)
             if self.sparse_mode == _GIVEN_MASK and (outside & ~hidden).any():
                 raise Uncovered("with pre_tockens or next_tockens that disagree with atten_mask")
@@ -181,7 +188,7 @@ def attention(
 ) -> tuple[Any, ...]:
     require(0 < keep_prob <= 1, f"The keep_prob value must be in range of (0, 1], but got {keep_prob}")
     layout = _layout(query, head_num, input_layout, actual_seq_qlen, actual_seq_kvlen, softmax_layout)
-    scores_of = _Scores(scale, pse, atten_mask, sparse_mode, pre_tockens, next_tockens).of
+    scores_of = _Scores(scale, pse, atten_mask, sparse_mode, pre_tockens, next_tockens).by_rows
     seed, offset = randomness.next_state() if keep_prob < 1 else (0, 0)
     generator = randomness.generator_at(seed, offset)
     allows_masked_rows = inner_precise == _ZEROS_FOR_MASKED_ROWS or sparse_mode >= _CAUSAL_FROM_BOTTOM
@@ -193,16 +200,17 @@ def attention(
     for (q, k, v), (block, maximum, total) in zip(_inputs(layout, query, key, value), results):
         if not q.numel() or not k.numel():
             continue
-        scores = scores_of(q, k, layout.name == "TND")
-        maximum[:] = scores.amax(-1, keepdim=True).clamp(min=torch.finfo(torch.float32).min)
-        weights = scores.sub_(maximum[..., :1]).exp_()
-        total[:] = weights.sum(-1, keepdim=True)
-        if not allows_masked_rows and (total == 0).any():
-            raise Uncovered("with a row that is wholly masked, and an inner_precise other than 2")
-        if keep_prob < 1:
-            weights *= _dropout_factors(weights, keep_prob, generator)
-        block[:] = weights @ v / _divisor(total[..., :1])
-        count += weights.numel()
+        for rows, scores in scores_of(q, k, layout.name == "TND"):
+            largest = scores.amax(-1, keepdim=True).clamp(min=torch.finfo(torch.float32).min)
+            weights = scores.sub_(largest).exp_()
+            summed = weights.sum(-1, keepdim=True)
+            if not allows_masked_rows and (summed == 0).any():
+                raise Uncovered("with a row that is wholly masked, and an inner_precise other than 2")
+            if keep_prob < 1:
+                weights *= _dropout_factors(weights, keep_prob, generator)
+            maximum[:, :, rows], total[:, :, rows] = largest, summed
+            block[:, :, rows] = weights @ v / _divisor(summed)
+            count += weights.numel()
     return out, maxima, sums, query.new_empty(0), seed, offset, count
 
 
@@ -238,12 +246,14 @@ def attention_backward(
     if softmax_max is None or softmax_sum is None or attention_in is None:
         raise Uncovered("without the results of the forward pass")
     layout = _layout(query, head_num, input_layout, actual_seq_qlen, actual_seq_kvlen, softmax_layout)
-    scores_of = _Scores(scale_value, pse, atten_mask, sparse_mode, pre_tockens, next_tockens).of
+    scores_of = _Scores(scale_value, pse, atten_mask, sparse_mode, pre_tockens, next_tockens).by_rows
     generator = randomness.generator_at(int(seed), int(offset)) if keep_prob < 1 else None
     heads = layout.key_heads(query, key)
 
-    d_query, d_key, d_value = (tensor.new_zeros(tensor.shape) for tensor in (query, key, value))
-    d_pse = None
+    inputs = (query, key, value, pse)
+    d_query, d_key, d_value, d_pse = found = [
+        None if tensor is None else tensor.new_zeros(tensor.shape, dtype=torch.float32) for tensor in inputs
+    ]
     for (q, k, v), grad, out, maximum, total, d_q, d_k, d_v in zip(
         _inputs(layout, query, key, value),
         layout.queries(dy.float()),
@@ -256,19 +266,23 @@ def attention_backward(
     ):
         if not q.numel() or not k.numel():
             continue
-        kept = weights = scores_of(q, k, layout.name == "TND").sub_(maximum[..., :1]).exp_()
-        weights /= _divisor(total[..., :1])
-        d_weights = grad @ v.mT
-        if keep_prob < 1:
-            factors = _dropout_factors(weights, keep_prob, generator)
-            kept, d_weights = weights * factors, d_weights * factors
-        d_scores = d_weights.sub_((grad * out).sum(-1, keepdim=True)).mul_(weights).mul_(scale_value)
-        d_q[:] = d_scores @ k
-        d_k[:] = (d_scores.mT @ q).unflatten(1, (heads, -1)).sum(2)
-        d_v[:] = (kept.mT @ grad).unflatten(1, (heads, -1)).sum(2)
-        if pse is not None:
-            d_pse = d_scores.sum_to_size(pse.shape).to(pse.dtype)
-    return d_query, d_key, d_value, d_pse, None
+        for rows, scores in scores_of(q, k, layout.name == "TND"):
+            kept = weights = scores.sub_(maximum[:, :, rows, :1]).exp_()
+            weights /= _divisor(total[:, :, rows, :1])
+            d_out = grad[:, :, rows]
+            d_weights = d_out @ v.mT
+            if keep_prob < 1:
+                factors = _dropout_factors(weights, keep_prob, generator)
+                kept, d_weights = weights * factors, d_weights * factors
+            d_weights -= (d_out * out[:, :, rows]).sum(-1, keepdim=True)
+            d_scores = d_weights.mul_(weights).mul_(scale_value)
+            d_q[:, :, rows] = d_scores @ k
+            d_k.add_((d_scores.mT @ q[:, :, rows]).unflatten(1, (heads, -1)).sum(2))
+            d_v.add_((kept.mT @ d_out).unflatten(1, (heads, -1)).sum(2))
+            if d_pse is not None:
+                of_rows = d_pse if pse.shape[2] == 1 else d_pse[:, :, rows]
+                of_rows += d_scores.sum_to_size(of_rows.shape)
+    return *(None if grad is None else grad.to(like.dtype) for grad, like in zip(found, inputs)), None
 
 
 @formula("npu::npu_fusion_attention_v3")

@@ -9,12 +9,19 @@ import torch_npu
 from torch.nn import functional
 from torch.testing import assert_close
 
+from ci_lib.emulator.operators import formulas
+
 TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 5e-2}
 
 
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _attention_takes_few_rows_at_a_time(monkeypatch):
+    monkeypatch.setattr(formulas.attention, "MOST_SCORES", 80)
 
 
 def agree(fused, stated, *shapes, dtype=torch.float32, backward=True):
@@ -173,12 +180,13 @@ def test_attention_masks(mask, options, sees):
     agree(fused, lambda *inputs: attention(*inputs, sees), *SHAPES)
 
 
-def test_attention_scales_its_bias():
+@pytest.mark.parametrize("rows", [1, 3])
+def test_attention_scales_its_bias(rows):
     agree(
         lambda q, k, v, pse: torch_npu.npu_fusion_attention(q, k, v, 4, "BNSD", pse, scale=0.3)[0],
         lambda q, k, v, pse: attention(q, k, v, bias=0.3 * pse),
         *SHAPES,
-        (1, 4, 3, 5),
+        (1, 4, rows, 5),
     )
 
 
