@@ -8,6 +8,7 @@ Like a chip, it computes in float32 and rounds once.
 from ci_lib.emulator.operators.formulas import (  # noqa: F401  (each adds its formulas to the table)
     activations,
     attention,
+    convolution,
     experts,
     integers,
     losses,

@@ -131,6 +131,15 @@ def grouped_matmul(
     return [torch.cat([*products, products[0].new_zeros(spare, products[0].shape[-1])]).to(dtype)]
 
 
+@formula("npu::npu_grouped_matmul_add_")
+def grouped_matmul_add(total: Tensor, x: Tensor, weight: Tensor, group_list: Tensor) -> Tensor:
+    """Each group of rows adds its own product, such as the gradient of one expert's weight."""
+    sizes = _group_sizes(group_list, _ENDS)
+    pairs = zip(_split(x, sizes, 0), _split(weight, sizes, 0))
+    products = torch.stack([widen(left).T @ widen(right) for left, right in pairs])
+    return total.add_(products.view(total.shape))
+
+
 def _group_sizes(group_list: Any, kind: int) -> list[int] | None:
     if group_list is None or not len(group_list):
         return None

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ci_lib.emulator.operators.binding import Uncovered
 from ci_lib.emulator.operators.formulas.table import Tensor, formula, gradients, widen
 
 
@@ -82,3 +83,26 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 @formula("npu::npu_linear_backward")
 def linear_backward(grad: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     return grad @ weight, grad.T @ x
+
+
+@formula("npu::npu_bmmV2")
+def batched_product(left: Tensor, right: Tensor, output_sizes: list[int]) -> Tensor:
+    product = matmul(left, right)
+    if output_sizes and product.shape != tuple(output_sizes):
+        raise Uncovered("with output_sizes")
+    return product
+
+
+@formula("npu::npu_bmm_v2_mat1_backward")
+def batched_product_left_backward(grad: Tensor, left: Tensor, right: Tensor, size: list[int]) -> Tensor:
+    return matmul_backward(grad, left, right, [True, False])[0].sum_to_size(size)
+
+
+@formula("npu::npu_bmm_v2_mat2_backward")
+def batched_product_right_backward(grad: Tensor, left: Tensor, right: Tensor, size: list[int]) -> Tensor:
+    return matmul_backward(grad, left, right, [False, True])[1].sum_to_size(size)
+
+
+@formula("npu::npu_transpose")
+def transpose(x: Tensor, perm: list[int]) -> Tensor:
+    return x.permute(perm).clone(memory_format=torch.contiguous_format)

@@ -295,6 +295,42 @@ def test_grouped_matmul(kind, groups, dtype):
     )
 
 
+def test_grouped_matmul_adds_to_a_total():
+    def fused(total, x, dy):
+        torch_npu.npu_grouped_matmul_add_(total, x, dy, torch.tensor([2, 2, 5]).npu())
+        return total
+
+    def stated(total, x, dy):
+        groups = functional.one_hot(torch.tensor([0, 0, 2, 2, 2])).double()
+        return total + torch.einsum("tg,ti,tj->gij", groups, x, dy).flatten(0, 1)
+
+    agree(fused, stated, (12, 3), (5, 4), (5, 3), backward=False)
+
+
+def test_batched_product_and_transpose():
+    agree(
+        lambda a, b: torch_npu.npu_bmmV2(a, b, []), lambda a, b: (a[..., None] * b).sum(2), (2, 3, 4), (4, 5)
+    )
+    agree(
+        lambda x: torch_npu.npu_transpose(x, [2, 0, 1]), lambda x: x.movedim(2, 0), (2, 3, 4), backward=False
+    )
+
+
+def test_conv2d():
+    geometry = ([2, 1], [1, 0], [1, 2], 2)
+    x, weight, bias = inputs = [
+        torch.randn(shape, requires_grad=True) for shape in ((2, 4, 5, 6), (6, 2, 3, 2), 6)
+    ]
+    expected = functional.conv2d(x.double(), weight.double(), bias.double(), *geometry).float()
+    x, weight, bias, grad = (tensor.detach().npu() for tensor in (*inputs, expected))
+    found = [
+        torch_npu.npu_conv2d(x, weight, bias, *geometry),
+        *torch_npu.npu_conv2d_backward(x, grad, weight, *geometry, [True] * 3),
+    ]
+    gradients = torch.autograd.grad(expected, inputs, expected)
+    assert_close([tensor.cpu() for tensor in found], [expected, *gradients], atol=1e-4, rtol=1e-4)
+
+
 def test_grouped_matmul_of_lists():
     xs, weights = [torch.randn(2, 3), torch.randn(4, 5)], [torch.randn(3, 2), torch.randn(5, 1)]
     found = torch_npu.npu_grouped_matmul([x.npu() for x in xs], [w.npu() for w in weights], group_type=-1)
