@@ -9,6 +9,7 @@ from typing import Any, Callable
 import torch
 
 from ci_lib.emulator import references
+from ci_lib.emulator.gaps import not_emulated
 from ci_lib.emulator.operators import formulas, inductor
 from ci_lib.emulator.operators.formulas.table import own_autograd
 from ci_lib.emulator.operators.kernel import Kernel, find_operator
@@ -64,6 +65,13 @@ def install() -> None:
     references.listeners.append(_register_user_kernel)
     # Not before a chip is opened, since a fork has other variables than its warm parent.
     torch.npu._lazy_call(_register_user_kernels)
+    torch.npu._lazy_call(_refuse_compiling)
+
+
+def _refuse_compiling() -> None:
+    """CANN hears of this option only if it is set after a chip has been opened."""
+    if not torch.npu.is_jit_compile_false():
+        not_emulated("jit_compile=True")
 
 
 def _registered(key: str, namespace: str) -> list[str]:

@@ -1,6 +1,8 @@
 """Each test is skipped. Its docstring is the gap's name."""
 
 import contextlib
+import subprocess
+import sys
 
 import torch
 import torch_npu
@@ -49,3 +51,9 @@ def test_compiled_operators():
         torch.npu.set_compile_mode(jit_compile=True)
     finally:
         torch.npu.set_compile_mode(jit_compile=False)
+
+
+def test_compiled_operators_before_a_chip_is_opened():
+    """jit_compile=True"""
+    code = "import torch; torch.npu.set_compile_mode(jit_compile=True); torch.ones(1, device='npu')"
+    subprocess.run([sys.executable, "-c", code], check=False)
