@@ -31,8 +31,8 @@ _RUN_AS_THEY_ARE = frozenset(
     _npu_silent_check _npu_silent_check_v2 _npu_silent_check_v3
     """.split()  # noqa: SIM905
 )
-# On a chip, matmul is one operator with one derivative. DTensor and selective checkpointing can tell.
-_OWN_DERIVATIVE = frozenset({"matmul", "matmul_backward"})
+# On a chip, each is one operator with one derivative. DTensor and selective checkpointing can tell.
+_OWN_DERIVATIVE = frozenset({"matmul", "matmul_backward", "repeat_interleave"})
 # These may take or give tensors of the host beside the device's, so they are made of other operators.
 _SPAN_DEVICES = frozenset({"aten::_foreach_copy_", "aten::_pack_padded_sequence", "aten::index_put_"})
 _INDEX_PUT = "aten::_index_put_impl_"

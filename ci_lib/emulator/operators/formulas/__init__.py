@@ -16,6 +16,7 @@ from ci_lib.emulator.operators.formulas import (  # noqa: F401  (each adds its f
     normalization,
     optimizers,
     recurrent,
+    repetition,
 )
 from ci_lib.emulator.operators.formulas.table import find, operators
 

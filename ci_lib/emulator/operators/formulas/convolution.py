@@ -32,10 +32,10 @@ def conv2d_backward(
     groups: int,
     output_mask: list[bool],
 ) -> tuple[Tensor, ...]:
-    """The gradient of the weight is always of float32."""
+    """The gradient of the weight is always of float32. Its long sums would lose bits in the CPU's float32."""
     geometry = (stride, padding, dilation, False, [0, 0], groups)
     found = torch.ops.aten.convolution_backward(
-        widen(grad), widen(x), widen(weight), [len(weight)], *geometry, output_mask
+        grad.double(), x.double(), weight.double(), [len(weight)], *geometry, output_mask
     )
     dtypes = (x.dtype, torch.float32, grad.dtype)
     return tuple(

@@ -316,6 +316,16 @@ def test_batched_product_and_transpose():
     )
 
 
+@pytest.mark.parametrize(("repeats", "dim"), [(2, None), (3, -1), (torch.tensor([2, 0, 1]), 1)])
+def test_repeat_interleave_keeps_torch_npus_derivative(repeats, dim):
+    def repeat(x):
+        repeated = x.repeat_interleave(repeats if isinstance(repeats, int) else repeats.to(x.device), dim)
+        assert repeated.grad_fn.name().startswith("RepeatInterleave") == x.is_npu
+        return repeated
+
+    agree(repeat, repeat, (2, 3, 4))
+
+
 def test_conv2d():
     geometry = ([2, 1], [1, 0], [1, 2], 2)
     x, weight, bias = inputs = [
