@@ -71,7 +71,8 @@ def verdicts(junit):
     for case in ET.parse(junit).iter("testcase") if junit.exists() else ():
         tags = {child.tag for child in case}
         outcome = "failed" if tags & {"failure", "error"} else "skipped" if "skipped" in tags else "passed"
-        found[case.get("classname"), case.get("name")] = outcome
+        # pytest gives no class to a file that it cannot collect.
+        found[case.get("classname") or case.get("name"), case.get("name")] = outcome
     return found
 
 

@@ -2,10 +2,11 @@
 
 Usage: python benchmarks/public_suites.py FOLDER [--rounds N] [--keep FOLDER] [--only-pytest] [SUITE ...]
 FOLDER holds a checkout for each table of public_suites.toml, and this Python can run their tests. Without names, it
-runs the selections. The whole suites take ten minutes or more each, and run only if they are named.
+runs the selections. The whole suites take long, and run only if they are named.
 
 A suite's floor is the CPU time that no runner could save: each module imported once, and the tests' own work. Both
 are measured inside plain pytest's processes. What is not seen there, such as a killed process, only lowers the floor.
+Ranks that are new interpreters have different hash seeds. To keep that, their modules must be imported a second time.
 """
 
 import argparse
@@ -22,16 +23,22 @@ from pathlib import Path
 import tomllib
 from compare import Suite, difference, median, under_ci_lib, under_pytest, write_bytecode
 
+START = "(the interpreter's start)"  # which a fork does not have
+
 
 def floor_of(log):
-    """Return the seconds of the imports, with each module counted once, and of the rest."""
+    """Return the seconds of importing each module once, of the rest, and of the imports for a second hash seed."""
     processes = [json.loads(line) for line in log.read_text().splitlines()]
     by_module = defaultdict(list)
     for process in processes:
         for module, seconds in process["imports"].items():
             by_module[module].append(seconds)
     work = sum(process["total"] - sum(process["imports"].values()) for process in processes)
-    return sum(map(statistics.median, by_module.values())), work
+    once = {module: statistics.median(seconds) for module, seconds in by_module.items()}
+    new = Counter(
+        module for process in processes if START in process["imports"] for module in process["imports"]
+    )
+    return sum(once.values()), work, sum(once[module] for module, count in new.items() if count > 1)
 
 
 def pytest_side(suite, stem):
@@ -54,12 +61,14 @@ def measure(name, suite, rounds, keep):
     runs = []
     for number in range(rounds):  # in turns, so that a change in the machine's load hits both alike
         runs.append((*pytest_side(suite, keep / f"{name}.{number}"), under_ci_lib(suite)))
-    theirs, imports, work, ours = zip(*runs)
+    theirs, *floor, ours = zip(*runs)
     why = next(filter(None, map(difference, theirs, ours)), "")
-    theirs, ours, imports, work = median(theirs), median(ours), *map(statistics.median, (imports, work))
+    theirs, ours = median(theirs), median(ours)
+    imports, work, again = map(statistics.median, floor)
     print(
         f"{name:14} CPU {theirs.cpu:6.1f} s, {ours.cpu:5.1f} s: {theirs.cpu / ours.cpu:4.1f}x   "
         f"floor {imports:4.1f} s of imports + {work:5.1f} s of work: {theirs.cpu / (imports + work):4.1f}x   "
+        f"+ {again:4.1f} s for a second seed: {theirs.cpu / (imports + work + again):4.1f}x   "
         f"wall {theirs.wall:6.1f} s, {ours.wall:5.1f} s: {theirs.wall / ours.wall:4.1f}x   "
         f"{dict(Counter(ours.verdicts.values()))} {why}",
         flush=True,
