@@ -22,10 +22,13 @@ _FOLLOWED_LATER = ("PYTHONPATH", "PYTHONBREAKPOINT")
 _READ_BY_TORCH = (
     *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "ATEN_", "C10_", "GLOG_"),
     *("DNNL_", "ONEDNN_", "MKLDNN_", "KINETO_", "GOTO_"),
-    *("ASCEND_GLOBAL_", "ASCEND_SLOG_", "ASCEND_HOME_", "ASCEND_OPP_", "ASCEND_CUSTOM_OPP_"),
-    *("BMMV2_ENABLE", "HCCL_EXEC_TIMEOUT", "NSLB_CP"),
+    *("ASCEND_GLOBAL_", "ASCEND_SLOG_", "ASCEND_HOME_", "BMMV2_ENABLE"),
 )
-_PERHAPS_READ_BY_TORCH = ("TORCH_", "PYTORCH_")
+# These count only for a package whose libraries hold the name.
+_PERHAPS_READ_BY_TORCH = (
+    *("TORCH_", "PYTORCH_"),
+    *("ASCEND_OPP_", "ASCEND_CUSTOM_OPP_", "HCCL_EXEC_TIMEOUT", "NSLB_CP"),
+)
 _READ_ON_USE = (
     "TORCH_NCCL_",
     "TORCHELASTIC_",
