@@ -2,7 +2,7 @@
 
 Usage: python benchmarks/public_suites.py FOLDER [--rounds N] [--keep FOLDER] [--only-pytest] [SUITE ...]
 FOLDER holds a checkout for each table of public_suites.toml, and this Python can run their tests. Without names, it
-runs the selections. The whole suites take long, and run only if they are named.
+runs the selections. A whole suite takes long, and runs only if it is named.
 
 A suite's floor is the CPU time that no runner could save: each module imported once, and the tests' own work. Both
 are measured inside plain pytest's processes. What is not seen there, such as a killed process, only lowers the floor.
