@@ -16,7 +16,8 @@ FAULTS = [
     ("supervisor/rules/supervision", "len(state.results) == limits.size", "len(state.results) > 0"),
     ("supervisor/rules/supervision", "was_idle and sample.in_collective", "was_idle"),
     ("supervisor/rules/supervision", "seen.result.rank in state.left", "seen.result.rank in state.done"),
-    ("children/rules/waits", "known and known.call == answer.call", "known"),
+    ("children/rules/waits", " or wait.call != answer.call", ""),
+    ("children/rules/waits", " or _has_work_gone_on(wait, cpu_ticks, now)", ""),
     ("children/rules/deaths", "-self.ended.code in self.signals", "bool(self.signals)"),
     ("judging/joint_verdict", "if not lost_its_peer(result)]", "]"),
     (

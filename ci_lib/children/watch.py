@@ -20,7 +20,9 @@ from ci_lib.watching import Snapshot, WatchedGang
 
 
 class PeerWaits(Protocol):
-    """It knows which processes wait for their peers. `look_at` must come before the other calls."""
+    """It knows which processes wait for their peers. `look_at` must come before `is_waiting`."""
+
+    def is_in_a_call(self, pid: int) -> bool: ...
 
     async def look_at(self, pids: Collection[int]) -> bool: ...
 
@@ -118,13 +120,22 @@ class ChildWatch:
         parents = {child.born.parent for child in dead + vanished if child.born}
         answers = [children.waits.pop(parent, Waiting(parent, waits.NO_ANSWER)) for parent in parents]
         answers = [answer for answer in answers if gang.ask_about_waits(answer.pid)]  # for the next call
-        self._waits, stuck_parents = waits.follow(self._waits, answers, dead, self._grace, time.monotonic())
+        ticks = await self._cpu_ticks(parents) if parents else {}
+        self._waits, stuck_parents = waits.follow(
+            self._waits, answers, dead, ticks, self._grace, time.monotonic()
+        )
         for stuck in stuck_parents:
             if not stuck.is_certain:
                 await self._peers.look_at([stuck.parent])
             if stuck.is_certain or self._peers.is_waiting(stuck.parent):
                 return list(stuck.children)
         return []
+
+    async def _cpu_ticks(self, parents: Collection[int]) -> dict[int, int]:
+        """Leave out the processes that wait in a collective, since some backends spin there."""
+        family = [*map(self._gang.look_up, parents), *await self._gang.descendants(list(parents))]
+        living = (process for process in family if process and not self._peers.is_in_a_call(process.pid))
+        return {process.pid: process.cpu_ticks for process in living}
 
     async def _failed_in_stuck_pool(self, deadline: float) -> list[Child]:
         """Return the workers whose tasks have failed, once their pool has been stuck for half of the grace."""
@@ -151,5 +162,7 @@ class ChildWatch:
         waiting = [
             pid for pid in workers if peers.is_waiting(pid) and not peers.times_out_by_design(pid, deadline)
         ]
-        busy = sum(not stacks.is_between_tasks(gang.stack_of(pid)) for pid in workers if pid not in waiting)
-        return PoolSample(len(waiting), busy, stacks.awaits_pool(gang.stack_of(parent)))
+        free = sum(stacks.is_between_tasks(gang.stack_of(pid)) for pid in workers if pid not in waiting)
+        return PoolSample(
+            len(waiting), len(workers) - len(waiting) - free, free, stacks.awaits_pool(gang.stack_of(parent))
+        )

@@ -65,12 +65,12 @@ class CollectiveWatch:
     async def look_at(self, pids: Collection[int]) -> bool:
         """Ask for the stacks that `is_waiting` needs, and say whether all have come."""
         return await self._gang.ask_for_stacks(
-            [pid for pid in pids if not self._is_in_a_call(pid)], patience=0.3
+            [pid for pid in pids if not self.is_in_a_call(pid)], patience=0.3
         )
 
     def is_waiting(self, pid: int) -> bool:
         """Say whether it waits for its peers. Only its stack shows that before a world exists, or with no record."""
-        return self._is_in_a_call(pid) or stacks.is_in_rendezvous(self._gang.stack_of(pid))
+        return self.is_in_a_call(pid) or stacks.is_in_rendezvous(self._gang.stack_of(pid))
 
     def times_out_by_design(self, pid: int, deadline: float) -> bool:
         now = time.monotonic()
@@ -95,7 +95,7 @@ class CollectiveWatch:
         self._logs.end_test()
         return verdict
 
-    def _is_in_a_call(self, pid: int) -> bool:
+    def is_in_a_call(self, pid: int) -> bool:
         return any(stalls.awaited(view, rank) for view, rank in self._places(pid))
 
     def _parents_timeout(self, finding: Finding, deadline: float) -> str | None:

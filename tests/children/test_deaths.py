@@ -66,11 +66,11 @@ def test_unnoticed_deaths(entries, blamed):
     assert [child.pid for child in ledger(*entries).unnoticed()] == blamed
 
 
-def first_stuck(calls, module="multiprocessing.queues", managed=False, code=1):
+def first_stuck(calls, module="multiprocessing.queues", managed=False, code=1, ticks=(0,) * 9):
     """The parent answers once a second. Returns the second at which it is found stuck, and how surely."""
     dead, state = ledger(born(2, managed=managed), ended(2, code)).deaths(), {}
     for now, call in enumerate(calls):
-        state, stuck = waits.follow(state, [Waiting(TEST, call, module)], dead, 3, now)
+        state, stuck = waits.follow(state, [Waiting(TEST, call, module)], dead, {3: ticks[now]}, 3, now)
         if stuck:
             return now, stuck[0].is_certain
     return None
@@ -83,6 +83,9 @@ def first_stuck(calls, module="multiprocessing.queues", managed=False, code=1):
         pytest.param(range(1, 10), {}, None, id="many short waits"),
         pytest.param([0] * 9, {}, None, id="at work"),
         pytest.param([7, 7, 0, 7, 7, 7, 7], {}, (6, True), id="work starts the grace again"),
+        pytest.param([7] * 9, {"ticks": range(0, 900, 10)}, None, id="another child is at work"),
+        pytest.param([7] * 9, {"ticks": [0, 90, *[180] * 7]}, (5, True), id="until that work ends"),
+        pytest.param([7] * 9, {"ticks": range(500, 600, 2)}, (3, True), id="another child only wakes"),
         pytest.param([waits.NO_ANSWER] * 9, {}, (3, False), id="in native code"),
         pytest.param([7] * 9, {"managed": True}, None, id="an executor reports it itself"),
         pytest.param(
@@ -95,6 +98,19 @@ def first_stuck(calls, module="multiprocessing.queues", managed=False, code=1):
 )
 def test_a_parent_that_waits(calls, options, found):
     assert first_stuck(calls, **options) == found
+
+
+@pytest.mark.parametrize(
+    ("sample", "is_stuck"),
+    [
+        (waits.PoolSample(waiting=1, in_other_code=0, between_tasks=1, is_awaited=True), True),
+        (waits.PoolSample(waiting=2, in_other_code=0, between_tasks=0, is_awaited=True), False),
+        (waits.PoolSample(waiting=1, in_other_code=1, between_tasks=1, is_awaited=True), False),
+        (waits.PoolSample(waiting=1, in_other_code=0, between_tasks=1, is_awaited=False), False),
+    ],
+)
+def test_a_pool_after_a_failed_task(sample, is_stuck):
+    assert (waits.pool_stuck_since(None, sample, now=5) == 5) == is_stuck
 
 
 def program(pid, parent=TEST):

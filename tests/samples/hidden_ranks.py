@@ -75,7 +75,7 @@ def test_a_result_is_read():
     assert launch().returncode == 1
 
 
-@pytest.mark.timeout(8)
+@pytest.mark.timeout(60 if "COLD" in os.environ else 8)  # cold ranks import torch within the limit
 def test_a_rank_waits_for_one_that_failed_early():
     """error | rank 1 (pid | no such shard' | ; then timed out"""
     ranks("early")[0].wait()

@@ -120,6 +120,18 @@ def raises_before_meeting(rank):
     meet(rank)
 
 
+def works_on(rank):
+    second_raises(rank)
+    end = time.monotonic() + 2 * PAST_THE_GRACE
+    while time.monotonic() < end:
+        pass
+
+
+def test_join_on_a_rank_that_is_at_work():
+    """passed"""
+    assert [child.exitcode for child in launch_and_join(works_on)] == [0, 1]
+
+
 def test_join_on_a_stranded_rank():
     """failure | rank 1 (pid | the second gave up | rank 0 (pid"""
     launch_and_join(raises_before_meeting)

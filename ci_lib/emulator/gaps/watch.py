@@ -7,7 +7,6 @@ import time
 from typing import Protocol
 
 from ci_lib.emulator.gaps.reader import GapLog
-from ci_lib.linux.processes import Process
 from ci_lib.watching import Snapshot, WatchedGang
 
 _PEER_SECONDS = 2.0
@@ -15,8 +14,6 @@ _PEER_SECONDS = 2.0
 
 class _Gang(WatchedGang, Protocol):
     gaps: GapLog
-
-    async def descendants(self, pids: list[int]) -> list[Process]: ...
 
 
 class GapWatch:
