@@ -46,6 +46,13 @@ def test_unittest_gives_a_case_for_each_test(project):
     assert run(project, "test_a.py::Tests::test_1_main_block_has_run").code == 0
 
 
+def test_an_id_that_names_no_test_is_an_error(project):
+    project.write("test_a.py", UNITTEST)
+    ran = run(project, "test_a.py::Tests::test_1_main_block_has_run", "test_a.py::Tests::test_renamed")
+    assert (ran.code, ran.outcomes) == (1, {"test_1_main_block_has_run": "passed", "test_a": "error"})
+    assert ran.cases["test_a"].message == "has no test test_a.py::Tests::test_renamed"
+
+
 def test_pytest_main_gives_a_case_for_each_test(project):
     project.write(
         "test_a.py",

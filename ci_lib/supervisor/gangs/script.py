@@ -5,14 +5,15 @@ from __future__ import annotations
 import os
 import re
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ci_lib.imports import sources
 from ci_lib.judging.joint_verdict import joint_verdict
-from ci_lib.model.batches import is_within, resolve_case
+from ci_lib.model.batches import Case, is_within, resolve_case
 from ci_lib.model.ipc.protocol import Collection, Test
 from ci_lib.model.results import verdicts
-from ci_lib.model.results.records import Fate, Verdict
+from ci_lib.model.results.records import Fate, Outcome, Verdict
 from ci_lib.model.suite import JobSpec
 from ci_lib.supervisor.gangs.judging import judge
 from ci_lib.supervisor.gangs.supervision import Supervision
@@ -34,12 +35,16 @@ def find(spec: JobSpec) -> list[Test]:
 async def run(turns: Turns) -> GangEnd:
     """Follow the file, which may start several suites, one after another."""
     worker, has_tests, own_problem = turns.gang.workers[0], False, None
+    seen: list[str] = []
     while True:
         worker.collection = None
         verdict = await _run_own_code(turns)
         if worker.collection is None or verdict.outcome.is_bad or verdict.gaps:
+            if verdict.outcome is Outcome.PASSED:
+                own_problem = own_problem or _unknown_ids(turns.unit.first, seen, turns.gang.job.spec)
             return _ending(turns, verdict, has_tests, own_problem)
         has_tests = True
+        seen += (*worker.collection.by_id, *worker.collection.left_out)
         _adopt(turns, worker.collection)
         own_problem = own_problem or _problem_with(turns.unit.first.id, worker.collection)
         if turns.pending and turns.pending[0].id in worker.collection.by_id:
@@ -90,6 +95,13 @@ def _problem_with(script: str, collection: Collection) -> Verdict | None:
     return joint_verdict(script, results) if results else None
 
 
+def _unknown_ids(script: Case, seen: Sequence[str], spec: JobSpec) -> Verdict | None:
+    """Return the verdict if the suite names a test of this file that the file has not started."""
+    named = (name for name in spec.suite.tests if "::" in name and _path_of(name, spec) == script.file)
+    unknown = [name for name in named if not any(_covers(name, test, script.file, spec) for test in seen)]
+    return verdicts.without_result(script.id, f"has no test {', '.join(unknown)}") if unknown else None
+
+
 def _only_defines_tests(source: str) -> bool:
     return "__main__" not in source and bool(re.search(r"^\s*def test", source, re.MULTILINE))
 
@@ -123,14 +135,20 @@ def _adopt(turns: Turns, collection: Collection) -> None:
 
 def _is_named(test: str, file: str, spec: JobSpec) -> bool:
     """Say whether the suite's paths, and `only`, take the test in."""
-    own = test.partition("::")[2].partition(" (copy ")[0]
 
-    def covers(name: str) -> bool:
-        rest = name.partition("::")[2]
-        return is_within(file, _path_of(name, spec)) and (not rest or is_within(own, rest))
+    def is_among(names: Sequence[str]) -> bool:
+        return any(_covers(name, test, file, spec) for name in names)
 
-    is_in_suite = any(map(covers, spec.suite.tests)) and not any(map(covers, spec.suite.excluded))
-    return is_in_suite and (not spec.only or any(map(covers, spec.only)))
+    return (
+        is_among(spec.suite.tests)
+        and not is_among(spec.suite.excluded)
+        and (not spec.only or is_among(spec.only))
+    )
+
+
+def _covers(name: str, test: str, file: str, spec: JobSpec) -> bool:
+    own, rest = test.partition("::")[2].partition(" (copy ")[0], name.partition("::")[2]
+    return is_within(file, _path_of(name, spec)) and (not rest or is_within(own, rest))
 
 
 def _path_of(name: str, spec: JobSpec) -> str:
