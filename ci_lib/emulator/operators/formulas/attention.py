@@ -22,6 +22,7 @@ from ci_lib.emulator.operators.formulas.table import Tensor, formula, require
 
 _COPIES = 8  # a chip gives each maximum and each sum this many times
 MOST_SCORES = 1 << 23  # at a time
+_MOST_IN_ALL = 1 << 31  # a core takes minutes for more, and the test would be blamed for that time
 _COMPRESSED = 2048  # the size of the triangle that stands for every causal or banded mask
 _GIVEN_MASK, _WHOLE_MASK, _CAUSAL_FROM_TOP, _CAUSAL_FROM_BOTTOM, _BAND = range(5)  # sparse_mode
 _ZEROS_FOR_MASKED_ROWS = 2  # inner_precise
@@ -108,6 +109,8 @@ class _Scores:
 
     def by_rows(self, query: Tensor, key: Tensor, is_sequence: bool) -> Iterator[tuple[slice, Tensor]]:
         rows, columns = query.shape[2], key.shape[2]
+        if rows * key.shape[:3].numel() > _MOST_IN_ALL:
+            raise Uncovered("with more than two billion scores")
         pse = self.pse
         if pse is not None and (is_sequence or pse.dim() != 4 or pse.shape[2] not in (1, rows)):
             raise Uncovered("with a compressed pse")

@@ -23,6 +23,11 @@ def test_an_argument_that_the_formula_does_not_take():
     torch_npu.npu_fusion_attention(*[ones(1, 1, 2, 4)] * 3, 1, "BNSD", sink=ones(1))
 
 
+def test_a_size_that_needs_a_chip():
+    """npu_fusion_attention with more than two billion scores"""
+    torch_npu.npu_fusion_attention(*[ones(1, 1, 1 << 16, 4)] * 3, 1, "BNSD")
+
+
 def test_an_argument_that_a_users_reference_does_not_take():
     """npu_iou with mode"""
     torch_npu.npu_iou(ones(1), ones(1), 1)
