@@ -24,9 +24,9 @@ from pathlib import Path
 import tomllib
 from compare import ALIKE, Suite, under_ci_lib
 
+from ci_lib.model.job_spec import SPECS, JobSpec
 from ci_lib.model.passes import Pass, Passes
 from ci_lib.model.results import verdicts
-from ci_lib.model.suite import SPECS, JobSpec
 from ci_lib.model.suite import Suite as OurSuite
 from ci_lib.reports import journals
 from ci_lib.selection import dependencies, log, rules, store

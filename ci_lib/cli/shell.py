@@ -22,9 +22,9 @@ from ci_lib.host import executor_choice, placement
 from ci_lib.model import references
 from ci_lib.model.errors import UsageError, suggest
 from ci_lib.model.events import Note
+from ci_lib.model.job_spec import JobSpec
 from ci_lib.model.pipeline import Pipeline
 from ci_lib.model.plan import PlannedJob
-from ci_lib.model.suite import JobSpec
 from ci_lib.pipeline import load, plan
 from ci_lib.supervisor.environment import stated
 

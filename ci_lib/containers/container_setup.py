@@ -23,10 +23,11 @@ from ci_lib.linux import boot, locks
 from ci_lib.model import references
 from ci_lib.model.errors import InfrastructureError
 from ci_lib.model.events import JOURNAL, Note
+from ci_lib.model.job_spec import JobSpec
 from ci_lib.model.mounts import Mount
 from ci_lib.model.options import AUTO
 from ci_lib.model.pipeline import HostedSuite, Image
-from ci_lib.model.suite import JobSpec, Suite
+from ci_lib.model.suite import Suite
 from ci_lib.supervisor import environment
 from ci_lib.supervisor.device_pool import DevicePool, HeldDevices
 

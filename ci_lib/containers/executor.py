@@ -22,9 +22,9 @@ from ci_lib.execution.setup_commands import SetupError
 from ci_lib.linux import baselines, boot
 from ci_lib.model.errors import InfrastructureError, UsageError
 from ci_lib.model.events import Event, Note, Started
+from ci_lib.model.job_spec import SPECS, JobSpec
 from ci_lib.model.results.records import Verdict
 from ci_lib.model.secrets import Secrets
-from ci_lib.model.suite import SPECS, JobSpec
 from ci_lib.model.text import clip, ending
 
 _STAMP = f"{TOP}/tests-began"

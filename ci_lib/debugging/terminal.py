@@ -31,7 +31,7 @@ _prompts = 0  # that are open in this process; pdb's `debug` command nests them
 
 
 def publish(job_folder: str, lent: Debug) -> None:
-    from ci_lib.model.suite import DEBUGS
+    from ci_lib.model.job_spec import DEBUGS
 
     with open(terminal_file(job_folder), "wb") as file:
         file.write(DEBUGS.encode(lent))
@@ -206,7 +206,7 @@ def _lent() -> Debug | None:
             line = file.read()
     except (KeyError, OSError):  # it is in no gang, or its job has no terminal
         return None
-    from ci_lib.model.suite import DEBUGS
+    from ci_lib.model.job_spec import DEBUGS
 
     return DEBUGS.decode(line)
 

@@ -9,6 +9,6 @@ from collections.abc import Callable, Iterator
 
 from ci_lib.execution.cancellation import Cancellation
 from ci_lib.model.events import Event
-from ci_lib.model.suite import JobSpec
+from ci_lib.model.job_spec import JobSpec
 
 Executor = Callable[[JobSpec, Cancellation], Iterator[Event]]

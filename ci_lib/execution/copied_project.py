@@ -10,7 +10,7 @@ from ci_lib.linux import baselines, project_copy
 from ci_lib.model.errors import UsageError
 from ci_lib.model.events import Note
 from ci_lib.model.ipc.gang_files import RECORD_VARIABLE
-from ci_lib.model.suite import JobSpec
+from ci_lib.model.job_spec import JobSpec
 from ci_lib.model.text import counted
 
 

@@ -19,9 +19,9 @@ from ci_lib.linux import boot, liveness
 from ci_lib.linux.processes import KILL_SECONDS
 from ci_lib.model.errors import InfrastructureError, UsageError
 from ci_lib.model.events import EVENTS, Event, Note
+from ci_lib.model.job_spec import SPECS, JobSpec
 from ci_lib.model.pipeline import HostedSuite
 from ci_lib.model.secrets import Secrets
-from ci_lib.model.suite import SPECS, JobSpec
 from ci_lib.model.text import clip, ending, headline
 
 RunHere = Callable[[str, JobSpec, Cancellation, Mapping[str, str]], Iterator[Event]]

@@ -13,8 +13,8 @@ from ci_lib.linux import atomic
 from ci_lib.model.errors import CiLibError
 from ci_lib.model.events import Described, Event
 from ci_lib.model.import_log import Learned
+from ci_lib.model.job_spec import JobSpec
 from ci_lib.model.secrets import Secrets
-from ci_lib.model.suite import JobSpec
 
 _CHUNK = 1 << 20
 _LOGIN = re.compile(r"(?<=://)[^/\s]+(?=@)")

@@ -17,9 +17,9 @@ from ci_lib.linux.shell import STRICT_SHELL_THERE
 from ci_lib.model import references
 from ci_lib.model.errors import CiLibError, Exit
 from ci_lib.model.events import Note
+from ci_lib.model.job_spec import JobSpec
 from ci_lib.model.pipeline import HostedSuite
 from ci_lib.model.secrets import Secrets
-from ci_lib.model.suite import JobSpec
 from ci_lib.model.text import ending, headline
 from ci_lib.supervisor import environment
 

@@ -14,7 +14,7 @@ from ci_lib.execution.cancellation import Cancellation
 from ci_lib.linux import artifacts
 from ci_lib.model.errors import InfrastructureError
 from ci_lib.model.events import Event, Note
-from ci_lib.model.suite import JobSpec
+from ci_lib.model.job_spec import JobSpec
 from ci_lib.platforms.variables import ci_job
 
 _DISPLACED = "displaced"

@@ -24,9 +24,9 @@ from ci_lib.model.errors import InfrastructureError
 from ci_lib.model.events import Event, Note
 from ci_lib.model.hardware.emulation import INDEX_ADVICE
 from ci_lib.model.hardware.versions import agrees
+from ci_lib.model.job_spec import JobSpec
 from ci_lib.model.pipeline import HostedSuite, Pipeline
 from ci_lib.model.plan import PlannedJob
-from ci_lib.model.suite import JobSpec
 from ci_lib.pipeline import find_root
 from ci_lib.pipeline.emulation import packages
 

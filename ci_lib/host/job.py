@@ -24,11 +24,12 @@ from ci_lib.model.events import FORMAT, Described, Event, Fault, JobFinished, Jo
 from ci_lib.model.hardware import emulation
 from ci_lib.model.import_log import Learned
 from ci_lib.model.job_record import JobRecord
+from ci_lib.model.job_spec import JobSpec
 from ci_lib.model.nodes import Nodes
 from ci_lib.model.results import verdicts
 from ci_lib.model.results.records import Outcome, Verdict
 from ci_lib.model.slugs import slug
-from ci_lib.model.suite import Cell, Debug, JobSpec, Shard, Suite
+from ci_lib.model.suite import Cell, Debug, Shard, Suite
 from ci_lib.platforms.variables import GITLAB, ci_job
 from ci_lib.reports.console import Console
 from ci_lib.reports.failure_text import selector

@@ -20,9 +20,10 @@ from ci_lib.model.errors import Exit, InfrastructureError, UsageError
 from ci_lib.model.events import Event, Fault, Note
 from ci_lib.model.hardware.devices import Machine
 from ci_lib.model.hardware.emulation import EMULATED
+from ci_lib.model.job_spec import JobSpec
 from ci_lib.model.pipeline import Pipeline, Step
 from ci_lib.model.plan import PlannedJob
-from ci_lib.model.suite import CLAIMED_AXES, JobSpec, Shard, Suite
+from ci_lib.model.suite import CLAIMED_AXES, Shard, Suite
 
 # pytest's options that leave tests out. A short one may end a cluster, as in `-xk`.
 _FILTER = re.compile(r"-[hlqsvx]*[km]|--(deselect|ignore|lf|last-failed|sw|stepwise|co$|collect-only)")

@@ -19,10 +19,10 @@ from ci_lib.execution.cancellation import Cancellation
 from ci_lib.execution.setup_commands import SetupError
 from ci_lib.linux.shell import exports, strict_shell
 from ci_lib.model.events import Collected, Event, Started
+from ci_lib.model.job_spec import JobSpec
 from ci_lib.model.pipeline import Step
 from ci_lib.model.results import verdicts
 from ci_lib.model.results.records import Fate, Outcome, RankResult, Verdict
-from ci_lib.model.suite import JobSpec
 from ci_lib.model.text import ending, headline
 from ci_lib.model.workflows import variables_of
 from ci_lib.reports.failure_text import printable

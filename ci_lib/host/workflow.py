@@ -19,10 +19,11 @@ from ci_lib.model import workflows
 from ci_lib.model.errors import InfrastructureError
 from ci_lib.model.events import Collected, Event
 from ci_lib.model.job_record import JobRecord
+from ci_lib.model.job_spec import JobSpec
 from ci_lib.model.pipeline import Pipeline, Step
 from ci_lib.model.plan import Plan, PlannedJob
 from ci_lib.model.results import verdicts
-from ci_lib.model.suite import JobSpec, Suite
+from ci_lib.model.suite import Suite
 from ci_lib.model.workflows import JobStatus
 from ci_lib.reports import junit
 from ci_lib.reports.workflow_summary import Line, print_summary

@@ -18,8 +18,8 @@ from ci_lib.linux.interfaces import interface_of
 from ci_lib.linux.liveness import answer_seconds
 from ci_lib.model.errors import Exit
 from ci_lib.model.events import Event, Fault, Note
+from ci_lib.model.job_spec import JobSpec
 from ci_lib.model.nodes import Node, NodeError, Nodes
-from ci_lib.model.suite import JobSpec
 from ci_lib.nodes import facts, identity, messages
 from ci_lib.nodes.identity import NodeIdentity
 from ci_lib.nodes.link import CONTROL, Link, LinkError, in_background, shut

@@ -25,8 +25,9 @@ from ci_lib.model.events import FORMAT, Collected, Event, Fault, JobFinished, Jo
 from ci_lib.model.handover import Handover, Offered, Settled
 from ci_lib.model.hardware import emulation
 from ci_lib.model.job_record import JobRecord
+from ci_lib.model.job_spec import JobSpec
 from ci_lib.model.results.records import Verdict
-from ci_lib.model.suite import ANY_RANK, Debug, JobSpec, Suite
+from ci_lib.model.suite import ANY_RANK, Debug, Suite
 from ci_lib.reports.failure_text import printable
 from ci_lib.worker.plugins import coverage
 

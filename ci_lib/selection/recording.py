@@ -10,9 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from ci_lib.model.events import Event, Note
+from ci_lib.model.job_spec import JobSpec
 from ci_lib.model.passes import AUDIT_CASE, PASSES, Blob, Passes
 from ci_lib.model.results.records import Verdict
-from ci_lib.model.suite import JobSpec
 
 _OUTSIDE_TESTS = re.compile(r"(^| )\(\w+\)$")
 

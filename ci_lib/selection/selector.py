@@ -13,10 +13,10 @@ from ci_lib.model.batches import Batch, Style, containers
 from ci_lib.model.events import Collected, Event, Listed, Note
 from ci_lib.model.hardware.devices import Machine
 from ci_lib.model.ipc.protocol import Collection
+from ci_lib.model.job_spec import JobSpec
 from ci_lib.model.passes import AUDIT_CASE, Pass, Passes
 from ci_lib.model.results import verdicts
 from ci_lib.model.results.records import Verdict
-from ci_lib.model.suite import JobSpec
 from ci_lib.model.text import counted
 from ci_lib.selection import dependencies, log, settings
 from ci_lib.selection.blobs import Blobs

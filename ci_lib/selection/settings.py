@@ -18,7 +18,8 @@ from ci_lib.model import references
 from ci_lib.model.batches import Batch
 from ci_lib.model.hardware.devices import Machine
 from ci_lib.model.ipc.protocol import Collection
-from ci_lib.model.suite import SCHEDULING_FIELDS, JobSpec
+from ci_lib.model.job_spec import JobSpec
+from ci_lib.model.suite import SCHEDULING_FIELDS
 from ci_lib.selection import log, rules
 from ci_lib.selection.current import CurrentInputs, content_of, digest
 from ci_lib.selection.traces import Entry

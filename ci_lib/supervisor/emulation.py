@@ -8,7 +8,7 @@ from collections.abc import Callable
 from ci_lib import emulator
 from ci_lib.devices.ascend.family import FAMILY
 from ci_lib.model.events import Event, Note
-from ci_lib.model.suite import JobSpec
+from ci_lib.model.job_spec import JobSpec
 from ci_lib.supervisor import environment
 
 

@@ -25,9 +25,10 @@ from ci_lib.model.ipc.gang_files import (
     ORIGINS_VARIABLE,
     SEED_VARIABLE,
 )
+from ci_lib.model.job_spec import JobSpec
 from ci_lib.model.nodes import LOOPBACK, Layout, ranks_of
 from ci_lib.model.secrets import Secrets
-from ci_lib.model.suite import CLAIMED_AXES, JobSpec, Suite
+from ci_lib.model.suite import CLAIMED_AXES, Suite
 from ci_lib.ports.blocks import PortBlock
 from ci_lib.warm import hash_seeds
 

@@ -12,8 +12,9 @@ from ci_lib.model.events import Note, Printed
 from ci_lib.model.handover import Settled
 from ci_lib.model.hardware.devices import Machine
 from ci_lib.model.ipc.protocol import Collection
+from ci_lib.model.job_spec import JobSpec
 from ci_lib.model.results.records import Verdict
-from ci_lib.model.suite import JobSpec, Suite
+from ci_lib.model.suite import Suite
 from ci_lib.warm.history import ImportHistory
 
 

@@ -12,7 +12,7 @@ from ci_lib.model.errors import InfrastructureError, UsageError
 from ci_lib.model.events import Described, Event, Note
 from ci_lib.model.gates import Gate
 from ci_lib.model.hardware import emulation
-from ci_lib.model.suite import JobSpec
+from ci_lib.model.job_spec import JobSpec
 from ci_lib.supervisor import environment
 from ci_lib.supervisor.job import Job
 from ci_lib.warm.history import ImportHistory

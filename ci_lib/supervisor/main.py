@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from ci_lib.linux import liveness, processes
 from ci_lib.model.errors import CiLibError, Exit, explain
-from ci_lib.model.suite import SPECS, JobSpec
+from ci_lib.model.job_spec import SPECS, JobSpec
 from ci_lib.supervisor import environment
 from ci_lib.supervisor.forking import root
 

@@ -13,10 +13,11 @@ from ci_lib.model.batches import Batch, Case, Estimates, is_within
 from ci_lib.model.errors import UsageError
 from ci_lib.model.events import Collected
 from ci_lib.model.ipc.protocol import Test
+from ci_lib.model.job_spec import JobSpec
 from ci_lib.model.results import verdicts
 from ci_lib.model.results.records import Verdict
 from ci_lib.model.showing import Showing
-from ci_lib.model.suite import JobSpec, Shard
+from ci_lib.model.suite import Shard
 from ci_lib.supervisor.collect import COLLECTION_CASE
 from ci_lib.supervisor.job import Job
 from ci_lib.supervisor.rules.reports import Attempt

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 from ci_lib.debugging import places, terminal
 from ci_lib.model.batches import Batch, Style
 from ci_lib.model.events import Collected, Event, Listed, Note, SetAside
+from ci_lib.model.job_spec import JobSpec
 from ci_lib.model.results import verdicts
 from ci_lib.model.results.records import Verdict
-from ci_lib.model.suite import JobSpec
 from ci_lib.supervisor import (
     environment,
     handover,

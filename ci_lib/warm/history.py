@@ -21,8 +21,8 @@ from ci_lib.model.import_log import (
     children_of,
 )
 from ci_lib.model.ipc.gang_files import import_log_file, learned_file
+from ci_lib.model.job_spec import JobSpec
 from ci_lib.model.slugs import digest
-from ci_lib.model.suite import JobSpec
 from ci_lib.warm import guesses
 
 _MAX_PROGRAMS, _MAX_SCRIPTS = 10_000, 300

@@ -9,7 +9,7 @@ from dataclasses import replace
 from ci_lib.execution.cancellation import Cancellation
 from ci_lib.execution.local import Supervisor
 from ci_lib.model.events import Event, JobFinished, Note
-from ci_lib.model.suite import JobSpec, Watch
+from ci_lib.model.job_spec import JobSpec, Watch
 
 
 class Resident:

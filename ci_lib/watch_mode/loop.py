@@ -21,7 +21,7 @@ from ci_lib.host.placement import Invocation
 from ci_lib.model.errors import UsageError
 from ci_lib.model.ipc.gang_files import ACCESSES_LOG
 from ci_lib.model.job_record import JobRecord
-from ci_lib.model.suite import Watch
+from ci_lib.model.job_spec import Watch
 from ci_lib.reports.failure_text import printable
 from ci_lib.watch_mode.changes import Changes
 from ci_lib.watch_mode.executor import Resident

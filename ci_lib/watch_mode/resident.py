@@ -19,7 +19,7 @@ from typing import NoReturn
 
 from ci_lib.linux import liveness, processes
 from ci_lib.model.ipc.gang_files import INPUTS_VARIABLE
-from ci_lib.model.suite import SPECS, JobSpec
+from ci_lib.model.job_spec import SPECS, JobSpec
 from ci_lib.model.text import ending
 from ci_lib.selection import log
 from ci_lib.supervisor import main as supervisor

@@ -11,7 +11,7 @@ from ci_lib.imports import patch_table
 from ci_lib.model.events import EVENTS
 from ci_lib.model.import_log import ENTRIES, LEARNED, Import
 from ci_lib.model.ipc.protocol import MESSAGES
-from ci_lib.model.suite import JobSpec
+from ci_lib.model.job_spec import JobSpec
 from ci_lib.supervisor import event_loop, machine
 from ci_lib.supervisor.forking.root import Root
 from ci_lib.supervisor.gangs.surroundings import cache_env

@@ -10,7 +10,8 @@ from ci_lib.execution.cancellation import Cancellation
 from ci_lib.host import artifacts
 from ci_lib.linux import artifacts as packing
 from ci_lib.linux import build_locks
-from ci_lib.model.suite import JobSpec, Suite
+from ci_lib.model.job_spec import JobSpec
+from ci_lib.model.suite import Suite
 from tests.reports.nights import passed, write_job
 
 OUTPUTS = ("report.html", "report.md", "report.json", "durations.json", "all.xml")

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from ci_lib.model.job_spec import JobSpec
 from ci_lib.model.passes import AUDIT_CASE, PASSES, Blob, Pass, Passes
 from ci_lib.model.results import verdicts
-from ci_lib.model.suite import JobSpec, Suite
+from ci_lib.model.suite import Suite
 from ci_lib.selection import store
 from ci_lib.selection.blobs import Blobs
 from ci_lib.selection.current import CurrentInputs

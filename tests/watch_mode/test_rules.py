@@ -3,7 +3,8 @@
 import pytest
 
 from ci_lib.model.batches import Case, Style
-from ci_lib.model.suite import JobSpec, Suite, Watch
+from ci_lib.model.job_spec import JobSpec, Watch
+from ci_lib.model.suite import Suite
 from ci_lib.supervisor.rules import failures_first, scheduling
 from ci_lib.supervisor.rules.scheduling import Capacity
 from ci_lib.watch_mode.rules import Change, Round, Saves

@@ -26,8 +26,8 @@ from ci_lib.linux import artifacts, baselines, liveness, project_copy
 from ci_lib.model.codec import Codec, replacing_folder
 from ci_lib.model.errors import CiLibError, Exit, InfrastructureError, UsageError
 from ci_lib.model.events import EVENTS, Event, Fault, fault_of
+from ci_lib.model.job_spec import JobSpec
 from ci_lib.model.pipeline import HostedSuite
-from ci_lib.model.suite import JobSpec
 from ci_lib.nodes import facts, identity
 from ci_lib.nodes.first_node import FirstNode
 from ci_lib.nodes.identity import NodeHints, NodeIdentity

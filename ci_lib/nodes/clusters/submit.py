@@ -19,10 +19,10 @@ from ci_lib.execution.cancellation import Cancellation, Cancelled
 from ci_lib.linux import boot, liveness
 from ci_lib.model.errors import InfrastructureError, UsageError
 from ci_lib.model.events import Event, Note
+from ci_lib.model.job_spec import JobSpec
 from ci_lib.model.nodes import NodeError, per_node
 from ci_lib.model.pipeline import Cluster, Pipeline
 from ci_lib.model.plan import PlannedJob
-from ci_lib.model.suite import JobSpec
 from ci_lib.model.text import headline
 from ci_lib.nodes import identity
 from ci_lib.nodes.clusters import kubernetes, node_program, slurm

@@ -13,8 +13,9 @@ from ci_lib.model import batches
 from ci_lib.model.batches import Batch
 from ci_lib.model.events import Event, Note
 from ci_lib.model.ipc.protocol import RunTest, Task, Test
+from ci_lib.model.job_spec import JobSpec
 from ci_lib.model.nodes import Layout, NodeError, Nodes, per_node
-from ci_lib.model.suite import JobSpec, Suite
+from ci_lib.model.suite import Suite
 from ci_lib.nodes import facts, messages
 from ci_lib.nodes.messages import (
     AskAboutWaits,

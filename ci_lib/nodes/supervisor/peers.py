@@ -11,8 +11,8 @@ from ci_lib.model.errors import UsageError
 from ci_lib.model.events import Event
 from ci_lib.model.hardware.devices import Machine
 from ci_lib.model.ipc.protocol import Test
+from ci_lib.model.job_spec import JobSpec
 from ci_lib.model.nodes import NodeError, Nodes
-from ci_lib.model.suite import JobSpec
 from ci_lib.nodes import facts
 from ci_lib.nodes.messages import DescribeTests, EndJob, Facts, Prepare
 from ci_lib.nodes.supervisor.connection import run_until

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ci_lib.model.suite import JobSpec
+from ci_lib.model.job_spec import JobSpec
 from ci_lib.nodes.supervisor.agent import Agent
 from ci_lib.nodes.supervisor.launcher import SpanningLauncher
 from ci_lib.nodes.supervisor.peers import Peers

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from ci_lib.linux import boot, processes, scratch
 from ci_lib.model.ipc.gang_files import GANG_VARIABLE, INPUTS_VARIABLE
-from ci_lib.model.suite import JobSpec
+from ci_lib.model.job_spec import JobSpec
 from ci_lib.selection import log
 from ci_lib.supervisor import environment
 

@@ -12,9 +12,9 @@ from ci_lib.imports import sources
 from ci_lib.judging.joint_verdict import joint_verdict
 from ci_lib.model.batches import Case, is_within, resolve_case
 from ci_lib.model.ipc.protocol import Collection, Test
+from ci_lib.model.job_spec import JobSpec
 from ci_lib.model.results import verdicts
 from ci_lib.model.results.records import Fate, Outcome, Verdict
-from ci_lib.model.suite import JobSpec
 from ci_lib.supervisor.gangs.judging import judge
 from ci_lib.supervisor.gangs.supervision import Supervision
 from ci_lib.supervisor.gangs.turns import Turns

@@ -11,8 +11,8 @@ from dataclasses import replace
 
 from ci_lib.model.batches import Batch
 from ci_lib.model.events import Note, SetAside
+from ci_lib.model.job_spec import JobSpec, Watch
 from ci_lib.model.results.records import Verdict
-from ci_lib.model.suite import JobSpec, Watch
 from ci_lib.supervisor.rules import scheduling
 from ci_lib.supervisor.rules.scheduling import Capacity, Queued
 

@@ -14,9 +14,9 @@ from dataclasses import dataclass, field, replace
 from ci_lib.model import batches
 from ci_lib.model.batches import Batch, Case
 from ci_lib.model.events import Collected, Event, Note, SetAside, Started
+from ci_lib.model.job_spec import JobSpec
 from ci_lib.model.results import verdicts
 from ci_lib.model.results.records import Outcome, Phase, Verdict
-from ci_lib.model.suite import JobSpec
 from ci_lib.supervisor.rules import reports
 from ci_lib.supervisor.rules.reports import Attempt, GangEnd, Progress
 from ci_lib.supervisor.rules.rounds import RoundTotals

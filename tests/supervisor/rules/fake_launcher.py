@@ -12,9 +12,10 @@ from ci_lib.model.events import FORMAT, Collected, JobFinished, JobStarted, faul
 from ci_lib.model.hardware.devices import Machine
 from ci_lib.model.ipc.protocol import Test
 from ci_lib.model.job_record import JobRecord
+from ci_lib.model.job_spec import JobSpec
 from ci_lib.model.results import verdicts
 from ci_lib.model.results.records import Fate, Outcome, RankResult
-from ci_lib.model.suite import JobSpec, Suite
+from ci_lib.model.suite import Suite
 from ci_lib.supervisor.device_pool import DevicePool
 from ci_lib.supervisor.dispatcher import Dispatcher
 from ci_lib.supervisor.job import Job
