@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-import multiprocessing
 import sys
 
 import torch
@@ -114,10 +113,5 @@ def run_rank(rank, size, store):
 
 if __name__ == "__main__":
     size, store = int(sys.argv[1]), sys.argv[2]
-    fork = multiprocessing.get_context("fork")
-    ranks = [fork.Process(target=run_rank, args=(rank, size, store)) for rank in range(size)]
-    for process in ranks:
-        process.start()
-    for process in ranks:
-        process.join()
-    sys.exit(any(process.exitcode for process in ranks))
+    # It ends the other ranks when one fails. As on a chip, they would wait for that one for half an hour.
+    torch.multiprocessing.start_processes(run_rank, (size, store), size, start_method="fork")
