@@ -6,7 +6,10 @@ import os
 
 _STANDARD = os.path.dirname(os.__file__) + "/"
 _OURS = os.path.dirname(os.path.dirname(__file__)) + "/"
-_BASE = ("torch", "torch_npu", "numpy", "typing_extensions", "pytest", "_pytest", "pluggy", "ci_lib")
+_BASE = (
+    *("torch", "torch_npu", "numpy", "pytest", "_pytest", "pluggy", "ci_lib"),
+    *("typing_extensions", "filelock"),  # torch requires these, and so do most of its libraries
+)
 # Importing these changes how torch behaves.
 _NOT_BASE = (
     *("torch.testing._internal.", "torch._dynamo.test_", "torch._inductor.test_"),

@@ -64,7 +64,15 @@ class HelperBegan:
     why: str
 
 
-Entry = Union[ProgramBegan, Imported, Guessed, HelperBegan]
+@dataclass(frozen=True)
+class Repeated:
+    """A warm child has done some of its first imports itself, since they cannot be shared."""
+
+    why: str
+    seconds: float
+
+
+Entry = Union[ProgramBegan, Imported, Guessed, HelperBegan, Repeated]
 ENTRIES: Codec[Entry] = Codec(Entry)
 
 
@@ -93,7 +101,9 @@ class ImportLog:
     def __init__(self) -> None:
         self.programs: dict[str, dict[str, None]] = {}
         self.repeats: Counter[str] = Counter()  # by module: the processes that had to import it themselves
+        self.seconds: dict[str, float] = {}  # by module: what those processes have spent on it
         self.guesses: dict[str, tuple[str, ...]] = {}  # by test file
+        self.repeated: list[Repeated] = []
         self._begun: dict[int, ProgramBegan] = {}
         self._cold_seconds: dict[int, float] = {}  # of each new interpreter
         self._helpers: dict[int, str] = {}
@@ -101,6 +111,9 @@ class ImportLog:
     def record(self, entry: Entry) -> None:
         if isinstance(entry, Guessed):
             self.guesses[entry.file] = entry.modules
+            return
+        if isinstance(entry, Repeated):
+            self.repeated.append(entry)
             return
         if isinstance(entry, HelperBegan):
             self._helpers[entry.pid] = entry.why
@@ -119,6 +132,7 @@ class ImportLog:
             self._begun[entry.pid] = ProgramBegan(entry.pid, entry.parent, program)
         if entry.seconds and entry.module:
             self.repeats[entry.module] += 1
+            self.seconds[entry.module] = self.seconds.get(entry.module, 0.0) + entry.seconds
         if entry.is_cold:
             parent = self._begun.get(entry.parent)
             if entry.pid not in self._begun and parent and parent.why_cold:  # it had no warm parent to offer
@@ -154,16 +168,19 @@ class ColdStart:
     is_helper: bool = False
 
 
-def cold_summary(starts: Sequence[ColdStart]) -> str:
+def cold_summary(starts: Sequence[ColdStart], repeated: Sequence[Repeated] = ()) -> str:
     """Return a summary for the console, or nothing. First come the programs that a warm start would speed up."""
     slow = [start for start in starts if start.seconds and not start.is_helper]
     others = [start for start in starts if not start.seconds or start.is_helper]
     lines = _by_reason(f"{counted(len(slow), 'process')} started cold, and", slow)
     lines += _by_reason(counted(len(others), "other new interpreter" if slow else "new interpreter"), others)
+    lines += _by_reason(
+        f"{counted(len(repeated), 'process')} could not share all first imports, and", repeated
+    )
     return "\n".join(lines)
 
 
-def _by_reason(subject: str, starts: Sequence[ColdStart], most_reasons: int = 8) -> list[str]:
+def _by_reason(subject: str, starts: Sequence[ColdStart | Repeated], most_reasons: int = 8) -> list[str]:
     by_reason: dict[str, list[float]] = {}
     for start in starts:
         by_reason.setdefault(start.why, []).append(start.seconds)

@@ -61,7 +61,7 @@ def after_tests(job: Job, batches: Sequence[Batch], sessions: Sessions, seconds_
     starts = job.import_history.cold_starts
     if why := job.why_children_start_cold:
         starts = [ColdStart(why, start.seconds) for start in starts]
-    if not job.suite.commands and (summary := cold_summary(starts)):
+    if not job.suite.commands and (summary := cold_summary(starts, job.import_history.repeated)):
         job.emit(Note(summary))
 
 

@@ -9,12 +9,13 @@ import contextlib
 import functools
 import importlib
 import io
+import itertools
 import os
 import pickle
 import runpy
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from importlib.machinery import BuiltinImporter, SourceFileLoader
 from types import ModuleType
@@ -31,7 +32,8 @@ class Spawn:
     preparation: dict[str, Any]  # without the two values that follow
     name: str
     authkey: bytes
-    modules: tuple[str, ...]  # that the child imports while it reads its target, before it calls any of them
+    # What the child imports while it reads its target, before it calls any of it, up to the last library.
+    modules: tuple[str, ...]
     own_names: tuple[tuple[str, str], ...] = ()  # the program's functions and classes among what it reads
 
 
@@ -52,12 +54,12 @@ def read_spawn(data: bytes) -> Spawn | None:
 
     class Reader(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
-            if module in sys.modules and not kinds.is_base(module) and not is_standard(module):
+            if module in sys.modules and is_library(module):
                 own_names.append((module, name))
             if module not in sys.modules or module in ("__main__", "__mp_main__"):
                 return Foreign
-            modules[module] = None
-            return Inert if kinds.is_base(module) or is_standard(module) else Foreign
+            modules.update(dict.fromkeys(itertools.accumulate(module.split("."), "{}.{}".format)))
+            return Foreign if is_library(module) else Inert
 
     try:
         preparation = pickle.load(file)
@@ -66,15 +68,17 @@ def read_spawn(data: bytes) -> Spawn | None:
         return None
     with contextlib.suppress(Exception):
         Reader(file).load()
+    while modules and not is_library(next(reversed(modules))):
+        modules.popitem()
     return Spawn(preparation, name, authkey, tuple(modules), tuple(own_names))
 
 
-def is_standard(module: str) -> bool:
-    package = module.partition(".")[0]
-    folder = os.path.dirname(os.__file__)
-    return package in sys.builtin_module_names or any(
-        os.path.exists(f"{folder}/{package}{end}") for end in (".py", "/__init__.py")
-    )
+def is_library(module: str) -> bool:
+    """Say whether the module is neither Python's nor of the base. The project's own modules count too."""
+    package, folder = module.partition(".")[0], os.path.dirname(os.__file__)
+    if kinds.is_base(module) or package in sys.builtin_module_names:
+        return False
+    return not any(os.path.exists(f"{folder}/{package}{end}") for end in (".py", "/__init__.py"))
 
 
 def first_imports(source: str | bytes) -> list[ast.stmt]:
@@ -98,14 +102,16 @@ def _count_first(body: list[ast.stmt]) -> int:
     return count
 
 
-def begin(command: PythonCommand, spawn: Spawn | None = None) -> Callable[[PythonCommand], object]:
-    """Run the first imports, and return the rest. That takes the command again, since a fork has its own."""
+def begin(
+    command: PythonCommand, spawn: Spawn | None = None, modules: Iterable[str] = ()
+) -> Callable[[PythonCommand], object]:
+    """Run the first imports, and return the rest. A fork on the way has a command and `modules` of its own."""
     main = sys.modules["__main__"] = ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={}, __loader__=BuiltinImporter)
     if "__mp_main__" in sys.modules:
         sys.modules["__mp_main__"] = main
     if spawn:
-        _prepare(command, spawn)
+        _prepare(command, spawn, modules)
         return lambda own: exec(compile(own.target, "<string>", "exec", dont_inherit=True), vars(main))
     if command.kind == "-c":
         exec(_compiled(command.target, "<string>")[0], vars(main))
@@ -118,7 +124,7 @@ def begin(command: PythonCommand, spawn: Spawn | None = None) -> Callable[[Pytho
     return lambda _: exec(rest, vars(main))
 
 
-def _prepare(command: PythonCommand, spawn: Spawn) -> None:
+def _prepare(command: PythonCommand, spawn: Spawn, modules: Iterable[str]) -> None:
     """Do what `spawn_main` does first, so that it then finds nothing left to prepare."""
     from multiprocessing import process, resource_tracker
     from multiprocessing import spawn as module
@@ -127,7 +133,7 @@ def _prepare(command: PythonCommand, spawn: Spawn) -> None:
     process.current_process()._inheriting = True  # type: ignore[attr-defined]
     prepare, is_forking = module.prepare, module.is_forking
     prepare({**spawn.preparation, "name": spawn.name, "authkey": spawn.authkey})
-    for name in spawn.modules:
+    for name in modules:
         importlib.import_module(name)
     vars(module).update(
         is_forking=lambda argv: True,  # it has its parent's arguments by now

@@ -11,6 +11,7 @@ _ON_USE = {
     "torch._dynamo": r"\boptim(?:\.| import )(?:SGD|Ada\w+|RMSprop)\b|\btorch\.compile\(",
     "torch.distributed.tensor": r"(?<!kit\.)\bassert_close\(",
 }
+SLOW_MODULES = frozenset((*_ON_IMPORT, *_ON_USE))
 _STARTING_NAMES = {"spawn", "start_processes", "Process", "Pool", "ProcessPoolExecutor", "get_context"}
 
 

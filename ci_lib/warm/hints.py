@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import functools
+import hashlib
 import os
 import re
 import stat
@@ -23,13 +24,15 @@ from ci_lib.warm import entry, guesses, hash_seeds, imports, program
 from ci_lib.warm.program import ProgramRequest
 from ci_lib.warm.python_command import TORCH_LAUNCHERS, PythonCommand
 
+_SNAPSHOT_SECONDS = 2.0  # about what new snapshots for both hash seeds cost
+
 
 class _KnownImports:
     """What the job knew when this gang started, and what the gang has logged since."""
 
     def __init__(self) -> None:
         self.gang = gang_env.gang()
-        self._log, self._read_to = ImportLog(), 0
+        self.log, self._read_to = ImportLog(), 0
         self.learned = Learned()
         with contextlib.suppress(OSError, ValueError), open(learned_file(self.gang), "rb") as file:
             self.learned = LEARNED.decode(file.read())
@@ -40,8 +43,8 @@ class _KnownImports:
             for line in (line for line in file if line.endswith(b"\n")):
                 self._read_to += len(line)
                 with contextlib.suppress(ValueError):
-                    self._log.record(ENTRIES.decode(line))
-        self.learned.add(self._log.programs)
+                    self.log.record(ENTRIES.decode(line))
+        self.learned.add(self.log.programs)
 
 
 _program = ""
@@ -81,16 +84,16 @@ def begin_test(file: object, task: Task) -> None:
         begin_program(os.path.relpath(test_file, task.root), why_cold=task.why_cold)
 
 
-def learned() -> Learned:
+def _known() -> _KnownImports:
     global _known_imports
     if _known_imports is None or _known_imports.gang != gang_env.gang():
         _known_imports = _KnownImports()
     _known_imports.update()
-    return _known_imports.learned
+    return _known_imports
 
 
 def of_forks() -> list[str]:
-    return [*learned().programs.get(children_of(_program), ()), *_on_use(test_file)]
+    return [*_known().learned.programs.get(children_of(_program), ()), *_on_use(test_file)]
 
 
 def guess_for(file: str, used: Iterable[str]) -> None:
@@ -110,7 +113,7 @@ def _on_use_in(file: str) -> list[str]:
 
 
 def why_cold(name: str) -> str:
-    return learned().cold.get(name, "")
+    return _known().learned.cold.get(name, "")
 
 
 def name_of(command: PythonCommand) -> str:
@@ -125,7 +128,8 @@ def name_of(command: PythonCommand) -> str:
 
 def add_expectations(request: ProgramRequest, fds: Sequence[int]) -> ProgramRequest:
     """Return the request with what its program is expected to import and to start."""
-    command, programs = request.command, learned().programs
+    known = _known()
+    command, programs = request.command, known.learned.programs
     if command.is_multiprocessing:
         path, (base, first), has_children = sys.path, _of_multiprocessing(request), False
     elif command.is_launched_rank:  # it imports modules of this process, and reads from a file which they are
@@ -143,10 +147,13 @@ def add_expectations(request: ProgramRequest, fds: Sequence[int]) -> ProgramRequ
     is_driver = bool(request.spawn) and (
         guesses.launchers_of(_program) in programs or _seems_to_launch(request)
     )
+    base = list(dict.fromkeys((*base, *programs.get(request.program, ()))))
+    costly = (module for module, seconds in known.log.seconds.items() if seconds > _SNAPSHOT_SECONDS)
     request = replace(
         request,
         path=tuple(folder or request.folder for folder in path),
-        base=tuple(dict.fromkeys((*base, *programs.get(request.program, ())))),
+        base=tuple(base),
+        slow_base=tuple(guesses.SLOW_MODULES.union(costly).intersection(base)),
         has_children=has_children,
         starter=_program,
         is_launcher=is_driver
@@ -160,7 +167,7 @@ def add_expectations(request: ProgramRequest, fds: Sequence[int]) -> ProgramRequ
     folder, kinds_of_streams = os.stat(request.folder), [stat.S_IFMT(os.fstat(fd).st_mode) for fd in fds[:3]]
     place = (request.folder, folder.st_ino, request.path, command.executable, command.options)
     streams = (kinds_of_streams, request.has_one_output, sorted(request.ignored_signals))
-    return replace(request, key=repr((first, place, streams)))
+    return replace(request, beginning=hashlib.sha256(ascii((first, place, streams)).encode()).hexdigest())
 
 
 def _seems_to_launch(request: ProgramRequest) -> bool:
@@ -177,9 +184,7 @@ def _of_multiprocessing(request: ProgramRequest) -> tuple[list[str], str]:
     base = [name for name, _ in imports.base_imports if name in sys.modules]
     if "torch" in sys.modules:
         base = ["torch", *base, *_on_use(main or test_file)]
-    if not spawn or not (main or any(map(_is_library, spawn.modules))):
-        return base, ""
-    return base, repr((spawn.preparation, spawn.modules, request.command.tracker_fd))
+    return base, repr(spawn.preparation) if spawn and (main or spawn.modules) else ""
 
 
 def _of_program(request: ProgramRequest) -> tuple[list[str], str, bool]:
@@ -202,12 +207,12 @@ def _of_program(request: ProgramRequest) -> tuple[list[str], str, bool]:
         of_scripts = [name for script in scripts for name in _modules_in(entry.first_imports(script))]
         base += [*guesses.on_use(texts), *_imported_by([*modules, *of_scripts])]
     has_children = is_launcher or guesses.starts_processes(source)
-    return base, first if any(map(_is_library, modules)) else "", has_children
+    return base, first if any(map(entry.is_library, modules)) else "", has_children
 
 
 def _imported_by(modules: Iterable[str]) -> list[str]:
     """Guess which parts of torch these modules import, from what this process has needed itself."""
-    libraries = {module.partition(".")[0] for module in modules if _is_library(module)}
+    libraries = {module.partition(".")[0] for module in modules if entry.is_library(module)}
     if not libraries:
         return []
     own = [name for name, _ in imports.base_imports] if libraries & sys.modules.keys() else _expected
@@ -232,7 +237,3 @@ def _modules_in(statements: Iterable[ast.stmt]) -> list[str]:
         elif isinstance(statement, ast.Import):
             modules += [alias.name for alias in statement.names]
     return modules
-
-
-def _is_library(module: str) -> bool:
-    return not kinds.is_base(module) and not entry.is_standard(module)

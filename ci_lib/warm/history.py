@@ -18,6 +18,7 @@ from ci_lib.model.import_log import (
     ColdStart,
     ImportLog,
     Learned,
+    Repeated,
     children_of,
 )
 from ci_lib.model.ipc.gang_files import import_log_file, learned_file
@@ -44,6 +45,7 @@ class ImportHistory:
         cold = {name: why.removesuffix(_EARLIER) + _EARLIER for name, why in spec.learned.cold.items()}
         self.learned = Learned(programs, cold)
         self.cold_starts: list[ColdStart] = []
+        self.repeated: list[Repeated] = []
         self._this_run = Learned()
         self._gangs_that_imported: Counter[str] = Counter()  # by module: the gangs that had to import it
         self._guesses: dict[str, tuple[str, ...]] = {}  # by test file
@@ -86,6 +88,7 @@ class ImportHistory:
             self._guesses[file] = log.guesses[file]
             self._guess_counts.update(log.guesses[file])
         self.cold_starts += log.cold_starts()
+        self.repeated += log.repeated
 
     def mark_cold(self, gang: str, pid: int, why: str) -> None:
         """From now on, start cold the program that this process of the gang was running."""

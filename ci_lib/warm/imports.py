@@ -141,6 +141,13 @@ def log_helper(pid: int, why: str) -> None:
     _append(ENTRIES.encode(HelperBegan(pid, why)))
 
 
+def log_repeated(why: str, seconds: float) -> None:
+    from ci_lib.model.import_log import ENTRIES, Repeated
+
+    if seconds >= _SLOW_SECONDS:
+        _append(ENTRIES.encode(Repeated(why, round(seconds, 3))))
+
+
 def log_program(program: str, pid: int, parent: int = 0, why_cold: str = "") -> None:
     from ci_lib.model.import_log import ENTRIES, ProgramBegan
 

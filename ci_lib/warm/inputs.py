@@ -35,10 +35,10 @@ _CONSTANT = (
 
 class Inputs:
     def __init__(
-        self, env: Mapping[str, str], arguments: Sequence[str], stop: Callable[[], NoReturn]
+        self, env: Mapping[str, str], arguments: Sequence[str], stop: Callable[[str], NoReturn]
     ) -> None:
-        """`stop` is called before the imports do what a fork could not repeat, or read what it could not share."""
-        self._env, self._arguments, self._stop = dict(env), list(arguments), stop
+        """`stop` is told first if the imports do what a fork could not repeat, or read what it could not share."""
+        self.env, self._arguments, self._stop = dict(env), list(arguments), stop
         self._variables: set[str] = set()
         self._prefixes: set[str] = set()
         self.written: set[str] = set()
@@ -64,11 +64,11 @@ class Inputs:
             return "its imports read its arguments"
         if self._quarter_hour not in (0, _quarter_hour()):
             return "its imports read the date"
-        if self._has_walked and env.keys() != self._env.keys():
+        if self._has_walked and env.keys() != self.env.keys():
             return "its imports walk over the environment"
         of_torch = [library for library in self._libraries if "/torch/" in library]
         others = [library for library in self._libraries if library not in of_torch]
-        for name in variables.changed(self._env, env):
+        for name in variables.changed(self.env, env):
             is_read = name in self._variables or name.startswith(tuple(self._prefixes))
             is_read = is_read or variables.may_be_read_by(name, others)
             if is_read or (of_torch and variables.may_be_read_by_base(name, "torch", of_torch)):
@@ -101,7 +101,9 @@ class Inputs:
                 (os, "readlink"),
             ):
                 stack.enter_context(watching.on_call(owner, name, self._note_look))
-            stack.enter_context(watching.on_clock(self.note_unique_if_unknown, self._note_date))
+            stack.enter_context(
+                watching.on_clock(lambda: self.stop_if_unknown("reads the clock"), self._note_date)
+            )
             stack.enter_context(
                 watching.replaced(os, "register_at_fork", _sparing_own_forks(os.register_at_fork))
             )
@@ -128,8 +130,8 @@ class Inputs:
         with self.switched(False):
             try:
                 yield
-            except Exception:
-                self._stop()
+            except Exception as error:
+                self._stop(f"could not be recorded ({type(error).__name__})")
 
     def _unwatched(self, ask: Callable[[], object]) -> Callable[[], object]:
         """`platform` runs `uname` to name the processor, as for torch's test harness. That describes the machine."""
@@ -151,17 +153,17 @@ class Inputs:
     def note_source(self, path: str) -> None:
         self._files.setdefault(path, _state_of(path))
 
-    def note_unique_if_unknown(self, *_: object) -> None:
+    def stop_if_unknown(self, what: str) -> None:
         if self._is_listening and watching.is_unknown_read():
-            self._stop()
+            self._stop(what)
 
     def _note_date(self) -> None:
         if self._is_listening and not self._quarter_hour:
             self._quarter_hour = _quarter_hour()
 
-    def _note_unique(self, _what: str) -> None:
+    def _note_unique(self, what: str) -> None:
         if self._is_listening:
-            self._stop()
+            self._stop(f"reads {what}")
 
     def _note_variable(self, name: str, is_copy: bool) -> None:
         if self._is_listening and name not in self.written and (self._is_walk_for_all or not is_copy):
@@ -206,7 +208,7 @@ class Inputs:
             with self.paused():
                 is_repeatable = self._note_event(event, args) or not watching.is_outside_base()
             if not is_repeatable:
-                self._stop()
+                self._stop(f"opens {args[0]}" if event == "open" else f"calls {event}")
 
     @staticmethod
     def _is_pythons_own() -> bool:
@@ -238,11 +240,11 @@ class Inputs:
     def _note_look(self, path: Any = None, *_: object, dir_fd: int | None = None, **__: object) -> None:
         if not self._is_listening or not isinstance(path, (str, bytes, os.PathLike)):
             return
-        if isinstance(path, InheritedLog):
+        if isinstance(path, InheritedLog) or (type(path) is str and path in self._module_folders):
             return
         with self.paused():
             if dir_fd is not None and watching.is_outside_base():
-                self._stop()
+                self._stop("looks at a file through `dir_fd`")
             self._note_path(os.path.abspath(os.fsdecode(path)), watching.calling_frame())
 
     def _note_path(self, path: str, frame: FrameType) -> None:

@@ -10,6 +10,9 @@ FUNCTIONS = {
     ("psutil._pslinux", "Process"),
     ("fsspec.spec", "__init__"),  # notes the id, so as to drop its cache after a fork
     ("fsspec.spec", "__call__"),
+    # These only look whether there has been a fork, as for each new subclass. Release 4 has moved them.
+    *(("filelock._api", name) for name in ("_reset_child_after_fork", "_fork_transition")),
+    *(("filelock._core._fork", name) for name in ("ensure_current_process", "fork_transition")),
     # It notes the time for its reports. torch's test harness imports it.
     ("hypothesis.internal.observability", "<module>"),
 }

@@ -29,16 +29,33 @@ class Refused:
 
 @dataclass(frozen=True)
 class RecordingBegan:
-    """It comes with a connection. Each `Snapshot` follows on that, and a `Refused` if the base does not suit."""
+    """It comes with a connection to the recorder.
+
+    That sends safe points, and then a `Snapshot`, a `Stopped`, or a `Refused` if the base does not suit.
+    """
 
     pid: int
 
 
 @dataclass(frozen=True)
-class Snapshot:
-    """It comes with a connection to the snapshot."""
+class SafePoint:
+    """The recorder could have become a snapshot just after it had imported this module."""
 
-    recorder: int  # the process that goes on recording
+    module: str
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The recorder has become a snapshot, and takes requests from now on."""
+
+    key: str
+    is_last: bool  # it has stopped within its last step
+
+
+@dataclass(frozen=True)
+class Stopped:
+    why: str  # empty if there was nothing slow to share
+    safe_point: str = ""  # the last one
 
 
 @dataclass(frozen=True)
@@ -77,7 +94,9 @@ Message = Union[
     ProgramStarted,
     Refused,
     RecordingBegan,
+    SafePoint,
     Snapshot,
+    Stopped,
     StartParent,
     ParentStarted,
     Task,

@@ -15,11 +15,12 @@ import signal
 import socket
 import sys
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from subprocess import DEVNULL, Popen  # by name: tests patch the module
 from typing import NoReturn
 
 from ci_lib.linux import boot, memory, processes
+from ci_lib.linux.clock import thread_time
 from ci_lib.model.import_log import Import
 from ci_lib.warm import (
     entry,
@@ -38,11 +39,11 @@ from ci_lib.warm import (
     variables,
 )
 from ci_lib.warm.messages import (
+    Message,
     ParentStarted,
     ProgramStarted,
     RecordingBegan,
     Refused,
-    Snapshot,
     StartParent,
     receive,
     send,
@@ -131,6 +132,7 @@ class _Server:
         self._ignored_signals = ignored_signals
         self._request: ProgramRequest
         self._reports: socket.socket | None = None  # of a recorder
+        self._began = 0.0  # a child's CPU time when it took over
         self._hazard = ""
         self._set_by_tests: set[str] = set()  # the gang's variables that had other values during an import
 
@@ -179,15 +181,18 @@ class _Server:
     def _refusal(
         self, request: ProgramRequest, own_fds: set[int], recording: Recording | None
     ) -> Refused | None:
-        if program.join_gang(request.env):
+        if program.is_another_gang(request.env):
             kept = request.gang_variables.items()
             hidden.accepted_variables.update(pair for pair in kept if pair[0] not in self._set_by_tests)
+        if not recording:
+            program.join_gang(request.env)
         if why := self._hazard or _variables_refusal(request.env):
             return Refused(why)
-        lacking = preloading.lacking(map(Import, request.base))
+        lacking = preloading.lacking(map(Import, request.slow_base if recording else request.base))
         if recording:
             if why := "it lacks a part of torch" if lacking else recording.difference(request):
                 return Refused(why)
+            recording.follow(request)
         elif name := hidden.shadowed(request.path):
             return Refused(f"the program has a module of its own named {name}", is_final=True)
         elif lacking and (why := self._preload(lacking, request)):
@@ -241,7 +246,7 @@ class _Server:
         request = self._request
         program.take_descriptors(request.fds, fds)
         if recording:
-            recording.take_over(request)
+            recording.take_over()
         else:
             program.take_signals(request.ignored_signals, self._ignored_signals)
             if request.has_children and not request.is_launcher:
@@ -249,6 +254,7 @@ class _Server:
             program.prepare(request)
         program.take_identity(request)
         hints.begin_child(request)
+        self._began = thread_time()
         for call in recording.postponed if recording else ():
             call()
         if request.command.is_fork_server:
@@ -275,21 +281,32 @@ class _Server:
         request, recording = self._request, None
         hidden.on_conflict = imports.on_late_conflict
         if self._reports:
-            recording = Recording(request, self._snapshot, self._stop_recording)
+            recording = Recording(request, self._report, self._serve_as_snapshot)
             program.take_signals(request.ignored_signals, self._ignored_signals)
             program.prepare(request)
             recording.start()
         try:
-            rest = entry.begin(request.command, request.spawn)
+            rest = entry.begin(request.command, request.spawn, self._steps(recording))
         except BaseException:
             if recording:
-                recording.give_up()  # a child will raise it again
+                recording.stop("an import fails")  # a child will raise it again
             raise
         if recording:
             recording.finish()
+        if why := self._request.why_repeats:
+            imports.log_repeated(why, thread_time() - self._began)
         rest(self._request.command)
 
-    # A recorder, and its snapshots
+    def _steps(self, recording: Recording | None) -> Iterator[str]:
+        """Before each, this process may become a snapshot, whose forks go on with steps of their own."""
+        for count in itertools.count():
+            if recording:
+                recording.end_step()
+            if count == len(self._request.modules):
+                return
+            yield self._request.modules[count]
+
+    # A recorder, and the snapshot that it becomes
 
     def _fork_recorder(self, connection: socket.socket, fds: list[int]) -> bool:
         ours, theirs = messages.pair()
@@ -302,26 +319,17 @@ class _Server:
             send(connection, RecordingBegan(pid), [theirs.fileno()])
         return False
 
-    def _snapshot(self, recording: Recording) -> bool:
-        """This process becomes the snapshot, and its fork goes on. So no snapshot is ever an orphan."""
+    def _report(self, message: Message) -> None:
         assert self._reports
-        ours, theirs = messages.pair()
-        if fork_safety.fork() == 0:
-            with ours, theirs:
-                send(self._reports, Snapshot(posix.getpid()), [theirs.fileno()])
-            return False
-        for other in (self._reports, theirs):
-            other.close()
-        self._reports = None
-        imports.on_parent()
-        self.serve(ours, recording)
-        return True
+        send(self._reports, message)
 
-    def _stop_recording(self, conflict: str) -> NoReturn:
-        with contextlib.suppress(OSError):
-            if conflict and self._reports:
-                send(self._reports, Refused(conflict, is_final=True))
-        posix._exit(1)
+    def _serve_as_snapshot(self, recording: Recording) -> bool:
+        """Return in each fork, and say whether that is another recorder."""
+        assert self._reports
+        connection, self._reports = self._reports, None
+        imports.on_parent()
+        self.serve(connection, recording)
+        return self._request.records
 
 
 def _reseed_unless_imported() -> None:

@@ -17,7 +17,7 @@ from typing import Any
 
 from ci_lib.linux import processes
 from ci_lib.warm import hash_seeds, imports, messages, watching
-from ci_lib.warm.messages import Message, Refused
+from ci_lib.warm.messages import Message, Refused, Stopped
 
 _INHERITED = ("Umask", "Uid", "Gid", "Groups", "SigBlk", "Cpus_allowed:", "NoNewPrivs", "Seccomp", "Cap")
 _MAX_SNAPSHOTS, _MAX_OF_OTHER_KINDS = 24, 6
@@ -50,8 +50,9 @@ class Parent:
     inode: int  # of the socket, whose descriptor a test may close and use again
     traits: Traits
     pid: int = 0  # if it is this process's own child; it then leads a process group
-    key: str = ""  # of a snapshot, or of the launchers that a standby can become
-    failed_keys: set[str] = field(default_factory=set)  # their recording gave no snapshot
+    key: str = ""  # of what a snapshot has done, or of the launchers that a standby can become
+    why_last: str = ""  # why nothing can be recorded beyond this snapshot
+    failed_keys: dict[str, str] = field(default_factory=dict)  # why their recording gave no snapshot
 
     @property
     def is_connected(self) -> bool:
@@ -63,6 +64,7 @@ class Parent:
 
 _parents: list[Parent] = []  # the one that was used last comes first
 cold_keys: dict[str, str] = {}  # why the base does not suit the first imports that have this key
+stops: dict[str, Stopped] = {}  # where an earlier recording of each key has ended
 lock = threading.RLock()
 why_dismissed = ""
 
@@ -127,11 +129,15 @@ def drop(parent: Parent) -> None:
     is_own_child = parent.pid and parent in _parents
     forget(parent)
     if is_own_child:
-        for kill in (posix.killpg, posix.kill):  # its snapshots are in its group
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                kill(parent.pid, signal.SIGKILL)
-        with contextlib.suppress(ChildProcessError):
-            posix.waitpid(parent.pid, 0)
+        _end(parent.pid)
+
+
+def _end(child: int) -> None:
+    for kill in (posix.killpg, posix.kill):  # its snapshots are in its group
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            kill(child, signal.SIGKILL)
+    with contextlib.suppress(ChildProcessError):
+        posix.waitpid(child, 0)
 
 
 def dismiss_parents(why: str = "") -> None:
@@ -144,10 +150,19 @@ def dismiss_parents(why: str = "") -> None:
             drop(parent)
 
 
+def _dismiss_and_leave_no_trace(why: str) -> None:
+    """This process may also have adopted the standby of a launcher that ended while it was asking for a child."""
+    dismiss_parents(why)
+    for child in processes.children(posix.getpid()):
+        if child.name == processes.WARM_PARENT_NAME:
+            _end(child.pid)
+
+
 def _forget_all() -> None:
     global lock, why_dismissed
     lock, why_dismissed = threading.RLock(), ""
     cold_keys.clear()
+    stops.clear()
     for parent in list(_parents):
         forget(parent)
 
@@ -177,7 +192,7 @@ def _hide_from_tests() -> None:
     def dismissing(wait: Any, is_for_any_child: Callable[..., bool]) -> Any:
         def dismiss_and_wait(*args: Any, **kwargs: Any) -> Any:
             if is_for_any_child(*args) and _parents:
-                dismiss_parents("a test waited for any child")
+                _dismiss_and_leave_no_trace("a test waited for any child")
             return wait(*args, **kwargs)
 
         dismiss_and_wait.dismisses_parents = True  # type: ignore[attr-defined]
@@ -198,10 +213,10 @@ def _dismiss_before_a_listing(event: str, args: tuple[Any, ...]) -> None:
         is_of_process = path.startswith("/proc/") and path.endswith(("/children", "/fd"))
         is_ours = watching.module_of(sys._getframe(1)).startswith("ci_lib.")
         if (is_of_process or path.rstrip("/") == "/proc") and not is_ours:
-            dismiss_parents("a test listed processes or descriptors")
+            _dismiss_and_leave_no_trace("a test listed processes or descriptors")
 
 
 def dismiss_before_another_program() -> None:
     """We cannot watch a program that is not this Python, so any such program may be listing processes."""
     if _parents and watching.may_act_for_a_test():
-        dismiss_parents("a test started a program that is not this Python")
+        _dismiss_and_leave_no_trace("a test started a program that is not this Python")

@@ -15,7 +15,7 @@ from typing import Any
 
 from ci_lib.linux import boot, gang_env, processes
 from ci_lib.model.ipc.gang_files import GANG_VARIABLE
-from ci_lib.warm import generators, hash_seeds, imports, variables
+from ci_lib.warm import fork_safety, generators, hash_seeds, imports, variables
 from ci_lib.warm.entry import Spawn
 from ci_lib.warm.python_command import PythonCommand
 
@@ -34,14 +34,29 @@ class ProgramRequest:
     ignored_signals: frozenset[int] = frozenset()
     spawn: Spawn | None = None
     base: tuple[str, ...] = ()  # the modules of the base that it is expected to import
+    slow_base: tuple[str, ...] = ()  # those of them that are worth a new snapshot, if the old one lacks them
     has_children: bool = False  # it is expected to start Python programs
     is_launcher: bool = False  # it is known to start them, and so gets standbys
-    # Programs with one key begin with the same imports, in the same place. Empty: these are not worth sharing.
-    key: str = ""
+    # Programs with one digest begin alike, in the same place. Empty: their first imports are not worth sharing.
+    beginning: str = ""
     has_one_output: bool = False  # its standard output and error are one file
     # The variables that the supervisor has set for the gang, and no import of the base depends on.
     gang_variables: dict[str, str] = field(default_factory=dict)
-    records: bool = False  # it is to make snapshots, and not to run
+    records: bool = False  # it is to become a snapshot, and not to run
+    until: str = ""  # the module after which it must do so
+    why_repeats: str = ""  # why it has to do some of its first imports itself
+
+    @property
+    def modules(self) -> tuple[str, ...]:
+        """Return the steps that follow its beginning."""
+        return self.spawn.modules if self.spawn else ()
+
+    @property
+    def key(self) -> str:
+        return self.key_of_steps(len(self.modules))
+
+    def key_of_steps(self, count: int) -> str:
+        return self.beginning and "".join(f"{line}\n" for line in (self.beginning, *self.modules[:count]))
 
 
 def start_path(command: PythonCommand, env: dict[str, str], folder: str) -> list[str]:
@@ -54,17 +69,24 @@ def start_path(command: PythonCommand, env: dict[str, str], folder: str) -> list
     return [*first, *dict.fromkeys([*entries, *imports.INSTALLED])]
 
 
-def join_gang(env: dict[str, str]) -> bool:
-    """Follow the environment into its gang, and say whether that is a new one. Standbys serve one after another."""
-    if env.get(GANG_VARIABLE, gang_env.gang()) == gang_env.gang():
-        return False
-    variables.replace_all(env)
+def is_another_gang(env: dict[str, str]) -> bool:
+    """Standbys and their warm parents serve one gang after another."""
+    return env.get(GANG_VARIABLE, gang_env.gang()) != gang_env.gang()
+
+
+def join_gang(env: dict[str, str]) -> None:
+    """Follow the environment into its gang. It is for a process whose own variables do not matter."""
+    if is_another_gang(env):
+        variables.replace_all(env)
+        tempfile.tempdir = None
+        note_gang()
+
+
+def note_gang() -> None:
     gang_env.note()
-    tempfile.tempdir = None
     if gang_env.recorder:
         gang_env.recorder.join_gang()
     imports.on_parent()
-    return True
 
 
 def take_descriptors(numbers: Sequence[int], fds: Sequence[int]) -> None:
@@ -114,6 +136,7 @@ def take_identity(request: ProgramRequest) -> None:
         process.current_process().authkey = request.spawn.authkey if request.spawn else os.urandom(32)
         if request.spawn:
             process.current_process().name = request.spawn.name
+            fork_safety.resource_tracker()["_fd"] = command.tracker_fd
     generators.reseed_all()
     hash_seeds.begin_test()
     imports.on_program(command.words)

@@ -33,6 +33,7 @@ from ci_lib.warm.pool import Kind, Parent, Traits
 
 MOST_STANDBYS = 16  # in one line. Each costs a fork, and spares an import of torch.
 _MOST_LAUNCHERS = 4  # at once. More are the workers of a pool, of which few start children.
+_MOST_INHERITED = 12  # snapshots. Each holds memory, and most are of use to only one test file.
 _ANSWER_SECONDS, _EXIT_SECONDS = 0.5, 2.0
 
 
@@ -121,8 +122,9 @@ def fork_standby(
         while True:
             message, fds = messages.receive(above)
             if isinstance(message, Inheritance):
-                for (kind, traits, key, failed_keys), fd in zip(message.parents, fds):
-                    pool.add(kind, socket.socket(fileno=fd), traits, key=key).failed_keys = failed_keys
+                for (kind, traits, key, *limits), fd in zip(message.parents, fds):
+                    added = pool.add(kind, socket.socket(fileno=fd), traits, key=key)
+                    added.why_last, added.failed_keys = limits
             elif not isinstance(message, StartParent):
                 if not count:  # it is the end of the line, and has no standby to keep the parents for
                     break
@@ -166,10 +168,7 @@ def hand_over() -> None:
     if not starter or not successor or not pool.lock.acquire(blocking=False):
         return
     parents = [base for base in pool.of_kind(Kind.BASE) if not base.pid]  # those below the standbys
-    if (
-        starter.kind is Kind.STARTER
-    ):  # a snapshot has run code of the tests, which must not outlive their gang
-        parents += pool.of_kind(Kind.SNAPSHOT)
+    parents += pool.of_kind(Kind.SNAPSHOT)[:_MOST_INHERITED]
     if not parents or not all(known.is_connected for known in (starter, successor, *parents)):
         return
     with contextlib.suppress(OSError):
@@ -180,7 +179,7 @@ def hand_over() -> None:
             if [child.pid for child in processes.children(posix.getpid())] != [successor.pid]:
                 return  # the test would adopt the others too
         parents.reverse()
-        described = tuple((parent.kind, parent.traits, parent.key, parent.failed_keys) for parent in parents)
+        described = tuple((p.kind, p.traits, p.key, p.why_last, p.failed_keys) for p in parents)
         messages.send(
             successor.connection, Inheritance(described), [parent.connection.fileno() for parent in parents]
         )

@@ -5,10 +5,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import posix
-import select
 import signal
 import socket
 import sys
@@ -17,7 +15,6 @@ from dataclasses import replace
 from typing import Any
 
 from ci_lib.linux import boot, processes
-from ci_lib.linux.clock import monotonic
 from ci_lib.warm import (
     entry,
     hash_seeds,
@@ -28,15 +25,15 @@ from ci_lib.warm import (
     parent,
     pool,
     python_command,
+    snapshots,
     standbys,
     variables,
 )
-from ci_lib.warm.messages import ParentStarted, ProgramStarted, RecordingBegan, Refused, Snapshot, StartParent
+from ci_lib.warm.messages import ParentStarted, ProgramStarted, Refused, StartParent
 from ci_lib.warm.pool import Kind, Parent, Traits
 from ci_lib.warm.program import ProgramRequest
 from ci_lib.warm.python_command import PythonCommand
 
-_IMPORT_SECONDS, _IDLE_SECONDS, _IDLE_TICKS = 120.0, 2.0, 4
 _PREEXEC_FN = 20 if sys.version_info < (3, 11) else 21  # its place among the arguments of `fork_exec`
 
 
@@ -192,17 +189,13 @@ def _start_launcher(request: ProgramRequest, fds: list[int], traits: Traits) -> 
 
 
 def _start_from_any(request: ProgramRequest, fds: list[int], traits: Traits) -> ProgramStarted | Refused:
-    for snapshot in pool.of_kind(Kind.SNAPSHOT, traits):
-        if snapshot.key == request.key and isinstance(
-            answer := _fork(snapshot, request, fds), ProgramStarted
-        ):
-            return answer
     why = _why_no_base(traits)
-    for base in pool.of_kind(Kind.BASE, traits):
-        answer = _start_from(base, request, fds)
+    for warm in (*snapshots.suitable(request, traits), *pool.of_kind(Kind.BASE, traits)):
+        answer = _start_from(warm, request, fds)
         if isinstance(answer, ProgramStarted) or answer.is_final:
             return answer
-        why = f"one more warm parent, since {answer.why}"
+        if warm.kind is Kind.BASE:
+            why = f"one more warm parent, since {answer.why}"
     return _start_from(_new_base(request.env, traits, why), request, fds)
 
 
@@ -231,59 +224,24 @@ def _new_base(env: dict[str, str], traits: Traits, why: str) -> Parent:
     return pool.add(Kind.BASE, connection, traits, pid)
 
 
-def _start_from(base: Parent, request: ProgramRequest, fds: list[int]) -> ProgramStarted | Refused:
-    if request.key and request.key not in base.failed_keys:
-        answer, received = pool.ask(base, replace(request, records=True))
-        if isinstance(answer, Refused):
+def _start_from(warm: Parent, request: ProgramRequest, fds: list[int]) -> ProgramStarted | Refused:
+    """Fork the program from this parent, or better from a snapshot that goes on from there."""
+    further = snapshots.record(warm, request)
+    if isinstance(further, Refused):
+        return further
+    if further:
+        answer = _start_from(further, request, fds)
+        if isinstance(answer, ProgramStarted) or answer.is_final:
             return answer
-        assert isinstance(answer, RecordingBegan)
-        with socket.socket(fileno=received[0]) as reports:
-            last = _follow_recording(reports, answer.pid, request.key, base.traits)
-        if isinstance(last, Refused):
-            pool.cold_keys[request.key] = last.why
-            return last
-        if last and isinstance(answer := _fork(last, request, fds), ProgramStarted):
-            return answer
-        base.failed_keys.add(request.key)
-    return _fork(base, request, fds)
+        warm.failed_keys[request.key] = answer.why
+    why = warm.why_last or warm.failed_keys.get(request.key, "")
+    return _fork(warm, replace(request, why_repeats=why), fds)
 
 
 def _fork(warm: Parent, request: ProgramRequest, fds: list[int]) -> ProgramStarted | Refused:
     answer, _ = pool.ask(warm, request, fds)
     assert isinstance(answer, (ProgramStarted, Refused))
     return answer
-
-
-def _follow_recording(
-    reports: socket.socket, recorder: int, key: str, traits: Traits
-) -> Parent | Refused | None:
-    """Return the last snapshot. An import that waits, perhaps for this very process, ends the recording."""
-    last, deadline, ticks = None, monotonic() + _IMPORT_SECONDS, 0
-    poll = select.poll()
-    poll.register(reports, select.POLLIN)
-    try:
-        while monotonic() < deadline:
-            if not poll.poll(_IDLE_SECONDS * 1000):
-                earlier, ticks = ticks, getattr(processes.look_up(recorder), "cpu_ticks", 0)
-                if ticks - earlier < _IDLE_TICKS:
-                    break
-                continue
-            message, received = messages.receive(reports)
-            if last:
-                pool.drop(last)
-            if isinstance(message, Refused):
-                recorder = 0
-                return message
-            assert isinstance(message, Snapshot)
-            last = pool.add(Kind.SNAPSHOT, socket.socket(fileno=received[0]), traits, key=key)
-            recorder, ticks = message.recorder, 0
-    except (OSError, EOFError):
-        recorder = 0  # it has ended
-    finally:
-        if recorder:
-            with contextlib.suppress(ProcessLookupError):
-                posix.kill(recorder, signal.SIGKILL)
-    return last
 
 
 def _is_source(file: str) -> bool:

@@ -75,7 +75,7 @@ import ctypes, os, sys, time
 libc = ctypes.CDLL(None)
 libc.close(libc.creat(b"%s/%s-%d" % (os.environb[b"IMPORTS"], __name__.encode(), libc.getpid()), 0o600))
 time.sleep(0.06)
-VALUE, LATER, UNIQUE = None, lambda: None, lambda: None
+main, VALUE, LATER, UNIQUE = None, None, lambda: None, lambda: None
 """
 REPORT = """\
 import logging, os, signal, sys, threading
@@ -96,8 +96,8 @@ import json, multiprocessing, os, pathlib, subprocess, sys, pytest
 
 HERE = pathlib.Path(__file__).parent
 
-@pytest.mark.parametrize("start", json.loads((HERE / "starts.json").read_text()))
-def test_start(start, monkeypatch, capfd):
+@pytest.mark.parametrize("start", json.loads((HERE / f"{__name__}.json").read_text()))
+def test_start(start, monkeypatch, capfd, request):
     folder, name = HERE / start["folder"], start["program"]
     for path, text in ((folder / "settings", start["settings"]), (HERE / "optional.py", start["optional"])):
         if text is None:
@@ -108,10 +108,12 @@ def test_start(start, monkeypatch, capfd):
         monkeypatch.setenv(variable, value)
     monkeypatch.chdir(folder)
     if start["way"] == "spawn":
-        module = type(sys)(name)  # it stands for the program, which only the child imports
-        exec("def main(): pass", vars(module))
-        monkeypatch.setitem(sys.modules, name, module)
-        child = multiprocessing.get_context("spawn").Process(target=module.main)
+        modules = [type(sys)(step) for step in (name, *start["steps"])]  # only the child imports the real ones
+        for module in modules:
+            exec("def main(): pass", vars(module))
+            monkeypatch.setitem(sys.modules, module.__name__, module)
+        main, *others = (module.main for module in modules)
+        child = multiprocessing.get_context("spawn").Process(None, main, request.node.nodeid, others)
         child.start()
         child.join()
         code = child.exitcode
@@ -128,10 +130,10 @@ def test_start(start, monkeypatch, capfd):
 
 
 def generate(seed, programs=3, starts=6):
-    """Returns the files, by path."""
+    """Returns the files, by path. A second test file goes on with each program's starts."""
     dice = random.Random(seed)
     names = [f"lib{number}" for number in range(6)]
-    files = {"site-packages/registry.py": "NAMES = []", "site-packages/report.py": REPORT, "test_a.py": TESTS}
+    files = {"site-packages/registry.py": "NAMES = []", "site-packages/report.py": REPORT}
     determined = DETERMINED
     if seed % 2:  # after a fixed seed, no draw from the global generator is unique
         unique = [line for line in UNIQUE if "random.random()" not in line]
@@ -144,14 +146,17 @@ def generate(seed, programs=3, starts=6):
         if number and dice.random() < 0.3:
             lines.insert(dice.randint(0, 1), f"import {dice.choice(names[:number])}")
         files[f"site-packages/{name}.py"] = HEAD + "\n".join(lines).format(name=name)
-    chosen = []
+    chosen = {"test_a": [], "test_b": []}
     for number in range(programs):
         lines = [f"import {name}" for name in dice.sample(names, dice.randint(1, 3))]
         if dice.random() < 0.4:
             lines.insert(dice.randrange(len(lines)), dice.choice(STATEMENTS))
-        main = "from report import show\ndef main(): show()\nif __name__ == '__main__': main()\n"
+        main = "from report import show\ndef main(*_): show()\nif __name__ == '__main__': main()\n"
         files[f"program{number}.py"] = "\n".join(["import os, sys", *lines, main])
-        start = {"program": f"program{number}", "way": dice.choice(["script", "module", "code", "spawn"])}
+        start = {
+            "program": f"program{number}",
+            "way": dice.choice(["script", "module", "code", "spawn", "spawn"]),
+        }
         start |= {
             "folder": "one",
             "env": {},
@@ -159,11 +164,16 @@ def generate(seed, programs=3, starts=6):
             "settings": None,
             "optional": None,
             "input": "",
+            "steps": [],
         }
-        for _ in range(starts):
-            chosen.append(start)
+        steps = dice.sample(names, 3)
+        for turn in range(starts):
+            start["steps"] = dice.choice([[], steps[:1], steps[:2], steps[::2]])
+            chosen["test_a" if turn < starts / 2 else "test_b"].append(start)
             start = {**start, **dice.choice(_changes(dice))}
-    return {**files, "one/keep": "", "two/keep": "", "starts.json": json.dumps(chosen)}
+    for name, own in chosen.items():
+        files |= {f"{name}.py": TESTS, f"{name}.json": json.dumps(own)}
+    return {**files, "one/keep": "", "two/keep": ""}
 
 
 def _changes(dice):

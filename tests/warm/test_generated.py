@@ -8,7 +8,8 @@ from tests.warm.generated_libraries import generate
 
 pytestmark = pytest.mark.slow
 
-QUICK, MANY = (0, 1, 3), 100
+QUICK, MANY = (0, 3, 18), 100
+FILES = ("test_a.py", "test_b.py")
 
 
 def observe(project, seed, run):
@@ -33,7 +34,7 @@ def observe(project, seed, run):
     [seed if seed in QUICK else pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(MANY)],
 )
 def test_warm_is_as_cold(project, seed):
-    theirs, cold_imports = observe(project, seed, lambda: project.run_pytest("test_a.py"))
-    ours, imports = observe(project, seed, lambda: project.run("test", "test_a.py"))
+    theirs, cold_imports = observe(project, seed, lambda: project.run_pytest(*FILES))
+    ours, imports = observe(project, seed, lambda: project.run("test", *FILES))
     assert ours == theirs
     assert imports < cold_imports or seed not in QUICK, "this seed would pass without a single snapshot"

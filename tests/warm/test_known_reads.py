@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from ci_lib.warm import known_reads
+from tests.warm.test_sharing import SLOW
 
 # It prints every number and text that the package's modules hold, each by the path that leads to it.
 STATE = """
@@ -42,6 +43,7 @@ print(json.dumps(state))
 MAY_DIFFER = {
     "psutil": ("_last_cpu_times", "_last_per_cpu_times"),  # from /proc/stat, and not from the id
     "fsspec.implementations.local": ("._pid",),
+    "filelock": ("._FORK_STATE.pid", "._FORK_STATE.process_identity"),
     "tqdm": (),
     "hypothesis": ("._imported_at",),
     "scipy.stats": (".__doc__",),
@@ -88,6 +90,31 @@ def test_fsspec_drops_its_cache_in_a_fork():
             os.wait()
     """
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False True\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "is_shared"),
+    [("LOCK = lambda: Lock('lock')", True), ("LOCK = lambda lock=Lock('lock'): lock", False)],
+    ids=["subclass", "instance"],
+)
+def test_children_lock_each_other_out_with_filelock(project, line, is_shared):
+    """A lock belongs to the process that has made it, and filelock refuses one that a fork has inherited."""
+    project.write("slow.py", f"import filelock\nclass Lock(filelock.FileLock): pass\n{line}\n{SLOW}")
+    tests = """
+        import subprocess, sys
+        HOLD = "import slow; lock = slow.LOCK(); lock.acquire(timeout=0); print(flush=True); input()"
+        def start():
+            return subprocess.Popen([sys.executable, "-c", HOLD], stdin=-1, stdout=-1, stderr=-1)
+        def test_a():
+            holder = start()
+            assert holder.stdout.readline() == b"\\n"
+            assert b"Timeout" in start().communicate(b"\\n")[1]
+            holder.communicate(b"\\n")
+            assert start().communicate(b"\\n") == (b"\\n", b"")
+    """
+    project.write("test_a.py", tests)
+    ran = project.run("test", "test_a.py")
+    assert (ran.code, "reads the process's id" not in ran.output) == (0, is_shared), ran.output
 
 
 @pytest.mark.slow

@@ -83,14 +83,17 @@ def test_files_that_start_no_process_are_imported_once(project):
 
 def test_what_comes_before_an_import_that_cannot_be_shared_still_is(project, library):
     library("heavy")
-    project.write("own.py", "import os, heavy\nPID = os.getpid()\n" + COUNTED.format("own"))
+    project.write("own.py", "import os, heavy\nPID = os.getpid()\n" + SLOW + COUNTED.format("own"))
     body = """
         @pytest.mark.parametrize("turn", range(3))
         def test_a(turn): assert not in_program("import os, own; assert own.PID == os.getpid()").returncode
     """
     write_tests(project, body)
-    assert project.run("test", ".").code == 0
-    assert (imports_of(project, "heavy"), imports_of(project, "own")) == (1, 3)
+    ran = project.run("test", ".")
+    # One recorder finds out how far it may go, and a second one goes that far.
+    assert (ran.code, imports_of(project, "heavy"), imports_of(project, "own")) == (0, 2, 3)
+    assert "3 processes could not share all first imports" in ran.output
+    assert "s): the import of own reads the process's id" in ran.output
 
 
 def test_an_import_may_wait_for_the_test(project, library):

@@ -193,6 +193,32 @@ def test_the_children_of_spawn_children_share_their_warm_parents(project):
     assert "4 new interpreters spent" in project.run("test", "test_a.py").output
 
 
+def test_a_standby_whose_launcher_ends_during_a_start_is_not_found_among_the_children(project):
+    """The test process adopts orphans while it asks for a child, which can take seconds."""
+    tests = """
+        import multiprocessing, os, time
+        from ci_lib.linux.processes import adopting_orphans
+
+        def driver(pipe):
+            pipe.send(multiprocessing.get_context("spawn").Process.__name__)
+            time.sleep(600)
+
+        def test_a():
+            ours, theirs = multiprocessing.Pipe()
+            launcher = multiprocessing.get_context("spawn").Process(target=driver, args=(theirs,))
+            launcher.start()
+            ours.recv()
+            with adopting_orphans():
+                launcher.kill()
+                launcher.join()
+            tracker = multiprocessing.resource_tracker._resource_tracker._pid
+            assert open(f"/proc/self/task/{os.getpid()}/children").read().split() == [str(tracker)]
+    """
+    project.write("test_a.py", tests)
+    ran = project.run("test", "test_a.py", env={"PYTHONHASHSEED": "1"})
+    assert ran.code == 0, ran.output
+
+
 FILE = """
     import multiprocessing, os, subprocess, sys
     import lab
