@@ -32,7 +32,8 @@ def imports_by_children(project, *flags):
     """The first session imports the library once, and so does each file's own."""
     ran = project.run("test", ".", *flags)
     assert ran.code == 0, ran.output
-    assert "leak" not in ran.output and not project.processes()
+    assert "leak" not in ran.output
+    assert not project.processes()
     return imports_of(project, "heavy") - 1 - len(ran.outcomes)
 
 
