@@ -6,14 +6,18 @@ runs the selections. A whole suite takes long, and runs only if it is named.
 
 A suite's floor is the CPU time that no runner could save: each module imported once, and the tests' own work. Both
 are measured inside plain pytest's processes. What is not seen there, such as a killed process, only lowers the floor.
-Ranks that are new interpreters have different hash seeds. To keep that, their modules must be imported a second time.
+
+Its exact floor also keeps the rule that a warm process means what a cold one means. Children have two hash seeds, so
+they need two imports of each module. They can share with the test process only the base, such as torch.
 """
 
 import argparse
+import functools
 import json
 import os
 import pickle
 import statistics
+import subprocess
 import sys
 import tempfile
 from collections import Counter, defaultdict
@@ -24,10 +28,19 @@ import tomllib
 from compare import Suite, difference, median, under_ci_lib, under_pytest, write_bytecode
 
 START = "(the interpreter's start)"  # which a fork does not have
+SESSIONS_MODULE = "_pytest.setuponly"  # which `import pytest` alone does not import
+
+
+@functools.cache
+def base_packages():
+    """Return the packages that come with torch, its compiler and pytest."""
+    code = "import sys, filelock, pytest, torch._dynamo; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    return {START, *sys.stdlib_module_names, *(module.partition(".")[0] for module in modules)}
 
 
 def floor_of(log):
-    """Return the seconds of importing each module once, of the rest, and of the imports for a second hash seed."""
+    """Return the seconds of importing each module once, of the rest, and of the further imports of the exact floor."""
     processes = [json.loads(line) for line in log.read_text().splitlines()]
     by_module = defaultdict(list)
     for process in processes:
@@ -35,10 +48,13 @@ def floor_of(log):
             by_module[module].append(seconds)
     work = sum(process["total"] - sum(process["imports"].values()) for process in processes)
     once = {module: statistics.median(seconds) for module, seconds in by_module.items()}
-    new = Counter(
-        module for process in processes if START in process["imports"] for module in process["imports"]
-    )
-    return sum(once.values()), work, sum(once[module] for module, count in new.items() if count > 1)
+    interpreters = [process["imports"] for process in processes if START in process["imports"]]
+    of_session = next(imports for imports in interpreters if SESSIONS_MODULE in imports)
+    again = 0.0
+    for module, count in Counter(module for imports in interpreters for module in imports).items():
+        has_third = module in of_session and module.partition(".")[0] not in base_packages()
+        again += once[module] * (min(count, 2 + has_third) - 1)
+    return sum(once.values()), work, again
 
 
 def pytest_side(suite, stem):
@@ -68,7 +84,7 @@ def measure(name, suite, rounds, keep):
     print(
         f"{name:14} CPU {theirs.cpu:6.1f} s, {ours.cpu:5.1f} s: {theirs.cpu / ours.cpu:4.1f}x   "
         f"floor {imports:4.1f} s of imports + {work:5.1f} s of work: {theirs.cpu / (imports + work):4.1f}x   "
-        f"+ {again:4.1f} s for a second seed: {theirs.cpu / (imports + work + again):4.1f}x   "
+        f"exact floor + {again:4.1f} s: {theirs.cpu / (imports + work + again):4.1f}x   "
         f"wall {theirs.wall:6.1f} s, {ours.wall:5.1f} s: {theirs.wall / ours.wall:4.1f}x   "
         f"{dict(Counter(ours.verdicts.values()))} {why}",
         flush=True,
