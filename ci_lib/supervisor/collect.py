@@ -83,8 +83,9 @@ def tasks(gang: Gang, files: Sequence[str], is_first: bool) -> list[Task]:
     why_cold = job.why_cold or job.import_history.learned.cold.get(job.import_history.collection, "")
     if not job.why_cold:
         gang.allow_warm_children(test for test in job.suite.tests if os.path.isfile(test))
+    has_children = not ranks and not job.why_cold and job.import_history.may_start_children(job.suite.tests)
     return [
-        replace(task, session=session, why_cold=why_cold, warm_parent=not ranks and not job.why_cold)
+        replace(task, session=session, why_cold=why_cold, warm_parent=has_children)
         for task in (
             [base_task(gang, rank, ranks) for rank in gang.own_ranks(ranks)] if ranks else [base_task(gang)]
         )

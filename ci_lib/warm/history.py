@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from ci_lib.imports import kinds, sources
@@ -113,6 +113,12 @@ class ImportHistory:
         )
         source = "\n".join(map(sources.read, (*conftests, *files)))
         return [] if guesses.prepares_for_torch(source) else guesses.on_import(source)
+
+    def may_start_children(self, paths: Collection[str]) -> bool:
+        """Say no only for files that have run before, and have never started any."""
+        files = [self.program_of(os.path.join(self._root, path.partition("::")[0])) for path in paths]
+        known = self.learned.programs
+        return not files or any(file not in known or children_of(file) in known for file in files)
 
     def for_sessions(self) -> list[str]:
         return list(self.learned.programs.get(PLUGINS, ()))

@@ -475,3 +475,12 @@ def test_an_import_that_asks_for_the_processors_name_is_shared(project, library)
     )
     assert project.run("test", ".", env={"PYTHONHASHSEED": "1"}).code == 0
     assert imports_of(project, "after") == 1
+
+
+def test_a_file_that_has_never_started_children_gets_no_warm_parent_in_advance(project, library):
+    library("heavy")
+    write_tests(project, "def test_a(): pass")
+    assert project.run("test", "test_a.py").code == 0
+    write_tests(project, "def test_a(): assert not in_program('import heavy').returncode")
+    runs = [project.run("test", "test_a.py", env={"PYTHONHASHSEED": "1"}) for _ in range(2)]
+    assert [(ran.code, "new interpreter" in ran.output) for ran in runs] == [(0, True), (0, False)]
