@@ -30,7 +30,7 @@ _usable: set[tuple[str, int]] = set()  # by gang: ports that no other gang has c
 def note_chosen(port: int) -> None:
     """A port that the kernel chose is not hard-coded, and other programs may be told of it."""
     with contextlib.suppress(OSError):
-        gang_env.append(_chosen_mark(port), b"")
+        gang_env.append(gang_env.InheritedLog(_chosen_mark(port)), b"")
 
 
 def for_store(port: int) -> int:

@@ -6,6 +6,7 @@ import contextlib
 import os
 import platform
 import posix
+import socket
 import stat
 import sys
 import time
@@ -23,7 +24,7 @@ _stat, _time = posix.stat, time.time  # the real ones, while the modules' own ar
 _HARMLESS = (
     *("import", "exec", "compile", "marshal.", "object.", "builtins.id", "code.", "function.", "array."),
     *("sys._getframe", "sys.addaudithook", "ctypes.", "pickle.", "gc.", "glob.", "pathlib.", "os.walk"),
-    *("socket.__new__", "socket.bind", "socket.gethostname", "resource.setrlimit", "os.chdir", "time.sleep"),
+    *("socket.__new__", "socket.gethostname", "resource.setrlimit", "os.chdir", "time.sleep"),
 )
 _SYSTEM = ("/proc/", "/sys/", "/dev/")
 # These describe the machine, and not the moment.
@@ -107,6 +108,9 @@ class Inputs:
             stack.enter_context(
                 watching.replaced(os, "register_at_fork", _sparing_own_forks(os.register_at_fork))
             )
+            stack.enter_context(
+                watching.replaced(socket.socket, "getsockname", self._noting_port(socket.socket.getsockname))
+            )
             if lookup := getattr(platform, "_Processor", None):
                 stack.enter_context(watching.replaced(lookup, "get", self._unwatched(lookup.get)))
             if hides_arguments:
@@ -141,6 +145,13 @@ class Inputs:
                 return ask()
 
         return unwatched
+
+    def _noting_port(self, getsockname: Callable[[Any], object]) -> Callable[[Any], object]:
+        def noted(own: socket.socket) -> object:
+            self.stop_if_unknown("reads a socket's port")
+            return getsockname(own)
+
+        return noted
 
     @property
     def _is_listening(self) -> bool:
@@ -224,6 +235,8 @@ class Inputs:
         """Note the audit event, and return whether a fork may skip it."""
         if event == "open" and isinstance(args[0], int):
             return args[0] > 2  # it was noted when it was opened
+        if event == "socket.bind":  # to any port, as urllib3 does to learn whether there is IPv6
+            return isinstance(args[1], tuple) and args[1][1:2] == (0,)
         if event not in ("open", "os.mkdir", "os.listdir", "os.scandir") or isinstance(args[0], int):
             return False
         path = os.path.abspath(os.fsdecode(args[0] or "."))

@@ -32,6 +32,9 @@ plugin_threads: set[threading.Thread] = set()  # they run no code of the tests, 
 _order = itertools.count()
 _spans: dict[str, range] = {}  # when each module's import began and ended
 _outermost: set[str] = set()  # the modules that have been asked for
+_with_native_code: set[str] = (
+    set()
+)  # packages. The first native module of each loads its runtimes, such as OpenMP.
 
 
 def lacking(wanted: Iterable[Import]) -> list[Import]:
@@ -173,7 +176,8 @@ class _Tracer(imports.Observer):
         else:
             self._add(name, trace)
             _spans[name] = range(begun, next(_order))
-            if kinds.path_of(module).endswith(".so") and package not in self._native:
+            if kinds.path_of(module).endswith(".so") and package not in _with_native_code:
+                _with_native_code.add(package)
                 trace.native = self._native[package] = NativeCode(next(_order), dict(os.environ), [])
 
     def reuse(self, name: str) -> None:

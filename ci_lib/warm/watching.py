@@ -30,10 +30,15 @@ _IDENTITY = {
     PID: ((os, "getpid"), (os, "getppid"), (os, "getpgrp"), (os, "getsid"), (threading, "get_native_id")),
     "random bytes": ((os, "urandom"), (os, "getrandom"), (random, "_urandom"), (uuid, "uuid1")),
 }
-_CLOCKS = (
-    *(name + unit for name in ("time", "monotonic", "perf_counter", "clock_gettime") for unit in ("", "_ns")),
-    *("localtime", "gmtime", "ctime", "asctime"),
-)
+_CLOCKS = [
+    name + unit for name in ("time", "monotonic", "perf_counter", "clock_gettime") for unit in ("", "_ns")
+]
+_CONVERSIONS = (
+    "localtime",
+    "gmtime",
+    "ctime",
+    "asctime",
+)  # they look at the clock unless they are given a time
 _PARTS_OF_DATE = ("year", "month", "day", "tm_year", "tm_mon", "tm_mday")
 # This function of `tempfile` tries a folder with a file of a random name, and removes that file.
 TEMPDIR_PROBE = "_get_default_tempdir"
@@ -77,8 +82,13 @@ def on_clock(note_time: Callable[[], None], note_date: Callable[[], None]) -> It
     def note(*_: object, **__: object) -> None:
         note_date() if _takes_part_of_date(calling_frame()) else note_time()
 
-    def note_strftime(pattern: object = "", *_: object) -> None:
-        note_date() if set(re.findall("%(.)", str(pattern))) <= set("YymdbB") else note_time()
+    def note_conversion(given: object = None, *_: object) -> None:
+        if given is None:
+            note()
+
+    def note_strftime(pattern: object = "", given: object = None, *_: object) -> None:
+        if given is None:
+            note_date() if set(re.findall("%(.)", str(pattern))) <= set("YymdbB") else note_time()
 
     # `datetime` is a built-in class, whose methods can be replaced only in its namespace itself.
     methods = gc.get_referents(vars(datetime))[0]
@@ -100,6 +110,8 @@ def on_clock(note_time: Callable[[], None], note_date: Callable[[], None]) -> It
     with contextlib.ExitStack() as stack:
         for name in _CLOCKS:
             stack.enter_context(on_call(time, name, note))
+        for name in _CONVERSIONS:
+            stack.enter_context(on_call(time, name, note_conversion))
         stack.enter_context(on_call(time, "strftime", note_strftime))
         put({name: noting(method) for name, method in originals.items()})
         stack.callback(put, originals)

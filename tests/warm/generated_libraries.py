@@ -47,6 +47,7 @@ DETERMINED = [
     "FORKS = []; os.register_at_fork(after_in_child=lambda: FORKS.append(1)); LATER = lambda: FORKS",
     "PID = os.getpid(); LATER = lambda: PID == os.getpid()",
     "import multiprocessing; VALUE = multiprocessing.current_process().name",
+    "import socket\nwith socket.socket() as probe: probe.bind(('127.0.0.1', 0))",
     "if os.environ.get('MODE') == 'b': raise ValueError('{name} refuses')",
 ]
 # No two processes get the same.

@@ -138,6 +138,28 @@ def test_a_slow_module_that_differs_each_time_still_does(project, line):
 
 
 @pytest.mark.parametrize(
+    ("use", "why"),
+    [
+        ("with socket.socket() as own: own.bind(('127.0.0.1', 0))", ""),
+        (
+            "with socket.create_server(('127.0.0.1', 0)) as own: PORT = own.getsockname()",
+            "reads a socket's port",
+        ),
+        ("socket.socket(socket.AF_UNIX).bind('address'), os.remove('address')", "calls socket.bind"),
+    ],
+    ids=["any port", "a free port", "a file"],
+)
+def test_an_import_may_bind_a_socket_if_it_learns_and_leaves_nothing(project, library, use, why):
+    library("probing", f"import socket\n{use}\n{SLOW}{COUNTED.format('after')}")
+    write_tests(
+        project, "def test_a(): assert not any(in_program('import probing').returncode for _ in 'abc')"
+    )
+    ran = project.run("test", ".", env={"PYTHONHASHSEED": "1"})
+    assert (ran.code, imports_of(project, "after")) == (0, 3 if why else 1)
+    assert (f"the import of probing {why}" in ran.output) == bool(why)
+
+
+@pytest.mark.parametrize(
     ("read", "is_date"),
     [
         (lambda: time.strftime("%Y-%m-%d"), True),
@@ -148,13 +170,16 @@ def test_a_slow_module_that_differs_each_time_still_does(project, line):
         (lambda: time.localtime().tm_sec, False),
         (lambda: [now := datetime.now(), now.year], False),
         (lambda: time.time(), False),
+        (lambda: time.gmtime(None), False),
+        (lambda: time.gmtime(0), None),
+        (lambda: time.strftime("%S", (2000, 1, 1, 0, 0, 0, 0, 1, 0)), None),
     ],
 )
 def test_a_read_of_the_date_alone_is_told_from_a_read_of_the_time(read, is_date):
     noted = []
     with watching.on_clock(lambda: noted.append(False), lambda: noted.append(True)):
         read()
-    assert noted == [is_date]
+    assert noted == ([] if is_date is None else [is_date])
 
 
 def test_what_an_import_does_happens_when_the_program_imports(project, library):
@@ -236,6 +261,21 @@ def test_an_attempt_is_void_if_torch_was_preloaded_too_early(project):
     assert "test_must_fail runs again, cold" in first.output
     assert "a warm start did not hold: PYTORCH_JIT was changed" in first.cases["test_must_fail"].text
     assert "runs again" not in second.output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("first", "is_warm"), [("numpy", True), ("json", False)])
+def test_a_variable_for_openmp_matters_only_before_the_runtime_is_loaded(project, library, first, is_warm):
+    """scikit-learn sets this one, and then imports more of NumPy."""
+    library("learning", "os.environ['KMP_DUPLICATE_LIB_OK'] = 'True'\nimport numpy.random")
+    body = f"""
+        def test_a():
+            assert not in_program("import numpy").returncode and not in_program("import numpy.random").returncode
+            assert not in_program("import {first}, learning").returncode
+    """
+    write_tests(project, body)
+    ran = project.run("test", "test_a.py", env={"PYTHONHASHSEED": "1"})
+    assert (ran.code, "KMP_DUPLICATE_LIB_OK was changed" not in ran.output) == (0, is_warm)
 
 
 def test_a_library_that_patches_another_stays_away_from_other_programs(project, library):
