@@ -45,7 +45,7 @@ def for_socket(port: int, is_server: bool) -> int:
     While a moved store listens, a socket finds it, or clashes with it, at the port that it asked for.
     """
     gang = gang_env.gang()
-    if _is_own(port):
+    if os.path.exists(_chosen_mark(port)):
         return port
     if str(port) in _lines(shared_ports_file(gang)):
         return _move(port)
@@ -54,6 +54,10 @@ def for_socket(port: int, is_server: bool) -> int:
             return slot
     if (gang, port) in _usable or os.path.exists(literal_ports_file(gang)):
         return port
+    # Even a port of the lease is claimed, since it may be the very one that another test has hard-coded.
+    if port in _block().everything and locks.claim(_claim_name(port), gang):
+        _usable.add((gang, port))
+        return port
     if os.path.exists(waits_for_ports_file(gang)):
         if is_server:
             _wait_for_turn(port, gang)
@@ -61,6 +65,8 @@ def for_socket(port: int, is_server: bool) -> int:
         return port if locks.owner(_claim_name(port)) in ("", gang) or _is_held_in_gang(port) else _move(port)
     if locks.owner(_claim_name(port)) in ("", gang):
         is_a_service = not is_server and not usage.is_free(port) and not _is_held_in_gang(port)
+        # Another gang may have claimed the port, and begun to listen there, since the first look.
+        is_a_service = is_a_service and locks.owner(_claim_name(port)) in ("", gang)
         if is_a_service or locks.claim(_claim_name(port), gang):
             _usable.add((gang, port))
             return port

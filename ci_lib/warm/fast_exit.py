@@ -106,14 +106,14 @@ def _destroy_modules(spared: set[str]) -> None:
     libraries = [vars(sys.modules[name]) for name in users if name not in own]
     left = [weakref.ref(sys.modules.pop(name)) for name in own]
     gc.collect()
-    if threading.active_count() > 1:  # a daemon thread would trip over an empty module
-        return
+    # A real exit has stopped the daemon threads by now. Here they run on, and may miss what is destroyed.
+    threading.excepthook = lambda _: None
     namespaces = [vars(module) for module in filter(None, (reference() for reference in reversed(left)))]
     # Objects with a destructor go first, while what that needs is still there.
     for names_in_module in (*namespaces, *reversed(libraries)):
         for name in [name for name, value in names_in_module.items() if hasattr(type(value), "__del__")]:
             names_in_module[name] = None
-    for names_in_module in namespaces:
+    for names_in_module in namespaces if threading.active_count() == 1 else ():
         names_in_module.update(dict.fromkeys(names_in_module.keys() - {"__builtins__"}))
 
 

@@ -104,6 +104,30 @@ def test_servers_on_one_port_each_answer_their_own(project):
     assert "use port 18732" in ran.output
 
 
+@pytest.mark.parametrize("first", "ab")
+def test_a_fixed_port_may_lie_within_another_gangs_lease(project, first):
+    body = f"""
+        import os, pathlib, socket
+        from meeting import meet
+        def test_{{me}}():
+            chosen = pathlib.Path(os.environ["SCRATCH"], "port")
+            if "{{me}}" == "a":
+                chosen.write_text(os.environ["MASTER_PORT"])
+            meet("{{me}}", "{{other}}")
+            address = "127.0.0.1", int(chosen.read_text())
+            if "{{me}}" != "{first}":
+                meet("{{me}}2", "{{other}}2")
+            with socket.create_server(address) as server:
+                meet("{{me}}2", "{{other}}2")
+                with socket.create_connection(address) as client, server.accept()[0] as peer:
+                    peer.sendall(b"{{me}}")
+                    assert client.recv(1) == b"{{me}}"
+                meet("{{me}}3", "{{other}}3")
+    """
+    write_pair(project, body)
+    assert project.run("test", ".", "--jobs", "2").code == 0
+
+
 def test_a_server_that_we_cannot_move_fails_with_a_hint(project):
     body = f"""
         import subprocess
