@@ -226,6 +226,7 @@ class _Server:
             if posix.getppid() != self._request.parent:  # a standby between us has been killed
                 os._exit(1)
             os.setsid() if self._request.group is None else os.setpgid(0, self._request.group)
+            program.take_name(self._request)
             os.write(tell, str(posix.getpid()).encode())
             os.close(tell)
             return True
@@ -275,6 +276,7 @@ class _Server:
                     send(order.connection, refusal)
                     os._exit(1)
                 os.setpgid(0, self._request.group or 0)
+                program.take_name(self._request)
                 send(order.connection, ProgramStarted(posix.getpid()))
 
     def run_program(self) -> None:

@@ -67,6 +67,7 @@ cold_keys: dict[str, str] = {}  # why the base does not suit the first imports t
 stops: dict[str, Stopped] = {}  # where an earlier recording of each key has ended
 lock = threading.RLock()
 why_dismissed = ""
+_has_had_launchers = False
 
 
 def present_traits(env: Mapping[str, str]) -> Traits:
@@ -83,6 +84,8 @@ def of_kind(kind: Kind, traits: Traits | None = None) -> list[Parent]:
 
 
 def add(kind: Kind, connection: socket.socket, traits: Traits, pid: int = 0, key: str = "") -> Parent:
+    global _has_had_launchers
+    _has_had_launchers |= kind is Kind.LAUNCHER
     _hide_from_tests()
     with contextlib.suppress(OSError):  # a standby's numbers must be free for the program that it becomes
         moved = fcntl.fcntl(connection.fileno(), fcntl.F_DUPFD_CLOEXEC, LOW_DESCRIPTORS)
@@ -152,10 +155,11 @@ def dismiss_parents(why: str = "") -> None:
 
 def _dismiss_and_leave_no_trace(why: str) -> None:
     """This process may also have adopted the standby of a launcher that ended while it was asking for a child."""
-    dismiss_parents(why)
-    for child in processes.children(posix.getpid()):
-        if child.name == processes.WARM_PARENT_NAME:
-            _end(child.pid)
+    with lock:
+        dismiss_parents(why)
+        for child in processes.children(posix.getpid()) if _has_had_launchers else ():
+            if child.name == processes.WARM_PARENT_NAME:
+                _end(child.pid)
 
 
 def _forget_all() -> None:

@@ -125,10 +125,14 @@ def prepare(request: ProgramRequest) -> None:
     reopen_streams()
 
 
+def take_name(request: ProgramRequest) -> None:
+    """Call this before the starter hears of its child, or it would take that for a warm parent."""
+    processes.set_name(os.path.basename(request.command.executable))
+
+
 def take_identity(request: ProgramRequest) -> None:
     """Set what no two processes share."""
     command = request.command
-    processes.set_name(os.path.basename(command.executable))
     if not command.is_multiprocessing or command.is_fork_server:  # a `spawn` child's says nothing
         processes.set_command_line(command.words, request.env)
     threading.main_thread()._set_native_id()  # type: ignore[attr-defined]

@@ -219,6 +219,27 @@ def test_a_standby_whose_launcher_ends_during_a_start_is_not_found_among_the_chi
     assert ran.code == 0, ran.output
 
 
+def test_a_child_that_has_only_just_started_is_not_taken_for_a_standby(project):
+    tests = """
+        import multiprocessing, os
+
+        def driver():
+            return multiprocessing.Process
+
+        def test_a():
+            for _ in range(10):
+                launcher = multiprocessing.get_context("spawn").Process(target=driver)
+                launcher.start()
+                with open(f"/proc/{launcher.pid}/comm") as name:
+                    assert "ci-lib" not in name.read()
+                os.listdir("/proc")
+                launcher.join()
+                assert launcher.exitcode == 0
+    """
+    project.write("test_a.py", tests)
+    assert project.run("test", "test_a.py").code == 0
+
+
 FILE = """
     import multiprocessing, os, subprocess, sys
     import lab
