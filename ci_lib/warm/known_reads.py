@@ -13,6 +13,7 @@ FUNCTIONS = {
     # These only look whether there has been a fork, as for each new subclass. Release 4 has moved them.
     *(("filelock._api", name) for name in ("_reset_child_after_fork", "_fork_transition")),
     *(("filelock._core._fork", name) for name in ("ensure_current_process", "fork_transition")),
+    ("joblib._multiprocessing_helpers", "<module>"),  # names a trial semaphore, which it removes at once
     # It notes the time for its reports. torch's test harness imports it.
     ("hypothesis.internal.observability", "<module>"),
 }

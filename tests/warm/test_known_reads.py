@@ -44,6 +44,7 @@ MAY_DIFFER = {
     "psutil": ("_last_cpu_times", "_last_per_cpu_times"),  # from /proc/stat, and not from the id
     "fsspec.implementations.local": ("._pid",),
     "filelock": ("._FORK_STATE.pid", "._FORK_STATE.process_identity"),
+    "joblib": ("._multiprocessing_helpers.name",),
     "tqdm": (),
     "hypothesis": ("._imported_at",),
     "scipy.stats": (".__doc__",),
