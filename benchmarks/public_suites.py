@@ -12,6 +12,7 @@ they need two imports of each module. They can share with the test process only 
 """
 
 import argparse
+import contextlib
 import functools
 import json
 import os
@@ -19,6 +20,7 @@ import pickle
 import statistics
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from collections import Counter, defaultdict
 from dataclasses import replace
@@ -57,18 +59,27 @@ def floor_of(log):
     return sum(once.values()), work, again
 
 
+@contextlib.contextmanager
+def timed_imports(log):
+    """Give the variables with which this Python times its imports. A .pth file does it, as tests replace PYTHONPATH."""
+    hook = Path(sysconfig.get_path("purelib"), f"import-times-{os.getpid()}.pth")
+    folder = str(Path(__file__).resolve().parent)
+    load = f"sys.path.append({folder!r}) or __import__('import_times') and sys.path.remove({folder!r})"
+    hook.write_text(f"import os, sys; os.getenv('IMPORT_TIMES') == {str(log)!r} and ({load})\n")
+    try:
+        yield {"IMPORT_TIMES": str(log)}
+    finally:
+        hook.unlink()
+
+
 def pytest_side(suite, stem):
     """Return plain pytest's run and the floor. Both are kept in files, and a run that is there is not made again."""
     kept, log = Path(f"{stem}.run"), Path(f"{stem}.times")
     if not kept.exists():
         log.unlink(missing_ok=True)
-        path = [
-            str(Path(__file__).resolve().with_name("import_times")),
-            suite.env.get("PYTHONPATH", os.getenv("PYTHONPATH")),
-        ]
-        env = {**suite.env, "PYTHONPATH": os.pathsep.join(filter(None, path)), "IMPORT_TIMES": str(log)}
         write_bytecode(suite)
-        kept.write_bytes(pickle.dumps(under_pytest(replace(suite, env=env))))
+        with timed_imports(log) as env:
+            kept.write_bytes(pickle.dumps(under_pytest(replace(suite, env={**suite.env, **env}))))
     return pickle.loads(kept.read_bytes()), *floor_of(log)
 
 
