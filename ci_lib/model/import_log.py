@@ -6,7 +6,6 @@ file, the `multiprocessing` children of those tests, or one script.
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Union
@@ -100,8 +99,7 @@ class ImportLog:
 
     def __init__(self) -> None:
         self.programs: dict[str, dict[str, None]] = {}
-        self.repeats: Counter[str] = Counter()  # by module: the processes that had to import it themselves
-        self.seconds: dict[str, float] = {}  # by module: what those processes have spent on it
+        self.seconds: dict[str, float] = {}  # by module, of the processes that had to import it themselves
         self.guesses: dict[str, tuple[str, ...]] = {}  # by test file
         self.repeated: list[Repeated] = []
         self._begun: dict[int, ProgramBegan] = {}
@@ -131,7 +129,6 @@ class ImportLog:
             program = children_of(self._begun[entry.parent].program)
             self._begun[entry.pid] = ProgramBegan(entry.pid, entry.parent, program)
         if entry.seconds and entry.module:
-            self.repeats[entry.module] += 1
             self.seconds[entry.module] = self.seconds.get(entry.module, 0.0) + entry.seconds
         if entry.is_cold:
             parent = self._begun.get(entry.parent)

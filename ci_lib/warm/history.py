@@ -83,7 +83,7 @@ class ImportHistory:
             programs[self.collection] = collected
         self.learned.add(programs)
         self._this_run.add(programs)
-        self._gangs_that_imported.update(log.repeats.keys() - (collected or ()))
+        self._gangs_that_imported.update(log.seconds.keys() - (collected or ()))
         for file in log.guesses.keys() - self._guesses.keys():
             self._guesses[file] = log.guesses[file]
             self._guess_counts.update(log.guesses[file])

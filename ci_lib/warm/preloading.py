@@ -32,9 +32,8 @@ plugin_threads: set[threading.Thread] = set()  # they run no code of the tests, 
 _order = itertools.count()
 _spans: dict[str, range] = {}  # when each module's import began and ended
 _outermost: set[str] = set()  # the modules that have been asked for
-_with_native_code: set[str] = (
-    set()
-)  # packages. The first native module of each loads its runtimes, such as OpenMP.
+# Packages. The first native module of each loads its runtimes, such as OpenMP.
+_with_native_code: set[str] = set()
 
 
 def lacking(wanted: Iterable[Import]) -> list[Import]:

@@ -24,7 +24,8 @@ _IMPORT_SECONDS, _IDLE_SECONDS, _IDLE_TICKS = 120.0, 2.0, 4
 
 def suitable(request: ProgramRequest, traits: Traits) -> list[Parent]:
     """Those that have done the most come first."""
-    found = (known for known in pool.of_kind(Kind.SNAPSHOT, traits) if request.key.startswith(known.key))
+    key = request.key
+    found = (known for known in pool.of_kind(Kind.SNAPSHOT, traits) if key.startswith(known.key))
     return sorted(found, key=lambda snapshot: -len(snapshot.key))
 
 

@@ -33,12 +33,8 @@ _IDENTITY = {
 _CLOCKS = [
     name + unit for name in ("time", "monotonic", "perf_counter", "clock_gettime") for unit in ("", "_ns")
 ]
-_CONVERSIONS = (
-    "localtime",
-    "gmtime",
-    "ctime",
-    "asctime",
-)  # they look at the clock unless they are given a time
+# These look at the clock unless they are given a time.
+_CONVERSIONS = ("localtime", "gmtime", "ctime", "asctime")
 _PARTS_OF_DATE = ("year", "month", "day", "tm_year", "tm_mon", "tm_mday")
 # This function of `tempfile` tries a folder with a file of a random name, and removes that file.
 TEMPDIR_PROBE = "_get_default_tempdir"
